@@ -1,0 +1,162 @@
+#include "ir/graph.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Makes room for a node and its header. The caller fills its operands and numbers. */
+static const ws_node *open_node(ws_graph *graph, ws_node node)
+{
+    size_t numbers = (size_t)node.rank + node.attr_count;
+    /* The spare element keeps both pools allocated, so that accessors never offset a null pointer. */
+    if (graph->failed || graph->nodes.count >= INT32_MAX / 64 || !WS_RESERVE(graph->nodes, 1) ||
+        !WS_RESERVE(graph->operands, node.operand_count + 1) || !WS_RESERVE(graph->numbers, numbers + 1)) {
+        graph->failed = true;
+        return NULL;
+    }
+    node.operands_at = (uint32_t)graph->operands.count;
+    node.numbers_at = (uint32_t)graph->numbers.count;
+    graph->operands.count += node.operand_count;
+    graph->numbers.count += numbers;
+    graph->nodes.items[graph->nodes.count] = node;
+    return &graph->nodes.items[graph->nodes.count++];
+}
+
+ws_id ws_append(ws_graph *graph, const ws_spec *spec)
+{
+    const ws_node *node = open_node(graph, (ws_node){.op = (uint8_t)spec->op,
+                                                     .dtype = (uint8_t)spec->dtype,
+                                                     .rank = (uint8_t)spec->rank,
+                                                     .attr_count = (uint8_t)spec->attr_count,
+                                                     .operand_count = (uint32_t)spec->operand_count});
+    if (!node) return 0;
+    ws_id *operands = graph->operands.items + node->operands_at;
+    int64_t *numbers = graph->numbers.items + node->numbers_at;
+    for (int i = 0; i < spec->operand_count; i++)
+        operands[i] = spec->operands[i];
+    for (int i = 0; i < spec->rank; i++)
+        numbers[i] = spec->sizes[i];
+    for (int i = 0; i < spec->attr_count; i++)
+        numbers[spec->rank + i] = spec->attrs[i];
+    return ws_count(graph) - 1;
+}
+
+ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed)
+{
+    const ws_node original = *ws_at(from, id);
+    const ws_node *node = open_node(graph, original);
+    if (!node) return 0;
+    for (uint32_t i = 0; i < node->operand_count; i++)
+        graph->operands.items[node->operands_at + i] = renamed[from->operands.items[original.operands_at + i]];
+    for (int i = 0; i < node->rank + node->attr_count; i++)
+        graph->numbers.items[node->numbers_at + i] = from->numbers.items[original.numbers_at + i];
+    return ws_count(graph) - 1;
+}
+
+void ws_graph_clear(ws_graph *graph)
+{
+    graph->nodes.count = graph->operands.count = graph->numbers.count = 0;
+    graph->failed = false;
+}
+
+void ws_graph_free(ws_graph *graph)
+{
+    free(graph->nodes.items);
+    free(graph->operands.items);
+    free(graph->numbers.items);
+    *graph = (ws_graph){0};
+}
+
+#define BYTES(array) ((array).count * sizeof *(array).items)
+#define COPY(to, from) \
+    (WS_RESERVE(to, (from).count + 1) && \
+     (!(from).count || memcpy((to).items, (from).items, BYTES(from))) && ((to).count = (from).count, true))
+#define SAME(a, b) ((a).count == (b).count && (!(a).count || !memcmp((a).items, (b).items, BYTES(a))))
+
+bool ws_graph_copy(ws_graph *copy, const ws_graph *graph)
+{
+    ws_graph_clear(copy);
+    copy->failed = !(COPY(copy->nodes, graph->nodes) && COPY(copy->operands, graph->operands) &&
+                     COPY(copy->numbers, graph->numbers));
+    return !copy->failed;
+}
+
+bool ws_graph_equal(const ws_graph *a, const ws_graph *b)
+{
+    return SAME(a->nodes, b->nodes) && SAME(a->operands, b->operands) && SAME(a->numbers, b->numbers);
+}
+
+uint64_t ws_hash_bytes(uint64_t seed, const void *bytes, size_t length)
+{
+    const unsigned char *next = bytes;
+    for (size_t done = 0; done < length; done += sizeof(uint64_t)) {
+        uint64_t word = 0;
+        if (length - done >= sizeof word)
+            memcpy(&word, next + done, sizeof word);
+        else
+            memcpy(&word, next + done, length - done);
+        seed = (seed ^ word) * 0x9E3779B97F4A7C15U;
+        seed ^= seed >> 29U;
+    }
+    return seed;
+}
+
+uint64_t ws_graph_hash(const ws_graph *graph)
+{
+    uint64_t hash = ws_hash_bytes(1, graph->nodes.items, BYTES(graph->nodes));
+    hash = ws_hash_bytes(hash, graph->operands.items, BYTES(graph->operands));
+    return ws_hash_bytes(hash, graph->numbers.items, BYTES(graph->numbers));
+}
+
+void ws_mark_operands(const ws_graph *graph, bool *marked)
+{
+    for (ws_id id = ws_count(graph) - 1; id >= 0; id--)
+        for (int i = 0; marked[id] && i < (int)ws_at(graph, id)->operand_count; i++)
+            marked[ws_operand(graph, id, i)] = true;
+}
+
+ws_shape ws_shape_of(const ws_graph *graph, ws_id id)
+{
+    ws_shape shape = {.rank = ws_at(graph, id)->rank};
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.sizes[axis] = ws_sizes(graph, id)[axis];
+    return shape;
+}
+
+int64_t ws_shape_elements(const ws_shape *shape)
+{
+    int64_t elements = 1;
+    for (int axis = 0; axis < shape->rank; axis++)
+        elements *= shape->sizes[axis];
+    return elements;
+}
+
+int64_t ws_elements(const ws_graph *graph, ws_id id)
+{
+    ws_shape shape = ws_shape_of(graph, id);
+    return ws_shape_elements(&shape);
+}
+
+bool ws_shape_equal(const ws_shape *a, const ws_shape *b)
+{
+    if (a->rank != b->rank) return false;
+    for (int axis = 0; axis < a->rank; axis++)
+        if (a->sizes[axis] != b->sizes[axis]) return false;
+    return true;
+}
+
+void ws_row_major(const ws_shape *shape, int64_t *strides)
+{
+    int64_t stride = 1;
+    for (int axis = shape->rank - 1; axis >= 0; axis--) {
+        strides[axis] = stride;
+        stride *= shape->sizes[axis];
+    }
+}
+
+double ws_const_value(const ws_graph *graph, ws_id id)
+{
+    int64_t bits = ws_attrs(graph, id)[0];
+    double value = (double)bits;
+    if (ws_is_float(ws_dtype_of(graph, id))) memcpy(&value, &bits, sizeof value);
+    return value;
+}

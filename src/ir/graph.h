@@ -1,0 +1,113 @@
+/* The graph: nodes in one array, in execution order, naming each other by index.
+ *
+ * Start a graph zeroed. Appending never reports failure: it sets `failed`, and every id stays safe to read,
+ * so a builder checks once at the end. Pointers from the accessors last only until the next append.
+ *
+ * INPUT and OUTPUT share one numbering of slots, each used once. Strides count elements, and are not
+ * negative. Inputs may overlap each other. An OUTPUT's `overwrites` says what its memory overlaps:
+ *   WS_FRESH    nothing else, so it may be written at any time, and be read back;
+ *   an id       exactly that INPUT (same address, dtype, shape and strides) and nothing else;
+ *   WS_OVERLAPS anything: it is stored after every read of every input, in order among its kind.
+ * Only WS_FRESH outputs may be written before the last CHECK and DELEGATE have succeeded. */
+#ifndef WS_IR_GRAPH_H
+#define WS_IR_GRAPH_H
+
+#include <stdint.h>
+
+#include "ir/array.h"
+#include "ir/ops.h"
+#include "ir/status.h"
+#include "ir/text.h"
+
+enum { WS_MAX_RANK = 8, WS_NONE = -1, WS_FRESH = -1, WS_OVERLAPS = -2 };
+
+typedef int32_t ws_id;
+
+typedef struct {
+    int rank;
+    int64_t sizes[WS_MAX_RANK];
+} ws_shape;
+
+typedef struct {
+    uint8_t op, dtype, rank, attr_count;
+    uint32_t operand_count;
+    uint32_t operands_at; /* in `operands` */
+    uint32_t numbers_at;  /* in `numbers`: the sizes, then the attrs */
+} ws_node;
+
+typedef struct {
+    WS_ARRAY(ws_node) nodes;
+    WS_ARRAY(ws_id) operands;
+    WS_ARRAY(int64_t) numbers;
+    bool failed;
+} ws_graph;
+
+/* A node before it is appended. Its pointers must not lead into the graph that receives it. */
+typedef struct {
+    ws_op op;
+    ws_dtype dtype;
+    int rank, operand_count, attr_count;
+    const int64_t *sizes;
+    const ws_id *operands;
+    const int64_t *attrs;
+} ws_spec;
+
+ws_id ws_append(ws_graph *graph, const ws_spec *spec);
+/* Appends node `id` of another graph, with each operand replaced by its entry in `renamed`. */
+ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed);
+void ws_graph_clear(ws_graph *graph); /* keeps the memory */
+void ws_graph_free(ws_graph *graph);
+bool ws_graph_copy(ws_graph *copy, const ws_graph *graph);
+bool ws_graph_equal(const ws_graph *a, const ws_graph *b);
+uint64_t ws_graph_hash(const ws_graph *graph);
+uint64_t ws_hash_bytes(uint64_t seed, const void *bytes, size_t length);
+/* Sets the entry of every node that an already marked node depends on. */
+void ws_mark_operands(const ws_graph *graph, bool *marked);
+
+ws_status ws_verify(const ws_graph *graph, ws_error *error);
+void ws_dump(const ws_graph *graph, ws_text *out);
+
+static inline ws_id ws_count(const ws_graph *graph)
+{
+    return (ws_id)graph->nodes.count;
+}
+
+static inline const ws_node *ws_at(const ws_graph *graph, ws_id id)
+{
+    static const ws_node missing = {.op = WS_IOTA};
+    return (size_t)id < graph->nodes.count ? &graph->nodes.items[id] : &missing;
+}
+
+static inline ws_op ws_op_of(const ws_graph *graph, ws_id id)
+{
+    return (ws_op)ws_at(graph, id)->op;
+}
+
+static inline ws_dtype ws_dtype_of(const ws_graph *graph, ws_id id)
+{
+    return (ws_dtype)ws_at(graph, id)->dtype;
+}
+
+static inline ws_id ws_operand(const ws_graph *graph, ws_id id, int number)
+{
+    return graph->operands.items[ws_at(graph, id)->operands_at + (uint32_t)number];
+}
+
+static inline const int64_t *ws_sizes(const ws_graph *graph, ws_id id)
+{
+    return graph->numbers.items + ws_at(graph, id)->numbers_at;
+}
+
+static inline const int64_t *ws_attrs(const ws_graph *graph, ws_id id)
+{
+    return ws_sizes(graph, id) + ws_at(graph, id)->rank;
+}
+
+ws_shape ws_shape_of(const ws_graph *graph, ws_id id);
+int64_t ws_shape_elements(const ws_shape *shape);
+int64_t ws_elements(const ws_graph *graph, ws_id id);
+bool ws_shape_equal(const ws_shape *a, const ws_shape *b);
+void ws_row_major(const ws_shape *shape, int64_t *strides);
+double ws_const_value(const ws_graph *graph, ws_id id);
+
+#endif

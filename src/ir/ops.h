@@ -1,0 +1,155 @@
+/* The operator table. The enum, verifier, dump, derivatives and emitters all derive from these rows.
+ *
+ * Values are immutable tensors with a dtype and a shape but no layout: only INPUT and OUTPUT have strides
+ * in memory, and the back end lays out the rest as it likes.
+ *
+ * A derivative column holds one formula per operand, separated by ";". A formula is a nest of pointwise
+ * operator names over the operands (a, b, c), the result (y), the incoming gradient (g) and numbers.
+ * `sum` and `mean` reduce over the node's axes. An empty formula gives no gradient. The formulas follow
+ * eager PyTorch's choices at ties, kinks and NaN. */
+#ifndef WS_IR_OPS_H
+#define WS_IR_OPS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* clang-format off */
+
+/* f16 and bf16 are storage types: they may be moved, cast and delegated, but take no arithmetic. */
+#define WS_DTYPES(X) /* id, name, bytes */ \
+    X(BOOL, "bool", 1) X(U8, "u8", 1) X(I8, "i8", 1) X(I16, "i16", 2) X(I32, "i32", 4) X(I64, "i64", 8) \
+    X(F16, "f16", 2) X(BF16, "bf16", 2) X(F32, "f32", 4) X(F64, "f64", 8)
+
+/* Operands broadcast to the node's shape by NumPy's rule, and share one dtype (but for WHERE's condition).
+ * Accepts: FLOAT f32 and f64; NUMBER those and integers, which wrap; BITS integers and bool; ANY all three.
+ * Gives: the operands' SAME dtype, or BOOL. In an expression, $0 to $2 are operands and $T is their dtype. */
+#define WS_POINTWISE(X) /* id, name, operands, accepts, gives, expression, derivative */ \
+    X(ADD, "add", 2, NUMBER, SAME, "$0 + $1", "g; g") \
+    X(SUB, "sub", 2, NUMBER, SAME, "$0 - $1", "g; neg(g)") \
+    X(MUL, "mul", 2, NUMBER, SAME, "$0 * $1", "mul(g, b); mul(g, a)") \
+    X(DIV, "div", 2, FLOAT, SAME, "$0 / $1", "div(g, b); mul(neg(g), div(div(a, b), b))") \
+    X(NEG, "neg", 1, NUMBER, SAME, "-$0", "neg(g)") \
+    X(ABS, "abs", 1, NUMBER, SAME, "ws_abs_$T($0)", "mul(g, sign(a))") \
+    X(SIGN, "sign", 1, NUMBER, SAME, "ws_sign_$T($0)", "0") /* NaN gives 0 */ \
+    X(MAXIMUM, "maximum", 2, NUMBER, SAME, "ws_maximum_$T($0, $1)", /* NaN wins */ \
+      "where(lt(a, b), 0, where(eq(a, b), mul(g, 0.5), g)); where(lt(b, a), 0, where(eq(a, b), mul(g, 0.5), g))") \
+    X(MINIMUM, "minimum", 2, NUMBER, SAME, "ws_minimum_$T($0, $1)", \
+      "where(lt(b, a), 0, where(eq(a, b), mul(g, 0.5), g)); where(lt(a, b), 0, where(eq(a, b), mul(g, 0.5), g))") \
+    X(RELU, "relu", 1, FLOAT, SAME, "ws_relu_$T($0)", "where(le(y, 0), 0, g)") /* NaN passes through */ \
+    X(FLOOR, "floor", 1, FLOAT, SAME, "ws_floor_$T($0)", "0") \
+    X(TRUNC, "trunc", 1, FLOAT, SAME, "ws_trunc_$T($0)", "0") \
+    X(ROUND, "round", 1, FLOAT, SAME, "ws_round_$T($0)", "0") /* half to even */ \
+    X(SQRT, "sqrt", 1, FLOAT, SAME, "ws_sqrt_$T($0)", "div(g, mul(2, y))") \
+    X(RSQRT, "rsqrt", 1, FLOAT, SAME, "1 / ws_sqrt_$T($0)", "mul(mul(-0.5, g), mul(y, mul(y, y)))") \
+    X(RECIPROCAL, "reciprocal", 1, FLOAT, SAME, "1 / $0", "mul(neg(g), mul(y, y))") \
+    X(EXP, "exp", 1, FLOAT, SAME, "ws_exp_$T($0)", "mul(g, y)") \
+    X(EXPM1, "expm1", 1, FLOAT, SAME, "ws_expm1_$T($0)", "mul(g, add(y, 1))") \
+    X(LOG, "log", 1, FLOAT, SAME, "ws_log_$T($0)", "div(g, a)") \
+    X(LOG1P, "log1p", 1, FLOAT, SAME, "ws_log1p_$T($0)", "div(g, add(a, 1))") \
+    X(SIN, "sin", 1, FLOAT, SAME, "ws_sin_$T($0)", "mul(g, cos(a))") \
+    X(COS, "cos", 1, FLOAT, SAME, "ws_cos_$T($0)", "mul(g, neg(sin(a)))") \
+    X(TANH, "tanh", 1, FLOAT, SAME, "ws_tanh_$T($0)", "mul(g, sub(1, mul(y, y)))") \
+    X(SIGMOID, "sigmoid", 1, FLOAT, SAME, "ws_sigmoid_$T($0)", "mul(mul(g, sub(1, y)), y)") \
+    X(ERF, "erf", 1, FLOAT, SAME, "ws_erf_$T($0)", "mul(mul(1.1283791670955126, exp(neg(mul(a, a)))), g)") \
+    X(POW, "pow", 2, FLOAT, SAME, "ws_pow_$T($0, $1)", \
+      "where(eq(b, 0), 0, mul(g, mul(b, pow(a, sub(b, 1)))));" \
+      "mul(g, where(bitwise_and(eq(a, 0), le(0, b)), 0, mul(y, log(a))))") \
+    X(EQ, "eq", 2, ANY, BOOL, "$0 == $1", "") \
+    X(NE, "ne", 2, ANY, BOOL, "$0 != $1", "") \
+    X(LT, "lt", 2, NUMBER, BOOL, "$0 < $1", "") \
+    X(LE, "le", 2, NUMBER, BOOL, "$0 <= $1", "") \
+    X(AND, "bitwise_and", 2, BITS, SAME, "$0 & $1", "") \
+    X(OR, "bitwise_or", 2, BITS, SAME, "$0 | $1", "") \
+    X(XOR, "bitwise_xor", 2, BITS, SAME, "$0 ^ $1", "") \
+    X(NOT, "bitwise_not", 1, BITS, SAME, "~$0", "") \
+    X(WHERE, "where", 3, ANY, SAME, "ws_select_$T($0, $1, $2)", "; where(a, g, 0); where(a, 0, g)")
+
+/* A marker's value is its first operand, which says nothing about its derivative: that comes from the row.
+ * Markers give composite operators eager's derivative, or a cheaper one. The other operands broadcast to the
+ * node's shape, or it to theirs. attrs: [axes], a bit mask. The back end drops them. */
+#define WS_MARKERS(X) /* id, name, operands, derivative */ \
+    X(DETACH, "detach", 1, "") \
+    X(WITH_SLOPE, "with_slope", 3, "; mul(g, c)") /* a pointwise function of b whose slope is c */ \
+    X(WITH_GATE, "with_gate", 3, "; where(c, g, 0)") /* follows b where the bool c holds, else is flat */ \
+    X(AS_SOFTMAX, "as_softmax", 2, "; mul(y, sub(g, sum(mul(g, y))))") \
+    X(AS_LOG_SOFTMAX, "as_log_softmax", 2, "; sub(g, mul(exp(y), sum(g)))") \
+    X(AS_NORMALIZED, "as_normalized", 3, /* (b - mean(b)) * c, where c is rsqrt(variance(b) + eps) */ \
+      "; mul(c, sub(sub(g, mean(g)), mul(y, mean(mul(g, y)))))")
+
+/* Operands of -1 means any number. `axes` is a bit mask; `axis` is a number. Reductions keep the rank.
+ * An index is i64, has the rank of the tensor it indexes, and broadcasts along the other axes. The back end
+ * clamps it, so that a bad one touches no foreign memory; a CHECK reports it. */
+#define WS_STRUCTURED(X) /* id, name, operands, derivative */ \
+    X(INPUT, "input", 0, "")   /* attrs: [slot, strides...]. Memory that the caller binds to the slot */ \
+    X(SCALAR, "scalar", 0, "") /* attrs: [slot]. A 0-d f64 that the caller gives for each run */ \
+    X(CONST, "const", 0, "")   /* attrs: [bits of a double for a float dtype, else the integer]. 0-d */ \
+    X(IOTA, "iota", 0, "")     /* 1-d i64: 0, 1, 2... */ \
+    X(CAST, "cast", 1, "g")    /* to the node's dtype, as PyTorch converts */ \
+    X(VIEW, "view", 1, "")     /* attrs: [offset, strides...] into the operand's row-major order; any sign */ \
+    X(PLACE, "place", 2, "")   /* attrs as VIEW's, one-to-one: operand 0 with that view set to operand 1 */ \
+    X(CONCAT, "concat", -1, "") /* attrs: [axis] */ \
+    X(SUM, "sum", 1, "g")      /* attrs: [axes] */ \
+    X(MAX, "max", 1, "mul(div(g, sum(where(eq(a, y), 1, 0))), where(eq(a, y), 1, 0))") /* NaN wins */ \
+    X(MIN, "min", 1, "mul(div(g, sum(where(eq(a, y), 1, 0))), where(eq(a, y), 1, 0))") \
+    X(ARGMAX, "argmax", 1, "") /* attrs: [axis]. i64: the first NaN, or else the first greatest */ \
+    X(CUMSUM, "cumsum", 1, "") /* attrs: [axis] */ \
+    X(MATMUL, "matmul", 2, "") /* [..., m, k] by [..., k, n], f32 or f64, with equal leading sizes */ \
+    X(GATHER, "gather", 2, "") /* attrs: [axis]. (source, index): the source's shape, the index's on axis */ \
+    X(SCATTER, "scatter", 3, "") /* attrs: [axis]. (base, index, source), shaped as GATHER; the last wins */ \
+    X(SCATTER_ADD, "scatter_add", 3, "") /* likewise, adding in order */ \
+    X(CHECK, "check", 1, "") /* attrs: [low, high, ignored]. No value. The run fails unless each element of \
+                                the i64 or bool operand is in [low, high) or equals `ignored` */ \
+    X(DELEGATE, "delegate", -1, "") /* attrs: [slot, results]. No value. The host runs it, and it may fail */ \
+    X(RESULT, "result", 1, "") /* attrs: [number]. All of a DELEGATE's results follow it at once, in order */ \
+    X(OUTPUT, "output", 1, "") /* attrs: [slot, overwrites, strides...]. Stores its operand: see graph.h */
+
+typedef enum {
+#define WS_ID(id, ...) WS_##id,
+    WS_DTYPES(WS_ID)
+    WS_DTYPE_COUNT
+} ws_dtype;
+
+typedef enum {
+    WS_POINTWISE(WS_ID) WS_MARKERS(WS_ID) WS_STRUCTURED(WS_ID)
+#undef WS_ID
+    WS_OP_COUNT
+} ws_op;
+
+/* clang-format on */
+
+typedef enum { WS_KIND_POINTWISE, WS_KIND_MARKER, WS_KIND_STRUCTURED } ws_op_kind;
+typedef enum { WS_ACCEPTS_ANY, WS_ACCEPTS_NUMBER, WS_ACCEPTS_FLOAT, WS_ACCEPTS_BITS } ws_accepts;
+typedef enum { WS_GIVES_SAME, WS_GIVES_BOOL } ws_gives;
+
+typedef struct {
+    const char *name;
+    ws_op_kind kind;
+    int operands;
+    ws_accepts accepts;     /* pointwise only */
+    ws_gives gives;         /* pointwise only */
+    const char *expression; /* pointwise only */
+    const char *derivative;
+} ws_op_info;
+
+typedef struct {
+    const char *name;
+    size_t bytes;
+} ws_dtype_info;
+
+extern const ws_op_info ws_ops[WS_OP_COUNT];
+extern const ws_dtype_info ws_dtypes[WS_DTYPE_COUNT];
+
+/* WS_OP_COUNT if no operator has this name. */
+ws_op ws_op_named(const char *name, size_t length);
+
+static inline bool ws_is_half(ws_dtype dtype)
+{
+    return dtype == WS_F16 || dtype == WS_BF16;
+}
+
+static inline bool ws_is_float(ws_dtype dtype)
+{
+    return dtype == WS_F32 || dtype == WS_F64 || ws_is_half(dtype);
+}
+
+#endif
