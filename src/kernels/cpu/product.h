@@ -1,0 +1,55 @@
+/* Emits matrix products: single-threaded functions, specialised on one block's sizes and strides,
+ *
+ *     static void product_N(const T *a, const T *b, T *c, void *scratch, const ws_onednn *onednn);
+ *
+ * The caller divides a product among threads, batches and epilogues by emitting one function for each
+ * distinct block size and offsetting the pointers. `scratch` is aligned to 64 bytes and belongs to the call;
+ * `onednn` is ws_onednn_table(), and may be NULL. c overlaps neither a nor b. The code needs the prelude. */
+#ifndef WS_KERNELS_CPU_PRODUCT_H
+#define WS_KERNELS_CPU_PRODUCT_H
+
+#include <stdint.h>
+
+#include "ir/ops.h"
+#include "ir/text.h"
+
+/* In elements, from one row to the next and from one column to the next. */
+typedef struct {
+    int64_t row, column;
+} ws_matrix_strides;
+
+/* c[m, n] = a[m, k] b[k, n]. Sizes may be zero. a and b may have any strides, zero and negative included;
+ * c's must not make it overlap itself, and one of them should be 1 for speed. */
+typedef struct {
+    ws_dtype dtype; /* f32 or f64 */
+    int64_t m, n, k;
+    ws_matrix_strides a, b, c;
+    bool accumulate; /* add to c; otherwise c is never read */
+} ws_product;
+
+/* What one C file holds so far, so that its products share code. Start it zeroed. */
+typedef struct {
+    int vector_bytes; /* 16, 32 or 64; zero means this processor's. Any of them is correct anywhere */
+    WS_ARRAY(ws_product) products;
+    WS_ARRAY(uint32_t) routines;
+} ws_product_set;
+
+typedef struct {
+    int number;           /* the N of product_N */
+    size_t scratch_bytes; /* a multiple of 64 */
+} ws_product_function;
+
+/* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
+ws_product_function ws_emit_product(ws_text *text, ws_product_set *set, const ws_product *product);
+void ws_product_set_free(ws_product_set *set);
+
+/* How best to cut a product into blocks of c. Blocks should be few and large: each one reads, and may pack,
+ * all of the operand that is not cut. */
+typedef struct {
+    bool by_rows;                   /* cut m rather than n */
+    int64_t m_multiple, n_multiple; /* block sizes that leave no partial register tiles */
+} ws_product_split;
+
+ws_product_split ws_split_product(const ws_product *product);
+
+#endif
