@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.20)
+project(wholestep LANGUAGES C)
+
+option(WHOLESTEP_EXTENSION "Build the Python extension" ON)
+option(WHOLESTEP_LTO "Optimise the extension at link time, where the compiler can" ON)
+option(WHOLESTEP_TESTS "Build the CUnit tests" OFF)
+option(WHOLESTEP_SANITIZE "Check the core and its generated code with ASan and UBSan" OFF)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra)
+
+if(WHOLESTEP_SANITIZE)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=address,undefined)
+    add_compile_definitions(WS_SANITIZE)
+endif()
+
+if(WHOLESTEP_EXTENSION)
+    find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+    if(WHOLESTEP_LTO)
+        include(CheckIPOSupported)
+        check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+    endif()
+endif()
+
+# The core: everything that does not include Python.h.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
+list(FILTER core_sources EXCLUDE REGEX "^src/capture/")
+
+# Generated code is compiled far from this tree, so the headers it starts with travel as strings.
+file(GLOB preludes CONFIGURE_DEPENDS src/kernels/cpu/prelude/*.h)
+foreach(prelude IN LISTS preludes)
+    cmake_path(GET prelude STEM name)
+    set(embedded ${PROJECT_BINARY_DIR}/prelude/${name}.c)
+    add_custom_command(
+        OUTPUT ${embedded}
+        COMMAND ${CMAKE_COMMAND} -DINPUT=${prelude} -DOUTPUT=${embedded} -DSYMBOL=ws_prelude_${name}
+                -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+        DEPENDS ${prelude} cmake/embed.cmake
+        VERBATIM)
+    list(APPEND core_sources ${embedded})
+endforeach()
+
+find_package(Threads REQUIRED)
+add_library(wholestep_core STATIC ${core_sources})
+target_include_directories(wholestep_core PUBLIC src)
+target_link_libraries(wholestep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
+
+# oneDNN is opened at run time and never linked: the build needs only its headers.
+include(cmake/onednn.cmake)
+if(ONEDNN_INCLUDE_DIR)
+    target_include_directories(wholestep_core SYSTEM PUBLIC ${ONEDNN_INCLUDE_DIR})
+    target_compile_definitions(wholestep_core PUBLIC WS_HAVE_ONEDNN_HEADERS)
+endif()
+
+file(GLOB_RECURSE capture_sources CONFIGURE_DEPENDS src/capture/*.c)
+if(WHOLESTEP_EXTENSION AND capture_sources)
+    Python_add_library(_core MODULE WITH_SOABI ${capture_sources})
+    target_link_libraries(_core PRIVATE wholestep_core)
+    install(TARGETS _core LIBRARY DESTINATION wholestep)
+endif()
+
+if(WHOLESTEP_TESTS)
+    enable_testing()
+    add_subdirectory(tests/c)
+endif()

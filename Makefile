@@ -1,0 +1,88 @@
+# Every target does its own set-up, in .venv and build/.
+#
+#   make demo     train a classifier and attack it, eagerly and compiled
+#   make test     test-c, test-sanitize, test-python, conformance and lint
+#   make dev      build the extension in place, for .venv/bin/python
+#   make format   rewrite the sources in the project's style
+#   make bench    time the workloads beside PyTorch (BENCH=--help lists the options)
+#
+# ONLY=test_cache picks one C test; PYTEST="-k adam" passes arguments to pytest.
+
+PYTHON ?= python3
+CONFORMANCE ?= --no-replay tests/conformance/cases/core.py
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+VENV := .venv/.installed
+C_FILES = $(shell find src tests/c -name '*.[ch]')
+JOBS = $(shell nproc)
+
+# $(call build,FOLDER,CMAKE OPTIONS,TARGET) configures once, then leaves the rest to ninja.
+configure = [ -f build/$1/build.ninja ] || cmake -S . -B build/$1 -G Ninja $2
+build = { $(call configure,$1,$2); } && ninja -C build/$1 -j $(JOBS) $3
+# $(call locked,FOLDER,COMMAND) lets several shells share a build folder.
+locked = mkdir -p build && (flock 9 && $2) 9>build/$1.lock
+
+DEV := -DCMAKE_C_FLAGS='-O2 -g' -DWHOLESTEP_LTO=OFF -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python'
+CUNIT := -DCMAKE_C_FLAGS='-O1 -g' -DWHOLESTEP_EXTENSION=OFF -DWHOLESTEP_TESTS=ON
+ctest = $(call locked,$1,$(call build,$1,$(CUNIT) $2,$(ONLY))) && \
+	ctest --test-dir build/$1 -j $(JOBS) --output-on-failure --no-tests=error $(if $(ONLY),-R '^$(ONLY)$$')
+
+# The extension is replaced by rename, since writing over it would crash a Python that has it loaded.
+place_extension = for built in build/dev/_core*.so; do \
+	placed=python/wholestep/$${built\#\#*/}; \
+	if [ $$built -nt $$placed ] || [ -f $$built -a ! -f $$placed ]; then \
+		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
+	fi; done
+
+.PHONY: demo test dev format bench cunit test-c test-sanitize test-python conformance lint clean
+
+demo: dev
+	.venv/bin/python examples/digits_attack.py
+
+test: test-c test-sanitize test-python conformance lint
+
+dev: $(VENV)
+	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
+
+test-c: $(VENV) cunit
+	@$(call ctest,test)
+
+test-sanitize: $(VENV) cunit
+	@$(call ctest,sanitize,-DWHOLESTEP_SANITIZE=ON)
+
+test-python: dev
+	.venv/bin/python -m pytest $(PYTEST)
+
+conformance: dev
+	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
+
+bench: dev
+	.venv/bin/python benchmarks/run.py $(BENCH)
+
+lint: dev
+	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	find src -name '*.c' | xargs -n 4 -P $(JOBS) clang-tidy -p build/dev --quiet
+
+format: $(VENV)
+	@.venv/bin/clang-format -i $(C_FILES)
+	.venv/bin/ruff check --fix-only
+	.venv/bin/ruff format
+
+clean:
+	rm -rf build python/wholestep/_core*.so
+
+cunit:
+	@echo '#include <CUnit/Basic.h>' | $(CC) -E - >/dev/null 2>&1 || { \
+		echo "Installing CUnit with apt (elsewhere, install it with your package manager)"; \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq libcunit1-dev; }
+
+$(VENV): requirements-dev.txt
+	@[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
+	@echo "Installing PyTorch and the development tools into .venv; the first time takes a few minutes"
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@echo '$(CURDIR)/python' > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/wholestep.pth"
+	@touch $@
