@@ -1,0 +1,93 @@
+#include "autograd/autograd.h"
+
+#include "autograd/formula.h"
+#include "autograd/rules.h"
+
+static bool in_graph(const ws_graph *graph, ws_id id)
+{
+    return id >= 0 && id < ws_count(graph);
+}
+
+static bool cotangent_fits(const ws_graph *graph, ws_id output, ws_id cotangent)
+{
+    if (!in_graph(graph, output) || !in_graph(graph, cotangent)) return false;
+    ws_shape shape = ws_shape_of(graph, output), from = ws_shape_of(graph, cotangent);
+    ws_shape both = ws_broadcast_shapes(&shape, &from), reversed = ws_broadcast_shapes(&from, &shape);
+    return ws_shape_equal(&both, &shape) && ws_shape_equal(&reversed, &shape);
+}
+
+/* Whether the gradient of `id` reaches an operand that depends on an input. */
+static bool passes_gradient(const ws_sums *sums, ws_id id)
+{
+    const ws_graph *graph = sums->graph;
+    ws_op op = ws_op_of(graph, id);
+    if (op != WS_DELEGATE && !ws_is_float(ws_dtype_of(graph, id))) return false;
+    bool by_formula = ws_ops[op].kind != WS_KIND_STRUCTURED || *ws_ops[op].derivative;
+    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++)
+        if (ws_is_wanted(sums, ws_operand(graph, id, i)) && (!by_formula || ws_has_formula(op, i)))
+            return true;
+    return false;
+}
+
+static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+        ws_id operand = ws_operand(graph, id, i);
+        if (!ws_is_wanted(sums, operand) || !ws_has_formula(ws_op_of(graph, id), i)) continue;
+        ws_shape shape = ws_shape_of(graph, id);
+        ws_id term = ws_broadcast_with(graph, ws_apply_formula(graph, id, i, gradient), &shape);
+        ws_add_term(sums, operand, term);
+    }
+}
+
+static ws_status sweep(ws_sums *sums, ws_id last_output, ws_error *error)
+{
+    ws_graph *graph = sums->graph;
+    for (ws_id id = last_output; id >= sums->first && !graph->failed; id--) {
+        ws_id gradient = ws_total(sums, id);
+        if (gradient == WS_NONE || !passes_gradient(sums, id)) continue;
+        ws_op op = ws_op_of(graph, id);
+        if (*ws_ops[op].derivative)
+            apply_formulas(sums, id, gradient);
+        else if (ws_rules[op])
+            ws_rules[op](sums, id, gradient);
+        else
+            return ws_fail(error, WS_UNSUPPORTED, "v%d, a %s, has no derivative", id, ws_ops[op].name);
+    }
+    return graph->failed ? ws_fail(error, WS_NO_MEMORY, "out of memory while differentiating") : WS_OK;
+}
+
+ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outputs, const ws_id *cotangents,
+                           int input_count, const ws_id *inputs, ws_id *gradients, ws_error *error)
+{
+    if (graph->failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while building a graph");
+    ws_id first = ws_count(graph), last = WS_NONE;
+    for (int i = 0; i < input_count; i++) {
+        if (!in_graph(graph, inputs[i])) return ws_fail(error, WS_INVALID, "input %d is not in the graph", i);
+        if (inputs[i] < first) first = inputs[i];
+    }
+    for (int i = 0; i < output_count; i++) {
+        if (cotangents[i] == WS_NONE) continue;
+        if (!cotangent_fits(graph, outputs[i], cotangents[i]))
+            return ws_fail(error, WS_INVALID, "cotangent %d does not fit its output", i);
+        if (outputs[i] > last) last = outputs[i];
+    }
+
+    ws_sums sums;
+    if (!ws_sums_start(&sums, graph, first, last))
+        return ws_fail(error, WS_NO_MEMORY, "out of memory while differentiating");
+    for (int i = 0; i < input_count; i++)
+        if (inputs[i] <= last && ws_is_float(ws_dtype_of(graph, inputs[i]))) ws_want(&sums, inputs[i]);
+    for (ws_id id = first; id <= last; id++)
+        if (passes_gradient(&sums, id)) ws_want(&sums, id);
+    for (int i = 0; i < output_count; i++)
+        if (cotangents[i] != WS_NONE && ws_is_wanted(&sums, outputs[i]))
+            ws_add_term(&sums, outputs[i], cotangents[i]);
+
+    ws_status status = sweep(&sums, last, error);
+    for (int i = 0; i < input_count; i++)
+        gradients[i] = status == WS_OK ? ws_total(&sums, inputs[i]) : WS_NONE;
+    ws_sums_free(&sums);
+    return status;
+}

@@ -1,0 +1,162 @@
+#include "autograd/rules.h"
+
+/* Up to this many overlapping windows are added one by one, which vectorises. More are scattered. */
+enum { MAX_WINDOWS = 32 };
+
+/* The view that a VIEW or PLACE node names, holding `value`. */
+static ws_window window_of(const ws_graph *graph, ws_id id, ws_id value)
+{
+    ws_window window = {value, ws_shape_of(graph, value), .offset = ws_attrs(graph, id)[0]};
+    for (int axis = 0; axis < window.shape.rank; axis++)
+        window.strides[axis] = ws_attrs(graph, id)[1 + axis];
+    return window;
+}
+
+static void sum_broadcast_axes(ws_graph *graph, ws_window *window)
+{
+    int64_t axes = 0;
+    for (int axis = 0; axis < window->shape.rank; axis++) {
+        if (window->strides[axis] || window->shape.sizes[axis] == 1) continue;
+        axes |= 1 << axis;
+        window->shape.sizes[axis] = 1;
+    }
+    if (!axes) return;
+    ws_id sum = ws_reduce(graph, WS_SUM, ws_widen(graph, window->value), axes);
+    window->value = ws_cast(graph, sum, ws_dtype_of(graph, window->value));
+}
+
+static void scatter_window(ws_sums *sums, ws_id source, const ws_window *window)
+{
+    ws_graph *graph = sums->graph;
+    ws_shape shape = ws_shape_of(graph, source);
+    ws_id base = ws_reshape(graph, ws_take_sum(sums, source), &(ws_shape){1, {ws_shape_elements(&shape)}});
+    base = ws_widen(graph, base);
+    ws_id places = ws_window_places(graph, window);
+    ws_id values = ws_reshape(graph, window->value, &(ws_shape){1, {ws_shape_elements(&window->shape)}});
+    ws_id sum = ws_scatter(graph, WS_SCATTER_ADD, base, places, ws_widen(graph, values), 0);
+    ws_add_term(sums, source, ws_reshape(graph, sum, &shape));
+}
+
+static void view_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    ws_id source = ws_operand(graph, id, 0);
+    if (!ws_elements(graph, id)) {
+        ws_add_term(sums, source, ws_take_sum(sums, source)); /* zeros still count as a gradient */
+        return;
+    }
+    ws_window window = window_of(graph, id, gradient);
+    sum_broadcast_axes(graph, &window);
+    int64_t count = 0, axes = ws_window_overlapping_axes(&window, &count);
+    if (count > MAX_WINDOWS) {
+        scatter_window(sums, source, &window);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++) {
+        ws_window part = ws_window_part(graph, &window, axes, i);
+        ws_add_window(sums, source, &part);
+    }
+}
+
+static void place_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    ws_id base = ws_operand(graph, id, 0), part = ws_operand(graph, id, 1);
+    ws_window window = window_of(graph, id, part);
+    if (ws_is_wanted(sums, part))
+        ws_add_term(sums, part, ws_view(graph, gradient, &window.shape, window.offset, window.strides));
+    if (ws_is_wanted(sums, base)) {
+        ws_id zeros = ws_zeros(graph, part, &window.shape);
+        ws_add_term(sums, base, ws_place(graph, gradient, zeros, window.offset, window.strides));
+    }
+}
+
+static void concat_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    int axis = (int)ws_attrs(graph, id)[0];
+    int64_t start = 0;
+    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+        ws_id part = ws_operand(graph, id, i);
+        int64_t length = ws_sizes(graph, part)[axis];
+        if (ws_is_wanted(sums, part))
+            ws_add_term(sums, part, ws_slice(graph, gradient, axis, start, length, 1));
+        start += length;
+    }
+}
+
+static ws_id flip(ws_graph *graph, ws_id value, int axis)
+{
+    int64_t size = ws_shape_of(graph, value).sizes[axis];
+    return size ? ws_slice(graph, value, axis, size - 1, size, -1) : value;
+}
+
+static void cumsum_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    int64_t axis = ws_attrs(graph, id)[0];
+    ws_shape shape = ws_shape_of(graph, id);
+    ws_id flipped = flip(graph, gradient, (int)axis);
+    ws_id sum = ws_shaped(graph, WS_CUMSUM, ws_dtype_of(graph, id), &shape, 1, &flipped, &axis);
+    ws_add_term(sums, ws_operand(graph, id, 0), flip(graph, sum, (int)axis));
+}
+
+static bool is_transposed(const ws_graph *graph, ws_id matrix)
+{
+    if (ws_op_of(graph, matrix) != WS_VIEW) return false;
+    const int64_t *last_strides = ws_attrs(graph, matrix) + 1 + ws_at(graph, matrix)->rank - 2;
+    return last_strides[0] == 1 && last_strides[1] > 1;
+}
+
+/* Adds left @ right to an operand's gradient, with `transposed` (0 or 1) naming the factor to transpose.
+ * The product is formed in the operand's own orientation, so that a weight's gradient lies as the weight
+ * does. */
+static void add_product(ws_sums *sums, ws_id operand, ws_id left, ws_id right, int transposed)
+{
+    ws_graph *graph = sums->graph;
+    if (!ws_is_wanted(sums, operand)) return;
+    bool swapped = is_transposed(graph, operand);
+    ws_id factors[2] = {swapped ? right : left, swapped ? left : right};
+    factors[transposed] = ws_transpose(graph, factors[transposed]);
+    ws_id product = ws_matmul(graph, factors[0], factors[1]);
+    ws_add_term(sums, operand, swapped ? ws_transpose(graph, product) : product);
+}
+
+static void matmul_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_id left = ws_operand(sums->graph, id, 0), right = ws_operand(sums->graph, id, 1);
+    add_product(sums, left, gradient, right, 1);
+    add_product(sums, right, left, gradient, 0);
+}
+
+static void gather_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    ws_id source = ws_operand(graph, id, 0), index = ws_operand(graph, id, 1);
+    int64_t axis = ws_attrs(graph, id)[0];
+    ws_id base = ws_widen(graph, ws_take_sum(sums, source));
+    ws_add_term(sums, source,
+                ws_scatter(graph, WS_SCATTER_ADD, base, index, ws_widen(graph, gradient), axis));
+}
+
+/* As in eager, a source element that a later one overwrote still gets its place's gradient. */
+static void scatter_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    ws_id base = ws_operand(graph, id, 0), index = ws_operand(graph, id, 1),
+          source = ws_operand(graph, id, 2);
+    int64_t axis = ws_attrs(graph, id)[0];
+    if (ws_is_wanted(sums, source)) ws_add_term(sums, source, ws_gather(graph, gradient, index, axis));
+    if (!ws_is_wanted(sums, base)) return;
+    if (ws_op_of(graph, id) == WS_SCATTER) {
+        ws_shape shape = ws_shape_of(graph, source);
+        gradient = ws_scatter(graph, WS_SCATTER, gradient, index, ws_zeros(graph, source, &shape), axis);
+    }
+    ws_add_term(sums, base, gradient);
+}
+
+const ws_rule ws_rules[WS_OP_COUNT] = {
+    [WS_VIEW] = view_rule,       [WS_PLACE] = place_rule,         [WS_CONCAT] = concat_rule,
+    [WS_CUMSUM] = cumsum_rule,   [WS_MATMUL] = matmul_rule,       [WS_GATHER] = gather_rule,
+    [WS_SCATTER] = scatter_rule, [WS_SCATTER_ADD] = scatter_rule,
+};
