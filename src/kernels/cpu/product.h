@@ -27,17 +27,23 @@ typedef struct {
     bool accumulate; /* add to c; otherwise c is never read */
 } ws_product;
 
-/* What one C file holds so far, so that its products share code. Start it zeroed. */
-typedef struct {
-    int vector_bytes; /* 16, 32 or 64; zero means this processor's. Any of them is correct anywhere */
-    WS_ARRAY(ws_product) products;
-    WS_ARRAY(uint32_t) routines;
-} ws_product_set;
-
 typedef struct {
     int number;           /* the N of product_N */
     size_t scratch_bytes; /* a multiple of 64 */
 } ws_product_function;
+
+typedef struct {
+    ws_product product;
+    ws_product_function function;
+} ws_emitted_product;
+
+/* What one C file holds so far, so that its products share code. Start it zeroed. */
+typedef struct {
+    int vector_bytes; /* 16, 32 or 64; zero means this processor's. Any of them is correct anywhere */
+    WS_ARRAY(ws_emitted_product) products;
+    WS_ARRAY(uint32_t) routines;
+    bool has_tiles;
+} ws_product_set;
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
 ws_product_function ws_emit_product(ws_text *text, ws_product_set *set, const ws_product *product);

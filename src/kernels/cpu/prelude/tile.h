@@ -1,0 +1,158 @@
+/* What products and convolutions compute with: ws_tf32 and ws_tf64, vectors of WS_TILE_BYTES. The emitter
+ * defines that width, because it shapes its register tiles to it. It follows vector.h. */
+#ifndef WS_PRELUDE_TILE_H
+#define WS_PRELUDE_TILE_H
+
+#ifndef WS_PRELUDE_VECTOR_H
+#include "vector.h"
+#endif
+#ifndef WS_TILE_BYTES
+#define WS_TILE_BYTES (WS_LANES * 4)
+#endif
+
+/* Copies of a routine for each constant argument would cost more to build than they save. */
+#ifdef __clang__
+#define WS_ROUTINE WS_OUTLINE
+#else
+#define WS_ROUTINE WS_OUTLINE __attribute__((noclone))
+#endif
+
+#define WS_TILE_LANES_f32 (WS_TILE_BYTES / 4)
+#define WS_TILE_LANES_f64 (WS_TILE_BYTES / 8)
+
+#define WS_2_LANES(f, at, ...) f(at, __VA_ARGS__), f((at) + 1, __VA_ARGS__)
+#define WS_4_LANES(f, at, ...) WS_2_LANES(f, at, __VA_ARGS__), WS_2_LANES(f, (at) + 2, __VA_ARGS__)
+#define WS_8_LANES(f, at, ...) WS_4_LANES(f, at, __VA_ARGS__), WS_4_LANES(f, (at) + 4, __VA_ARGS__)
+#define WS_16_LANES(f, at, ...) WS_8_LANES(f, at, __VA_ARGS__), WS_8_LANES(f, (at) + 8, __VA_ARGS__)
+#if WS_TILE_BYTES == 64
+#define WS_LIST_f32 WS_16_LANES
+#define WS_LIST_f64 WS_8_LANES
+#elif WS_TILE_BYTES == 32
+#define WS_LIST_f32 WS_8_LANES
+#define WS_LIST_f64 WS_4_LANES
+#else
+#define WS_LIST_f32 WS_4_LANES
+#define WS_LIST_f64 WS_2_LANES
+#endif
+
+/* Of two vectors cut into runs of `run` lanes, WS_EVEN_RUNS interleaves the even runs, WS_ODD_RUNS the odd.
+ */
+#define WS_EVEN_RUNS(i, run, lanes) (((i) & (run) ? (lanes) + (i) - (run) : (i)) % (2 * (lanes)))
+#define WS_ODD_RUNS(i, run, lanes) (((i) & (run) ? (lanes) + (i) : (i) + (run)) % (2 * (lanes)))
+#ifdef __clang__
+#define WS_RUNS(T, which, a, b, run) \
+    __builtin_shufflevector(a, b, WS_LIST_##T(which, 0, run, WS_TILE_LANES_##T))
+#else
+#define WS_RUNS(T, which, a, b, run) \
+    __builtin_shuffle(a, b, (ws_tmask_##T){WS_LIST_##T(which, 0, run, WS_TILE_LANES_##T)})
+#endif
+
+/* Folding vectors i and i + run, for each run from half the lanes down to 1, leaves vector i's sum in lane i.
+ */
+#define WS_FOLD(T, a, b, run) (WS_RUNS(T, WS_EVEN_RUNS, a, b, run) + WS_RUNS(T, WS_ODD_RUNS, a, b, run))
+
+#define WS_ELEMENT_BELOW(i, p, n) ((i) < (n) ? (p)[i] : 0)
+#define WS_LANE_NUMBER(i, unused) (i)
+
+#if WS_TILE_BYTES == 64 && defined(__AVX512F__)
+#define WS_LOAD_FIRST_f32(p, n) __builtin_ia32_loadups512_mask(p, (ws_tf32){0}, (uint16_t)((1U << (n)) - 1))
+#define WS_LOAD_FIRST_f64(p, n) __builtin_ia32_loadupd512_mask(p, (ws_tf64){0}, (uint8_t)((1U << (n)) - 1))
+#define WS_STORE_FIRST_f32(p, v, n) __builtin_ia32_storeups512_mask(p, v, (uint16_t)((1U << (n)) - 1))
+#define WS_STORE_FIRST_f64(p, v, n) __builtin_ia32_storeupd512_mask(p, v, (uint8_t)((1U << (n)) - 1))
+#else
+#if WS_TILE_BYTES == 32 && defined(__AVX2__)
+#define WS_LOAD_FIRST_f32(p, n) \
+    __builtin_ia32_maskloadps256((const ws_tf32 *)(p), \
+                                 (ws_tmask_f32){WS_LIST_f32(WS_LANE_NUMBER, 0, 0)} < (n))
+#else
+#define WS_LOAD_FIRST_f32(p, n) ((ws_tf32){WS_LIST_f32(WS_ELEMENT_BELOW, 0, p, n)})
+#endif
+#define WS_LOAD_FIRST_f64(p, n) ((ws_tf64){WS_LIST_f64(WS_ELEMENT_BELOW, 0, p, n)})
+#define WS_STORE_FIRST_f32(p, v, n) __builtin_memcpy(p, &(v), (n) * sizeof *(p))
+#define WS_STORE_FIRST_f64 WS_STORE_FIRST_f32
+#endif
+
+/* One round of a transposition: trades odd runs of row i for even runs of row i + run. */
+#define WS_TRADE_RUNS(T, rows, run) \
+    _Pragma("GCC unroll 16") for (int i = 0; i + (run) < WS_TILE_LANES_##T; i++) \
+    { \
+        if (i & (run)) continue; \
+        ws_t##T even = WS_RUNS(T, WS_EVEN_RUNS, (rows)[i], (rows)[i + (run)], run); \
+        (rows)[i + (run)] = WS_RUNS(T, WS_ODD_RUNS, (rows)[i], (rows)[i + (run)], run); \
+        (rows)[i] = even; \
+    }
+
+/* The copies set or add to `to`. `from` has dense rows, dense columns or neither, as their names say. */
+#define WS_DEFINE_TILE(T, bits) \
+    typedef ws_##T ws_t##T __attribute__((vector_size(WS_TILE_BYTES))); \
+    typedef ws_##T ws_tu##T __attribute__((vector_size(WS_TILE_BYTES), aligned(1), may_alias)); \
+    typedef bits ws_tmask_##T __attribute__((vector_size(WS_TILE_BYTES))); \
+    WS_INLINE ws_t##T ws_tile_load_first_##T(const ws_##T *p, int n) \
+    { \
+        return WS_LOAD_FIRST_##T(p, n); \
+    } \
+    WS_INLINE void ws_tile_store_first_##T(ws_##T *p, ws_t##T v, int n) \
+    { \
+        WS_STORE_FIRST_##T(p, v, n); \
+    } \
+    WS_ROUTINE void ws_copy_rows_##T(ws_##T *to, int64_t to_row, const ws_##T *from, int64_t from_row, \
+                                     int64_t rows, int64_t columns, int add) \
+    { \
+        const int rest = (int)(columns & (WS_TILE_LANES_##T - 1)); \
+        for (int64_t i = 0; i < rows; i++, to += to_row, from += from_row) { \
+            int64_t j = 0; \
+            for (; j < columns - rest; j += WS_TILE_LANES_##T) { \
+                ws_t##T v = *(const ws_tu##T *)(from + j); \
+                *(ws_tu##T *)(to + j) = add ? v + *(ws_tu##T *)(to + j) : v; \
+            } \
+            if (!rest) continue; \
+            ws_t##T v = ws_tile_load_first_##T(from + j, rest); \
+            ws_tile_store_first_##T(to + j, add ? v + ws_tile_load_first_##T(to + j, rest) : v, rest); \
+        } \
+    } \
+    WS_ROUTINE void ws_transpose_square_##T(ws_##T *to, int64_t to_row, const ws_##T *from, \
+                                            int64_t from_row) \
+    { \
+        ws_t##T rows[WS_TILE_LANES_##T]; \
+        _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, from += from_row) rows[i] = \
+            *(const ws_tu##T *)from; \
+        WS_TRADE_RUNS(T, rows, 8) \
+            WS_TRADE_RUNS(T, rows, 4) WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
+                _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) * \
+            (ws_tu##T *)to = rows[i]; \
+    } \
+    WS_ROUTINE void ws_copy_columns_##T(ws_##T *to, int64_t to_row, const ws_##T *from, int64_t from_column, \
+                                        int64_t rows, int64_t columns, int add) \
+    { \
+        enum { SIDE = WS_TILE_LANES_##T }; \
+        ws_##T edge[SIDE * SIDE] __attribute__((aligned(64))); \
+        for (int64_t j = 0; j < columns; j += SIDE) \
+            for (int64_t i = 0; i < rows; i += SIDE) { \
+                int64_t height = rows - i < SIDE ? rows - i : SIDE; \
+                int64_t width = columns - j < SIDE ? columns - j : SIDE; \
+                const ws_##T *source = from + j * from_column + i; \
+                ws_##T *target = to + i * to_row + j; \
+                if (height == SIDE && width == SIDE && !add) { \
+                    ws_transpose_square_##T(target, to_row, source, from_column); \
+                    continue; \
+                } \
+                ws_copy_rows_##T(edge, SIDE, source, from_column, width, height, 0); \
+                ws_transpose_square_##T(edge, SIDE, edge, SIDE); \
+                ws_copy_rows_##T(target, to_row, edge, SIDE, height, width, add); \
+            } \
+    } \
+    WS_ROUTINE void ws_copy_elements_##T(ws_##T *to, int64_t to_row, int64_t to_column, const ws_##T *from, \
+                                         int64_t from_row, int64_t from_column, int64_t rows, \
+                                         int64_t columns, int add) \
+    { \
+        for (int64_t i = 0; i < rows; i++) \
+            for (int64_t j = 0; j < columns; j++) { \
+                ws_##T *target = to + i * to_row + j * to_column, v = from[i * from_row + j * from_column]; \
+                *target = add ? *target + v : v; \
+            } \
+    }
+
+WS_DEFINE_TILE(f32, int32_t)
+WS_DEFINE_TILE(f64, int64_t)
+
+#endif

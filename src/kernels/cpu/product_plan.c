@@ -1,0 +1,147 @@
+#include "kernels/cpu/product_plan.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_TILE_ROWS = 8,       /* each row's address takes an integer register */
+    SUMS_IN_FLIGHT = 8,      /* two multiply-adds start in a cycle, and each takes four */
+    NEAR_BYTES = 32 << 10,   /* fits the first-level cache */
+    BLOCK_BYTES = 256 << 10, /* stays in the second-level cache beside a and c */
+    MAX_K_BLOCK = 256,
+    STREAMED_ROWS = 16, /* as many as hardware prefetchers follow at once */
+};
+
+static ws_matrix_strides flipped(ws_matrix_strides strides)
+{
+    return (ws_matrix_strides){strides.column, strides.row};
+}
+
+/* The stride along a size of one is free to choose. */
+static ws_matrix_strides densest(ws_matrix_strides strides, int64_t rows, int64_t columns)
+{
+    return (ws_matrix_strides){rows == 1 ? 1 : strides.row, columns == 1 ? 1 : strides.column};
+}
+
+static ws_product_plan start_plan(const ws_product *p, ws_product_method method, bool swapped)
+{
+    ws_matrix_strides a = densest(p->a, p->m, p->k), b = densest(p->b, p->k, p->n),
+                      c = densest(p->c, p->m, p->n);
+    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate};
+    if (swapped)
+        product = (ws_product){p->dtype, p->n, p->m, p->k, flipped(b), flipped(a), flipped(c), p->accumulate};
+    return (ws_product_plan){.method = method, .swapped = swapped, .product = product};
+}
+
+static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)
+{
+    double vectors = (double)ws_pieces(columns, lanes);
+    if (from.column == 1) return 1.5 * (double)rows * vectors;
+    if (from.row != 1) return 1.5 * (double)rows * (double)columns;
+    return (rows < lanes || columns < lanes ? 8 : 4) * (double)ws_padded(rows, lanes) * vectors;
+}
+
+/* One step along k of a tile that holds `sums` vectors. */
+static double step_cycles(int64_t sums, int64_t loads)
+{
+    return (double)ws_greatest(ws_greatest(sums, SUMS_IN_FLIGHT), loads + loads / 4) / 2 +
+           0.1 * (double)loads;
+}
+
+/* Sums step_cycles over the tiles that cover rows x columns, where a column is one register wide. */
+static double sweep_cycles(int64_t rows, int64_t columns, int64_t tile_rows, int64_t tile_columns)
+{
+    const int64_t heights[] = {tile_rows, rows % tile_rows},
+                  widths[] = {tile_columns, columns % tile_columns};
+    const int64_t downs[] = {rows / tile_rows, heights[1] > 0},
+                  acrosses[] = {columns / tile_columns, widths[1] > 0};
+    double cycles = 0;
+    for (int i = 0; i < 2; i++)
+        for (int j = 0; j < 2; j++)
+            cycles += (double)downs[i] * (double)acrosses[j] *
+                      step_cycles(heights[i] * widths[j], heights[i] + widths[j]);
+    return cycles;
+}
+
+/* Sets the tile, in rows and registers, that sweeps fastest, and returns its cycles for one step along k. */
+static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
+{
+    int64_t rows = plan->product.m;
+    double best = 0;
+    for (int64_t height = ws_least(rows, MAX_TILE_ROWS); height > 0; height--) {
+        int64_t widest = ws_least(ws_least(columns, 8), (registers - 1) / (height + 1));
+        for (int64_t width = widest; width > 0; width--) {
+            /* An uneven cover needs more routines, and each takes time to build. */
+            double uneven = 1 + 0.005 * ((rows % height > 0) + (columns % width > 0));
+            double cycles = sweep_cycles(rows, columns, height, width) * uneven;
+            if (best > 0 && cycles >= best) continue;
+            best = cycles;
+            plan->tile_rows = height;
+            plan->tile_columns = width;
+        }
+    }
+    return best;
+}
+
+static ws_product_plan plan_outer_products(const ws_product *product, ws_vector_unit unit, bool swapped)
+{
+    ws_product_plan plan = start_plan(product, WS_BY_OUTER_PRODUCTS, swapped);
+    const ws_product *p = &plan.product;
+    int64_t bytes = (int64_t)ws_dtypes[p->dtype].bytes, vectors = ws_pieces(p->n, unit.lanes);
+    plan.cycles = choose_tile(&plan, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
+    plan.tile_columns *= unit.lanes;
+
+    bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan.tile_columns;
+    plan.pack_b = p->b.column != 1 || (b_is_far && p->m > 3 * plan.tile_rows);
+    plan.k_block = ws_even_piece(p->k, MAX_K_BLOCK);
+    if (plan.pack_b)
+        plan.k_block = ws_least(ws_padded(plan.k_block, unit.lanes), p->k);
+    else if (b_is_far)
+        plan.k_block = ws_even_piece(p->k, STREAMED_ROWS);
+    int64_t panels = ws_even_piece(ws_pieces(p->n, plan.tile_columns),
+                                   BLOCK_BYTES / (plan.k_block * plan.tile_columns * bytes));
+    plan.n_block = ws_least(panels * plan.tile_columns, p->n);
+    plan.pack_a = p->a.row == 1 && panels > 1 && plan.k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
+    plan.pack_c = p->c.column != 1;
+
+    if (plan.pack_b) plan.cycles += copy_cycles(p->b, p->k, p->n, unit.lanes);
+    if (plan.pack_c) plan.cycles += 1.5 * copy_cycles(p->c, p->m, p->n, unit.lanes);
+    return plan;
+}
+
+/* The columns of b are read once, so a should be the smaller operand. */
+static ws_product_plan plan_dot_products(const ws_product *product, ws_vector_unit unit)
+{
+    ws_product_plan plan = start_plan(product, WS_BY_DOT_PRODUCTS, product->m > product->n);
+    const ws_product *p = &plan.product;
+    double sums = (double)p->m * (double)p->n;
+    plan.cycles = choose_tile(&plan, p->n, unit.registers) * (double)ws_pieces(p->k, unit.lanes);
+    if (p->m * p->k * (int64_t)ws_dtypes[p->dtype].bytes > NEAR_BYTES) plan.cycles *= 1.15;
+    if (p->m > 64) plan.cycles *= 1.15;
+    plan.cycles += 3 * sums;
+    plan.pack_a = p->a.column != 1;
+    plan.pack_b = p->b.row != 1;
+    if (plan.pack_a) plan.cycles += copy_cycles(p->a, p->m, p->k, unit.lanes);
+    if (plan.pack_b) plan.cycles += copy_cycles(flipped(p->b), p->n, p->k, unit.lanes);
+    return plan;
+}
+
+ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit)
+{
+    ws_product_plan best = plan_outer_products(product, unit, false);
+    const ws_product_plan others[] = {plan_outer_products(product, unit, true),
+                                      plan_dot_products(product, unit)};
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        if (others[i].cycles < best.cycles) best = others[i];
+    return best;
+}
+
+ws_product_split ws_split_product(const ws_product *product)
+{
+    if (!product->m || !product->n || !product->k) return (ws_product_split){true, 1, 1};
+    ws_product_plan plan = ws_plan_product(product, ws_vector_unit_for(0, product->dtype));
+    const ws_product *p = &plan.product;
+    /* Every block of rows packs all of b again, while blocks of columns only read a again. */
+    bool by_rows = plan.method == WS_BY_OUTER_PRODUCTS && (p->n < 2 * plan.tile_columns || p->m >= 2 * p->n);
+    if (plan.swapped) return (ws_product_split){!by_rows, plan.tile_columns, plan.tile_rows};
+    return (ws_product_split){by_rows, plan.tile_rows, plan.tile_columns};
+}

@@ -1,0 +1,25 @@
+/* Decides how a product is computed, from an estimate of each way's cycles. product.c prints the result. */
+#ifndef WS_KERNELS_CPU_PRODUCT_PLAN_H
+#define WS_KERNELS_CPU_PRODUCT_PLAN_H
+
+#include "kernels/cpu/tile.h"
+
+typedef enum {
+    WS_BY_OUTER_PRODUCTS, /* vectors run along n: needs dense rows of b and c */
+    WS_BY_DOT_PRODUCTS,   /* vectors run along k: needs dense rows of a and dense columns of b */
+} ws_product_method;
+
+typedef struct {
+    ws_product_method method;
+    bool swapped;       /* computes c's transpose, with a and b exchanged */
+    ws_product product; /* after any exchange */
+    int64_t tile_rows, tile_columns;
+    int64_t k_block, n_block;    /* the part of b that stays in cache; outer products only */
+    bool pack_a, pack_b, pack_c; /* go through a dense copy in scratch memory */
+    double cycles;
+} ws_product_plan;
+
+/* No size may be zero. */
+ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit);
+
+#endif

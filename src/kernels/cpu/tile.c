@@ -1,0 +1,135 @@
+#include "kernels/cpu/tile.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+extern const char ws_prelude_tile[];
+
+static int host_vector_bytes(void)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) return 64;
+    if (__builtin_cpu_supports("avx2")) return 32;
+#endif
+    return 16;
+}
+
+ws_vector_unit ws_vector_unit_for(int vector_bytes, ws_dtype dtype)
+{
+    if (!vector_bytes) vector_bytes = host_vector_bytes();
+#ifdef __x86_64__
+    int registers = vector_bytes == 64 ? 32 : 16;
+#else
+    int registers = 32;
+#endif
+    return (ws_vector_unit){vector_bytes / (int)ws_dtypes[dtype].bytes, registers};
+}
+
+void ws_require_tiles(ws_text *text, ws_product_set *set)
+{
+    if (set->has_tiles) return;
+    set->has_tiles = true;
+    ws_print(text, "#define WS_TILE_BYTES %d\n%s\n",
+             set->vector_bytes ? set->vector_bytes : host_vector_bytes(), ws_prelude_tile);
+}
+
+ws_code ws_code_of(const char *format, ...)
+{
+    ws_code code;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(code.text, sizeof code.text, format, arguments);
+    va_end(arguments);
+    if ((size_t)length >= sizeof code.text) return (ws_code){"ws_code_too_long"}; /* fails the build */
+    return code;
+}
+
+ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns)
+{
+    return (ws_tile){dtype, lanes, (int)rows, (int)ws_pieces(columns, lanes),
+                     (int)((columns - 1) % lanes) + 1};
+}
+
+static bool is_partial(const ws_tile *tile, int vector)
+{
+    return vector == tile->vectors - 1 && tile->last_lanes < tile->lanes;
+}
+
+ws_code ws_tile_load(const ws_tile *tile, const char *row, int vector)
+{
+    const char *type = ws_dtypes[tile->dtype].name;
+    if (is_partial(tile, vector))
+        return ws_code_of("ws_tile_load_first_%s(%s + %d, %d)", type, row, vector * tile->lanes,
+                          tile->last_lanes);
+    return ws_code_of("*(const ws_tu%s *)(%s + %d)", type, row, vector * tile->lanes);
+}
+
+void ws_tile_store(ws_text *text, const ws_tile *tile, const char *row, int vector, const char *value)
+{
+    const char *type = ws_dtypes[tile->dtype].name;
+    if (is_partial(tile, vector))
+        ws_line(text, "ws_tile_store_first_%s(%s + %d, %s, %d);", type, row, vector * tile->lanes, value,
+                tile->last_lanes);
+    else
+        ws_line(text, "*(ws_tu%s *)(%s + %d) = %s;", type, row, vector * tile->lanes, value);
+}
+
+void ws_tile_declare(ws_text *text, const ws_tile *tile)
+{
+    for (int row = 0; row < tile->rows; row++) {
+        ws_print(text, "%*sws_t%s", 4 * text->depth, "", ws_dtypes[tile->dtype].name);
+        for (int vector = 0; vector < tile->vectors; vector++)
+            ws_print(text, " c%d_%d = {0}%s", row, vector, vector + 1 < tile->vectors ? "," : ";\n");
+    }
+}
+
+void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const char *a_row, const char *b)
+{
+    for (int vector = 0; vector < tile->vectors; vector++)
+        ws_line(text, "const ws_t%s b%d = %s;", ws_dtypes[tile->dtype].name, vector,
+                ws_tile_load(tile, b, vector).text);
+    for (int row = 0; row < tile->rows; row++)
+        for (int vector = 0; vector < tile->vectors; vector++)
+            ws_line(text, "c%d_%d += %s[%d * %s] * b%d;", row, vector, a, row, a_row, vector);
+}
+
+void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add)
+{
+    if (add) {
+        ws_open(text, "if (%s)", add);
+        for (int row = 0; row < tile->rows; row++)
+            for (int vector = 0; vector < tile->vectors; vector++)
+                ws_line(text, "c%d_%d += %s;", row, vector,
+                        ws_tile_load(tile, ws_code_of("%s + %d * %s", c, row, c_row).text, vector).text);
+        ws_close(text);
+    }
+    for (int row = 0; row < tile->rows; row++)
+        for (int vector = 0; vector < tile->vectors; vector++)
+            ws_tile_store(text, tile, ws_code_of("%s + %d * %s", c, row, c_row).text, vector,
+                          ws_code_of("c%d_%d", row, vector).text);
+}
+
+void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,
+                  const char *columns, bool add)
+{
+    const char *type = ws_dtypes[dtype].name;
+    if (to.strides.column != 1 && to.strides.row == 1) {
+        const char *other = rows;
+        rows = columns;
+        columns = other;
+        to.strides = (ws_matrix_strides){to.strides.column, to.strides.row};
+        from.strides = (ws_matrix_strides){from.strides.column, from.strides.row};
+    }
+    bool dense_rows = from.strides.column == 1;
+    if (to.strides.column == 1 && (dense_rows || from.strides.row == 1))
+        ws_line(text, "ws_copy_%s_%s(%s, %" PRId64 ", %s, %" PRId64 ", %s, %s, %d);",
+                dense_rows ? "rows" : "columns", type, to.at, to.strides.row, from.at,
+                dense_rows ? from.strides.row : from.strides.column, rows, columns, add);
+    else
+        ws_line(text,
+                "ws_copy_elements_%s(%s, %" PRId64 ", %" PRId64 ", %s, %" PRId64 ", %" PRId64
+                ", %s, %s, %d);",
+                type, to.at, to.strides.row, to.strides.column, from.at, from.strides.row,
+                from.strides.column, rows, columns, add);
+}

@@ -1,0 +1,82 @@
+/* Prints the pieces that products and convolutions share: register tiles and copies of matrices.
+ * A tile's sums are the variables c<row>_<vector>. The code needs prelude/tile.h. */
+#ifndef WS_KERNELS_CPU_TILE_H
+#define WS_KERNELS_CPU_TILE_H
+
+#include "kernels/cpu/product.h"
+
+/* The vector unit that tiles are shaped to. */
+typedef struct {
+    int lanes, registers;
+} ws_vector_unit;
+
+/* `vector_bytes` is as in ws_product_set. */
+ws_vector_unit ws_vector_unit_for(int vector_bytes, ws_dtype dtype);
+
+/* Pastes prelude/tile.h, unless the set's file has it. */
+void ws_require_tiles(ws_text *text, ws_product_set *set);
+
+/* A short piece of C, passed by value. */
+typedef struct {
+    char text[160];
+} ws_code;
+
+ws_code ws_code_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+typedef struct {
+    ws_dtype dtype;
+    int lanes;
+    int rows, vectors;
+    int last_lanes; /* in use in each row's last vector */
+} ws_tile;
+
+ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns);
+
+/* An expression that loads, and a statement that stores, vector `vector` of the row that starts at `row`. */
+ws_code ws_tile_load(const ws_tile *tile, const char *row, int vector);
+void ws_tile_store(ws_text *text, const ws_tile *tile, const char *row, int vector, const char *value);
+
+void ws_tile_declare(ws_text *text, const ws_tile *tile); /* as zeros */
+
+/* Adds the outer product of a[row * a_row] and the dense row at b. Each string is an expression. */
+void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const char *a_row, const char *b);
+
+/* Adds the sums to those at c if `add` holds, then stores them there. `add` may be NULL. */
+void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add);
+
+typedef struct {
+    const char *at;
+    ws_matrix_strides strides;
+} ws_matrix_code;
+
+void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,
+                  const char *columns, bool add);
+
+static inline int64_t ws_least(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline int64_t ws_greatest(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+/* How many pieces of `size` cover `total`. */
+static inline int64_t ws_pieces(int64_t total, int64_t size)
+{
+    return (total + size - 1) / size;
+}
+
+static inline int64_t ws_padded(int64_t total, int64_t multiple)
+{
+    return ws_pieces(total, multiple) * multiple;
+}
+
+/* The size of the fewest, most even pieces of at most `limit` that cover `total`. */
+static inline int64_t ws_even_piece(int64_t total, int64_t limit)
+{
+    return ws_pieces(total, ws_pieces(total, ws_greatest(limit, 1)));
+}
+
+#endif
