@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/onednn.h"
 #include "kernels/cpu/prelude.h"
 #include "kernels/cpu/product_plan.h"
 #include "runtime/library.h"
@@ -82,7 +83,7 @@ static bool is_right(const ws_product *p, product_function *function, size_t scr
         }
     void *scratch = aligned_alloc(64, scratch_bytes ? scratch_bytes : 64);
     memset(scratch, 0xff, scratch_bytes);
-    function(start(&a), start(&b), start(&c), scratch, NULL);
+    function(start(&a), start(&b), start(&c), scratch, ws_onednn_table());
     bool right = true;
     for (int64_t at = 0; at < c.count; at++)
         right &= get(&c, at) == get(&expected, at) || (isnan(get(&c, at)) && isnan(get(&expected, at)));
@@ -192,6 +193,29 @@ static void reads_a_large_weight_in_place_for_a_small_batch(void)
     }
 }
 
+static void refuses_what_is_not_onednn(void)
+{
+    ws_error error;
+    CU_ASSERT_EQUAL(ws_onednn_open("libm.so.6", &error), WS_UNSUPPORTED);
+    CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "is not oneDNN 3"));
+    CU_ASSERT_EQUAL(ws_onednn_open("/missing/libdnnl.so.3", &error), WS_UNSUPPORTED);
+    CU_ASSERT(!ws_onednn_table() && !ws_onednn_version());
+}
+
+static void multiplies_large_matrices_with_and_without_onednn(void)
+{
+    ws_product products[] = {dense(WS_F32, 384, 385, 386, 1), dense(WS_F32, 384, 385, 386, 2)};
+    products[1].accumulate = true;
+    CU_ASSERT(ws_prefers_onednn(&products[0]));
+    check(products, 1, 0);
+    const char *path = getenv("WHOLESTEP_ONEDNN");
+    if (!path) return;
+    CU_ASSERT_EQUAL_FATAL(ws_onednn_open(path, NULL), WS_OK);
+    CU_ASSERT_EQUAL(ws_onednn_version()[0], '3');
+    check(products, COUNT(products), 0);
+}
+
 WS_SUITE("product", WS_TEST(multiplies_every_form_across_cache_blocks), WS_TEST(handles_empty_sizes),
          WS_TEST(multiplies_any_strides_at_every_vector_width), WS_TEST(emits_a_repeated_product_once),
-         WS_TEST(reads_a_large_weight_in_place_for_a_small_batch))
+         WS_TEST(reads_a_large_weight_in_place_for_a_small_batch), WS_TEST(refuses_what_is_not_onednn),
+         WS_TEST(multiplies_large_matrices_with_and_without_onednn))

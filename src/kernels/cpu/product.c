@@ -28,8 +28,8 @@ static ws_tile tile_for(const emitter *e, int64_t rows, int64_t columns)
 
 static ws_code routine_name(const emitter *e, const ws_tile *tile)
 {
-    return ws_code_of("%s_%s_%dx%d_%d", e->plan.method == WS_BY_OUTER_PRODUCTS ? "outer" : "dot", e->type,
-                      tile->rows, tile->vectors, tile->last_lanes);
+    return ws_code_of("%s_%s_%dx%d_%d%s", e->plan.method == WS_BY_OUTER_PRODUCTS ? "outer" : "dot", e->type,
+                      tile->rows, tile->vectors, tile->last_lanes, e->plan.prefetch ? "_ahead" : "");
 }
 
 static void emit_outer_routine(emitter *e, const ws_tile *tile)
@@ -42,6 +42,8 @@ static void emit_outer_routine(emitter *e, const ws_tile *tile)
     ws_tile_declare(e->text, tile);
     ws_open(e->text, "for (; k > 0; k--, a += a_column, b += b_row)");
     ws_tile_add_outer(e->text, tile, "a", "a_row", "b");
+    for (int vector = 0; e->plan.prefetch && vector < tile->vectors; vector++)
+        ws_line(e->text, "__builtin_prefetch(b + %d);", (vector + tile->vectors) * e->lanes);
     ws_close(e->text);
     ws_tile_finish(e->text, tile, "c", "c_row", "add");
     ws_close(e->text);
@@ -50,12 +52,11 @@ static void emit_outer_routine(emitter *e, const ws_tile *tile)
 static void emit_dot_step(emitter *e, const ws_tile *tile, int lanes)
 {
     const ws_tile run = ws_tile_of(tile->dtype, tile->lanes, 1, lanes);
-    for (int j = 0; j < tile->vectors; j++)
-        ws_line(e->text, "const ws_t%s b%d = %s;", e->type, j,
-                ws_tile_load(&run, ws_code_of("b + %d * b_column", j).text, 0).text);
+    for (int j = 0; j < tile->vectors; j++) {
+        ws_tile_hold(e->text, &run, ws_code_of("b%d", j).text, ws_code_of("b + %d * b_column", j).text, 0);
+    }
     for (int i = 0; i < tile->rows; i++) {
-        ws_line(e->text, "const ws_t%s a%d = %s;", e->type, i,
-                ws_tile_load(&run, ws_code_of("a + %d * a_row", i).text, 0).text);
+        ws_tile_hold(e->text, &run, ws_code_of("a%d", i).text, ws_code_of("a + %d * a_row", i).text, 0);
         for (int j = 0; j < tile->vectors; j++)
             ws_line(e->text, "c%d_%d += a%d * b%d;", i, j, i, j);
     }
@@ -98,8 +99,9 @@ static void emit_dot_routine(emitter *e, const ws_tile *tile)
 
 static void require_routine(emitter *e, const ws_tile *tile)
 {
-    uint32_t key = (uint32_t)e->plan.method << 28 | (uint32_t)tile->dtype << 24 | (uint32_t)tile->rows << 16 |
-                   (uint32_t)tile->vectors << 8 | (uint32_t)tile->last_lanes;
+    uint32_t key = (uint32_t)e->plan.prefetch << 29 | (uint32_t)e->plan.method << 28 |
+                   (uint32_t)tile->dtype << 24 | (uint32_t)tile->rows << 16 | (uint32_t)tile->vectors << 8 |
+                   (uint32_t)tile->last_lanes;
     for (size_t i = 0; i < e->set->routines.count; i++)
         if (e->set->routines.items[i] == key) return;
     if (!WS_PUSH(e->set->routines, key)) e->text->failed = true;
@@ -140,14 +142,18 @@ static ws_code element(const char *matrix, ws_matrix_strides strides, const char
     return ws_code_of("%s + %s * " I64 " + %s * " I64, matrix, row, strides.row, column, strides.column);
 }
 
+static void declare_length(emitter *e, const char *name, const char *index, const char *end, int64_t size)
+{
+    ws_line(e->text, "const int64_t %s = %s - %s < " I64 " ? %s - %s : " I64 ";", name, end, index, size, end,
+            index, size);
+}
+
 /* Opens a loop over pieces of `size`, and declares how long the current one is. */
 static void open_pieces(emitter *e, const char *index, const char *start, const char *end, int64_t size,
                         const char *length)
 {
     ws_open(e->text, "for (int64_t %s = %s; %s < %s; %s += " I64 ")", index, start, index, end, index, size);
-    if (length)
-        ws_line(e->text, "const int64_t %s = %s - %s < " I64 " ? %s - %s : " I64 ";", length, end, index,
-                size, end, index, size);
+    if (length) declare_length(e, length, index, end, size);
 }
 
 /* A block of b stays in the second-level cache, as panels one tile wide, while rows of a pass over it. */
@@ -155,8 +161,7 @@ static void emit_outer_loops(emitter *e, const char *routine)
 {
     const ws_product_plan *plan = &e->plan;
     const ws_product *p = &plan->product;
-    const ws_matrix_strides a =
-        plan->pack_a ? (ws_matrix_strides){1, e->lanes * ws_pieces(plan->tile_rows, e->lanes)} : p->a;
+    const ws_matrix_strides a = plan->pack_a ? (ws_matrix_strides){1, plan->m_block} : p->a;
     const ws_matrix_strides b = plan->pack_b ? (ws_matrix_strides){plan->tile_columns, 1} : p->b;
     const ws_matrix_strides c =
         plan->pack_c ? (ws_matrix_strides){ws_padded(plan->n_block, e->lanes), 1} : p->c;
@@ -174,14 +179,19 @@ static void emit_outer_loops(emitter *e, const char *routine)
                      "depth", "columns", false);
         ws_close(e->text);
     }
-    open_pieces(e, "i", "0", ws_code_of(I64, p->m).text, plan->tile_rows, plan->pack_a ? "rows" : NULL);
-    if (plan->pack_a)
+    open_pieces(e, "i", "0", ws_code_of(I64, p->m).text, plan->tile_rows, NULL);
+    if (plan->pack_a) {
+        ws_open(e->text, "if (i %% " I64 " == 0)", plan->m_block);
+        declare_length(e, "rows", "i", ws_code_of(I64, p->m).text, plan->m_block);
         ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"packed_a", a}, (ws_matrix_code){a_at.text, p->a},
                      "rows", "depth", false);
+        ws_close(e->text);
+    }
     open_pieces(e, "j", "block", "block + width", plan->tile_columns, NULL);
     ws_line(e->text, "%s(%s, " I64 ", " I64 ", %s, " I64 ", %s, " I64 ", depth, %s);", routine,
-            plan->pack_a ? "packed_a" : a_at.text, a.row, a.column, plan->pack_b ? panel.text : b_at.text,
-            b.row, element(plan->pack_c ? "packed_c - block" : "c", c, "i", "j").text, c.row,
+            plan->pack_a ? ws_code_of("packed_a + i %% " I64, plan->m_block).text : a_at.text, a.row,
+            a.column, plan->pack_b ? panel.text : b_at.text, b.row,
+            element(plan->pack_c ? "packed_c - block" : "c", c, "i", "j").text, c.row,
             p->accumulate && !plan->pack_c ? "1" : "k > 0");
     for (int loop = 0; loop < 3; loop++)
         ws_close(e->text);
@@ -220,6 +230,17 @@ static void emit_dot_loops(emitter *e, const char *routine)
     ws_close(e->text);
 }
 
+static void emit_onednn_attempt(emitter *e, const ws_product *p)
+{
+    bool a_by_rows = p->a.column == 1, b_by_rows = p->b.column == 1;
+    ws_line(e->text,
+            "if (onednn && !onednn->sgemm('%c', '%c', " I64 ", " I64 ", " I64 ", 1, %s, " I64 ", %s, " I64
+            ", %d, c, " I64 ")) return;",
+            a_by_rows ? 'N' : 'T', b_by_rows ? 'N' : 'T', p->m, p->n, p->k, e->plan.swapped ? "b" : "a",
+            a_by_rows ? p->a.row : p->a.column, e->plan.swapped ? "a" : "b",
+            b_by_rows ? p->b.row : p->b.column, p->accumulate, p->c.row);
+}
+
 static void emit_function(emitter *e, int number, const ws_product *p)
 {
     bool empty = !p->m || !p->n || !p->k;
@@ -230,6 +251,7 @@ static void emit_function(emitter *e, int number, const ws_product *p)
             "WS_ROUTINE void product_%d(const ws_%s *%s, const ws_%s *%s, ws_%s *c, void *scratch, "
             "const ws_onednn *onednn)",
             number, e->type, e->plan.swapped ? "b" : "a", e->type, e->plan.swapped ? "a" : "b", e->type);
+    if (ws_prefers_onednn(p)) emit_onednn_attempt(e, p);
     if (!empty)
         (e->plan.method == WS_BY_OUTER_PRODUCTS ? emit_outer_loops : emit_dot_loops)(e, routine.text);
     else if (!p->accumulate)

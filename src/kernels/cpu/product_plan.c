@@ -8,7 +8,9 @@ enum {
     NEAR_BYTES = 32 << 10,   /* fits the first-level cache */
     BLOCK_BYTES = 256 << 10, /* stays in the second-level cache beside a and c */
     MAX_K_BLOCK = 256,
-    STREAMED_ROWS = 16, /* as many as hardware prefetchers follow at once */
+    ONEDNN_SIZE = 384,
+    FEW_ROWS = 24,      /* too few to pay for packing b */
+    STREAMED_ROWS = 32, /* of an unpacked b, read side by side */
 };
 
 static ws_matrix_strides flipped(ws_matrix_strides strides)
@@ -73,6 +75,8 @@ static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
             /* An uneven cover needs more routines, and each takes time to build. */
             double uneven = 1 + 0.005 * ((rows % height > 0) + (columns % width > 0));
             double cycles = sweep_cycles(rows, columns, height, width) * uneven;
+            if (plan->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
+                cycles *= 1 + 0.05 * (double)ws_pieces(rows, height); /* each pass reads b where it lies */
             if (best > 0 && cycles >= best) continue;
             best = cycles;
             plan->tile_rows = height;
@@ -91,7 +95,9 @@ static ws_product_plan plan_outer_products(const ws_product *product, ws_vector_
     plan.tile_columns *= unit.lanes;
 
     bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan.tile_columns;
-    plan.pack_b = p->b.column != 1 || (b_is_far && p->m > 3 * plan.tile_rows);
+    plan.pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
+    plan.prefetch = !plan.pack_b && b_is_far;
+    plan.m_block = plan.tile_rows * unit.lanes / 2;
     plan.k_block = ws_even_piece(p->k, MAX_K_BLOCK);
     if (plan.pack_b)
         plan.k_block = ws_least(ws_padded(plan.k_block, unit.lanes), p->k);
@@ -133,6 +139,16 @@ ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit)
     for (size_t i = 0; i < sizeof others / sizeof *others; i++)
         if (others[i].cycles < best.cycles) best = others[i];
     return best;
+}
+
+/* oneDNN is slower on small and narrow products, where its packing shows. */
+bool ws_prefers_onednn(const ws_product *p)
+{
+    bool dense_a = (p->a.column == 1 && p->a.row >= p->k) || (p->a.row == 1 && p->a.column >= p->m);
+    bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);
+    bool dense_c = p->c.column == 1 && p->c.row >= p->n;
+    return p->dtype == WS_F32 && dense_a && dense_b && dense_c &&
+           ws_least(ws_least(p->m, p->n), p->k) >= ONEDNN_SIZE;
 }
 
 ws_product_split ws_split_product(const ws_product *product)

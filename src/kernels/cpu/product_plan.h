@@ -16,10 +16,15 @@ typedef struct {
     int64_t tile_rows, tile_columns;
     int64_t k_block, n_block;    /* the part of b that stays in cache; outer products only */
     bool pack_a, pack_b, pack_c; /* go through a dense copy in scratch memory */
+    int64_t m_block;             /* the rows of a that are packed at once */
+    bool prefetch;               /* b is too large to be in cache */
     double cycles;
 } ws_product_plan;
 
 /* No size may be zero. */
 ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit);
+
+/* Whether to try dnnl_sgemm before the plan. */
+bool ws_prefers_onednn(const ws_product *product);
 
 #endif

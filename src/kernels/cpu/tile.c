@@ -84,30 +84,44 @@ void ws_tile_declare(ws_text *text, const ws_tile *tile)
     }
 }
 
+void ws_tile_hold(ws_text *text, const ws_tile *tile, const char *name, const char *row, int vector)
+{
+    ws_line(text, "ws_t%s %s = %s; WS_KEEP_VECTOR(%s);", ws_dtypes[tile->dtype].name, name,
+            ws_tile_load(tile, row, vector).text, name);
+}
+
 void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const char *a_row, const char *b)
 {
     for (int vector = 0; vector < tile->vectors; vector++)
-        ws_line(text, "const ws_t%s b%d = %s;", ws_dtypes[tile->dtype].name, vector,
-                ws_tile_load(tile, b, vector).text);
+        ws_tile_hold(text, tile, ws_code_of("b%d", vector).text, b, vector);
     for (int row = 0; row < tile->rows; row++)
         for (int vector = 0; vector < tile->vectors; vector++)
             ws_line(text, "c%d_%d += %s[%d * %s] * b%d;", row, vector, a, row, a_row, vector);
 }
 
+static void emit_next_row(ws_text *text, const ws_tile *tile, int row, const char *c_row)
+{
+    if (row + 1 < tile->rows) ws_line(text, "row += %s; WS_KEEP_ADDRESS(row);", c_row);
+}
+
 void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add)
 {
+    ws_line(text, "ws_%s *row = %s;", ws_dtypes[tile->dtype].name, c);
     if (add) {
         ws_open(text, "if (%s)", add);
-        for (int row = 0; row < tile->rows; row++)
+        for (int row = 0; row < tile->rows; row++) {
             for (int vector = 0; vector < tile->vectors; vector++)
-                ws_line(text, "c%d_%d += %s;", row, vector,
-                        ws_tile_load(tile, ws_code_of("%s + %d * %s", c, row, c_row).text, vector).text);
+                ws_line(text, "c%d_%d += %s;", row, vector, ws_tile_load(tile, "row", vector).text);
+            emit_next_row(text, tile, row, c_row);
+        }
+        ws_line(text, "row = %s;", c);
         ws_close(text);
     }
-    for (int row = 0; row < tile->rows; row++)
+    for (int row = 0; row < tile->rows; row++) {
         for (int vector = 0; vector < tile->vectors; vector++)
-            ws_tile_store(text, tile, ws_code_of("%s + %d * %s", c, row, c_row).text, vector,
-                          ws_code_of("c%d_%d", row, vector).text);
+            ws_tile_store(text, tile, "row", vector, ws_code_of("c%d_%d", row, vector).text);
+        emit_next_row(text, tile, row, c_row);
+    }
 }
 
 void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,

@@ -36,6 +36,9 @@ ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns);
 ws_code ws_tile_load(const ws_tile *tile, const char *row, int vector);
 void ws_tile_store(ws_text *text, const ws_tile *tile, const char *row, int vector, const char *value);
 
+/* Declares `name` as that vector, loaded once. */
+void ws_tile_hold(ws_text *text, const ws_tile *tile, const char *name, const char *row, int vector);
+
 void ws_tile_declare(ws_text *text, const ws_tile *tile); /* as zeros */
 
 /* Adds the outer product of a[row * a_row] and the dense row at b. Each string is an expression. */

@@ -17,6 +17,15 @@
 #define WS_ROUTINE WS_OUTLINE __attribute__((noclone))
 #endif
 
+/* Left alone, GCC reloads a vector for each of its few uses, and computes all of a tile's addresses at once.
+ */
+#if defined(__x86_64__) && WS_TILE_BYTES <= WS_LANES * 4
+#define WS_KEEP_VECTOR(v) __asm__("" : "+v"(v))
+#else
+#define WS_KEEP_VECTOR(v) (void)0
+#endif
+#define WS_KEEP_ADDRESS(p) __asm__ volatile("" : "+r"(p))
+
 #define WS_TILE_LANES_f32 (WS_TILE_BYTES / 4)
 #define WS_TILE_LANES_f64 (WS_TILE_BYTES / 8)
 
@@ -117,7 +126,8 @@
         _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, from += from_row) rows[i] = \
             *(const ws_tu##T *)from; \
         WS_TRADE_RUNS(T, rows, 8) \
-            WS_TRADE_RUNS(T, rows, 4) WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
+        WS_TRADE_RUNS(T, rows, 4) \
+            WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
                 _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) * \
             (ws_tu##T *)to = rows[i]; \
     } \
