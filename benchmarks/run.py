@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Time each workload under wholestep and its peers, in turns within one process.
+
+    run.py [--runners eager,fused,inductor,inductor-joint,jax,wholestep] [--json FILE] [WORKLOAD_OR_GROUP ...]
+
+eager: as written. fused: eager with `fused=True` optimizers. inductor: `torch.compile` on the step.
+inductor-joint: `torch.compile` tuned: `backward()` traced too, C++ wrapper, eager `fused=True` optimizer.
+jax: jax_peer.py, in a process of its own right after the others; JAX_PYTHON may name its interpreter.
+A PyTorch runner's losses must follow eager's, or its time does not count. Times are medians over the rounds;
+`start` is the first three calls, which include compiling (cold only if the caches are empty).
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+from workloads import WORKLOADS
+
+CHECKED_STEPS = 6
+
+
+class Runner:
+    def __init__(self, name: str, build: Callable[..., Any]) -> None:
+        torch.manual_seed(0)
+        self.step, self.batch = build(fused=True) if name in ("fused", "inductor-joint") else build()
+        torch._dynamo.config.trace_autograd_ops = name == "inductor-joint"
+        if name == "inductor-joint":
+            leave_optimizers_eager(self.step)
+            self.step = torch.compile(self.step, options={"cpp_wrapper": True})
+        elif name == "inductor":
+            self.step = torch.compile(self.step)
+        elif name == "wholestep":
+            import wholestep
+
+            self.step = wholestep.compile(self.step)
+        began = time.perf_counter()
+        self.losses = [self.step(*self.batch()).item() for _ in range(3)]
+        self.start = time.perf_counter() - began
+        self.losses += [self.step(*self.batch()).item() for _ in range(CHECKED_STEPS - 3)]
+        self.times: list[float] = []
+
+    def time_round(self, seconds: float) -> None:
+        self.step(*self.batch())
+        calls, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            loss = self.step(*self.batch())
+            calls += 1
+        assert math.isfinite(loss.item())
+        self.times.append(elapsed / calls)
+
+
+def leave_optimizers_eager(step: Callable[..., Any]) -> None:
+    for cell in step.__closure__ or ():
+        if isinstance(optimizer := cell.cell_contents, torch.optim.Optimizer):
+            optimizer.step = torch.compiler.disable(optimizer.step)
+
+
+def measure_jax(workload: str) -> dict[str, float]:
+    command = [os.environ.get("JAX_PYTHON", sys.executable), Path(__file__).parent / "jax_peer.py", workload]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)[workload]
+
+
+def measure(build: Callable[..., Any], names: list[str], rounds: int) -> dict[str, dict[str, float]]:
+    torch.compiler.reset()
+    runners = {"eager": Runner("eager", build)}
+    for name in (name for name in names if name not in ("eager", "jax")):
+        try:
+            runner = Runner(name, build)
+            torch.testing.assert_close(runner.losses, runners["eager"].losses, rtol=5e-3, atol=1e-4)
+            runners[name] = runner
+        except Exception as error:
+            print(f"  {name} fails: {type(error).__name__}: {str(error).splitlines()[0][:120]}")
+    for _ in range(rounds):
+        for runner in runners.values():
+            runner.time_round(0.15)
+    row = {name: {"step": statistics.median(r.times), "start": r.start} for name, r in runners.items()}
+    return row | ({"jax": measure_jax(build.__name__)} if "jax" in names else {})
+
+
+def speedup(row: dict[str, dict[str, float]]) -> float:
+    """The fastest PyTorch peer's step time over wholestep's; 0 if wholestep failed."""
+    if "wholestep" not in row:
+        return 0.0
+    peers = (times["step"] for name, times in row.items() if name not in ("wholestep", "jax"))
+    return min(peers) / row["wholestep"]["step"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("only", nargs="*")
+    parser.add_argument("--runners", default="eager,fused,inductor,inductor-joint,wholestep")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--json", type=Path)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    names, results = options.runners.split(","), {}
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; microseconds a step (start in s)")
+    for name, (group, build) in WORKLOADS.items():
+        if options.only and not {name, group} & set(options.only):
+            continue
+        row = results[name] = measure(build, names, options.rounds)
+        cells = [f"{runner} {r['step'] * 1e6:,.1f} ({r['start']:.1f})" for runner, r in row.items()]
+        if "wholestep" in names:
+            cells.append(f"{speedup(row):.2f}x the fastest PyTorch peer")
+        if {"wholestep", "jax"} <= row.keys():
+            cells.append(f"{row['jax']['step'] / row['wholestep']['step']:.2f}x JAX")
+        print(f"{name:15}", " | ".join(cells), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+    return 0 if results and ("wholestep" not in names or all(map(speedup, results.values()))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
