@@ -134,9 +134,10 @@ static ws_status list_entries(const ws_path *folder, entry_list *entries, ws_err
     if (!listing) return ws_fail(error, WS_UNSUPPORTED, "cannot read %s: %s", folder->text, strerror(errno));
     ws_status status = WS_OK;
     for (const struct dirent *item; status == WS_OK && (item = readdir(listing));) {
+        ws_path path;
         struct stat info;
-        if (!is_entry_name(item->d_name) ||
-            fstatat(dirfd(listing), item->d_name, &info, AT_SYMLINK_NOFOLLOW) != 0)
+        if (!is_entry_name(item->d_name) || !ws_path_join(&path, folder->text, item->d_name) ||
+            lstat(path.text, &info) != 0)
             continue;
         entry_info entry = {.bytes = (uint64_t)info.st_size, .used = info.st_mtim};
         memcpy(entry.key.hex, item->d_name, DIGEST_LENGTH);
@@ -170,7 +171,7 @@ static ws_status shrink(const ws_path *folder, uint64_t limit, ws_error *error)
     ws_workshop_sweep(folder->text, ABANDONED_SECONDS);
     entry_list entries = {0};
     ws_status status = list_entries(folder, &entries, error);
-    if (entries.items) qsort(entries.items, entries.count, sizeof *entries.items, newest_first);
+    if (entries.count) qsort(entries.items, entries.count, sizeof *entries.items, newest_first);
     uint64_t total = 0;
     for (size_t i = 0; i < entries.count; i++) {
         ws_path path;

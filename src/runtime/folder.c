@@ -4,11 +4,14 @@
 #include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
+#include <grp.h>
 #include <limits.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define WORKSHOP_PREFIX "wholestep-build-"
@@ -29,6 +32,29 @@ bool ws_path_join(ws_path *path, const char *folder, const char *name)
     return false;
 }
 
+/* Many systems give each user a group of their own, and a umask that lets that group write. */
+static bool is_own_group(gid_t id)
+{
+    char user_text[1024], group_text[1024];
+    struct passwd user, *found_user = NULL;
+    struct group group, *found_group = NULL;
+    (void)getpwuid_r(geteuid(), &user, user_text, sizeof user_text, &found_user);
+    (void)getgrgid_r(id, &group, group_text, sizeof group_text, &found_group);
+    if (!found_user || !found_group || user.pw_gid != id || strcmp(user.pw_name, group.gr_name) != 0)
+        return false;
+    for (char **member = group.gr_mem; *member; member++)
+        if (strcmp(*member, user.pw_name) != 0) return false;
+    return id != 0; /* containers put their ordinary users in group 0 */
+}
+
+static bool others_can_write(const char *path, const struct stat *info)
+{
+    if (info->st_mode & S_IWOTH) return true;
+    if (!(info->st_mode & S_IWGRP)) return false;
+    /* With an access list, the group's bits stand for everyone whom it names. */
+    return !is_own_group(info->st_gid) || getxattr(path, "system.posix_acl_access", NULL, 0) >= 0;
+}
+
 /* Resolves `wanted`, and checks that nobody else can swap a folder along the way. A sticky folder such as
  * /tmp passes, since others cannot rename what is ours in it. */
 static ws_status resolve_trusted(const char *wanted, ws_path *real, ws_error *error)
@@ -40,7 +66,7 @@ static ws_status resolve_trusted(const char *wanted, ws_path *real, ws_error *er
         if (lstat(ancestor.text, &info) != 0) return unusable(ancestor.text, error);
         /* In a user namespace the administrator's files do not have owner 0. */
         bool trusted_owner = info.st_uid == geteuid() || info.st_uid == 0 || info.st_uid == root.st_uid;
-        bool shared = (info.st_mode & (S_IWGRP | S_IWOTH)) && !(info.st_mode & S_ISVTX);
+        bool shared = !(info.st_mode & S_ISVTX) && others_can_write(ancestor.text, &info);
         if (!trusted_owner || shared)
             return ws_fail(error, WS_UNSUPPORTED, "other users can write in %s", ancestor.text);
     }
@@ -62,7 +88,7 @@ ws_status ws_folder_private(const char *wanted, ws_path *folder, ws_error *error
     struct stat info;
     if (stat(folder->text, &info) != 0) return unusable(folder->text, error);
     if (!S_ISDIR(info.st_mode)) return ws_fail(error, WS_UNSUPPORTED, "%s is not a folder", folder->text);
-    if (info.st_uid != geteuid() || (info.st_mode & (S_IWGRP | S_IWOTH)))
+    if (info.st_uid != geteuid() || others_can_write(folder->text, &info))
         return ws_fail(error, WS_UNSUPPORTED, "other users can write in %s", folder->text);
     return WS_OK;
 }
