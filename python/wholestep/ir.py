@@ -190,8 +190,8 @@ class Graph:
     def scalar(self, number: float | Number, dtype: torch.dtype) -> Value:
         """A 0-d value for a number from the user. Floats and `Number`s get a slot; ints are constants."""
         if isinstance(number, Number):
-            if not dtype.is_floating_point and (dtype != torch.int64 or number.kind is not int):
-                raise NeedsValue(number)
+            if dtype not in FLOATS and (dtype != torch.int64 or number.kind is not int):
+                raise NeedsValue(number)  # eager may refuse a number that does not fit
         elif not isinstance(number, int | float):
             raise Unsupported(f"the IR has no {type(number).__name__} numbers")
         elif isinstance(number, int) and abs(number) > _EXACT_IN_DOUBLE and dtype.is_floating_point:
@@ -350,6 +350,18 @@ class Value:
         """Of the row-major order that views index."""
         return row_major(self.shape)
 
+    def scalar(self, number: float | Number) -> Value:
+        """A number from the user, in this value's dtype."""
+        return self.graph.scalar(number, self.dtype)
+
+    def filled(self, number: float) -> Value:
+        """A constant of this value's dtype and shape."""
+        return self.graph.full(self.shape, number, self.dtype)
+
+    def positions(self, axis: int) -> Value:
+        """Each element's index along one axis, in a shape that broadcasts to this value's."""
+        return self.graph.iota(self.shape[axis], axis, self.rank)
+
     # Moves
 
     def cast(self, dtype: torch.dtype) -> Value:
@@ -379,6 +391,14 @@ class Value:
         stepped = resized(strides, axis, strides[axis] * step)
         return self.graph.view(self, resized(self.shape, axis, length), start * strides[axis], stepped)
 
+    def with_part(self, part: Value, starts: Sequence[int]) -> Value:
+        """With the block that begins at `starts` set to `part`."""
+        offset = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        return self.graph.place(self, part, offset, self.strides)
+
+    def flip(self, axis: int) -> Value:
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
     # Arithmetic
 
     def apply(self, op: str, *others: Value | float) -> Value:
@@ -400,6 +420,18 @@ class Value:
 
     def log(self) -> Value:
         return self.apply("log")
+
+    def sqrt(self) -> Value:
+        return self.apply("sqrt")
+
+    def sigmoid(self) -> Value:
+        return self.apply("sigmoid")
+
+    def tanh(self) -> Value:
+        return self.apply("tanh")
+
+    def is_nan(self) -> Value:
+        return self.ne(self)
 
     def sum(self, axes: Iterable[int]) -> Value:
         return self.graph.reduce("sum", self, axes)
@@ -474,9 +506,26 @@ class Value:
         return self.graph.detach(self)
 
     def with_slope(self, argument: Value, slope: Value) -> Value:
-        """Marks this as a pointwise function of `argument` alone."""
+        """Marks this as a pointwise function, or a reduction, of `argument` alone."""
         return self.graph.marker("with_slope", self, argument, slope)
 
     def with_gate(self, argument: Value, follows: Value) -> Value:
         """Marks this as following `argument` where `follows` holds, and as flat elsewhere."""
         return self.graph.marker("with_gate", self, argument, follows)
+
+    def with_slopes(self, *pairs: tuple[Value, Value]) -> Value:
+        """Marks this as a pointwise function of several (argument, slope)."""
+        first, *rest = (self.with_slope(argument, slope) for argument, slope in pairs)
+        return self.differentiated_as(sum(rest, first))
+
+    def differentiated_as(self, stand_in: Value) -> Value:
+        """Marks this as having the derivative of `stand_in`, whose own value is not needed."""
+        if not self.dtype.is_floating_point:
+            return self
+        return self.with_gate(stand_in, self.graph.const(True, torch.bool))
+
+    def flat_in(self, argument: Value) -> Value:
+        """Marks this as giving `argument` a gradient of zeros, which is not the same as none."""
+        if not self.dtype.is_floating_point:
+            return self
+        return self.with_gate(argument, self.graph.const(False, torch.bool))

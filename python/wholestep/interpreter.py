@@ -1,0 +1,217 @@
+"""Runs a graph with ATen calls: for its first sighting, and where there is no C compiler.
+
+Values are tensors of any strides, which may share memory with each other and with the inputs. The caller
+turns grad mode, autocast and every mode off.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from wholestep.ir import MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized
+
+Buffers = Sequence[Tensor] | Mapping[int, Tensor]
+Scalars = Sequence[float] | Mapping[int, float]
+Delegate = Callable[[int, list[Tensor]], Sequence[Tensor]]
+Kernel = Callable[..., Tensor]  # (dtype, shape, attrs, *operands)
+Attrs = tuple[int, ...]
+
+_FRESH = -1
+_EFFECTS = frozenset({"check", "delegate", "output"})
+
+
+class NodeFailed(Exception):
+    """A CHECK did not hold (`cause` is None), or a DELEGATE raised `cause`."""
+
+    def __init__(self, node_id: int, cause: Exception | None) -> None:
+        super().__init__(node_id, cause)
+        self.node_id = node_id
+        self.cause = cause
+
+
+def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Delegate) -> None:
+    """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure and stores nothing."""
+    effects = [id for id, node in enumerate(nodes) if node[0] in _EFFECTS]
+    values = _compute(nodes, effects, buffers, scalars, delegate)
+    outputs = [id for id in effects if nodes[id][0] == "output"]
+    if not outputs:
+        return
+    sources = [values[id] for id in outputs]
+    if any(nodes[id][4][1] != _FRESH for id in outputs):
+        inputs = {_storage(buffers[node[4][0]]) for node in nodes if node[0] == "input"}
+        sources = [source.clone() if _storage(source) in inputs else source for source in sources]
+    targets = [buffers[nodes[id][4][0]].data for id in outputs]  # `.data` has a version counter of its own
+    for number, target in enumerate(targets):
+        if 0 in target.stride():
+            once = tuple(slice(None if stride else 1) for stride in target.stride())
+            targets[number], sources[number] = target[once], sources[number][once]
+    with torch.inference_mode():  # which may write to every kind of tensor
+        torch.ops.aten._foreach_copy_(
+            targets, sources
+        )  # one call, so that Ctrl-C finds all or nothing stored
+
+
+def evaluate(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, id: int) -> Tensor:
+    """The value of one node that depends on no DELEGATE. It may share memory with an input."""
+    return _compute(nodes, [id], buffers, scalars, _no_delegate)[id]
+
+
+def _no_delegate(slot: int, operands: list[Tensor]) -> Sequence[Tensor]:
+    raise ValueError("only a whole run can call a delegate")
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _reads(node: Node) -> tuple[int, ...]:
+    return node[3][:1] if node[0] in MARKERS else node[3]
+
+
+def _count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
+    """Has an entry for each node that the roots need. A root has a use that never ends."""
+    uses = Counter(roots)
+    waiting = list(uses)
+    while waiting:
+        for operand in _reads(nodes[waiting.pop()]):
+            if operand not in uses:
+                waiting.append(operand)
+            uses[operand] += 1
+    return uses
+
+
+def _compute(
+    nodes: Sequence[Node], roots: Iterable[int], buffers: Buffers, scalars: Scalars, delegate: Delegate
+) -> dict[int, Tensor]:
+    uses = _count_uses(nodes, roots)
+    # A chain of writes to one tensor need not copy it for each, if nothing else sees the steps between.
+    private = {id for id, count in uses.items() if count == 1 and nodes[id][0] == "place"}
+    values: dict[int, Tensor] = {}
+    for id in sorted(uses):
+        op, dtype, shape, _, attrs = node = nodes[id]
+        if op == "result":
+            continue
+        reads = _reads(node)
+        if op == "view":
+            values[reads[0]] = values[reads[0]].contiguous()  # once, for all of its views
+        operands = [values[operand] for operand in reads]
+        if function := _POINTWISE.get(op):
+            value = function(*operands)
+            values[id] = value if value.shape == shape else value.expand(shape)
+        elif kernel := KERNELS.get(op):
+            values[id] = kernel(TORCH_DTYPES[dtype], shape, attrs, *operands)
+        elif op == "input":
+            values[id] = buffers[attrs[0]]
+        elif op == "scalar":
+            values[id] = torch.scalar_tensor(scalars[attrs[0]], dtype=torch.float64)
+        elif op == "place":
+            values[id] = _place(attrs, *operands, in_place=reads[0] in private)
+        elif op == "check":
+            _check(id, operands[0], *attrs)
+        elif op == "delegate":
+            values.update(_delegated(id, delegate, attrs[0], operands, uses))
+        elif op == "output" or op in MARKERS:
+            values[id] = operands[0]
+        else:
+            raise NotImplementedError(f"the interpreter has no {op}")
+        for operand in reads:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return values
+
+
+def _check(id: int, value: Tensor, low: int, high: int, ignored: int) -> None:
+    value = value.long()
+    if (((value < low) | (value >= high)) & (value != ignored)).any():
+        raise NodeFailed(id, None)
+
+
+def _delegated(
+    id: int, delegate: Delegate, slot: int, operands: list[Tensor], uses: Counter[int]
+) -> dict[int, Tensor]:
+    try:
+        results = delegate(slot, operands)
+    except Exception as error:
+        raise NodeFailed(id, error) from error
+    return {result_id: result for result_id, result in enumerate(results, id + 1) if result_id in uses}
+
+
+def _window(dense: Tensor, shape: Sequence[int], attrs: Attrs) -> tuple[Tensor, list[int]]:
+    """The elements that a view selects, and the axes to reverse, since ATen has no negative strides."""
+    offset, *strides = attrs
+    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
+    for axis in backwards:
+        offset += (shape[axis] - 1) * strides[axis]
+        strides[axis] = -strides[axis]
+    return dense.as_strided(shape, strides, dense.storage_offset() + offset), backwards
+
+
+def _view(dtype: torch.dtype, shape: Shape, attrs: Attrs, dense: Tensor) -> Tensor:
+    window, backwards = _window(dense, shape, attrs)
+    return window.flip(backwards) if backwards else window
+
+
+def _place(attrs: Attrs, base: Tensor, part: Tensor, *, in_place: bool) -> Tensor:
+    result = base if in_place else base.clone(memory_format=torch.contiguous_format)
+    window, backwards = _window(result, part.shape, attrs)
+    window.copy_(part.flip(backwards) if backwards else part)
+    return result
+
+
+def _const(dtype: torch.dtype, shape: Shape, attrs: Attrs) -> Tensor:
+    if not dtype.is_floating_point:
+        return torch.scalar_tensor(attrs[0], dtype=torch.int64).to(dtype)
+    (number,) = struct.unpack("d", struct.pack("q", attrs[0]))
+    return torch.scalar_tensor(number, dtype=torch.float64).to(dtype)
+
+
+def _reduction(function: Callable[..., Tensor]) -> Kernel:
+    def kernel(dtype: torch.dtype, shape: Shape, attrs: Attrs, operand: Tensor) -> Tensor:
+        axes = [axis for axis in range(len(shape)) if attrs[0] >> axis & 1]
+        return function(operand, axes, keepdim=True).to(dtype) if axes else operand
+
+    return kernel
+
+
+def _full_index(index: Tensor, indexed: Tensor, axis: int) -> Tensor:
+    shape = resized(tuple(indexed.shape), axis, index.shape[axis])
+    return index.clamp(0, indexed.shape[axis] - 1).expand(shape)
+
+
+def _gather(dtype: torch.dtype, shape: Shape, attrs: Attrs, source: Tensor, index: Tensor) -> Tensor:
+    return source.gather(attrs[0], _full_index(index, source, attrs[0]))
+
+
+def _scattering(function: Callable[..., Tensor]) -> Kernel:
+    def kernel(
+        dtype: torch.dtype, shape: Shape, attrs: Attrs, base: Tensor, index: Tensor, source: Tensor
+    ) -> Tensor:
+        return function(base, attrs[0], _full_index(index, base, attrs[0]), source)
+
+    return kernel
+
+
+_POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in POINTWISE}
+
+KERNELS: dict[str, Kernel] = {
+    "const": _const,
+    "iota": lambda dtype, shape, attrs: torch.arange(shape[0]),
+    "cast": lambda dtype, shape, attrs, operand: operand.to(dtype),
+    "view": _view,
+    "concat": lambda dtype, shape, attrs, *parts: torch.cat(parts, attrs[0]),
+    "sum": _reduction(torch.sum),
+    "max": _reduction(torch.amax),
+    "min": _reduction(torch.amin),
+    "argmax": lambda dtype, shape, attrs, operand: operand.argmax(attrs[0], keepdim=True),
+    "cumsum": lambda dtype, shape, attrs, operand: operand.cumsum(attrs[0], dtype=dtype),
+    "matmul": lambda dtype, shape, attrs, left, right: left @ right,
+    "gather": _gather,
+    "scatter": _scattering(torch.scatter),
+    "scatter_add": _scattering(torch.scatter_add),
+}

@@ -1,0 +1,22 @@
+"""The table from ATen operators to the IR. Each family's module enters its rules when it is imported."""
+
+from wholestep.lowering import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    functions,
+    indexing,
+    joins,
+    loss_scaling,
+    losses,
+    masks,
+    normalization,
+    products,
+    reductions,
+    resampling,
+    softmax,
+)
+from wholestep.lowering.forms import Lowered, is_native, lower
+from wholestep.lowering.table import Result
+
+__all__ = ["Lowered", "Result", "is_native", "lower"]

@@ -1,0 +1,243 @@
+"""Pointwise arithmetic: sums, products, quotients, powers, bounds and rounding."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from wholestep.ir import Failure, Unsupported, Value
+from wholestep.lowering.table import Call, Operand, Scalar, known, rule, scaled
+
+_LONGEST_PRODUCT = 8
+_LARGEST_DOUBLE_IN_I64 = 2.0**63 - 1024
+
+
+@rule("add.Tensor add.Scalar _foreach_add")
+def add(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
+    x, y = call.promote(x, y)
+    return x + scaled(y, alpha)
+
+
+@rule("sub.Tensor sub.Scalar _foreach_sub")
+def sub(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
+    x, y = call.promote(x, y)
+    return x - scaled(y, alpha)
+
+
+@rule("rsub.Tensor rsub.Scalar")
+def rsub(call: Call, x: Operand, y: Operand, alpha: Scalar) -> Value:
+    return sub(call, y, x, alpha)
+
+
+@rule("mul.Tensor mul.Scalar _foreach_mul")
+def mul(call: Call, x: Operand, y: Operand) -> Value:
+    x, y = call.promote(x, y)
+    return x * y
+
+
+@rule("addcmul _foreach_addcmul")
+def addcmul(call: Call, x: Value, y: Value, z: Value, factor: Scalar) -> Value:
+    x, y, z = call.promote(x, y, z)
+    return x + scaled(y, factor) * z
+
+
+@rule("addcdiv _foreach_addcdiv")
+def addcdiv(call: Call, x: Value, y: Value, z: Value, factor: Scalar) -> Value:
+    x, y, z = call.promote(x, y, z)
+    return x + scaled(y, factor) / z
+
+
+@rule("lerp.Scalar lerp.Tensor _foreach_lerp")
+def lerp(call: Call, start: Value, end: Value, weight: Operand) -> Value:
+    start, end, weight = call.promote(start, end, weight)
+    near_start = abs(weight) < 0.5  # measuring from the nearer end is exact at both
+    return near_start.where(start, end) + near_start.where(weight, weight - 1) * (end - start)
+
+
+@rule("neg _foreach_neg")
+def neg(call: Call, x: Value) -> Value:
+    return -call.promote(x)[0]
+
+
+@rule("abs _foreach_abs")
+def absolute(call: Call, x: Value) -> Value:
+    return abs(call.promote(x)[0])
+
+
+@rule("sign sgn _foreach_sign")
+def sign(call: Call, x: Value) -> Value:
+    return call.promote(x)[0].apply("sign")
+
+
+# Quotients
+
+
+@rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode _foreach_div")
+def div(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        x, y = call.floats(x, y)
+        return x / y
+    if call.dtype.is_floating_point and rounding_mode == "trunc":
+        x, y = call.promote(x, y)
+        return (x / y).cast(call.dtype).cast(x.dtype).apply("trunc")
+    return _divide_integers(call, x, y, rounding_mode)[0]
+
+
+@rule("floor_divide floor_divide.Scalar")
+def floor_divide(call: Call, x: Operand, y: Operand) -> Value:
+    return div(call, x, y, "floor")
+
+
+@rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
+def remainder(call: Call, x: Operand, y: Operand) -> Value:
+    return _divide_integers(call, x, y, "floor")[1]
+
+
+@rule("fmod.Tensor fmod.Scalar")
+def fmod(call: Call, x: Operand, y: Operand) -> Value:
+    return _divide_integers(call, x, y, "trunc")[1]
+
+
+def _divide_integers(call: Call, x: Operand, y: Operand, rounding_mode: str) -> tuple[Value, Value]:
+    """The exact quotient and remainder. Doubles estimate the quotient, and then that estimate's error."""
+    x, y = call.promote(x, y)
+    if x.dtype.is_floating_point:
+        raise Unsupported("the IR has no exact remainder of floats")
+    if x.elements:
+        call.graph.check(y.ne(0), 1, 2, Failure(RuntimeError, "ZeroDivisionError"))
+    x, y = x.cast(torch.int64), y.cast(torch.int64)
+    divisor = y.eq(0).where(1, y).cast(torch.float64)
+    quotient = (x.cast(torch.float64) / divisor).apply("minimum", _LARGEST_DOUBLE_IN_I64).cast(torch.int64)
+    quotient += ((x - quotient * y).cast(torch.float64) / divisor).cast(torch.int64)
+    rest = x - quotient * y
+    wrong_sign = rest.ne(0) & (rest < 0).ne((y if rounding_mode == "floor" else x) < 0)
+    step = wrong_sign.cast(torch.int64) * rest.apply("sign") * y.apply("sign")
+    return quotient + step, rest - step * y
+
+
+# Powers
+
+
+@rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar _foreach_pow")
+def power(call: Call, base: Operand, exponent: Operand) -> Value:
+    if isinstance(exponent, Value):
+        base, exponent = call.promote(base, exponent)
+        return base.apply("pow", exponent)
+    return constant_power(call.promote(base, known(exponent))[0], known(exponent))
+
+
+def constant_power(x: Value, exponent: float) -> Value:
+    if exponent in range(_LONGEST_PRODUCT + 1):
+        result = x.filled(1).flat_in(x)
+        for count in range(1, int(exponent) + 1):
+            result = (result * x).with_slope(x, result * count) if count > 1 else x.with_slope(x, result)
+        return result
+    if exponent == -2:
+        return (x * x).apply("reciprocal").with_slope(x, -2 / (x * x * x))
+    if op := {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):
+        return x.apply(op)
+    return x.apply("pow", x.scalar(exponent))
+
+
+# Bounds
+
+
+@rule("maximum")
+def maximum(call: Call, x: Value, y: Value) -> Value:
+    x, y = call.promote(x, y)
+    return x.apply("maximum", y)
+
+
+@rule("minimum")
+def minimum(call: Call, x: Value, y: Value) -> Value:
+    x, y = call.promote(x, y)
+    return x.apply("minimum", y)
+
+
+@rule("fmax")
+def fmax(call: Call, x: Value, y: Value) -> Value:
+    x, y = call.promote(x, y)
+    return ((x >= y) | y.is_nan()).where(x, y)
+
+
+@rule("fmin")
+def fmin(call: Call, x: Value, y: Value) -> Value:
+    x, y = call.promote(x, y)
+    return ((x <= y) | y.is_nan()).where(x, y)
+
+
+@rule("clamp_min clamp_min.Tensor _foreach_clamp_min _foreach_maximum")
+def clamp_min(call: Call, x: Value, low: Operand) -> Value:
+    x, low = call.promote(x, low)
+    return x.apply("maximum", low).differentiated_as((x >= low).where(x, (x < low).where(low, 0)))
+
+
+@rule("clamp_max clamp_max.Tensor _foreach_clamp_max _foreach_minimum")
+def clamp_max(call: Call, x: Value, high: Operand) -> Value:
+    x, high = call.promote(x, high)
+    return x.apply("minimum", high).differentiated_as((x <= high).where(x, (x > high).where(high, 0)))
+
+
+@rule("clamp clamp.Tensor")
+def clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    if low is None:
+        return x if high is None else clamp_max(call, x, high)
+    if high is None:
+        return clamp_min(call, x, low)
+    has_tensor_bounds = isinstance(low, Value)
+    x, low, high = call.promote(x, low, high)
+    result, inside = clamped(x, low, high), (x >= low) & (x <= high)
+    if not has_tensor_bounds:
+        return result.with_gate(x, inside)
+    bounds = ((x < low) & (low < high)).where(low, 0) + ((x > high) | (high < low)).where(high, 0)
+    return result.differentiated_as(inside.where(x, bounds))
+
+
+def clamped(x: Value, low: Value | float, high: Value | float) -> Value:
+    return x.apply("maximum", low).apply("minimum", high)
+
+
+@rule("nan_to_num")
+def nan_to_num(call: Call, x: Value, nan: Scalar | None, high: Scalar | None, low: Scalar | None) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(x.dtype)
+    (x,) = call.promote(x)
+    result = x.is_nan().where(0 if nan is None else x.scalar(nan), x)
+    result = x.eq(math.inf).where(limits.max if high is None else x.scalar(high), result)
+    result = x.eq(-math.inf).where(limits.min if low is None else x.scalar(low), result)
+    return result.with_slope(x, (abs(x) < math.inf).cast(x.dtype))
+
+
+# Rounding
+
+
+def _rounded(call: Call, x: Value, op: str) -> Value:
+    return call.promote(x)[0].apply(op) if x.dtype.is_floating_point else x
+
+
+@rule("floor _foreach_floor")
+def floor(call: Call, x: Value) -> Value:
+    return _rounded(call, x, "floor")
+
+
+@rule("ceil _foreach_ceil")
+def ceil(call: Call, x: Value) -> Value:
+    return -(-call.promote(x)[0]).apply("floor") if x.dtype.is_floating_point else x
+
+
+@rule("trunc _foreach_trunc")
+def trunc(call: Call, x: Value) -> Value:
+    return _rounded(call, x, "trunc")
+
+
+@rule("round _foreach_round")
+def round_to_even(call: Call, x: Value) -> Value:
+    return _rounded(call, x, "round")
+
+
+@rule("frac _foreach_frac")
+def frac(call: Call, x: Value) -> Value:
+    (x,) = call.promote(x)
+    return x - x.apply("trunc").detach()

@@ -1,0 +1,143 @@
+"""Exponentials, logarithms, and trigonometric and hyperbolic functions."""
+
+from __future__ import annotations
+
+import math
+
+from wholestep.ir import Value
+from wholestep.lowering.arithmetic import clamped
+from wholestep.lowering.table import Call, Operand, Scalar, known, rule
+
+_PRIMITIVES = "sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh sigmoid erf"
+_HUGE = 1e9  # from here on, x * x + 1 is x * x even in float64
+
+
+def _primitive(name: str) -> None:
+    @rule(f"{name} _foreach_{name}")
+    def primitive(call: Call, x: Value) -> Value:
+        return call.floats(x)[0].apply(name)
+
+
+for _name in [
+    "sqrt",
+    "rsqrt",
+    "reciprocal",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "erf",
+]:
+    _primitive(_name)
+
+
+@rule("exp2")
+def exp2(call: Call, x: Value) -> Value:
+    return call.graph.pointwise("pow", 2, call.floats(x)[0])
+
+
+def _logarithm(x: Value, base: int) -> Value:
+    """Exact at the powers of the base, since its floor counts digits."""
+    estimate = x.log() / math.log(base)
+    whole = estimate.apply("round")
+    return x.graph.pointwise("pow", base, whole).eq(x).where(whole, estimate).differentiated_as(estimate)
+
+
+@rule("log2 _foreach_log2")
+def log2(call: Call, x: Value) -> Value:
+    return _logarithm(call.floats(x)[0], 2)
+
+
+@rule("log10 _foreach_log10")
+def log10(call: Call, x: Value) -> Value:
+    return _logarithm(call.floats(x)[0], 10)
+
+
+def _times_log(x: Value, y: Value, logarithm: Value, vanishes: Value, argument: Value) -> Value:
+    result = (x.eq(0) & y.eq(y)).where(0, x * logarithm)
+    return result.with_slopes((x, (x.eq(0) & vanishes).where(0, logarithm)), (y, x / argument))
+
+
+@rule("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
+def xlogy(call: Call, x: Operand, y: Operand) -> Value:
+    x, y = call.floats(x, y)
+    return _times_log(x, y, y.log(), y <= 0, y)
+
+
+@rule("special_xlog1py")
+def xlog1py(call: Call, x: Operand, y: Operand) -> Value:
+    x, y = call.floats(x, y)
+    return _times_log(x, y, y.apply("log1p"), y <= -1, y + 1)
+
+
+@rule("logaddexp")
+def logaddexp(call: Call, x: Value, y: Value) -> Value:
+    x, y = call.floats(x, y)
+    gap = x - y
+    result = x.apply("maximum", y) + (-abs(gap)).exp().apply("log1p")
+    result = (x.eq(y) & abs(x).eq(math.inf)).where(x, result)
+    return result.with_slopes((x, gap.sigmoid()), (y, (-gap).sigmoid()))
+
+
+@rule("logit")
+def logit(call: Call, x: Value, eps: Scalar | None) -> Value:
+    (x,) = call.floats(x)
+    slope = 1 / (x * (1 - x))
+    if eps is None or known(eps) < 0:
+        return (x / (1 - x)).log().with_slope(x, ((x >= 0) & (x <= 1)).where(slope, math.nan))
+    low = x.scalar(eps)
+    bounded = (x < low).where(low, clamped(x, low, 1 - low))
+    return (bounded / (1 - bounded)).log().with_slope(x.with_gate(x, bounded.eq(x)), slope)
+
+
+@rule("tan _foreach_tan")
+def tan(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    return x.apply("sin") / x.apply("cos")
+
+
+def _half_exp(x: Value) -> Value:
+    """exp(x) / 2, which overflows only if the result does."""
+    root = (x * 0.5).exp()
+    return root * 0.5 * root
+
+
+@rule("cosh _foreach_cosh")
+def cosh(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    return (_half_exp(x) + _half_exp(-x)).with_slope(x, sinh(call, x))
+
+
+@rule("sinh _foreach_sinh")
+def sinh(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    rising, falling, small = _half_exp(x), _half_exp(-x), x.apply("expm1")
+    result = (abs(x) < 1).where((small + small / (small + 1)) * 0.5, rising - falling)
+    return result.with_slope(x, rising + falling)
+
+
+@rule("atanh")
+def atanh(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    return ((x.apply("log1p") - (-x).apply("log1p")) * 0.5).with_slope(x, 1 / (1 - x * x))
+
+
+@rule("asinh")
+def asinh(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    size, square = abs(x), x * x
+    moderate = (size + square / (1 + (1 + square).sqrt())).apply("log1p")
+    result = (size > _HUGE).where(size.log() + math.log(2), moderate)
+    return (x < 0).where(-result, result).with_slope(x, (square + 1).apply("rsqrt"))
+
+
+@rule("acosh")
+def acosh(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    excess = x - 1
+    moderate = (excess + excess.sqrt() * (x + 1).sqrt()).apply("log1p")
+    return (x > _HUGE).where(x.log() + math.log(2), moderate).with_slope(x, (x * x - 1).apply("rsqrt"))

@@ -1,0 +1,139 @@
+"""Batch, layer, group and weight normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from wholestep.ir import Unsupported, Value
+from wholestep.lowering.reductions import count_of
+from wholestep.lowering.table import Call, Scalar, along, axis_of, rule, widened
+
+
+class _Normalized(NamedTuple):
+    value: Value
+    mean: Value
+    variance: Value
+    inverse_deviation: Value
+
+    def saved(self) -> tuple[Value, Value]:
+        """What eager keeps for its backward operator."""
+        return self.mean.detach(), self.inverse_deviation.detach()
+
+
+def _normalize(x: Value, axes: Sequence[int], eps: Scalar) -> _Normalized:
+    if not x.elements:
+        raise Unsupported("normalising no elements")
+    x = widened(x)
+    mean = x.mean(axes)
+    centred = x - mean
+    variance = (centred * centred).mean(axes)
+    inverse = (variance + x.scalar(eps)).apply("rsqrt")
+    value = x.graph.marker("as_normalized", centred * inverse, x, inverse, axes=axes)
+    return _Normalized(value, mean, variance, inverse)
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    if weight is not None:
+        x *= weight.cast(x.dtype)
+    return x if bias is None else x + bias.cast(x.dtype)
+
+
+def _per_channel(x: Value, vector: Value | None) -> Value | None:
+    return None if vector is None else along(vector.cast(x.dtype), 1, x.rank)
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    call: Call, x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: Scalar
+) -> tuple[Value, ...]:
+    normalized = _normalize(x, range(x.rank - len(shape), x.rank), eps)
+    return _affine(normalized.value, weight, bias), *normalized.saved()
+
+
+@rule("native_layer_norm_backward")
+def layer_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    shape: Sequence[int],
+    mean: Value,
+    inverse_deviation: Value,
+    weight: Value | None,
+    bias: Value | None,
+    wanted: Sequence[bool],
+) -> tuple[Value, ...]:
+    grad, x, mean, inverse = map(widened, (grad, x, mean, inverse_deviation))
+    rows, axes = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
+    # The saved statistics are functions of x, which matters to a second derivative.
+    centred = x - mean.differentiated_as(x.mean(axes))
+    variance = (centred * centred).mean(axes)
+    eps = (1 / (inverse * inverse) - variance).detach()
+    inverse = inverse.differentiated_as((variance + eps).apply("rsqrt"))
+    normalized, scaled = centred * inverse, _affine(grad, weight, None)
+    to_input = inverse * (scaled - scaled.mean(axes) - normalized * (scaled * normalized).mean(axes))
+    return to_input, (grad * normalized).sum(rows), grad.sum(rows)
+
+
+@rule("native_group_norm")
+def group_norm(
+    call: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: Scalar,
+) -> tuple[Value, ...]:
+    grouped = x.reshape((batch, groups, channels // groups, *x.shape[2:]))
+    normalized = _normalize(grouped, range(2, grouped.rank), eps)
+    x = normalized.value.reshape(x.shape)
+    return _affine(x, _per_channel(x, weight), _per_channel(x, bias)), *normalized.saved()
+
+
+@rule("native_batch_norm _native_batch_norm_legit")
+def batch_norm(
+    call: Call,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_variance: Value | None,
+    training: bool,
+    momentum: Scalar,
+    eps: Scalar,
+) -> tuple[Value, ...]:
+    x = widened(x)
+    weight, bias = _per_channel(x, weight), _per_channel(x, bias)
+    if not training:
+        if running_mean is None or running_variance is None or call.result(1).shape != (0,):
+            raise Unsupported("batch normalisation with no statistics")
+        mean, variance = (
+            along(s.cast(x.dtype), 1, x.rank).detach() for s in (running_mean, running_variance)
+        )
+        factor = _affine((variance + x.scalar(eps)).apply("rsqrt"), weight, None)
+        nothing = call.graph.const(0, x.dtype)
+        return _affine(x - mean, factor, bias), nothing, nothing
+    axes = [0, *range(2, x.rank)]
+    normalized, count = _normalize(x, axes, eps), count_of(x, axes)
+    if count == 1:
+        raise Unsupported("batch normalisation of one element")
+    share = call.graph.scalar(momentum, torch.float64)
+    unbiased = normalized.variance * (count / (count - 1))
+    for running, current in ((running_mean, normalized.mean), (running_variance, unbiased)):
+        if running is not None:
+            kept = running.cast(x.dtype) * (1 - share).cast(x.dtype)
+            call.write(running, (current.reshape(running.shape) * share.cast(x.dtype) + kept).detach())
+    return _affine(normalized.value, weight, bias), *normalized.saved()
+
+
+@rule("_weight_norm_interface")
+def weight_norm(call: Call, direction: Value, length: Value, dim: int) -> tuple[Value, Value]:
+    direction, length = widened(direction), widened(length)
+    others = [axis for axis in range(direction.rank) if axis != axis_of(direction, dim)]
+    norms = (direction * direction).sum(others).sqrt()
+    return direction * (length.reshape(norms.shape) / norms), norms.detach()

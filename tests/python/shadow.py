@@ -1,0 +1,90 @@
+"""A dispatch mode that lowers and interprets each native ATen call beside eager, and compares the two."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from wholestep import interpreter, ir, lowering
+from wholestep.lowering.forms import form_of
+
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def assert_same(actual, expected, context=""):
+    """Equal up to rounding, which is measured against the largest finite element too."""
+    tolerance = TOLERANCES.get(expected.dtype, 0)
+    scale = 0
+    if tolerance and expected.numel():
+        scale = max(expected.detach().nan_to_num(0, 0, 0).abs().max().item(), 1)
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=tolerance,
+        atol=tolerance * scale / 10,
+        equal_nan=True,
+        msg=lambda message: f"{context}: {message}",
+    )
+
+
+class Lowering:
+    """One call as a graph, over copies of its tensors."""
+
+    def __init__(self, op, args, kwargs):
+        self.op = op
+        self.graph = ir.Graph()
+        self.tensors = list({id(x): x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}.values())
+        self.buffers = [x.detach().clone() for x in self.tensors]
+        self.values = [self.graph.input(slot, x.dtype, x.shape) for slot, x in enumerate(self.tensors)]
+        by_id = {id(x): value for x, value in zip(self.tensors, self.values, strict=True)}
+        self.args, self.kwargs = tree_map_only(torch.Tensor, lambda x: by_id[id(x)], (args, kwargs))
+
+    def run(self, returned):
+        """The results, and the final value of each tensor argument. `returned` gives dtypes and shapes."""
+        results = [None if x is None else lowering.Result(x.dtype, tuple(x.shape)) for x in returned]
+        lowered = lowering.lower(self.graph, self.op, self.args, self.kwargs, results)
+        written = dict(lowered.writes)
+        finals = [written.get(value, value) for value in self.values]
+        outputs = tree_map(self._output, (lowered.results, finals))
+        interpreter.run(self.graph.nodes, self.buffers, self.graph.scalars, None)
+        return outputs
+
+    def _output(self, value):
+        if value is None:
+            return None
+        attrs = (len(self.buffers), -1, *value.strides)
+        self.graph.append("output", value.dtype, value.shape, (value,), attrs)
+        self.buffers.append(torch.empty(value.shape, dtype=value.dtype))
+        return self.buffers[-1]
+
+
+class Shadow(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.compared = set()  # the table's entries
+        self.delegated = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        is_plain = all(x.layout == torch.strided and x.dtype in ir.DTYPES for x in tensors)
+        if not lowering.is_native(op) or not is_plain:
+            self.delegated.add(str(op))
+            return op(*args, **kwargs)
+        call = Lowering(op, args, kwargs)
+        returned = op(*args, **kwargs)
+        expected = [] if returned is None else tree_leaves(returned)
+        try:
+            results, finals = call.run(expected)
+        except ir.Unsupported as reason:
+            self.delegated.add(f"{op}: {reason}")
+            return returned
+        context = f"{op} of {call.args} {call.kwargs}"
+        for actual, wanted in zip(results, expected, strict=True):
+            if actual is not None:
+                assert_same(actual, wanted, context)
+        storages = [x.untyped_storage().data_ptr() for x in call.tensors]
+        for actual, wanted, storage in zip(finals, call.tensors, storages, strict=True):
+            if storages.count(storage) == 1:
+                assert_same(actual, wanted.detach(), f"an argument after {context}")
+        self.compared.add(form_of(op).entry)
+        return returned
