@@ -8,6 +8,7 @@ inductor-joint: `torch.compile` tuned: `backward()` traced too, C++ wrapper, eag
 jax: jax_peer.py, in a process of its own right after the others; JAX_PYTHON may name its interpreter.
 A PyTorch runner's losses must follow eager's, or its time does not count. Times are medians over the rounds;
 `start` is the first three calls, which include compiling (cold only if the caches are empty).
+The group `large` runs only when named, and has no JAX peer. costs.py measures start-up and memory.
 """
 
 from __future__ import annotations
@@ -25,27 +26,42 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import large
 import torch
 import torch._dynamo
+import torch._inductor.config
 from workloads import WORKLOADS
 
 CHECKED_STEPS = 6
+
+
+def chosen_workloads(only: list[str]) -> dict[str, Callable[..., Any]]:
+    return {
+        name: build
+        for name, (group, build) in WORKLOADS.items()
+        if ({name, group} & set(only) if only else group != large.GROUP)
+    }
+
+
+def compiled(runner: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    torch._dynamo.config.trace_autograd_ops = runner == "inductor-joint"
+    if runner == "inductor-joint":
+        leave_optimizers_eager(step)
+        return torch.compile(step, options={"cpp_wrapper": True})
+    if runner == "inductor":
+        return torch.compile(step)
+    if runner == "wholestep":
+        import wholestep
+
+        return wholestep.compile(step)
+    return step
 
 
 class Runner:
     def __init__(self, name: str, build: Callable[..., Any]) -> None:
         torch.manual_seed(0)
         self.step, self.batch = build(fused=True) if name in ("fused", "inductor-joint") else build()
-        torch._dynamo.config.trace_autograd_ops = name == "inductor-joint"
-        if name == "inductor-joint":
-            leave_optimizers_eager(self.step)
-            self.step = torch.compile(self.step, options={"cpp_wrapper": True})
-        elif name == "inductor":
-            self.step = torch.compile(self.step)
-        elif name == "wholestep":
-            import wholestep
-
-            self.step = wholestep.compile(self.step)
+        self.step = compiled(name, self.step)
         began = time.perf_counter()
         self.losses = [self.step(*self.batch()).item() for _ in range(3)]
         self.start = time.perf_counter() - began
@@ -108,9 +124,9 @@ def main() -> int:
     warnings.simplefilter("ignore")
     names, results = options.runners.split(","), {}
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; microseconds a step (start in s)")
-    for name, (group, build) in WORKLOADS.items():
-        if options.only and not {name, group} & set(options.only):
-            continue
+    for name, build in chosen_workloads(options.only).items():
+        # The large ones have dropout, which must draw eager's numbers for the losses to be compared.
+        torch._inductor.config.fallback_random = WORKLOADS[name][0] == large.GROUP
         row = results[name] = measure(build, names, options.rounds)
         cells = [f"{runner} {r['step'] * 1e6:,.1f} ({r['start']:.1f})" for runner, r in row.items()]
         if "wholestep" in names:
