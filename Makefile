@@ -5,6 +5,7 @@
 #   make dev      build the extension in place, for .venv/bin/python
 #   make format   rewrite the sources in the project's style
 #   make bench    time the workloads beside PyTorch (BENCH=--help lists the options)
+#   make fuzz     compare 20,000 random steps with eager, then more under ASan (FUZZ=--help)
 #
 # ONLY=test_cache picks one C test; PYTEST="-k adam" passes arguments to pytest.
 
@@ -34,7 +35,7 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test dev format bench cunit test-c test-sanitize test-python conformance lint clean
+.PHONY: demo test dev format bench fuzz fuzz-plain fuzz-sanitize cunit test-c test-sanitize test-python conformance lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py
@@ -58,6 +59,19 @@ conformance: dev
 
 bench: dev
 	.venv/bin/python benchmarks/run.py $(BENCH)
+
+fuzz: fuzz-plain fuzz-sanitize
+
+fuzz-plain: dev
+	PYTHONPATH=tests/python .venv/bin/python -m fuzz $(FUZZ)
+
+# Python is not built with ASan, so its runtime is preloaded, with the C++ library whose throws it intercepts.
+fuzz-sanitize: $(VENV)
+	@$(call locked,asan,$(call build,asan,$(DEV) -DWHOLESTEP_SANITIZE=ON))
+	@rm -rf build/asan/wholestep && cp -r python/wholestep build/asan && cp build/asan/_core*.so build/asan/wholestep
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc CC="env -u LD_PRELOAD $(CC)" \
+	PYTHONPATH=build/asan:tests/python .venv/bin/python -m fuzz --seed 1 --interpreted 2000 --compiled 200 $(FUZZ)
 
 lint: dev
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
