@@ -1,5 +1,7 @@
 #include "autograd/rules.h"
 
+#include "ir/sliding.h"
+
 /* Up to this many overlapping windows are added one by one, which vectorises. More are scattered. */
 enum { MAX_WINDOWS = 32 };
 
@@ -129,6 +131,35 @@ static void matmul_rule(ws_sums *sums, ws_id id, ws_id gradient)
     add_product(sums, right, left, gradient, 0);
 }
 
+/* The three convolutions are the partial derivatives of one sum over x, w and y. */
+static void convolution_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    static const ws_op giving[] = {
+        [WS_ROLE_X] = WS_CONV_TO_INPUT, [WS_ROLE_W] = WS_CONV_TO_WEIGHT, [WS_ROLE_Y] = WS_CONV};
+    ws_graph *graph = sums->graph;
+    ws_sliding sliding = ws_sliding_of(graph, id);
+    ws_op op = sliding.op;
+    ws_id values[3] = {0};
+    for (int place = 0; place < 3; place++)
+        values[ws_sliding_role_of(op, place)] = place < 2 ? ws_operand(graph, id, place) : gradient;
+    for (int place = 0; place < 2; place++) {
+        if (!ws_is_wanted(sums, ws_operand(graph, id, place))) continue;
+        sliding.op = giving[ws_sliding_role_of(op, place)];
+        ws_id a = values[ws_sliding_role_of(sliding.op, 0)], b = values[ws_sliding_role_of(sliding.op, 1)];
+        ws_add_term(sums, ws_operand(graph, id, place), ws_slide(graph, &sliding, a, b));
+    }
+}
+
+/* The first operand only chooses the places. */
+static void pooling_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    ws_id chooser = ws_operand(graph, id, 0), moved = ws_operand(graph, id, 1);
+    ws_sliding sliding = ws_sliding_of(graph, id);
+    sliding.op = sliding.op == WS_MAX_POOL ? WS_MAX_UNPOOL : WS_MAX_POOL;
+    if (ws_is_wanted(sums, moved)) ws_add_term(sums, moved, ws_slide(graph, &sliding, chooser, gradient));
+}
+
 static void gather_rule(ws_sums *sums, ws_id id, ws_id gradient)
 {
     ws_graph *graph = sums->graph;
@@ -156,7 +187,17 @@ static void scatter_rule(ws_sums *sums, ws_id id, ws_id gradient)
 }
 
 const ws_rule ws_rules[WS_OP_COUNT] = {
-    [WS_VIEW] = view_rule,       [WS_PLACE] = place_rule,         [WS_CONCAT] = concat_rule,
-    [WS_CUMSUM] = cumsum_rule,   [WS_MATMUL] = matmul_rule,       [WS_GATHER] = gather_rule,
-    [WS_SCATTER] = scatter_rule, [WS_SCATTER_ADD] = scatter_rule,
+    [WS_VIEW] = view_rule,
+    [WS_PLACE] = place_rule,
+    [WS_CONCAT] = concat_rule,
+    [WS_CUMSUM] = cumsum_rule,
+    [WS_MATMUL] = matmul_rule,
+    [WS_GATHER] = gather_rule,
+    [WS_SCATTER] = scatter_rule,
+    [WS_SCATTER_ADD] = scatter_rule,
+    [WS_CONV] = convolution_rule,
+    [WS_CONV_TO_INPUT] = convolution_rule,
+    [WS_CONV_TO_WEIGHT] = convolution_rule,
+    [WS_MAX_POOL] = pooling_rule,
+    [WS_MAX_UNPOOL] = pooling_rule,
 };

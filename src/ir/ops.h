@@ -54,6 +54,9 @@
     X(POW, "pow", 2, FLOAT, SAME, "ws_pow_$T($0, $1)", \
       "where(eq(b, 0), 0, mul(g, mul(b, pow(a, sub(b, 1)))));" \
       "mul(g, where(bitwise_and(eq(a, 0), le(0, b)), 0, mul(y, log(a))))") \
+    X(FMOD, "fmod", 2, FLOAT, SAME, "ws_fmod_$T($0, $1)", "g; mul(neg(g), trunc(div(a, b)))") \
+    X(ATAN2, "atan2", 2, FLOAT, SAME, "ws_atan2_$T($0, $1)", \
+      "div(mul(g, b), add(mul(a, a), mul(b, b))); div(mul(neg(g), a), add(mul(a, a), mul(b, b)))") \
     X(EQ, "eq", 2, ANY, BOOL, "$0 == $1", "") \
     X(NE, "ne", 2, ANY, BOOL, "$0 != $1", "") \
     X(LT, "lt", 2, NUMBER, BOOL, "$0 < $1", "") \
@@ -94,6 +97,11 @@
     X(ARGMAX, "argmax", 1, "") /* attrs: [axis]. i64: the first NaN, or else the first greatest */ \
     X(CUMSUM, "cumsum", 1, "") /* attrs: [axis] */ \
     X(MATMUL, "matmul", 2, "") /* [..., m, k] by [..., k, n], f32 or f64, with equal leading sizes */ \
+    X(CONV, "conv", 2, "") /* (x, w) gives y. sliding.h has the shapes and attrs of these five */ \
+    X(CONV_TO_INPUT, "conv_to_input", 2, "")   /* (y, w) gives x: CONV's gradient, or its transpose */ \
+    X(CONV_TO_WEIGHT, "conv_to_weight", 2, "") /* (x, y) gives w: CONV's other gradient */ \
+    X(MAX_POOL, "max_pool", 2, "") /* (x, v): v where each window of x has its last NaN, or first greatest */ \
+    X(MAX_UNPOOL, "max_unpool", 2, "") /* (x, y): zeros like x, with y added at those places */ \
     X(GATHER, "gather", 2, "") /* attrs: [axis]. (source, index): the source's shape, the index's on axis */ \
     X(SCATTER, "scatter", 3, "") /* attrs: [axis]. (base, index, source), shaped as GATHER; the last wins */ \
     X(SCATTER_ADD, "scatter_add", 3, "") /* likewise, adding in order */ \

@@ -1,5 +1,6 @@
 /* Checks every rule that ops.h and graph.h state, so that the back end can trust a graph. */
 #include "ir/graph.h"
+#include "ir/sliding.h"
 
 enum { MAX_ELEMENTS_LOG2 = 48 };
 
@@ -199,7 +200,7 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
                node->attrs[0] == id - delegate - 1 && node->attrs[0] < ws_attrs(graph, delegate)[1];
     }
     case WS_OUTPUT: return output_valid(graph, id, node);
-    default: return false;
+    default: return ws_is_sliding(op) && ws_sliding_valid(graph, id);
     }
 }
 
@@ -235,7 +236,8 @@ ws_status ws_verify(const ws_graph *graph, ws_error *error)
     for (ws_id id = 0; id < ws_count(graph); id++) {
         if (ws_at(graph, id)->op >= WS_OP_COUNT) return ws_fail(error, WS_INVALID, "v%d has no operator", id);
         if (!node_valid(graph, id))
-            return ws_fail(error, WS_INVALID, "v%d breaks the rules of %s", id, ws_ops[ws_op_of(graph, id)].name);
+            return ws_fail(error, WS_INVALID, "v%d breaks the rules of %s", id,
+                           ws_ops[ws_op_of(graph, id)].name);
     }
     return WS_OK;
 }

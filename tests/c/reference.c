@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "reference_sliding.h"
+
 /* A long double holds every value of every dtype exactly. */
 typedef long double number;
 
@@ -176,6 +178,8 @@ static double real_function(ws_op op, double a, double b)
     case WS_SIGMOID: return 1 / (1 + exp(-a));
     case WS_ERF: return erf(a);
     case WS_POW: return pow(a, b);
+    case WS_FMOD: return fmod(a, b);
+    case WS_ATAN2: return atan2(a, b);
     default: return NAN;
     }
 }
@@ -306,6 +310,17 @@ static void overlay(const machine *run, ws_id id)
     }
 }
 
+static void slide(const machine *run, ws_id id)
+{
+    const ws_graph *graph = run->graph;
+    const ws_sliding sliding = ws_sliding_of(graph, id);
+    number *result = run->values[id];
+    reference_slide(&sliding, run->values[ws_operand(graph, id, 0)], run->values[ws_operand(graph, id, 1)],
+                    result);
+    for (int64_t i = 0; i < ws_elements(graph, id); i++)
+        result[i] = converted(result[i], sliding.dtype);
+}
+
 static bool check_holds(const machine *run, ws_id id)
 {
     ws_id checked = ws_operand(run->graph, id, 0);
@@ -352,7 +367,8 @@ static bool evaluate(const machine *run, ws_id id)
     ws_op op = ws_op_of(run->graph, id);
     if (op == WS_CHECK) return check_holds(run, id);
     if (op == WS_DELEGATE) return delegate(run, id);
-    if (op == WS_RESULT) return true;
+    if (ws_is_sliding(op)) slide(run, id);
+    if (op == WS_RESULT || ws_is_sliding(op)) return true;
     for (int64_t i = 0; i < ws_elements(run->graph, id); i++)
         run->values[id][i] = converted(value_at(run, id, i), ws_dtype_of(run->graph, id));
     if (op == WS_PLACE || op == WS_SCATTER || op == WS_SCATTER_ADD) overlay(run, id);

@@ -26,6 +26,25 @@ static const struct {
 } functions[] = {{"exp", exp}, {"expm1", expm1}, {"log", log}, {"log1p", log1p},    {"sin", sin},
                  {"cos", cos}, {"tanh", tanh},   {"erf", erf}, {"sigmoid", sigmoid}};
 
+static const struct {
+    const char *name;
+    double (*exact)(double, double);
+} binary_functions[] = {{"pow", pow}, {"fmod", fmod}, {"atan2", atan2}};
+
+enum { FUNCTIONS = COUNT(functions) + COUNT(binary_functions) };
+
+static ws_code name_of(size_t f, const char *type)
+{
+    return ws_code_of("%s_%s",
+                      f < COUNT(functions) ? functions[f].name : binary_functions[f - COUNT(functions)].name,
+                      type);
+}
+
+static double exact(size_t f, double x, double y)
+{
+    return f < COUNT(functions) ? functions[f].exact(x) : binary_functions[f - COUNT(functions)].exact(x, y);
+}
+
 static const float specials[] = {0,
                                  1,
                                  2,
@@ -69,9 +88,8 @@ static void load_library(const char *header)
     ws_text body = {0}, text = {0};
     for (int wide = 0; wide < 2; wide++) {
         const char *type = wide ? "f64" : "f32";
-        for (size_t i = 0; i < COUNT(functions); i++)
-            emit_map(&body, ws_code_of("%s_%s", functions[i].name, type).text, type, type, false);
-        emit_map(&body, ws_code_of("pow_%s", type).text, type, type, true);
+        for (size_t f = 0; f < FUNCTIONS; f++)
+            emit_map(&body, name_of(f, type).text, type, type, f >= COUNT(functions));
     }
     for (size_t i = 0; i < COUNT(casts); i++)
         emit_map(&body, ws_code_of("%s_from_%s", casts[i][1], casts[i][0]).text, casts[i][0], casts[i][1],
@@ -142,12 +160,14 @@ static double ulps(float result, double exact)
     return fabs(result - exact) / ldexp(1, (int)ws_greatest(ilogb(exact), -126) - 23);
 }
 
-static void check_accuracy(size_t library, const char *name, double (*exact)(double))
+static void check_accuracy(size_t library, size_t f)
 {
+    const ws_code code = name_of(f, "f32");
+    const char *name = code.text;
     map(library, name, xs, ys, results, SAMPLES);
     double worst = 0;
     for (size_t i = 0; i < SAMPLES; i++) {
-        double error = ulps(results[i], exact ? exact(xs[i]) : pow(xs[i], ys[i]));
+        double error = ulps(results[i], exact(f, xs[i], ys[i]));
         if (error > MAX_ULP && error > worst)
             printf("%s(%a, %a) is off by %g ulp\n", name, xs[i], ys[i], error);
         worst = fmax(worst, error);
@@ -158,11 +178,9 @@ static void check_accuracy(size_t library, const char *name, double (*exact)(dou
 static void f32_functions_are_within_three_ulp(void)
 {
     fill_samples();
-    for (size_t library = 0; library < library_count; library++) {
-        for (size_t i = 0; i < COUNT(functions); i++)
-            check_accuracy(library, ws_code_of("%s_f32", functions[i].name).text, functions[i].exact);
-        check_accuracy(library, "pow_f32", NULL);
-    }
+    for (size_t library = 0; library < library_count; library++)
+        for (size_t f = 0; f < FUNCTIONS; f++)
+            check_accuracy(library, f);
 }
 
 static bool same(double a, double b)
@@ -179,11 +197,11 @@ static void f64_functions_are_libms(void)
         y[i] = ys[i];
     }
     for (size_t library = 0; library < library_count; library++)
-        for (size_t f = 0; f <= COUNT(functions); f++) {
-            bool is_pow = f == COUNT(functions), right = true;
-            map(library, ws_code_of("%s_f64", is_pow ? "pow" : functions[f].name).text, x, y, out, LENGTH);
+        for (size_t f = 0; f < FUNCTIONS; f++) {
+            bool right = true;
+            map(library, name_of(f, "f64").text, x, y, out, LENGTH);
             for (size_t i = 0; i < LENGTH; i++)
-                right &= same(out[i], is_pow ? pow(x[i], y[i]) : functions[f].exact(x[i]));
+                right &= same(out[i], exact(f, x[i], y[i]));
             CU_ASSERT(right);
         }
 }

@@ -21,8 +21,9 @@ unsigned ws_prelude_needs(const char *code)
 {
     static const char *const narrow[] = {"_u8",  "_i8",   "_i16",  "_f16",   "_bf16", "_vu8",
                                          "_vi8", "_vi16", "_vf16", "_vbf16", NULL};
-    static const char *const elementary[] = {"ws_exp",      "ws_log",  "ws_sin_", "ws_cos_", "ws_tanh_",
-                                             "ws_sigmoid_", "ws_erf_", "ws_pow_", NULL};
+    static const char *const elementary[] = {"ws_exp",   "ws_log",      "ws_sin_", "ws_cos_",
+                                             "ws_tanh_", "ws_sigmoid_", "ws_erf_", "ws_pow_",
+                                             "ws_fmod_", "ws_atan2_",   NULL};
     return (mentions_any(code, narrow) ? WS_NEEDS_NARROW : 0) |
            (mentions_any(code, elementary) ? WS_NEEDS_ELEMENTARY : 0);
 }

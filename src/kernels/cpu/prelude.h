@@ -8,7 +8,7 @@
 /* Parts besides vector.h, which is always pasted. */
 enum {
     WS_NEEDS_NARROW = 1,     /* the dtypes u8, i8, i16, f16 and bf16 */
-    WS_NEEDS_ELEMENTARY = 2, /* exp, expm1, log, log1p, sin, cos, tanh, sigmoid, erf and pow */
+    WS_NEEDS_ELEMENTARY = 2, /* exp, log, tanh, pow and the other functions of libm */
     WS_NEEDS_ALL = 3,
 };
 

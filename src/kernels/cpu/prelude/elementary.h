@@ -1,6 +1,6 @@
-/* exp, expm1, log, log1p, sin, cos, tanh, sigmoid, erf and pow. It follows vector.h.
- * f32 is vectorised and within 3 ulp, with or without fused multiply-add; f64 calls libm for each lane.
- * A lane's result never depends on its neighbours. The polynomials are minimax fits. */
+/* exp, expm1, log, log1p, sin, cos, tanh, sigmoid, erf, pow, fmod and atan2. It follows vector.h.
+ * The last two, and f64, call libm for each lane. The rest is within 3 ulp, with or without fused
+ * multiply-add. A lane's result never depends on its neighbours. The polynomials are minimax fits. */
 #ifndef WS_PRELUDE_ELEMENTARY_H
 #define WS_PRELUDE_ELEMENTARY_H
 
@@ -208,17 +208,17 @@ WS_OUTLINE ws_vf64 ws_each_lane_f64(double (*function)(double), ws_vf64 x)
     return result;
 }
 
-WS_OUTLINE ws_vf64 ws_pow_f64(ws_vf64 x, ws_vf64 y)
+WS_OUTLINE ws_vf64 ws_each_pair_f64(double (*function)(double, double), ws_vf64 x, ws_vf64 y)
 {
     ws_vf64 result = x;
     WS_EACH_LANE(i)
-    result[i] = i > 0 && WS_REPEATS(x, i) && WS_REPEATS(y, i) ? result[i - 1] : __builtin_pow(x[i], y[i]);
+    result[i] = i > 0 && WS_REPEATS(x, i) && WS_REPEATS(y, i) ? result[i - 1] : function(x[i], y[i]);
     return result;
 }
 
 /* math.h would take longer to parse than this whole file. */
 double exp(double), expm1(double), log(double), log1p(double), sin(double), cos(double), tanh(double),
-    erf(double);
+    erf(double), pow(double, double), fmod(double, double), atan2(double, double);
 
 #define ws_exp_f64(x) ws_each_lane_f64(exp, x)
 #define ws_expm1_f64(x) ws_each_lane_f64(expm1, x)
@@ -228,6 +228,11 @@ double exp(double), expm1(double), log(double), log1p(double), sin(double), cos(
 #define ws_cos_f64(x) ws_each_lane_f64(cos, x)
 #define ws_tanh_f64(x) ws_each_lane_f64(tanh, x)
 #define ws_erf_f64(x) ws_each_lane_f64(erf, x)
+#define ws_pow_f64(x, y) ws_each_pair_f64(pow, x, y)
+#define ws_fmod_f64(x, y) ws_each_pair_f64(fmod, x, y)
+#define ws_atan2_f64(x, y) ws_each_pair_f64(atan2, x, y)
+#define ws_fmod_f32(x, y) ws_f32_from_f64(ws_fmod_f64(ws_f64_from_f32(x), ws_f64_from_f32(y)))
+#define ws_atan2_f32(x, y) ws_f32_from_f64(ws_atan2_f64(ws_f64_from_f32(x), ws_f64_from_f32(y)))
 
 WS_INLINE ws_vf64 ws_sigmoid_f64(ws_vf64 x)
 {
