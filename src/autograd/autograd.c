@@ -1,6 +1,7 @@
 #include "autograd/autograd.h"
 
 #include "autograd/formula.h"
+#include "autograd/products.h"
 #include "autograd/rules.h"
 
 static bool in_graph(const ws_graph *graph, ws_id id)
@@ -29,6 +30,20 @@ static bool passes_gradient(const ws_sums *sums, ws_id id)
     return false;
 }
 
+static void mark_wanted(ws_sums *sums, int input_count, const ws_id *inputs)
+{
+    for (int i = 0; i < input_count; i++) {
+        if (inputs[i] > sums->last || !ws_is_float(ws_dtype_of(sums->graph, inputs[i]))) continue;
+        ws_sum *sum = ws_sum_of(sums, inputs[i]);
+        sum->wanted = sum->is_input = true;
+    }
+    for (ws_id id = sums->first; id <= sums->last; id++) {
+        if (!passes_gradient(sums, id)) continue;
+        ws_sum_of(sums, id)->wanted = true;
+        if (ws_op_of(sums->graph, id) == WS_MATMUL) ws_count_product(sums, id);
+    }
+}
+
 static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
 {
     ws_graph *graph = sums->graph;
@@ -41,10 +56,12 @@ static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
     }
 }
 
-static ws_status sweep(ws_sums *sums, ws_id last_output, ws_error *error)
+static ws_status sweep(ws_sums *sums, ws_error *error)
 {
     ws_graph *graph = sums->graph;
-    for (ws_id id = last_output; id >= sums->first && !graph->failed; id--) {
+    for (ws_id id = sums->last; id >= sums->first && !graph->failed; id--) {
+        if (!ws_is_wanted(sums, id)) continue;
+        ws_settle_products(sums, id);
         ws_id gradient = ws_total(sums, id);
         if (gradient == WS_NONE || !passes_gradient(sums, id)) continue;
         ws_op op = ws_op_of(graph, id);
@@ -77,15 +94,12 @@ ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outpu
     ws_sums sums;
     if (!ws_sums_start(&sums, graph, first, last))
         return ws_fail(error, WS_NO_MEMORY, "out of memory while differentiating");
-    for (int i = 0; i < input_count; i++)
-        if (inputs[i] <= last && ws_is_float(ws_dtype_of(graph, inputs[i]))) ws_want(&sums, inputs[i]);
-    for (ws_id id = first; id <= last; id++)
-        if (passes_gradient(&sums, id)) ws_want(&sums, id);
+    mark_wanted(&sums, input_count, inputs);
     for (int i = 0; i < output_count; i++)
         if (cotangents[i] != WS_NONE && ws_is_wanted(&sums, outputs[i]))
             ws_add_term(&sums, outputs[i], cotangents[i]);
 
-    ws_status status = sweep(&sums, last, error);
+    ws_status status = sweep(&sums, error);
     for (int i = 0; i < input_count; i++)
         gradients[i] = status == WS_OK ? ws_total(&sums, inputs[i]) : WS_NONE;
     ws_sums_free(&sums);

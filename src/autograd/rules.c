@@ -1,5 +1,7 @@
 #include "autograd/rules.h"
 
+#include "autograd/products.h"
+
 #include "ir/sliding.h"
 
 /* Up to this many overlapping windows are added one by one, which vectorises. More are scattered. */
@@ -103,34 +105,6 @@ static void cumsum_rule(ws_sums *sums, ws_id id, ws_id gradient)
     ws_add_term(sums, ws_operand(graph, id, 0), flip(graph, sum, (int)axis));
 }
 
-static bool is_transposed(const ws_graph *graph, ws_id matrix)
-{
-    if (ws_op_of(graph, matrix) != WS_VIEW) return false;
-    const int64_t *last_strides = ws_attrs(graph, matrix) + 1 + ws_at(graph, matrix)->rank - 2;
-    return last_strides[0] == 1 && last_strides[1] > 1;
-}
-
-/* Adds left @ right to an operand's gradient, with `transposed` (0 or 1) naming the factor to transpose.
- * The product is formed in the operand's own orientation, so that a weight's gradient lies as the weight
- * does. */
-static void add_product(ws_sums *sums, ws_id operand, ws_id left, ws_id right, int transposed)
-{
-    ws_graph *graph = sums->graph;
-    if (!ws_is_wanted(sums, operand)) return;
-    bool swapped = is_transposed(graph, operand);
-    ws_id factors[2] = {swapped ? right : left, swapped ? left : right};
-    factors[transposed] = ws_transpose(graph, factors[transposed]);
-    ws_id product = ws_matmul(graph, factors[0], factors[1]);
-    ws_add_term(sums, operand, swapped ? ws_transpose(graph, product) : product);
-}
-
-static void matmul_rule(ws_sums *sums, ws_id id, ws_id gradient)
-{
-    ws_id left = ws_operand(sums->graph, id, 0), right = ws_operand(sums->graph, id, 1);
-    add_product(sums, left, gradient, right, 1);
-    add_product(sums, right, left, gradient, 0);
-}
-
 /* The three convolutions are the partial derivatives of one sum over x, w and y. */
 static void convolution_rule(ws_sums *sums, ws_id id, ws_id gradient)
 {
@@ -191,7 +165,7 @@ const ws_rule ws_rules[WS_OP_COUNT] = {
     [WS_PLACE] = place_rule,
     [WS_CONCAT] = concat_rule,
     [WS_CUMSUM] = cumsum_rule,
-    [WS_MATMUL] = matmul_rule,
+    [WS_MATMUL] = ws_matmul_rule,
     [WS_GATHER] = gather_rule,
     [WS_SCATTER] = scatter_rule,
     [WS_SCATTER_ADD] = scatter_rule,

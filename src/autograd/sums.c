@@ -7,7 +7,7 @@ bool ws_sums_start(ws_sums *sums, ws_graph *graph, ws_id first, ws_id last)
     size_t count = last < first ? 0 : (size_t)(last - first) + 1;
     *sums = (ws_sums){graph, first, last, .by_node = calloc(count + 1, sizeof(ws_sum))};
     for (size_t i = 0; sums->by_node && i < count; i++)
-        sums->by_node[i] = (ws_sum){WS_NONE, WS_NONE, false};
+        sums->by_node[i] = (ws_sum){.whole = WS_NONE, .last_part = WS_NONE, .last_product = WS_NONE};
     return sums->by_node != NULL;
 }
 
@@ -15,21 +15,12 @@ void ws_sums_free(ws_sums *sums)
 {
     free(sums->by_node);
     free(sums->parts.items);
-}
-
-static ws_sum *sum_of(const ws_sums *sums, ws_id id)
-{
-    return &sums->by_node[id - sums->first];
-}
-
-void ws_want(ws_sums *sums, ws_id id)
-{
-    sum_of(sums, id)->wanted = true;
+    free(sums->products.items);
 }
 
 bool ws_is_wanted(const ws_sums *sums, ws_id id)
 {
-    return id >= sums->first && id <= sums->last && sum_of(sums, id)->wanted;
+    return id >= sums->first && id <= sums->last && ws_sum_of(sums, id)->wanted;
 }
 
 ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b)
@@ -78,7 +69,7 @@ void ws_add_term(ws_sums *sums, ws_id id, ws_id term)
     ws_graph *graph = sums->graph;
     ws_shape shape = ws_shape_of(graph, id);
     term = ws_cast(graph, sum_to_shape(graph, term, &shape), ws_dtype_of(graph, id));
-    sum_of(sums, id)->whole = add(graph, sum_of(sums, id)->whole, term);
+    ws_sum_of(sums, id)->whole = add(graph, ws_sum_of(sums, id)->whole, term);
 }
 
 void ws_add_window(ws_sums *sums, ws_id id, const ws_window *window)
@@ -86,8 +77,8 @@ void ws_add_window(ws_sums *sums, ws_id id, const ws_window *window)
     ws_shape shape = ws_shape_of(sums->graph, id);
     if (ws_shape_elements(&window->shape) == ws_shape_elements(&shape))
         ws_add_term(sums, id, ws_window_in_order(sums->graph, window, &shape));
-    else if (WS_PUSH(sums->parts, (ws_part){*window, sum_of(sums, id)->last_part}))
-        sum_of(sums, id)->last_part = (int32_t)sums->parts.count - 1;
+    else if (WS_PUSH(sums->parts, (ws_part){*window, ws_sum_of(sums, id)->last_part}))
+        ws_sum_of(sums, id)->last_part = (int32_t)sums->parts.count - 1;
     else
         sums->graph->failed = true;
 }
@@ -95,8 +86,8 @@ void ws_add_window(ws_sums *sums, ws_id id, const ws_window *window)
 ws_id ws_take_sum(ws_sums *sums, ws_id id)
 {
     ws_shape shape = ws_shape_of(sums->graph, id);
-    ws_id whole = sum_of(sums, id)->whole;
-    sum_of(sums, id)->whole = WS_NONE;
+    ws_id whole = ws_sum_of(sums, id)->whole;
+    ws_sum_of(sums, id)->whole = WS_NONE;
     return whole == WS_NONE ? ws_zeros(sums->graph, id, &shape) : whole;
 }
 
@@ -120,7 +111,7 @@ static bool list_slabs(const ws_sums *sums, ws_id id, int axis, slab_list *slabs
 {
     ws_shape shape = ws_shape_of(sums->graph, id);
     slabs->count = 0;
-    for (int32_t at = sum_of(sums, id)->last_part; at != WS_NONE; at = sums->parts.items[at].previous) {
+    for (int32_t at = ws_sum_of(sums, id)->last_part; at != WS_NONE; at = sums->parts.items[at].previous) {
         slab next = {.window = &sums->parts.items[at].window};
         if (!ws_window_is_range(next.window, &shape, axis, &next.start, &next.length) ||
             !WS_PUSH(*slabs, next))
@@ -168,9 +159,9 @@ static ws_id concatenate(ws_graph *graph, ws_id id, int axis, const slab_list *s
 static ws_id place_in_turn(ws_sums *sums, ws_id id)
 {
     ws_graph *graph = sums->graph;
-    bool is_zero = sum_of(sums, id)->whole == WS_NONE;
+    bool is_zero = ws_sum_of(sums, id)->whole == WS_NONE;
     ws_id total = ws_take_sum(sums, id);
-    for (int32_t at = sum_of(sums, id)->last_part; at != WS_NONE; at = sums->parts.items[at].previous) {
+    for (int32_t at = ws_sum_of(sums, id)->last_part; at != WS_NONE; at = sums->parts.items[at].previous) {
         const ws_window *window = &sums->parts.items[at].window;
         ws_id old =
             is_zero ? WS_NONE : ws_view(graph, total, &window->shape, window->offset, window->strides);
@@ -183,7 +174,7 @@ static ws_id place_in_turn(ws_sums *sums, ws_id id)
 ws_id ws_total(ws_sums *sums, ws_id id)
 {
     if (!ws_is_wanted(sums, id)) return WS_NONE;
-    ws_sum *sum = sum_of(sums, id);
+    ws_sum *sum = ws_sum_of(sums, id);
     if (sum->last_part == WS_NONE) return sum->whole;
     slab_list slabs = {0};
     int axis = ws_at(sums->graph, id)->rank - 1;

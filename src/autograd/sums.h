@@ -8,9 +8,12 @@
 #include "autograd/windows.h"
 
 typedef struct {
-    ws_id whole;       /* the sum of the terms that cover the node, or WS_NONE */
-    int32_t last_part; /* in `parts`, or WS_NONE */
-    bool wanted;       /* the node depends on an input */
+    ws_id whole;          /* the sum of the terms that cover the node, or WS_NONE */
+    int32_t last_part;    /* in `parts`, or WS_NONE */
+    int32_t last_product; /* in `products`, or WS_NONE */
+    int32_t product_uses;
+    bool is_input;
+    bool wanted; /* it is an input, or depends on one */
 } ws_sum;
 
 typedef struct {
@@ -19,16 +22,28 @@ typedef struct {
 } ws_part;
 
 typedef struct {
+    ws_id factors[2];
+    int transposed;   /* which factor */
+    int32_t previous; /* the same node's, or WS_NONE */
+} ws_product;
+
+typedef struct {
     ws_graph *graph; /* running out of memory sets its `failed` */
     ws_id first, last;
     ws_sum *by_node;
     WS_ARRAY(ws_part) parts;
+    WS_ARRAY(ws_product) products;
 } ws_sums;
 
 bool ws_sums_start(ws_sums *sums, ws_graph *graph, ws_id first, ws_id last);
 void ws_sums_free(ws_sums *sums);
 
-void ws_want(ws_sums *sums, ws_id id);
+/* `id` is in the range. */
+static inline ws_sum *ws_sum_of(const ws_sums *sums, ws_id id)
+{
+    return &sums->by_node[id - sums->first];
+}
+
 bool ws_is_wanted(const ws_sums *sums, ws_id id);
 
 /* The next three take a wanted node. */

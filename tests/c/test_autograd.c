@@ -153,9 +153,29 @@ static void unwanted_gradients_are_not_built(void)
     ws_graph_free(&graph);
 }
 
+static void a_recurrent_weight_gets_one_product(void)
+{
+    ws_graph graph = {0};
+    ws_id state = ws_input(&graph, 0, WS_F32, SIZES(2, 8), NULL),
+          weight = ws_input(&graph, 1, WS_F32, SIZES(8, 8), NULL);
+    ws_id transposed = WS_NONE;
+    for (int step = 0; step < 10; step++) {
+        transposed = ws_transpose(&graph, weight);
+        state = ws_matmul(&graph, state, transposed);
+    }
+    ws_id start = ws_count(&graph), gradients[2];
+    CU_ASSERT_EQUAL(ws_op_of(&graph, gradient_of(&graph, state, weight)), WS_MATMUL);
+    CU_ASSERT_EQUAL(count_since(&graph, start, WS_MATMUL), 9 + 1);
+    CU_ASSERT_EQUAL(
+        ws_differentiate(&graph, 1, &state, &state, 2, (ws_id[]){weight, transposed}, gradients, NULL),
+        WS_OK);
+    CU_ASSERT_NOT_EQUAL(gradients[1], WS_NONE);
+    ws_graph_free(&graph);
+}
+
 WS_SUITE("autograd", WS_TEST(outputs_may_repeat_be_absent_or_be_inputs),
          WS_TEST(a_missing_gradient_differs_from_zeros), WS_TEST(ties_are_shared_as_in_eager),
          WS_TEST(halves_are_summed_as_f32), WS_TEST(only_a_delegate_on_the_path_is_unsupported),
-         WS_TEST(bad_arguments_are_refused), WS_TEST(a_permutation_costs_one_view),
-         WS_TEST(slices_of_a_long_sequence_join_in_one_concat), WS_TEST(sliding_windows_need_no_scatter),
-         WS_TEST(unwanted_gradients_are_not_built))
+         WS_TEST(bad_arguments_are_refused), WS_TEST(a_recurrent_weight_gets_one_product),
+         WS_TEST(a_permutation_costs_one_view), WS_TEST(slices_of_a_long_sequence_join_in_one_concat),
+         WS_TEST(sliding_windows_need_no_scatter), WS_TEST(unwanted_gradients_are_not_built))

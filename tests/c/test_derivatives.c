@@ -232,6 +232,21 @@ static void matmul_in_each_orientation(void)
     }
 }
 
+static void one_weight_in_many_products(void)
+{
+    sample test = {0};
+    ws_graph *graph = &test.graph;
+    ws_id weight = sample_random(&test, SIZES(4, 3), -1, 1), state = sample_random(&test, SIZES(2, 3), -1, 1);
+    for (int step = 0; step < 2; step++) {
+        ws_id wide = ws_unary(graph, WS_TANH, ws_matmul(graph, state, ws_transpose(graph, weight)));
+        state = ws_transpose(graph,
+                             ws_matmul(graph, weight, ws_transpose(graph, ws_matmul(graph, wide, weight))));
+        state =
+            ws_transpose(graph, ws_matmul(graph, ws_transpose(graph, weight), ws_transpose(graph, state)));
+    }
+    CU_ASSERT(derivatives_hold(&test, state));
+}
+
 /* Multiples of `step`, modulo 4, along axis 0. */
 static ws_id rows(ws_graph *graph, int64_t count, int step)
 {
@@ -267,5 +282,5 @@ WS_SUITE("derivatives", WS_TEST(every_formula_parses), WS_TEST(pointwise_operato
          WS_TEST(softmax_markers), WS_TEST(normalized_marker), WS_TEST(slope_and_gate_markers),
          WS_TEST(marker_smaller_than_its_argument), WS_TEST(random_views), WS_TEST(random_slices),
          WS_TEST(many_overlapping_windows), WS_TEST(place), WS_TEST(concat_with_repeated_and_empty_parts),
-         WS_TEST(cumsum), WS_TEST(matmul_in_each_orientation), WS_TEST(gather_twice_with_repeats),
-         WS_TEST(scatters))
+         WS_TEST(cumsum), WS_TEST(one_weight_in_many_products), WS_TEST(matmul_in_each_orientation),
+         WS_TEST(gather_twice_with_repeats), WS_TEST(scatters))
