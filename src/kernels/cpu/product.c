@@ -2,12 +2,9 @@
  * as arguments, so that a file's products share them and a further product costs little to build. */
 #include "kernels/cpu/product.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "kernels/cpu/product_plan.h"
-
-#define I64 "%" PRId64
 
 typedef struct {
     ws_text *text;
@@ -62,21 +59,9 @@ static void emit_dot_step(emitter *e, const ws_tile *tile, int lanes)
     }
 }
 
-/* Leaves the totals of `count` sums, from number `first` on, in the lanes of the first one. */
-static void emit_folds(emitter *e, const ws_tile *tile, int first, int count)
-{
-    for (int run = tile->lanes / 2; run > 0; run /= 2)
-        for (int i = 0; i < run && i < count; i++) {
-            int x = first + i, y = i + run < count ? x + run : x, width = tile->vectors;
-            ws_line(e->text, "c%d_%d = WS_FOLD(%s, c%d_%d, c%d_%d, %d);", x / width, x % width, e->type,
-                    x / width, x % width, y / width, y % width, run);
-        }
-}
-
 static void emit_dot_routine(emitter *e, const ws_tile *tile)
 {
     ws_text *text = e->text;
-    int sums = tile->rows * tile->vectors;
     ws_open(text,
             "WS_ROUTINE void %s(const ws_%s *a, int64_t a_row, const ws_%s *b, int64_t b_column, ws_%s *c, "
             "int64_t c_row, int64_t c_column, int64_t steps, int add)",
@@ -86,12 +71,7 @@ static void emit_dot_routine(emitter *e, const ws_tile *tile)
     emit_dot_step(e, tile, tile->lanes);
     ws_close(text);
     if (tile->last_lanes) emit_dot_step(e, tile, tile->last_lanes);
-    ws_line(text, "ws_%s totals[" I64 "];", e->type, ws_padded(sums, tile->lanes));
-    for (int first = 0; first < sums; first += tile->lanes) {
-        emit_folds(e, tile, first, (int)ws_least(sums - first, tile->lanes));
-        ws_line(text, "*(ws_tu%s *)(totals + %d) = c%d_%d;", e->type, first, first / tile->vectors,
-                first % tile->vectors);
-    }
+    ws_tile_total(text, tile);
     ws_line(text, "ws_copy_elements_%s(c, c_row, c_column, totals, %d, 1, %d, %d, add);", e->type,
             tile->vectors, tile->rows, tile->vectors);
     ws_close(text);

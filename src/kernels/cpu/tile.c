@@ -1,6 +1,5 @@
 #include "kernels/cpu/tile.h"
 
-#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -121,6 +120,29 @@ void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const cha
         for (int vector = 0; vector < tile->vectors; vector++)
             ws_tile_store(text, tile, "row", vector, ws_code_of("c%d_%d", row, vector).text);
         emit_next_row(text, tile, row, c_row);
+    }
+}
+
+/* Leaves the totals of `count` sums, from number `first` on, in the lanes of the first one. */
+static void emit_folds(ws_text *text, const ws_tile *tile, int first, int count)
+{
+    for (int run = tile->lanes / 2; run > 0; run /= 2)
+        for (int i = 0; i < run && i < count; i++) {
+            int x = first + i, y = i + run < count ? x + run : x, width = tile->vectors;
+            ws_line(text, "c%d_%d = WS_FOLD(%s, c%d_%d, c%d_%d, %d);", x / width, x % width,
+                    ws_dtypes[tile->dtype].name, x / width, x % width, y / width, y % width, run);
+        }
+}
+
+void ws_tile_total(ws_text *text, const ws_tile *tile)
+{
+    const char *type = ws_dtypes[tile->dtype].name;
+    int sums = tile->rows * tile->vectors;
+    ws_line(text, "ws_%s totals[" I64 "];", type, ws_padded(sums, tile->lanes));
+    for (int first = 0; first < sums; first += tile->lanes) {
+        emit_folds(text, tile, first, (int)ws_least(sums - first, tile->lanes));
+        ws_line(text, "*(ws_tu%s *)(totals + %d) = c%d_%d;", type, first, first / tile->vectors,
+                first % tile->vectors);
     }
 }
 

@@ -3,7 +3,11 @@
 #ifndef WS_KERNELS_CPU_TILE_H
 #define WS_KERNELS_CPU_TILE_H
 
+#include <inttypes.h>
+
 #include "kernels/cpu/product.h"
+
+#define I64 "%" PRId64
 
 /* The vector unit that tiles are shaped to. */
 typedef struct {
@@ -18,7 +22,7 @@ void ws_require_tiles(ws_text *text, ws_product_set *set);
 
 /* A short piece of C, passed by value. */
 typedef struct {
-    char text[160];
+    char text[256];
 } ws_code;
 
 ws_code ws_code_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
@@ -46,6 +50,9 @@ void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const 
 
 /* Adds the sums to those at c if `add` holds, then stores them there. `add` may be NULL. */
 void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add);
+
+/* Declares the array `totals`, in which each of the sums has its lanes added up. */
+void ws_tile_total(ws_text *text, const ws_tile *tile);
 
 typedef struct {
     const char *at;

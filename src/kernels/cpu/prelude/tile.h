@@ -26,6 +26,14 @@
 #endif
 #define WS_KEEP_ADDRESS(p) __asm__ volatile("" : "+r"(p))
 
+WS_INLINE int64_t ws_clamp(int64_t x, int64_t low, int64_t high)
+{
+    return x < low ? low : x > high ? high : x;
+}
+
+/* Max pooling's choice between two ws_vS, by the ws_vT `v` and `best`. */
+#define WS_IF_GREATER(T, S, v, best, yes, no) ws_select_##S(ws_lt_##T(best, v) | ws_ne_##T(v, v), yes, no)
+
 #define WS_TILE_LANES_f32 (WS_TILE_BYTES / 4)
 #define WS_TILE_LANES_f64 (WS_TILE_BYTES / 8)
 
@@ -127,7 +135,8 @@
             *(const ws_tu##T *)from; \
         WS_TRADE_RUNS(T, rows, 8) \
         WS_TRADE_RUNS(T, rows, 4) \
-            WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
+        WS_TRADE_RUNS(T, rows, 2) \
+            WS_TRADE_RUNS(T, rows, 1) \
                 _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) * \
             (ws_tu##T *)to = rows[i]; \
     } \

@@ -1,0 +1,91 @@
+#include "kernels/cpu/sliding/stage.h"
+
+enum {
+    MAX_PLANAR_CHANNELS = 4, /* so few are staged as they lie, without a transposition */
+    ALIASING_BYTES = 512,    /* pixels that lie a multiple of this apart compete for a few cache sets */
+};
+
+static int64_t span(const ws_reading *reading, int64_t pixels)
+{
+    return (pixels - 1) * reading->step + reading->reach;
+}
+
+ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
+{
+    ws_stage stage = {.request = *r};
+    int64_t columns = span(&r->across, r->across.pixels), pixel = r->padded_channels;
+    if (pixel * w->bytes % ALIASING_BYTES == 0) pixel += 64 / w->bytes;
+    bool planar = !r->by_vectors && r->channels <= MAX_PLANAR_CHANNELS && r->source[CHANNEL] != 1;
+    stage.strides[CHANNEL] = planar ? columns : 1;
+    stage.strides[COLUMN] = planar ? 1 : pixel;
+    stage.strides[ROW] = columns * pixel;
+
+    int64_t image_bytes = span(&r->down, r->down.pixels) * stage.strides[ROW] * w->bytes;
+    int64_t pieces = ws_greatest(ws_pieces(r->images * image_bytes, r->target_bytes), r->wanted_pieces);
+    stage.images = ws_cut_into(r->images, r->images, r->tile_images, pieces);
+    /* Neighbouring bands stage the same rows again, so none is much thinner than their overlap. */
+    int64_t bands = ws_least(ws_pieces(pieces, stage.images.pieces),
+                             ws_pieces(r->down.pixels * r->down.step, r->down.reach));
+    stage.rows = ws_cut_into(r->down.pixels, r->down.least_pixels, r->tile_rows, bands);
+
+    stage.strides[IMAGE] = span(&r->down, ws_longest_piece(&stage.rows)) * stage.strides[ROW];
+    stage.elements = ws_longest_piece(&stage.images) * stage.strides[IMAGE];
+    return stage;
+}
+
+static int64_t first_column(const ws_reading *across)
+{
+    return ws_greatest(-across->start, 0);
+}
+
+static int64_t last_column(const ws_reading *across)
+{
+    return ws_least(span(across, across->pixels), across->size - across->start);
+}
+
+/* Nothing else is ever written beside the rows, so those zeros are written once. */
+void ws_declare_stage(ws_writer *w, const ws_stage *stage)
+{
+    const ws_stage_request *r = &stage->request;
+    ws_declare_scratch(w, "staged", stage->elements);
+    if (r->padded_channels > r->channels ||
+        last_column(&r->across) - first_column(&r->across) < span(&r->across, r->across.pixels))
+        ws_line(w->text, "__builtin_memset(staged, 0, " I64 ");", stage->elements * w->bytes);
+}
+
+void ws_declare_stage_piece(ws_writer *w, const ws_stage *stage)
+{
+    ws_line(w->text, "const int64_t chunk = piece / " I64 ", band = piece %% " I64 ";", stage->rows.pieces,
+            stage->rows.pieces);
+    ws_declare_piece(w, &stage->images, "chunk", "image", "images");
+    ws_declare_piece(w, &stage->rows, "band", "top", "rows");
+}
+
+void ws_emit_staging(ws_writer *w, const ws_stage *stage)
+{
+    ws_text *text = w->text;
+    const ws_stage_request *r = &stage->request;
+    const int64_t *to = stage->strides, *from = r->source;
+    const int64_t left = first_column(&r->across), columns = last_column(&r->across) - left;
+    if (columns <= 0) return;
+    ws_line(text, "const int64_t start = top * " I64 " + " I64 ", height = (rows - 1) * " I64 " + " I64 ";",
+            r->down.step, r->down.start, r->down.step, r->down.reach);
+    ws_line(text,
+            "const int64_t low = ws_clamp(-start, 0, height), high = ws_clamp(" I64 " - start, low, height);",
+            r->down.size);
+    ws_open(text, "for (int64_t n = 0; n < images; n++)");
+    ws_line(text, "ws_%s *plane = staged + n * " I64 ";", w->type, to[IMAGE]);
+    if (r->down.start < 0) ws_line(text, "__builtin_memset(plane, 0, low * " I64 ");", to[ROW] * w->bytes);
+    if (r->down.start + span(&r->down, r->down.pixels) > r->down.size)
+        ws_line(text, "__builtin_memset(plane + high * " I64 ", 0, (height - high) * " I64 ");", to[ROW],
+                to[ROW] * w->bytes);
+    const ws_copy_axis axes[] = {{1, "high - low", to[ROW], from[ROW]},
+                                 {columns, NULL, to[COLUMN], from[COLUMN]},
+                                 {r->channels, NULL, to[CHANNEL], from[CHANNEL]}};
+    ws_emit_box_copy(w, ws_code_of("plane + low * " I64 " + " I64, to[ROW], left * to[COLUMN]).text,
+                     ws_code_of("a + (image + n) * " I64 " + (start + low) * " I64 " + " I64, from[IMAGE],
+                                from[ROW], (r->across.start + left) * from[COLUMN])
+                         .text,
+                     axes, 3);
+    ws_close(text);
+}

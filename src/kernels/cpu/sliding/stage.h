@@ -1,0 +1,46 @@
+/* A stage is a thread's copy of a band of rows from a few images, with zeros around it. Register tiles read
+ * the stage, so they meet no borders and no awkward strides, and find their data in cache. */
+#ifndef WS_KERNELS_CPU_SLIDING_STAGE_H
+#define WS_KERNELS_CPU_SLIDING_STAGE_H
+
+#include "kernels/cpu/sliding/writer.h"
+
+/* How a grid of result pixels reads the source along one axis. Pixel i reads within the `reach` positions
+ * that start at start + i * step, which may lie outside the source's `size`. */
+typedef struct {
+    int64_t size, start, step, reach;
+    int64_t pixels, least_pixels; /* the grids of a strided gradient differ by one */
+} ws_reading;
+
+typedef struct {
+    int64_t images, channels;
+    int64_t source[4]; /* strides */
+    ws_reading down, across;
+    int64_t padded_channels; /* those beyond `channels` are zeros */
+    bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
+    int64_t tile_images, tile_rows;
+    int64_t target_bytes, wanted_pieces;
+} ws_stage_request;
+
+typedef struct {
+    ws_stage_request request;
+    ws_cut images, rows;
+    int64_t strides[4], elements;
+} ws_stage;
+
+ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *request);
+
+static inline int64_t ws_stage_pieces(const ws_stage *stage)
+{
+    return stage->images.pieces * stage->rows.pieces;
+}
+
+/* Declares `staged`. */
+void ws_declare_stage(ws_writer *w, const ws_stage *stage);
+/* From the variable `piece`, declares its `images` from `image` on, and its `rows` of the grid from `top` on.
+ */
+void ws_declare_stage_piece(ws_writer *w, const ws_stage *stage);
+/* Fills the stage with that piece of operand a. */
+void ws_emit_staging(ws_writer *w, const ws_stage *stage);
+
+#endif

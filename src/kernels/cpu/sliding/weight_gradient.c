@@ -1,0 +1,298 @@
+/* CONV_TO_WEIGHT. A register tile holds a few taps of a few x channels, by a panel of y channels, and sums
+ * over a piece's pixels. The pieces form a fixed number of slices, each with sums of its own, which the
+ * second phase adds up in order. */
+#include "kernels/cpu/sliding/stage.h"
+#include "kernels/cpu/sliding/step.h"
+
+enum {
+    STAGE_BYTES = 64 << 10, /* grows to MAX_STAGE_BYTES with the sums, which each piece reads and writes */
+    MAX_STAGE_BYTES = 384 << 10,
+    SLICES_BYTES = 256 << 10, /* what the slices' sums may take, while there are enough units */
+    PIECE_CYCLES = 10000,
+    WANTED_UNITS = 16,
+    MAX_TILE_VECTORS = 6,
+    MAX_UNROLLED_PIXELS = 8,
+};
+
+typedef struct {
+    int64_t channels, taps[2], vectors;
+    int64_t pixels; /* of a row, in one step */
+    double cycles;
+} tiling;
+
+/* Sums are [slice][group and panel][x channel, padded to whole tiles][tap down][tap across][y channel]. */
+typedef struct {
+    ws_writer *w;
+    const ws_sliding_kernel *kernel;
+    const ws_sliding_axis *axes;
+    bool along_groups; /* a vector holds groups of one channel each, which then count as one group */
+    int64_t groups, depth, width; /* a group's x and y channels */
+    tiling tile;
+    int64_t panel_width, panels, padded_depth, panel_elements, slices;
+    ws_stage stage;
+    bool stages_y;
+    int64_t y_strides[4]; /* as the tile reads y */
+} emitter;
+
+static void try_tiling(emitter *e, tiling t)
+{
+    const ws_sliding_axis *down = &e->axes[0], *across = &e->axes[1];
+    int64_t rows = t.channels * t.taps[0] * t.taps[1], sums = rows * t.vectors;
+    if (down->taps % t.taps[0] || across->taps % t.taps[1]) return;
+    double tiles = (double)(e->groups * ws_pieces(e->width, t.vectors * e->w->unit.lanes) *
+                            ws_pieces(e->depth, t.channels)) *
+                   (double)(down->taps * across->taps) / (double)(t.taps[0] * t.taps[1]);
+    double pixels = (double)(e->kernel->sliding.images * down->y_size * across->y_size);
+    for (t.pixels = 1; t.pixels <= MAX_UNROLLED_PIXELS; t.pixels++) {
+        int64_t held = t.pixels * t.vectors;
+        if (across->y_size % t.pixels || !ws_step_fits(e->w, sums * t.pixels, sums, held)) continue;
+        int64_t streamed =
+            t.channels * t.taps[0] * ws_positions_met(t.pixels, across->stride, t.taps[1], across->dilation);
+        /* Each pixel brings new cache lines of both tensors. */
+        double fetch = (double)(t.pixels * (t.vectors + t.taps[0])) * 0.15;
+        t.cycles = tiles * pixels / (double)t.pixels *
+                   (ws_step_cycles(sums * t.pixels, sums, streamed, held) + fetch);
+        if (e->tile.cycles == 0 || t.cycles < e->tile.cycles) e->tile = t;
+    }
+}
+
+static void choose_tiling(emitter *e)
+{
+    int64_t most_vectors =
+        e->along_groups ? 1 : ws_least(ws_pieces(e->width, e->w->unit.lanes), MAX_TILE_VECTORS);
+    for (int64_t vectors = 1; vectors <= most_vectors; vectors++)
+        for (int64_t channels = 1; channels <= ws_least(e->depth, WS_MAX_SUMS / vectors); channels++)
+            for (int64_t across = 1; across <= ws_least(e->axes[1].taps, WS_MAX_SUMS); across++)
+                for (int64_t down = 1; down <= ws_least(e->axes[0].taps, WS_MAX_SUMS / across); down++)
+                    try_tiling(e, (tiling){channels, {down, across}, .vectors = vectors});
+}
+
+static ws_reading reading_of(const ws_sliding_axis *axis)
+{
+    return (ws_reading){axis->x_size, -axis->padding, axis->stride, (axis->taps - 1) * axis->dilation + 1,
+                        axis->y_size, axis->y_size};
+}
+
+static void plan_pieces(emitter *e)
+{
+    const ws_sliding *s = &e->kernel->sliding;
+    const int64_t panels = e->groups * e->panels, sum_bytes = panels * e->panel_elements * e->w->bytes;
+    const int64_t y_bytes = s->images * e->axes[0].y_size * e->axes[1].y_size * s->y_channels * e->w->bytes;
+    ws_stage_request request = {
+        .images = s->images,
+        .channels = s->x_channels,
+        .down = reading_of(&e->axes[0]),
+        .across = reading_of(&e->axes[1]),
+        .padded_channels = e->along_groups ? ws_padded(s->x_channels, e->w->unit.lanes)
+                                           : s->x_channels + e->padded_depth - e->depth,
+        .by_vectors = e->along_groups,
+        .tile_images = 1,
+        .tile_rows = 1,
+        .target_bytes = ws_least(ws_greatest(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
+    };
+    int64_t slices = 1;
+    while (slices < WANTED_UNITS && e->tile.cycles > (double)(2 * slices * PIECE_CYCLES) &&
+           (2 * slices * sum_bytes <= SLICES_BYTES || slices * panels < WANTED_UNITS / 2))
+        slices *= 2;
+    request.wanted_pieces = ws_greatest(slices, y_bytes / MAX_STAGE_BYTES);
+    for (int axis = 0; axis < 4; axis++)
+        request.source[axis] = e->kernel->strides[0][axis];
+    e->stage = ws_plan_stage(e->w, &request);
+    e->slices = ws_least(slices, ws_stage_pieces(&e->stage));
+}
+
+/* A panel of y is read where it lies if it is made of whole vectors, and is either dense or read once. */
+static void plan_y(emitter *e)
+{
+    const int64_t *given = e->kernel->strides[1];
+    e->stages_y = given[CHANNEL] != 1 || e->width % e->panel_width ||
+                  (!e->along_groups && given[COLUMN] > 2 * e->panel_width);
+    int64_t row = e->axes[1].y_size * e->panel_width;
+    const int64_t staged[4] = {ws_longest_piece(&e->stage.rows) * row, 1, row, e->panel_width};
+    for (int axis = 0; axis < 4; axis++)
+        e->y_strides[axis] = e->stages_y ? staged[axis] : given[axis];
+}
+
+static int64_t sum_offset(const emitter *e, int64_t channel, int64_t down, int64_t across)
+{
+    return ((channel * e->axes[0].taps + down) * e->axes[1].taps + across) * e->panel_width;
+}
+
+static int64_t tap_offset(const emitter *e, int64_t channel, int64_t down, int64_t across)
+{
+    const int64_t *staged = e->stage.strides;
+    return channel * staged[CHANNEL] + down * e->axes[0].dilation * staged[ROW] +
+           across * e->axes[1].dilation * staged[COLUMN];
+}
+
+static int64_t offset_of_row(const emitter *e, int row,
+                             int64_t (*offset)(const emitter *, int64_t, int64_t, int64_t))
+{
+    const int64_t *taps = e->tile.taps;
+    return offset(e, row / taps[1] / taps[0], row / taps[1] % taps[0], row % taps[1]);
+}
+
+static void emit_tile(emitter *e)
+{
+    ws_writer *w = e->w;
+    ws_text *text = w->text;
+    const tiling *t = &e->tile;
+    const int64_t *staged = e->stage.strides, pixel_step = e->axes[1].stride * staged[COLUMN];
+    const ws_tile tile =
+        ws_tile_of(w->dtype, w->unit.lanes, t->channels * t->taps[0] * t->taps[1], e->panel_width);
+    ws_step step = {.streams_vectors = e->along_groups};
+    for (int row = 0; row < tile.rows; row++)
+        for (int64_t pixel = 0; pixel < t->pixels; pixel++)
+            for (int vector = 0; vector < tile.vectors; vector++)
+                step.terms[step.count++] =
+                    (ws_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_step,
+                              pixel * e->y_strides[COLUMN] + (int64_t)vector * tile.lanes};
+
+    ws_open(text,
+            "WS_ROUTINE void sliding_%d_tile(const ws_%s *x, const ws_%s *y, ws_%s *sums, int64_t images, "
+            "int64_t rows, int add)",
+            w->number, w->type, w->type, w->type);
+    ws_tile_declare(text, &tile);
+    ws_open(text, "for (int64_t n = 0; n < images; n++)");
+    ws_open(text, "for (int64_t i = 0; i < rows; i++)");
+    ws_open_count(w, "j", e->axes[1].y_size / t->pixels);
+    ws_line(text, "const ws_%s *xs = x + n * " I64 " + i * " I64 " + j * " I64 ";", w->type, staged[IMAGE],
+            e->axes[0].stride * staged[ROW], t->pixels * pixel_step);
+    ws_line(text, "const ws_%s *ys = y + n * " I64 " + i * " I64 " + j * " I64 ";", w->type,
+            e->y_strides[IMAGE], e->y_strides[ROW], t->pixels * e->y_strides[COLUMN]);
+    ws_line(text, "WS_KEEP_ADDRESS(xs);");
+    ws_emit_step(w, &step, "xs", "ys");
+    ws_close_levels(w, 3);
+    ws_open(text, "if (add)");
+    for (int row = 0; row < tile.rows; row++)
+        for (int vector = 0; vector < tile.vectors; vector++)
+            ws_line(
+                text, "c%d_%d += %s;", row, vector,
+                ws_tile_load(&tile, ws_code_of("sums + " I64, offset_of_row(e, row, sum_offset)).text, vector)
+                    .text);
+    ws_close(text);
+    for (int row = 0; row < tile.rows; row++)
+        for (int vector = 0; vector < tile.vectors; vector++)
+            ws_tile_store(text, &tile, ws_code_of("sums + " I64, offset_of_row(e, row, sum_offset)).text,
+                          vector, ws_code_of("c%d_%d", row, vector).text);
+    ws_close(text);
+}
+
+/* Declares the panel's group, and its `channels` from `channel` on among all of y's. */
+static void declare_panel(emitter *e)
+{
+    ws_line(e->w->text, "const int64_t group = panel / " I64 ", within = panel %% " I64 " * " I64 ";",
+            e->panels, e->panels, e->panel_width);
+    ws_line(e->w->text,
+            "const int64_t channel = group * " I64 " + within, channels = ws_clamp(" I64 " - within, 0, " I64
+            ");",
+            e->width, e->width, e->panel_width);
+}
+
+static void emit_panel(emitter *e)
+{
+    ws_writer *w = e->w;
+    const int64_t *given = e->kernel->strides[1], *taps = e->tile.taps;
+    declare_panel(e);
+    ws_line(w->text, "const ws_%s *y = b + image * " I64 " + top * " I64 " + channel * " I64 ";", w->type,
+            given[IMAGE], given[ROW], given[CHANNEL]);
+    if (e->stages_y) {
+        const ws_copy_axis axes[] = {{1, "images", e->y_strides[IMAGE], given[IMAGE]},
+                                     {1, "rows", e->y_strides[ROW], given[ROW]},
+                                     {e->axes[1].y_size, NULL, e->y_strides[COLUMN], given[COLUMN]},
+                                     {1, "channels", 1, given[CHANNEL]}};
+        ws_emit_box_copy(w, "staged_y", "y", axes, 4);
+    }
+    ws_line(w->text, "const ws_%s *x = staged + %s * " I64 ";", w->type,
+            e->along_groups ? "channel" : "group", tap_offset(e, e->depth, 0, 0));
+    ws_line(w->text, "ws_%s *sums = (ws_%s *)shared + unit * " I64 ";", w->type, w->type, e->panel_elements);
+    ws_open_count(w, "k", e->padded_depth / e->tile.channels);
+    ws_open_count(w, "i", e->axes[0].taps / taps[0]);
+    ws_open_count(w, "j", e->axes[1].taps / taps[1]);
+    ws_line(w->text, "sliding_%d_tile(x + k * " I64 " + i * " I64 " + j * " I64 ", %s,", w->number,
+            tap_offset(e, e->tile.channels, 0, 0), tap_offset(e, 0, taps[0], 0), tap_offset(e, 0, 0, taps[1]),
+            e->stages_y ? "staged_y" : "y");
+    ws_line(
+        w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > first_piece);",
+        sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0), sum_offset(e, 0, 0, taps[1]));
+    ws_close_levels(w, 3);
+}
+
+/* A unit is one panel of one slice. */
+static void emit_slices(emitter *e)
+{
+    ws_writer *w = e->w;
+    const int64_t panels = e->groups * e->panels, pieces = ws_stage_pieces(&e->stage);
+    const ws_cut slices = {pieces, 1, pieces, e->slices};
+    ws_open_phase(w, e->slices * panels, e->tile.cycles);
+    ws_declare_stage(w, &e->stage);
+    if (e->stages_y) {
+        int64_t elements = ws_longest_piece(&e->stage.images) * e->y_strides[IMAGE];
+        ws_declare_scratch(w, "staged_y", elements);
+        if (e->width < e->panel_width * e->panels)
+            ws_line(w->text, "__builtin_memset(staged_y, 0, " I64 ");", elements * w->bytes);
+    }
+    ws_open(w->text, "for (int64_t begin = first, end; begin < last; begin = end)");
+    ws_line(w->text, "const int64_t slice = begin / " I64 ";", panels);
+    ws_line(w->text, "end = ws_clamp((slice + 1) * " I64 ", 0, last);", panels);
+    ws_declare_piece(w, &slices, "slice", "first_piece", "pieces");
+    ws_open(w->text, "for (int64_t piece = first_piece; piece < first_piece + pieces; piece++)");
+    ws_declare_stage_piece(w, &e->stage);
+    ws_emit_staging(w, &e->stage);
+    ws_open(w->text, "for (int64_t unit = begin; unit < end; unit++)");
+    ws_line(w->text, "const int64_t panel = unit %% " I64 ";", panels);
+    emit_panel(e);
+    ws_close_levels(w, 4);
+}
+
+static void emit_totals(emitter *e)
+{
+    ws_writer *w = e->w;
+    const int64_t panels = e->groups * e->panels, slice_elements = panels * e->panel_elements,
+                  *to = e->kernel->strides[2];
+    w->functions.shared_bytes = (size_t)ws_padded(e->slices * slice_elements * w->bytes, 64);
+    ws_open_phase(w, panels, (0.3 + 0.2 * (double)e->slices) * (double)slice_elements);
+    ws_open(w->text, "for (int64_t panel = first; panel < last; panel++)");
+    declare_panel(e);
+    ws_line(w->text, "ws_%s *sums = (ws_%s *)shared + panel * " I64 ";", w->type, w->type, e->panel_elements);
+    if (e->slices > 1)
+        ws_emit_copy(w->text, w->dtype, (ws_matrix_code){"sums", {0, 1}},
+                     (ws_matrix_code){ws_code_of("sums + " I64, slice_elements).text, {slice_elements, 1}},
+                     ws_code_of(I64, e->slices - 1).text, ws_code_of(I64, e->panel_elements).text, true);
+    const ws_copy_axis axes[] = {{1, "channels", to[0], 1},
+                                 {e->depth, NULL, to[1], sum_offset(e, 1, 0, 0)},
+                                 {e->axes[0].taps, NULL, to[2], sum_offset(e, 0, 1, 0)},
+                                 {e->axes[1].taps, NULL, to[3], sum_offset(e, 0, 0, 1)}};
+    ws_emit_box_copy(w, ws_code_of("result + channel * " I64, to[0]).text, "sums", axes, 4);
+    ws_close_levels(w, 2);
+}
+
+ws_sliding_functions ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel)
+{
+    const ws_sliding *s = &kernel->sliding;
+    emitter e = {w,
+                 kernel,
+                 s->axes,
+                 .groups = s->groups,
+                 .depth = s->x_channels / s->groups,
+                 .width = s->y_channels / s->groups};
+    e.along_groups = e.depth == 1 && e.width == 1;
+    if (e.along_groups) {
+        e.width = e.groups;
+        e.groups = 1;
+    }
+    choose_tiling(&e);
+    e.panel_width = e.tile.vectors * w->unit.lanes;
+    e.panels = ws_pieces(e.width, e.panel_width);
+    e.padded_depth = ws_padded(e.depth, e.tile.channels);
+    e.panel_elements = sum_offset(&e, e.padded_depth, 0, 0);
+    plan_pieces(&e);
+    plan_y(&e);
+    ws_line(w->text,
+            "/* tiles of " I64 " x " I64 " taps and " I64 " x " I64 " channels, " I64 " pixels at a step */",
+            e.tile.taps[0], e.tile.taps[1], e.tile.channels, e.panel_width, e.tile.pixels);
+    emit_tile(&e);
+    emit_slices(&e);
+    emit_totals(&e);
+    return w->functions;
+}
