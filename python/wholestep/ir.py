@@ -45,7 +45,7 @@ POINTWISE: dict[str, frozenset[torch.dtype]] = {
     for accepts, names in (
         (NUMBERS, "add sub mul neg abs sign maximum minimum lt le"),
         (FLOATS, "div relu floor trunc round sqrt rsqrt reciprocal exp expm1 log log1p"),
-        (FLOATS, "sin cos tanh sigmoid erf pow"),
+        (FLOATS, "sin cos tanh sigmoid erf pow fmod atan2"),
         (BITS, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
         (NUMBERS | BITS, "eq ne where"),
     )
@@ -285,7 +285,7 @@ class Graph:
 
     def gather(self, source: Value, axis: int, index: Value) -> Value:
         shape = resized(source.shape, axis, index.shape[axis])
-        if not source.shape[axis] and math.prod(shape):
+        if not source.shape[axis] and 0 not in shape:
             raise Unsupported("gather from no elements")
         return self.append("gather", source.dtype, shape, (source, index), (axis,))
 

@@ -165,6 +165,12 @@ def hardtanh(call: Call, x: Value, low: Scalar, high: Scalar) -> Value:
     return clamped(x, floor, ceiling).with_gate(x, (x > floor) & (x < ceiling))
 
 
+@rule("hardtanh_backward")
+def hardtanh_backward(call: Call, grad: Value, x: Value, low: Scalar, high: Scalar) -> Value:
+    grad, x = call.promote(grad, x)
+    return ((x > x.scalar(low)) & (x < x.scalar(high))).where(grad, 0)
+
+
 @rule("hardsigmoid")
 def hardsigmoid(call: Call, x: Value) -> Value:
     (x,) = call.promote(x)

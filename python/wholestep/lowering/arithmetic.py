@@ -6,8 +6,8 @@ import math
 
 import torch
 
-from wholestep.ir import Failure, Unsupported, Value
-from wholestep.lowering.table import Call, Operand, Scalar, known, rule, scaled
+from wholestep.ir import HALVES, Failure, Unsupported, Value
+from wholestep.lowering.table import Call, Operand, Scalar, common_dtype, known, rule, scaled
 
 _LONGEST_PRODUCT = 8
 _LARGEST_DOUBLE_IN_I64 = 2.0**63 - 1024
@@ -78,34 +78,44 @@ def div(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) ->
     if rounding_mode is None:
         x, y = call.floats(x, y)
         return x / y
-    if call.dtype.is_floating_point and rounding_mode == "trunc":
-        x, y = call.promote(x, y)
-        return (x / y).cast(call.dtype).cast(x.dtype).apply("trunc")
-    return _divide_integers(call, x, y, rounding_mode)[0]
+    return _divide(call, x, y, rounding_mode)[0]
 
 
 @rule("floor_divide floor_divide.Scalar")
 def floor_divide(call: Call, x: Operand, y: Operand) -> Value:
-    return div(call, x, y, "floor")
+    return _divide(call, x, y, "floor")[0]
 
 
 @rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def remainder(call: Call, x: Operand, y: Operand) -> Value:
-    return _divide_integers(call, x, y, "floor")[1]
+    return _divide(call, x, y, "floor")[1]
 
 
 @rule("fmod.Tensor fmod.Scalar")
 def fmod(call: Call, x: Operand, y: Operand) -> Value:
-    return _divide_integers(call, x, y, "trunc")[1]
+    return _divide(call, x, y, "trunc")[1]
 
 
-def _divide_integers(call: Call, x: Operand, y: Operand, rounding_mode: str) -> tuple[Value, Value]:
-    """The exact quotient and remainder. Doubles estimate the quotient, and then that estimate's error."""
+def _divide(call: Call, x: Operand, y: Operand, rounding_mode: str) -> tuple[Value, Value]:
+    """The whole quotient, and the remainder."""
+    if common_dtype(x, y) in HALVES:
+        raise Unsupported("a whole quotient of half types depends on where eager rounds")
     x, y = call.promote(x, y)
-    if x.dtype.is_floating_point:
-        raise Unsupported("the IR has no exact remainder of floats")
+    if not x.dtype.is_floating_point:
+        return _divide_integers(x, y, rounding_mode)
+    rest = x.apply("fmod", y)
+    if rounding_mode == "trunc":
+        return (x / y).apply("trunc"), rest
+    wrong_sign = rest.ne(0) & (rest < 0).ne(y < 0)
+    whole = ((x - rest) / y - wrong_sign.cast(x.dtype)).apply("round")
+    quotient = y.eq(0).where(x / y, whole).flat_in(x + y)
+    return quotient, wrong_sign.where(rest + y, rest).differentiated_as(x - y * quotient.detach())
+
+
+def _divide_integers(x: Value, y: Value, rounding_mode: str) -> tuple[Value, Value]:
+    """Exact. Doubles estimate the quotient, and then that estimate's error."""
     if x.elements:
-        call.graph.check(y.ne(0), 1, 2, Failure(RuntimeError, "ZeroDivisionError"))
+        x.graph.check(y.ne(0), 1, 2, Failure(RuntimeError, "ZeroDivisionError"))
     x, y = x.cast(torch.int64), y.cast(torch.int64)
     divisor = y.eq(0).where(1, y).cast(torch.float64)
     quotient = (x.cast(torch.float64) / divisor).apply("minimum", _LARGEST_DOUBLE_IN_I64).cast(torch.int64)

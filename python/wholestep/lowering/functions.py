@@ -100,6 +100,31 @@ def tan(call: Call, x: Value) -> Value:
     return x.apply("sin") / x.apply("cos")
 
 
+@rule("atan2")
+def atan2(call: Call, y: Value, x: Value) -> Value:
+    y, x = call.floats(y, x)
+    return y.apply("atan2", x)
+
+
+@rule("atan _foreach_atan")
+def atan(call: Call, x: Value) -> Value:
+    return call.floats(x)[0].apply("atan2", 1)
+
+
+@rule("asin _foreach_asin")
+def asin(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    rest = (1 - x) * (1 + x)
+    return x.apply("atan2", rest.sqrt()).with_slope(x, rest.apply("rsqrt"))
+
+
+@rule("acos _foreach_acos")
+def acos(call: Call, x: Value) -> Value:
+    (x,) = call.floats(x)
+    rest = (1 - x) * (1 + x)
+    return rest.sqrt().apply("atan2", x).with_slope(x, -rest.apply("rsqrt"))
+
+
 def _half_exp(x: Value) -> Value:
     """exp(x) / 2, which overflows only if the result does."""
     root = (x * 0.5).exp()

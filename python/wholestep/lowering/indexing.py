@@ -43,8 +43,6 @@ def _scatter(base: Value, axis: int, index: Value, source: Value, *, add: bool =
     dtype = base.dtype
     if add:
         base, source = widened(base), widened(source)
-    if index.shape[axis] == 1:  # with one index for each row, this is a mask, which fuses
-        return choose(base.positions(axis).eq(index), base + source if add else source, base).cast(dtype)
     return base.graph.scatter(base, axis, index, source, add=add).cast(dtype)
 
 
@@ -66,6 +64,8 @@ def _scatter_elements(x: Value, dim: int, index: Value, source: Operand, *, add:
     x, axis, index = at_least_1d(x), axis_of(x, dim), at_least_1d(index)
     index = _checked(index, x, axis, RuntimeError)
     source = _corner(at_least_1d(source), index.shape) if isinstance(source, Value) else x.scalar(source)
+    if index.shape == resized(x.shape, axis, 1) and not add:  # as for one-hot rows: a mask fuses
+        return choose(x.positions(axis).eq(index), source, x)
     reached = _corner(x, resized(index.shape, axis, x.shape[axis]))
     return x.with_part(_scatter(reached, axis, index, source, add=add), [0] * x.rank)
 
@@ -163,7 +163,7 @@ class _Flattened(NamedTuple):
     order: list[int]  # brings the indexed axes together
     merged: Value  # the tensor in that order, with those axes merged
     axis: int
-    index: Value
+    position: Value
     picked: Shape  # the shape of what the indices select
 
 
@@ -190,7 +190,7 @@ def _flatten(x: Value, indices: Sequence[Value | None]) -> _Flattened:
 @rule("index.Tensor")
 def index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     flat = _flatten(x, indices)
-    return call.graph.gather(flat.merged, flat.axis, flat.index)
+    return call.graph.gather(flat.merged, flat.axis, flat.position)
 
 
 def _put_where(x: Value, axis: int, mask: Value, source: Value, accumulate: bool) -> Value:
@@ -218,7 +218,7 @@ def index_put(
     if len(given) == 1 and given[0][1].dtype == torch.bool:
         return _put_where(x, *given[0], source, accumulate)
     flat = _flatten(x, indices)
-    source = source.expand(flat.picked).reshape(resized(flat.merged.shape, flat.axis, flat.index.elements))
-    merged = _scatter(flat.merged, flat.axis, flat.index, source, add=accumulate)
+    source = source.expand(flat.picked).reshape(resized(flat.merged.shape, flat.axis, flat.position.elements))
+    merged = _scatter(flat.merged, flat.axis, flat.position, source, add=accumulate)
     restored = [flat.order.index(axis) for axis in range(x.rank)]
     return merged.reshape([x.shape[axis] for axis in flat.order]).permute(restored)

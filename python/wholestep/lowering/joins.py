@@ -115,21 +115,37 @@ def diag_embed(call: Call, x: Value, offset: int, dim1: int, dim2: int) -> Value
     return call.graph.place(zeros, x, *_diagonal(zeros, offset, dim1, dim2)[1:])
 
 
+@rule("slice_scatter")
+def slice_scatter(
+    call: Call, x: Value, part: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Value:
+    axis, strides = axis_of(x, dim), x.strides
+    first = slice(start, end, step).indices(x.shape[axis])[0]
+    stepped = resized(strides, axis, step * strides[axis])
+    return call.graph.place(x, part.cast(x.dtype), first * strides[axis], stepped)
+
+
+@rule("select_scatter")
+def select_scatter(call: Call, x: Value, part: Value, dim: int, index: int) -> Value:
+    return slice_scatter(call, x, part.unsqueeze(axis_of(x, dim)), dim, index, None, 1)
+
+
 @rule("slice_backward")
 def slice_backward(
     call: Call, grad: Value, sizes: object, dim: int, start: int, end: int, step: int
 ) -> Value:
-    zeros = call.graph.full(call.shape, 0, grad.dtype)
-    axis, strides = axis_of(zeros, dim), zeros.strides
-    first = slice(start, end, step).indices(zeros.shape[axis])[0]
-    return call.graph.place(zeros, grad, first * strides[axis], resized(strides, axis, step * strides[axis]))
+    return slice_scatter(call, call.graph.full(call.shape, 0, grad.dtype), grad, dim, start, end, step)
 
 
 @rule("select_backward")
 def select_backward(call: Call, grad: Value, sizes: object, dim: int, index: int) -> Value:
-    axis = dim % len(call.shape)
-    index %= call.shape[axis]
-    return slice_backward(call, grad.unsqueeze(axis), sizes, axis, index, index + 1, 1)
+    return select_scatter(call, call.graph.full(call.shape, 0, grad.dtype), grad, dim, index)
+
+
+@rule("channel_shuffle")
+def channel_shuffle(call: Call, x: Value, groups: int) -> Value:
+    batch, channels, *rest = x.shape
+    return x.reshape((batch, groups, channels // groups, *rest)).permute((0, 2, 1, *range(3, x.rank + 1)))
 
 
 @rule("pixel_shuffle")

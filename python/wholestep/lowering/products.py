@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from wholestep.ir import Value
-from wholestep.lowering.table import Call, Scalar, known, rule, scaled, widened
+from wholestep.lowering.table import Call, Scalar, axis_of, known, rule, scaled, widened
 
 
 def _blend(x: Value, product: Value, beta: Scalar, alpha: Scalar) -> Value:
@@ -44,3 +44,12 @@ def addmv(call: Call, x: Value, matrix: Value, vector: Value, beta: Scalar, alph
 @rule("dot vdot")
 def dot(call: Call, x: Value, y: Value) -> Value:
     return (widened(x) * widened(y)).sum([0])
+
+
+@rule("linalg_cross")
+def cross(call: Call, x: Value, y: Value, dim: int) -> Value:
+    axis = axis_of(x, dim)
+    left, right = ([widened(v).narrow(axis, part, 1) for part in range(3)] for v in (x, y))
+    return call.graph.concat(
+        [left[i] * right[j] - left[j] * right[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis
+    )

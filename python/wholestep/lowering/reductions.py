@@ -64,6 +64,18 @@ def cumsum(call: Call, x: Value, dim: int) -> Value:
     return call.graph.cumsum(at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim))
 
 
+@rule("cumprod")
+def cumprod(call: Call, x: Value, dim: int) -> Value:
+    """Each round doubles the number of factors in every element."""
+    x, axis = at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim)
+    size, reach = x.shape[axis], 1
+    while reach < size:
+        longer = x.narrow(axis, 0, size - reach) * x.narrow(axis, reach, size - reach)
+        x = call.graph.concat([x.narrow(axis, 0, reach), longer], axis)
+        reach *= 2
+    return x
+
+
 @rule("prod prod.dim_int")
 def prod(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     """Multiplies neighbours until one is left. The derivative of that is right at zeros too."""
