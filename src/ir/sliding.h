@@ -27,6 +27,14 @@ typedef struct {
     ws_sliding_axis axes[2];
 } ws_sliding;
 
+/* An operator over operands that lie in memory. */
+typedef struct {
+    ws_sliding sliding;
+    int64_t strides[3][4]; /* of a, b and the result */
+    bool same_operands;    /* a and b are one tensor */
+    bool accumulate;       /* add to the result; CONV_TO_WEIGHT only */
+} ws_sliding_kernel;
+
 static inline bool ws_is_pooling(ws_op op)
 {
     return op == WS_MAX_POOL || op == WS_MAX_UNPOOL;

@@ -17,8 +17,7 @@
 enum { MAX_KERNELS = 48 };
 typedef enum { CHANNELS_LAST, ROW_MAJOR, GAPPED, LAYOUTS } layout;
 
-typedef void phase_function(const void *a, const void *b, void *result, void *shared, void *scratch,
-                            int64_t first, int64_t last);
+typedef void kernel_function(const void *a, const void *b, void *result, void *scratch);
 
 static ws_sliding_kernel kernels[MAX_KERNELS];
 static int kernel_count;
@@ -49,7 +48,7 @@ static void add(ws_sliding sliding, ws_op op, bool any_layout)
 {
     ws_sliding_kernel *kernel = &kernels[kernel_count++];
     sliding.op = op;
-    *kernel = (ws_sliding_kernel){.sliding = sliding};
+    *kernel = (ws_sliding_kernel){.sliding = sliding, .accumulate = op == WS_CONV_TO_WEIGHT && draw(2)};
     for (int place = 0; place < 3; place++) {
         ws_shape shape = shape_at(&sliding, place);
         layout usual = ws_sliding_role_of(op, place) == WS_ROLE_W ? ROW_MAJOR : CHANNELS_LAST;
@@ -72,23 +71,7 @@ static void *poisoned(size_t bytes)
     return memset(memory, 0xff, bytes);
 }
 
-/* Runs each phase as two threads would, with the later units first. */
-static void run(ws_library *library, int number, const ws_sliding_functions *functions, void *const *memory)
-{
-    void *shared = poisoned(functions->shared_bytes);
-    for (int phase = 0; phase < functions->phase_count; phase++) {
-        phase_function **entry = ws_library_symbol(library, ws_code_of("entry_%d_%d", number, phase).text);
-        const int64_t units = functions->phases[phase].units, bounds[] = {0, draw(units + 1), units};
-        for (int thread = 1; thread >= 0; thread--) {
-            void *scratch = poisoned(functions->scratch_bytes);
-            (*entry)(memory[0], memory[1], memory[2], shared, scratch, bounds[thread], bounds[thread + 1]);
-            free(scratch);
-        }
-    }
-    free(shared);
-}
-
-static bool is_right(ws_library *library, int number, const ws_sliding_functions *functions)
+static bool is_right(ws_library *library, int number, size_t scratch_bytes)
 {
     const ws_sliding *s = &kernels[number].sliding;
     long double *values[3];
@@ -99,20 +82,23 @@ static bool is_right(ws_library *library, int number, const ws_sliding_functions
         values[place] = malloc((size_t)count * sizeof **values);
         memory[place] =
             poisoned((size_t)(offset_of(&shape, strides, count - 1) + 1) * ws_dtypes[s->dtype].bytes);
-        for (int64_t i = 0; place < 2 && i < count; i++) {
-            double value = (double)draw(7) - 3;
+        for (int64_t i = 0; (place < 2 || kernels[number].accumulate) && i < count; i++) {
+            double value = place < 2 ? (double)draw(7) - 3 : 1;
             if (ws_is_pooling(s->op) && place == 0 && fabs(value) == 3) value = value < 0 ? -INFINITY : NAN;
             values[place][i] = value;
             reference_write(memory[place], s->dtype, offset_of(&shape, strides, i), value);
         }
     }
     reference_slide(s, values[0], values[1], values[2]);
-    run(library, number, functions, memory);
+    kernel_function **entry = ws_library_symbol(library, ws_code_of("entry_%d", number).text);
+    void *scratch = poisoned(scratch_bytes);
+    (*entry)(memory[0], memory[1], memory[2], scratch);
+    free(scratch);
     const ws_shape shape = shape_at(s, 2);
     bool right = true;
     for (int64_t i = 0; i < ws_shape_elements(&shape); i++)
         right &= reference_read(memory[2], s->dtype, offset_of(&shape, kernels[number].strides[2], i)) ==
-                 values[2][i];
+                 values[2][i] + kernels[number].accumulate;
     for (int place = 0; place < 3; place++) {
         free(values[place]);
         free(memory[place]);
@@ -124,21 +110,20 @@ static void check_added(int vector_bytes)
 {
     ws_text text = {0};
     ws_product_set set = {.vector_bytes = vector_bytes};
-    ws_sliding_functions functions[MAX_KERNELS];
+    ws_product_function functions[MAX_KERNELS];
     const int count = kernel_count;
     kernel_count = 0;
     ws_emit_prelude(&text, 0);
     for (int i = 0; i < count; i++) {
-        functions[i] = ws_emit_sliding(&text, &set, &kernels[i], i);
-        for (int phase = 0; phase < functions[i].phase_count; phase++)
-            ws_line(&text, "void *entry_%d_%d = sliding_%d_%d;", i, phase, i, phase);
+        functions[i] = ws_emit_sliding(&text, &set, &kernels[i]);
+        ws_line(&text, "void *entry_%d = sliding_%d;", i, functions[i].number);
     }
     ws_library *library;
     ws_error error = {""};
     if (ws_library_load(ws_text_string(&text), &library, &error) != WS_OK) puts(error.message);
     CU_ASSERT_STRING_EQUAL_FATAL(error.message, "");
     for (int i = 0; i < count; i++) {
-        bool right = is_right(library, i, &functions[i]);
+        bool right = is_right(library, i, functions[i].scratch_bytes);
         if (!right) printf("kernel %d, a %s, is wrong\n", i, ws_ops[kernels[i].sliding.op].name);
         CU_ASSERT(right);
     }

@@ -272,6 +272,7 @@ ws_product_function ws_emit_product(ws_text *text, ws_product_set *set, const ws
 void ws_product_set_free(ws_product_set *set)
 {
     free(set->products.items);
+    free(set->slidings.items);
     free(set->routines.items);
     *set = (ws_product_set){0};
 }

@@ -10,7 +10,7 @@
 
 #include <stdint.h>
 
-#include "ir/ops.h"
+#include "ir/sliding.h"
 #include "ir/text.h"
 
 /* In elements, from one row to the next and from one column to the next. */
@@ -37,10 +37,16 @@ typedef struct {
     ws_product_function function;
 } ws_emitted_product;
 
-/* What one C file holds so far, so that its products share code. Start it zeroed. */
+typedef struct {
+    ws_sliding_kernel kernel;
+    ws_product_function function;
+} ws_emitted_sliding;
+
+/* What one C file holds so far, so that its products and convolutions share code. Start it zeroed. */
 typedef struct {
     int vector_bytes; /* 16, 32 or 64; zero means this processor's. Any of them is correct anywhere */
     WS_ARRAY(ws_emitted_product) products;
+    WS_ARRAY(ws_emitted_sliding) slidings;
     WS_ARRAY(uint32_t) routines;
     bool has_tiles;
 } ws_product_set;

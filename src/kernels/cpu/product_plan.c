@@ -39,7 +39,7 @@ static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns,
     double vectors = (double)ws_pieces(columns, lanes);
     if (from.column == 1) return 1.5 * (double)rows * vectors;
     if (from.row != 1) return 1.5 * (double)rows * (double)columns;
-    return (rows < lanes || columns < lanes ? 8 : 4) * (double)ws_padded(rows, lanes) * vectors;
+    return 4 * (double)ws_padded(rows, lanes) * vectors;
 }
 
 /* One step along k of a tile that holds `sums` vectors. */

@@ -22,7 +22,7 @@ void ws_require_tiles(ws_text *text, ws_product_set *set);
 
 /* A short piece of C, passed by value. */
 typedef struct {
-    char text[256];
+    char text[320];
 } ws_code;
 
 ws_code ws_code_of(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -26,6 +26,15 @@
 #endif
 #define WS_KEEP_ADDRESS(p) __asm__ volatile("" : "+r"(p))
 
+/* sum += a * b. Left alone, GCC lets a sum that takes several terms in a loop wander between registers. */
+#if defined(__FMA__) && defined(__x86_64__) && WS_TILE_BYTES <= WS_LANES * 4
+#define WS_ADD_PRODUCT_f32(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define WS_ADD_PRODUCT_f64(sum, a, b) __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define WS_ADD_PRODUCT_f32(sum, a, b) ((sum) += (a) * (b))
+#define WS_ADD_PRODUCT_f64 WS_ADD_PRODUCT_f32
+#endif
+
 WS_INLINE int64_t ws_clamp(int64_t x, int64_t low, int64_t high)
 {
     return x < low ? low : x > high ? high : x;
@@ -72,11 +81,13 @@ WS_INLINE int64_t ws_clamp(int64_t x, int64_t low, int64_t high)
 #define WS_LANE_NUMBER(i, unused) (i)
 
 #if WS_TILE_BYTES == 64 && defined(__AVX512F__)
+#define WS_IS_WHOLE(T, n) 0 /* a mask costs less than asking */
 #define WS_LOAD_FIRST_f32(p, n) __builtin_ia32_loadups512_mask(p, (ws_tf32){0}, (uint16_t)((1U << (n)) - 1))
 #define WS_LOAD_FIRST_f64(p, n) __builtin_ia32_loadupd512_mask(p, (ws_tf64){0}, (uint8_t)((1U << (n)) - 1))
 #define WS_STORE_FIRST_f32(p, v, n) __builtin_ia32_storeups512_mask(p, v, (uint16_t)((1U << (n)) - 1))
 #define WS_STORE_FIRST_f64(p, v, n) __builtin_ia32_storeupd512_mask(p, v, (uint8_t)((1U << (n)) - 1))
 #else
+#define WS_IS_WHOLE(T, n) ((n) == WS_TILE_LANES_##T)
 #if WS_TILE_BYTES == 32 && defined(__AVX2__)
 #define WS_LOAD_FIRST_f32(p, n) \
     __builtin_ia32_maskloadps256((const ws_tf32 *)(p), \
@@ -128,36 +139,40 @@ WS_INLINE int64_t ws_clamp(int64_t x, int64_t low, int64_t high)
         } \
     } \
     WS_ROUTINE void ws_transpose_square_##T(ws_##T *to, int64_t to_row, const ws_##T *from, \
-                                            int64_t from_row) \
+                                            int64_t from_row, int height, int width) \
     { \
         ws_t##T rows[WS_TILE_LANES_##T]; \
-        _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, from += from_row) rows[i] = \
-            *(const ws_tu##T *)from; \
+        _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; \
+                                      i++, from += i < width ? from_row : 0) \
+        { \
+            if (WS_IS_WHOLE(T, height)) \
+                rows[i] = *(const ws_tu##T *)from; \
+            else \
+                rows[i] = ws_tile_load_first_##T(from, height); \
+        } \
         WS_TRADE_RUNS(T, rows, 8) \
-        WS_TRADE_RUNS(T, rows, 4) \
-        WS_TRADE_RUNS(T, rows, 2) \
-            WS_TRADE_RUNS(T, rows, 1) \
-                _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) * \
-            (ws_tu##T *)to = rows[i]; \
+        WS_TRADE_RUNS(T, rows, 4) WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
+            _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) \
+        { \
+            if (i == height) return; \
+            if (WS_IS_WHOLE(T, width)) \
+                *(ws_tu##T *)to = rows[i]; \
+            else \
+                ws_tile_store_first_##T(to, rows[i], width); \
+        } \
     } \
     WS_ROUTINE void ws_copy_columns_##T(ws_##T *to, int64_t to_row, const ws_##T *from, int64_t from_column, \
                                         int64_t rows, int64_t columns, int add) \
     { \
         enum { SIDE = WS_TILE_LANES_##T }; \
-        ws_##T edge[SIDE * SIDE] __attribute__((aligned(64))); \
+        ws_##T terms[SIDE * SIDE] __attribute__((aligned(64))); \
         for (int64_t j = 0; j < columns; j += SIDE) \
             for (int64_t i = 0; i < rows; i += SIDE) { \
-                int64_t height = rows - i < SIDE ? rows - i : SIDE; \
-                int64_t width = columns - j < SIDE ? columns - j : SIDE; \
-                const ws_##T *source = from + j * from_column + i; \
+                int height = (int)ws_clamp(rows - i, 0, SIDE), width = (int)ws_clamp(columns - j, 0, SIDE); \
                 ws_##T *target = to + i * to_row + j; \
-                if (height == SIDE && width == SIDE && !add) { \
-                    ws_transpose_square_##T(target, to_row, source, from_column); \
-                    continue; \
-                } \
-                ws_copy_rows_##T(edge, SIDE, source, from_column, width, height, 0); \
-                ws_transpose_square_##T(edge, SIDE, edge, SIDE); \
-                ws_copy_rows_##T(target, to_row, edge, SIDE, height, width, add); \
+                ws_transpose_square_##T(add ? terms : target, add ? SIDE : to_row, \
+                                        from + j * from_column + i, from_column, height, width); \
+                if (add) ws_copy_rows_##T(target, to_row, terms, SIDE, height, width, 1); \
             } \
     } \
     WS_ROUTINE void ws_copy_elements_##T(ws_##T *to, int64_t to_row, int64_t to_column, const ws_##T *from, \

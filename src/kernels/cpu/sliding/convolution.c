@@ -1,13 +1,14 @@
-/* CONV and CONV_TO_INPUT. The first phase packs the weights, on every run, so no copy can go stale. */
+/* CONV and CONV_TO_INPUT. Every call packs the weights afresh, so no copy can go stale. */
 #include "kernels/cpu/sliding/convolution_plan.h"
 #include "kernels/cpu/sliding/step.h"
 
-/* Packed weights are [group and panel][step][tap down][tap across][vector of the tile][lane]. */
+/* Packed weights are [group and panel][step][tap down][tap across][vector of the tile][lane]. A gradient
+ * meets the taps backward, so it packs them backward, and reads memory in order. */
 typedef struct {
     ws_writer *w;
     const ws_sliding_kernel *kernel;
     ws_convolution_plan plan;
-    int64_t tap_elements, step_elements, panel_elements;
+    int64_t first_tap, step_elements, panel_elements;
     int64_t packed_strides[2]; /* from one tap of w to the next, down and across */
     int64_t panel_channels;    /* in use */
 } emitter;
@@ -19,8 +20,7 @@ static void declare_panel(emitter *e)
             "const int64_t group = panel / " I64 ", channel = ws_clamp(panel %% " I64 " * " I64 ", 0, " I64
             ");",
             p->panels, p->panels, p->panel_width, p->width - e->panel_channels);
-    ws_line(e->w->text, "ws_%s *packed = (ws_%s *)shared + panel * " I64 ";", e->w->type, e->w->type,
-            e->panel_elements);
+    ws_line(e->w->text, "ws_%s *packed = panels + panel * " I64 ";", e->w->type, e->panel_elements);
 }
 
 static void emit_packing(emitter *e)
@@ -39,25 +39,27 @@ static void emit_packing(emitter *e)
     const ws_code source = ws_code_of("b + group * " I64 " + channel * " I64,
                                       s->y_channels / s->groups * from[0], result_stride);
 
-    w->functions.shared_bytes = (size_t)ws_padded(panels * e->panel_elements * w->bytes, 64);
-    ws_open_phase(w, panels, 0.5 * (double)(panels * e->panel_elements));
-    ws_open(w->text, "for (int64_t panel = first; panel < last; panel++)");
+    const ws_code target = ws_code_of("packed + " I64, e->first_tap);
+
+    ws_declare_scratch(w, "panels", panels * e->panel_elements);
+    ws_open_count(w, "panel", panels);
     declare_panel(e);
     if (p->vector_axis == WS_ALONG_SOURCE || e->panel_channels < p->panel_width)
         ws_line(w->text, "__builtin_memset(packed, 0, " I64 ");", e->panel_elements * w->bytes);
     if (p->vector_axis != WS_ALONG_SOURCE) {
-        ws_emit_box_copy(w, "packed", source.text, axes, 4);
+        ws_emit_box_copy(w, target.text, source.text, axes, 4, false);
     } else {
         const ws_code count =
             ws_code_of("ws_clamp(" I64 " - step * " I64 ", 0, " I64 ")", p->depth, lanes, lanes);
         axes[2] = (ws_copy_axis){1, count.text, 1, source_stride};
         axes[3].to = lanes;
         ws_open_count(w, "step", p->steps);
-        ws_emit_box_copy(w, ws_code_of("packed + step * " I64, e->step_elements).text,
-                         ws_code_of("%s + step * " I64, source.text, lanes * source_stride).text, axes, 4);
+        ws_emit_box_copy(w, ws_code_of("%s + step * " I64, target.text, e->step_elements).text,
+                         ws_code_of("%s + step * " I64, source.text, lanes * source_stride).text, axes, 4,
+                         false);
         ws_close(w->text);
     }
-    ws_close_levels(w, 2);
+    ws_close(w->text);
 }
 
 static int tile_pixels(const ws_convolution_plan *p)
@@ -84,7 +86,8 @@ static void emit_tile_step(emitter *e)
     const ws_convolution_plan *p = &e->plan;
     const ws_convolution_axis *down = &p->axes[0], *across = &p->axes[1];
     const int64_t *staged = p->stage.strides;
-    ws_step step = {.streams_vectors = p->vector_axis != WS_ALONG_RESULT};
+    ws_step step = {.streams_vectors = p->vector_axis != WS_ALONG_RESULT,
+                    .spread = across->unrolled ? (int)across->taps : 1};
     for (int pixel = 0; pixel < tile_pixels(p); pixel++) {
         int64_t origin = pixel_offset(p, pixel, staged[IMAGE], staged[ROW] * down->reading.step,
                                       staged[COLUMN] * across->reading.step);
@@ -111,7 +114,7 @@ static void emit_scattered_store(emitter *e, int64_t width)
                                  {rows, NULL, to[ROW] * p->axes[0].spacing, columns * width},
                                  {columns, NULL, to[COLUMN] * p->axes[1].spacing, width},
                                  {e->panel_channels, NULL, to[CHANNEL], 1}};
-    ws_emit_box_copy(e->w, "y", "totals", axes, 4);
+    ws_emit_box_copy(e->w, "y", "totals", axes, 4, false);
 }
 
 static void emit_tile_store(emitter *e, const ws_tile *tile)
@@ -175,7 +178,8 @@ static void open_grids(emitter *e, int i, const char *name)
         ws_grid grid = ws_grid_of(axis, number);
         ws_line(text, "{" I64 ", " I64 ", " I64 ", " I64 ", " I64 "},", grid.pixels, grid.taps,
                 grid.taps ? (grid.start - axis->reading.start) * e->plan.stage.strides[ROW + i] : 0,
-                grid.weight * e->packed_strides[i], number * e->kernel->strides[2][ROW + i]);
+                (i ? 0 : e->first_tap) + grid.weight * e->packed_strides[i],
+                number * e->kernel->strides[2][ROW + i]);
     }
     text->depth--;
     ws_line(text, "};");
@@ -220,41 +224,26 @@ static void emit_panel(emitter *e)
     ws_close_levels(w, 5);
 }
 
-/* A unit is one piece of the images and one panel, or all of a group's panels where they overlap. */
-static void emit_units(emitter *e)
-{
-    ws_writer *w = e->w;
-    const ws_convolution_plan *p = &e->plan;
-    const int64_t together = p->width % p->panel_width ? p->panels : 1,
-                  parts = p->groups * p->panels / together;
-    ws_open_phase(w, ws_stage_pieces(&p->stage) * parts, p->cycles);
-    ws_declare_stage(w, &p->stage);
-    ws_open(w->text, "for (int64_t unit = first; unit < last; unit++)");
-    ws_line(w->text, "const int64_t piece = unit / " I64 ", part = unit %% " I64 ";", parts, parts);
-    ws_declare_stage_piece(w, &p->stage);
-    ws_open(w->text, "if (unit == first || part == 0)");
-    ws_emit_staging(w, &p->stage);
-    ws_close(w->text);
-    ws_open(w->text, "for (int64_t panel = part * " I64 "; panel < (part + 1) * " I64 "; panel++)", together,
-            together);
-    emit_panel(e);
-    ws_close_levels(w, 3);
-}
-
-ws_sliding_functions ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
+void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
 {
     emitter e = {w, kernel, .plan = ws_plan_convolution(w, kernel)};
     const ws_convolution_plan *p = &e.plan;
-    e.tap_elements = p->tile_vectors * w->unit.lanes;
-    e.packed_strides[1] = e.tap_elements;
-    e.packed_strides[0] = e.packed_strides[1] * kernel->sliding.axes[1].taps;
-    e.step_elements = e.packed_strides[0] * kernel->sliding.axes[0].taps;
+    const ws_sliding_axis *axes = kernel->sliding.axes;
+    const int64_t tap_elements = p->tile_vectors * w->unit.lanes;
+    e.step_elements = axes[0].taps * axes[1].taps * tap_elements;
+    e.first_tap = p->axes[0].transposed ? e.step_elements - tap_elements : 0;
+    e.packed_strides[1] = p->axes[0].transposed ? -tap_elements : tap_elements;
+    e.packed_strides[0] = e.packed_strides[1] * axes[1].taps;
     e.panel_elements = e.step_elements * p->steps;
     e.panel_channels = ws_least(p->panel_width, p->width);
+
     ws_line(w->text, "/* tiles of " I64 " x " I64 " x " I64 " pixels and " I64 " channels */", p->tile_images,
             p->axes[0].tile, p->axes[1].tile, e.panel_channels);
-    emit_packing(&e);
     emit_tile(&e);
-    emit_units(&e);
-    return w->functions;
+    ws_open_function(w);
+    emit_packing(&e);
+    ws_open_pieces(w, &p->stage);
+    ws_open_count(w, "panel", p->groups * p->panels);
+    emit_panel(&e);
+    ws_close_levels(w, 3);
 }

@@ -6,8 +6,6 @@ enum {
     NEAR_BYTES = 24 << 10,  /* a panel of weights beyond this streams from the second-level cache */
     FAR_BYTES = 384 << 10,  /* and beyond this, from further away */
     STAGE_BYTES = 96 << 10, /* grows to FAR_BYTES with the weights, which each piece reads again */
-    PIECE_CYCLES = 10000,   /* a smaller piece is not worth handing to a thread */
-    WANTED_UNITS = 32,
     MAX_TILE_VECTORS = 6,
 };
 
@@ -128,8 +126,6 @@ static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, 
         .tile_images = p->tile_images,
         .tile_rows = p->axes[0].tile,
         .target_bytes = ws_least(ws_greatest(weight_bytes / 4, STAGE_BYTES), FAR_BYTES),
-        .wanted_pieces = ws_least((int64_t)(p->cycles / PIECE_CYCLES),
-                                  weight_bytes > FAR_BYTES ? WANTED_UNITS / panels : WANTED_UNITS),
     };
     request.padded_channels = request.by_vectors ? ws_padded(channels, w->unit.lanes) : channels;
     for (int axis = 0; axis < 4; axis++)

@@ -2,7 +2,7 @@
  * which is cheaper than storing and loading its place. */
 #include "kernels/cpu/sliding/writer.h"
 
-enum { WANTED_UNITS = 8, CHANNEL_BLOCK = 16, MAX_UNROLLED_TAPS = 9 };
+enum { MAX_LANES = 16, MAX_UNROLLED_TAPS = 9 };
 
 typedef struct {
     ws_writer *w;
@@ -51,10 +51,11 @@ static void emit_store(const emitter *e, const char *row, const char *column, co
 
 static void open_channels(const emitter *e)
 {
-    ws_open(e->w->text, "for (int64_t c = channel; c < channel + channels; c += WS_LANES)");
-    bool whole = e->kernel->sliding.groups % CHANNEL_BLOCK == 0;
+    int64_t channels = e->kernel->sliding.groups;
+    ws_open(e->w->text, "for (int64_t c = 0; c < " I64 "; c += WS_LANES)", channels);
     ws_line(e->w->text, "const int64_t lanes = %s;",
-            whole ? "WS_LANES" : "ws_clamp(channel + channels - c, 0, WS_LANES)");
+            channels % MAX_LANES ? ws_code_of("ws_clamp(" I64 " - c, 0, WS_LANES)", channels).text
+                                 : "WS_LANES");
 }
 
 /* Opens loops over the taps of y's pixel (i0, i1) that lie inside x, at (x0, x1). */
@@ -111,25 +112,15 @@ static void emit_spreading(const emitter *e, bool adds)
     ws_close_levels(w, 2);
 }
 
-/* A unit is one image, or some of its channels where images are few. */
-ws_sliding_functions ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel)
+void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel)
 {
     const ws_sliding *s = &kernel->sliding;
     const emitter e = {w, kernel, s->axes};
-    const ws_cut channels =
-        ws_cut_into(s->groups, s->groups, ws_least(s->groups, CHANNEL_BLOCK), WANTED_UNITS / s->images);
     const bool spreads = s->op == WS_MAX_UNPOOL,
                adds = spreads && !(covers_once(&s->axes[0]) && covers_once(&s->axes[1]));
-    double cycles = (double)(s->images * ws_pieces(s->groups, w->unit.lanes)) * (spreads ? 5 : 3);
-    for (int i = 0; i < 2; i++)
-        cycles *= (double)s->axes[i].y_size * (double)s->axes[i].taps;
-
-    ws_open_phase(w, s->images * channels.pieces, cycles);
+    ws_open_function(w);
     ws_line(w->text, "const ws_v%s zero = {0};", w->type);
-    ws_open(w->text, "for (int64_t unit = first; unit < last; unit++)");
-    ws_line(w->text, "const int64_t image = unit / " I64 ", part = unit %% " I64 ";", channels.pieces,
-            channels.pieces);
-    ws_declare_piece(w, &channels, "part", "channel", "channels");
+    ws_open_count(w, "image", s->images);
     if (adds) emit_clearing(&e);
     ws_open_count(w, "i0", s->axes[0].y_size);
     ws_open_count(w, "i1", s->axes[1].y_size);
@@ -141,5 +132,4 @@ ws_sliding_functions ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kern
         emit_store(&e, "i0", "i1", kernel->same_operands ? "best" : "chosen");
     }
     ws_close_levels(w, 5);
-    return w->functions;
 }

@@ -21,7 +21,7 @@ ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
     stage.strides[ROW] = columns * pixel;
 
     int64_t image_bytes = span(&r->down, r->down.pixels) * stage.strides[ROW] * w->bytes;
-    int64_t pieces = ws_greatest(ws_pieces(r->images * image_bytes, r->target_bytes), r->wanted_pieces);
+    int64_t pieces = ws_pieces(r->images * image_bytes, r->target_bytes);
     stage.images = ws_cut_into(r->images, r->images, r->tile_images, pieces);
     /* Neighbouring bands stage the same rows again, so none is much thinner than their overlap. */
     int64_t bands = ws_least(ws_pieces(pieces, stage.images.pieces),
@@ -44,24 +44,25 @@ static int64_t last_column(const ws_reading *across)
 }
 
 /* Nothing else is ever written beside the rows, so those zeros are written once. */
-void ws_declare_stage(ws_writer *w, const ws_stage *stage)
+static void emit_margins(ws_writer *w, const ws_stage *stage)
 {
     const ws_stage_request *r = &stage->request;
-    ws_declare_scratch(w, "staged", stage->elements);
-    if (r->padded_channels > r->channels ||
-        last_column(&r->across) - first_column(&r->across) < span(&r->across, r->across.pixels))
+    const int64_t columns = span(&r->across, r->across.pixels), left = first_column(&r->across),
+                  right = last_column(&r->across);
+    const int64_t pixel = stage->strides[COLUMN];
+    if (r->padded_channels > r->channels || right <= left) {
         ws_line(w->text, "__builtin_memset(staged, 0, " I64 ");", stage->elements * w->bytes);
+    } else if (right - left < columns) {
+        ws_open(w->text, "for (ws_%s *row = staged; row < staged + " I64 "; row += " I64 ")", w->type,
+                stage->elements, columns * pixel);
+        ws_line(w->text, "__builtin_memset(row, 0, " I64 ");", left * pixel * w->bytes);
+        ws_line(w->text, "__builtin_memset(row + " I64 ", 0, " I64 ");", right * pixel,
+                (columns - right) * pixel * w->bytes);
+        ws_close(w->text);
+    }
 }
 
-void ws_declare_stage_piece(ws_writer *w, const ws_stage *stage)
-{
-    ws_line(w->text, "const int64_t chunk = piece / " I64 ", band = piece %% " I64 ";", stage->rows.pieces,
-            stage->rows.pieces);
-    ws_declare_piece(w, &stage->images, "chunk", "image", "images");
-    ws_declare_piece(w, &stage->rows, "band", "top", "rows");
-}
-
-void ws_emit_staging(ws_writer *w, const ws_stage *stage)
+static void emit_staging(ws_writer *w, const ws_stage *stage)
 {
     ws_text *text = w->text;
     const ws_stage_request *r = &stage->request;
@@ -86,6 +87,18 @@ void ws_emit_staging(ws_writer *w, const ws_stage *stage)
                      ws_code_of("a + (image + n) * " I64 " + (start + low) * " I64 " + " I64, from[IMAGE],
                                 from[ROW], (r->across.start + left) * from[COLUMN])
                          .text,
-                     axes, 3);
+                     axes, 3, false);
     ws_close(text);
+}
+
+void ws_open_pieces(ws_writer *w, const ws_stage *stage)
+{
+    ws_declare_scratch(w, "staged", stage->elements);
+    emit_margins(w, stage);
+    ws_open_count(w, "piece", stage->images.pieces * stage->rows.pieces);
+    ws_line(w->text, "const int64_t chunk = piece / " I64 ", band = piece %% " I64 ";", stage->rows.pieces,
+            stage->rows.pieces);
+    ws_declare_piece(w, &stage->images, "chunk", "image", "images");
+    ws_declare_piece(w, &stage->rows, "band", "top", "rows");
+    emit_staging(w, stage);
 }

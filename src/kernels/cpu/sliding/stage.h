@@ -19,7 +19,7 @@ typedef struct {
     int64_t padded_channels; /* those beyond `channels` are zeros */
     bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
     int64_t tile_images, tile_rows;
-    int64_t target_bytes, wanted_pieces;
+    int64_t target_bytes;
 } ws_stage_request;
 
 typedef struct {
@@ -30,17 +30,8 @@ typedef struct {
 
 ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *request);
 
-static inline int64_t ws_stage_pieces(const ws_stage *stage)
-{
-    return stage->images.pieces * stage->rows.pieces;
-}
-
-/* Declares `staged`. */
-void ws_declare_stage(ws_writer *w, const ws_stage *stage);
-/* From the variable `piece`, declares its `images` from `image` on, and its `rows` of the grid from `top` on.
- */
-void ws_declare_stage_piece(ws_writer *w, const ws_stage *stage);
-/* Fills the stage with that piece of operand a. */
-void ws_emit_staging(ws_writer *w, const ws_stage *stage);
+/* Declares `staged`, and opens a loop that fills it with each `piece` of operand a: that is `images` from
+ * `image` on, and `rows` of the grid from `top` on. */
+void ws_open_pieces(ws_writer *w, const ws_stage *stage);
 
 #endif

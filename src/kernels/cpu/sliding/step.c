@@ -9,6 +9,18 @@ static int by_streamed_offset(const void *first, const void *second)
     return a->row != b->row ? a->row - b->row : a->vector - b->vector;
 }
 
+/* Neighbouring streamed values feed the same sums, which would make each term wait for the one before. */
+static void spread_out(ws_step *step)
+{
+    const ws_step sorted = *step;
+    step->count = 0;
+    for (int round = 0; round < sorted.spread; round++)
+        for (int i = 0, value = 0; i < sorted.count; i++) {
+            value += i > 0 && sorted.terms[i].streamed != sorted.terms[i - 1].streamed;
+            if (value % sorted.spread == round) step->terms[step->count++] = sorted.terms[i];
+        }
+}
+
 static int first_with_held(const ws_step *step, int64_t held)
 {
     int i = 0;
@@ -21,6 +33,7 @@ void ws_emit_step(ws_writer *w, ws_step *step, const char *streamed, const char 
 {
     const ws_tile whole = ws_tile_of(w->dtype, w->unit.lanes, 1, w->unit.lanes);
     qsort(step->terms, (size_t)step->count, sizeof *step->terms, by_streamed_offset);
+    spread_out(step);
     for (int i = 0, loaded = 0; i < step->count; i++) {
         const ws_term *term = &step->terms[i];
         int holder = first_with_held(step, term->held);
@@ -33,9 +46,11 @@ void ws_emit_step(ws_writer *w, ws_step *step, const char *streamed, const char 
                 ws_tile_hold(w->text, &whole, ws_code_of("s%d", i).text,
                              ws_code_of("%s + " I64, streamed, term->streamed).text, 0);
             else
-                ws_line(w->text, "const ws_%s s%d = %s[" I64 "];", w->type, i, streamed, term->streamed);
+                ws_line(w->text, "const ws_t%s s%d = %s[" I64 "] - (ws_t%s){0};", w->type, i, streamed,
+                        term->streamed, w->type);
         }
-        ws_line(w->text, "c%d_%d += s%d * h%d;", term->row, term->vector, loaded, holder);
+        ws_line(w->text, "WS_ADD_PRODUCT_%s(c%d_%d, s%d, h%d);", w->type, term->row, term->vector, loaded,
+                holder);
     }
 }
 

@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     bool streams_vectors; /* rather than elements to broadcast */
+    int spread;           /* how many neighbouring streamed values share a sum; at least 1 */
     int count;
     ws_term terms[WS_MAX_TERMS];
 } ws_step;

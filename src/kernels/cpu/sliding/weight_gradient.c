@@ -1,15 +1,11 @@
 /* CONV_TO_WEIGHT. A register tile holds a few taps of a few x channels, by a panel of y channels, and sums
- * over a piece's pixels. The pieces form a fixed number of slices, each with sums of its own, which the
- * second phase adds up in order. */
+ * over a piece's pixels. */
 #include "kernels/cpu/sliding/stage.h"
 #include "kernels/cpu/sliding/step.h"
 
 enum {
     STAGE_BYTES = 64 << 10, /* grows to MAX_STAGE_BYTES with the sums, which each piece reads and writes */
     MAX_STAGE_BYTES = 384 << 10,
-    SLICES_BYTES = 256 << 10, /* what the slices' sums may take, while there are enough units */
-    PIECE_CYCLES = 10000,
-    WANTED_UNITS = 16,
     MAX_TILE_VECTORS = 6,
     MAX_UNROLLED_PIXELS = 8,
 };
@@ -20,7 +16,7 @@ typedef struct {
     double cycles;
 } tiling;
 
-/* Sums are [slice][group and panel][x channel, padded to whole tiles][tap down][tap across][y channel]. */
+/* Sums are [group and panel][x channel, padded to whole tiles][tap down][tap across][y channel]. */
 typedef struct {
     ws_writer *w;
     const ws_sliding_kernel *kernel;
@@ -28,7 +24,7 @@ typedef struct {
     bool along_groups; /* a vector holds groups of one channel each, which then count as one group */
     int64_t groups, depth, width; /* a group's x and y channels */
     tiling tile;
-    int64_t panel_width, panels, padded_depth, panel_elements, slices;
+    int64_t panel_width, panels, padded_depth, panel_elements;
     ws_stage stage;
     bool stages_y;
     int64_t y_strides[4]; /* as the tile reads y */
@@ -77,7 +73,6 @@ static void plan_pieces(emitter *e)
 {
     const ws_sliding *s = &e->kernel->sliding;
     const int64_t panels = e->groups * e->panels, sum_bytes = panels * e->panel_elements * e->w->bytes;
-    const int64_t y_bytes = s->images * e->axes[0].y_size * e->axes[1].y_size * s->y_channels * e->w->bytes;
     ws_stage_request request = {
         .images = s->images,
         .channels = s->x_channels,
@@ -90,15 +85,12 @@ static void plan_pieces(emitter *e)
         .tile_rows = 1,
         .target_bytes = ws_least(ws_greatest(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
     };
-    int64_t slices = 1;
-    while (slices < WANTED_UNITS && e->tile.cycles > (double)(2 * slices * PIECE_CYCLES) &&
-           (2 * slices * sum_bytes <= SLICES_BYTES || slices * panels < WANTED_UNITS / 2))
-        slices *= 2;
-    request.wanted_pieces = ws_greatest(slices, y_bytes / MAX_STAGE_BYTES);
     for (int axis = 0; axis < 4; axis++)
         request.source[axis] = e->kernel->strides[0][axis];
+    /* The tiles read a panel of y as often as they read x, so it too must stay in cache. */
+    int64_t x_per_pixel = s->x_channels * e->axes[0].stride * e->axes[1].stride;
+    request.target_bytes = ws_least(request.target_bytes, MAX_STAGE_BYTES * x_per_pixel / s->y_channels + 1);
     e->stage = ws_plan_stage(e->w, &request);
-    e->slices = ws_least(slices, ws_stage_pieces(&e->stage));
 }
 
 /* A panel of y is read where it lies if it is made of whole vectors, and is either dense or read once. */
@@ -140,7 +132,7 @@ static void emit_tile(emitter *e)
     const int64_t *staged = e->stage.strides, pixel_step = e->axes[1].stride * staged[COLUMN];
     const ws_tile tile =
         ws_tile_of(w->dtype, w->unit.lanes, t->channels * t->taps[0] * t->taps[1], e->panel_width);
-    ws_step step = {.streams_vectors = e->along_groups};
+    ws_step step = {.streams_vectors = e->along_groups, .spread = 1};
     for (int row = 0; row < tile.rows; row++)
         for (int64_t pixel = 0; pixel < t->pixels; pixel++)
             for (int vector = 0; vector < tile.vectors; vector++)
@@ -187,6 +179,7 @@ static void declare_panel(emitter *e)
             "const int64_t channel = group * " I64 " + within, channels = ws_clamp(" I64 " - within, 0, " I64
             ");",
             e->width, e->width, e->panel_width);
+    ws_line(e->w->text, "ws_%s *sums = panels + panel * " I64 ";", e->w->type, e->panel_elements);
 }
 
 static void emit_panel(emitter *e)
@@ -201,73 +194,53 @@ static void emit_panel(emitter *e)
                                      {1, "rows", e->y_strides[ROW], given[ROW]},
                                      {e->axes[1].y_size, NULL, e->y_strides[COLUMN], given[COLUMN]},
                                      {1, "channels", 1, given[CHANNEL]}};
-        ws_emit_box_copy(w, "staged_y", "y", axes, 4);
+        ws_emit_box_copy(w, "staged_y", "y", axes, 4, false);
     }
     ws_line(w->text, "const ws_%s *x = staged + %s * " I64 ";", w->type,
             e->along_groups ? "channel" : "group", tap_offset(e, e->depth, 0, 0));
-    ws_line(w->text, "ws_%s *sums = (ws_%s *)shared + unit * " I64 ";", w->type, w->type, e->panel_elements);
     ws_open_count(w, "k", e->padded_depth / e->tile.channels);
     ws_open_count(w, "i", e->axes[0].taps / taps[0]);
     ws_open_count(w, "j", e->axes[1].taps / taps[1]);
     ws_line(w->text, "sliding_%d_tile(x + k * " I64 " + i * " I64 " + j * " I64 ", %s,", w->number,
             tap_offset(e, e->tile.channels, 0, 0), tap_offset(e, 0, taps[0], 0), tap_offset(e, 0, 0, taps[1]),
             e->stages_y ? "staged_y" : "y");
-    ws_line(
-        w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > first_piece);",
-        sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0), sum_offset(e, 0, 0, taps[1]));
+    ws_line(w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > 0);",
+            sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0),
+            sum_offset(e, 0, 0, taps[1]));
     ws_close_levels(w, 3);
 }
 
-/* A unit is one panel of one slice. */
-static void emit_slices(emitter *e)
+static void emit_sums(emitter *e)
 {
     ws_writer *w = e->w;
-    const int64_t panels = e->groups * e->panels, pieces = ws_stage_pieces(&e->stage);
-    const ws_cut slices = {pieces, 1, pieces, e->slices};
-    ws_open_phase(w, e->slices * panels, e->tile.cycles);
-    ws_declare_stage(w, &e->stage);
+    ws_declare_scratch(w, "panels", e->groups * e->panels * e->panel_elements);
     if (e->stages_y) {
         int64_t elements = ws_longest_piece(&e->stage.images) * e->y_strides[IMAGE];
         ws_declare_scratch(w, "staged_y", elements);
-        if (e->width < e->panel_width * e->panels)
+        if (e->width % e->panel_width)
             ws_line(w->text, "__builtin_memset(staged_y, 0, " I64 ");", elements * w->bytes);
     }
-    ws_open(w->text, "for (int64_t begin = first, end; begin < last; begin = end)");
-    ws_line(w->text, "const int64_t slice = begin / " I64 ";", panels);
-    ws_line(w->text, "end = ws_clamp((slice + 1) * " I64 ", 0, last);", panels);
-    ws_declare_piece(w, &slices, "slice", "first_piece", "pieces");
-    ws_open(w->text, "for (int64_t piece = first_piece; piece < first_piece + pieces; piece++)");
-    ws_declare_stage_piece(w, &e->stage);
-    ws_emit_staging(w, &e->stage);
-    ws_open(w->text, "for (int64_t unit = begin; unit < end; unit++)");
-    ws_line(w->text, "const int64_t panel = unit %% " I64 ";", panels);
+    ws_open_pieces(w, &e->stage);
+    ws_open_count(w, "panel", e->groups * e->panels);
     emit_panel(e);
-    ws_close_levels(w, 4);
+    ws_close_levels(w, 2);
 }
 
-static void emit_totals(emitter *e)
+static void emit_unpacking(emitter *e)
 {
-    ws_writer *w = e->w;
-    const int64_t panels = e->groups * e->panels, slice_elements = panels * e->panel_elements,
-                  *to = e->kernel->strides[2];
-    w->functions.shared_bytes = (size_t)ws_padded(e->slices * slice_elements * w->bytes, 64);
-    ws_open_phase(w, panels, (0.3 + 0.2 * (double)e->slices) * (double)slice_elements);
-    ws_open(w->text, "for (int64_t panel = first; panel < last; panel++)");
-    declare_panel(e);
-    ws_line(w->text, "ws_%s *sums = (ws_%s *)shared + panel * " I64 ";", w->type, w->type, e->panel_elements);
-    if (e->slices > 1)
-        ws_emit_copy(w->text, w->dtype, (ws_matrix_code){"sums", {0, 1}},
-                     (ws_matrix_code){ws_code_of("sums + " I64, slice_elements).text, {slice_elements, 1}},
-                     ws_code_of(I64, e->slices - 1).text, ws_code_of(I64, e->panel_elements).text, true);
+    const int64_t *to = e->kernel->strides[2];
     const ws_copy_axis axes[] = {{1, "channels", to[0], 1},
                                  {e->depth, NULL, to[1], sum_offset(e, 1, 0, 0)},
                                  {e->axes[0].taps, NULL, to[2], sum_offset(e, 0, 1, 0)},
                                  {e->axes[1].taps, NULL, to[3], sum_offset(e, 0, 0, 1)}};
-    ws_emit_box_copy(w, ws_code_of("result + channel * " I64, to[0]).text, "sums", axes, 4);
-    ws_close_levels(w, 2);
+    ws_open_count(e->w, "panel", e->groups * e->panels);
+    declare_panel(e);
+    ws_emit_box_copy(e->w, ws_code_of("result + channel * " I64, to[0]).text, "sums", axes, 4,
+                     e->kernel->accumulate);
+    ws_close(e->w->text);
 }
 
-ws_sliding_functions ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel)
+void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel)
 {
     const ws_sliding *s = &kernel->sliding;
     emitter e = {w,
@@ -292,7 +265,8 @@ ws_sliding_functions ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kern
             "/* tiles of " I64 " x " I64 " taps and " I64 " x " I64 " channels, " I64 " pixels at a step */",
             e.tile.taps[0], e.tile.taps[1], e.tile.channels, e.panel_width, e.tile.pixels);
     emit_tile(&e);
-    emit_slices(&e);
-    emit_totals(&e);
-    return w->functions;
+    ws_open_function(w);
+    emit_sums(&e);
+    emit_unpacking(&e);
+    ws_close(w->text);
 }

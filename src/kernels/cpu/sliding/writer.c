@@ -2,20 +2,18 @@
 
 #include <stdlib.h>
 
-void ws_open_phase(ws_writer *w, int64_t units, double cycles)
+void ws_open_function(ws_writer *w)
 {
     ws_open(w->text,
-            "WS_ROUTINE void sliding_%d_%d(const ws_%s *a, const ws_%s *b, ws_%s *result, void *shared, "
-            "void *scratch, int64_t first, int64_t last)",
-            w->number, w->functions.phase_count, w->type, w->type, w->type);
-    w->functions.phases[w->functions.phase_count++] = (ws_sliding_phase){units, cycles};
+            "WS_ROUTINE void sliding_%d(const ws_%s *a, const ws_%s *b, ws_%s *result, void *scratch)",
+            w->number, w->type, w->type, w->type);
 }
 
 void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements)
 {
     ws_line(w->text, "ws_%s *%s = (ws_%s *)((char *)scratch + %zu);", w->type, name, w->type,
-            w->functions.scratch_bytes);
-    w->functions.scratch_bytes += (size_t)ws_padded(elements * w->bytes, 64);
+            w->scratch_bytes);
+    w->scratch_bytes += (size_t)ws_padded(elements * w->bytes, 64);
 }
 
 void ws_open_count(ws_writer *w, const char *index, int64_t count)
@@ -31,10 +29,8 @@ void ws_close_levels(ws_writer *w, int levels)
 
 ws_cut ws_cut_into(int64_t length, int64_t least_length, int64_t tile, int64_t wanted)
 {
-    int64_t tiles = least_length / tile, pieces = 1;
-    while (pieces < wanted)
-        pieces *= 2; /* threads come in powers of two */
-    return (ws_cut){length, tile, tiles, ws_least(pieces, tiles)};
+    int64_t tiles = least_length / tile;
+    return (ws_cut){length, tile, tiles, ws_least(wanted, tiles)};
 }
 
 int64_t ws_longest_piece(const ws_cut *cut)
@@ -89,18 +85,16 @@ static ws_copy_axis take_densest(ws_copy_axis *axes, int rank, bool in_source)
     return taken;
 }
 
-void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *given, int rank)
+void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *given, int rank,
+                      bool add)
 {
     ws_copy_axis axes[4];
     for (int i = 0; i < rank; i++)
         axes[i] = given[i];
     merge_axes(axes, rank);
     const ws_copy_axis columns = take_densest(axes, rank, false), rows = take_densest(axes, rank, true);
-    ws_open(w->text, "%s", "");
-    ws_line(w->text, "ws_%s *to = %s;", w->type, to);
-    ws_line(w->text, "const ws_%s *from = %s;", w->type, from);
-    ws_code target = {"to"}, source = {"from"};
-    int levels = 1;
+    ws_code target = ws_code_of("%s", to), source = ws_code_of("%s", from);
+    int levels = 0;
     for (int i = 0; i < rank; i++) {
         if (is_single(&axes[i])) continue;
         ws_open(w->text, "for (int64_t c%d = 0; c%d < %s; c%d++)", i, i, length_of(&axes[i]).text, i);
@@ -110,6 +104,6 @@ void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_c
     }
     ws_emit_copy(w->text, w->dtype, (ws_matrix_code){target.text, {rows.to, columns.to}},
                  (ws_matrix_code){source.text, {rows.from, columns.from}}, length_of(&rows).text,
-                 length_of(&columns).text, false);
+                 length_of(&columns).text, add);
     ws_close_levels(w, levels);
 }

@@ -14,11 +14,10 @@ typedef struct {
     const char *type;
     int64_t bytes; /* of an element */
     ws_vector_unit unit;
-    ws_sliding_functions functions;
+    size_t scratch_bytes;
 } ws_writer;
 
-/* Opens the next phase's function. */
-void ws_open_phase(ws_writer *w, int64_t units, double cycles);
+void ws_open_function(ws_writer *w);
 /* Declares a pointer to the call's next `elements` of scratch memory. */
 void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements);
 /* Opens `for (index = 0; index < count; index++)`. */
@@ -43,11 +42,13 @@ typedef struct {
     int64_t to, from;  /* strides */
 } ws_copy_axis;
 
-/* Copies a box of up to four axes, by whole vectors or transposed squares wherever its strides allow. */
-void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *axes, int rank);
+/* Copies, or adds, a box of up to four axes, by whole vectors or transposed squares wherever its strides
+ * allow. */
+void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *axes, int rank,
+                      bool add);
 
-ws_sliding_functions ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
-ws_sliding_functions ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
-ws_sliding_functions ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);
+void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
+void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
+void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);
 
 #endif
