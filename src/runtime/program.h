@@ -2,7 +2,7 @@
 #ifndef WS_RUNTIME_PROGRAM_H
 #define WS_RUNTIME_PROGRAM_H
 
-#include "ir/graph.h"
+#include "passes/schedule.h"
 
 typedef struct ws_program ws_program;
 
@@ -24,10 +24,19 @@ typedef struct {
     int threads;
     ws_delegate delegate;
     void *host;
+    /* NULL, or a number for each of the schedule's steps and then for each of its kernels. A run adds to them
+     * the seconds that its first thread spent in the step, and that the whole kernel took. */
+    double *seconds;
 } ws_bindings;
 
-/* The graph need not outlive the program. Dead nodes are dropped, but never a CHECK or a DELEGATE. */
+/* This machine's processors and cache, without the fusions that WHOLESTEP_DISABLE_FUSIONS names. */
+ws_status ws_host_target(ws_target *target, ws_error *error);
+
+/* The graph need not outlive the program. Dead nodes are dropped, but never a CHECK or a DELEGATE.
+ * A program is tuned for its target's number of threads, and is right with any other. */
 ws_status ws_program_compile(const ws_graph *graph, ws_program **program, ws_error *error);
+ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target, ws_program **program,
+                                 ws_error *error);
 
 /* Threads may run one program at once, and a delegate may run another. On WS_NODE_FAILED some CHECK or
  * DELEGATE failed, not necessarily the graph's first, and only WS_FRESH outputs have been touched. */
@@ -36,6 +45,8 @@ ws_status ws_program_run(ws_program *program, const ws_bindings *bindings);
 /* An estimate of one run's arithmetic and memory traffic, in simple operations. */
 int64_t ws_program_work(const ws_program *program);
 const char *ws_program_source(const ws_program *program);
+const ws_schedule *ws_program_schedule(const ws_program *program);
+int64_t ws_program_memory(const ws_program *program, int threads); /* the bytes that a run needs for itself */
 void ws_program_free(ws_program *program);
 
 #endif

@@ -199,6 +199,12 @@ static number apply(ws_op op, number a, number b, number c, ws_dtype dtype)
     }
 }
 
+double reference_apply(ws_op op, ws_dtype dtype, const double operands[3])
+{
+    return (double)converted(
+        op == WS_CAST ? operands[0] : apply(op, operands[0], operands[1], operands[2], dtype), dtype);
+}
+
 static number reduce_at(const machine *run, ws_id id, position where)
 {
     const ws_graph *graph = run->graph;

@@ -11,4 +11,7 @@ ws_status reference_run(const ws_graph *graph, const ws_bindings *bindings);
 double reference_read(const void *data, ws_dtype dtype, int64_t at);
 void reference_write(void *data, ws_dtype dtype, int64_t at, double value);
 
+/* A pointwise operator or a CAST on one element, whose result has `dtype`. */
+double reference_apply(ws_op op, ws_dtype dtype, const double operands[3]);
+
 #endif

@@ -1,0 +1,192 @@
+/* A program is the prelude, one function for each distinct step, and the tables that prelude/driver.h walks.
+ */
+#include "kernels/cpu/emit.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/cpu/prelude.h"
+#include "kernels/cpu/step.h"
+#include "passes/table.h"
+
+extern const char ws_prelude_run[], ws_prelude_driver[];
+
+typedef struct {
+    size_t at, length; /* in `bodies` */
+} body;
+
+typedef struct {
+    const ws_schedule *schedule;
+    ws_text functions, stages, calls, arguments, sums;
+    int argument_count, sum_count, most_arguments;
+    int64_t scratch_bytes;
+    ws_product_set products;
+    ws_text bodies;
+    WS_ARRAY(body) distinct;
+    ws_table table;
+} emitter;
+
+/* Functions. */
+
+static bool same_body(const void *context, int32_t a, int32_t b)
+{
+    const emitter *emit = context;
+    const body *x = &emit->distinct.items[a], *y = &emit->distinct.items[b];
+    return x->length == y->length &&
+           !memcmp(emit->bodies.bytes.items + x->at, emit->bodies.bytes.items + y->at, x->length);
+}
+
+/* A loop takes its outermost length as an argument even when it is not cut, so that more loops are alike. */
+static int variable_axis(const ws_step *step)
+{
+    return step->cut == WS_NONE && step->kind == WS_STEP_LOOP && step->rank ? 0 : step->cut;
+}
+
+static void emit_body(ws_step_emitter *emit)
+{
+    const ws_step *step = emit->step;
+    if (emit->variable != WS_NONE)
+        ws_line(emit->out, "const int64_t n __attribute__((unused)) = piece->length;");
+    for (int i = 0, argument = 0; i < (int)step->accesses.count; i++) {
+        const ws_access *access = &step->accesses.items[i];
+        if (access->buffer == WS_NONE) continue;
+        ws_line(emit->out, "%sws_%s *const p%d = (void *)at[%d];", access->writes ? "" : "const ",
+                ws_dtypes[ws_access_dtype(emit, i)].name, i, argument++);
+    }
+    switch (step->kind) {
+    case WS_STEP_LOOP: ws_emit_loop(emit); break;
+    case WS_STEP_PRODUCT: ws_emit_product_step(emit); break;
+    case WS_STEP_SLIDING: ws_emit_sliding_step(emit); break;
+    case WS_STEP_GATHER:
+    case WS_STEP_SCATTER: ws_emit_indexing(emit); break;
+    default: ws_emit_scan(emit);
+    }
+    ws_line(emit->out, "return 0;");
+}
+
+/* Returns the number of a function that does the step with its cut axis `length` long. */
+static int require_function(emitter *emit, const ws_step *step, int64_t length)
+{
+    ws_step_emitter one = {emit->schedule,  step, variable_axis(step), {0}, &emit->bodies, &emit->functions,
+                           &emit->products, 0};
+    memcpy(one.sizes, step->sizes, sizeof one.sizes);
+    if (step->cut != WS_NONE) one.sizes[step->cut] = length;
+    size_t start = emit->bodies.bytes.count;
+    emit->bodies.depth = 1;
+    emit_body(&one);
+    if (one.scratch_bytes > emit->scratch_bytes) emit->scratch_bytes = one.scratch_bytes;
+
+    body made = {start, emit->bodies.bytes.count - start};
+    int32_t number = (int32_t)emit->distinct.count, found = -1;
+    if (!emit->bodies.failed && WS_PUSH(emit->distinct, made))
+        found = ws_table_intern(&emit->table, ws_hash_bytes(0, emit->bodies.bytes.items + start, made.length),
+                                number, same_body, emit);
+    if (found < 0) {
+        emit->functions.failed = true;
+    } else if (found == number) {
+        ws_print(&emit->functions, "static int step_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n\n",
+                 number, emit->bodies.bytes.items + start);
+    } else {
+        emit->distinct.count--;
+        emit->bodies.bytes.count = start;
+    }
+    return found;
+}
+
+/* Tables. */
+
+static ws_code argument_for(const ws_storage *buffer, int64_t offset, int64_t per_unit)
+{
+    static const char *const bases[] = {[WS_IN_SCALARS] = "WS_SCALARS",
+                                        [WS_IN_ARENA] = "WS_ARENA",
+                                        [WS_IN_TILE] = "WS_SCRATCH",
+                                        [WS_IN_PARTIAL] = "WS_SCRATCH"};
+    int64_t bytes = (int64_t)ws_dtypes[buffer->dtype].bytes;
+    int64_t start = buffer->space == WS_IN_SLOT      ? 0
+                    : buffer->space == WS_IN_SCALARS ? buffer->at * bytes
+                                                     : buffer->at;
+    return ws_code_of("{%s, %" PRId64 ", %" PRId64 "}",
+                      buffer->space == WS_IN_SLOT ? ws_integer(buffer->at).text : bases[buffer->space],
+                      start + offset * bytes, buffer->space == WS_IN_TILE ? 0 : per_unit * bytes);
+}
+
+static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_step *step)
+{
+    if (step->kind == WS_STEP_DELEGATE) {
+        ws_print(&emit->calls, "    {0, 0, 0, 0, 0},\n");
+        return;
+    }
+    int variable = variable_axis(step), first = emit->argument_count;
+    int64_t per_unit = variable == WS_NONE ? 0 : step->sizes[variable] / kernel->units,
+            rest = kernel->units % kernel->tile;
+    ws_print(&emit->arguments, "   ");
+    WS_EACH (access, step->accesses) {
+        if (access->buffer == WS_NONE) continue;
+        const ws_storage *buffer = &emit->schedule->buffers.items[access->buffer];
+        int64_t stride = step->cut == WS_NONE ? 0 : access->strides[step->cut];
+        ws_print(&emit->arguments, " %s,", argument_for(buffer, access->offset, stride * per_unit).text);
+        emit->argument_count++;
+        if (buffer->space != WS_IN_PARTIAL) continue;
+        ws_print(&emit->sums, "    {%" PRId64 ", %" PRId64 ", %zu, %s},\n", buffer->at, buffer->elements,
+                 ws_dtypes[buffer->dtype].bytes,
+                 argument_for(&emit->schedule->buffers.items[buffer->total], 0, 0).text);
+        emit->sum_count++;
+    }
+    ws_print(&emit->arguments, "\n");
+    int count = emit->argument_count - first;
+    if (count > emit->most_arguments) emit->most_arguments = count;
+    int whole = require_function(emit, step, kernel->tile * per_unit);
+    int last = rest ? require_function(emit, step, rest * per_unit) : whole;
+    ws_print(&emit->calls, "    {step_%d, step_%d, %d, %d, %" PRId64 "}, /* ", whole, last, first, count,
+             per_unit);
+    ws_step_dump(emit->schedule, step, &emit->calls);
+    ws_print(&emit->calls, " */\n");
+}
+
+static void emit_stage(emitter *emit, const ws_kernel *kernel)
+{
+    int first_sum = emit->sum_count;
+    for (int32_t at = kernel->first_step; at < kernel->first_step + kernel->step_count; at++)
+        emit_call(emit, kernel, &emit->schedule->steps.items[at]);
+    ws_print(&emit->stages, "    {%d, %d, %d, %d, %" PRId64 ", %" PRId64 ", %d},\n", kernel->first_step,
+             kernel->step_count, first_sum, emit->sum_count - first_sum, kernel->units, kernel->tile,
+             kernel->parallel);
+}
+
+/* C has no empty arrays, so each table ends with a row that nothing reads. */
+static void paste_table(ws_text *source, const char *declaration, ws_text *rows)
+{
+    ws_print(source, "static const %s[] = {\n%s    {0},\n};\n\n", declaration, ws_text_string(rows));
+    source->failed |= rows->failed;
+    ws_text_free(rows);
+}
+
+void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scratch_bytes)
+{
+    emitter emit = {.schedule = schedule, .most_arguments = 1};
+    WS_EACH (kernel, schedule->kernels)
+        emit_stage(&emit, kernel);
+    *scratch_bytes = schedule->scratch_bytes + emit.scratch_bytes;
+
+    ws_emit_prelude(source, ws_prelude_needs(ws_text_string(&emit.functions)));
+    ws_line(source, "#define WS_ARENA_BYTES %" PRId64, schedule->arena_bytes);
+    ws_line(source, "#define WS_SCRATCH_BYTES %" PRId64, *scratch_bytes);
+    ws_line(source, "#define WS_PLANNED_SCRATCH_BYTES %" PRId64, schedule->scratch_bytes);
+    ws_line(source, "#define WS_MOST_ARGUMENTS %d", emit.most_arguments);
+    ws_line(source, "#define WS_SUM_COUNT %d", emit.sum_count);
+    ws_print(source, "\n%s\n%s\n%s", ws_prelude_run, ws_prelude_driver, ws_text_string(&emit.functions));
+    paste_table(source, "ws_argument arguments", &emit.arguments);
+    paste_table(source, "ws_call calls", &emit.calls);
+    paste_table(source, "ws_sum sums", &emit.sums);
+    paste_table(source, "ws_stage stages", &emit.stages);
+    ws_line(source, "int wholestep_run(const ws_run *run)\n{");
+    ws_line(source, "    return ws_drive(&(ws_tables){stages, calls, arguments, sums, %zu, %zu}, run);\n}",
+            schedule->kernels.count, schedule->steps.count);
+
+    source->failed |= emit.functions.failed;
+    ws_text_free(&emit.functions);
+    ws_text_free(&emit.bodies);
+    ws_product_set_free(&emit.products);
+    free(emit.distinct.items);
+    free(emit.table.entries);
+}

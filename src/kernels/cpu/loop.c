@@ -1,0 +1,364 @@
+/* Prints a loop with explicit vectors along one axis. Each line of the body goes as far out as its operands
+ * allow.
+ *
+ * If the vector axis is reduced, the reduced axes go inside and each result is summed in a register.
+ * Otherwise one other axis may go inside the vector loop, a block at a time: a reduced one, so that columns
+ * are summed in registers, or the one along which some operand is contiguous, so that a transposition stays
+ * in cache. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/cpu/step.h"
+#include "passes/cost.h"
+
+enum { BLOCK = 32, LONG_RUN = 2048, WIDEST_VECTOR = 16 };
+
+typedef struct {
+    ws_step_emitter *emit;
+    const ws_step *step;
+    ws_text *out;
+    int vector, inner; /* axes, or WS_NONE */
+    int outer[WS_MAX_AXES], outer_count, kept_count;
+    bool along_rows; /* the vector axis is reduced */
+    int *levels;     /* for each line, how many loops are around it */
+} nest;
+
+static int64_t stride_of(const ws_access *access, int axis)
+{
+    return axis == WS_NONE ? 0 : access->strides[axis];
+}
+
+static double cost_along(const ws_step_emitter *emit, int axis)
+{
+    int64_t size = emit->sizes[axis], vectors = ws_ceil_div(size, WS_COST_LANES);
+    double each = ws_body_cost(emit->step);
+    WS_EACH (access, emit->step->accesses) {
+        bool scattered =
+            access->buffer != WS_NONE && access->strides[axis] != 0 && access->strides[axis] != 1;
+        if (scattered) each += (access->writes ? 1.5 : 1) * (double)size / (double)vectors;
+    }
+    return ((double)vectors * each + (emit->step->reduced >> axis & 1 ? 4 : 0)) / (double)size;
+}
+
+static void choose_axes(nest *loop)
+{
+    const ws_step *step = loop->step;
+    loop->vector = step->rank - 1;
+    for (int axis = step->rank - 2; axis >= 0; axis--)
+        if (cost_along(loop->emit, axis) < 0.8 * cost_along(loop->emit, loop->vector)) loop->vector = axis;
+    loop->along_rows = step->rank && step->reduced >> loop->vector & 1;
+    loop->inner = WS_NONE;
+    for (int axis = 0; axis < step->rank && !loop->along_rows; axis++) {
+        bool transposed = false;
+        WS_EACH (access, step->accesses)
+            transposed |= access->strides[axis] == 1 && access->strides[loop->vector] > 1;
+        if (step->reduced ? step->reduced >> axis & 1 : transposed) loop->inner = axis;
+    }
+    for (unsigned reduced = 0; reduced < 2; reduced++) {
+        loop->kept_count = loop->outer_count;
+        for (int axis = 0; axis < step->rank; axis++)
+            if (axis != loop->vector && axis != loop->inner && (step->reduced >> axis & 1) == reduced)
+                loop->outer[loop->outer_count++] = axis;
+    }
+}
+
+static void find_levels(const nest *loop)
+{
+    int deepest = loop->outer_count + (loop->vector != WS_NONE) + (loop->inner != WS_NONE);
+    for (size_t at = 0; at < loop->step->body.count; at++) {
+        const ws_instruction *line = &loop->step->body.items[at];
+        int level = 0;
+        for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++)
+            if (loop->levels[line->operands[i]] > level) level = loop->levels[line->operands[i]];
+        if (line->access != WS_NONE) {
+            const ws_access *access = &loop->step->accesses.items[line->access];
+            for (int i = 0; i < loop->outer_count; i++)
+                if (access->strides[loop->outer[i]]) level = i + 1;
+            if (stride_of(access, loop->vector)) level = loop->outer_count + 1;
+            if (access->writes || stride_of(access, loop->inner)) level = deepest;
+        }
+        loop->levels[at] = level;
+    }
+}
+
+/* Expressions. `lanes` is NULL for a whole vector, or else names how many lanes count. */
+
+static ws_code literal(ws_dtype dtype, int64_t bits)
+{
+    const char *type = ws_dtypes[dtype].name;
+    if (!ws_is_float(dtype)) return ws_code_of("ws_splat_%s(%s)", type, ws_integer(bits).text);
+    double value = 0;
+    memcpy(&value, &bits, sizeof value);
+    /* Digits by hand, since printf's decimal point follows the locale. */
+    int exponent = 0;
+    int64_t digits = isfinite(value) ? (int64_t)ldexp(fabs(frexp(value, &exponent)), 53) : 0;
+    for (exponent -= 53; digits && digits % 2 == 0; digits /= 2)
+        exponent++;
+    ws_code size = isnan(value)   ? ws_code_of("__builtin_nan(\"\")")
+                   : isinf(value) ? ws_code_of("__builtin_inf()")
+                                  : ws_code_of("0x%" PRIx64 "p%d", digits, digits ? exponent : 0);
+    ws_code splat = ws_code_of("ws_splat_%s(%s%s)", ws_is_half(dtype) ? "f32" : type,
+                               signbit(value) ? "-" : "", size.text);
+    return ws_is_half(dtype) ? ws_code_of("ws_%s_from_f32(%s)", type, splat.text) : splat;
+}
+
+static ws_code apply(ws_op op, ws_dtype dtype, const ws_code *operands)
+{
+    const char *type = ws_dtypes[dtype].name;
+    if (ws_ops[op].gives == WS_GIVES_BOOL)
+        return ws_code_of("ws_%s_%s(%s, %s)", ws_ops[op].name, type, operands[0].text, operands[1].text);
+    ws_code code = {""};
+    const char *rest = ws_ops[op].expression;
+    for (const char *mark = NULL; (mark = strchr(rest, '$')); rest = mark + 2)
+        code = ws_code_of("%s%.*s%s", code.text, (int)(mark - rest), rest,
+                          mark[1] == 'T' ? type : operands[mark[1] - '0'].text);
+    return ws_code_of("%s%s", code.text, rest);
+}
+
+static ws_code address(const nest *loop, int access)
+{
+    return ws_code_of("p%d + %s", access, ws_distance(loop->emit, access, ~0U).text);
+}
+
+static ws_code load(const nest *loop, const ws_instruction *line, const char *lanes)
+{
+    const char *type = ws_dtypes[line->dtype].name;
+    int64_t stride = stride_of(&loop->step->accesses.items[line->access], loop->vector);
+    ws_code at = address(loop, line->access);
+    if (!stride) return ws_code_of("ws_splat_%s(*(%s))", type, at.text);
+    if (stride != 1)
+        return ws_code_of("ws_load_strided_%s(%s, %" PRId64 ", %s)", type, at.text, stride,
+                          lanes ? lanes : "WS_LANES");
+    return lanes ? ws_code_of("ws_load_first_%s(%s, %s)", type, at.text, lanes)
+                 : ws_code_of("ws_load_%s(%s)", type, at.text);
+}
+
+static void store(const nest *loop, const ws_instruction *line, const char *value, const char *lanes)
+{
+    const char *type = ws_dtypes[line->dtype].name;
+    int64_t stride = stride_of(&loop->step->accesses.items[line->access], loop->vector);
+    ws_code at = address(loop, line->access);
+    if (stride != 1)
+        ws_line(loop->out, "ws_store_strided_%s(%s, %" PRId64 ", %s, %s);", type, at.text, stride, value,
+                lanes ? lanes : "WS_LANES");
+    else if (lanes)
+        ws_line(loop->out, "ws_store_first_%s(%s, %s, %s);", type, at.text, value, lanes);
+    else
+        ws_line(loop->out, "ws_store_%s(%s, %s);", type, at.text, value);
+}
+
+static ws_code iota(const nest *loop, const ws_instruction *line)
+{
+    const ws_access *access = &loop->step->accesses.items[line->access];
+    ws_code first =
+        ws_code_of("%" PRId64 " + %s", access->offset, ws_distance(loop->emit, line->access, ~0U).text);
+    if (stride_of(access, loop->step->cut))
+        first = ws_code_of("%s + piece->start * %" PRId64, first.text, access->strides[loop->step->cut]);
+    int64_t stride = stride_of(access, loop->vector);
+    if (stride == 1) return ws_code_of("ws_iota_i64(%s)", first.text);
+    if (!stride) return ws_code_of("ws_splat_i64(%s)", first.text);
+    return ws_code_of("ws_iota_i64(0) * %" PRId64 " + (%s)", stride, first.text);
+}
+
+static ws_code value_of(const nest *loop, const ws_instruction *line, const char *lanes)
+{
+    if (line->op == WS_CONST) return literal(line->dtype, line->bits);
+    if (line->op == WS_INPUT) return load(loop, line, lanes);
+    if (line->op == WS_IOTA) return iota(loop, line);
+    ws_code operands[3] = {{""}};
+    ws_dtype dtype = line->dtype;
+    for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++) {
+        operands[i] = ws_code_of("v%d", line->operands[i]);
+        dtype = loop->step->body.items[line->operands[i]].dtype;
+    }
+    if (line->op != WS_CAST) return apply(line->op, dtype, operands);
+    return ws_code_of("ws_%s_from_%s(%s)", ws_dtypes[line->dtype].name, ws_dtypes[dtype].name,
+                      operands[0].text);
+}
+
+/* Reductions. Line K has the accumulator `sumK`, and `runK` for a stretch of a long row. */
+
+static ws_code identity(const ws_instruction *line)
+{
+    const char *type = ws_dtypes[line->dtype].name;
+    if (line->op == WS_SUM) return ws_code_of("ws_splat_%s(0)", type);
+    if (ws_is_float(line->dtype))
+        return ws_code_of("ws_splat_%s(%s__builtin_inf())", type, line->op == WS_MAX ? "-" : "");
+    if (line->dtype == WS_U8) return ws_code_of("ws_splat_u8(%d)", line->op == WS_MAX ? 0 : UINT8_MAX);
+    return ws_code_of("ws_splat_%s(INT%zu_%s)", type, 8 * ws_dtypes[line->dtype].bytes,
+                      line->op == WS_MAX ? "MIN" : "MAX");
+}
+
+static ws_code combine(const ws_instruction *line, ws_code a, ws_code b)
+{
+    return apply(line->op == WS_SUM   ? WS_ADD
+                 : line->op == WS_MAX ? WS_MAXIMUM
+                                      : WS_MINIMUM,
+                 line->dtype, (ws_code[]){a, b});
+}
+
+static ws_code accumulator(const nest *loop, const char *name, const ws_instruction *line)
+{
+    return ws_code_of("%s%d", name, (int)(line - loop->step->body.items));
+}
+
+static void declare_accumulators(const nest *loop, const char *name)
+{
+    WS_EACH (line, loop->step->body)
+        if (ws_is_reduction(line->op))
+            ws_line(loop->out, "ws_v%s %s = %s;", ws_dtypes[line->dtype].name,
+                    accumulator(loop, name, line).text, identity(line).text);
+}
+
+static void emit_level(const nest *loop, int level, const char *lanes, const char *sums)
+{
+    const ws_instruction *body = loop->step->body.items;
+    WS_EACH (line, loop->step->body)
+        if (loop->levels[line - body] == level && line->op != WS_OUTPUT && !ws_is_reduction(line->op))
+            ws_line(loop->out, "const ws_v%s v%d = %s;", ws_dtypes[line->dtype].name, (int)(line - body),
+                    value_of(loop, line, lanes).text);
+    WS_EACH (line, loop->step->body) {
+        if (loop->levels[line - body] != level) continue;
+        ws_code value = ws_code_of("v%d", line->operands[0]);
+        if (line->op == WS_OUTPUT) store(loop, line, value.text, lanes);
+        if (!ws_is_reduction(line->op)) continue;
+        if (lanes && loop->along_rows)
+            value = ws_code_of("ws_select_%s(ws_first_lanes(%s), %s, %s)", ws_dtypes[line->dtype].name, lanes,
+                               value.text, identity(line).text);
+        ws_code sum = accumulator(loop, sums, line);
+        ws_line(loop->out, "%s = %s;", sum.text, combine(line, sum, value).text);
+    }
+}
+
+/* A block's sums go to memory: the first block's as they are, the others' added. */
+static void finish_columns(const nest *loop, const char *lanes)
+{
+    ws_code later = ws_code_of(loop->step->accumulates ? "1" : "block");
+    for (int i = loop->kept_count; i < loop->outer_count; i++)
+        later = ws_code_of("%s || i%d", later.text, loop->outer[i]);
+    WS_EACH (line, loop->step->body) {
+        if (!ws_is_reduction(line->op)) continue;
+        ws_code sum = accumulator(loop, "sum", line);
+        ws_line(loop->out, "if (%s) %s = %s;", later.text, sum.text,
+                combine(line, load(loop, line, lanes), sum).text);
+        store(loop, line, sum.text, lanes);
+    }
+}
+
+static void finish_rows(const nest *loop)
+{
+    WS_EACH (line, loop->step->body)
+        if (ws_is_reduction(line->op))
+            ws_line(loop->out, "*(%s) %s ws_reduce_%s_%s(%s);", address(loop, line->access).text,
+                    loop->step->accumulates ? "+=" : "=", ws_ops[line->op].name, ws_dtypes[line->dtype].name,
+                    accumulator(loop, "sum", line).text);
+}
+
+/* Loops. */
+
+static void emit_vector(const nest *loop, const char *lanes, const char *sums)
+{
+    emit_level(loop, loop->outer_count + 1, lanes, sums);
+    if (loop->inner == WS_NONE) return;
+    declare_accumulators(loop, sums);
+    ws_open(loop->out, "for (int64_t i%d = block; i%d < block_end; i%d++)", loop->inner, loop->inner,
+            loop->inner);
+    emit_level(loop, loop->outer_count + 2, lanes, sums);
+    ws_close(loop->out);
+    finish_columns(loop, lanes);
+}
+
+static void open_stretches(const nest *loop, const char *name, const char *length, int stretch)
+{
+    ws_open(loop->out, "for (int64_t %s = 0; %s < %s; %s += %d)", name, name, length, name, stretch);
+    ws_line(loop->out, "const int64_t %s_end = %s + %d < %s ? %s + %d : %s;", name, name, stretch, length,
+            name, stretch, length);
+}
+
+/* An update serves parameters of every size, so it always has a tail. */
+static bool may_have_tail(const nest *loop)
+{
+    const ws_step_emitter *emit = loop->emit;
+    return emit->sizes[loop->vector] % WIDEST_VECTOR ||
+           (loop->vector == emit->variable && ws_step_overwrites(emit->schedule, loop->step));
+}
+
+static void emit_vectors(const nest *loop, const char *from, const char *to, const char *sums)
+{
+    int axis = loop->vector;
+    bool narrow = axis != loop->emit->variable && loop->emit->sizes[axis] < WIDEST_VECTOR;
+    if (narrow) ws_print(loop->out, "#if WS_LANES <= %s\n", to);
+    ws_open(loop->out, "for (int64_t i%d = %s; i%d + WS_LANES <= %s; i%d += WS_LANES)", axis, from, axis, to,
+            axis);
+    emit_vector(loop, NULL, sums);
+    ws_close(loop->out);
+    if (narrow) ws_print(loop->out, "#endif\n");
+    if (!may_have_tail(loop)) return;
+    ws_open(loop->out, "if (%s %% WS_LANES)", to);
+    ws_line(loop->out, "const int64_t lanes = (uint64_t)%s %% WS_LANES, i%d = %s - lanes;", to, axis, to);
+    emit_vector(loop, "lanes", sums);
+    ws_close(loop->out);
+}
+
+/* Long sums are taken in stretches, which keeps their rounding error small. */
+static void emit_row(const nest *loop)
+{
+    ws_code length = ws_axis_length(loop->emit, loop->vector);
+    int64_t summed = 1;
+    for (int axis = 0; axis < loop->step->rank; axis++)
+        if (loop->step->reduced >> axis & 1) summed *= loop->emit->sizes[axis];
+    if (summed <= 4 * (int64_t)LONG_RUN) {
+        emit_vectors(loop, "0", length.text, "sum");
+        return;
+    }
+    open_stretches(loop, "run", length.text, LONG_RUN);
+    declare_accumulators(loop, "run");
+    emit_vectors(loop, "run", "run_end", "run");
+    WS_EACH (line, loop->step->body) {
+        ws_code sum = accumulator(loop, "sum", line);
+        if (ws_is_reduction(line->op))
+            ws_line(loop->out, "%s = %s;", sum.text, combine(line, sum, accumulator(loop, "run", line)).text);
+    }
+    ws_close(loop->out);
+}
+
+static void emit_nest(const nest *loop)
+{
+    emit_level(loop, 0, "1", "sum");
+    if (loop->vector == WS_NONE) return;
+    for (int i = 0; i <= loop->outer_count; i++) {
+        if (loop->along_rows && i == loop->kept_count) declare_accumulators(loop, "sum");
+        if (i == loop->outer_count) break;
+        ws_open_axis(loop->emit, loop->outer[i]);
+        emit_level(loop, i + 1, NULL, "sum");
+    }
+    if (loop->along_rows) {
+        emit_row(loop);
+    } else {
+        if (loop->inner != WS_NONE)
+            open_stretches(loop, "block", ws_axis_length(loop->emit, loop->inner).text, BLOCK);
+        emit_vectors(loop, "0", ws_axis_length(loop->emit, loop->vector).text, "sum");
+        if (loop->inner != WS_NONE) ws_close(loop->out);
+    }
+    for (int i = loop->outer_count; i >= 0; i--) {
+        if (loop->along_rows && i == loop->kept_count) finish_rows(loop);
+        if (i) ws_close(loop->out);
+    }
+}
+
+void ws_emit_loop(ws_step_emitter *emit)
+{
+    nest loop = {.emit = emit,
+                 .step = emit->step,
+                 .out = emit->out,
+                 .levels = calloc(emit->step->body.count + 1, sizeof(int))};
+    if (!loop.levels) {
+        emit->out->failed = true;
+        return;
+    }
+    choose_axes(&loop);
+    find_levels(&loop);
+    emit_nest(&loop);
+    free(loop.levels);
+}

@@ -1,0 +1,212 @@
+/* Runs a program from its tables. Tables, unlike calls, cost the C compiler almost nothing however deep the
+ * model. Each thread takes a fixed range of a kernel's tiles, so results do not depend on timing. */
+#ifndef WS_PRELUDE_DRIVER_H
+#define WS_PRELUDE_DRIVER_H
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3, WS_SHARED_SUM = 8192 };
+
+/* The piece of its cut axis that a step is to do. */
+typedef struct {
+    int64_t start, length;
+    void *scratch;
+    const ws_onednn *onednn;
+} ws_piece;
+
+typedef int ws_function(char *const *at, const ws_piece *piece); /* nonzero if a check fails */
+
+typedef struct {
+    int64_t base; /* a slot, or one of the constants above */
+    int64_t offset, bytes_per_unit;
+} ws_argument;
+
+typedef struct {
+    ws_function *whole, *last; /* for a whole tile, and for a shorter last one; NULL for a delegate */
+    int32_t first_argument, argument_count;
+    int64_t length_per_unit;
+} ws_call;
+
+typedef struct {
+    int64_t offset, elements, element_bytes; /* the offset is in each thread's scratch */
+    ws_argument total;
+} ws_sum;
+
+typedef struct {
+    int32_t first_call, call_count, first_sum, sum_count;
+    int64_t units, tile;
+    int parallel;
+} ws_stage;
+
+typedef struct {
+    const ws_stage *stages;
+    const ws_call *calls;
+    const ws_argument *arguments;
+    const ws_sum *sums;
+    int stage_count, call_count;
+} ws_tables;
+
+typedef struct {
+    const ws_tables *tables;
+    const ws_run *run;
+    int thread, threads;
+    int *failed;
+} ws_worker;
+
+static char *ws_scratch(const ws_run *run, int thread)
+{
+    return run->arena + WS_ARENA_BYTES + (int64_t)thread * WS_SCRATCH_BYTES;
+}
+
+static inline char *ws_address(const ws_run *run, const ws_argument *argument, char *scratch)
+{
+    int64_t base = argument->base;
+    char *start = base >= 0            ? (char *)run->buffers[base]
+                  : base == WS_ARENA   ? run->arena
+                  : base == WS_SCRATCH ? scratch
+                                       : (char *)run->scalars;
+    return start + argument->offset;
+}
+
+static int ws_sharers(const ws_stage *stage, int threads)
+{
+    int64_t tiles = (stage->units + stage->tile - 1) / stage->tile;
+    return !stage->parallel ? 1 : tiles < threads ? (int)tiles : threads;
+}
+
+static void ws_run_tiles(const ws_worker *worker, const ws_stage *stage)
+{
+    const ws_tables *tables = worker->tables;
+    const ws_run *run = worker->run;
+    int sharers = ws_sharers(stage, worker->threads), timed = run->clock && !worker->thread;
+    if (worker->thread >= sharers || __atomic_load_n(worker->failed, __ATOMIC_RELAXED)) return;
+    char *scratch = ws_scratch(run, worker->thread), *at[WS_MOST_ARGUMENTS];
+    for (int i = stage->first_sum; i < stage->first_sum + stage->sum_count; i++) {
+        const ws_sum *sum = &tables->sums[i];
+        __builtin_memset(scratch + sum->offset, 0, sum->elements * sum->element_bytes);
+    }
+    int64_t unit = 0, end = stage->units;
+    if (sharers > 1) {
+        int64_t tiles = (stage->units + stage->tile - 1) / stage->tile;
+        unit = tiles * worker->thread / sharers * stage->tile;
+        if (worker->thread + 1 < sharers) end = tiles * (worker->thread + 1) / sharers * stage->tile;
+    }
+    for (; unit < end; unit += stage->tile) {
+        int64_t units = end - unit < stage->tile ? end - unit : stage->tile;
+        for (int number = stage->first_call; number < stage->first_call + stage->call_count; number++) {
+            const ws_call *call = &tables->calls[number];
+            const ws_argument *arguments = tables->arguments + call->first_argument;
+            for (int i = 0; i < call->argument_count; i++)
+                at[i] = ws_address(run, &arguments[i], scratch) + unit * arguments[i].bytes_per_unit;
+            ws_piece piece = {unit * call->length_per_unit, units * call->length_per_unit,
+                              scratch + WS_PLANNED_SCRATCH_BYTES, run->onednn};
+            double began = timed ? run->clock() : 0;
+            if ((units == stage->tile ? call->whole : call->last)(at, &piece))
+                __atomic_store_n(worker->failed, 1, __ATOMIC_RELAXED);
+            if (timed) run->seconds[number] += run->clock() - began;
+        }
+    }
+}
+
+#define WS_DEFINE_ADD_UP(T) \
+    static void ws_add_up_##T(ws_##T *total, const char *first, int parts, int64_t from, int64_t to) \
+    { \
+        for (; from + WS_LANES <= to; from += WS_LANES) { \
+            ws_v##T sum = ws_load_##T((const ws_##T *)first + from); \
+            for (int64_t part = 1; part < parts; part++) \
+                sum += ws_load_##T((const ws_##T *)(first + part * WS_SCRATCH_BYTES) + from); \
+            ws_store_##T(total + from, sum); \
+        } \
+        for (; from < to; from++) { \
+            total[from] = ((const ws_##T *)first)[from]; \
+            for (int64_t part = 1; part < parts; part++) \
+                total[from] += ((const ws_##T *)(first + part * WS_SCRATCH_BYTES))[from]; \
+        } \
+    }
+
+#if WS_SUM_COUNT
+WS_DEFINE_ADD_UP(f32)
+WS_DEFINE_ADD_UP(f64)
+
+/* Returns whether threads other than the first took part. */
+static int ws_add_up(const ws_worker *worker, const ws_stage *stage)
+{
+    int parts = ws_sharers(stage, worker->threads), shared = 0;
+    for (int i = stage->first_sum; i < stage->first_sum + stage->sum_count; i++) {
+        const ws_sum *sum = &worker->tables->sums[i];
+        int adders = sum->elements < WS_SHARED_SUM ? 1 : parts;
+        shared |= adders > 1;
+        if (worker->thread >= adders || __atomic_load_n(worker->failed, __ATOMIC_RELAXED)) continue;
+        int64_t from = sum->elements * worker->thread / adders,
+                to = sum->elements * (worker->thread + 1) / adders;
+        const char *first = ws_scratch(worker->run, 0) + sum->offset;
+        void *total = ws_address(worker->run, &sum->total, 0);
+        if (sum->element_bytes == 4)
+            ws_add_up_f32(total, first, parts, from, to);
+        else
+            ws_add_up_f64(total, first, parts, from, to);
+    }
+    return shared;
+}
+#else
+#define ws_add_up(worker, stage) 0
+#endif
+
+static void ws_meet(const ws_worker *worker)
+{
+    if (worker->threads == 1) return;
+#pragma omp barrier
+}
+
+/* Every thread goes through every stage, even after a failure, so that all of them meet at every barrier. */
+static void ws_run_stages(const ws_worker *worker, int first, int end)
+{
+    const ws_run *run = worker->run;
+    int timed = run->clock && !worker->thread, others_busy = 0;
+    for (int number = first; number < end; number++) {
+        const ws_stage *stage = &worker->tables->stages[number];
+        double began = timed ? run->clock() : 0;
+        if (others_busy || (stage->parallel && number > first)) ws_meet(worker);
+        ws_run_tiles(worker, stage);
+        others_busy = stage->parallel;
+        if (stage->sum_count) {
+            if (others_busy) ws_meet(worker);
+            others_busy = ws_add_up(worker, stage);
+        }
+        if (!run->clock) continue;
+        if (others_busy) ws_meet(worker);
+        if (timed) run->seconds[worker->tables->call_count + number] += run->clock() - began;
+    }
+}
+
+/* The stages between two delegates share one parallel region. */
+static int ws_drive(const ws_tables *tables, const ws_run *run)
+{
+    int failed = 0, delegates = 0;
+    for (int first = 0, end = 0; first < tables->stage_count && !failed; first = end + 1) {
+        int parallel = 0;
+        for (end = first; end < tables->stage_count && tables->calls[tables->stages[end].first_call].whole;
+             end++)
+            parallel |= tables->stages[end].parallel;
+#ifdef _OPENMP
+        if (parallel && run->threads > 1) {
+#pragma omp parallel num_threads(run->threads)
+            ws_run_stages(&(ws_worker){tables, run, omp_get_thread_num(), omp_get_num_threads(), &failed},
+                          first, end);
+        } else
+#endif
+            ws_run_stages(&(ws_worker){tables, run, 0, 1, &failed}, first, end);
+        if (failed || end == tables->stage_count) break;
+        double began = run->clock ? run->clock() : 0;
+        failed = !run->delegate(run->host, delegates++);
+        if (!run->clock) continue;
+        double spent = run->clock() - began;
+        run->seconds[tables->stages[end].first_call] += spent;
+        run->seconds[tables->call_count + end] += spent;
+    }
+    return failed;
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* What the caller gives a generated program:
+ *
+ *     int wholestep_run(const ws_run *run);    zero if no check or delegate failed
+ *
+ * The program keeps no state, so runs with arenas of their own may overlap. */
+#ifndef WS_PRELUDE_RUN_H
+#define WS_PRELUDE_RUN_H
+
+#include <stdint.h>
+
+typedef struct {
+    void *const *buffers;
+    const double *scalars;
+    char *arena; /* aligned to 64: WS_ARENA_BYTES, then WS_SCRATCH_BYTES for each thread */
+    int threads;
+    const void *onednn;                      /* a ws_onednn, or NULL */
+    int (*delegate)(void *host, int number); /* nonzero for success; delegates are numbered in order from 0 */
+    void *host;
+    double (*clock)(void); /* NULL unless profiling */
+    double *seconds;       /* added to: the first thread's time in each step, then each kernel's whole time */
+} ws_run;
+
+#endif

@@ -1,0 +1,148 @@
+/* The steps that need no vectors of their own: products, which product.c computes, and indexing and scans. */
+#include "kernels/cpu/step.h"
+
+#include "kernels/cpu/sliding/sliding.h"
+#include "passes/sliding.h"
+#include "passes/strides.h"
+
+ws_code ws_axis_length(const ws_step_emitter *emit, int axis)
+{
+    return axis == emit->variable ? ws_code_of("n") : ws_code_of("%" PRId64, emit->sizes[axis]);
+}
+
+void ws_open_axis(const ws_step_emitter *emit, int axis)
+{
+    ws_open(emit->out, "for (int64_t i%d = 0; i%d < %s; i%d++)", axis, axis, ws_axis_length(emit, axis).text,
+            axis);
+}
+
+ws_code ws_distance(const ws_step_emitter *emit, int access, unsigned axes)
+{
+    ws_code sum = {""};
+    for (int axis = 0; axis < emit->step->rank; axis++) {
+        int64_t stride = emit->step->accesses.items[access].strides[axis];
+        if (!stride || !(axes >> axis & 1)) continue;
+        sum = ws_code_of("%s%si%d", sum.text, *sum.text ? " + " : "", axis);
+        if (stride != 1) sum = ws_code_of("%s * %" PRId64, sum.text, stride);
+    }
+    return *sum.text ? sum : ws_code_of("0");
+}
+
+ws_code ws_integer(int64_t value)
+{
+    return value == INT64_MIN ? ws_code_of("INT64_MIN") : ws_code_of("%" PRId64, value);
+}
+
+static void close_axes(const ws_step_emitter *emit, int count)
+{
+    while (count--)
+        ws_close(emit->out);
+}
+
+void ws_emit_product_step(ws_step_emitter *emit)
+{
+    const ws_access *a = emit->step->accesses.items, *b = a + 1, *c = a + 2;
+    int k = emit->step->rank - 1, n = k - 1, m = k - 2;
+    ws_product product = {.dtype = ws_access_dtype(emit, 2),
+                          .m = emit->sizes[m],
+                          .n = emit->sizes[n],
+                          .k = emit->sizes[k],
+                          .a = {a->strides[m], a->strides[k]},
+                          .b = {b->strides[k], b->strides[n]},
+                          .c = {c->strides[m], c->strides[n]},
+                          .accumulate = emit->step->accumulates};
+    ws_product_function function = ws_emit_product(emit->file, emit->products, &product);
+    emit->scratch_bytes = (int64_t)function.scratch_bytes;
+    unsigned batch = (1U << m) - 1;
+    for (int axis = 0; axis < m; axis++)
+        ws_open_axis(emit, axis);
+    ws_line(emit->out, "product_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn);",
+            function.number, ws_distance(emit, 0, batch).text, ws_distance(emit, 1, batch).text,
+            ws_distance(emit, 2, batch).text);
+    close_axes(emit, m);
+}
+
+void ws_emit_sliding_step(ws_step_emitter *emit)
+{
+    const ws_sliding_kernel part = ws_sliding_part(&emit->schedule->graph, emit->step, emit->sizes);
+    ws_product_function function = ws_emit_sliding(emit->file, emit->products, &part);
+    emit->scratch_bytes = (int64_t)function.scratch_bytes;
+    ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch);", function.number);
+}
+
+static void declare_index(const ws_step_emitter *emit, int access, int indexed)
+{
+    int64_t last = emit->step->sizes[indexed] - 1;
+    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit, access, ~0U).text);
+    ws_line(emit->out, "i%d = i%d < 0 ? 0 : i%d > %" PRId64 " ? %" PRId64 " : i%d;", indexed, indexed,
+            indexed, last, last, indexed);
+    if (emit->step->cut != indexed) return;
+    ws_line(emit->out, "i%d -= piece->start;", indexed);
+    ws_line(emit->out, "if (i%d < 0 || i%d >= n) continue;", indexed, indexed);
+}
+
+/* The index is read as far out as it can be, so that whole rows move with vectors. */
+void ws_emit_indexing(ws_step_emitter *emit)
+{
+    const ws_step *step = emit->step;
+    bool gathers = step->kind == WS_STEP_GATHER;
+    int indexed = step->rank - 1, index = gathers ? 1 : 0, source = 1 - index, order[WS_MAX_AXES], outer = 1;
+    ws_sort_axes(indexed, step->accesses.items[gathers ? 2 : source].strides, order);
+    for (int at = 0; at < indexed; at++)
+        if (step->accesses.items[index].strides[order[at]]) outer = at + 1;
+    int scattered = (int)ws_attrs(&emit->schedule->graph, step->node)[0];
+    for (int at = 0; at < indexed; at++) {
+        if (at >= outer && at == indexed - 1 && order[at] != scattered)
+            ws_line(emit->out, "#pragma omp simd");
+        ws_open_axis(emit, order[at]);
+        if (at + 1 == outer) declare_index(emit, index, indexed);
+    }
+    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit, 2, ~0U).text,
+            ws_op_of(&emit->schedule->graph, step->node) == WS_SCATTER_ADD ? "+=" : "=", source,
+            ws_distance(emit, source, ~0U).text);
+    close_axes(emit, indexed);
+}
+
+static void emit_check(const ws_step_emitter *emit)
+{
+    const int64_t *attrs = ws_attrs(&emit->schedule->graph, emit->step->node);
+    ws_line(emit->out, "int failed = 0;");
+    for (int axis = 0; axis < emit->step->rank; axis++)
+        ws_open_axis(emit, axis);
+    ws_line(emit->out, "const int64_t x = p0[%s]%s;", ws_distance(emit, 0, ~0U).text,
+            ws_access_dtype(emit, 0) == WS_BOOL ? " != 0" : "");
+    ws_line(emit->out, "failed |= (x < %s || x >= %s) && x != %s;", ws_integer(attrs[0]).text,
+            ws_integer(attrs[1]).text, ws_integer(attrs[2]).text);
+    close_axes(emit, emit->step->rank);
+    ws_line(emit->out, "if (failed) return 1;");
+}
+
+void ws_emit_scan(ws_step_emitter *emit)
+{
+    const ws_step *step = emit->step;
+    if (step->kind == WS_STEP_CHECK) {
+        emit_check(emit);
+        return;
+    }
+    int along = (int)ws_attrs(&emit->schedule->graph, step->node)[0];
+    ws_dtype dtype = ws_access_dtype(emit, 0);
+    ws_code source = ws_distance(emit, 0, ~0U), result = ws_distance(emit, 1, ~0U);
+    for (int axis = 0; axis < step->rank; axis++)
+        if (axis != along) ws_open_axis(emit, axis);
+    if (step->kind == WS_STEP_CUMSUM) {
+        ws_line(emit->out, "%s total = 0;", ws_is_float(dtype) ? "double" : "int64_t"); /* as PyTorch does */
+        ws_open_axis(emit, along);
+        ws_line(emit->out, "p1[%s] = total += p0[%s];", result.text, source.text);
+        ws_close(emit->out);
+    } else {
+        ws_line(emit->out, "ws_%s best = p0[%s];", ws_dtypes[dtype].name,
+                ws_distance(emit, 0, ~(1U << along)).text);
+        ws_line(emit->out, "int64_t found = 0;");
+        ws_open_axis(emit, along);
+        ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, source.text);
+        ws_line(emit->out, "if (best == best && !(x <= best)) best = x, found = i%d;", along);
+        ws_close(emit->out);
+        ws_line(emit->out, "p1[%s] = found;", result.text);
+    }
+    close_axes(emit, step->rank - 1);
+}

@@ -1,0 +1,213 @@
+#define _GNU_SOURCE
+#include "runtime/program.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "kernels/cpu/emit.h"
+#include "kernels/cpu/onednn.h"
+#include "kernels/cpu/prelude/run.h"
+#include "passes/cost.h"
+#include "runtime/library.h"
+
+enum { KEPT_ARENAS = 2, USUAL_CACHE_BYTES = 1 << 20, BARRIER_COST = 2500, WORK_PER_CYCLE = 8 };
+
+/* The header of one run's memory, which follows it. */
+typedef struct {
+    _Alignas(WS_ALIGNMENT) int threads;
+} arena;
+
+struct ws_program {
+    ws_schedule schedule;
+    ws_text source;
+    ws_library *library;
+    int (*entry)(const ws_run *run);
+    int64_t scratch_bytes, work;
+    WS_ARRAY(int32_t) delegates; /* their steps */
+    _Atomic(arena *) idle[KEPT_ARENAS];
+};
+
+ws_status ws_host_target(ws_target *target, ws_error *error)
+{
+    cpu_set_t processors;
+    long cache = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    long threads = sched_getaffinity(0, sizeof processors, &processors) ? sysconf(_SC_NPROCESSORS_ONLN)
+                                                                        : CPU_COUNT(&processors);
+    /* The rest of the cache is for what tiles share, such as weights. */
+    *target = (ws_target){threads > 1 ? (int)threads : 1, (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8,
+                          BARRIER_COST, 0};
+    return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
+}
+
+static ws_status build(ws_program *program, const ws_graph *graph, const ws_target *target, ws_error *error)
+{
+    ws_schedule *schedule = &program->schedule;
+    ws_status status = ws_verify(graph, error);
+    if (status == WS_OK) status = ws_schedule_graph(graph, target, schedule, error);
+    if (status != WS_OK) return status;
+    double cycles = 0;
+    WS_EACH (step, schedule->steps) {
+        cycles += ws_step_cost(schedule, step);
+        if (step->kind == WS_STEP_DELEGATE &&
+            !WS_PUSH(program->delegates, (int32_t)(step - schedule->steps.items)))
+            program->source.failed = true;
+    }
+    program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
+    ws_emit_program(schedule, &program->source, &program->scratch_bytes);
+    if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
+    status = ws_library_load(ws_text_string(&program->source), &program->library, error);
+    if (status != WS_OK) return status;
+    void *entry = ws_library_symbol(program->library, "wholestep_run");
+    memcpy((void *)&program->entry, (const void *)&entry, sizeof entry);
+    return entry ? WS_OK : ws_fail(error, WS_BUILD_FAILED, "the compiled program has no entry point");
+}
+
+ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target, ws_program **program,
+                                 ws_error *error)
+{
+    *program = calloc(1, sizeof **program);
+    if (!*program) return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
+    ws_status status = build(*program, graph, target, error);
+    if (status == WS_OK) return status;
+    ws_program_free(*program);
+    *program = NULL;
+    return status;
+}
+
+ws_status ws_program_compile(const ws_graph *graph, ws_program **program, ws_error *error)
+{
+    ws_target target;
+    *program = NULL;
+    ws_status status = ws_host_target(&target, error);
+    return status == WS_OK ? ws_program_compile_for(graph, &target, program, error) : status;
+}
+
+/* Running. */
+
+int64_t ws_program_memory(const ws_program *program, int threads)
+{
+    return program->schedule.arena_bytes + threads * program->scratch_bytes;
+}
+
+static arena *take_arena(ws_program *program, int threads)
+{
+    for (int i = 0; i < KEPT_ARENAS; i++) {
+        arena *memory = atomic_exchange(&program->idle[i], NULL);
+        if (memory && memory->threads >= threads) return memory;
+        free(memory);
+    }
+    arena *memory = aligned_alloc(WS_ALIGNMENT, sizeof *memory + (size_t)ws_program_memory(program, threads));
+    if (memory) memory->threads = threads;
+    return memory;
+}
+
+static void keep_arena(ws_program *program, arena *memory)
+{
+    for (int i = 0; i < KEPT_ARENAS && memory; i++)
+        memory = atomic_exchange(&program->idle[i], memory);
+    free(memory);
+}
+
+typedef struct {
+    const ws_program *program;
+    const ws_bindings *bindings;
+    char *arena;
+    ws_status failure;
+} session;
+
+static ws_buffer describe(const session *run, const ws_access *access, ws_id value)
+{
+    const ws_schedule *schedule = &run->program->schedule;
+    const ws_storage *storage = &schedule->buffers.items[access->buffer];
+    char *start = storage->space == WS_IN_SLOT      ? run->bindings->buffers[storage->at]
+                  : storage->space == WS_IN_SCALARS ? (char *)(run->bindings->scalars + storage->at)
+                                                    : run->arena + storage->at;
+    ws_buffer buffer = {start, storage->dtype, ws_shape_of(&schedule->graph, value), {0}};
+    if (access->offset) buffer.data = start + access->offset * (int64_t)ws_dtypes[storage->dtype].bytes;
+    /* An axis that addresses nothing gets the stride it would have in a contiguous tensor. */
+    ws_row_major(&buffer.shape, buffer.strides);
+    for (int axis = 0; axis < buffer.shape.rank; axis++)
+        if (buffer.shape.sizes[axis] > 1) buffer.strides[axis] = access->strides[axis];
+    return buffer;
+}
+
+static int run_delegate(void *context, int number)
+{
+    session *run = context;
+    const ws_graph *graph = &run->program->schedule.graph;
+    const ws_step *step = &run->program->schedule.steps.items[run->program->delegates.items[number]];
+    int count = (int)step->accesses.count, operands = (int)ws_at(graph, step->node)->operand_count;
+    ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
+    if (!buffers) {
+        run->failure = WS_NO_MEMORY;
+        return 0;
+    }
+    for (int i = 0; i < count; i++)
+        buffers[i] =
+            describe(run, &step->accesses.items[i],
+                     i < operands ? ws_operand(graph, step->node, i) : step->node + 1 + i - operands);
+    bool succeeded = run->bindings->delegate(run->bindings->host, ws_attrs(graph, step->node)[0], buffers,
+                                             operands, buffers + operands, count - operands);
+    free(buffers);
+    return succeeded;
+}
+
+static double now(void)
+{
+    struct timespec time;
+    (void)clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
+{
+    int threads = bindings->threads > 1 ? bindings->threads : 1;
+    arena *memory = take_arena(program, threads);
+    if (!memory) return WS_NO_MEMORY;
+    session host = {program, bindings, (char *)(memory + 1), WS_NODE_FAILED};
+    int failed = program->entry(&(ws_run){.buffers = bindings->buffers,
+                                          .scalars = bindings->scalars,
+                                          .arena = host.arena,
+                                          .threads = threads,
+                                          .onednn = ws_onednn_table(),
+                                          .delegate = run_delegate,
+                                          .host = &host,
+                                          .clock = bindings->seconds ? now : NULL,
+                                          .seconds = bindings->seconds});
+    keep_arena(program, memory);
+    return failed ? host.failure : WS_OK;
+}
+
+int64_t ws_program_work(const ws_program *program)
+{
+    return program->work;
+}
+
+const char *ws_program_source(const ws_program *program)
+{
+    return ws_text_string(&program->source);
+}
+
+const ws_schedule *ws_program_schedule(const ws_program *program)
+{
+    return &program->schedule;
+}
+
+void ws_program_free(ws_program *program)
+{
+    if (!program) return;
+    for (int i = 0; i < KEPT_ARENAS; i++)
+        free(atomic_load(&program->idle[i]));
+    if (program->library) ws_library_free(program->library);
+    ws_schedule_free(&program->schedule);
+    ws_text_free(&program->source);
+    free(program->delegates.items);
+    free(program);
+}

@@ -1,0 +1,174 @@
+/* Generated code against the reference. */
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ir/build.h"
+#include "random_graph.h"
+#include "suite.h"
+
+static ws_target host(void)
+{
+    ws_target target;
+    CU_ASSERT_EQUAL(ws_host_target(&target, NULL), WS_OK);
+    return target;
+}
+
+static void check_and_free(trial *test, ws_target target)
+{
+    ws_program_free(trial_compile(test, &target));
+    ws_graph_free(&test->graph);
+}
+
+static bool accepts(ws_op op, ws_dtype dtype)
+{
+    ws_accepts kind = ws_ops[op].accepts;
+    return !ws_is_half(dtype) && (kind != WS_ACCEPTS_NUMBER || dtype != WS_BOOL) &&
+           (kind != WS_ACCEPTS_FLOAT || ws_is_float(dtype)) &&
+           (kind != WS_ACCEPTS_BITS || !ws_is_float(dtype));
+}
+
+static void computes_every_operator_in_every_dtype(void)
+{
+    trial test = {.seed = 1};
+    ws_graph *graph = &test.graph;
+    for (ws_dtype dtype = 0; dtype < WS_DTYPE_COUNT; dtype++) {
+        ws_id a = trial_input(&test, dtype, SHAPE(3, 19)), b = trial_input(&test, dtype, SHAPE(3, 19));
+        ws_id mask = trial_input(&test, WS_BOOL, SHAPE(3, 19));
+        for (ws_op op = 0; ws_ops[op].kind == WS_KIND_POINTWISE; op++)
+            if (accepts(op, dtype))
+                trial_output(&test, op == WS_WHERE ? ws_where(graph, mask, a, b) : ws_binary(graph, op, a, b),
+                             WS_FRESH);
+        for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++)
+            trial_output(&test, ws_cast(graph, a, to), WS_FRESH);
+        trial_output(&test, ws_transpose(graph, b), WS_FRESH);
+        trial_output(&test, ws_const(graph, dtype, dtype == WS_BOOL ? 1 : 2.75), WS_FRESH);
+    }
+    check_and_free(&test, host());
+}
+
+static void reduces_and_indexes_every_dtype(void)
+{
+    trial test = {.seed = 2, .exact = true};
+    ws_graph *graph = &test.graph;
+    ws_id index = trial_input(&test, WS_I64, SHAPE(3, 1));
+    for (ws_dtype dtype = 0; dtype < WS_DTYPE_COUNT; dtype++) {
+        ws_id a = trial_input(&test, dtype, SHAPE(3, 19));
+        trial_output(&test, ws_scatter(graph, WS_SCATTER, a, index, ws_gather(graph, a, index, 0), 0),
+                     WS_FRESH);
+        if (!accepts(WS_ADD, dtype)) continue;
+        for (ws_op op = WS_SUM; op <= WS_MIN; op++)
+            trial_output(&test, ws_reduce(graph, op, a, 1 + dtype % 2), WS_FRESH);
+        trial_output(&test, ws_shaped(graph, WS_ARGMAX, WS_I64, SHAPE(3, 1), 1, &a, &(int64_t){1}), WS_FRESH);
+        trial_output(&test, ws_shaped(graph, WS_CUMSUM, dtype, SHAPE(3, 19), 1, &a, &(int64_t){1}), WS_FRESH);
+    }
+    check_and_free(&test, host());
+}
+
+static void keeps_special_values(void)
+{
+    trial test = {.seed = 3, .exact = true};
+    ws_graph *graph = &test.graph;
+    ws_id x = trial_input(&test, WS_F32, SHAPE(40, 5));
+    ws_id special = ws_binary(graph, WS_DIV, x, ws_unary(graph, WS_RELU, x)); /* 1, NaN or minus infinity */
+    for (int64_t axes = 1; axes < 3; axes++)
+        for (ws_op op = WS_SUM; op <= WS_MIN; op++)
+            trial_output(&test, ws_reduce(graph, op, special, axes), WS_FRESH);
+    trial_output(&test, ws_shaped(graph, WS_ARGMAX, WS_I64, SHAPE(40, 1), 1, &special, &(int64_t){1}),
+                 WS_FRESH);
+    const double constants[] = {-0.0, INFINITY, -INFINITY, NAN, 0x1p-1074, 1e300, 0.1};
+    for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
+        trial_output(
+            &test, ws_binary(graph, WS_DIV, ws_cast(graph, x, WS_F64), ws_const(graph, WS_F64, constants[i])),
+            WS_FRESH);
+    check_and_free(&test, host());
+}
+
+static void sums_long_runs_accurately(void)
+{
+    trial test = {.seed = 4};
+    ws_graph *graph = &test.graph;
+    ws_id x = ws_binary(graph, WS_ADD, trial_input(&test, WS_F32, SHAPE(20001, 1)),
+                        ws_full(graph, WS_F32, SHAPE(1, 20), 0.1));
+    ws_id y = ws_binary(graph, WS_MUL, x, trial_input(&test, WS_F32, SHAPE(20)));
+    trial_output(&test, ws_reduce(graph, WS_SUM, y, 1), WS_FRESH);
+    trial_output(&test, ws_reduce(graph, WS_SUM, ws_unary(graph, WS_SQRT, y), 3), WS_FRESH);
+    check_and_free(&test, host());
+}
+
+static void runs_random_graphs(void)
+{
+    for (uint64_t seed = 0; seed < 6; seed++) {
+        trial test = random_graph(seed, 30);
+        check_and_free(&test, random_target(&test));
+    }
+}
+
+static trial doubling(int64_t size)
+{
+    trial test = {.seed = 5};
+    ws_id x = trial_input(&test, WS_F32, SHAPE(size));
+    ws_id total = ws_reduce(&test.graph, WS_SUM, x, 1);
+    trial_output(&test, ws_binary(&test.graph, WS_ADD, x, total), WS_FRESH);
+    return test;
+}
+
+enum { LENGTH = 1 << 18 };
+
+static void *run_repeatedly(void *program)
+{
+    float *x = malloc(LENGTH * sizeof *x), *y = malloc(LENGTH * sizeof *y);
+    bool right = true;
+    for (int round = 0; round < 8; round++) {
+        for (int i = 0; i < LENGTH; i++)
+            x[i] = (float)round;
+        ws_bindings bindings = {.buffers = (void *[]){x, y}, .threads = 1 + round % 3};
+        right &= ws_program_run(program, &bindings) == WS_OK && y[LENGTH - 1] == (float)round * (LENGTH + 1);
+    }
+    free(x);
+    free(y);
+    return right ? program : NULL;
+}
+
+static void runs_on_several_threads_at_once(void)
+{
+    trial test = doubling(LENGTH);
+    ws_program *program = NULL;
+    CU_ASSERT_EQUAL_FATAL(ws_program_compile(&test.graph, &program, NULL), WS_OK);
+    pthread_t threads[3];
+    for (int i = 0; i < 3; i++)
+        pthread_create(&threads[i], NULL, run_repeatedly, program);
+    for (int i = 0; i < 3; i++) {
+        void *result = NULL;
+        pthread_join(threads[i], &result);
+        CU_ASSERT_PTR_NOT_NULL(result);
+    }
+    ws_program_free(program);
+    ws_graph_free(&test.graph);
+}
+
+static void refuses_a_bad_graph_and_an_unknown_fusion(void)
+{
+    trial test = doubling(4);
+    ws_program *program = NULL;
+    ws_error error = {""};
+    setenv("WHOLESTEP_DISABLE_FUSIONS", "loops,lops", 1);
+    CU_ASSERT_EQUAL(ws_program_compile(&test.graph, &program, &error), WS_INVALID);
+    CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "\"lops\""));
+    unsetenv("WHOLESTEP_DISABLE_FUSIONS");
+    ws_binary(&test.graph, WS_ADD, 0, trial_input(&test, WS_F64, SHAPE(4)));
+    CU_ASSERT_EQUAL(ws_program_compile(&test.graph, &program, &error), WS_INVALID);
+    CU_ASSERT_PTR_NULL(program);
+    ws_graph_free(&test.graph);
+}
+
+static void runs_an_empty_graph(void)
+{
+    check_and_free(&(trial){0}, host());
+}
+
+WS_SUITE("program", WS_TEST(computes_every_operator_in_every_dtype), WS_TEST(reduces_and_indexes_every_dtype),
+         WS_TEST(keeps_special_values), WS_TEST(sums_long_runs_accurately), WS_TEST(runs_random_graphs),
+         WS_TEST(runs_on_several_threads_at_once), WS_TEST(refuses_a_bad_graph_and_an_unknown_fusion),
+         WS_TEST(runs_an_empty_graph))
