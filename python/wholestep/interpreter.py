@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from wholestep import interpreter_sliding
 from wholestep.ir import MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
@@ -200,6 +201,7 @@ def _scattering(function: Callable[..., Tensor]) -> Kernel:
 _POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in POINTWISE}
 
 KERNELS: dict[str, Kernel] = {
+    **interpreter_sliding.KERNELS,
     "const": _const,
     "iota": lambda dtype, shape, attrs: torch.arange(shape[0]),
     "cast": lambda dtype, shape, attrs, operand: operand.to(dtype),

@@ -43,6 +43,9 @@ FAMILIES = {
         nn.upsample_bilinear nn.interpolate""",
     "indexing": """gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill
         index_put __getitem__ take_along_dim nn.embedding""",
+    "convolution": """nn.conv1d nn.conv2d nn.conv_transpose1d nn.conv_transpose2d nn.max_pool1d nn.max_pool2d
+        nn.avg_pool1d nn.avg_pool2d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
+        nn.adaptive_max_pool1d nn.adaptive_max_pool2d""",
     "normalization": """nn.layer_norm nn.group_norm nn.batch_norm nn.instance_norm nn.rms_norm
         _native_batch_norm_legit""",
 }
@@ -93,7 +96,7 @@ def pytorch_samples(family, dtype, count):
         torch.manual_seed(0)
         samples = [
             Sample(info.full_name, info.op, (x.input, *x.args), x.kwargs, orders, info.inplace_variant)
-            for x in info.sample_inputs("cpu", dtype, requires_grad=orders > 0)
+            for x in info.sample_inputs_func(info, "cpu", dtype, orders > 0)
         ]
         yield from _few(samples, count)
 
@@ -187,6 +190,7 @@ def other_samples(dtype):
         (torch.arange, 5),
         (torch.arange, 2, 5),
         (torch.prod, x(3, 3)),
+        (torch.clamp_max, x(3), 0.5),
         (torch.pow, 2.0, x(3)),
         (lambda a, b: a.clone().fill_(b), x(3), x()),
         (lambda a, b: a.clone().copy_(b), x(2, 3), x(3)),

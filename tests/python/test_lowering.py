@@ -17,7 +17,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 OTHERS = {"foreach": foreach_samples, "other": other_samples, "edges": edge_samples}
 GROUPS = [
-    *((family, dtype) for family in FAMILIES for dtype in ("float32", "int64", "bool", "bfloat16")),
+    *(
+        (family, dtype)
+        for family in FAMILIES
+        for dtype in ("float32", "int64", "bool", "bfloat16")
+        if (family, dtype) != ("convolution", "int64")
+    ),
     *((group, dtype) for group in OTHERS for dtype in ("float32", "float64")),
 ]
 

@@ -3,6 +3,7 @@
 from wholestep.lowering import (  # noqa: F401
     activations,
     arithmetic,
+    convolution,
     creation,
     functions,
     gamma,

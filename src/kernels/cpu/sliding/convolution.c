@@ -23,43 +23,42 @@ static void declare_panel(emitter *e)
     ws_line(e->w->text, "ws_%s *packed = panels + panel * " I64 ";", e->w->type, e->panel_elements);
 }
 
+/* A block of source channels at a time, so that the weights are read in order whichever way they are used. */
 static void emit_packing(emitter *e)
 {
     ws_writer *w = e->w;
     const ws_convolution_plan *p = &e->plan;
     const ws_sliding *s = &e->kernel->sliding;
     const int64_t *from = e->kernel->strides[1], panels = p->groups * p->panels, lanes = w->unit.lanes;
+    const bool along_source = p->vector_axis == WS_ALONG_SOURCE;
     const bool result_is_first = s->op == WS_CONV || p->vector_axis == WS_ALONG_GROUPS;
     const int64_t result_stride = from[result_is_first ? 0 : 1],
                   source_stride = from[result_is_first ? 1 : 0];
-    ws_copy_axis axes[] = {{s->axes[0].taps, NULL, e->packed_strides[0], from[2]},
-                           {s->axes[1].taps, NULL, e->packed_strides[1], from[3]},
-                           {p->depth, NULL, e->step_elements, source_stride},
-                           {e->panel_channels, NULL, 1, result_stride}};
-    const ws_code source = ws_code_of("b + group * " I64 " + channel * " I64,
-                                      s->y_channels / s->groups * from[0], result_stride);
-
-    const ws_code target = ws_code_of("packed + " I64, e->first_tap);
+    const int64_t block =
+        along_source || source_stride > result_stride ? ws_least(lanes, p->depth) : p->depth;
+    const ws_code count =
+        ws_code_of("ws_clamp(" I64 " - block * " I64 ", 0, " I64 ")", p->depth, block, block);
+    const ws_copy_axis axes[] = {{s->axes[0].taps, NULL, e->packed_strides[0], from[2]},
+                                 {s->axes[1].taps, NULL, e->packed_strides[1], from[3]},
+                                 {p->depth % block ? 1 : block, p->depth % block ? count.text : NULL,
+                                  along_source ? 1 : e->step_elements, source_stride},
+                                 {e->panel_channels, NULL, along_source ? lanes : 1, result_stride}};
 
     ws_declare_scratch(w, "panels", panels * e->panel_elements);
+    if (along_source ? p->depth % lanes : e->panel_channels % lanes)
+        ws_line(w->text, "__builtin_memset(panels, 0, " I64 ");", panels * e->panel_elements * w->bytes);
+    ws_open_count(w, "block", ws_pieces(p->depth, block));
     ws_open_count(w, "panel", panels);
     declare_panel(e);
-    if (p->vector_axis == WS_ALONG_SOURCE || e->panel_channels < p->panel_width)
-        ws_line(w->text, "__builtin_memset(packed, 0, " I64 ");", e->panel_elements * w->bytes);
-    if (p->vector_axis != WS_ALONG_SOURCE) {
-        ws_emit_box_copy(w, target.text, source.text, axes, 4, false);
-    } else {
-        const ws_code count =
-            ws_code_of("ws_clamp(" I64 " - step * " I64 ", 0, " I64 ")", p->depth, lanes, lanes);
-        axes[2] = (ws_copy_axis){1, count.text, 1, source_stride};
-        axes[3].to = lanes;
-        ws_open_count(w, "step", p->steps);
-        ws_emit_box_copy(w, ws_code_of("%s + step * " I64, target.text, e->step_elements).text,
-                         ws_code_of("%s + step * " I64, source.text, lanes * source_stride).text, axes, 4,
-                         false);
-        ws_close(w->text);
-    }
-    ws_close(w->text);
+    ws_emit_box_copy(w,
+                     ws_code_of("packed + " I64 " + block * " I64, e->first_tap,
+                                e->step_elements * (along_source ? 1 : block))
+                         .text,
+                     ws_code_of("b + group * " I64 " + channel * " I64 " + block * " I64,
+                                s->y_channels / s->groups * from[0], result_stride, block * source_stride)
+                         .text,
+                     axes, 4, false);
+    ws_close_levels(w, 2);
 }
 
 static int tile_pixels(const ws_convolution_plan *p)
@@ -81,6 +80,14 @@ static int64_t result_offset(const emitter *e, int pixel)
                         to[COLUMN] * e->plan.axes[1].spacing);
 }
 
+/* A tile as wide as the image knows which of its taps lie beside it. */
+static bool is_always_padding(const ws_convolution_axis *axis, int64_t pixel, int64_t tap)
+{
+    const ws_reading *reading = &axis->reading;
+    int64_t position = reading->start + pixel * reading->step + tap * axis->tap_step;
+    return axis->unrolled && axis->tile == reading->pixels && (position < 0 || position >= reading->size);
+}
+
 static void emit_tile_step(emitter *e)
 {
     const ws_convolution_plan *p = &e->plan;
@@ -93,6 +100,7 @@ static void emit_tile_step(emitter *e)
                                       staged[COLUMN] * across->reading.step);
         for (int64_t i = 0; i < (down->unrolled ? down->taps : 1); i++)
             for (int64_t j = 0; j < (across->unrolled ? across->taps : 1); j++) {
+                if (is_always_padding(across, pixel % across->tile, j)) continue;
                 int64_t source =
                     origin + i * down->tap_step * staged[ROW] + j * across->tap_step * staged[COLUMN];
                 int64_t weight = i * down->weight_step * e->packed_strides[0] +

@@ -79,7 +79,7 @@ static bool estimate(const ws_writer *w, ws_convolution_plan *p, int64_t images)
     int64_t terms = sums * held / p->tile_vectors, bytes = panel_bytes(w, p);
     if (!ws_step_fits(w, terms, sums, held)) return false;
     double step = ws_step_cycles(terms, sums, streamed, held);
-    double fetch = (double)held * (bytes > FAR_BYTES ? 6 : bytes > NEAR_BYTES ? 2.5 : 0);
+    double fetch = (double)held * (bytes > 2 * (int64_t)FAR_BYTES ? 6 : bytes > NEAR_BYTES ? 2.5 : 0);
     p->cycles = tiles * (steps * (step > fetch ? step + fetch / 20 : fetch) + 20 +
                          (along_source ? 3 : 1) * (double)sums);
     return true;
@@ -104,8 +104,10 @@ static void try_tiles(const ws_writer *w, ws_convolution_plan p, int64_t images,
         for (across->tile = ws_least(most, across->reading.least_pixels); across->tile > 0; across->tile--)
             for (down->tile = ws_least(most / across->tile, down->reading.least_pixels); down->tile > 0;
                  down->tile--) {
-                bool small_images = down->reading.pixels * across->reading.pixels <= 64;
-                p.tile_images = small_images ? ws_least(most / across->tile / down->tile, images) : 1;
+                int64_t pixels = down->reading.pixels * across->reading.pixels;
+                int64_t fitting =
+                    pixels > 64 ? 1 : ws_greatest(FAR_BYTES / 3 / (pixels * p.depth * w->bytes), 1);
+                p.tile_images = ws_least(most / across->tile / down->tile, ws_least(fitting, images));
                 for (; p.tile_images > 0; p.tile_images--)
                     try_unrollings(w, p, images, best);
             }

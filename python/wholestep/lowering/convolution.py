@@ -1,0 +1,196 @@
+"""Convolution and pooling in one and two dimensions. src/ir/sliding.h defines the operators they become."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from wholestep.ir import Shape, Unsupported, Value
+from wholestep.lowering.table import Call, along, rule, widened_float
+
+_LARGEST_ATTR = 1 << 24
+_EXACT_IN_FLOAT = 1 << 24
+
+
+class _Window(NamedTuple):
+    """Along one axis."""
+
+    taps: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+def _windows(rank: int, *options: Sequence[int]) -> list[_Window]:
+    """An option with one number applies to every axis."""
+    return [_Window(*(option[axis % len(option)] for option in options)) for axis in range(rank)]
+
+
+def _slide(op: str, a: Value, b: Value, shape: Shape, windows: Sequence[_Window], groups: int) -> Value:
+    """A sequence is an image of one column."""
+    if len(windows) == 1:
+        column = _slide(op, a.unsqueeze(3), b.unsqueeze(3), (*shape, 1), [*windows, _Window()], groups)
+        return column.reshape(shape)
+    if len(windows) != 2 or not a.elements or not b.elements or 0 in shape:
+        raise Unsupported("only one or two dimensions with some elements are convolved or pooled natively")
+    attrs = (*windows[0], *windows[1], groups)
+    if not all(0 <= attr <= _LARGEST_ATTR for attr in attrs):
+        raise Unsupported(f"{op} has no native form for {windows}")
+    return a.graph.append(op, a.dtype, shape, (a, b), attrs)
+
+
+@rule("convolution")
+def convolution(
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    windows = _windows(weight.rank - 2, weight.shape[2:], stride, padding, dilation)
+    op = "conv_to_input" if transposed else "conv"
+    y = _slide(op, widened_float(x), widened_float(weight), call.shape, windows, groups)
+    return y if bias is None else y + along(bias.cast(y.dtype), 1, y.rank)
+
+
+def _batched(shape: Shape) -> Shape:
+    return shape if len(shape) == 4 else (1, *shape)
+
+
+def _images(x: Value) -> Value:
+    return widened_float(x).reshape(_batched(x.shape))
+
+
+def _places(x: Value) -> Value:
+    """Each element's number within its plane, in a float dtype that holds it exactly."""
+    count = x.shape[2] * x.shape[3]
+    dtype = x.dtype if count <= _EXACT_IN_FLOAT else torch.float64
+    return x.graph.iota(count).cast(dtype).reshape((1, 1, *x.shape[2:]))
+
+
+def _max_pool(call: Call, x: Value, places: Value, windows: Sequence[_Window]) -> tuple[Value, Value]:
+    for window, size in zip(windows, x.shape[2:], strict=True):
+        if window.dilation > size or window.padding > (window.taps - 1) * window.dilation:
+            raise Unsupported("a window may miss the image")
+    shape, channels = _batched(call.shape), x.shape[1]
+    return (
+        _slide("max_pool", x, x, shape, windows, channels),
+        _slide("max_pool", x.cast(places.dtype), places.expand(x.shape), shape, windows, channels),
+    )
+
+
+@rule("max_pool2d_with_indices")
+def max_pool(
+    call: Call,
+    x: Value,
+    taps: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> tuple[Value, Value]:
+    x = _images(x)
+    return _max_pool(call, x, _places(x), _windows(2, taps, stride or taps, padding, dilation))
+
+
+def _sum_pool(x: Value, shape: Shape, windows: Sequence[_Window]) -> Value:
+    channels = x.shape[1]
+    ones = x.graph.full((channels, 1, windows[0].taps, windows[1].taps), 1, x.dtype)
+    return _slide("conv", x, ones, shape, windows, channels)
+
+
+def _counts(call: Call, window: _Window, axis: int, size: int, margin: int) -> Value | int:
+    """How many taps of each window lie on the image, or on a margin around it."""
+    windows = _batched(call.shape)[axis]
+    if (
+        window.padding <= margin
+        and (windows - 1) * window.stride - window.padding + window.taps <= size + margin
+    ):
+        return window.taps
+    starts = call.graph.iota(windows, axis, 4) * window.stride - window.padding
+    return (starts + window.taps).apply("minimum", size + margin) - starts.apply("maximum", -margin)
+
+
+@rule("avg_pool2d")
+def avg_pool(
+    call: Call,
+    x: Value,
+    taps: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Value:
+    x, windows = _images(x), _windows(2, taps, stride or taps, padding)
+    sums = _sum_pool(x, _batched(call.shape), windows)
+    if divisor is not None:
+        return sums / divisor
+    down, across = (
+        _counts(call, window, axis, x.shape[axis], window.padding if count_padding else 0)
+        for axis, window in enumerate(windows, 2)
+    )
+    count = down * across
+    return sums / (count.cast(x.dtype) if isinstance(count, Value) else count)
+
+
+class _Spans(NamedTuple):
+    """The windows of an adaptive pooling along one axis, laid end to end. A short one repeats its last element."""
+
+    axis: int
+    window: _Window
+    places: Value | None = None  # None where that is how they lie already
+    own: Value | None = None  # which of those places are not repeats
+
+    @classmethod
+    def of(cls, x: Value, axis: int, size: int) -> _Spans:
+        """Window i runs from floor(i * old / size) up to ceil((i + 1) * old / size)."""
+        old, graph = x.shape[axis], x.graph
+        if not size or not old:
+            raise Unsupported("pooling no elements")
+        longest = max(-(-(i + 1) * old // size) - i * old // size for i in range(size))
+        if old % size == 0:
+            return cls(axis, _Window(longest, longest))
+        steps = graph.iota(size, 0, 2).cast(torch.float64)
+        ends = -(-(steps + 1) * old / size).apply("floor")
+        places = (steps * old / size).apply("floor") + graph.iota(longest, 1, 2).cast(torch.float64)
+        clamped = places.apply("minimum", ends - 1).cast(torch.int64)
+        return cls(axis, _Window(longest, longest), along(clamped, axis, 4), places < ends)
+
+    def take(self, x: Value) -> Value:
+        return x if self.places is None else x.graph.gather(x, self.axis, self.places)
+
+
+def _adaptive_spans(call: Call, x: Value) -> list[_Spans]:
+    return [_Spans.of(x, axis, _batched(call.shape)[axis]) for axis in (2, 3)]
+
+
+@rule("_adaptive_avg_pool2d")
+def adaptive_avg_pool(call: Call, x: Value, sizes: Sequence[int]) -> Value:
+    x, shape = _images(x), _batched(call.shape)
+    if x.shape == shape:
+        return x
+    both = _adaptive_spans(call, x)
+    count = call.graph.const(1, x.dtype)
+    for spans in both:
+        if spans.own is None:
+            count *= spans.window.taps
+        else:
+            x = along(spans.own, spans.axis, 4).where(spans.take(x), 0)
+            count *= along(spans.own.cast(x.dtype).sum([1]), spans.axis, 4)
+    return _sum_pool(x, shape, [spans.window for spans in both]) / count
+
+
+@rule("adaptive_max_pool2d")
+def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[int]) -> tuple[Value, Value]:
+    x = _images(x)
+    down, across = _adaptive_spans(call, x)
+    x, places = (across.take(down.take(value)) for value in (x, _places(x)))
+    return _max_pool(call, x, places, [down.window, across.window])

@@ -1,0 +1,94 @@
+#include "passes/sliding.h"
+
+#include <string.h>
+
+#include "passes/cost.h"
+
+enum { IMAGES, BLOCKS, X_AXES, Y_AXES = X_AXES + 3, W_AXES = Y_AXES + 3, AXES = W_AXES + 4 };
+
+_Static_assert((int)AXES <= (int)WS_MAX_AXES, "a sliding step must fit");
+
+ws_layout ws_sliding_layout(const ws_graph *graph, ws_id id, int place)
+{
+    static const ws_layout channels_last = {.strides = {4, 1, 3, 2}};
+    const ws_sliding sliding = ws_sliding_of(graph, id);
+    const ws_sliding_role role = ws_sliding_role_of(sliding.op, place);
+    const ws_shape shape = ws_sliding_shape(&sliding, role);
+    return ws_dense_layout(&shape, role == WS_ROLE_W ? NULL : &channels_last);
+}
+
+/* The axis of a tensor that the blocks divide, or WS_NONE. They are groups, or else the result's channels. */
+static int divided_axis(const ws_sliding *s, ws_sliding_role role)
+{
+    bool by_x = s->op == WS_CONV_TO_INPUT;
+    if (role == WS_ROLE_W) return s->groups == 1 && by_x ? 1 : 0;
+    return s->groups > 1 || by_x == (role == WS_ROLE_X) ? 1 : WS_NONE;
+}
+
+/* A block fills whole vectors, unless there are so many that a part-empty one costs little. */
+static int64_t count_blocks(const ws_sliding *s)
+{
+    if (s->groups > 1 && s->x_channels + s->y_channels > 2 * s->groups) return s->groups;
+    int64_t channels = s->op == WS_CONV_TO_INPUT ? s->x_channels : s->y_channels;
+    if (channels % WS_COST_LANES == 0) return channels / WS_COST_LANES;
+    return channels % 8 == 0 && channels > 8 * (int64_t)WS_COST_LANES ? channels / 8 : 1;
+}
+
+static int step_axis(ws_sliding_role role, int axis)
+{
+    if (role == WS_ROLE_W) return W_AXES + axis;
+    return axis == 0 ? IMAGES : (role == WS_ROLE_X ? X_AXES : Y_AXES) + axis - 1;
+}
+
+void ws_shape_sliding_step(const ws_graph *graph, ws_step *step)
+{
+    const ws_sliding s = ws_sliding_of(graph, step->node);
+    step->rank = AXES;
+    step->whole = ~0U << X_AXES;
+    step->reduced = s.op == WS_CONV_TO_WEIGHT ? 1U << IMAGES : 0;
+    for (int axis = 0; axis < AXES; axis++)
+        step->sizes[axis] = 1;
+    const int64_t blocks = step->sizes[BLOCKS] = count_blocks(&s);
+    for (int place = 0; place < 3; place++) {
+        const ws_sliding_role role = ws_sliding_role_of(s.op, place);
+        const ws_shape shape = ws_sliding_shape(&s, role);
+        const ws_access own = step->accesses.items[place];
+        int64_t *strides = step->accesses.items[place].strides;
+        memset(strides, 0, sizeof own.strides);
+        for (int axis = 0; axis < 4; axis++) {
+            bool divided = axis == divided_axis(&s, role);
+            int64_t size = divided ? shape.sizes[axis] / blocks : shape.sizes[axis];
+            step->sizes[step_axis(role, axis)] = size;
+            strides[step_axis(role, axis)] = own.strides[axis];
+            if (divided && blocks > 1) strides[BLOCKS] = own.strides[axis] * size;
+        }
+    }
+}
+
+ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_step *step, const int64_t *sizes)
+{
+    const ws_sliding whole = ws_sliding_of(graph, step->node);
+    const ws_access *accesses = step->accesses.items;
+    ws_sliding_kernel part = {.sliding = whole, .accumulate = step->accumulates};
+    ws_sliding *s = &part.sliding;
+    s->images = sizes[IMAGES];
+    if (whole.groups > 1) s->groups = whole.groups / step->sizes[BLOCKS] * sizes[BLOCKS];
+    if (divided_axis(&whole, WS_ROLE_X) != WS_NONE) s->x_channels = sizes[X_AXES] * sizes[BLOCKS];
+    if (divided_axis(&whole, WS_ROLE_Y) != WS_NONE) s->y_channels = sizes[Y_AXES] * sizes[BLOCKS];
+    for (int place = 0; place < 3; place++)
+        for (int axis = 0; axis < 4; axis++)
+            part.strides[place][axis] =
+                accesses[place].strides[step_axis(ws_sliding_role_of(s->op, place), axis)];
+    part.same_operands = ws_operand(graph, step->node, 0) == ws_operand(graph, step->node, 1);
+    return part;
+}
+
+double ws_sliding_cost(const ws_graph *graph, const ws_step *step)
+{
+    const ws_sliding s = ws_sliding_of(graph, step->node);
+    double taps = (double)s.images * (double)s.y_channels * (double)ws_dtypes[s.dtype].bytes / 4;
+    for (int i = 0; i < 2; i++)
+        taps *= (double)s.axes[i].y_size * (double)s.axes[i].taps;
+    double each = ws_is_pooling(s.op) ? 3 : 0.5 + 0.55 * (double)s.x_channels / (double)s.groups;
+    return taps / WS_COST_LANES * each;
+}
