@@ -142,7 +142,7 @@ def avg_pool(
 
 
 class _Spans(NamedTuple):
-    """The windows of an adaptive pooling along one axis, laid end to end. A short one repeats its last element."""
+    """One axis of an adaptive pooling, its windows laid end to end. A short one repeats its last element."""
 
     axis: int
     window: _Window
