@@ -13,6 +13,7 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, tor
 def assert_same(actual, expected, context=""):
     """Equal up to rounding, which is measured against the largest finite element too."""
     tolerance = TOLERANCES.get(expected.dtype, 0)
+    share = 1 if expected.dtype in ir.HALVES else 0.1  # eager rounds some half types' partial results
     scale = 0
     if tolerance and expected.numel():
         scale = max(expected.detach().nan_to_num(0, 0, 0).abs().max().item(), 1)
@@ -20,7 +21,7 @@ def assert_same(actual, expected, context=""):
         actual,
         expected,
         rtol=tolerance,
-        atol=tolerance * scale / 10,
+        atol=tolerance * scale * share,
         equal_nan=True,
         msg=lambda message: f"{context}: {message}",
     )
