@@ -1,0 +1,76 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from torch.optim import Optimizer
+
+from wholestep.ir import Node
+from wholestep.reports import Break
+
+METADATA: int
+DIRECT: int
+LEARN: int
+ARITHMETIC: int
+FOREACH: int
+PER_VALUE: int
+GENERAL: int
+READ: int
+EXPOSE: int
+SERIALISE: int
+OPAQUE: int
+LITERAL: int
+BACKWARD: int
+AUTOGRAD: int
+SET_GRAD: int
+HOOK: int
+GRAD_FN: int
+VALIDATE: int
+
+class Step:
+    _function: Callable[..., Any]
+    _fullgraph: bool
+    _calls: int
+    _replays: int
+    _compiles: int
+    _graphs: int
+    _breaks: list[Break] | None
+    _delegated: list[Break] | None
+    _rested: bool
+    def __new__(
+        cls, function: Callable[..., Any], fullgraph: bool = ..., interpret_only: bool = ...
+    ) -> Self: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+class Template:
+    def __new__(
+        cls,
+        nodes: list[Node],
+        sources: Sequence[tuple[Any, ...]],
+        outputs: Sequence[tuple[Any, ...]],
+        scalars: Sequence[tuple[float, int]],
+        hazards: tuple[object, ...],
+        returns: tuple[int | None, ...] | int | None,
+        container: type,
+        is_view: bool,
+        frees: bool,
+        elementwise: bool,
+        /,
+    ) -> Self: ...
+
+class Mode: ...
+
+def bind(objects: Mapping[str, object], /) -> None: ...
+def is_recording() -> bool: ...
+def open_onednn(path: str, /) -> str: ...
+def placeholder_forward(*args: Any) -> Any: ...
+def placeholder_backward(*args: Any) -> Any: ...
+def walk(
+    outputs: tuple[Any, ...],
+    gradients: tuple[Any, ...],
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: tuple[Any, ...],
+    accumulate: bool,
+    /,
+) -> Any: ...
+def update(optimizer: Optimizer, is_adam: bool, after_closure: bool, /) -> bool: ...
+def zero_grad(optimizer: Optimizer, /) -> bool: ...

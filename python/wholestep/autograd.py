@@ -1,0 +1,72 @@
+"""The placeholder node, and the backward calls that take options. src/capture/backward.h has the rest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholestep import _core
+from wholestep.torch_internals import body_of, has_plain_bytes, run_engine
+
+
+class Wholestep(torch.autograd.Function):
+    """Stands in PyTorch's graph for one recorded call. Its name is what a tensor's `grad_fn` shows."""
+
+    forward = staticmethod(_core.placeholder_forward)
+    backward = staticmethod(_core.placeholder_backward)
+
+
+def plain_gradient(gradient: Tensor) -> Tensor:
+    """For what the engine may hand a placeholder: a subclass, a sparse gradient or an unstored zero."""
+    gradient = gradient.to_dense() if gradient.layout != torch.strided else gradient
+    return gradient.as_subclass(Tensor) if has_plain_bytes(gradient) else gradient.clone()
+
+
+def _run_backward(
+    outputs: tuple[Any, ...],
+    gradients: tuple[Any, ...],
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: tuple[Any, ...],
+    allow_unreachable: bool,
+    accumulate_grad: bool,
+) -> Any:
+    call = tuple(outputs), tuple(gradients), keep_graph, create_graph, tuple(inputs)
+    with torch.set_grad_enabled(bool(create_graph)):
+        results = _core.walk(*call, accumulate_grad)
+    if results is NotImplemented:
+        return run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
+    if not allow_unreachable and any(result is None for result in results):
+        raise RuntimeError(
+            "One of the differentiated Tensors appears to not have been used in the graph. "
+            "Set allow_unused=True if this is the desired behavior."
+        )
+    return results
+
+
+_BODIES = {
+    function: body_of(function, _run_backward)
+    for function in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
+
+
+def run_autograd(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    """Runs torch's own checks and defaults, with our modes still on."""
+    if kwargs and kwargs.get("is_grads_batched"):
+        return _grad_for_each(_BODIES[function], args, kwargs)
+    return _BODIES[function](*args, **(kwargs or {}))
+
+
+def _grad_for_each(grad: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor | None, ...]:
+    """Eager runs the engine under vmap, whose tensors a placeholder cannot read."""
+    batches = kwargs["grad_outputs"]
+    rows = list(zip(*([batches] if isinstance(batches, Tensor) else batches), strict=True))
+    results = []
+    for number, row in enumerate(rows, 1):
+        keep = kwargs["retain_graph"] if number == len(rows) else True
+        results.append(
+            grad(*args, **kwargs | {"grad_outputs": row, "retain_graph": keep, "is_grads_batched": False})
+        )
+    return tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*results, strict=True))

@@ -1,0 +1,147 @@
+"""`compile` and `stats`, and the objects that `compile` returns."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+import torch
+from torch import nn
+
+from wholestep import _core, reports
+from wholestep import torch_internals as internals
+from wholestep.reports import Break, Stats
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class CompiledFunction(_core.Step):
+    """A function whose calls are recorded and run as graphs. It binds as a method, like the original."""
+
+    def __new__(cls, function: Callable[..., Any], fullgraph: bool = False) -> CompiledFunction:
+        return super().__new__(cls, function, fullgraph, os.environ.get("WHOLESTEP_INTERPRET") == "1")
+
+    def __init__(self, function: Callable[..., Any], fullgraph: bool = False) -> None:
+        functools.update_wrapper(
+            self, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ()
+        )
+        self._warned: set[str] = set()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)
+        return types.MethodType(self, instance) if binds else self
+
+    def __repr__(self) -> str:
+        return f"<compiled {getattr(self, '__qualname__', type(self._function).__qualname__)}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        found = functools.reduce(
+            lambda owner, part: getattr(owner, part, None),
+            name.split("."),
+            cast(Any, sys.modules.get(self.__module__)),
+        )
+        return name if found is self else (CompiledFunction, (self._function, self._fullgraph))
+
+
+class CompiledModule:
+    """Mixed into the class of a second handle on a module. Both handles share all their attributes."""
+
+    __slots__ = ()
+    _wholestep: CompiledFunction
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wholestep(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _compile_module, (self._wholestep._function, self._wholestep._fullgraph)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_class(kind: type) -> type:
+    return type(
+        kind.__name__, (CompiledModule, kind), {"__slots__": ("_wholestep",), "__module__": kind.__module__}
+    )
+
+
+def _compile_module(module: nn.Module, fullgraph: bool) -> Any:
+    if isinstance(module, CompiledModule):
+        module = cast(nn.Module, module._wholestep._function)
+    handle: Any = object.__new__(_compiled_class(type(module)))
+    object.__setattr__(handle, "__dict__", vars(module))
+    object.__setattr__(handle, "_wholestep", CompiledFunction(module, fullgraph))
+    return handle
+
+
+@overload
+def compile(function: _Function, /, *, fullgraph: bool = False) -> _Function: ...
+@overload
+def compile(*, fullgraph: bool = False) -> Callable[[_Function], _Function]: ...
+def compile(function: Any = None, /, *, fullgraph: bool = False) -> Any:
+    """Compiles a training step: a function, method, module or other callable. Also a decorator.
+
+    With `fullgraph`, a step that cannot be one graph raises `GraphBreakError`.
+    """
+    if function is None:
+        return functools.partial(compile, fullgraph=fullgraph)
+    if not callable(function):
+        raise TypeError(f"wholestep.compile takes a callable, not {type(function).__name__}")
+    if isinstance(function, nn.Module):
+        return _compile_module(function, fullgraph)
+    if isinstance(function, types.MethodType):  # a scheduler takes `optimizer.step` apart, and binds it again
+        return types.MethodType(CompiledFunction(function.__func__, fullgraph), function.__self__)
+    return CompiledFunction(function, fullgraph)
+
+
+def find_step(compiled: object) -> CompiledFunction:
+    """The compiled function behind what `compile` returned, even if it has been bound or wrapped since."""
+    found = compiled._wholestep if isinstance(compiled, CompiledModule) else compiled
+    for _ in range(100):
+        found = found.__func__ if isinstance(found, types.MethodType) else found
+        if isinstance(found, CompiledFunction):
+            return found
+        found = getattr(found, "__wrapped__", None)
+    raise TypeError(f"expected what wholestep.compile returned, not {type(compiled).__name__}")
+
+
+def stats(compiled: object) -> Stats:
+    """Totals for a compiled step, and what its latest call did."""
+    step = find_step(compiled)
+    breaks = tuple(step._breaks or ())
+    if step._rested:
+        code = getattr(step._function, "__code__", None)
+        place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+        breaks = (
+            Break("ran eagerly, since its graph does not repeat often enough to repay compiling", *place),
+        )
+    delegated = tuple(dict.fromkeys(place.reason for place in step._delegated or ()))
+    return Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
+
+
+def _why_not_recorded() -> str | None:
+    if internals.function_mode_count() or internals.dispatch_mode_count():
+        return "another torch mode is active, such as a default device"
+    if internals.is_functorch_active() or internals.is_jit_tracing():
+        return "it is called under torch.func or torch.jit.trace"
+    if torch.is_anomaly_enabled():
+        return "anomaly detection is on"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "torch.distributed is in use"
+    return None
+
+
+def obstacle(step: CompiledFunction) -> Break | None:
+    """Why this call cannot be recorded, if so. The user is warned once."""
+    if (reason := _why_not_recorded()) is None:
+        return None
+    found = reports.locate(f"the step runs eagerly, because {reason}")
+    if step._fullgraph:
+        reports.refuse(found)
+    if reason not in step._warned:
+        step._warned.add(reason)
+        reports.warn(found)
+    return found

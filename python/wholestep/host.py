@@ -1,0 +1,87 @@
+"""Hands the core the Python objects that src/capture/host.h names."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import operator
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from wholestep import _core, autograd, calls, compiled, ir, learn, onednn, optimizers, reports, running
+from wholestep import torch_internals as internals
+
+_log = logging.getLogger("wholestep")
+
+
+class FunctionMode(_core.Mode, TorchFunctionMode):  # type: ignore[misc]
+    pass
+
+
+class DispatchMode(_core.Mode, internals.DispatchMode):  # type: ignore[misc]
+    pass
+
+
+def _open_onednn() -> None:
+    if (path := onednn.find()) is None:
+        _log.info("oneDNN 3 was not found, so all products are generated")
+        return
+    try:
+        _core.open_onednn(path)
+    except OSError as error:
+        _log.warning("all products are generated, since oneDNN cannot be used: %s", error)
+
+
+def install() -> None:
+    function_mode, dispatch_mode = FunctionMode(), DispatchMode()
+    singletons = type(None), bool, type(Ellipsis), torch.dtype, torch.layout, torch.memory_format
+    with torch.inference_mode(False):
+        true = torch.tensor(True, device="cpu")
+    _core.bind(
+        internals.FOR_CAPTURE
+        | {
+            "Tensor": Tensor,
+            "Parameter": torch.nn.Parameter,
+            "Generator": torch.Generator,
+            "Device": torch.device,
+            "singleton_types": singletons,
+            "dtypes": tuple(ir.DTYPES),
+            "empty_strided": torch.empty_strided,
+            "add": torch.add,
+            "detach": Tensor.detach,
+            "untyped_storage": Tensor.untyped_storage,
+            "is_neg": Tensor.is_neg,
+            "is_unshared": internals.is_unshared,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "get_default_dtype": torch.get_default_dtype,
+            "get_num_threads": torch.get_num_threads,
+            "default_generator": torch.default_generator,
+            "true_tensor": true,
+            "setattr": setattr,
+            "delitem": operator.delitem,
+            "function_mode": function_mode,
+            "dispatch_mode": dispatch_mode,
+            "remove_modes": functools.partial(internals.remove_modes, function_mode, dispatch_mode),
+            "PlaceholderNode": internals.node_class(autograd.Wholestep),
+            "apply_placeholder": internals.bare_apply(autograd.Wholestep),
+            "forget_saved": internals.forget_saved,
+            "plain_gradient": autograd.plain_gradient,
+            "run_autograd": autograd.run_autograd,
+            "classify": calls.classify,
+            "learn": learn.learn,
+            "private_copy": running.private_copy,
+            "interpret": running.interpret,
+            "evaluate": running.evaluate,
+            "run_delegate": running.run_delegate,
+            "validation_failure": reports.validation_failure,
+            "locate": reports.locate,
+            "refuse": reports.refuse,
+            "report_build": reports.report_build,
+            "obstacle": compiled.obstacle,
+            "orphans": compiled.CompiledFunction(Tensor.backward),
+        }
+    )
+    optimizers.install()
+    _open_onednn()

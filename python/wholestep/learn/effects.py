@@ -1,0 +1,121 @@
+"""The operators that PyTorch runs for a graph: random draws before it, and delegated operators within it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep.learn.arguments import is_dense, map_leaves, tensors_in
+from wholestep.torch_internals import Operator, operator_name, schema
+
+# What these draw depends on no tensor's values.
+_FILLS = frozenset("bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ log_normal_ geometric_".split())
+_LIKES = frozenset({"rand_like", "randn_like", "randint_like"})
+_FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "normal"})
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+def is_random(operator: Operator) -> bool:
+    """Attention carries the tag for its dropout, which the CPU's fused form does not accept."""
+    return (
+        torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator_name(operator)[1]
+    )
+
+
+def is_draw(operator: Operator, args: Any, kwargs: Any) -> bool:
+    name, count = operator_name(operator)[1], len(tensors_in((args, kwargs)))
+    return name in _FACTORIES if not count else count == 1 and name in _FILLS | _LIKES and "out" not in kwargs
+
+
+def written_tensors(operator: Operator, args: Any, kwargs: Any) -> list[Tensor]:
+    declared = schema(operator).arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
+    if operator_name(operator)[1] == "native_batch_norm" and given["training"]:  # its schema does not say so
+        names += ["running_mean", "running_var"]
+    return tensors_in([given.get(name) for name in names])
+
+
+class Draw:
+    """Makes the draw that eager makes, from the same stream."""
+
+    def __init__(self, operator: Operator, args: Any, kwargs: Any) -> None:
+        self.operator = operator
+        self.like = Layout.of(args[0]) if args and isinstance(args[0], Tensor) else None
+        self.args = args[1:] if self.like else args
+        self.kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
+        self.takes_generator = kwargs.get("generator") is not None
+
+    def __call__(self, generator: torch.Generator) -> Tensor:
+        args = (self.like.empty(), *self.args) if self.like else self.args
+        kwargs = self.kwargs | {"generator": generator} if self.takes_generator else self.kwargs
+        return self.operator(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+class _Operand:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Delegate:
+    """Runs an operator on a DELEGATE's operands. Its results are its new tensors, then those it writes to."""
+
+    def __init__(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        self.operator = operator
+        self.__name__ = str(operator)
+        self.operands = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
+        numbers = {id(tensor): number for number, tensor in enumerate(self.operands)}
+        self.written = sorted({numbers[id(tensor)] for tensor in written_tensors(operator, args, kwargs)})
+        self.results = [tensor for tensor in tensors_in(result) if id(tensor) not in numbers]
+        self.results += [self.operands[number] for number in self.written]
+        self._tree = map_leaves(
+            lambda leaf: _Operand(numbers[id(leaf)]) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
+        )
+        self._layouts = [Layout.of(tensor) if is_dense(tensor) else None for tensor in self.operands]
+        self._expected = [(tensor.shape, tensor.dtype) for tensor in self.results]
+
+    def forget_scratch(self) -> None:
+        del self.operands, self.results
+
+    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        given = list(self._laid_out(operands))
+        args, kwargs = map_leaves(
+            lambda leaf: given[leaf.number] if isinstance(leaf, _Operand) else leaf, self._tree
+        )
+        ids = set(map(id, given))
+        results = [tensor for tensor in tensors_in(self.operator(*args, **kwargs)) if id(tensor) not in ids]
+        results += [given[number] for number in self.written]
+        if [(tensor.shape, tensor.dtype) for tensor in results] != self._expected:
+            raise RuntimeError(
+                f"wholestep cannot run {self.operator}: the shapes of its results depend on values"
+            )
+        return results
+
+    def _laid_out(self, operands: Sequence[Tensor]) -> Iterator[Tensor]:
+        """As eager had them, since some operators insist. What the operator writes to is always a copy."""
+        for number, (operand, layout) in enumerate(zip(operands, self._layouts, strict=True)):
+            if layout and operand.stride() != layout.strides:
+                yield layout.empty().copy_(operand)
+            else:
+                yield (
+                    operand.clone()
+                    if number in self.written
+                    else operand.contiguous()
+                    if not layout
+                    else operand.detach()
+                )

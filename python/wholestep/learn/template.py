@@ -1,0 +1,150 @@
+"""Makes a `_core.Template` from a finished trace. src/capture/template.h explains the fields."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from wholestep import _core, ir
+from wholestep.learn.arguments import Scratch, is_dense, is_representable, tensors_in
+from wholestep.learn.trace import Trace, Untraceable
+from wholestep.torch_internals import saves_a_number, storage_id, version
+
+
+class Source(NamedTuple):
+    node: int
+    strides: ir.Shape
+    differentiable: bool = False
+    saved: bool = False
+    aliased: bool = False
+    own: object = None
+
+
+class Output(NamedTuple):
+    node: int
+    strides: ir.Shape
+    argument: int
+    differentiable: bool
+    saved: bool
+    bumps_version: bool
+
+
+def _nodes_behind(tensors: list[Tensor], boundary: list[Any]) -> set[Any]:
+    """The autograd nodes that the tensors lead to, as far as the boundary and including it."""
+    waiting = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    found, ends = set(waiting), set(boundary)
+    while waiting:
+        node = waiting.pop()
+        following = {next_node for next_node, _ in node.next_functions} if node not in ends else set()
+        waiting += following - found - {None}
+        found |= following - {None}
+    return found
+
+
+class _Builder:
+    def __init__(self, trace: Trace, scratch: Scratch, saved: list[Tensor]) -> None:
+        self.trace, self.scratch, self.saved = trace, scratch, saved
+        self.saved_storages = set(map(storage_id, saved))
+        self.arguments: dict[int, int] = {}
+        for number, tensor in enumerate(scratch.tensors):
+            self.arguments.setdefault(id(tensor), number)
+        self.outputs: list[Output] = []
+        self.output_tensors: list[Tensor] = []
+
+    def add_output(self, tensor: Tensor, argument: int = -1) -> None:
+        is_new = argument < 0
+        differentiable = tensor.grad_fn is not (None if is_new else self.scratch.nodes[argument])
+        saved = storage_id(tensor) in self.saved_storages and (is_new or differentiable)
+        bumps = not is_new and version(tensor) != self.scratch.versions[argument]
+        self.outputs.append(
+            Output(self.trace.read(tensor).id, tensor.stride(), argument, differentiable, saved, bumps)
+        )
+        self.output_tensors.append(tensor)
+
+    def add_results(self, results: list[Tensor]) -> None:
+        """Each must be able to stand for a tensor that has a storage to itself."""
+        storages = set(map(storage_id, self.scratch.tensors))
+        for tensor in results:
+            if storage_id(tensor) in storages or tensor.storage_offset() or not is_dense(tensor):
+                raise Untraceable("a result is a view")
+            if not is_representable(tensor) or (tensor.requires_grad and tensor.is_leaf):
+                raise Untraceable("a result is a leaf, or of a kind that the graph cannot hold")
+            storages.add(storage_id(tensor))
+            self.add_output(tensor)
+
+    def add_writes(self) -> None:
+        for number in self.arguments.values():
+            tensor = self.scratch.tensors[number]
+            if self.trace.window(tensor).buffer.written:
+                self.add_output(tensor, number)
+            elif tensor.grad_fn is not self.scratch.nodes[number]:
+                raise Untraceable("an argument's history changed without a write")
+
+    def sources(self, reached: set[Any]) -> list[Source]:
+        sources = []
+        for number, tensor in enumerate(self.scratch.tensors):
+            first = self.arguments[id(tensor)] == number
+            saved = (
+                first
+                and storage_id(tensor) in self.saved_storages
+                and not self.trace.window(tensor).buffer.written
+            )
+            aliased = saved and not any(tensor is other for other in self.saved)
+            differentiable = first and self.scratch.nodes[number] in reached
+            sources.append(
+                Source(self.trace.inputs[number].id, tensor.stride(), differentiable, saved, aliased)
+            )
+        own_inputs = self.trace.inputs[len(sources) :]
+        return sources + [
+            Source(x.id, x.strides, own=own)
+            for x, own in zip(own_inputs, self.trace.own_sources, strict=True)
+        ]
+
+    def index_of(self, item: Tensor | None) -> int | None:
+        if item is None:
+            return None
+        if id(item) in self.arguments:
+            return len(self.outputs) + self.arguments[id(item)]
+        return next(number for number, tensor in enumerate(self.output_tensors) if tensor is item)
+
+
+def build(
+    trace: Trace, scratch: Scratch, result: Any, saved: list[Tensor], *, is_operator: bool
+) -> _core.Template:
+    is_sequence = isinstance(result, tuple | list)
+    items = list(result) if is_sequence else [result]
+    if not all(item is None or isinstance(item, Tensor) for item in items):
+        raise Untraceable("a result is not a tensor")
+    builder = _Builder(trace, scratch, saved)
+    results = list({id(x): x for x in tensors_in(items) if id(x) not in builder.arguments}.values())
+    is_view = not trace.operators
+    if is_view:
+        for tensor in results:
+            builder.add_output(tensor)
+    else:
+        builder.add_results(results)
+        builder.add_writes()
+    if is_operator:  # autograd lies above, and does the bumping
+        builder.outputs = [output._replace(bumps_version=False) for output in builder.outputs]
+    tracked = [
+        x for x, output in zip(builder.output_tensors, builder.outputs, strict=True) if output.differentiable
+    ]
+    if tracked and trace.writes_behind_autograd:
+        raise Untraceable("a write that autograd does not see")
+    reached = _nodes_behind(tracked, scratch.nodes)
+    scalars = [(0.0, x.position) if isinstance(x, ir.Number) else (x, -1) for x in trace.graph.scalars]
+    return _core.Template(
+        trace.graph.nodes,
+        builder.sources(reached),
+        builder.outputs,
+        scalars,
+        (trace.delegate,) if trace.delegate else tuple(trace.graph.checks),
+        tuple(map(builder.index_of, items)) if is_sequence else builder.index_of(result),
+        type(result),
+        is_view,
+        bool(saved) or any(map(saves_a_number, reached)),
+        trace.operators == 1
+        and sum(output.argument >= 0 for output in builder.outputs) == 1
+        and trace.is_elementwise,
+    )

@@ -1,0 +1,87 @@
+"""What wholestep tells its user about a step: breaks, figures and warnings."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import warnings
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from wholestep.calls import name_of
+
+_log = logging.getLogger("wholestep")
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (_TORCH, os.path.dirname(__file__) + os.sep)
+_DISTRIBUTIONS = _TORCH + "distributions" + os.sep
+
+
+class Break(NamedTuple):
+    """Why the graph had to run before the step was over, and the user's line that caused it."""
+
+    reason: str
+    filename: str
+    lineno: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.reason}"
+
+
+class Stats(NamedTuple):
+    calls: int
+    replays: int  # calls that skipped the step's Python
+    compiles: int  # graphs given native code, from the compiler or from the cache
+    graphs: int  # run by the latest call, as for the rest
+    breaks: tuple[Break, ...]
+    delegated: tuple[str, ...]  # operators that have no native form
+
+
+class GraphBreakError(RuntimeError):
+    """A step compiled with `fullgraph=True` cannot be one graph."""
+
+
+def locate(reason: str, function: Any = None) -> Break:
+    """`reason` has braces for the function's name."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    assert frame
+    return Break(reason.format(name_of(function)), frame.f_code.co_filename, frame.f_lineno)
+
+
+def refuse(found: Break) -> NoReturn:
+    raise GraphBreakError(f"{found}. With fullgraph=True, the step must be one graph.")
+
+
+def warn(found: Break) -> None:
+    warnings.warn_explicit(f"wholestep: {found.reason}", RuntimeWarning, found.filename, found.lineno)
+
+
+def validation_failure() -> tuple[type[Exception], str] | None:
+    """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
+    frame = sys._getframe(1)
+    if not frame.f_code.co_filename.startswith(_DISTRIBUTIONS + "distribution.py"):
+        return None
+    names = frame.f_locals
+    what = f"parameter {names['param']}" if "param" in names else "value argument"
+    return ValueError, f"Expected the {what} of {type(names.get('self')).__name__} to satisfy its constraint"
+
+
+_told: set[str] = set()
+
+
+def report_build(step: object, succeeded: bool, lacks_compiler: bool, message: bytes) -> None:
+    if succeeded:
+        _log.info("compiled a graph of %r", step)
+        return
+    problem = "no C compiler" if lacks_compiler else "a failed build"
+    if problem not in _told:
+        _told.add(problem)
+        found = locate("")
+        warn(
+            found._replace(reason=f"PyTorch will run this step, because of {problem}: {os.fsdecode(message)}")
+        )

@@ -1,0 +1,63 @@
+"""What a flush asks of Python: interpreting a graph, and running a delegated operator, on the core's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from wholestep import interpreter, ir
+from wholestep.torch_internals import plain_torch
+
+Delegate = Callable[[Sequence[Tensor]], list[Tensor]]
+Memory = tuple[memoryview, str, ir.Shape, ir.Shape]  # the bytes, dtype, shape and strides
+
+
+def _tensor(memory: memoryview, dtype: str, shape: ir.Shape, strides: Sequence[int]) -> Tensor:
+    if not memory.nbytes:
+        return torch.empty(shape, dtype=ir.TORCH_DTYPES[dtype])
+    return torch.frombuffer(memory, dtype=ir.TORCH_DTYPES[dtype]).as_strided(shape, strides)
+
+
+def _buffers(nodes: list[ir.Node], memories: Mapping[int, memoryview]) -> dict[int, Tensor]:
+    return {
+        attrs[0]: _tensor(memories[attrs[0]], dtype, shape, attrs[len(attrs) - len(shape) :])
+        for op, dtype, shape, _, attrs in nodes
+        if op in ("input", "output")
+    }
+
+
+def interpret(
+    nodes: list[ir.Node],
+    memories: Mapping[int, memoryview],
+    scalars: Mapping[int, float],
+    delegates: Mapping[int, Delegate],
+) -> tuple[int, Exception | None] | None:
+    """Gives the first node that fails and what it raised, if anything, having stored nothing."""
+    with plain_torch():
+        try:
+            interpreter.run(
+                nodes, _buffers(nodes, memories), scalars, lambda slot, operands: delegates[slot](operands)
+            )
+        except interpreter.NodeFailed as failed:
+            # Its traceback would keep tensors on memory that is about to be freed.
+            return failed.node_id, failed.cause and failed.cause.with_traceback(None)
+    return None
+
+
+def evaluate(
+    nodes: list[ir.Node], memories: Mapping[int, memoryview], scalars: Mapping[int, float], _: object
+) -> Tensor:
+    with plain_torch():
+        return interpreter.evaluate(nodes, _buffers(nodes, memories), scalars, len(nodes) - 1).clone()
+
+
+def run_delegate(delegate: Delegate, operands: list[Memory], results: list[Memory]) -> None:
+    with plain_torch():
+        for memory, value in zip(results, delegate([_tensor(*operand) for operand in operands]), strict=True):
+            _tensor(*memory).copy_(value)
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()

@@ -1,0 +1,168 @@
+"""Every private name of torch that wholestep uses. A torch that lacks one fails here, at import."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.autograd.forward_ad
+import torch.optim.optimizer
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_optimizer: Any = sys.modules["torch.optim.optimizer"]
+
+Operator = torch._ops.OpOverload
+OperatorPacket = torch._ops.OpOverloadPacket
+
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+run_engine: Callable[..., Any] = torch.autograd.graph._engine_run_backward
+
+# The entries of src/capture/host.h that come from torch.
+FOR_CAPTURE: dict[str, object] = {
+    "AccumulateGrad": _C._functions.AccumulateGrad,
+    "dlpack_api": Tensor.__dlpack_c_exchange_api__,  # type: ignore[attr-defined]
+    "is_view": Tensor._is_view,
+    "increment_version": _C._increment_version,
+    "is_autocast_enabled": _C._is_any_autocast_enabled,
+    "is_functorch_active": is_functorch_active,
+    "forward_ad_globals": vars(torch.autograd.forward_ad),
+    "saved_tensor_hooks": _C._autograd._top_saved_tensors_default_hooks,
+    "engine_keeps_graph": _C._autograd._get_current_graph_task_keep_graph,
+    "DisableTorchFunction": _C.DisableTorchFunction,
+    "push_function_mode": _C._push_on_torch_function_stack,
+    "pop_function_mode": _C._pop_torch_function_stack,
+    "push_dispatch_mode": _C._push_on_torch_dispatch_stack,
+    "pop_dispatch_mode": _C._pop_torch_dispatch_stack,
+}
+_GUARDS = _C.DisableTorchFunction, _C._DisableTorchDispatch, _C._DisableAutocast, _C._DisableFuncTorch
+without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
+_storage_use_count = _C._storage_Use_Count
+_STEP_HOOKS = _optimizer._global_optimizer_pre_hooks, _optimizer._global_optimizer_post_hooks
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that does not make torch import its compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
+
+
+def operator_name(operator: Operator | OperatorPacket) -> tuple[str, str]:
+    """The namespace, and the name without its overload."""
+    qualified = operator._schema.name if isinstance(operator, Operator) else operator._qualified_op_name
+    namespace, name = qualified.split("::")
+    return namespace, name
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_plain_bytes(tensor: Tensor) -> bool:
+    return not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_nested)
+
+
+def is_unshared(tensor: Tensor) -> bool:
+    """Whether this Python object, and it alone, can reach the tensor and its memory."""
+    storage = tensor.untyped_storage()
+    return (
+        tensor._use_count() == 1  # type: ignore[attr-defined]
+        and _storage_use_count(storage._cdata) == 2  # the tensor, and `storage`
+        and sys.getrefcount(storage) <= _UNSHARED_STORAGE_REFERENCES
+        and storage.resizable()
+        and storage.nbytes() == tensor.nbytes
+        and not (
+            tensor.requires_grad or tensor.is_inference() or vars(tensor) or weakref.getweakrefcount(tensor)
+        )
+    )
+
+
+def _count_references_to_an_unshared_storage() -> int:
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage)
+
+
+_UNSHARED_STORAGE_REFERENCES = _count_references_to_an_unshared_storage()
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Calls made here are real, whatever modes and transforms the user or wholestep has active."""
+    with _GUARDS[0](), _GUARDS[1](), _GUARDS[2](), _GUARDS[3](), torch.no_grad():
+        yield
+
+
+def remove_modes(*unwanted: object) -> None:
+    """Takes these modes off their stacks, wherever they lie."""
+    functions = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
+    dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(dispatch_mode_count())]
+    for push, modes in (
+        (_C._push_on_torch_function_stack, functions),
+        (_C._push_on_torch_dispatch_stack, dispatches),
+    ):
+        for mode in reversed(modes):
+            if not any(mode is ours for ours in unwanted):
+                push(mode)
+
+
+def node_class(function: type[torch.autograd.Function]) -> type:
+    return function._backward_cls  # type: ignore[attr-defined,no-any-return]
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python that prepares for functorch."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def forget_saved(node: Any) -> None:
+    """Frees what a Function's node saved, as the engine does once it has run it."""
+    with contextlib.suppress(RuntimeError):  # the engine got there first
+        for saved in node._raw_saved_tensors:
+            saved.register_hooks(_nothing, _nothing)
+
+
+def _nothing(_: object) -> None:
+    return None
+
+
+def saves_a_number(node: object) -> bool:
+    """Saved-tensor hooks do not see the number in `x * 2`, although backward frees it like any tensor."""
+    return hasattr(type(node), "_raw_saved_other")
+
+
+def body_of(function: Callable[..., Any], run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of a backward or grad function that asks no mode, and calls `run_backward` for the engine."""
+    names = function.__globals__ | {"_engine_run_backward": run_backward}
+    names["has_torch_function"] = names["has_torch_function_unary"] = lambda _: False
+    body = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    before, after = _STEP_HOOKS
+    return bool(
+        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or before or after
+    )

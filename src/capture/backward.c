@@ -1,0 +1,370 @@
+#include "capture/backward.h"
+
+#include "capture/derivative.h"
+#include "capture/grads.h"
+#include "capture/modes.h"
+#include "capture/record.h"
+#include "capture/step.h"
+#include "capture/tape.h"
+#include "ir/build.h"
+
+typedef struct {
+    ws_edge edge;
+    ws_layout layout;
+    ws_given gradient; /* owns its tensor */
+} endpoint;
+
+typedef struct {
+    ws_session *session;
+    bool keep_graph, create_graph, accumulate, has_inputs;
+    WS_ARRAY(endpoint) roots, targets;
+    WS_ARRAY(ws_entry *) entries; /* owned; oldest first, once sorted */
+    ws_map leaves;                /* to their targets */
+} walk;
+
+/* The planning functions return DECLINED or FINE, or -1. */
+enum { DECLINED, FINE };
+
+static bool is_present(const ws_given *given)
+{
+    return given->tensor || given->value != WS_NONE;
+}
+
+static int add_target(walk *plan, ws_edge edge, const ws_layout *layout)
+{
+    if (edge.leaf) {
+        int hooked = ws_truth(PyObject_GetAttr(edge.leaf, ws_names._backward_hooks));
+        if (hooked) return hooked < 0 ? -1 : DECLINED;
+        int can = plan->accumulate ? ws_can_accumulate(edge.leaf, layout) : FINE;
+        if (can != FINE) return can;
+        if (ws_map_get(&plan->leaves, edge.leaf) >= 0) return DECLINED;
+        if (!ws_map_put(&plan->leaves, edge.leaf, (int)plan->targets.count)) return ws_no_memory();
+    } else if (!edge.entry || plan->accumulate) {
+        return DECLINED;
+    }
+    return WS_PUSH(plan->targets, (endpoint){edge, *layout, {WS_NONE, NULL}}) ? FINE : ws_no_memory();
+}
+
+static int follow(walk *plan, ws_edge edge, const ws_layout *layout)
+{
+    if (edge.leaf)
+        return plan->has_inputs || ws_map_get(&plan->leaves, edge.leaf) >= 0 ? FINE
+                                                                             : add_target(plan, edge, layout);
+    if (!edge.entry) return DECLINED;
+    if (edge.entry->visited) return FINE;
+    if (!WS_PUSH(plan->entries, edge.entry)) return ws_no_memory();
+    Py_INCREF(edge.entry);
+    edge.entry->visited = true;
+    return FINE;
+}
+
+static int find_endpoint(walk *plan, PyObject *object, endpoint *found)
+{
+    ws_tensor tensor;
+    if (!ws_describe(object, &tensor)) return DECLINED;
+    int tracked = ws_requires_grad(object);
+    if (tracked != FINE) return tracked;
+    *found = (endpoint){.layout = ws_layout_like(&tensor.layout), .gradient = {WS_NONE, NULL}};
+    return ws_edge_of(plan->session, object, &found->edge) ? -1 : FINE;
+}
+
+static int add_input(walk *plan, PyObject *object)
+{
+    endpoint input;
+    int status = find_endpoint(plan, object, &input);
+    return status == FINE ? add_target(plan, input.edge, &input.layout) : status;
+}
+
+/* A NULL gradient stands for ones. */
+static int add_root(walk *plan, PyObject *object, PyObject *gradient)
+{
+    endpoint root;
+    int status = find_endpoint(plan, object, &root);
+    if (status != FINE) return status;
+    ws_tensor seed;
+    if (gradient ? !ws_describe(gradient, &seed) || seed.layout.dtype != root.layout.dtype ||
+                       !ws_shape_equal(&seed.layout.shape, &root.layout.shape)
+                 : ws_shape_elements(&root.layout.shape) != 1)
+        return DECLINED;
+    root.gradient.tensor = gradient;
+    if (!WS_PUSH(plan->roots, root)) return ws_no_memory();
+    Py_XINCREF(gradient);
+    return follow(plan, root.edge, &root.layout);
+}
+
+static bool is_wanted(const walk *plan, const ws_edge *edge)
+{
+    if (edge->leaf) return ws_map_get(&plan->leaves, edge->leaf) >= 0;
+    return edge->entry && (edge->entry->needed || edge->entry->is_target);
+}
+
+static int by_order(const void *a, const void *b)
+{
+    return (*(ws_entry *const *)a)->order < (*(ws_entry *const *)b)->order ? -1 : 1;
+}
+
+static int find_entries(walk *plan)
+{
+    for (size_t at = 0; at < plan->entries.count; at++) {
+        const ws_entry *entry = plan->entries.items[at];
+        for (int i = 0; i < entry->template->source_count; i++) {
+            const ws_source *source = &entry->template->sources[i];
+            int status = source->differentiable ? follow(plan, entry->held[i].edge, &source->layout) : FINE;
+            if (status != FINE) return status;
+        }
+    }
+    if (plan->entries.count)
+        qsort((void *)plan->entries.items, plan->entries.count, sizeof(ws_entry *), by_order);
+    for (size_t i = 0; i < plan->targets.count; i++) {
+        ws_entry *entry = plan->targets.items[i].edge.entry;
+        if (entry) entry->is_target = entry->visited;
+    }
+    for (size_t at = 0; at < plan->entries.count; at++) {
+        ws_entry *entry = plan->entries.items[at];
+        for (int i = 0; i < entry->template->source_count; i++)
+            entry->needed |= is_wanted(plan, &entry->held[i].edge);
+        if (entry->needed && ws_entry_unpack(entry)) {
+            PyErr_Clear();
+            return DECLINED;
+        }
+    }
+    return FINE;
+}
+
+/* Steals the tensor of `gradient`. Under create_graph every gradient is a tensor; otherwise none is. */
+static int add_to(walk *plan, ws_given *sum, ws_given gradient)
+{
+    if (!is_present(sum)) {
+        *sum = gradient;
+    } else if (gradient.tensor) {
+        Py_SETREF(sum->tensor, ws_record_add(plan->session, sum->tensor, gradient.tensor));
+        Py_DECREF(gradient.tensor);
+        if (!sum->tensor) return -1;
+    } else {
+        ws_graph *graph = &plan->session->graph;
+        ws_dtype dtype = ws_dtype_of(graph, sum->value), wide = ws_is_half(dtype) ? WS_F32 : dtype;
+        ws_id total =
+            ws_binary(graph, WS_ADD, ws_cast(graph, sum->value, wide), ws_cast(graph, gradient.value, wide));
+        sum->value = ws_cast(graph, total, dtype);
+    }
+    return 0;
+}
+
+static int send(walk *plan, const ws_edge *edge, ws_given gradient)
+{
+    if (!is_present(&gradient) || !is_wanted(plan, edge)) {
+        Py_XDECREF(gradient.tensor);
+        return 0;
+    }
+    return add_to(plan,
+                  edge->leaf ? &plan->targets.items[ws_map_get(&plan->leaves, edge->leaf)].gradient
+                             : &edge->entry->cotangents[edge->output],
+                  gradient);
+}
+
+static int seed(walk *plan, endpoint *root)
+{
+    ws_given gradient = root->gradient;
+    root->gradient.tensor = NULL;
+    if (!gradient.tensor) {
+        gradient.value = ws_full(&plan->session->graph, root->layout.dtype, &root->layout.shape, 1);
+    } else if (!plan->create_graph) {
+        gradient.value = ws_read_object(plan->session, gradient.tensor);
+        Py_CLEAR(gradient.tensor);
+        if (gradient.value == WS_NONE) return -1;
+    }
+    return send(plan, &root->edge, gradient);
+}
+
+static ws_given *allocate_gradients(const ws_template *template, char **request)
+{
+    size_t sources = (size_t)template->source_count;
+    ws_given *gradients = ws_allocate(1, sources * sizeof *gradients + ws_request_size(template));
+    *request = gradients ? (char *)(gradients + sources) : NULL;
+    return gradients;
+}
+
+static int visit(walk *plan, ws_entry *entry)
+{
+    for (size_t i = 0; entry->is_target && i < plan->targets.count; i++) {
+        endpoint *target = &plan->targets.items[i];
+        if (target->edge.entry != entry) continue;
+        target->gradient = entry->cotangents[target->edge.output];
+        Py_XINCREF(target->gradient.tensor);
+    }
+    if (!entry->needed) return 0;
+    int sources = entry->template->source_count;
+    char *request = NULL;
+    ws_given *gradients = allocate_gradients(entry->template, &request);
+    if (!gradients) return -1;
+    for (int i = 0; i < sources; i++)
+        request[i] = is_wanted(plan, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
+    int status =
+        ws_entry_reverse(plan->session, entry, request, plan->create_graph, plan->create_graph, gradients);
+    for (int i = 0; i < sources; i++) {
+        if (status)
+            Py_XDECREF(gradients[i].tensor);
+        else
+            status = send(plan, &entry->held[i].edge, gradients[i]);
+    }
+    PyMem_Free(gradients);
+    if (!plan->keep_graph) ws_entry_release(entry);
+    return status;
+}
+
+static PyObject *deliver(walk *plan)
+{
+    PyObject *results = PyTuple_New(plan->accumulate ? 0 : (Py_ssize_t)plan->targets.count);
+    for (size_t i = 0; results && i < plan->targets.count; i++) {
+        const endpoint *target = &plan->targets.items[i];
+        const ws_given *gradient = &target->gradient;
+        if (plan->accumulate) {
+            if (is_present(gradient) && ws_accumulate(plan->session, target->edge.leaf, gradient->value))
+                Py_CLEAR(results);
+            continue;
+        }
+        PyObject *result = gradient->tensor ? Py_NewRef(gradient->tensor)
+                           : is_present(gradient)
+                               ? ws_new_pending(plan->session, &target->layout, gradient->value)
+                               : Py_NewRef(Py_None);
+        if (result)
+            PyTuple_SET_ITEM(results, i, result);
+        else
+            Py_CLEAR(results);
+    }
+    return results;
+}
+
+/* Runs a walk whose inputs and roots were added with this status, and frees it. */
+static PyObject *finish(walk *plan, int status)
+{
+    if (status == FINE) status = plan->session->hooked ? DECLINED : find_entries(plan);
+    PyObject *results = status == DECLINED ? Py_NewRef(Py_NotImplemented) : NULL;
+    if (status == FINE) {
+        int failed = ws_before_recording(plan->session);
+        for (size_t i = 0; !failed && i < plan->roots.count; i++)
+            failed = seed(plan, &plan->roots.items[i]);
+        for (size_t i = plan->entries.count; !failed && i--;)
+            failed = visit(plan, plan->entries.items[i]);
+        if (!failed) results = deliver(plan);
+    }
+    for (size_t i = 0; i < plan->roots.count; i++)
+        Py_XDECREF(plan->roots.items[i].gradient.tensor);
+    for (size_t i = 0; i < plan->targets.count; i++)
+        Py_XDECREF(plan->targets.items[i].gradient.tensor);
+    for (size_t i = 0; i < plan->entries.count; i++) {
+        ws_entry_end_walk(plan->entries.items[i]);
+        Py_DECREF(plan->entries.items[i]);
+    }
+    free(plan->roots.items);
+    free(plan->targets.items);
+    free((void *)plan->entries.items);
+    ws_map_free(&plan->leaves);
+    if (results && status == FINE && ws_after_recording(plan->session)) Py_CLEAR(results);
+    return results;
+}
+
+int ws_plain_backward(ws_session *session, PyObject *loss)
+{
+    walk plan = {.session = session, .accumulate = true};
+    PyObject *results = finish(&plan, add_root(&plan, loss, NULL));
+    return ws_discard(results) ? -1 : results != Py_NotImplemented;
+}
+
+PyObject *ws_walk(PyObject *module, PyObject *args)
+{
+    (void)module;
+    PyObject *outputs = NULL, *gradients = NULL, *inputs = NULL;
+    int keep_graph = 0, create_graph = 0, accumulate = 0;
+    if (!PyArg_ParseTuple(args, "O!O!ppO!p", &PyTuple_Type, &outputs, &PyTuple_Type, &gradients, &keep_graph,
+                          &create_graph, &PyTuple_Type, &inputs, &accumulate))
+        return NULL;
+    if (!ws_active || (create_graph && accumulate) ||
+        PyTuple_GET_SIZE(outputs) != PyTuple_GET_SIZE(gradients))
+        Py_RETURN_NOTIMPLEMENTED;
+    ws_hiding hiding;
+    if (ws_hide_modes(&hiding)) return NULL;
+    walk plan = {.session = ws_active,
+                 .keep_graph = keep_graph,
+                 .create_graph = create_graph,
+                 .accumulate = accumulate,
+                 .has_inputs = !accumulate || PyTuple_GET_SIZE(inputs)};
+    int status = hiding.dispatch ? FINE : DECLINED;
+    for (Py_ssize_t i = 0; status == FINE && i < PyTuple_GET_SIZE(inputs); i++)
+        status = add_input(&plan, PyTuple_GET_ITEM(inputs, i));
+    for (Py_ssize_t i = 0; status == FINE && i < PyTuple_GET_SIZE(outputs); i++)
+        status = add_root(&plan, PyTuple_GET_ITEM(outputs, i), PyTuple_GET_ITEM(gradients, i));
+    return ws_show_modes(&hiding, finish(&plan, status));
+}
+
+static int take_cotangents(ws_entry *entry, PyObject *const *given, Py_ssize_t count)
+{
+    for (int i = 0; count && i < entry->template->output_count; i++) {
+        if (!entry->template->outputs[i].differentiable) continue;
+        PyObject *gradient = (count--, *given++);
+        ws_tensor tensor;
+        if (gradient == Py_None) continue;
+        gradient = ws_describe(gradient, &tensor) ? Py_NewRef(gradient)
+                                                  : PyObject_CallOneArg(ws_host.plain_gradient, gradient);
+        if (!gradient) return -1;
+        Py_XSETREF(entry->cotangents[i].tensor, gradient);
+    }
+    return 0;
+}
+
+/* One gradient for each of the placeholder's inputs, of which the first was the entry. */
+static PyObject *pack_gradients(const ws_template *template, const ws_given *gradients)
+{
+    PyObject *list = Py_BuildValue("[O]", Py_None);
+    for (int i = 0; list && i < template->source_count; i++)
+        if (ws_is_placeholder_input(&template->sources[i]) &&
+            PyList_Append(list, gradients[i].tensor ? gradients[i].tensor : Py_None))
+            Py_CLEAR(list);
+    if (list) Py_SETREF(list, PyList_AsTuple(list));
+    return list;
+}
+
+static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
+                                Py_ssize_t count)
+{
+    const ws_template *template = entry->template;
+    int create_graph = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int keep_graph = create_graph < 0 ? -1 : ws_truth(PyObject_CallNoArgs(ws_host.engine_keeps_graph));
+    char *request = NULL;
+    ws_given *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
+    if (!gradients) return NULL;
+    for (int i = 0; i < template->source_count; i++)
+        request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
+    PyObject *results = NULL;
+    if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
+        !ws_entry_reverse(session, entry, request, create_graph, true, gradients))
+        results = pack_gradients(template, gradients);
+    ws_entry_end_walk(entry);
+    for (int i = 0; i < template->source_count; i++)
+        Py_XDECREF(gradients[i].tensor);
+    PyMem_Free(gradients);
+    if (results && !keep_graph) {
+        ws_entry_release(entry);
+        entry->saves_outputs &= !entry->released; /* the engine frees those itself */
+    }
+    if (results && ws_after_recording(session)) Py_CLEAR(results);
+    return results;
+}
+
+PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    PyObject *entry = count ? PyObject_GetAttr(args[0], ws_names.entry) : NULL, *results = NULL;
+    ws_hiding hiding;
+    if (!entry || !Py_IS_TYPE(entry, &ws_entry_type)) {
+        PyErr_SetString(PyExc_TypeError, "expected a placeholder node");
+    } else if (!ws_hide_modes(&hiding)) {
+        /* Outside any step, each derivative is a graph of its own. */
+        ws_session *own = ws_active ? NULL : ws_session_begin((ws_user_step *)ws_host.orphans);
+        if (ws_active) results = run_for_engine(ws_active, (ws_entry *)entry, args + 1, count - 1);
+        if (own && ws_session_end(own)) Py_CLEAR(results);
+        results = ws_show_modes(&hiding, results);
+    }
+    Py_XDECREF(entry);
+    return results;
+}

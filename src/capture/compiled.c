@@ -1,0 +1,97 @@
+/* A step's programs: finding, building and running them. */
+#include "capture/step.h"
+
+enum { MOST_PROGRAMS = 64 };
+/* Below this, other threads would gain less from the GIL than we could lose in waiting to get it back. */
+enum { WORTH_RELEASING_THE_GIL = 2000000 };
+
+static void compiled_dealloc(ws_compiled *compiled)
+{
+    if (compiled->program) ws_program_free(compiled->program);
+    ws_graph_free(&compiled->graph);
+    Py_TYPE(compiled)->tp_free(compiled);
+}
+
+PyTypeObject ws_compiled_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "wholestep._core.Program",
+    .tp_basicsize = sizeof(ws_compiled),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = (destructor)compiled_dealloc,
+};
+
+/* Borrowed. */
+static ws_compiled *find(ws_user_step *step, const ws_graph *graph)
+{
+    PyObject **items = PySequence_Fast_ITEMS(step->programs);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(step->programs); i++) {
+        PyObject *found = items[i];
+        if (!ws_graph_equal(&((ws_compiled *)found)->graph, graph)) continue;
+        memmove((void *)(items + 1), (void *)items, (size_t)i * sizeof *items);
+        return (ws_compiled *)(items[0] = found);
+    }
+    return NULL;
+}
+
+ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph)
+{
+    ws_compiled *found = find(step, graph);
+    return found && found->program ? (ws_compiled *)Py_NewRef(found) : NULL;
+}
+
+/* At least 1, or -1. */
+static int thread_count(void)
+{
+    PyObject *threads = PyObject_CallNoArgs(ws_host.get_num_threads);
+    int count = threads ? (int)PyLong_AsLong(threads) : -1;
+    Py_XDECREF(threads);
+    return count;
+}
+
+static int build(ws_user_step *step, ws_compiled *compiled)
+{
+    ws_error error = {0};
+    ws_target target;
+    if (ws_host_target(&target, &error) != WS_OK) {
+        PyErr_Format(PyExc_ValueError, "%s", error.message);
+        return -1;
+    }
+    if ((target.threads = thread_count()) < 0) return -1;
+    double start = ws_seconds();
+    PyThreadState *thread = PyEval_SaveThread();
+    ws_status status = ws_program_compile_for(&compiled->graph, &target, &compiled->program, &error);
+    PyEval_RestoreThread(thread);
+    step->policy.builds++;
+    step->policy.build_seconds = ws_seconds() - start;
+    if (status == WS_OK)
+        step->compiles++;
+    else
+        compiled->program = NULL;
+    if (PyList_Insert(step->programs, 0, (PyObject *)compiled) ||
+        PyList_SetSlice(step->programs, MOST_PROGRAMS, PY_SSIZE_T_MAX, NULL))
+        return -1;
+    return ws_discard(PyObject_CallFunction(ws_host.report_build, "Oiiy", step, status == WS_OK,
+                                            status == WS_NO_COMPILER, error.message));
+}
+
+ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit)
+{
+    if (step->interpret_only || find(step, graph) ||
+        !ws_should_compile(&step->policy, habit, ws_graph_hash(graph)))
+        return NULL;
+    ws_compiled *compiled = (ws_compiled *)PyType_GenericAlloc(&ws_compiled_type, 0);
+    if (compiled && ((ws_graph_copy(&compiled->graph, graph) ? build(step, compiled) : ws_no_memory()) ||
+                     !compiled->program))
+        Py_CLEAR(compiled);
+    return compiled;
+}
+
+int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome)
+{
+    if ((bindings->threads = thread_count()) < 0) return -1;
+    PyThreadState *thread =
+        ws_program_work(compiled->program) < WORTH_RELEASING_THE_GIL ? NULL : PyEval_SaveThread();
+    *outcome = ws_program_run(compiled->program, bindings);
+    if (thread) PyEval_RestoreThread(thread);
+    return 0;
+}

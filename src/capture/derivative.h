@@ -1,0 +1,26 @@
+/* Derives, from a call's template, the template that maps its outputs' cotangents to its sources' gradients.
+ *
+ * A derivative reads the outputs that eager saves, and recomputes all else from the call's sources; within
+ * one graph the back end merges that with the forward pass. It is a template like any other, so create_graph
+ * only has to apply it as a differentiable call. */
+#ifndef WS_CAPTURE_DERIVATIVE_H
+#define WS_CAPTURE_DERIVATIVE_H
+
+#include "capture/template.h"
+
+/* A request has a byte for each source, then one for each output, then whether to create a graph. */
+enum { WS_UNWANTED, WS_WANTED };
+enum { WS_NO_COTANGENT, WS_COTANGENT, WS_DIFFERENTIABLE_COTANGENT };
+
+static inline size_t ws_request_size(const ws_template *template)
+{
+    return (size_t)template->source_count + (size_t)template->output_count + 1;
+}
+
+/* Borrowed from `template`. */
+ws_template *ws_derivative(ws_template *template, const char *request);
+
+/* Marks the sources that derivatives read. Raises NotImplementedError if the tape cannot serve the call. */
+int ws_prepare_derivative(ws_template *template);
+
+#endif

@@ -1,0 +1,208 @@
+#include "capture/flush.h"
+
+#include <signal.h>
+
+#include "capture/hazards.h"
+#include "capture/nodes.h"
+#include "capture/step.h"
+#include "capture/tape.h"
+
+static PyObject *memory_at(void *data, size_t bytes)
+{
+    static char nothing;
+    return PyMemoryView_FromMemory(bytes ? data : &nothing, (Py_ssize_t)bytes, PyBUF_WRITE);
+}
+
+/* Maps the slot of each node that has one to what is bound there. */
+static PyObject *bindings_of(const ws_session *session, const ws_graph *graph, ws_op wanted)
+{
+    PyObject *bound = PyDict_New();
+    for (ws_id id = 0; bound && id < ws_count(graph); id++) {
+        ws_op op = ws_op_of(graph, id);
+        if ((op == WS_OUTPUT ? WS_INPUT : op) != wanted) continue;
+        int64_t slot = ws_attrs(graph, id)[0];
+        PyObject *key = PyLong_FromLongLong(slot);
+        PyObject *value = op == WS_SCALAR ? PyFloat_FromDouble(session->scalars.items[slot])
+                          : op == WS_DELEGATE
+                              ? Py_NewRef(session->delegates.items[slot].object)
+                              : memory_at(session->slots.items[slot].data, session->slots.items[slot].bytes);
+        if (!key || !value || PyDict_SetItem(bound, key, value)) Py_CLEAR(bound);
+        Py_XDECREF(key);
+        Py_XDECREF(value);
+    }
+    return bound;
+}
+
+static PyObject *call_interpreter(PyObject *function, const ws_session *session, const ws_graph *graph)
+{
+    return PyObject_CallFunction(function, "NNNN", ws_nodes_of(graph), bindings_of(session, graph, WS_INPUT),
+                                 bindings_of(session, graph, WS_SCALAR),
+                                 bindings_of(session, graph, WS_DELEGATE));
+}
+
+PyObject *ws_evaluate(ws_session *session, const ws_graph *part)
+{
+    return call_interpreter(ws_host.evaluate, session, part);
+}
+
+/* Leaves what eager leaves when it raises at this node. */
+static int commit_prefix(ws_session *session, ws_id failed)
+{
+    ws_graph prefix = {0};
+    int status = ws_graph_copy(&prefix, &session->graph) ? 0 : ws_no_memory();
+    if (!status) {
+        prefix.nodes.count = (size_t)failed;
+        status = ws_append_outputs_before(session, failed, &prefix);
+    }
+    if (!status)
+        status = prefix.failed ? ws_no_memory()
+                               : ws_discard(call_interpreter(ws_host.interpret, session, &prefix));
+    ws_graph_free(&prefix);
+    return status ? -1 : ws_roll_back(session, failed);
+}
+
+/* For a graph that cannot run at all. Keeps the exception. */
+static int abandon(ws_session *session)
+{
+    ws_exception raised = ws_set_aside();
+    ws_graph none = {0};
+    if (!ws_append_outputs_before(session, 0, &none)) (void)ws_roll_back(session, 0);
+    ws_graph_free(&none);
+    ws_raise_again(raised);
+    return -1;
+}
+
+static int interpret(ws_session *session)
+{
+    PyObject *failure = call_interpreter(ws_host.interpret, session, &session->graph), *cause = NULL;
+    if (!failure) return abandon(session);
+    ws_id failed = 0;
+    int status = failure == Py_None ? 0 : -1;
+    if (status && PyArg_ParseTuple(failure, "iO", &failed, &cause) && !commit_prefix(session, failed)) {
+        if (cause == Py_None)
+            ws_raise_check(session, failed);
+        else
+            PyErr_SetObject((PyObject *)Py_TYPE(cause), cause);
+    }
+    Py_DECREF(failure);
+    return status;
+}
+
+static PyObject *describe_buffers(const ws_buffer *buffers, int count)
+{
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        const ws_buffer *buffer = &buffers[i];
+        PyObject *item =
+            Py_BuildValue("NsNN", memory_at(buffer->data, ws_span(buffer)), ws_dtypes[buffer->dtype].name,
+                          ws_integers(buffer->shape.sizes, buffer->shape.rank),
+                          ws_integers(buffer->strides, buffer->shape.rank));
+        if (item)
+            PyList_SET_ITEM(list, i, item);
+        else
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static bool delegate(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
+                     const ws_buffer *results, int result_count)
+{
+    const ws_session *session = host;
+    PyGILState_STATE state = PyGILState_Ensure();
+    int status = ws_discard(PyObject_CallFunction(
+        ws_host.run_delegate, "ONN", session->delegates.items[slot].object,
+        describe_buffers(operands, operand_count), describe_buffers(results, result_count)));
+    PyErr_Clear(); /* the interpreter will meet it again, in program order */
+    PyGILState_Release(state);
+    return !status;
+}
+
+static int run_compiled(ws_session *session, ws_compiled *compiled, ws_status *outcome)
+{
+    void **buffers = ws_allocate(session->slots.count, sizeof *buffers);
+    if (!buffers) return -1;
+    for (size_t i = 0; i < session->slots.count; i++)
+        buffers[i] = session->slots.items[i].data;
+    ws_bindings bindings = {
+        .buffers = buffers, .scalars = session->scalars.items, .delegate = delegate, .host = session};
+    int status = ws_run_compiled(compiled, &bindings, outcome);
+    PyMem_Free((void *)buffers);
+    return status;
+}
+
+/* Python code runs within a flush, and Ctrl-C must not stop it between two stores. */
+static volatile sig_atomic_t interrupted;
+static struct sigaction python_handler;
+static int deferrals;
+
+static void note_interrupt(int number)
+{
+    (void)number;
+    interrupted = 1;
+}
+
+/* Returns the exception of a signal that had already arrived. */
+static ws_exception defer_interrupts(void)
+{
+    if (!deferrals++) sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, &python_handler);
+    (void)PyErr_CheckSignals();
+    return ws_set_aside();
+}
+
+static void allow_interrupts(void)
+{
+    if (--deferrals) return;
+    sigaction(SIGINT, &python_handler, NULL);
+    if (interrupted) {
+        interrupted = 0;
+        (void)raise(SIGINT);
+    }
+}
+
+static int run(ws_session *session)
+{
+    ws_exception signalled = {0};
+    ws_compiled *compiled = ws_find_compiled(session->step, &session->graph);
+    bool runs_python = !compiled || session->delegates.count;
+    if (runs_python) signalled = defer_interrupts();
+    ws_exception reported = {0};
+    if (!compiled) {
+        compiled = ws_compile_if_worthwhile(session->step, &session->graph, session->habit);
+        reported = ws_set_aside(); /* a warning made an error: the step must still take effect */
+    }
+    session->graphs++;
+    session->interpreted += !compiled;
+    ws_status outcome = WS_NODE_FAILED;
+    int status = compiled ? run_compiled(session, compiled, &outcome) : 0;
+    Py_XDECREF(compiled);
+    if (!status && outcome != WS_OK && outcome != WS_NODE_FAILED) status = ws_no_memory();
+    if (status) {
+        abandon(session);
+    } else if (outcome == WS_NODE_FAILED) {
+        if (!runs_python) signalled = defer_interrupts();
+        runs_python = true;
+        status = interpret(session);
+    }
+    if (runs_python) allow_interrupts();
+    ws_raise_again(signalled);
+    ws_raise_again(reported);
+    return PyErr_Occurred() ? -1 : status;
+}
+
+int ws_flush(ws_session *session)
+{
+    ws_session *active = ws_active;
+    ws_active = NULL;
+    /* A finaliser could free a storage between two of our looks at it. */
+    int collects = PyGC_Disable();
+    int outputs = ws_tape_prepare_flush(session) ? -1 : ws_append_outputs(session);
+    if (collects) PyGC_Enable();
+    if (outputs >= 0 && session->graph.failed) outputs = ws_no_memory();
+    int status = outputs < 0 ? abandon(session) : outputs || session->may_fail ? run(session) : 0;
+    ws_exception raised = ws_set_aside();
+    ws_session_reset(session);
+    ws_raise_again(raised);
+    ws_active = active;
+    return status;
+}

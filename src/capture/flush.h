@@ -1,0 +1,14 @@
+/* Runs what a session has recorded. The caller has hidden our modes. */
+#ifndef WS_CAPTURE_FLUSH_H
+#define WS_CAPTURE_FLUSH_H
+
+#include "capture/session.h"
+
+/* Runs the graph and starts a new one. If a node fails, only what came before it takes effect, and eager's
+ * exception is raised. */
+int ws_flush(ws_session *session);
+
+/* The value of the last node of `part`, a graph over the session's slots and scalars. */
+PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
+
+#endif

@@ -1,0 +1,112 @@
+#include "capture/hazards.h"
+
+static bool holds_for_all(const ws_session *session, ws_id input, const int64_t *limits)
+{
+    const ws_graph *graph = &session->graph;
+    const int64_t *sizes = ws_sizes(graph, input), *strides = ws_attrs(graph, input) + 1;
+    const void *data = session->slots.items[ws_attrs(graph, input)[0]].data;
+    bool is_bool = ws_dtype_of(graph, input) == WS_BOOL;
+    int64_t index[WS_MAX_RANK] = {0}, offset = 0;
+    for (int64_t left = ws_elements(graph, input); left > 0; left--) {
+        int64_t value = is_bool ? ((const uint8_t *)data)[offset] : ((const int64_t *)data)[offset];
+        if ((value < limits[0] || value >= limits[1]) && value != limits[2]) return false;
+        for (int axis = ws_at(graph, input)->rank - 1; axis >= 0; axis--) {
+            offset += strides[axis];
+            if (++index[axis] < sizes[axis]) break;
+            offset -= strides[axis] * sizes[axis];
+            index[axis] = 0;
+        }
+    }
+    return true;
+}
+
+static bool is_known_to_hold(ws_session *session, ws_id check)
+{
+    const ws_graph *graph = &session->graph;
+    const int64_t *limits = ws_attrs(graph, check);
+    ws_id source = ws_operand(graph, check, 0);
+    while (ws_op_of(graph, source) == WS_VIEW)
+        source = ws_operand(graph, source, 0);
+    if (ws_op_of(graph, source) == WS_IOTA) return limits[0] <= 0 && ws_elements(graph, source) <= limits[1];
+    if (ws_op_of(graph, source) != WS_INPUT) return false;
+    if (holds_for_all(session, source, limits)) return true;
+    session->flush_soon = "an index is out of range";
+    return false;
+}
+
+int ws_add_hazard(ws_session *session, ws_id node, PyObject *object)
+{
+    ws_graph *graph = &session->graph;
+    bool is_check = ws_op_of(graph, node) == WS_CHECK;
+    ws_hazard hazard = {node, object};
+    if (!is_check) {
+        const ws_node *at = ws_at(graph, node);
+        graph->numbers.items[at->numbers_at + at->rank] = (int64_t)session->delegates.count; /* its slot */
+    }
+    if (!(is_check ? WS_PUSH(session->checks, hazard) : WS_PUSH(session->delegates, hazard)))
+        return ws_no_memory();
+    Py_INCREF(object);
+    if (is_check && is_known_to_hold(session, node)) return 0;
+    session->may_fail = true;
+    ws_map_clear(&session->journaled);
+    return is_check ? 0 : ws_note_delegated(session, object);
+}
+
+/* Only an object's first change after a hazard needs an entry. Later ones would keep pending tensors alive.
+ */
+static bool needs_entry(const ws_session *session, PyObject *object)
+{
+    return session->may_fail && ws_map_get(&session->journaled, object) < 0;
+}
+
+/* Steals `undo`, which may be NULL, and which keeps `object` alive. */
+static int add_entry(ws_session *session, PyObject *object, PyObject *undo)
+{
+    if (!undo) return -1;
+    if (!WS_PUSH(session->journal, (ws_change){ws_count(&session->graph), undo})) {
+        Py_DECREF(undo);
+        return ws_no_memory();
+    }
+    return !object || ws_map_put(&session->journaled, object, 0) ? 0 : ws_no_memory();
+}
+
+int ws_journal_generator(ws_session *session, PyObject *generator)
+{
+    if (!needs_entry(session, generator)) return 0;
+    PyObject *state = PyObject_CallMethodNoArgs(generator, ws_names.get_state);
+    if (!state) return -1;
+    return add_entry(session, generator,
+                     Py_BuildValue("NN", PyObject_GetAttr(generator, ws_names.set_state), state));
+}
+
+int ws_journal_new_key(ws_session *session, PyObject *dict, PyObject *key)
+{
+    return session->may_fail ? add_entry(session, NULL, PyTuple_Pack(3, ws_host.delitem, dict, key)) : 0;
+}
+
+int ws_journal_grad(ws_session *session, PyObject *tensor)
+{
+    if (!needs_entry(session, tensor)) return 0;
+    PyObject *old = PyObject_GetAttr(tensor, ws_names.grad);
+    return add_entry(session, tensor, Py_BuildValue("OOON", ws_host.setattr, tensor, ws_names.grad, old));
+}
+
+int ws_roll_back(ws_session *session, ws_id failed)
+{
+    for (size_t i = session->journal.count; i-- && session->journal.items[i].position > failed;) {
+        PyObject *undo = session->journal.items[i].undo;
+        PyObject **items = PySequence_Fast_ITEMS(undo);
+        if (ws_discard(PyObject_Vectorcall(items[0], items + 1, (size_t)PyTuple_GET_SIZE(undo) - 1, NULL)))
+            return -1;
+    }
+    return 0;
+}
+
+void ws_raise_check(const ws_session *session, ws_id failed)
+{
+    for (size_t i = 0; i < session->checks.count; i++) {
+        PyObject *failure = session->checks.items[i].object;
+        if (session->checks.items[i].node == failed)
+            PyErr_SetObject(PyTuple_GET_ITEM(failure, 0), PyTuple_GET_ITEM(failure, 1));
+    }
+}

@@ -1,0 +1,61 @@
+/* The module wholestep._core. python/wholestep/_core.pyi describes it. */
+#include "capture/backward.h"
+#include "capture/modes.h"
+#include "capture/optimizer.h"
+#include "capture/record.h"
+#include "capture/step.h"
+#include "capture/tape.h"
+#include "kernels/cpu/onednn.h"
+
+static PyObject *bind(PyObject *module, PyObject *objects)
+{
+    (void)module;
+    if (ws_bind_host(objects) || ws_bind_dlpack()) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_recording(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyBool_FromLong(ws_active != NULL);
+}
+
+static PyObject *open_onednn(PyObject *module, PyObject *path)
+{
+    (void)module;
+    PyObject *encoded = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
+    ws_error error;
+    ws_status status = ws_onednn_open(PyBytes_AS_STRING(encoded), &error);
+    Py_DECREF(encoded);
+    return status == WS_OK ? PyUnicode_FromString(ws_onednn_version())
+                           : PyErr_Format(PyExc_OSError, "%s", error.message);
+}
+
+#define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+static PyMethodDef functions[] = {
+    {"bind", bind, METH_O, NULL},
+    {"is_recording", is_recording, METH_NOARGS, NULL},
+    {"open_onednn", open_onednn, METH_O, NULL},
+    {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
+    {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
+    {"walk", ws_walk, METH_VARARGS, NULL},
+    {"update", ws_update, METH_VARARGS, NULL},
+    {"zero_grad", ws_zero_grad, METH_O, NULL},
+    {0},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wholestep._core", .m_size = -1,
+                                        .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    PyTypeObject *types[] = {&ws_step_type, &ws_compiled_type, &ws_template_type, &ws_entry_type,
+                             &ws_mode_type};
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
+        if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
+#define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
+    if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);
+    return module;
+}

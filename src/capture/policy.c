@@ -1,0 +1,80 @@
+#include "capture/policy.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+    FREE_HABITS = 12,
+    FREE_TRIALS = 16,
+    FREE_BUILDS = 32,
+    EARNED_TRIALS = 3,
+    PATIENCE = 5,
+    MOST_HABITS = 4096,
+};
+
+double ws_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+int ws_find_habit(ws_policy *policy, uint64_t signature)
+{
+    const void *key = (const void *)(uintptr_t)(signature | 1); /* NOLINT(performance-no-int-to-ptr) */
+    int number = ws_map_get(&policy->index, key);
+    if (number >= 0 || policy->habits.count == MOST_HABITS) return number;
+    number = (int)policy->habits.count;
+    bool added =
+        WS_PUSH(policy->habits, (ws_habit){.trials = FREE_TRIALS}) && ws_map_put(&policy->index, key, number);
+    return added ? number : -1;
+}
+
+static bool is_crowded(const ws_policy *policy)
+{
+    return policy->habits.count > FREE_HABITS;
+}
+
+bool ws_should_record(ws_policy *policy, int habit)
+{
+    if (habit < 0) return false;
+    ws_habit *seen = &policy->habits.items[habit];
+    if (seen->seconds >= PATIENCE * (fmax(policy->build_seconds, 1) + EARNED_TRIALS * policy->trial_seconds))
+        *seen = (ws_habit){.trials = EARNED_TRIALS, .may_compile = true, .is_compiled = seen->is_compiled};
+    return seen->trials > 0 && (seen->is_compiled || seen->may_compile || !is_crowded(policy));
+}
+
+bool ws_should_compile(ws_policy *policy, int habit, uint64_t graph_hash)
+{
+    bool repeats = false;
+    for (int i = 0; i < WS_SIGHTINGS; i++)
+        repeats |= policy->sightings[i] == graph_hash;
+    if (!repeats) policy->sightings[policy->sighting_count++ % WS_SIGHTINGS] = graph_hash;
+    if (!repeats || habit < 0 || (policy->builds < FREE_BUILDS && !is_crowded(policy))) return repeats;
+    bool earned = policy->habits.items[habit].may_compile;
+    policy->habits.items[habit].may_compile = false;
+    return earned;
+}
+
+void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds)
+{
+    if (habit < 0) return;
+    ws_habit *seen = &policy->habits.items[habit];
+    if (outcome == WS_RAN_COMPILED) {
+        seen->trials = FREE_TRIALS;
+        seen->is_compiled = true;
+        return;
+    }
+    seen->seconds += seconds;
+    if (outcome == WS_RAN_INTERPRETED) {
+        seen->trials--;
+        policy->trial_seconds = seconds;
+    }
+}
+
+void ws_policy_free(ws_policy *policy)
+{
+    free(policy->habits.items);
+    ws_map_free(&policy->index);
+}

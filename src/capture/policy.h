@@ -1,0 +1,42 @@
+/* Decides which calls are worth recording, and which graphs are worth compiling.
+ *
+ * A graph is interpreted when first seen and compiled when seen again. Both cost many eager steps, so a step
+ * gets only a fixed allowance of each. Beyond it, calls run eagerly, and calls with the same argument shapes
+ * (a habit) earn another try once they have run for five times what it would cost. */
+#ifndef WS_CAPTURE_POLICY_H
+#define WS_CAPTURE_POLICY_H
+
+#include <stdint.h>
+
+#include "capture/map.h"
+#include "ir/array.h"
+
+enum { WS_SIGHTINGS = 256 };
+
+typedef struct {
+    double seconds; /* spent without compiled code, and not yet paid out */
+    int trials;     /* calls that may still be interpreted */
+    bool may_compile, is_compiled;
+} ws_habit;
+
+typedef struct {
+    WS_ARRAY(ws_habit) habits;
+    ws_map index;
+    uint64_t sightings[WS_SIGHTINGS]; /* the latest hashes of graphs that have no code */
+    unsigned sighting_count;
+    int builds;
+    double build_seconds, trial_seconds; /* the latest of each */
+} ws_policy;
+
+/* -1 if there is no room for another. */
+int ws_find_habit(ws_policy *policy, uint64_t signature);
+bool ws_should_record(ws_policy *policy, int habit);
+bool ws_should_compile(ws_policy *policy, int habit, uint64_t graph_hash);
+
+typedef enum { WS_RAN_EAGERLY, WS_RAN_INTERPRETED, WS_RAN_COMPILED } ws_call_outcome;
+void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds);
+
+double ws_seconds(void);
+void ws_policy_free(ws_policy *policy);
+
+#endif

@@ -1,0 +1,128 @@
+#include "capture/reads.h"
+
+#include "capture/flush.h"
+#include "capture/hazards.h"
+
+enum { LARGEST_CONE = 200 };
+
+typedef struct {
+    ws_id ids[LARGEST_CONE]; /* ascending */
+    int count;
+} cone;
+
+static bool include(cone *found, ws_id id)
+{
+    int at = 0;
+    while (at < found->count && found->ids[at] < id)
+        at++;
+    if (at < found->count && found->ids[at] == id) return true;
+    if (found->count == LARGEST_CONE) return false;
+    memmove(found->ids + at + 1, found->ids + at, (size_t)(found->count++ - at) * sizeof id);
+    found->ids[at] = id;
+    return true;
+}
+
+/* Finds what `value` depends on, unless that takes arithmetic on the step's data. */
+static bool find_cheap_cone(const ws_graph *graph, ws_id value, cone *found)
+{
+    *found = (cone){{value}, 1};
+    bool has_inputs = false, has_floats = false;
+    for (int done = 0; done < found->count; done++) {
+        ws_id id = found->ids[found->count - 1 - done];
+        if (ws_op_of(graph, id) == WS_RESULT) return false;
+        has_inputs |= ws_op_of(graph, id) == WS_INPUT;
+        has_floats |= ws_is_float(ws_dtype_of(graph, id)) && ws_elements(graph, id) > 1;
+        for (uint32_t i = 0; i < ws_at(graph, id)->operand_count; i++)
+            if (!include(found, ws_operand(graph, id, (int)i))) return false;
+    }
+    return !has_inputs || !has_floats;
+}
+
+/* A real tensor with the pending one's values, or None if only a flush can give them. */
+static PyObject *peek(ws_session *session, const ws_tensor *tensor)
+{
+    int tracked = ws_requires_grad(tensor->object); /* its history would show in a repr */
+    if (tracked) return tracked < 0 ? NULL : Py_NewRef(Py_None);
+    ws_id value = ws_read(session, tensor);
+    if (value == WS_NONE) return NULL;
+    if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
+        return PyErr_NoMemory();
+    cone found;
+    if (!find_cheap_cone(&session->graph, value, &found)) Py_RETURN_NONE;
+    ws_graph part = {0};
+    for (int i = 0; i < found.count; i++)
+        session->renamed.items[found.ids[i]] =
+            ws_append_copy(&part, &session->graph, found.ids[i], session->renamed.items);
+    PyObject *result = part.failed ? PyErr_NoMemory() : ws_evaluate(session, &part);
+    ws_graph_free(&part);
+    return result;
+}
+
+/* How many of the call's tensors have at least this standing. One that we cannot follow may have any. */
+static int count_tensors(ws_session *session, const ws_call *call, ws_standing least)
+{
+    ws_arguments *arguments = &session->arguments;
+    if (ws_gather_arguments(arguments, call->args, call->kwargs, WS_NUMBERS_IN_KEY, false)) return -1;
+    int count = arguments->foreign_tensor;
+    for (size_t i = 0; i < arguments->tensors.count; i++) {
+        int standing = ws_standing_of(session, &arguments->tensors.items[i].tensor);
+        if (standing < 0) return -1;
+        count += standing >= (int)least;
+    }
+    return count;
+}
+
+int ws_touches_graph(ws_session *session, const ws_call *call)
+{
+    return count_tensors(session, call, WS_WAS_READ);
+}
+
+/* The arguments with each of the `pending` tensors replaced by its values, or None. */
+static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pending)
+{
+    PyObject *replaced = PySequence_List(args);
+    for (Py_ssize_t i = 0; replaced && pending && i < PyTuple_GET_SIZE(args); i++) {
+        ws_tensor tensor;
+        int standing =
+            ws_describe(PyTuple_GET_ITEM(args, i), &tensor) ? ws_standing_of(session, &tensor) : WS_UNTOUCHED;
+        if (standing >= 0 && standing != WS_PENDING) continue;
+        PyObject *values = standing < 0 ? NULL : peek(session, &tensor);
+        if (!values || values == Py_None) {
+            Py_DECREF(replaced);
+            return values;
+        }
+        PyList_SetItem(replaced, i, values);
+        pending--;
+    }
+    if (replaced) Py_SETREF(replaced, pending ? Py_NewRef(Py_None) : PyList_AsTuple(replaced));
+    return replaced;
+}
+
+PyObject *ws_call_reading(ws_session *session, const ws_call *call)
+{
+    int pending = count_tensors(session, call, WS_PENDING);
+    if (pending < 0) return NULL;
+    PyObject *generator =
+        session->arguments.generator ? session->arguments.generator : ws_host.default_generator;
+    if (call->is_operator && ws_journal_generator(session, generator)) return NULL; /* it may be a draw */
+    PyObject *args = pending ? peek_at_arguments(session, call->args, pending) : Py_NewRef(call->args);
+    if (args == Py_None)
+        Py_SETREF(args, ws_break(session, "{} needs a value that the step computes", call->function, true)
+                            ? NULL
+                            : Py_NewRef(call->args));
+    PyObject *result = args ? PyObject_Call(call->function, args, call->kwargs) : NULL;
+    Py_XDECREF(args);
+    return result;
+}
+
+PyObject *ws_call_exposing(ws_session *session, const ws_call *call)
+{
+    int touches = ws_touches_graph(session, call);
+    if (touches < 0 || (touches && ws_break(session, "{} hands out a tensor's memory", call->function, true)))
+        return NULL;
+    ws_tensor tensor;
+    if (PyTuple_GET_SIZE(call->args) && ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor) &&
+        ws_expose(session, &tensor))
+        return NULL;
+    return PyObject_Call(call->function, call->args, call->kwargs);
+}

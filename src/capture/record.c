@@ -1,0 +1,279 @@
+#include "capture/record.h"
+
+#include "capture/hazards.h"
+#include "capture/tape.h"
+
+/* Past this many functions and plans, all are forgotten and learned again. */
+enum { MOST_REMEMBERED = 30000 };
+
+/* For functions, then for operators: function -> (handling, {key: plan}). A plan is a template, a handling,
+ * or a function that resizes an `out=` argument. */
+static PyObject *sites[2];
+static size_t remembered;
+
+static void count_remembered(void)
+{
+    if (++remembered < MOST_REMEMBERED) return;
+    remembered = 0;
+    for (int i = 0; i < 2; i++)
+        if (sites[i]) PyDict_Clear(sites[i]);
+}
+
+/* Borrowed. */
+static PyObject *find_site(const ws_call *call)
+{
+    PyObject **table = &sites[call->is_operator];
+    if (!*table && !(*table = PyDict_New())) return NULL;
+    PyObject *site = PyDict_GetItemWithError(*table, call->function);
+    if (site || PyErr_Occurred()) return site;
+    count_remembered();
+    PyObject *fresh =
+        Py_BuildValue("N{}", PyObject_CallFunctionObjArgs(ws_host.classify, call->function,
+                                                          call->is_operator ? Py_True : Py_False, NULL));
+    site = fresh ? PyDict_SetDefault(*table, call->function, fresh) : NULL;
+    Py_XDECREF(fresh);
+    return site;
+}
+
+ws_handling ws_classify(const ws_call *call)
+{
+    PyObject *site = find_site(call);
+    return site ? (ws_handling)PyLong_AsLong(PyTuple_GET_ITEM(site, 0)) : WS_FAILED;
+}
+
+static PyObject *learn(const ws_arguments *arguments, const ws_call *call, bool tracks_grad)
+{
+    PyObject *leaves = PyTuple_New((Py_ssize_t)arguments->numbers.count);
+    for (size_t i = 0; leaves && i < arguments->numbers.count; i++) {
+        PyObject *leaf = PyLong_FromLong(arguments->numbers.items[i].leaf);
+        if (leaf)
+            PyTuple_SET_ITEM(leaves, i, leaf);
+        else
+            Py_CLEAR(leaves);
+    }
+    return PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
+                                 call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator,
+                                 tracks_grad);
+}
+
+static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *plans, ws_number_rule rule,
+                           bool tracks_grad)
+{
+    ws_arguments *arguments = &session->arguments;
+    if (ws_gather_arguments(arguments, call->args, call->kwargs, rule, tracks_grad)) return NULL;
+    if (arguments->foreign_tensor) return PyLong_FromLong(WS_OPAQUE);
+    if (arguments->foreign_object) return PyLong_FromLong(WS_GENERAL);
+    PyObject *key = PyBytes_FromStringAndSize(arguments->key.items, (Py_ssize_t)arguments->key.count);
+    if (!key) return NULL;
+    PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(plans, key));
+    if (!plan && !PyErr_Occurred() && (plan = learn(arguments, call, tracks_grad))) {
+        if (PyDict_SetItem(plans, key, plan)) Py_CLEAR(plan);
+        count_remembered();
+    }
+    Py_DECREF(key);
+    return plan;
+}
+
+/* Whether state that the key leaves out changes what the call does. */
+static int is_ambient_state_unusual(const ws_template *template)
+{
+    PyObject *level = PyDict_GetItemWithError(ws_host.forward_ad_globals, ws_names._current_level);
+    if (!level || PyLong_AsLong(level) >= 0) return PyErr_Occurred() ? -1 : 1;
+    if (template->is_view) return 0;
+    int unusual = ws_truth(PyObject_CallNoArgs(ws_host.is_autocast_enabled));
+    if (unusual || !template->differentiable) return unusual;
+    return ws_truth(PyObject_CallOneArg(ws_host.saved_tensor_hooks, Py_True));
+}
+
+/* A template reads all its arguments before it writes to any, which is eager's order only if they are apart.
+ */
+static bool writes_what_it_reads(const ws_template *template, const ws_arguments *arguments)
+{
+    const ws_tensor_argument *tensors = arguments->tensors.items;
+    for (size_t i = 0; i < arguments->tensors.count; i++) {
+        const ws_layout *written = &tensors[i].tensor.layout;
+        for (size_t j = 0; template->sources[i].written && j < arguments->tensors.count; j++) {
+            const ws_layout *other = &tensors[j].tensor.layout;
+            if (i != j && !tensors[j].repeated && ws_spans_overlap(written, other) &&
+                !(template->elementwise && ws_same_layout(written, other)) &&
+                !ws_are_interleaved(written, other))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Eager has rules of its own for writing to a view or a leaf under autograd. */
+static int writes_to_view_or_leaf(const ws_template *template, const ws_arguments *arguments)
+{
+    for (size_t i = 0; arguments->any_requires_grad && i < arguments->tensors.count; i++) {
+        const ws_tensor_argument *argument = &arguments->tensors.items[i];
+        if (!template->sources[i].written) continue;
+        int special = ws_truth(PyObject_CallOneArg(ws_host.is_view, argument->tensor.object));
+        if (!special && argument->requires_grad)
+            special = ws_truth(PyObject_GetAttr(argument->tensor.object, ws_names.is_leaf));
+        if (special) return special;
+    }
+    return 0;
+}
+
+static int needs_general_path(const ws_template *template, const ws_call *call, const ws_arguments *arguments)
+{
+    int needs = call->is_operator ? 0 : is_ambient_state_unusual(template);
+    if (needs || !template->writes) return needs;
+    return writes_what_it_reads(template, arguments) ? 1 : writes_to_view_or_leaf(template, arguments);
+}
+
+static PyObject *returned_item(const ws_template *template, PyObject *index, PyObject *const *outputs,
+                               const ws_given *sources)
+{
+    if (index == Py_None) return Py_NewRef(Py_None);
+    long number = PyLong_AsLong(index);
+    return Py_NewRef(number < template->output_count ? outputs[number]
+                                                     : sources[number - template->output_count].tensor);
+}
+
+static PyObject *build_result(const ws_template *template, PyObject *const *outputs, const ws_given *sources)
+{
+    PyObject *returns = template->returns;
+    if (!PyTuple_Check(returns)) return returned_item(template, returns, outputs, sources);
+    PyObject *items = PyTuple_New(PyTuple_GET_SIZE(returns));
+    if (!items) return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(returns); i++)
+        PyTuple_SET_ITEM(items, i, returned_item(template, PyTuple_GET_ITEM(returns, i), outputs, sources));
+    Py_SETREF(items, PyObject_CallOneArg(template->container, items));
+    return items;
+}
+
+static int gather_sources(ws_session *session, const ws_template *template, ws_given *sources)
+{
+    const ws_arguments *arguments = &session->arguments;
+    for (int i = 0; i < template->source_count; i++) {
+        PyObject *own = template->sources[i].object;
+        if (!own) {
+            const ws_tensor *tensor = &arguments->tensors.items[i].tensor;
+            sources[i].tensor = Py_NewRef(tensor->object);
+            /* Reading a tensor makes the graph hold it, and so store it. */
+            if (template->sources[i].unread) continue;
+            sources[i].value = ws_read(session, tensor);
+        } else {
+            PyObject *generator = arguments->generator ? arguments->generator : ws_host.default_generator;
+            if (!ws_is_tensor(own) && ws_journal_generator(session, generator)) return -1;
+            sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : PyObject_CallOneArg(own, generator);
+            sources[i].value = sources[i].tensor ? ws_read_object(session, sources[i].tensor) : WS_NONE;
+        }
+        if (sources[i].value == WS_NONE) return -1;
+    }
+    return 0;
+}
+
+static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
+{
+    size_t source_count = (size_t)template->source_count, scalar_count = (size_t)template->scalar_count;
+    size_t output_count = (size_t)template->output_count;
+    ws_given *sources =
+        ws_allocate(1, source_count * sizeof *sources + scalar_count * sizeof(ws_given_scalar) +
+                           output_count * sizeof(PyObject *));
+    if (!sources) return NULL;
+    ws_given_scalar *scalars = (void *)(sources + source_count);
+    PyObject **outputs = (void *)(scalars + scalar_count), *result = NULL;
+    for (size_t i = 0; i < scalar_count; i++) {
+        const ws_template_scalar *scalar = &template->scalars[i];
+        double number = scalar->argument == WS_NONE
+                            ? scalar->value
+                            : session->arguments.numbers.items[scalar->argument].value;
+        scalars[i] = (ws_given_scalar){ws_add_scalar(session, number), number};
+    }
+    if (!gather_sources(session, template, sources) &&
+        !ws_apply(session, template, sources, scalars, outputs))
+        result = build_result(template, outputs, sources);
+    for (size_t i = 0; i < source_count; i++)
+        Py_XDECREF(sources[i].tensor);
+    for (size_t i = 0; i < output_count; i++)
+        Py_XDECREF(outputs[i]);
+    PyMem_Free(sources);
+    return result;
+}
+
+static PyObject *make_views(ws_session *session, ws_template *template, const ws_call *call)
+{
+    size_t source_count = (size_t)template->source_count;
+    PyObject **sources = ws_allocate(source_count + (size_t)template->output_count, sizeof *sources);
+    PyObject *result = sources ? PyObject_Call(call->function, call->args, call->kwargs) : NULL;
+    if (result) {
+        PyObject **outputs = sources + source_count, *returns = template->returns;
+        for (size_t i = 0; i < source_count; i++)
+            sources[i] = session->arguments.tensors.items[i].tensor.object;
+        if (!PyTuple_Check(returns)) outputs[0] = result;
+        for (Py_ssize_t i = 0; PyTuple_Check(returns) && i < PyTuple_GET_SIZE(returns); i++) {
+            PyObject *index = PyTuple_GET_ITEM(returns, i);
+            long number = index == Py_None ? template->output_count : PyLong_AsLong(index);
+            if (number < template->output_count) outputs[number] = PySequence_Fast_GET_ITEM(result, i);
+        }
+        if (ws_tape_views(session, template, sources, outputs)) Py_CLEAR(result);
+    }
+    PyMem_Free((void *)sources);
+    return result;
+}
+
+static ws_handling use_template(ws_session *session, ws_template *template, const ws_call *call,
+                                PyObject **result)
+{
+    int general = needs_general_path(template, call, &session->arguments);
+    if (general) return general < 0 ? WS_FAILED : WS_GENERAL;
+    if (template->is_view) return (*result = make_views(session, template, call)) ? WS_RECORDED : WS_FAILED;
+    if (ws_before_recording(session)) return WS_FAILED;
+    if ((*result = apply_to_arguments(session, template))) return WS_RECORDED;
+    if (!PyErr_ExceptionMatches(PyExc_BufferError)) return WS_FAILED;
+    PyErr_Clear();
+    return WS_OPAQUE;
+}
+
+static bool is_handling(PyObject *plan, ws_handling handling)
+{
+    return plan && PyLong_Check(plan) && PyLong_AsLong(plan) == handling;
+}
+
+ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result)
+{
+    int tracks_grad = call->is_operator ? 0 : ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
+    if (!site) return WS_FAILED;
+    PyObject *plans = PyTuple_GET_ITEM(site, 1), *kind = PyTuple_GET_ITEM(site, 0);
+    ws_number_rule rule = is_handling(kind, WS_FOREACH)      ? WS_LISTED_NUMBERS_ARE_DATA
+                          : is_handling(kind, WS_ARITHMETIC) ? WS_NUMBERS_ARE_DATA
+                                                             : WS_NUMBERS_IN_KEY;
+    ws_handling handling = WS_PER_VALUE;
+    while (handling == WS_PER_VALUE) {
+        PyObject *plan = find_plan(session, call, plans, rule, tracks_grad);
+        if (!plan)
+            handling = WS_FAILED;
+        else if (Py_IS_TYPE(plan, &ws_template_type))
+            handling = use_template(session, (ws_template *)plan, call, result);
+        else if (is_handling(plan, WS_PER_VALUE))
+            rule = WS_NUMBERS_IN_KEY;
+        else if (PyLong_Check(plan))
+            handling = (ws_handling)PyLong_AsLong(plan);
+        else
+            handling = ws_discard(PyObject_Call(plan, call->args, call->kwargs)) ? WS_FAILED : WS_PER_VALUE;
+        Py_XDECREF(plan);
+    }
+    Py_DECREF(site);
+    return handling;
+}
+
+PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)
+{
+    ws_call call = {ws_host.add, PyTuple_Pack(2, a, b), NULL, false};
+    PyObject *site = call.args ? Py_XNewRef(find_site(&call)) : NULL, *result = NULL;
+    PyObject *plan =
+        site ? find_plan(session, &call, PyTuple_GET_ITEM(site, 1), WS_NUMBERS_IN_KEY, true) : NULL;
+    if (plan && Py_IS_TYPE(plan, &ws_template_type))
+        result = apply_to_arguments(session, (ws_template *)plan);
+    else if (plan)
+        PyErr_SetString(PyExc_RuntimeError, "wholestep cannot add these gradients");
+    Py_XDECREF(plan);
+    Py_XDECREF(site);
+    Py_XDECREF(call.args);
+    return result;
+}

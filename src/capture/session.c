@@ -1,0 +1,148 @@
+#include "capture/session.h"
+
+#include "capture/flush.h"
+#include "capture/grads.h"
+#include "capture/step.h"
+#include "capture/tape.h"
+#include "ir/build.h"
+
+_Thread_local ws_session *ws_active;
+
+static uint64_t last_serial;
+static ws_session *spare; /* kept for its arrays, so that a warm call allocates none */
+
+enum { LARGEST_SPARE = 50000 };
+
+ws_session *ws_session_begin(ws_user_step *step)
+{
+    ws_session *session = spare ? spare : ws_allocate(1, sizeof *session);
+    if (!session) return NULL;
+    spare = NULL;
+    session->step = step;
+    session->outer = ws_active;
+    session->serial = session->epoch = ++last_serial;
+    session->hooked = false;
+    session->habit = WS_NONE;
+    session->graphs = session->interpreted = 0;
+    return ws_active = session;
+}
+
+void ws_session_reset(ws_session *session)
+{
+    session->epoch = ++last_serial;
+    session->may_fail = false;
+    session->flush_soon = NULL;
+    ws_graph_clear(&session->graph);
+    ws_memory_clear(&session->memory);
+    ws_map_clear(&session->journaled);
+    session->scalars.count = 0;
+    while (session->slots.count)
+        Py_DECREF(session->slots.items[--session->slots.count].owner);
+    while (session->checks.count)
+        Py_DECREF(session->checks.items[--session->checks.count].object);
+    while (session->delegates.count)
+        Py_DECREF(session->delegates.items[--session->delegates.count].object);
+    while (session->journal.count)
+        Py_DECREF(session->journal.items[--session->journal.count].undo);
+}
+
+static void session_free(ws_session *session)
+{
+    ws_graph_free(&session->graph);
+    ws_memory_free(&session->memory);
+    ws_arguments_free(&session->arguments);
+    ws_map_free(&session->journaled);
+    ws_map_free(&session->view_index);
+    free(session->slots.items);
+    free(session->scalars.items);
+    free(session->checks.items);
+    free(session->delegates.items);
+    free(session->journal.items);
+    free(session->views.items);
+    free((void *)session->spent_grads.items);
+    free(session->renamed.items);
+    PyMem_Free(session);
+}
+
+int ws_session_end(ws_session *session)
+{
+    ws_exception raised = ws_set_aside();
+    ws_active = NULL;
+    ws_tape_drop_views(session);
+    ws_drop_spent_grads(session);
+    int status = ws_flush(session);
+    ws_active = session->outer;
+    ws_tape_close(session);
+    Py_CLEAR(session->tentative);
+    ws_user_step *step = session->step;
+    step->graphs = session->graphs;
+    step->interpreted = session->interpreted;
+    Py_XSETREF(step->breaks, session->breaks);
+    Py_XSETREF(step->delegated, session->delegated);
+    session->breaks = session->delegated = NULL;
+    if (spare || session->graph.nodes.capacity > LARGEST_SPARE)
+        session_free(session);
+    else
+        spare = session;
+    ws_raise_again(raised);
+    return status;
+}
+
+ws_id ws_add_scalar(ws_session *session, double number)
+{
+    if (!WS_PUSH(session->scalars, number)) session->graph.failed = true;
+    return ws_scalar(&session->graph, (int64_t)session->scalars.count - 1);
+}
+
+int ws_add_slot(ws_session *session, const ws_layout *layout, PyObject *owner)
+{
+    if (!WS_PUSH(session->slots, (ws_slot){layout->data, ws_span(layout), owner})) return ws_no_memory();
+    Py_INCREF(owner);
+    return (int)session->slots.count - 1;
+}
+
+static int append(PyObject **list, PyObject *item)
+{
+    return *list || (*list = PyList_New(0)) ? PyList_Append(*list, item) : -1;
+}
+
+static int settle_break(ws_session *session)
+{
+    PyObject *found = session->tentative;
+    session->tentative = NULL;
+    int status = append(&session->breaks, found);
+    if (!status && session->step->fullgraph) status = ws_discard(PyObject_CallOneArg(ws_host.refuse, found));
+    Py_DECREF(found);
+    return status;
+}
+
+int ws_before_recording(ws_session *session)
+{
+    return session->tentative ? settle_break(session) : 0;
+}
+
+int ws_after_recording(ws_session *session)
+{
+    if (session->graph.failed) return ws_no_memory();
+    if (ws_count(&session->graph) > WS_NODE_LIMIT) session->flush_soon = "the graph reached its size limit";
+    return session->flush_soon ? ws_break(session, session->flush_soon, NULL, true) : 0;
+}
+
+int ws_break(ws_session *session, const char *reason, PyObject *function, bool tentative)
+{
+    int graphs = session->graphs;
+    if (ws_flush(session)) return -1;
+    if (session->graphs == graphs) return 0;
+    PyObject *found = PyObject_CallFunction(ws_host.locate, "sO", reason, function ? function : Py_None);
+    if (!found) return -1;
+    Py_XSETREF(session->tentative, found);
+    return tentative ? 0 : settle_break(session);
+}
+
+int ws_note_delegated(ws_session *session, PyObject *delegate)
+{
+    PyObject *found = PyObject_CallFunction(ws_host.locate, "sO", "{}", delegate);
+    int status = found ? append(&session->delegated, found) : -1;
+    Py_XDECREF(found);
+    return status;
+}

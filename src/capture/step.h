@@ -1,0 +1,38 @@
+/* A compiled function, and the programs that it has built. */
+#ifndef WS_CAPTURE_STEP_H
+#define WS_CAPTURE_STEP_H
+
+#include "capture/policy.h"
+#include "capture/session.h"
+
+typedef struct {
+    PyObject ob_base;
+    ws_graph graph;
+    ws_program *program; /* NULL if it could not be built */
+} ws_compiled;
+
+struct ws_user_step {
+    PyObject ob_base;
+    PyObject *function;
+    PyObject *programs; /* a list of ws_compiled, the latest used first */
+    ws_policy policy;
+    char fullgraph, interpret_only;
+
+    /* Totals. */
+    long long calls, replays, compiles;
+    /* Of the latest call. */
+    int graphs, interpreted;
+    PyObject *breaks, *delegated; /* lists, or NULL */
+    char rested;                  /* the policy ran it eagerly */
+};
+
+extern PyTypeObject ws_step_type, ws_compiled_type;
+
+/* NULL, with no exception, if the graph has no code. */
+ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph);
+/* The same, but it may build the code. A failure to build is a warning, which may be set as an exception. */
+ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit);
+/* Fills in the number of threads, and runs the program. */
+int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome);
+
+#endif

@@ -1,0 +1,37 @@
+/* Reads and makes torch tensors without linking against libtorch. The caller has hidden our modes. */
+#ifndef WS_CAPTURE_TENSOR_H
+#define WS_CAPTURE_TENSOR_H
+
+#include "capture/host.h"
+#include "capture/layout.h"
+
+typedef struct {
+    PyObject *object; /* borrowed */
+    ws_layout layout;
+} ws_tensor;
+
+int ws_bind_dlpack(void);
+
+static inline bool ws_is_tensor(PyObject *object)
+{
+    return PyObject_TypeCheck(object, (PyTypeObject *)ws_host.Tensor);
+}
+
+/* False, with no exception, for all but a strided CPU Tensor or Parameter whose dtype and rank the IR has. */
+bool ws_describe(PyObject *object, ws_tensor *tensor);
+/* The same for an object that must be such a tensor: 0, or -1 with an exception. */
+int ws_require_tensor(PyObject *object, ws_tensor *tensor);
+/* Unwritten memory in this layout, whose `data` is then set. */
+PyObject *ws_new_tensor(ws_layout *layout);
+
+int ws_requires_grad(PyObject *tensor);
+/* -1 for an inference tensor, which has none. */
+int64_t ws_version(PyObject *tensor);
+/* Tells autograd that each tensor of the list has been written to. */
+int ws_bump_versions(PyObject *tensors);
+
+PyObject *ws_integers(const int64_t *numbers, int count);
+/* The reverse: the count, at most `limit`. */
+int ws_parse_integers(PyObject *sequence, int64_t *numbers, int limit);
+
+#endif
