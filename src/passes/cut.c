@@ -5,7 +5,7 @@
 #include "passes/cost.h"
 #include "passes/passes.h"
 
-enum { TILE_CALL_COST = 40, FEWEST_PRODUCT_ROWS = 4 };
+enum { TILE_CALL_COST = 40, RUN_COST = 8, STREAMED_BYTES = 1 << 20, FEWEST_PRODUCT_ROWS = 4 };
 
 int64_t ws_access_period(const ws_step *step, const ws_access *access, int axis)
 {
@@ -65,6 +65,16 @@ static int64_t most_tiles(const ws_step *step, int axis)
     return ws_ceil_div(step->sizes[axis], fewest);
 }
 
+/* How many separate stretches of memory a tile touches. A stream from far away restarts at each. */
+static double count_runs(const ws_step *step, const ws_access *access, int axis)
+{
+    double runs = 1;
+    for (int other = 0; other < step->rank; other++)
+        if (llabs(access->strides[other]) > llabs(access->strides[axis]) && other != axis)
+            runs *= (double)step->sizes[other];
+    return runs;
+}
+
 void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_step *step, int axis)
 {
     int64_t most = most_tiles(step, axis);
@@ -78,6 +88,8 @@ void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_s
         if (access->strides[axis]) {
             bool indexed = step->kind == WS_STEP_GATHER && access == step->accesses.items;
             width += indexed ? 0 : bytes;
+            if (bytes > STREAMED_BYTES && !indexed)
+                cutting->per_tile += RUN_COST * count_runs(step, access, axis);
         } else if (access->writes) {
             cutting->per_tile += 2 * WS_NEAR_BYTE * bytes;
             cutting->per_thread += 3 * WS_FAR_BYTE * bytes;

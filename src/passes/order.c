@@ -6,6 +6,8 @@
 #include "passes/cost.h"
 #include "passes/passes.h"
 
+enum { SWEEP_RATIO = 8 };
+
 /* A step runs in its epoch, just before the step `anchor`. */
 typedef struct {
     int32_t epoch, anchor, step;
@@ -36,13 +38,26 @@ typedef struct {
     turn next_write, next_access; /* going backward */
 } history;
 
+/* Whether the step streams through a weight that is due for an update, and makes little of it. */
+static bool sweeps_weight(const ws_schedule *schedule, const ws_step *step)
+{
+    const ws_access *accesses = step->accesses.items;
+    for (int i = 0; i < 2 && step->kind == WS_STEP_PRODUCT; i++)
+        if (schedule->buffers.items[accesses[i].buffer].overwritten &&
+            ws_access_elements(step, &accesses[i]) > SWEEP_RATIO * ws_access_elements(step, &accesses[2]))
+            return true;
+    return false;
+}
+
+/* Each heavy step opens two epochs. What reads a sweep's result takes the second, leaving the first to the
+ * update. */
 static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
 {
     int32_t fence = 0;
     for (int32_t at = 0; at < (int32_t)schedule->steps.count; at++) {
         const ws_step *step = &schedule->steps.items[at];
         bool is_fence = ws_step_is_fence(schedule, step);
-        int32_t epoch = step->kind != WS_STEP_LOOP || is_fence ? at + 1 : 0;
+        int32_t epoch = step->kind != WS_STEP_LOOP || is_fence ? 2 * (at + 1) : 0;
         if (ws_step_overwrites(schedule, step)) epoch = later(epoch, fence);
         if (is_fence) fence = epoch;
         WS_EACH (access, step->accesses) {
@@ -52,8 +67,9 @@ static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
         }
         WS_EACH (access, step->accesses) {
             if (access->buffer == WS_NONE) continue;
-            buffers[access->buffer].touched = later(buffers[access->buffer].touched, epoch);
-            if (access->writes) buffers[access->buffer].written = epoch;
+            history *buffer = &buffers[access->buffer];
+            if (access->writes) buffer->written = epoch + sweeps_weight(schedule, step);
+            buffer->touched = later(buffer->touched, later(buffer->written, epoch));
         }
         turns[at] = (turn){epoch, at, at};
     }

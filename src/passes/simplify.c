@@ -9,7 +9,7 @@
 #include "passes/passes.h"
 #include "passes/table.h"
 
-enum { PLACES_SEARCHED = 8 };
+enum { PLACES_SEARCHED = 8, VIEWS_COMPOSED = 8 };
 
 typedef struct {
     ws_graph *graph;
@@ -105,26 +105,35 @@ static bool are_apart(const ws_shape *base, const ws_shape shapes[2], const ws_l
     return false;
 }
 
+/* Looks under the latest few PLACEs for the part that a window shows, or for a constant that it shows. It
+ * never settles on a version in between, whose memory the later ones could then not take over. */
+static ws_id under_places(const ws_graph *graph, ws_id source, const ws_shape *shape, const ws_layout *window)
+{
+    ws_shape base = ws_shape_of(graph, source);
+    for (int searched = 0; searched < PLACES_SEARCHED && ws_op_of(graph, source) == WS_PLACE; searched++) {
+        ws_id part = ws_operand(graph, source, 1);
+        const ws_shape shapes[] = {*shape, ws_shape_of(graph, part)};
+        const ws_layout windows[] = {*window, ws_window_of(graph, source)};
+        if (ws_shape_equal(shapes, shapes + 1) && ws_layout_equal(windows, windows + 1)) return part;
+        if (!are_apart(&base, shapes, windows)) break;
+        source = ws_operand(graph, source, 0);
+    }
+    return filling(graph, source);
+}
+
 static ws_id view(builder *build, ws_id source, const ws_shape *shape, ws_layout window)
 {
     ws_graph *graph = build->graph;
-    for (int searched = 0; searched < PLACES_SEARCHED; searched++) {
+    for (int depth = 0; depth < VIEWS_COMPOSED && ws_op_of(graph, source) == WS_VIEW; depth++) {
         ws_shape base = ws_shape_of(graph, source);
-        if (ws_op_of(graph, source) == WS_VIEW) {
-            ws_layout inner = ws_window_of(graph, source);
-            if (!ws_layout_through(&base, &inner, shape, &window, &window)) break;
-        } else if (ws_op_of(graph, source) == WS_PLACE) {
-            ws_id part = ws_operand(graph, source, 1);
-            const ws_shape shapes[] = {*shape, ws_shape_of(graph, part)};
-            const ws_layout windows[] = {window, ws_window_of(graph, source)};
-            if (ws_shape_equal(shapes, shapes + 1) && ws_layout_equal(windows, windows + 1)) return part;
-            if (!are_apart(&base, shapes, windows)) break;
-        } else {
-            break;
-        }
+        ws_layout inner = ws_window_of(graph, source);
+        if (!ws_layout_through(&base, &inner, shape, &window, &window)) break;
         source = ws_operand(graph, source, 0);
     }
-    return share(build, ws_view(graph, source, shape, window.offset, window.strides));
+    ws_id shown = under_places(graph, source, shape, &window);
+    if (shown == WS_NONE) return share(build, ws_view(graph, source, shape, window.offset, window.strides));
+    if (ws_op_of(graph, shown) != WS_CONST) return shown;
+    return share(build, ws_view(graph, shown, shape, 0, (int64_t[WS_MAX_RANK]){0}));
 }
 
 static ws_id expand(builder *build, ws_id source, const ws_shape *shape)

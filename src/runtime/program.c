@@ -1,8 +1,10 @@
 #define _GNU_SOURCE
 #include "runtime/program.h"
 
+#include <inttypes.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -46,6 +48,30 @@ ws_status ws_host_target(ws_target *target, ws_error *error)
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
 }
 
+/* For tuning: leaves the graph, the schedule and the source in WHOLESTEP_DUMP_DIR, if it is set and can be
+ * written. */
+static void dump(const ws_program *program, const ws_graph *graph)
+{
+    const char *folder = getenv("WHOLESTEP_DUMP_DIR");
+    if (!folder || !*folder) return;
+    static const char *const endings[] = {"graph", "schedule", "c"};
+    ws_text graph_text = {0}, schedule_text = {0};
+    ws_dump(graph, &graph_text);
+    ws_schedule_dump(&program->schedule, &schedule_text);
+    const ws_text *texts[] = {&graph_text, &schedule_text, &program->source};
+    for (int i = 0; i < 3; i++) {
+        ws_text path = {0};
+        ws_print(&path, "%s/%016" PRIx64 ".%s", folder, ws_graph_hash(graph), endings[i]);
+        FILE *file = path.failed ? NULL : fopen(ws_text_string(&path), "we");
+        ws_text_free(&path);
+        if (!file) continue;
+        (void)fputs(ws_text_string(texts[i]), file);
+        (void)fclose(file);
+    }
+    ws_text_free(&graph_text);
+    ws_text_free(&schedule_text);
+}
+
 static ws_status build(ws_program *program, const ws_graph *graph, const ws_target *target, ws_error *error)
 {
     ws_schedule *schedule = &program->schedule;
@@ -62,6 +88,7 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
     ws_emit_program(schedule, &program->source, &program->scratch_bytes);
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
+    dump(program, graph);
     status = ws_library_load(ws_text_string(&program->source), &program->library, error);
     if (status != WS_OK) return status;
     void *entry = ws_library_symbol(program->library, "wholestep_run");

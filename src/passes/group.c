@@ -1,0 +1,155 @@
+#include "passes/group.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "passes/cost.h"
+#include "passes/passes.h"
+
+/* What the members do with a buffer. It is stale unless it is of the group's generation. */
+typedef struct ws_usage {
+    int32_t generation;
+    bool read, written, read_by_product;
+    int64_t periods[WS_PLANS]; /* that all their accesses share, or 0 */
+} usage;
+
+static usage *usage_of(const ws_group *group, int32_t buffer)
+{
+    usage *use = &group->buffers[buffer];
+    if (use->generation != group->generation) *use = (usage){.generation = group->generation};
+    return use;
+}
+
+bool ws_group_start(ws_group *group, const ws_schedule *schedule, const ws_target *target)
+{
+    *group = (ws_group){.schedule = schedule,
+                        .target = target,
+                        .buffers = calloc(schedule->buffers.count + 1, sizeof(usage))};
+    return group->buffers != NULL;
+}
+
+void ws_group_empty(ws_group *group)
+{
+    group->members.count = 0;
+    group->plans = (ws_plans){0};
+    group->has_product = group->has_scatter = false;
+    group->generation++;
+}
+
+void ws_group_free(ws_group *group)
+{
+    free(group->buffers);
+    free(group->members.items);
+}
+
+double ws_plans_time(const ws_plans *plans, const ws_target *target, int *plan, ws_kernel *kernel)
+{
+    double best = INFINITY;
+    for (int i = 0; i < WS_PLANS; i++) {
+        ws_kernel shape = {0};
+        double time = plans->alive[i] ? ws_cutting_time(&plans->cuttings[i], target, &shape) : INFINITY;
+        if (time >= best) continue;
+        best = time;
+        if (plan) *plan = i;
+        if (kernel) *kernel = shape;
+    }
+    return best;
+}
+
+ws_offer ws_offer_alone(const ws_group *group, int32_t step)
+{
+    const ws_step *first = &group->schedule->steps.items[step];
+    ws_offer offer = {.member.step = step};
+    for (int axis = 0, count = 0; axis < first->rank && count < WS_PLANS; axis++) {
+        if (!ws_can_cut(group->schedule, first, axis)) continue;
+        ws_cutting_add(&offer.plans.cuttings[count], group->schedule, first, axis);
+        offer.member.cuts[count] = axis;
+        offer.plans.alive[count++] = true;
+    }
+    return offer;
+}
+
+/* The bytes that the step would find in cache, or -1 if its tiles would depend on other tiles. */
+static double bytes_reused(const ws_group *group, const ws_step *step, int plan, int axis)
+{
+    double reused = 0;
+    WS_EACH (access, step->accesses) {
+        if (access->buffer == WS_NONE) continue;
+        const usage *use = usage_of(group, access->buffer);
+        if (!use->read && !use->written) continue;
+        bool aligned = use->periods[plan] && use->periods[plan] == ws_access_period(step, access, axis);
+        if (!aligned && (use->written || access->writes)) return -1;
+        /* What is handed over in cache was also written there. */
+        if (aligned) reused += ws_access_bytes(group->schedule, step, access) * (use->written ? 2 : 1);
+    }
+    return reused;
+}
+
+static unsigned fusions_of_joining(const ws_group *group, const ws_step *step, int axis)
+{
+    unsigned fusions = step->reduced >> axis & 1 ? 1U << WS_FUSE_RUNNING_SUM : 0;
+    if (ws_step_multiplies(step)) return fusions | 1U << WS_FUSE_CHAIN;
+    if (!ws_step_overwrites(group->schedule, step) || !(group->has_product || group->has_scatter))
+        return fusions | 1U << (group->has_product ? WS_FUSE_EPILOGUE : WS_FUSE_ROWS);
+    WS_EACH (access, step->accesses)
+        if (access->writes && usage_of(group, access->buffer)->read_by_product)
+            fusions |= 1U << WS_FUSE_SHARED_SWEEP;
+    return fusions | (unsigned)group->has_product << WS_FUSE_PANEL_UPDATE |
+           (unsigned)group->has_scatter << WS_FUSE_EMBEDDING_ROWS;
+}
+
+ws_offer ws_offer_joined(const ws_group *group, int32_t step)
+{
+    const ws_step *next = &group->schedule->steps.items[step];
+    ws_offer offer = {.member.step = step};
+    for (int i = 0; i < WS_PLANS; i++) {
+        double best = INFINITY;
+        for (int axis = 0; group->plans.alive[i] && axis < next->rank; axis++) {
+            if (!ws_can_cut(group->schedule, next, axis)) continue;
+            unsigned fusions = fusions_of_joining(group, next, axis);
+            double reused = bytes_reused(group, next, i, axis);
+            if (reused <= 0 || fusions & group->target->disabled) continue;
+            ws_cutting cutting = group->plans.cuttings[i];
+            ws_cutting_add(&cutting, group->schedule, next, axis);
+            cutting.reused += reused;
+            double time = ws_cutting_time(&cutting, group->target, &(ws_kernel){0});
+            if (cutting.units == 1 || time >= best) continue;
+            best = time;
+            offer.plans.alive[i] = true;
+            offer.plans.cuttings[i] = cutting;
+            offer.member.cuts[i] = axis;
+            offer.member.fusions[i] = fusions;
+        }
+    }
+    return offer;
+}
+
+bool ws_group_admit(ws_group *group, const ws_offer *offer)
+{
+    const ws_step *step = &group->schedule->steps.items[offer->member.step];
+    WS_EACH (access, step->accesses) {
+        if (access->buffer == WS_NONE) continue;
+        usage *use = usage_of(group, access->buffer);
+        for (int i = 0; i < WS_PLANS; i++) {
+            int64_t period =
+                offer->plans.alive[i] ? ws_access_period(step, access, offer->member.cuts[i]) : 0;
+            use->periods[i] = (use->read || use->written) && use->periods[i] != period ? 0 : period;
+        }
+        *(access->writes ? &use->written : &use->read) = true;
+        use->read_by_product |= !access->writes && ws_step_multiplies(step);
+    }
+    group->plans = offer->plans;
+    group->has_product |= ws_step_multiplies(step);
+    group->has_scatter |= step->kind == WS_STEP_SCATTER;
+    return WS_PUSH(group->members, offer->member);
+}
+
+bool ws_group_precedes(const ws_group *group, const ws_step *step)
+{
+    WS_EACH (access, step->accesses) {
+        if (access->buffer == WS_NONE) continue;
+        const usage *use = usage_of(group, access->buffer);
+        if (use->written || (use->read && access->writes)) return true;
+    }
+    return false;
+}

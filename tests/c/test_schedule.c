@@ -1,0 +1,224 @@
+/* The passes, checked through the simulator: that schedules are right, and that each fusion fires where it
+ * should. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "ir/build.h"
+#include "random_graph.h"
+#include "simulator.h"
+#include "suite.h"
+
+static const ws_target small_machine = {.threads = 2, .cache_bytes = 16384, .barrier_cost = 100};
+
+typedef struct {
+    unsigned fusions;
+    int steps[WS_STEP_KIND_COUNT];
+    int64_t bytes; /* of arena and scratch */
+    bool parallel, strided;
+} summary;
+
+static summary summarise(trial *test, ws_target target, bool simulate)
+{
+    ws_schedule schedule;
+    CU_ASSERT_EQUAL_FATAL(ws_verify(&test->graph, NULL), WS_OK);
+    CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(&test->graph, &target, &schedule, NULL), WS_OK);
+    CU_ASSERT_EQUAL(ws_verify(&schedule.graph, NULL), WS_OK);
+    if (simulate) CU_ASSERT(trial_agrees(test, simulator_run, &schedule, 1));
+    summary found = {.bytes = schedule.arena_bytes + schedule.scratch_bytes};
+    WS_EACH (kernel, schedule.kernels)
+        found.parallel |= kernel->parallel;
+    WS_EACH (step, schedule.steps) {
+        found.fusions |= step->fusions;
+        found.steps[step->kind]++;
+        WS_EACH (access, step->accesses)
+            found.strided |= step->kind == WS_STEP_LOOP && step->rank && access->strides[step->rank - 1] > 1;
+    }
+    ws_schedule_free(&schedule);
+    return found;
+}
+
+static summary finish(trial *test)
+{
+    summary found = summarise(test, small_machine, true);
+    ws_graph_free(&test->graph);
+    return found;
+}
+
+/* The fusion fires unless it is switched off, and the results are right both ways. */
+static summary check_fusion(trial test, ws_fusion fusion)
+{
+    ws_target without = small_machine;
+    without.disabled = 1U << fusion;
+    CU_ASSERT_FALSE(summarise(&test, without, true).fusions >> fusion & 1);
+    summary found = finish(&test);
+    CU_ASSERT(found.fusions >> fusion & 1);
+    return found;
+}
+
+static void schedules_random_graphs(void)
+{
+    unsigned fusions = 0;
+    for (uint64_t seed = 0; seed < 1500; seed++) {
+        trial test = random_graph(seed, 2 + (int)(seed % 40));
+        fusions |= summarise(&test, random_target(&test), true).fusions;
+        ws_graph_free(&test.graph);
+    }
+    CU_ASSERT_EQUAL(fusions, (1U << WS_FUSION_COUNT) - 1);
+}
+
+/* Momentum and weight, both in place. */
+static void descend(trial *test, ws_id weight, ws_id gradient)
+{
+    ws_graph *graph = &test->graph;
+    ws_shape shape = ws_shape_of(graph, weight);
+    ws_id old = trial_input(test, WS_F32, &shape), rate = ws_cast(graph, ws_scalar(graph, 0), WS_F32);
+    ws_id momentum = ws_binary(graph, WS_ADD, ws_binary(graph, WS_MUL, old, rate), gradient);
+    trial_output(test, momentum, old);
+    trial_output(test, ws_binary(graph, WS_SUB, weight, ws_binary(graph, WS_MUL, momentum, rate)), weight);
+}
+
+enum { WIDTH = 128, WEIGHT_BYTES = WIDTH * WIDTH * 4 };
+
+/* The backward pass of a linear layer with a small batch. */
+static trial layer_update(bool with_input_gradient)
+{
+    trial test = {.seed = 1};
+    ws_graph *graph = &test.graph;
+    ws_id x = trial_input(&test, WS_F32, SHAPE(2, WIDTH)), g = trial_input(&test, WS_F32, SHAPE(2, WIDTH));
+    ws_id w = trial_input(&test, WS_F32, SHAPE(WIDTH, WIDTH));
+    ws_id gradient = ws_transpose(graph, ws_matmul(graph, ws_transpose(graph, x), g));
+    if (with_input_gradient) trial_output(&test, ws_matmul(graph, g, w), WS_FRESH);
+    descend(&test, w, gradient);
+    return test;
+}
+
+static void updates_a_weight_panel_by_panel(void)
+{
+    summary found = check_fusion(layer_update(false), WS_FUSE_PANEL_UPDATE);
+    CU_ASSERT(found.bytes < WEIGHT_BYTES / 4);
+    CU_ASSERT_EQUAL(found.steps[WS_STEP_LOOP], 2); /* the rate's cast, and the update */
+    CU_ASSERT_FALSE(found.strided);                /* the gradient is made in the weight's layout */
+}
+
+static void reads_and_updates_a_weight_in_one_sweep(void)
+{
+    CU_ASSERT(check_fusion(layer_update(true), WS_FUSE_SHARED_SWEEP).bytes < WEIGHT_BYTES / 4);
+}
+
+static void keeps_an_embedding_gradient_as_rows(void)
+{
+    trial test = {.seed = 2};
+    ws_graph *graph = &test.graph;
+    ws_id table = trial_input(&test, WS_F32, SHAPE(1024, 16)),
+          index = trial_input(&test, WS_I64, SHAPE(8, 1));
+    index = ws_binary(graph, WS_MUL, index, ws_const(graph, WS_I64, 300));
+    ws_id zeros = ws_full(graph, WS_F32, SHAPE(1024, 16), 0);
+    descend(&test, table,
+            ws_scatter(graph, WS_SCATTER_ADD, zeros, index, ws_gather(graph, table, index, 0), 0));
+    CU_ASSERT(check_fusion(test, WS_FUSE_EMBEDDING_ROWS).bytes < WEIGHT_BYTES / 4);
+}
+
+static ws_id softmax(ws_graph *graph, ws_id x)
+{
+    int64_t last = 1 << (ws_at(graph, x)->rank - 1);
+    ws_id raised = ws_unary(graph, WS_EXP, ws_binary(graph, WS_SUB, x, ws_reduce(graph, WS_MAX, x, last)));
+    return ws_binary(graph, WS_DIV, raised, ws_reduce(graph, WS_SUM, raised, last));
+}
+
+static trial attention(void)
+{
+    trial test = {.seed = 3};
+    ws_graph *graph = &test.graph;
+    ws_id q = trial_input(&test, WS_F32, SHAPE(16, 32, 4)), k = trial_input(&test, WS_F32, SHAPE(16, 32, 4));
+    trial_output(&test, ws_matmul(graph, softmax(graph, ws_matmul(graph, q, ws_transpose(graph, k))), k),
+                 WS_FRESH);
+    return test;
+}
+
+static void never_stores_all_the_attention_scores(void)
+{
+    CU_ASSERT(check_fusion(attention(), WS_FUSE_EPILOGUE).bytes < 16 * 32 * 32 * 4 / 2);
+    check_fusion(attention(), WS_FUSE_CHAIN);
+    check_fusion(attention(), WS_FUSE_IN_PLACE);
+    CU_ASSERT_EQUAL(check_fusion(attention(), WS_FUSE_LOOPS).steps[WS_STEP_LOOP], 3);
+}
+
+static void runs_dependent_reductions_row_by_row(void)
+{
+    trial test = {.seed = 4};
+    trial_output(&test, softmax(&test.graph, trial_input(&test, WS_F32, SHAPE(128, 100))), WS_FRESH);
+    CU_ASSERT(check_fusion(test, WS_FUSE_ROWS).parallel);
+}
+
+static void sums_a_norm_as_the_gradient_is_produced(void)
+{
+    trial test = {.seed = 5};
+    ws_graph *graph = &test.graph;
+    ws_id gradient = ws_matmul(graph, trial_input(&test, WS_F32, SHAPE(WIDTH, 4)),
+                               trial_input(&test, WS_F32, SHAPE(4, WIDTH)));
+    trial_output(&test, ws_reduce(graph, WS_SUM, ws_binary(graph, WS_MUL, gradient, gradient), 3), WS_FRESH);
+    CU_ASSERT(check_fusion(test, WS_FUSE_RUNNING_SUM).bytes < WEIGHT_BYTES / 2);
+}
+
+static void recomputes_a_cheap_value(void)
+{
+    trial test = {.seed = 6};
+    ws_graph *graph = &test.graph;
+    ws_id x = trial_input(&test, WS_F32, SHAPE(WIDTH, WIDTH));
+    ws_id centred = ws_binary(graph, WS_SUB, x, ws_reduce(graph, WS_SUM, x, 1));
+    trial_output(&test, ws_binary(graph, WS_MUL, centred, ws_reduce(graph, WS_MAX, centred, 3)), WS_FRESH);
+    CU_ASSERT(check_fusion(test, WS_FUSE_RECOMPUTE).bytes < WEIGHT_BYTES / 4);
+}
+
+static void follows_the_layout_of_its_inputs(void)
+{
+    trial test = {.seed = 7};
+    ws_graph *graph = &test.graph;
+    const int64_t channels_last[] = {256, 1, 64, 16};
+    ws_id x = ws_input(graph, test.slots++, WS_F32, SHAPE(2, 16, 4, 4), channels_last);
+    ws_id y = ws_unary(graph, WS_TANH, ws_binary(graph, WS_SUB, x, ws_reduce(graph, WS_SUM, x, 13)));
+    trial_output(&test,
+                 ws_reduce(graph, WS_SUM, ws_binary(graph, WS_DIV, y, ws_reduce(graph, WS_MIN, y, 13)), 13),
+                 WS_FRESH);
+    CU_ASSERT_FALSE(finish(&test).strided);
+}
+
+static void keeps_a_small_program_on_one_thread(void)
+{
+    trial test = attention();
+    ws_target target = small_machine;
+    target.barrier_cost = 2500;
+    CU_ASSERT_FALSE(summarise(&test, target, false).parallel);
+    ws_graph_free(&test.graph);
+}
+
+static void fills_slices_in_place(void)
+{
+    trial test = {.seed = 8, .exact = true};
+    ws_graph *graph = &test.graph;
+    ws_id row = trial_input(&test, WS_F32, SHAPE(16)), zeros = ws_full(graph, WS_F32, SHAPE(64, 16), 0),
+          sum = zeros;
+    for (int64_t i = 0; i < 64; i++)
+        sum = ws_binary(graph, WS_ADD, sum, ws_place(graph, zeros, row, i * 16 % 512, (int64_t[]){1}));
+    trial_output(&test, sum, WS_FRESH);
+    CU_ASSERT(finish(&test).bytes < 1024);
+}
+
+static void schedules_a_very_deep_graph(void)
+{
+    trial test = {.seed = 9};
+    ws_graph *graph = &test.graph;
+    ws_id x = trial_input(&test, WS_F32, SHAPE(8, 16)), w = trial_input(&test, WS_F32, SHAPE(16, 16));
+    for (int i = 0; i < 50000; i++)
+        x = ws_unary(graph, WS_TANH, i < 25000 ? ws_matmul(graph, x, w) : ws_binary(graph, WS_ADD, x, x));
+    trial_output(&test, x, WS_FRESH);
+    CU_ASSERT(summarise(&test, small_machine, false).bytes <= 2048);
+    ws_graph_free(graph);
+}
+
+WS_SUITE("schedule", WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_panel_by_panel),
+         WS_TEST(reads_and_updates_a_weight_in_one_sweep), WS_TEST(keeps_an_embedding_gradient_as_rows),
+         WS_TEST(never_stores_all_the_attention_scores), WS_TEST(runs_dependent_reductions_row_by_row),
+         WS_TEST(sums_a_norm_as_the_gradient_is_produced), WS_TEST(recomputes_a_cheap_value),
+         WS_TEST(follows_the_layout_of_its_inputs), WS_TEST(keeps_a_small_program_on_one_thread),
+         WS_TEST(fills_slices_in_place), WS_TEST(schedules_a_very_deep_graph))
