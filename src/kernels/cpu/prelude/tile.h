@@ -40,6 +40,13 @@ WS_INLINE int64_t ws_clamp(int64_t x, int64_t low, int64_t high)
     return x < low ? low : x > high ? high : x;
 }
 
+/* The address is an integer because it may run past the tensor's end. */
+WS_INLINE void ws_prefetch_lines(uintptr_t *address, int lines)
+{
+    for (int i = 0; i < lines; i++, *address += 64)
+        __builtin_prefetch((const void *)*address, 0, 2);
+}
+
 /* Max pooling's choice between two ws_vS, by the ws_vT `v` and `best`. */
 #define WS_IF_GREATER(T, S, v, best, yes, no) ws_select_##S(ws_lt_##T(best, v) | ws_ne_##T(v, v), yes, no)
 
@@ -151,7 +158,8 @@ WS_INLINE int64_t ws_clamp(int64_t x, int64_t low, int64_t high)
                 rows[i] = ws_tile_load_first_##T(from, height); \
         } \
         WS_TRADE_RUNS(T, rows, 8) \
-        WS_TRADE_RUNS(T, rows, 4) WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
+        WS_TRADE_RUNS(T, rows, 4) \
+        WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
             _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) \
         { \
             if (i == height) return; \

@@ -203,24 +203,45 @@ static void open_tiles(emitter *e, const char *index, const char *length, int64_
             length, tile, index, length, tile);
 }
 
-static void emit_panel(emitter *e)
+static void open_panels(emitter *e)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const int64_t *to = e->kernel->strides[2];
+    ws_open_count(w, "panel", p->groups * p->panels);
+    declare_panel(e);
+    ws_line(w->text, "const ws_%s *x = staged + %s * " I64 ";", w->type,
+            p->vector_axis == WS_ALONG_GROUPS ? "channel" : "group", p->depth * p->stage.strides[CHANNEL]);
+    ws_line(w->text,
+            "ws_%s *y = result + image * " I64 " + top * " I64 " + (group * " I64 " + channel) * " I64 ";",
+            w->type, to[IMAGE], p->axes[0].spacing * to[ROW], p->width, to[CHANNEL]);
+}
+
+static int64_t tiles_in_piece(const ws_convolution_plan *p)
+{
+    return p->groups * p->panels * ws_pieces(ws_longest_piece(&p->stage.images), p->tile_images) *
+           p->axes[0].grids * ws_pieces(ws_longest_piece(&p->stage.rows), p->axes[0].tile) *
+           p->axes[1].grids * ws_pieces(p->axes[1].reading.pixels, p->axes[1].tile);
+}
+
+static void emit_piece(emitter *e)
 {
     ws_writer *w = e->w;
     const ws_convolution_plan *p = &e->plan;
     const ws_convolution_axis *down = &p->axes[0], *across = &p->axes[1];
     const int64_t *staged = p->stage.strides, *to = e->kernel->strides[2];
-    declare_panel(e);
-    ws_line(w->text, "const ws_%s *x = staged + %s * " I64 ";", w->type,
-            p->vector_axis == WS_ALONG_GROUPS ? "channel" : "group", p->depth * staged[CHANNEL]);
-    ws_line(w->text,
-            "ws_%s *y = result + image * " I64 " + top * " I64 " + (group * " I64 " + channel) * " I64 ";",
-            w->type, to[IMAGE], down->spacing * to[ROW], p->width, to[CHANNEL]);
+    const ws_prefetch source = ws_start_prefetching(w, &p->stage, e->kernel, 0, tiles_in_piece(p));
+    const ws_prefetch result = ws_start_prefetching(w, &p->stage, e->kernel, 2, tiles_in_piece(p));
+    if (!p->panels_inside) open_panels(e);
     open_grids(e, 0, "down");
     ws_line(w->text, "const int64_t grid_rows = ws_clamp(down.pixels - top, 0, rows);");
     open_grids(e, 1, "across");
     open_tiles(e, "n", "images", p->tile_images);
     open_tiles(e, "i", "grid_rows", down->tile);
     open_tiles(e, "j", "across.pixels", across->tile);
+    if (p->panels_inside) open_panels(e);
+    ws_emit_prefetch(w, &source);
+    ws_emit_prefetch(w, &result);
     ws_line(w->text,
             "sliding_%d_tile(x + down.x + across.x + n * " I64 " + i * " I64 " + j * " I64
             ", packed + down.w + across.w,",
@@ -229,7 +250,7 @@ static void emit_panel(emitter *e)
     ws_line(w->text,
             "    y + down.y + across.y + n * " I64 " + i * " I64 " + j * " I64 ", down.taps, across.taps);",
             to[IMAGE], down->spacing * to[ROW], across->spacing * to[COLUMN]);
-    ws_close_levels(w, 5);
+    ws_close_levels(w, 6);
 }
 
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
@@ -251,7 +272,6 @@ void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
     ws_open_function(w);
     emit_packing(&e);
     ws_open_pieces(w, &p->stage);
-    ws_open_count(w, "panel", p->groups * p->panels);
-    emit_panel(&e);
-    ws_close_levels(w, 3);
+    emit_piece(&e);
+    ws_close_levels(w, 2);
 }

@@ -129,6 +129,10 @@ static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, 
         .tile_rows = p->axes[0].tile,
         .target_bytes = ws_least(ws_greatest(weight_bytes / 4, STAGE_BYTES), FAR_BYTES),
     };
+    /* A piece's result is prefetched into the same cache. */
+    double growth = (double)(p->groups * p->width * p->axes[0].grids * p->axes[1].grids) /
+                    (double)(channels * request.down.step * request.across.step);
+    if (growth > 2) request.target_bytes = (int64_t)((double)request.target_bytes * 2 / growth) + 1;
     request.padded_channels = request.by_vectors ? ws_padded(channels, w->unit.lanes) : channels;
     for (int axis = 0; axis < 4; axis++)
         request.source[axis] = kernel->strides[0][axis];
@@ -159,6 +163,8 @@ ws_convolution_plan ws_plan_convolution(const ws_writer *w, const ws_sliding_ker
         if (p.width < lanes && (p.groups == 1 || p.depth % lanes == 0))
             try_tiles(w, p, s->images, p.width, &best);
     }
+    best.panels_inside = best.groups * best.panels * panel_bytes(w, &best) <= NEAR_BYTES ||
+                         best.vector_axis == WS_ALONG_GROUPS;
     best.stage = plan_stage(w, kernel, &best);
     return best;
 }

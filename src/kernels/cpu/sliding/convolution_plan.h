@@ -41,6 +41,7 @@ typedef struct {
     int64_t tile_images, tile_vectors;
     int64_t panel_width, panels; /* of a group */
     int64_t steps;               /* over a group's source channels */
+    bool panels_inside; /* the weights are so few that a tile's pixels get all of their channels at once */
     ws_stage stage;
     double cycles;
 } ws_convolution_plan;

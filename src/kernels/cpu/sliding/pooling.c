@@ -24,9 +24,8 @@ static bool covers_once(const ws_sliding_axis *axis)
 
 static ws_code address(const emitter *e, int place, const char *row, const char *column)
 {
-    static const char *const names[] = {"a", "b", "result"};
     const int64_t *strides = e->kernel->strides[place];
-    return ws_code_of("%s + image * " I64 " + c * " I64 " + %s * " I64 " + %s * " I64, names[place],
+    return ws_code_of("%s + image * " I64 " + c * " I64 " + %s * " I64 " + %s * " I64, ws_place_name(place),
                       strides[IMAGE], strides[CHANNEL], row, strides[ROW], column, strides[COLUMN]);
 }
 

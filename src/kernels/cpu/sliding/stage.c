@@ -1,13 +1,26 @@
 #include "kernels/cpu/sliding/stage.h"
 
 enum {
-    MAX_PLANAR_CHANNELS = 4, /* so few are staged as they lie, without a transposition */
-    ALIASING_BYTES = 512,    /* pixels that lie a multiple of this apart compete for a few cache sets */
+    MAX_PLANAR_CHANNELS = 4,    /* so few are staged as they lie, without a transposition */
+    ALIASING_BYTES = 512,       /* pixels that lie a multiple of this apart compete for a few cache sets */
+    PREFETCHED_BYTES = 8 << 10, /* a smaller piece is not worth prefetching */
+    MAX_PREFETCHED_LINES = 128,
 };
 
 static int64_t span(const ws_reading *reading, int64_t pixels)
 {
     return (pixels - 1) * reading->step + reading->reach;
+}
+
+static bool is_inside(const ws_reading *reading)
+{
+    return reading->start >= 0 && reading->start + span(reading, reading->pixels) <= reading->size;
+}
+
+static bool needs_no_copy(const ws_writer *w, const ws_stage_request *r)
+{
+    return is_inside(&r->down) && is_inside(&r->across) && r->padded_channels == r->channels &&
+           r->source[CHANNEL] == 1 && r->source[COLUMN] * r->across.step * w->bytes % ALIASING_BYTES;
 }
 
 ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
@@ -30,6 +43,9 @@ ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
 
     stage.strides[IMAGE] = span(&r->down, ws_longest_piece(&stage.rows)) * stage.strides[ROW];
     stage.elements = ws_longest_piece(&stage.images) * stage.strides[IMAGE];
+    stage.in_place = needs_no_copy(w, r);
+    for (int axis = 0; stage.in_place && axis < 4; axis++)
+        stage.strides[axis] = r->source[axis];
     return stage;
 }
 
@@ -93,12 +109,45 @@ static void emit_staging(ws_writer *w, const ws_stage *stage)
 
 void ws_open_pieces(ws_writer *w, const ws_stage *stage)
 {
-    ws_declare_scratch(w, "staged", stage->elements);
-    emit_margins(w, stage);
+    const ws_stage_request *r = &stage->request;
+    if (!stage->in_place) {
+        ws_declare_scratch(w, "staged", stage->elements);
+        emit_margins(w, stage);
+    }
     ws_open_count(w, "piece", stage->images.pieces * stage->rows.pieces);
     ws_line(w->text, "const int64_t chunk = piece / " I64 ", band = piece %% " I64 ";", stage->rows.pieces,
             stage->rows.pieces);
     ws_declare_piece(w, &stage->images, "chunk", "image", "images");
     ws_declare_piece(w, &stage->rows, "band", "top", "rows");
-    emit_staging(w, stage);
+    if (stage->in_place)
+        ws_line(w->text,
+                "const ws_%s *staged = a + image * " I64 " + (top * " I64 " + " I64 ") * " I64 " + " I64 ";",
+                w->type, r->source[IMAGE], r->down.step, r->down.start, r->source[ROW],
+                r->across.start * r->source[COLUMN]);
+    else
+        emit_staging(w, stage);
+}
+
+ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_sliding_kernel *kernel,
+                                 int place, int64_t calls)
+{
+    const char *name = ws_place_name(place);
+    const ws_shape shape = ws_sliding_shape(&kernel->sliding, ws_sliding_role_of(kernel->sliding.op, place));
+    const int64_t *strides = kernel->strides[place], *sizes = shape.sizes;
+    const int64_t row = sizes[COLUMN] * sizes[CHANNEL];
+    bool dense = strides[CHANNEL] == 1 && (sizes[COLUMN] == 1 || strides[COLUMN] == sizes[CHANNEL]) &&
+                 strides[ROW] == row;
+    int64_t bytes = ws_longest_piece(&stage->images) * sizes[ROW] / stage->rows.pieces * row * w->bytes;
+    if (!dense || bytes < PREFETCHED_BYTES) return (ws_prefetch){name, 0};
+    ws_line(w->text,
+            "uintptr_t %s_ahead = (uintptr_t)(%s + (image + images - 1) * " I64
+            " + ws_clamp((top + rows) * " I64 ", 0, " I64 ") * " I64 ");",
+            name, name, strides[IMAGE], ws_pieces(sizes[ROW], stage->rows.length), sizes[ROW], row);
+    return (ws_prefetch){name, ws_least(ws_pieces(bytes / 64, calls), MAX_PREFETCHED_LINES)};
+}
+
+void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor)
+{
+    if (tensor->lines)
+        ws_line(w->text, "ws_prefetch_lines(&%s_ahead, " I64 ");", tensor->name, tensor->lines);
 }

@@ -26,6 +26,7 @@ typedef struct {
     ws_stage_request request;
     ws_cut images, rows;
     int64_t strides[4], elements;
+    bool in_place; /* the source serves as it lies */
 } ws_stage;
 
 ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *request);
@@ -33,5 +34,17 @@ ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *request);
 /* Declares `staged`, and opens a loop that fills it with each `piece` of operand a: that is `images` from
  * `image` on, and `rows` of the grid from `top` on. */
 void ws_open_pieces(ws_writer *w, const ws_stage *stage);
+
+/* Fetches a tensor's part in the next piece a few lines at a time, so that memory works while tiles compute.
+ */
+typedef struct {
+    const char *name;
+    int64_t lines; /* at a time */
+} ws_prefetch;
+
+/* Goes at the top of a piece in which the code of ws_emit_prefetch runs about `calls` times. */
+ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_sliding_kernel *kernel,
+                                 int place, int64_t calls);
+void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor);
 
 #endif

@@ -182,7 +182,7 @@ static void declare_panel(emitter *e)
     ws_line(e->w->text, "ws_%s *sums = panels + panel * " I64 ";", e->w->type, e->panel_elements);
 }
 
-static void emit_panel(emitter *e)
+static void emit_panel(emitter *e, const ws_prefetch *operands)
 {
     ws_writer *w = e->w;
     const int64_t *given = e->kernel->strides[1], *taps = e->tile.taps;
@@ -201,6 +201,8 @@ static void emit_panel(emitter *e)
     ws_open_count(w, "k", e->padded_depth / e->tile.channels);
     ws_open_count(w, "i", e->axes[0].taps / taps[0]);
     ws_open_count(w, "j", e->axes[1].taps / taps[1]);
+    ws_emit_prefetch(w, &operands[0]);
+    ws_emit_prefetch(w, &operands[1]);
     ws_line(w->text, "sliding_%d_tile(x + k * " I64 " + i * " I64 " + j * " I64 ", %s,", w->number,
             tap_offset(e, e->tile.channels, 0, 0), tap_offset(e, 0, taps[0], 0), tap_offset(e, 0, 0, taps[1]),
             e->stages_y ? "staged_y" : "y");
@@ -221,8 +223,14 @@ static void emit_sums(emitter *e)
             ws_line(w->text, "__builtin_memset(staged_y, 0, " I64 ");", elements * w->bytes);
     }
     ws_open_pieces(w, &e->stage);
+    const tiling *t = &e->tile;
+    int64_t tiles =
+        e->groups * e->panels * e->panel_elements / (e->panel_width * t->channels * t->taps[0] * t->taps[1]);
+    ws_prefetch operands[2];
+    for (int place = 0; place < 2; place++)
+        operands[place] = ws_start_prefetching(w, &e->stage, e->kernel, place, tiles);
     ws_open_count(w, "panel", e->groups * e->panels);
-    emit_panel(e);
+    emit_panel(e, operands);
     ws_close_levels(w, 2);
 }
 

@@ -17,6 +17,11 @@ typedef struct {
     size_t scratch_bytes;
 } ws_writer;
 
+static inline const char *ws_place_name(int place)
+{
+    return place == 0 ? "a" : place == 1 ? "b" : "result";
+}
+
 void ws_open_function(ws_writer *w);
 /* Declares a pointer to the call's next `elements` of scratch memory. */
 void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements);
