@@ -33,6 +33,10 @@ typedef struct {
     int64_t strides[3][4]; /* of a, b and the result */
     bool same_operands;    /* a and b are one tensor */
     bool accumulate;       /* add to the result; CONV_TO_WEIGHT only */
+    /* Convolutions only. If not zero, this many rows are computed in bands, each told at run time where it
+     * starts. They are y's rows, or x's for an unstrided CONV_TO_INPUT; `sliding` and that tensor's address
+     * are a band's. */
+    int64_t banded_rows;
 } ws_sliding_kernel;
 
 static inline bool ws_is_pooling(ws_op op)
@@ -43,6 +47,13 @@ static inline bool ws_is_pooling(ws_op op)
 static inline bool ws_is_sliding(ws_op op)
 {
     return op == WS_CONV || op == WS_CONV_TO_INPUT || op == WS_CONV_TO_WEIGHT || ws_is_pooling(op);
+}
+
+/* Whether the windows lie end to end over exactly all of x. */
+static inline bool ws_covers_once(const ws_sliding_axis *axis)
+{
+    return !axis->padding && axis->taps == axis->stride && axis->taps * axis->y_size == axis->x_size &&
+           (axis->dilation == 1 || axis->taps == 1);
 }
 
 typedef enum { WS_ROLE_X, WS_ROLE_W, WS_ROLE_Y } ws_sliding_role;

@@ -6,6 +6,8 @@
 
 enum { IMAGES, BLOCKS, X_AXES, Y_AXES = X_AXES + 3, W_AXES = Y_AXES + 3, AXES = W_AXES + 4 };
 
+enum { FEW_IMAGES = 8 };
+
 _Static_assert((int)AXES <= (int)WS_MAX_AXES, "a sliding step must fit");
 
 ws_layout ws_sliding_layout(const ws_graph *graph, ws_id id, int place)
@@ -40,12 +42,21 @@ static int step_axis(ws_sliding_role role, int axis)
     return axis == 0 ? IMAGES : (role == WS_ROLE_X ? X_AXES : Y_AXES) + axis - 1;
 }
 
+/* The rows that can be computed in bands, as a step's axis, or WS_NONE. Only a few images need that. */
+static int banded_axis(const ws_sliding *s)
+{
+    if (s->images > FEW_IMAGES || (ws_is_pooling(s->op) && !ws_covers_once(&s->axes[0]))) return WS_NONE;
+    if (s->op != WS_CONV_TO_INPUT) return step_axis(WS_ROLE_Y, 2);
+    return s->axes[0].stride == 1 ? step_axis(WS_ROLE_X, 2) : WS_NONE;
+}
+
 void ws_shape_sliding_step(const ws_graph *graph, ws_step *step)
 {
     const ws_sliding s = ws_sliding_of(graph, step->node);
     step->rank = AXES;
-    step->whole = ~0U << X_AXES;
-    step->reduced = s.op == WS_CONV_TO_WEIGHT ? 1U << IMAGES : 0;
+    const unsigned rows = banded_axis(&s) == WS_NONE ? 0 : 1U << banded_axis(&s);
+    step->whole = ~0U << X_AXES & ~rows;
+    step->reduced = s.op == WS_CONV_TO_WEIGHT ? 1U << IMAGES | rows : 0;
     for (int axis = 0; axis < AXES; axis++)
         step->sizes[axis] = 1;
     const int64_t blocks = step->sizes[BLOCKS] = count_blocks(&s);
@@ -61,6 +72,10 @@ void ws_shape_sliding_step(const ws_graph *graph, ws_step *step)
             step->sizes[step_axis(role, axis)] = size;
             strides[step_axis(role, axis)] = own.strides[axis];
             if (divided && blocks > 1) strides[BLOCKS] = own.strides[axis] * size;
+        }
+        if (rows && ws_is_pooling(s.op) && role == WS_ROLE_X) { /* each row of y has rows of x to itself */
+            step->sizes[step_axis(WS_ROLE_X, 2)] = s.axes[0].taps;
+            strides[step_axis(WS_ROLE_Y, 2)] = own.strides[2] * s.axes[0].taps;
         }
     }
 }
@@ -79,6 +94,14 @@ ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_step *step, co
         for (int axis = 0; axis < 4; axis++)
             part.strides[place][axis] =
                 accesses[place].strides[step_axis(ws_sliding_role_of(s->op, place), axis)];
+    if (step->cut != WS_NONE && step->cut == banded_axis(&whole)) {
+        ws_sliding_axis *down = &s->axes[0];
+        *(s->op == WS_CONV_TO_INPUT ? &down->x_size : &down->y_size) = sizes[step->cut];
+        if (ws_is_pooling(s->op))
+            down->x_size = down->y_size * down->taps;
+        else
+            part.banded_rows = step->sizes[step->cut];
+    }
     part.same_operands = ws_operand(graph, step->node, 0) == ws_operand(graph, step->node, 1);
     return part;
 }

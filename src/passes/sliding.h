@@ -1,5 +1,5 @@
 /* Convolution and pooling as steps. The domain is the images, then blocks of channels that can be computed
- * apart, then the other axes of x, y and w in turn. Only the first two can be cut; the rest say what a tile
+ * apart, then the other axes of x, y and w in turn. Of those only rows can be cut; the rest say what a tile
  * touches. */
 #ifndef WS_PASSES_SLIDING_H
 #define WS_PASSES_SLIDING_H

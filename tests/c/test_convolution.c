@@ -17,7 +17,7 @@
 enum { MAX_KERNELS = 48 };
 typedef enum { CHANNELS_LAST, ROW_MAJOR, GAPPED, LAYOUTS } layout;
 
-typedef void kernel_function(const void *a, const void *b, void *result, void *scratch);
+typedef void kernel_function(const void *a, const void *b, void *result, void *scratch, int64_t first_row);
 
 static ws_sliding_kernel kernels[MAX_KERNELS];
 static int kernel_count;
@@ -92,7 +92,7 @@ static bool is_right(ws_library *library, int number, size_t scratch_bytes)
     reference_slide(s, values[0], values[1], values[2]);
     kernel_function **entry = ws_library_symbol(library, ws_code_of("entry_%d", number).text);
     void *scratch = poisoned(scratch_bytes);
-    (*entry)(memory[0], memory[1], memory[2], scratch);
+    (*entry)(memory[0], memory[1], memory[2], scratch, 0);
     free(scratch);
     const ws_shape shape = shape_at(s, 2);
     bool right = true;

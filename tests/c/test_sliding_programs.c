@@ -49,6 +49,11 @@ static void one_image_is_cut_by_channels(void)
     check_network(1, 32, 80, 1, 12, 512 << 10);
 }
 
+static void one_narrow_image_is_cut_by_rows(void)
+{
+    check_network(1, 8, 16, 1, 50, 32 << 10);
+}
+
 static void groups_are_cut_apart(void)
 {
     check_network(1, 8, 96, 96, 20, 32 << 10);
@@ -56,4 +61,4 @@ static void groups_are_cut_apart(void)
 }
 
 WS_SUITE("sliding programs", WS_TEST(a_batch_is_cut_by_images), WS_TEST(one_image_is_cut_by_channels),
-         WS_TEST(groups_are_cut_apart))
+         WS_TEST(one_narrow_image_is_cut_by_rows), WS_TEST(groups_are_cut_apart))

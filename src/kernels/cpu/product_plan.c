@@ -31,7 +31,8 @@ static ws_product_plan start_plan(const ws_product *p, ws_product_method method,
     ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate};
     if (swapped)
         product = (ws_product){p->dtype, p->n, p->m, p->k, flipped(b), flipped(a), flipped(c), p->accumulate};
-    return (ws_product_plan){.method = method, .swapped = swapped, .product = product};
+    return (ws_product_plan){
+        .method = method, .swapped = swapped, .product = product, .tile_rows = 1, .tile_columns = 1};
 }
 
 static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)

@@ -67,7 +67,7 @@ void ws_emit_sliding_step(ws_step_emitter *emit)
     const ws_sliding_kernel part = ws_sliding_part(&emit->schedule->graph, emit->step, emit->sizes);
     ws_product_function function = ws_emit_sliding(emit->file, emit->products, &part);
     emit->scratch_bytes = (int64_t)function.scratch_bytes;
-    ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch);", function.number);
+    ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch, piece->start);", function.number);
 }
 
 static void declare_index(const ws_step_emitter *emit, int access, int indexed)

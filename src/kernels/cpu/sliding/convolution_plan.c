@@ -122,6 +122,7 @@ static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, 
     ws_stage_request request = {
         .images = s->images,
         .channels = channels,
+        .banded_rows = kernel->banded_rows,
         .down = p->axes[0].reading,
         .across = p->axes[1].reading,
         .by_vectors = p->vector_axis != WS_ALONG_RESULT,

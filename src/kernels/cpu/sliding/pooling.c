@@ -16,12 +16,6 @@ static bool is_always_inside(const ws_sliding_axis *axis)
            (axis->y_size - 1) * axis->stride + (axis->taps - 1) * axis->dilation < axis->x_size;
 }
 
-static bool covers_once(const ws_sliding_axis *axis)
-{
-    return is_always_inside(axis) && axis->taps == axis->stride &&
-           axis->taps * axis->y_size == axis->x_size && (axis->dilation == 1 || axis->taps == 1);
-}
-
 static ws_code address(const emitter *e, int place, const char *row, const char *column)
 {
     const int64_t *strides = e->kernel->strides[place];
@@ -116,7 +110,7 @@ void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel)
     const ws_sliding *s = &kernel->sliding;
     const emitter e = {w, kernel, s->axes};
     const bool spreads = s->op == WS_MAX_UNPOOL,
-               adds = spreads && !(covers_once(&s->axes[0]) && covers_once(&s->axes[1]));
+               adds = spreads && !(ws_covers_once(&s->axes[0]) && ws_covers_once(&s->axes[1]));
     ws_open_function(w);
     ws_line(w->text, "const ws_v%s zero = {0};", w->type);
     ws_open_count(w, "image", s->images);

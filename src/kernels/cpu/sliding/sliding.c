@@ -29,7 +29,7 @@ static bool same_kernel(const ws_sliding_kernel *a, const ws_sliding_kernel *b)
 {
     return !memcmp(&a->sliding, &b->sliding, sizeof a->sliding) &&
            !memcmp(a->strides, b->strides, sizeof a->strides) && a->same_operands == b->same_operands &&
-           a->accumulate == b->accumulate;
+           a->accumulate == b->accumulate && a->banded_rows == b->banded_rows;
 }
 
 ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws_sliding_kernel *given)

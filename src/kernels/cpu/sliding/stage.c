@@ -12,15 +12,21 @@ static int64_t span(const ws_reading *reading, int64_t pixels)
     return (pixels - 1) * reading->step + reading->reach;
 }
 
-static bool is_inside(const ws_reading *reading)
+static bool is_inside(const ws_reading *reading, int64_t pixels)
 {
-    return reading->start >= 0 && reading->start + span(reading, reading->pixels) <= reading->size;
+    return reading->start >= 0 && reading->start + span(reading, pixels) <= reading->size;
+}
+
+static bool rows_are_inside(const ws_stage_request *r)
+{
+    return is_inside(&r->down, r->banded_rows ? r->banded_rows : r->down.pixels);
 }
 
 static bool needs_no_copy(const ws_writer *w, const ws_stage_request *r)
 {
-    return is_inside(&r->down) && is_inside(&r->across) && r->padded_channels == r->channels &&
-           r->source[CHANNEL] == 1 && r->source[COLUMN] * r->across.step * w->bytes % ALIASING_BYTES;
+    return rows_are_inside(r) && is_inside(&r->across, r->across.pixels) &&
+           r->padded_channels == r->channels && r->source[CHANNEL] == 1 &&
+           r->source[COLUMN] * r->across.step * w->bytes % ALIASING_BYTES;
 }
 
 ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
@@ -85,15 +91,14 @@ static void emit_staging(ws_writer *w, const ws_stage *stage)
     const int64_t *to = stage->strides, *from = r->source;
     const int64_t left = first_column(&r->across), columns = last_column(&r->across) - left;
     if (columns <= 0) return;
-    ws_line(text, "const int64_t start = top * " I64 " + " I64 ", height = (rows - 1) * " I64 " + " I64 ";",
-            r->down.step, r->down.start, r->down.step, r->down.reach);
+    ws_line(text, "const int64_t height = (rows - 1) * " I64 " + " I64 ";", r->down.step, r->down.reach);
     ws_line(text,
             "const int64_t low = ws_clamp(-start, 0, height), high = ws_clamp(" I64 " - start, low, height);",
             r->down.size);
     ws_open(text, "for (int64_t n = 0; n < images; n++)");
     ws_line(text, "ws_%s *plane = staged + n * " I64 ";", w->type, to[IMAGE]);
     if (r->down.start < 0) ws_line(text, "__builtin_memset(plane, 0, low * " I64 ");", to[ROW] * w->bytes);
-    if (r->down.start + span(&r->down, r->down.pixels) > r->down.size)
+    if (!rows_are_inside(r))
         ws_line(text, "__builtin_memset(plane + high * " I64 ", 0, (height - high) * " I64 ");", to[ROW],
                 to[ROW] * w->bytes);
     const ws_copy_axis axes[] = {{1, "high - low", to[ROW], from[ROW]},
@@ -119,11 +124,11 @@ void ws_open_pieces(ws_writer *w, const ws_stage *stage)
             stage->rows.pieces);
     ws_declare_piece(w, &stage->images, "chunk", "image", "images");
     ws_declare_piece(w, &stage->rows, "band", "top", "rows");
+    ws_line(w->text, "const int64_t start = (%s) * " I64 " + " I64 ";",
+            r->banded_rows ? "first_row + top" : "top", r->down.step, r->down.start);
     if (stage->in_place)
-        ws_line(w->text,
-                "const ws_%s *staged = a + image * " I64 " + (top * " I64 " + " I64 ") * " I64 " + " I64 ";",
-                w->type, r->source[IMAGE], r->down.step, r->down.start, r->source[ROW],
-                r->across.start * r->source[COLUMN]);
+        ws_line(w->text, "const ws_%s *staged = a + image * " I64 " + start * " I64 " + " I64 ";", w->type,
+                r->source[IMAGE], r->source[ROW], r->across.start * r->source[COLUMN]);
     else
         emit_staging(w, stage);
 }
@@ -137,12 +142,15 @@ ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_s
     const int64_t row = sizes[COLUMN] * sizes[CHANNEL];
     bool dense = strides[CHANNEL] == 1 && (sizes[COLUMN] == 1 || strides[COLUMN] == sizes[CHANNEL]) &&
                  strides[ROW] == row;
-    int64_t bytes = ws_longest_piece(&stage->images) * sizes[ROW] / stage->rows.pieces * row * w->bytes;
+    const ws_reading *down = &stage->request.down;
+    const int64_t step = place == 0 ? down->step : ws_pieces(sizes[ROW], down->pixels);
+    int64_t bytes = ws_longest_piece(&stage->images) * ws_longest_piece(&stage->rows) * step * row * w->bytes;
     if (!dense || bytes < PREFETCHED_BYTES) return (ws_prefetch){name, 0};
     ws_line(w->text,
-            "uintptr_t %s_ahead = (uintptr_t)(%s + (image + images - 1) * " I64
-            " + ws_clamp((top + rows) * " I64 ", 0, " I64 ") * " I64 ");",
-            name, name, strides[IMAGE], ws_pieces(sizes[ROW], stage->rows.length), sizes[ROW], row);
+            "uintptr_t %s_ahead = (uintptr_t)(%s + (image + images - 1) * " I64 " + ws_clamp(%s + rows * " I64
+            ", 0, " I64 ") * " I64 ");",
+            name, name, strides[IMAGE], place == 0 ? "start" : ws_code_of("top * " I64, step).text, step,
+            sizes[ROW], row);
     return (ws_prefetch){name, ws_least(ws_pieces(bytes / 64, calls), MAX_PREFETCHED_LINES)};
 }
 

@@ -16,6 +16,7 @@ typedef struct {
     int64_t images, channels;
     int64_t source[4]; /* strides */
     ws_reading down, across;
+    int64_t banded_rows;     /* as in ws_sliding_kernel */
     int64_t padded_channels; /* those beyond `channels` are zeros */
     bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
     int64_t tile_images, tile_rows;

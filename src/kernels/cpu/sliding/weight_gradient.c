@@ -76,6 +76,7 @@ static void plan_pieces(emitter *e)
     ws_stage_request request = {
         .images = s->images,
         .channels = s->x_channels,
+        .banded_rows = e->kernel->banded_rows,
         .down = reading_of(&e->axes[0]),
         .across = reading_of(&e->axes[1]),
         .padded_channels = e->along_groups ? ws_padded(s->x_channels, e->w->unit.lanes)

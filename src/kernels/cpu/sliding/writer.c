@@ -5,7 +5,8 @@
 void ws_open_function(ws_writer *w)
 {
     ws_open(w->text,
-            "WS_ROUTINE void sliding_%d(const ws_%s *a, const ws_%s *b, ws_%s *result, void *scratch)",
+            "WS_ROUTINE void sliding_%d(const ws_%s *a, const ws_%s *b, ws_%s *result, void *scratch, "
+            "int64_t first_row)",
             w->number, w->type, w->type, w->type);
 }
 

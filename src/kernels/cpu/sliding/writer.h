@@ -49,7 +49,7 @@ typedef struct {
 
 /* Copies, or adds, a box of up to four axes, by whole vectors or transposed squares wherever its strides
  * allow. */
-void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *axes, int rank,
+void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *given, int rank,
                       bool add);
 
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
