@@ -278,8 +278,11 @@ def _pointwise_functions():
     binary = {info.name: info.op for info in infos if isinstance(info, pytorch.BinaryUfuncInfo)}
     del unary["nn.functional.prelu"], binary["floor_divide"]
     unary["nn.functional.threshold"] = partial(F.threshold, threshold=0.5, value=2.0)
+    unary |= {f"pow {power}": partial(torch.pow, exponent=power) for power in (0, 1, 2, 3, -1, -2)}
+    unary |= {f"pow {power}": lambda x, power=power: x.abs() ** power for power in (0.5, -0.5, 1.5)}
     unary |= {
-        f"pow {power}": partial(torch.pow, exponent=power) for power in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.5)
+        f"{name} between poles": lambda x, name=name: getattr(x + 0.25, name)()
+        for name in ("lgamma", "digamma")
     }
     unary |= {"gelu": F.gelu, "gelu tanh": partial(F.gelu, approximate="tanh"), "leaky_relu": F.leaky_relu}
     unary |= {"hardswish": F.hardswish, "clamp": partial(torch.clamp, min=-1, max=2)}
@@ -300,7 +303,8 @@ def edge_samples(dtype):
     for name, function in unary.items():
         # In float32, eager's GELU of infinity is NaN or not, depending on the size of the tensor.
         points = edges.nan_to_num(math.nan, 9, -9) if (name, dtype) == ("gelu", torch.float32) else edges
-        yield Sample(name, function, (points.clone().requires_grad_(),))
+        orders = {"nn.functional.hardsigmoid": 1, "lgamma": 1, "digamma": 0}.get(name, 2)
+        yield Sample(name, function, (points.clone().requires_grad_(),), orders=orders)
     for name, function in binary.items():
         yield Sample(name, function, tuple(pairs[:, side].clone().requires_grad_() for side in (0, 1)))
     over_rows = [

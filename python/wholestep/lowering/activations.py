@@ -6,7 +6,7 @@ import math
 
 from wholestep.ir import Value
 from wholestep.lowering.arithmetic import clamped
-from wholestep.lowering.table import Call, Scalar, axis_of, known, rule, scaled
+from wholestep.lowering.table import Call, Scalar, as_float32, axis_of, known, rule, scaled
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
@@ -49,10 +49,10 @@ def prelu(call: Call, x: Value, slope: Value) -> Value:
 
 
 def _elu(x: Value, alpha: Value, scale: Scalar, input_scale: Value) -> Value:
-    negative = x <= 0
-    exponent = negative.where(x, 0) * input_scale
-    result = scaled(negative.where(exponent.apply("expm1") * alpha, x), scale)
-    return result.with_slope(x, scaled(negative.where(exponent.exp() * (alpha * input_scale), 1), scale))
+    positive = x > 0
+    exponent = (x >= 0).where(0, x) * input_scale
+    result = scaled(positive.where(x, exponent.apply("expm1") * alpha), scale)
+    return result.with_slope(x, scaled(positive.where(1, exponent.exp() * (alpha * input_scale)), scale))
 
 
 @rule("elu")
@@ -121,7 +121,7 @@ def tanh_backward(call: Call, grad: Value, result: Value) -> Value:
     return grad * (1 - result * result)
 
 
-def _log1p_exp(x: Value) -> Value:
+def log1p_exp(x: Value) -> Value:
     return x.exp().apply("log1p").with_slope(x, x.sigmoid())
 
 
@@ -130,18 +130,18 @@ def softplus(call: Call, x: Value, beta: Scalar, limit: Scalar) -> Value:
     (x,) = call.promote(x)
     exponent = scaled(x, beta)
     linear = exponent > x.scalar(limit)
-    result = linear.where(x, _log1p_exp(exponent) / x.scalar(beta))
+    result = linear.where(x, log1p_exp(exponent) / x.scalar(beta))
     return result.with_slope(x, linear.where(1, exponent.sigmoid()))
 
 
 @rule("mish")
 def mish(call: Call, x: Value) -> Value:
     (x,) = call.promote(x)
-    return x * _log1p_exp(x).tanh()
+    return x * log1p_exp(x).tanh()
 
 
 def log_sigmoid(x: Value) -> Value:
-    return (x.apply("minimum", 0) - _log1p_exp(-abs(x))).with_slope(x, (-x).sigmoid())
+    return (x.apply("minimum", 0) - log1p_exp(-abs(x))).with_slope(x, (-x).sigmoid())
 
 
 @rule("log_sigmoid_forward")
@@ -174,24 +174,25 @@ def hardtanh_backward(call: Call, grad: Value, x: Value, low: Scalar, high: Scal
 @rule("hardsigmoid")
 def hardsigmoid(call: Call, x: Value) -> Value:
     (x,) = call.promote(x)
-    return clamped(x + 3, 0, 6).with_gate(x, abs(x) < 3) / 6
+    return (clamped(x + 3, 0, 6) / 6).differentiated_as((abs(x) < 3).where(x, 0) * as_float32(1 / 6))
 
 
 @rule("hardswish")
 def hardswish(call: Call, x: Value) -> Value:
     (x,) = call.promote(x)
-    slope = (x <= -3).where(0, (x < 3).where(x / 3 + 0.5, 1))
+    slope = (x <= -3).where(0, (x >= 3).where(1, x / 3 + 0.5))
     return (x * clamped(x + 3, 0, 6) / 6).with_slope(x, slope)
 
 
 @rule("hardshrink")
 def hardshrink(call: Call, x: Value, limit: Scalar) -> Value:
     (x,) = call.promote(x)
-    return (abs(x) <= x.scalar(limit)).where(0, x)
+    bound = x.scalar(limit)
+    return (abs(x) <= bound).where(0, x).with_gate(x, abs(x) > bound)
 
 
 @rule("softshrink")
 def softshrink(call: Call, x: Value, limit: Scalar) -> Value:
     (x,) = call.promote(x)
     bound = x.scalar(known(limit))
-    return (abs(x) <= bound).where(0, x - (x < 0).where(-bound, bound))
+    return (abs(x) <= bound).where(0, x - (x < 0).where(-bound, bound)).with_gate(x, abs(x) > bound)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from wholestep import torch_internals
 from wholestep.ir import Graph, Unsupported, Value
 from wholestep.lowering.table import RULES, Call, Result, Rule, fitted
 
@@ -27,10 +28,6 @@ class Form(NamedTuple):
     is_foreach: bool
 
 
-def _schema(op: Any) -> Any:
-    return op._schema
-
-
 def _passed(schema: Any) -> list[Any]:
     return [x for x in schema.arguments if not x.is_out and x.name not in _RESULT_OPTIONS]
 
@@ -48,14 +45,14 @@ def _entry(name: str, schema: Any) -> str | None:
         packet, _, overload = entry.partition(".")
         if packet == name:
             op = getattr(getattr(torch.ops.aten, name), overload or "default", None)
-            if op is not None and _signature(_schema(op)) == _signature(schema):
+            if op is not None and _signature(torch_internals.schema(op)) == _signature(schema):
                 return entry
     return None
 
 
 @cache
 def form_of(op: Any) -> Form | None:
-    schema = _schema(op)
+    schema = torch_internals.schema(op)
     namespace, _, name = schema.name.partition("::")
     if namespace != "aten":
         return None

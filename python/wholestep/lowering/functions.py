@@ -103,7 +103,9 @@ def tan(call: Call, x: Value) -> Value:
 @rule("atan2")
 def atan2(call: Call, y: Value, x: Value) -> Value:
     y, x = call.floats(y, x)
-    return y.apply("atan2", x)
+    square = x * x + y * y
+    square = square.eq(0).where(math.inf, square)  # the origin has no gradient
+    return y.apply("atan2", x).with_slopes((y, x / square), (x, -y / square))
 
 
 @rule("atan _foreach_atan")

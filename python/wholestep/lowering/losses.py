@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 
 from wholestep.ir import Failure, Value
-from wholestep.lowering.activations import log_sigmoid
+from wholestep.lowering.activations import log1p_exp, log_sigmoid
 from wholestep.lowering.arithmetic import constant_power
-from wholestep.lowering.table import Call, Scalar, known, rule, widened
+from wholestep.lowering.table import Call, Scalar, as_float32, known, rule, widened
 
 _NONE, _MEAN, _SUM = range(3)
 _LEAST_LOGARITHM = -100
-_LEAST_VARIANCE = 1e-12
+_LEAST_VARIANCE = as_float32(1e-12)
 
 
 def _reduced(losses: Value, reduction: int, weight: Value | None = None) -> Value:
@@ -58,7 +58,7 @@ def smooth_l1_loss(call: Call, x: Value, target: Value, reduction: int, beta: Sc
 @rule("soft_margin_loss")
 def soft_margin_loss(call: Call, x: Value, target: Value, reduction: int) -> Value:
     x, target = call.floats(x, target)
-    return _reduced((-x * target.detach()).exp().apply("log1p"), reduction)
+    return _reduced(log1p_exp(-x * target.detach()), reduction)
 
 
 @rule("binary_cross_entropy")

@@ -35,6 +35,20 @@ def _normalize(x: Value, axes: Sequence[int], eps: Scalar) -> _Normalized:
     return _Normalized(value, mean, variance, inverse)
 
 
+def _by_running_statistics(
+    x: Value, mean: Value | None, variance: Value | None, eps: Scalar
+) -> tuple[Value, Value]:
+    """`x` centred, and the inverse deviation."""
+    if mean is None or variance is None:
+        raise Unsupported("batch normalisation with no statistics")
+    mean, variance = (along(vector.cast(x.dtype), 1, x.rank).detach() for vector in (mean, variance))
+    return x - mean, (variance + x.scalar(eps)).apply("rsqrt")
+
+
+def _through_normalization(grad: Value, normalized: Value, inverse: Value, axes: Sequence[int]) -> Value:
+    return inverse * (grad - grad.mean(axes) - normalized * (grad * normalized).mean(axes))
+
+
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     if weight is not None:
         x *= weight.cast(x.dtype)
@@ -72,8 +86,8 @@ def layer_norm_backward(
     variance = (centred * centred).mean(axes)
     eps = (1 / (inverse * inverse) - variance).detach()
     inverse = inverse.differentiated_as((variance + eps).apply("rsqrt"))
-    normalized, scaled = centred * inverse, _affine(grad, weight, None)
-    to_input = inverse * (scaled - scaled.mean(axes) - normalized * (scaled * normalized).mean(axes))
+    normalized = centred * inverse
+    to_input = _through_normalization(_affine(grad, weight, None), normalized, inverse, axes)
     return to_input, (grad * normalized).sum(rows), grad.sum(rows)
 
 
@@ -110,14 +124,9 @@ def batch_norm(
     x = widened(x)
     weight, bias = _per_channel(x, weight), _per_channel(x, bias)
     if not training:
-        if running_mean is None or running_variance is None or call.result(1).shape != (0,):
-            raise Unsupported("batch normalisation with no statistics")
-        mean, variance = (
-            along(s.cast(x.dtype), 1, x.rank).detach() for s in (running_mean, running_variance)
-        )
-        factor = _affine((variance + x.scalar(eps)).apply("rsqrt"), weight, None)
+        centred, inverse = _by_running_statistics(x, running_mean, running_variance, eps)
         nothing = call.graph.const(0, x.dtype)
-        return _affine(x - mean, factor, bias), nothing, nothing
+        return _affine(centred, _affine(inverse, weight, None), bias), nothing, nothing
     axes = [0, *range(2, x.rank)]
     normalized, count = _normalize(x, axes, eps), count_of(x, axes)
     if count == 1:
@@ -131,9 +140,38 @@ def batch_norm(
     return _affine(normalized.value, weight, bias), *normalized.saved()
 
 
+@rule("native_batch_norm_backward")
+def batch_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Value | None,
+    running_variance: Value | None,
+    saved_mean: Value | None,
+    saved_inverse_deviation: Value | None,
+    training: bool,
+    eps: Scalar,
+    wanted: Sequence[bool],
+) -> tuple[Value, ...]:
+    grad, x, axes = widened(grad), widened(x), [0, *range(2, x.rank)]
+    to_normalized = _affine(grad, _per_channel(x, weight), None)
+    if training:
+        normalized, _, _, inverse = _normalize(x, axes, eps)
+        to_input = _through_normalization(to_normalized, normalized, inverse, axes)
+    else:
+        centred, inverse = _by_running_statistics(x, running_mean, running_variance, eps)
+        normalized, to_input = centred * inverse, to_normalized * inverse
+    return to_input, (grad * normalized).sum(axes), grad.sum(axes)
+
+
 @rule("_weight_norm_interface")
 def weight_norm(call: Call, direction: Value, length: Value, dim: int) -> tuple[Value, Value]:
     direction, length = widened(direction), widened(length)
     others = [axis for axis in range(direction.rank) if axis != axis_of(direction, dim)]
-    norms = (direction * direction).sum(others).sqrt()
-    return direction * (length.reshape(norms.shape) / norms), norms.detach()
+    # Eager's second derivative holds the norms constant.
+    norms = (direction * direction).sum(others).sqrt().detach()
+    length, unit = length.reshape(norms.shape), direction / norms
+    stretch, varying_norms = length / norms, norms.with_slope(direction, unit)
+    slopes = (direction, stretch), (length, unit), (varying_norms, -unit * stretch)
+    return (direction * stretch).with_slopes(*slopes), norms

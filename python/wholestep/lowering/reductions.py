@@ -169,7 +169,8 @@ def logsumexp(call: Call, x: Value, dims: Dims, keepdim: bool) -> Value:
     (x,), axes = call.floats(x), axes_of(x, dims)
     greatest = x.max(axes)
     shift = abs(greatest).eq(math.inf).where(0, greatest).detach()
-    return (x - shift).exp().sum(axes).log() + shift
+    result = (x - shift).exp().sum(axes).log() + shift
+    return result.with_slope(x, (x - result).exp())
 
 
 # Moments and norms
@@ -191,7 +192,8 @@ def var_mean(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdi
     first = call.graph.view(x, [1 if axis in axes else n for axis, n in enumerate(x.shape)], 0, x.strides)
     shifted = x - first.detach()
     centred = shifted - shifted.mean(axes)
-    return [((centred * centred).sum(axes) / freedom).with_slope(x, centred * (2 / freedom)), x.mean(axes)]
+    variance, average = (centred * centred).sum(axes) / freedom, x.mean(axes)
+    return [variance.with_slope(x, (x - average) * (2 / freedom)), average]
 
 
 @rule("std_mean.correction")

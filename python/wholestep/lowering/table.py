@@ -7,6 +7,7 @@ returns a value or a sequence of them, which the caller casts, and reshapes or b
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeVar
@@ -143,6 +144,11 @@ def scaled(value: Value, factor: Scalar) -> Value:
 def known(number: Scalar) -> float:
     """For a number that decides a shape, a formula, or whether eager raises."""
     return float(number) if isinstance(number, Number) else number
+
+
+def as_float32(number: float) -> float:
+    """For a constant that eager holds in float32 whatever the dtype."""
+    return array("f", [number])[0]
 
 
 def axis_of(value: Value, dim: int) -> int:

@@ -1,0 +1,145 @@
+"""Every native operator and its first and second derivatives, through `wholestep.compile`, against eager.
+
+Many samples share one step, which is interpreted on its first call and compiled on its second.
+"""
+
+import pytest
+import torch
+from operator_samples import (
+    EXHAUSTIVE,
+    FAMILIES,
+    edge_samples,
+    foreach_samples,
+    other_samples,
+    pytorch_samples,
+)
+from shadow import TOLERANCES, assert_same
+from torch.utils._pytree import tree_leaves
+
+import wholestep
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SAMPLES_IN_A_STEP = 40
+
+
+def weights_for(tensors):
+    """Fixed, unequal weights. They come from native operators, so they do not break the graph."""
+    return [(torch.arange(x.numel()) % 7 * 0.25 - 0.6).to(x.dtype).reshape(x.shape) for x in tensors]
+
+
+def gradients(outputs, inputs, weights, **options):
+    if not outputs:
+        return [None] * len(inputs)
+    return list(torch.autograd.grad(outputs, inputs, weights, allow_unused=True, **options))
+
+
+def differentiate(sample):
+    """The results, their gradients, and those gradients' own, to the inputs and to the incoming gradients."""
+    results = [x for x in tree_leaves(sample.function(*sample.args, **sample.kwargs)) if torch.is_tensor(x)]
+    inputs = [x for x in sample.tensors() if x.requires_grad]
+    found = {"result": [x.detach() for x in results]}
+    if sample.orders and inputs:
+        outputs = [x for x in results if x.requires_grad]
+        weights = [weight.requires_grad_() for weight in weights_for(outputs)]
+        first = gradients(outputs, inputs, weights, create_graph=sample.orders > 1)
+        found["gradient"] = [x if x is None else x.detach() for x in first]
+        if sample.orders > 1:
+            outputs, inputs = [x for x in first if x is not None and x.requires_grad], inputs + weights
+            second = gradients(outputs, inputs, weights_for(outputs))
+            found["second"] = [
+                torch.zeros_like(x) if g is None else g for x, g in zip(inputs, second, strict=True)
+            ]
+    return found
+
+
+def ordinary_rows(sample, found):
+    """Where a second derivative means something: all else is finite, and nothing is tiny enough to cancel."""
+    tensors = [
+        x.detach().double() for x in sample.tensors() + found["result"] + found["gradient"] if x is not None
+    ]
+    rows = len(tensors[0])
+    masks = [x.isfinite() for x in tensors] + [(x == 0) | (x.abs() > 1e-3) for x in sample.tensors()]
+    return torch.stack([mask.reshape(rows, -1).all(1) for mask in masks if mask.numel() >= rows]).all(0)
+
+
+def compare_whole(sample, kind, actual, expected, found):
+    assert_same(actual, expected)
+
+
+def compare_elements(sample, kind, actual, expected, found):
+    if kind == "second":
+        counts = expected.isfinite()
+        if expected.dim():
+            counts &= ordinary_rows(sample, found).reshape(-1, *[1] * (expected.dim() - 1))
+        actual, expected = actual[counts], expected[counts]
+    tolerance = TOLERANCES.get(expected.dtype, 0)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
+
+
+def mismatches(sample, actual, expected, compare):
+    for kind, wanted in expected.items():
+        for number, (got, want) in enumerate(zip(actual[kind], wanted, strict=True)):
+            try:
+                assert (got is None) == (want is None), "only one of them is None"
+                if want is not None:
+                    compare(sample, kind, got, want, expected)
+            except AssertionError as error:
+                yield f"{kind} {number} of {sample}: {' '.join(str(error).split())}"
+
+
+def differentiate_all(samples):
+    return [differentiate(sample) for sample in samples]
+
+
+def leaving_unchanged(function, samples):
+    """Batch norm writes to its statistics."""
+    tensors = [x for sample in samples for x in sample.tensors() if "batch_norm" in sample.name]
+    before = [x.detach().clone() for x in tensors]
+    found = function(samples)
+    for x, old in zip(tensors, before, strict=True):
+        x.data.copy_(old)
+    return found
+
+
+def check(samples, compare=compare_whole, *, compiled=True):
+    """Returns what was delegated."""
+    samples, failures, delegated = list(samples), [], set()
+    for start in range(0, len(samples), SAMPLES_IN_A_STEP):
+        batch = samples[start : start + SAMPLES_IN_A_STEP]
+        expected, step = leaving_unchanged(differentiate_all, batch), wholestep.compile(differentiate_all)
+        for way in ("interpreted", "compiled")[: 1 + compiled]:
+            for sample, actual, wanted in zip(batch, leaving_unchanged(step, batch), expected, strict=True):
+                failures += [f"{way} {text}" for text in mismatches(sample, actual, wanted, compare)]
+        stats = wholestep.stats(step)
+        assert stats.graphs
+        assert stats.compiles or not compiled
+        delegated.update(stats.delegated)
+    assert not failures, "\n".join(failures)
+    return delegated
+
+
+DTYPES = [torch.float32, torch.int64]
+if EXHAUSTIVE:
+    DTYPES += [torch.float64, torch.int32, torch.uint8, torch.bool]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pytorchs_samples_compiled(family, dtype):
+    check(pytorch_samples(family, dtype, 1))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pytorchs_samples_interpreted(family):
+    check(pytorch_samples(family, torch.float64, 6), compiled=False)
+
+
+@pytest.mark.parametrize("samples", [foreach_samples, other_samples])
+def test_the_remaining_overloads(samples):
+    assert check(samples(torch.float32)) == set()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64][: 1 + EXHAUSTIVE], ids=str)
+def test_ties_kinks_and_non_finite_values(dtype):
+    assert check(edge_samples(dtype), compare_elements) == set()
