@@ -32,6 +32,8 @@ def train(kind, options, jit):
     head = nn.Linear(5, 3, bias=kind is not torch.optim.Muon, dtype=torch.float64)
     model = nn.Sequential(table, nn.Tanh(), head)
     trained = table if table.sparse else model
+    if kind is torch.optim.LBFGS:
+        options = {"max_iter": 2} | options  # its usual twenty iterations make rounding grow without bound
     optimizer = kind(trained.parameters(), **copy.deepcopy(options))
 
     def step(tokens, target):

@@ -22,8 +22,9 @@ class Noise(TorchDispatchMode):
 
     rounded = frozenset(ROUNDED.split())
 
-    def __init__(self, seed):
+    def __init__(self, seed, strength=1):
         super().__init__()
+        self.strength = strength
         self.generator = torch.Generator().manual_seed(seed)
 
     def wrap(self, step):
@@ -47,7 +48,7 @@ class Noise(TorchDispatchMode):
             if isinstance(result, torch.Tensor) and result.is_floating_point() and 0 not in result.stride():
                 wobble = torch.randn(result.shape, generator=self.generator, dtype=torch.float64)
                 size = result.nan_to_num(0, 0, 0).abs().double() + floor
-                result.data.add_(wobble * size * torch.finfo(result.dtype).eps)
+                result.data.add_(self.strength * wobble * size * torch.finfo(result.dtype).eps)
         return results
 
 
@@ -174,13 +175,13 @@ def difference(program, source, jit=wholestep.compile):
     tolerance = tolerance_for(source)
     want, got = observe(program, lambda step: step), observe(program, jit)
     differing = [at for at in want if not agree(want[at], got.get(at, math.nan), tolerance)]
+    if not differing:
+        return None
+    # Any dispatch mode changes a few things, so noise is measured from a run under one that adds none.
+    calm = observe(program, Noise(0, strength=0).wrap)
     for seed in range(NOISY_RUNS):
+        noisy = observe(program, Noise(seed).wrap)
+        differing = [at for at in differing if agree(calm.get(at), noisy.get(at), tolerance / 10)]
         if not differing:
             return None
-        noisy = observe(program, Noise(seed).wrap)
-        differing = [at for at in differing if agree(want[at], noisy.get(at, math.nan), tolerance / 10)]
-    return (
-        f"{differing[0]}\n  eager {want[differing[0]]}\n  got   {got.get(differing[0])}"
-        if differing
-        else None
-    )
+    return f"{differing[0]}\n  eager {want[differing[0]]}\n  got   {got.get(differing[0])}"

@@ -8,12 +8,19 @@ import warnings
 import torch
 from hypothesis import strategies as st
 
-from .phrases import CHANGES, ERRORS, LAYOUTS, OPTIMIZERS, STATEMENTS
+from .phrases import ACCUMULATED_STEP, CHANGES, ERRORS, LAYOUTS, OPTIMIZERS, STATEMENTS
 from .program import CALLS, GLOBALS, Program
 
-MAX_ELEMENTS = 20_000
+MAX_ELEMENTS = 50_000
 WEIGHTS = ("w0", "w1", "w2")
 RARE = ("halves", "extremes")
+
+
+def is_usable(value):
+    try:
+        return isinstance(value, torch.Tensor) and value.is_leaf in (True, False)
+    except RuntimeError:  # autograd refuses some views once their base has been written
+        return False
 
 
 class Blanks:
@@ -81,7 +88,7 @@ class Blanks:
 
     @functools.cached_property
     def graph(self):
-        return self._pick(lambda _, t: t.grad_fn is not None)
+        return self._pick(lambda _, t: not t.is_leaf)
 
     @functools.cached_property
     def earlier(self):
@@ -131,13 +138,11 @@ class Writer:
         self.random, self.features = random.Random(seed), features
         self.names = dict(GLOBALS)
         self.body = []
-        choices = [2, 3, 4, 5] * 3 + [1, 8, 16, 17, 35, 70]
+        choices = [2, 3, 4, 5] * 3 + [1, 8, 16, 17, 35, 64, 70, 130]
         self.sizes = [self.random.choice(choices) for _ in range(3)]
 
     def tensors(self):
-        return [
-            (name, t) for name, t in self.names.items() if isinstance(t, torch.Tensor) and name != "index"
-        ]
+        return [(name, value) for name, value in self.names.items() if is_usable(value) and name != "index"]
 
     def fill(self, phrase):
         return phrase.format_map(Blanks(self))
@@ -218,11 +223,13 @@ class Writer:
                 return
 
     def train(self):
-        terms = [name for name, tensor in self.tensors() if tensor.grad_fn is not None][-6:] or ["w0"]
+        terms = [name for name, tensor in self.tensors() if not tensor.is_leaf][-6:] or ["w0"]
         terms = self.random.sample(terms, min(len(terms), 3))
         ending = ["loss.backward()", "optimizer.step()"]
         if self.random.random() < 0.8:
             ending.insert(self.random.choice([0, 2]), "optimizer.zero_grad(set_to_none={flag})")
+        if self.random.random() < 0.1:
+            ending = ["(loss / 2).backward()\nstate.count += 1", ACCUMULATED_STEP]
         for phrase in ["loss = " + " + ".join(f"{term}.sin().mean()" for term in terms), *ending]:
             self.say(phrase, "errors" in self.features)
 

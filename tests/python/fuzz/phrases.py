@@ -73,6 +73,11 @@ STATEMENTS = {
         {new} = F.scaled_dot_product_attention({t}, {t}, {t}, is_causal={flag})
         {new} = F.conv2d({t}[None, None], {u}[None, None], padding=1)[0, 0]
         {new} = F.max_pool2d({t}[None], 2, ceil_mode=True)[0]
+        {new} = F.avg_pool1d({t}, 2, 1)
+        {new} = F.conv1d({t}, {t}[:2, None].expand(-1, len({t}), -1)[..., :2].tanh(), stride={small} + 1)
+        {new} = F.batch_norm({t}, None, None, training=True, eps=0.1)
+        {new} = torch.addmm({u}, {t}, {factor}, beta={number}, alpha={number})
+        {new} = {row} << for _ in range(3): >> {new} = ({new} @ w1).tanh() @ w1.t()
     """),
     "views": _lines("""
         {new} = {t}.transpose({dim}, -1)
@@ -93,6 +98,12 @@ STATEMENTS = {
         {new} = {t}.unbind({dim})[{place}]
         {new} = {t}.contiguous()
         {new} = {t}.view_as({t})
+        {new} = {t}.reshape({t}.shape[::-1])
+        {new} = {t}.as_strided((1,), (1,))
+        {new} = {t}.detach().as_strided({t}.shape, {t}.stride(), 0)
+        {new} = {t}.split(2, {dim})[-1]
+        {new} = {t}.to({t}.dtype)
+        {new} = torch.autograd.Variable({t})
     """),
     "copies": _lines("""
         {new} = {t}.clone()
@@ -133,6 +144,14 @@ STATEMENTS = {
             with torch.no_grad(): >> {leaf}.sub_({leaf}.grad, alpha=0.1)
             torch.mul({source}, 2, out={t}.detach()) if {t}.shape == {source}.shape else None
             torch._foreach_mul_([{t}.detach()], 0.5)
+            {new} = {t}.clone() << {new}.diagonal().zero_()
+            {new} = {t}.clone() << {new}.transpose(0, -1)[0].mul_({number})
+            {new} = {t}.new_zeros(3, *{t}.shape) << for i in range(3): >> {new}[i] = {new}[i - 1] * 2 + {t}
+            {new} = {t}.clone() << {other} = {new}[0] << {new}.mul_({u})
+            {new} = F.relu({t} * 2, inplace=True)
+            {t}.masked_fill_({t} > 0.5, {number})
+            {t}.scatter_({dim}, {t}.argmin({dim}, keepdim=True), {number})
+            {t}.detach().numpy()[...] *= 2
         """),
     ],
     "layout writes": _lines("""
@@ -144,6 +163,10 @@ STATEMENTS = {
         {leaf}.grad = torch.ones_like({leaf})
         {leaf}.grad = None
         {leaf}.grad.mul_({number})
+        {local}.data = {local}.data.flip(0)
+        {new} = {t}.detach().clone().resize_(1)
+        {new} = {t}.new_zeros(0).set_({t}.detach())
+        {leaf}.requires_grad_(False) << {new} = {leaf} * {earlier}.sum() << {leaf}.requires_grad_(True)
     """),
     "dtypes": [
         *_each("{new} = {t}.NAME()", "float double bool"),
@@ -181,6 +204,7 @@ STATEMENTS = {
         with torch.no_grad(): >> {new} = {t} * {u}
         with torch.no_grad(): >> {new} = {t}[0]
         with torch.no_grad(), torch.enable_grad(): >> {new} = {t} * {u}
+        with torch.inference_mode(): >> {new} = {t} * {u}
     """),
     "breaks": _lines("""
         log.append({t}.sum().item())
@@ -202,6 +226,9 @@ STATEMENTS = {
         ({new},) = torch.autograd.grad({graph}.sin().sum(), {earlier}, retain_graph=True)
         {new}, {other} = torch.autograd.grad({graph}.sum(), [{leaf}, w0], None, True, allow_unused=True)
         {new} = {leaf}.grad
+        {graph}.sum().backward(retain_graph=True) << {new} = {leaf}.grad * {t}.sum()
+        torch.autograd.backward([{graph}.sum(), {earlier}.cos().sum()], retain_graph=True)
+        ({new},) = torch.autograd.grad({graph}, {leaf}, {graph}.cos(), create_graph={flag}, retain_graph=True)
     """),
     "hooks": _lines("""
         {graph}.register_hook(lambda grad: grad * {number})
@@ -236,18 +263,25 @@ STATEMENTS = {
         optimizer.param_groups[0]["lr"] *= 0.9
         nn.utils.clip_grad_norm_(parameters, 0.5)
         nn.utils.clip_grad_value_(parameters, 0.1)
+        optimizer.step(lambda: {graph}.sin().mean().backward(retain_graph=True))
+        torch.optim.SGD([{leaf}], lr=0.1, momentum=0.5).step()
+        torch.optim.Adam([{leaf}], lr=0.1, eps=0.01).step()
+        {new} = next(iter(optimizer.state[w0].values()), w0) * 1
+        for p in parameters: >> p.data.mul_(0.99)
     """),
 }
 
-# A statement of this kind may be kept although it fails.
+# These fail at their line. An index that is still to be computed would fail later, as documented.
 ERRORS = _lines("""
     {new} = {t}.view(7, -1)
     {new} = {t} @ {t}.flatten()[:1].expand(11, 2)
     {new} = {t}[99]
-    {new} = {t}[index + 99]
+    {new} = {t}[torch.tensor([0, 99])]
     {leaf}.add_(1)
     raise ValueError
 """)
+
+ACCUMULATED_STEP = "if state.count % 2 == 0:\n    optimizer.step()\n    optimizer.zero_grad()"
 
 # What happens between two calls.
 CHANGES = _lines("""
