@@ -104,6 +104,8 @@ class Trace(DispatchMode):
             if state is not None:
                 torch.default_generator.set_state(state)
         name, results = operator_name(operator)[1], tensors_in(result)
+        if name.startswith("_foreach_"):  # eager's bump is lost under a dispatch mode
+            torch.autograd.graph.increment_version(written_tensors(operator, args, kwargs))
         plain = all(map(is_representable, tensors + results))
         aliases = bool(plain and results and tensors) and all(
             storage_id(x) == storage_id(tensors[0]) for x in results
