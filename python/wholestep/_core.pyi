@@ -4,6 +4,7 @@ from typing import Any, Self
 from torch.optim import Optimizer
 
 from wholestep.ir import Node
+from wholestep.observing import Observer, Sighting
 from wholestep.reports import Break
 
 METADATA: int
@@ -25,7 +26,13 @@ HOOK: int
 GRAD_FN: int
 VALIDATE: int
 
+class Program:
+    notes: Sighting | None
+
 class Step:
+    _observer: Observer
+    _has_listeners: bool
+    _programs: list[Program]
     _function: Callable[..., Any]
     _fullgraph: bool
     _calls: int

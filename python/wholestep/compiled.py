@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
-from wholestep import _core, reports
+from wholestep import _core, observing, reports
 from wholestep import torch_internals as internals
 from wholestep.reports import Break, Stats
 
@@ -30,6 +30,7 @@ class CompiledFunction(_core.Step):
             self, function, updated=("__dict__",) if isinstance(function, types.FunctionType) else ()
         )
         self._warned: set[str] = set()
+        self._observer = observing.Observer()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -46,11 +47,20 @@ class GraphBreakError(RuntimeError):
 
 def locate(reason: str, function: Any = None) -> Break:
     """`reason` has braces for the function's name."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    assert frame
-    return Break(reason.format(name_of(function)), frame.f_code.co_filename, frame.f_lineno)
+    return Break(reason.format(name_of(function)), *place_of(sys._getframe(1)))
+
+
+def library_frames(frame: FrameType) -> Iterator[FrameType]:
+    """This frame and its callers, up to and including the first that is the user's."""
+    yield frame
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        yield (frame := frame.f_back)
+
+
+def place_of(frame: FrameType) -> tuple[str, int]:
+    """The user's file and line behind a frame."""
+    *_, user = library_frames(frame)
+    return user.f_code.co_filename, user.f_lineno
 
 
 def refuse(found: Break) -> NoReturn:

@@ -1,6 +1,8 @@
 /* A step's programs: finding, building and running them. */
 #include "capture/step.h"
 
+#include <structmember.h>
+
 enum { MOST_PROGRAMS = 64 };
 /* Below this, other threads would gain less from the GIL than we could lose in waiting to get it back. */
 enum { WORTH_RELEASING_THE_GIL = 2000000 };
@@ -9,8 +11,11 @@ static void compiled_dealloc(ws_compiled *compiled)
 {
     if (compiled->program) ws_program_free(compiled->program);
     ws_graph_free(&compiled->graph);
+    Py_XDECREF(compiled->notes);
     Py_TYPE(compiled)->tp_free(compiled);
 }
+
+static PyMemberDef members[] = {{"notes", T_OBJECT, offsetof(ws_compiled, notes), 0, NULL}, {0}};
 
 PyTypeObject ws_compiled_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
@@ -18,6 +23,7 @@ PyTypeObject ws_compiled_type = {
     .tp_basicsize = sizeof(ws_compiled),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)compiled_dealloc,
+    .tp_members = members,
 };
 
 /* Borrowed. */

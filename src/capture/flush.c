@@ -4,7 +4,7 @@
 
 #include "capture/hazards.h"
 #include "capture/nodes.h"
-#include "capture/step.h"
+#include "capture/observer.h"
 #include "capture/tape.h"
 
 static PyObject *memory_at(void *data, size_t bytes)
@@ -33,11 +33,18 @@ static PyObject *bindings_of(const ws_session *session, const ws_graph *graph, w
     return bound;
 }
 
+PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph)
+{
+    return Py_BuildValue("NNNN", ws_nodes_of(graph), bindings_of(session, graph, WS_INPUT),
+                         bindings_of(session, graph, WS_SCALAR), bindings_of(session, graph, WS_DELEGATE));
+}
+
 static PyObject *call_interpreter(PyObject *function, const ws_session *session, const ws_graph *graph)
 {
-    return PyObject_CallFunction(function, "NNNN", ws_nodes_of(graph), bindings_of(session, graph, WS_INPUT),
-                                 bindings_of(session, graph, WS_SCALAR),
-                                 bindings_of(session, graph, WS_DELEGATE));
+    PyObject *contents = ws_contents_of(session, graph);
+    PyObject *result = contents ? PyObject_Call(function, contents, NULL) : NULL;
+    Py_XDECREF(contents);
+    return result;
 }
 
 PyObject *ws_evaluate(ws_session *session, const ws_graph *part)
@@ -164,13 +171,15 @@ static int run(ws_session *session)
 {
     ws_exception signalled = {0};
     ws_compiled *compiled = ws_find_compiled(session->step, &session->graph);
-    bool runs_python = !compiled || session->delegates.count;
+    bool was_found = compiled, runs_python = !compiled || session->delegates.count || session->origins;
     if (runs_python) signalled = defer_interrupts();
     ws_exception reported = {0};
     if (!compiled) {
         compiled = ws_compile_if_worthwhile(session->step, &session->graph, session->habit);
         reported = ws_set_aside(); /* a warning made an error: the step must still take effect */
     }
+    PyObject *reply = ws_announce_run(session, compiled, compiled && !was_found);
+    ws_exception observed = ws_set_aside();
     session->graphs++;
     session->interpreted += !compiled;
     ws_status outcome = WS_NODE_FAILED;
@@ -184,9 +193,16 @@ static int run(ws_session *session)
         runs_python = true;
         status = interpret(session);
     }
+    if (reply && reply != Py_None) {
+        ws_exception raised = ws_set_aside();
+        (void)ws_discard(PyObject_CallOneArg(reply, status ? Py_False : Py_True));
+        ws_raise_again(raised);
+    }
+    Py_XDECREF(reply);
     if (runs_python) allow_interrupts();
     ws_raise_again(signalled);
     ws_raise_again(reported);
+    ws_raise_again(observed);
     return PyErr_Occurred() ? -1 : status;
 }
 

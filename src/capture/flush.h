@@ -8,6 +8,8 @@
  * exception is raised. */
 int ws_flush(ws_session *session);
 
+/* The nodes, and the memories, scalars and delegates by slot, as python/wholestep/running.py takes them. */
+PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
 /* The value of the last node of `part`, a graph over the session's slots and scalars. */
 PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
 

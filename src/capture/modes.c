@@ -2,6 +2,7 @@
 
 #include "capture/backward.h"
 #include "capture/hazards.h"
+#include "capture/observer.h"
 #include "capture/reads.h"
 #include "ir/build.h"
 
@@ -185,7 +186,8 @@ static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling
     switch (handling) {
     case WS_FAILED: return NULL;
     case WS_RECORDED:
-        if (ws_after_recording(session)) Py_CLEAR(recorded);
+        if ((session->origins && ws_note_origin(session, call->function)) || ws_after_recording(session))
+            Py_CLEAR(recorded);
         return recorded;
     case WS_DIRECT: return call_for_real(call);
     case WS_READ: return ws_call_reading(session, call);

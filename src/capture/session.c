@@ -2,7 +2,7 @@
 
 #include "capture/flush.h"
 #include "capture/grads.h"
-#include "capture/step.h"
+#include "capture/observer.h"
 #include "capture/tape.h"
 #include "ir/build.h"
 
@@ -32,6 +32,8 @@ void ws_session_reset(ws_session *session)
     session->epoch = ++last_serial;
     session->may_fail = false;
     session->flush_soon = NULL;
+    session->noted = 0;
+    if (session->origins) (void)PyList_SetSlice(session->origins, 0, PY_SSIZE_T_MAX, NULL);
     ws_graph_clear(&session->graph);
     ws_memory_clear(&session->memory);
     ws_map_clear(&session->journaled);
@@ -74,6 +76,7 @@ int ws_session_end(ws_session *session)
     ws_active = session->outer;
     ws_tape_close(session);
     Py_CLEAR(session->tentative);
+    Py_CLEAR(session->origins);
     ws_user_step *step = session->step;
     step->graphs = session->graphs;
     step->interpreted = session->interpreted;
@@ -124,6 +127,7 @@ int ws_before_recording(ws_session *session)
 int ws_after_recording(ws_session *session)
 {
     if (session->graph.failed) return ws_no_memory();
+    if (session->origins && ws_note_origin(session, NULL)) return -1;
     if (ws_count(&session->graph) > WS_NODE_LIMIT) session->flush_soon = "the graph reached its size limit";
     return session->flush_soon ? ws_break(session, session->flush_soon, NULL, true) : 0;
 }

@@ -68,6 +68,9 @@ typedef struct ws_session {
     int graphs, interpreted;
     int habit; /* in the step's policy */
 
+    PyObject *origins; /* a list of the observer's notes on this graph, or NULL if it is not observed */
+    ws_id noted;       /* the nodes that they cover */
+
     /* Scratch. */
     ws_arguments arguments;
     WS_ARRAY(ws_id) renamed;

@@ -3,6 +3,7 @@
 #include <structmember.h>
 
 #include "capture/modes.h"
+#include "capture/observer.h"
 
 enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32 };
 
@@ -42,7 +43,8 @@ static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kw
     if (!session) return NULL;
     session->habit = habit;
     step->rested = false;
-    PyObject *result = ws_push_modes() ? NULL : PyObject_Call(step->function, args, kwargs);
+    PyObject *result =
+        ws_push_modes() || ws_observe_if_wanted(session) ? NULL : PyObject_Call(step->function, args, kwargs);
     if (ws_pop_modes()) Py_CLEAR(result);
     if (ws_session_end(session)) Py_CLEAR(result);
     return result;
@@ -52,7 +54,8 @@ static PyObject *call_by_policy(ws_user_step *step, PyObject *args, PyObject *kw
 {
     uint64_t signature = signature_of(args, 0) + (kwargs ? signature_of(kwargs, 0) : 0);
     int habit = ws_find_habit(&step->policy, signature << 1);
-    bool records = step->fullgraph || step->interpret_only || ws_should_record(&step->policy, habit);
+    bool records = step->fullgraph || step->interpret_only || step->has_listeners ||
+                   ws_should_record(&step->policy, habit);
     double start = ws_seconds();
     PyObject *result =
         records ? call_recording(step, args, kwargs, habit) : call_eagerly(step, args, kwargs, NULL);
@@ -97,6 +100,7 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 static int step_traverse(ws_user_step *step, visitproc visit, void *arg)
 {
     Py_VISIT(step->function);
+    Py_VISIT(step->observer);
     Py_VISIT(step->breaks);
     Py_VISIT(step->delegated);
     return 0;
@@ -105,6 +109,7 @@ static int step_traverse(ws_user_step *step, visitproc visit, void *arg)
 static int step_clear(ws_user_step *step)
 {
     Py_CLEAR(step->function);
+    Py_CLEAR(step->observer);
     Py_CLEAR(step->breaks);
     Py_CLEAR(step->delegated);
     return 0;
@@ -121,11 +126,19 @@ static void step_dealloc(ws_user_step *step)
 
 #define MEMBER(name, type) {"_" #name, type, offsetof(ws_user_step, name), READONLY, NULL}
 static PyMemberDef members[] = {
-    MEMBER(function, T_OBJECT),   MEMBER(fullgraph, T_BOOL),
-    MEMBER(calls, T_LONGLONG),    MEMBER(replays, T_LONGLONG),
-    MEMBER(compiles, T_LONGLONG), MEMBER(graphs, T_INT),
-    MEMBER(breaks, T_OBJECT),     MEMBER(delegated, T_OBJECT),
-    MEMBER(rested, T_BOOL),       {0},
+    {"_observer", T_OBJECT, offsetof(ws_user_step, observer), 0, NULL},
+    {"_has_listeners", T_BOOL, offsetof(ws_user_step, has_listeners), 0, NULL},
+    MEMBER(programs, T_OBJECT),
+    MEMBER(function, T_OBJECT),
+    MEMBER(fullgraph, T_BOOL),
+    MEMBER(calls, T_LONGLONG),
+    MEMBER(replays, T_LONGLONG),
+    MEMBER(compiles, T_LONGLONG),
+    MEMBER(graphs, T_INT),
+    MEMBER(breaks, T_OBJECT),
+    MEMBER(delegated, T_OBJECT),
+    MEMBER(rested, T_BOOL),
+    {0},
 };
 
 PyTypeObject ws_step_type = {

@@ -9,12 +9,15 @@ typedef struct {
     PyObject ob_base;
     ws_graph graph;
     ws_program *program; /* NULL if it could not be built */
+    PyObject *notes;     /* the observer's, which lead back to no step; or NULL */
 } ws_compiled;
 
 struct ws_user_step {
     PyObject ob_base;
     PyObject *function;
     PyObject *programs; /* a list of ws_compiled, the latest used first */
+    PyObject *observer; /* see observer.h; or NULL */
+    char has_listeners; /* the observer must hear of every call, so none may be skipped */
     ws_policy policy;
     char fullgraph, interpret_only;
 

@@ -1,6 +1,7 @@
 #include "capture/tape.h"
 
 #include "capture/derivative.h"
+#include "capture/observer.h"
 
 static uint64_t last_order;
 
@@ -78,6 +79,7 @@ static ws_entry *entry_new(ws_session *session, ws_template *template)
     entry->serial = session->serial;
     entry->epoch = session->epoch;
     entry->order = ++last_order;
+    entry->length = ws_count(&session->graph);
     ws_entry_end_walk(entry);
     return entry;
 }
@@ -395,6 +397,8 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
     if (flows) {
         ws_template *derivative = choose_derivative(entry, request, create_graph);
         status = derivative ? record_derivative(session, entry, derivative, as_tensors, gradients) : -1;
+        if (!status && session->origins)
+            status = ws_note_derivative(session, entry->epoch == session->epoch ? entry->length : 0);
     }
     ws_entry_end_walk(entry);
     return status;

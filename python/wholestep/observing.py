@@ -1,0 +1,159 @@
+"""Follows what a step records and runs, for `explain`, `export` and `WHOLESTEP_VERIFY`.
+
+src/capture/observer.h says when the core calls an `Observer`.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from wholestep import _core, ir, optimizers, reports
+from wholestep.calls import name_of
+from wholestep.running import Delegate
+
+FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
+
+_MOST_POSITIONS = 64
+_BACKWARD_CODE = {function.__code__ for function in (torch.Tensor.backward, torch.autograd.grad)}
+_BACKWARD_CODE.add(torch.autograd.backward.__code__)
+
+
+class Origin(NamedTuple):
+    """Where some nodes came from. A derivative has the operator and line of the call it differentiates."""
+
+    phase: str
+    operator: str
+    filename: str
+    lineno: int
+    optimizer: str = ""  # the class whose `step` was running
+    is_fused: bool = False  # the optimizer was recorded as one update, not operator by operator
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}: {self.what}"
+
+    @property
+    def what(self) -> str:
+        if self.phase != BACKWARD:
+            return self.operator
+        return f"the gradient of {self.operator}" if self.operator else "backward"
+
+
+class Origins:
+    """The origin of each node of one graph."""
+
+    def __init__(self, notes: Sequence[tuple[int, Origin | int]]) -> None:
+        """Each note has the graph's length after a call, and that call's origin or forward length."""
+        self.ends = [end for end, _ in notes]
+        self.calls: list[Origin | None] = []
+        for _, note in notes:
+            if isinstance(note, int):
+                forward = self.of(note - 1) if note else None
+                self.calls.append(forward and forward._replace(phase=BACKWARD))
+            else:
+                self.calls.append(note)
+
+    def of(self, node: int) -> Origin | None:
+        at = bisect.bisect_right(self.ends, node)
+        return self.calls[at] if at < len(self.calls) else None
+
+
+class Run(NamedTuple):
+    """A graph that is about to run. Its memory may be used only until the listener's reply has returned."""
+
+    nodes: list[ir.Node]
+    memories: Mapping[int, memoryview]  # by INPUT and OUTPUT slot
+    scalars: Mapping[int, float]
+    delegates: Mapping[int, Delegate]
+    storages: Sequence[tuple[torch.UntypedStorage, int]]  # by slot, each with the slot's address
+    origins: Origins
+    position: int  # among the graphs of its call, from 0
+    program: _core.Program | None  # None if it will be interpreted
+    is_new: bool  # the program has never run
+
+
+# A listener is called with every mode hidden. It may reply with a function, which is then called once the
+# graph has run, with whether it ran to its end. What either raises is raised after the graph takes effect.
+Reply = Callable[[bool], None]
+Listener = Callable[[Run], Reply | None]
+
+
+class Sighting(NamedTuple):
+    """What is kept of a graph's circumstances, as a program's `notes`."""
+
+    origins: Origins
+    position: int
+    call: int
+
+
+class Observer:
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.interpreted: dict[int, Sighting] = {}  # the latest graph with no code, at each position
+
+    def origin(self, function: Any) -> Origin:
+        frame = sys._getframe(1)
+        if frame.f_code.co_filename == optimizers.__file__ and frame.f_code.co_name == "step":
+            name = type(frame.f_locals["self"]).__name__
+            return Origin(UPDATE, f"{name}.step", *reports.place_of(frame), name, is_fused=True)
+        if function is None or any(outer.f_code in _BACKWARD_CODE for outer in reports.library_frames(frame)):
+            return Origin(BACKWARD, "", *reports.place_of(frame))
+        optimizer = "" if torch.is_grad_enabled() else _stepping_optimizer(frame)
+        return Origin(
+            UPDATE if optimizer else FORWARD, name_of(function), *reports.place_of(frame), optimizer
+        )
+
+    def running(
+        self, program: _core.Program | None, is_new: bool, call: int, position: int, notes: Any, contents: Any
+    ) -> Reply | None:
+        origins = Origins(notes)
+        sighting = Sighting(origins, position, call)
+        if program is None:
+            if position < _MOST_POSITIONS:
+                self.interpreted[position] = sighting
+        elif is_new:
+            program.notes = sighting
+        elif program.notes is not None and not program.notes.origins.ends:
+            program.notes = program.notes._replace(origins=origins)
+        if contents is None:
+            return None
+        (nodes, memories, scalars, delegates), storages = contents
+        run = Run(nodes, memories, scalars, delegates, storages, origins, position, program, bool(is_new))
+        replies = [reply for listener in tuple(self.listeners) if (reply := listener(run))]
+
+        def reply_to_all(succeeded: bool) -> None:
+            for reply in replies:
+                reply(succeeded)
+
+        return reply_to_all
+
+
+def _stepping_optimizer(frame: FrameType | None) -> str:
+    while frame:
+        if frame.f_code.co_name == "step" and isinstance(owner := frame.f_locals.get("self"), Optimizer):
+            return type(owner).__name__
+        frame = frame.f_back
+    return ""
+
+
+def attach(step: _core.Step, listener: Listener) -> None:
+    """Tells the listener of each graph that the step runs. Meanwhile the step's Python runs on every call."""
+    step._observer.listeners.append(listener)
+    step._has_listeners = True
+
+
+@contextlib.contextmanager
+def listening(step: _core.Step, listener: Listener) -> Iterator[None]:
+    attach(step, listener)
+    try:
+        yield
+    finally:
+        step._observer.listeners.remove(listener)
+        step._has_listeners = bool(step._observer.listeners)

@@ -1,0 +1,65 @@
+#include "capture/observer.h"
+
+#include "capture/flush.h"
+
+int ws_observe_if_wanted(ws_session *session)
+{
+    const ws_user_step *step = session->step;
+    bool is_warm =
+        !step->interpreted && session->habit >= 0 && step->policy.habits.items[session->habit].is_compiled;
+    if (!step->observer || (is_warm && !step->has_listeners)) return 0;
+    return (session->origins = PyList_New(0)) ? 0 : -1;
+}
+
+/* Steals `origin`. */
+static int note(ws_session *session, PyObject *origin)
+{
+    session->noted = ws_count(&session->graph);
+    PyObject *entry = Py_BuildValue("iN", session->noted, origin);
+    int status = entry ? PyList_Append(session->origins, entry) : -1;
+    Py_XDECREF(entry);
+    return status;
+}
+
+static bool has_news(const ws_session *session)
+{
+    return session->origins && ws_count(&session->graph) > session->noted;
+}
+
+int ws_note_origin(ws_session *session, PyObject *function)
+{
+    if (!has_news(session)) return 0;
+    return note(session,
+                PyObject_CallMethod(session->step->observer, "origin", "(O)", function ? function : Py_None));
+}
+
+int ws_note_derivative(ws_session *session, ws_id length)
+{
+    return has_news(session) ? note(session, PyLong_FromLong(length)) : 0;
+}
+
+static PyObject *storages_of(const ws_session *session)
+{
+    PyObject *storages = PyList_New((Py_ssize_t)session->slots.count);
+    for (size_t i = 0; storages && i < session->slots.count; i++) {
+        const ws_slot *slot = &session->slots.items[i];
+        PyObject *item = Py_BuildValue("ON", slot->owner, PyLong_FromVoidPtr(slot->data));
+        if (item)
+            PyList_SET_ITEM(storages, i, item);
+        else
+            Py_CLEAR(storages);
+    }
+    return storages;
+}
+
+PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_new)
+{
+    const ws_user_step *step = session->step;
+    if (!step->observer || (compiled && !is_new && !session->origins)) Py_RETURN_NONE;
+    PyObject *contents = step->has_listeners ? Py_BuildValue("NN", ws_contents_of(session, &session->graph),
+                                                             storages_of(session))
+                                             : Py_NewRef(Py_None);
+    return PyObject_CallMethod(
+        step->observer, "running", "OiLiNN", compiled ? (PyObject *)compiled : Py_None, is_new, step->calls,
+        session->graphs, session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
+}

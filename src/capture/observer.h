@@ -1,0 +1,22 @@
+/* Tells a step's observer, python/wholestep/observing.py, what a session records and runs.
+ *
+ * A session is observed from its start if a listener is attached to the step or the step is still warming up,
+ * and otherwise only once it meets a graph that has no code. So a warm call pays one test per operator. */
+#ifndef WS_CAPTURE_OBSERVER_H
+#define WS_CAPTURE_OBSERVER_H
+
+#include "capture/step.h"
+
+/* For a session that has just begun, and has its habit. */
+int ws_observe_if_wanted(ws_session *session);
+
+/* The nodes since the last note came from the user's current line, through `function`, which may be NULL. */
+int ws_note_origin(ws_session *session, PyObject *function);
+/* They are the derivative of the call that left the graph `length` nodes long, or 0 in an earlier graph. */
+int ws_note_derivative(ws_session *session, ws_id length);
+
+/* Before the graph runs, with `compiled` NULL if it will be interpreted. Returns None, or a function to call
+ * with whether the graph ran to its end. */
+PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_new);
+
+#endif
