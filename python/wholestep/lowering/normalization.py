@@ -106,7 +106,8 @@ def group_norm(
     grouped = x.reshape((batch, groups, channels // groups, *x.shape[2:]))
     normalized = _normalize(grouped, range(2, grouped.rank), eps)
     x = normalized.value.reshape(x.shape)
-    return _affine(x, _per_channel(x, weight), _per_channel(x, bias)), *normalized.saved()
+    result = _affine(x, _per_channel(x, weight), _per_channel(x, bias))
+    return result, normalized.mean, normalized.inverse_deviation  # these two have derivatives in eager
 
 
 @rule("native_batch_norm _native_batch_norm_legit")
