@@ -32,20 +32,20 @@ void ws_count_product(ws_sums *sums, ws_id id)
     }
 }
 
-static ws_id multiply(ws_graph *graph, ws_product product)
+static ws_id multiply(ws_graph *graph, ws_product_term product)
 {
     product.factors[product.transposed] = ws_transpose(graph, product.factors[product.transposed]);
     return ws_matmul(graph, product.factors[0], product.factors[1]);
 }
 
 /* The axis that is summed over, in both factors. */
-static int inner_axis(const ws_graph *graph, const ws_product *product)
+static int inner_axis(const ws_graph *graph, const ws_product_term *product)
 {
     return ws_at(graph, product->factors[0])->rank - 2 + product->transposed;
 }
 
 /* Whether copying the factors costs less than reading and writing the result. */
-static bool is_thin(const ws_graph *graph, const ws_product *product, ws_id owner)
+static bool is_thin(const ws_graph *graph, const ws_product_term *product, ws_id owner)
 {
     return ws_elements(graph, product->factors[0]) + ws_elements(graph, product->factors[1]) <=
            2 * ws_elements(graph, owner);
@@ -60,7 +60,8 @@ static void add_product(ws_sums *sums, ws_id factor, ws_id left, ws_id right, in
     bool swapped = has_swapped_strides(graph, factor);
     ws_id owner = owner_of(sums, factor);
     ws_sum *sum = ws_sum_of(sums, owner);
-    ws_product product = {{swapped ? right : left, swapped ? left : right}, transposed, sum->last_product};
+    ws_product_term product = {
+        {swapped ? right : left, swapped ? left : right}, transposed, sum->last_product};
     if (swapped && owner == factor)
         ws_add_term(sums, factor, ws_transpose(graph, multiply(graph, product)));
     else if (sum->product_uses < LEAST_USES_TO_JOIN || !is_thin(graph, &product, owner))
@@ -86,7 +87,7 @@ static ws_id joined_factors(ws_sums *sums, ws_id id, int transposed, int side)
     int64_t axis = 0, length = 0;
     for (int32_t at = ws_sum_of(sums, id)->last_product; at != WS_NONE;
          at = sums->products.items[at].previous) {
-        const ws_product *product = &sums->products.items[at];
+        const ws_product_term *product = &sums->products.items[at];
         if (product->transposed != transposed) continue;
         axis = inner_axis(graph, product);
         length += ws_sizes(graph, product->factors[side])[axis];
@@ -108,7 +109,8 @@ void ws_settle_products(ws_sums *sums, ws_id id)
     for (int transposed = 0; transposed < 2; transposed++) {
         ws_id left = joined_factors(sums, id, transposed, 0), right = joined_factors(sums, id, transposed, 1);
         if (left != WS_NONE)
-            ws_add_term(sums, id, multiply(sums->graph, (ws_product){{left, right}, transposed, WS_NONE}));
+            ws_add_term(sums, id,
+                        multiply(sums->graph, (ws_product_term){{left, right}, transposed, WS_NONE}));
     }
     ws_sum_of(sums, id)->last_product = WS_NONE;
 }

@@ -25,14 +25,14 @@ typedef struct {
     ws_id factors[2];
     int transposed;   /* which factor */
     int32_t previous; /* the same node's, or WS_NONE */
-} ws_product;
+} ws_product_term;
 
 typedef struct {
     ws_graph *graph; /* running out of memory sets its `failed` */
     ws_id first, last;
     ws_sum *by_node;
     WS_ARRAY(ws_part) parts;
-    WS_ARRAY(ws_product) products;
+    WS_ARRAY(ws_product_term) products;
 } ws_sums;
 
 bool ws_sums_start(ws_sums *sums, ws_graph *graph, ws_id first, ws_id last);
