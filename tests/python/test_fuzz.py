@@ -1,3 +1,4 @@
+import inspect
 import os
 import subprocess
 import sys
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fuzz import found
 from fuzz.compare import Noise, difference
 from fuzz.generate import write
 from fuzz.phrases import STATEMENTS
@@ -16,6 +18,12 @@ def test_random_steps_match_eager(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, "\n".join([run.stdout, run.stderr, *map(Path.read_text, tmp_path.iterdir())])
+
+
+@pytest.mark.parametrize("name", [name for name in vars(found) if name.startswith("program_")])
+def test_steps_that_once_differed(name):
+    program = getattr(found, name)
+    assert difference(program, inspect.getsource(program)) is None
 
 
 @pytest.fixture(scope="module")

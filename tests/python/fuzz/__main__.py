@@ -20,8 +20,9 @@ from .compare import difference
 from .generate import programs
 from .program import load, shrink
 
-BATCH = 100
-HANG_SECONDS = 120
+BATCH = 500  # steps for each worker, which a crash or hang ends
+PROGRESS = 50
+HANG_SECONDS = 300
 
 
 def kind_of(problem):
@@ -29,8 +30,16 @@ def kind_of(problem):
     return re.sub(r"\[.*?\]|\d+", "", problem.splitlines()[0]).split()[-1]
 
 
-def judge(program, jit=wholestep.compile):
-    return difference(program.function(), str(program), jit)
+def judge(program, **options):
+    return difference(program.function(), str(program), **options)
+
+
+def shrunk(program, problem):
+    """Noise is slow, so it judges only the result of shrinking."""
+    kind = kind_of(problem)
+    small = shrink(program, lambda smaller: kind_of(judge(smaller, noisy_runs=0) or "none") == kind)
+    small_problem = judge(small)
+    return (small, small_problem) if small_problem else (program, problem)
 
 
 def work(seed, count, options, pipe):
@@ -50,11 +59,9 @@ def work(seed, count, options, pipe):
     def check(program):
         steps = []
         pipe.send(("start", program))
-        problem = judge(program, lambda step: steps.append(wholestep.compile(step)) or steps[-1])
+        problem = judge(program, jit=lambda step: steps.append(wholestep.compile(step)) or steps[-1])
         if problem and options.shrink:
-            kind = kind_of(problem)
-            program = shrink(program, lambda smaller: kind_of(judge(smaller) or "none") == kind)
-            problem = judge(program) or problem
+            program, problem = shrunk(program, problem)
         stats = wholestep.stats(steps[0])
         pipe.send(("end", program, problem, {"captured": stats.graphs > 0, "compiled": stats.compiles > 0}))
 
@@ -67,6 +74,10 @@ def save(program, problem, folder):
     path = folder / f"{kind_of(problem)}_{hashlib.sha256(str(program).encode()).hexdigest()[:8]}.py"
     path.write_text("".join(f"# {line}\n" for line in problem.splitlines()) + str(program))
     print(f"{path}: {problem.splitlines()[0]}", flush=True)
+
+
+def report(distinct, totals):
+    print(f"{len(distinct)} steps:", ", ".join(f"{n} {what}" for what, n in totals.items()), flush=True)
 
 
 def run_batch(seed, count, options, distinct, totals):
@@ -89,6 +100,8 @@ def run_batch(seed, count, options, distinct, totals):
                 totals.update(details[2], failed=bool(details[1]))
                 if details[1]:
                     save(program, details[1], options.failures)
+                if len(distinct) % PROGRESS == 0:
+                    report(distinct, totals)
     except EOFError:
         problem = "the program ends in a crash"
     finally:
@@ -125,9 +138,8 @@ def main():
             run_batch(
                 f"{options.seed}.{batches}", min(BATCH, goal - len(distinct) + 1), options, distinct, totals
             )
-            print(
-                f"{len(distinct)} steps:", ", ".join(f"{n} {what}" for what, n in totals.items()), flush=True
-            )
+    if distinct:
+        report(distinct, totals)
     return 1 if totals["failed"] else 0
 
 

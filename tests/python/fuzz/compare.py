@@ -170,18 +170,14 @@ def tolerance_for(source):
     return TOLERANCES[torch.bfloat16 if "bfloat16" in source else torch.half if "half" in source else dtype]
 
 
-def difference(program, source, jit=wholestep.compile):
+def difference(program, source, jit=wholestep.compile, noisy_runs=NOISY_RUNS):
     """Describes the first difference that rounding does not explain, or returns None."""
     tolerance = tolerance_for(source)
     want, got = observe(program, lambda step: step), observe(program, jit)
     differing = [at for at in want if not agree(want[at], got.get(at, math.nan), tolerance)]
-    if not differing:
-        return None
     # Any dispatch mode changes a few things, so noise is measured from a run under one that adds none.
-    calm = observe(program, Noise(0, strength=0).wrap)
-    for seed in range(NOISY_RUNS):
-        noisy = observe(program, Noise(seed).wrap)
+    calm = observe(program, Noise(0, strength=0).wrap) if differing and noisy_runs else {}
+    for seed in range(noisy_runs):
+        noisy = observe(program, Noise(seed).wrap) if differing else {}
         differing = [at for at in differing if agree(calm.get(at), noisy.get(at), tolerance / 10)]
-        if not differing:
-            return None
-    return f"{differing[0]}\n  eager {want[differing[0]]}\n  got   {got.get(differing[0])}"
+    return next((f"{at}\n  eager {want[at]}\n  got   {got.get(at)}" for at in differing), None)

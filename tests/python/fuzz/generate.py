@@ -91,6 +91,11 @@ class Blanks:
         return self._pick(lambda _, t: not t.is_leaf)
 
     @functools.cached_property
+    def whole(self):
+        """Not a view: eager itself can crash when one is hooked after its base has changed."""
+        return self._pick(lambda _, t: not t.is_leaf and not t._is_view())
+
+    @functools.cached_property
     def earlier(self):
         return self._pick(lambda _, t: t.requires_grad)
 

@@ -27,6 +27,9 @@ STATEMENTS = {
             {new} = {t} / ({u}.square() + 1)
             {new} = {t}.tanh().exp()
             {new} = {t} ** {small}
+            {new} = ({t}.abs() + 0.5) ** {number}
+            {new} = 2 ** {t}.tanh()
+            {new} = {t} * torch.tensor({number})
             {new} = torch.add({t}, {u}, alpha={number})
             {new} = torch.addcmul({t}, {u}, {t}, value={number})
             {new} = torch.lerp({t}, {u}, {number})
@@ -41,6 +44,9 @@ STATEMENTS = {
         *_lines("""
             {new} = {t}.clamp(-0.5, {number})
             {new} = {t}.clamp(min={u})
+            {new} = F.leaky_relu({t}, {number})
+            {new} = F.threshold({t}, {number}, {number})
+            {new} = {t}.norm(p={small})
             {new} = torch.where({t} > {u}, {t}, {number})
             {new} = {t}.masked_fill({t} < 0, {number})
             {new}, {other} = {t}.max({dim})
@@ -231,15 +237,18 @@ STATEMENTS = {
         ({new},) = torch.autograd.grad({graph}, {leaf}, {graph}.cos(), create_graph={flag}, retain_graph=True)
     """),
     "hooks": _lines("""
-        {graph}.register_hook(lambda grad: grad * {number})
-        {graph}.register_hook(lambda grad: log.append(grad.shape))
-        {graph}.register_hook(lambda grad: state.seen.add_(grad.detach().sum()).new_ones(grad.shape).to(grad))
+        {whole}.register_hook(lambda grad: grad * {number})
+        {whole}.register_hook(lambda grad: log.append(grad.shape))
+        {whole}.register_hook(lambda grad: state.seen.add_(grad.detach().sum()).new_ones(grad.shape).to(grad))
         {graph}.retain_grad()
         {new} = Reverse.apply({t})
         {new} = checkpoint(lambda value: value.sin() * value, {t}, use_reentrant={flag})
     """),
     "random": _lines("""
         {new} = F.dropout({t}, 0.25)
+        {new} = F.dropout({t}, min(abs(state.scale), 1), training=state.flag)
+        {new} = {t}[torch.randperm(len({t}))]
+        torch.manual_seed(state.count)
         {new} = {t} + torch.randn_like({t})
         {new} = torch.rand({t}.shape)
         {new} = torch.bernoulli({t}.detach().nan_to_num().sigmoid())
@@ -250,6 +259,9 @@ STATEMENTS = {
         state.scale *= 0.9
         {new} = {t} * 2 if state.count % 2 else {t} + 1
         {new} = {t} / (state.count + 1)
+        {new} = {t}.roll(state.count)
+        {new} = {t}[: state.count + 1]
+        {new} = {t} * state.flag
         {new} = {t}.cos() if state.flag else {t}
         {new} = state.carried.sum() + {t}
         state.carried = {t}.detach()
