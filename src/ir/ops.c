@@ -14,10 +14,23 @@ const ws_op_info ws_ops[WS_OP_COUNT] = {WS_POINTWISE(POINTWISE_ROW) WS_MARKERS(M
                                             WS_STRUCTURED(STRUCTURED_ROW)};
 const ws_dtype_info ws_dtypes[WS_DTYPE_COUNT] = {WS_DTYPES(DTYPE_ROW)};
 
+static bool is_named(const char *known, const char *name, size_t length)
+{
+    return strlen(known) == length && !memcmp(known, name, length);
+}
+
 ws_op ws_op_named(const char *name, size_t length)
 {
     int op = 0;
-    while (op < WS_OP_COUNT && (strlen(ws_ops[op].name) != length || memcmp(ws_ops[op].name, name, length) != 0))
+    while (op < WS_OP_COUNT && !is_named(ws_ops[op].name, name, length))
         op++;
     return (ws_op)op;
+}
+
+ws_dtype ws_dtype_named(const char *name, size_t length)
+{
+    int dtype = 0;
+    while (dtype < WS_DTYPE_COUNT && !is_named(ws_dtypes[dtype].name, name, length))
+        dtype++;
+    return (ws_dtype)dtype;
 }

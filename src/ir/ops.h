@@ -149,6 +149,7 @@ extern const ws_dtype_info ws_dtypes[WS_DTYPE_COUNT];
 
 /* WS_OP_COUNT if no operator has this name. */
 ws_op ws_op_named(const char *name, size_t length);
+ws_dtype ws_dtype_named(const char *name, size_t length); /* or WS_DTYPE_COUNT */
 
 static inline bool ws_is_half(ws_dtype dtype)
 {

@@ -1,5 +1,6 @@
 #include "passes/cut.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "passes/cost.h"
@@ -54,6 +55,7 @@ static int64_t common_divisor(int64_t a, int64_t b)
 
 static int64_t most_tiles(const ws_step *step, int axis)
 {
+    if (step->rank == 1) return step->sizes[0]; /* one number for each row must not hold back the rows */
     int64_t fewest = step->kind == WS_STEP_PRODUCT && axis >= step->rank - 3 ? FEWEST_PRODUCT_ROWS : 1;
     WS_EACH (access, step->accesses) {
         int64_t stride = llabs(access->strides[axis]);
@@ -113,7 +115,7 @@ static double time_for(const ws_cutting *cutting, const ws_target *target, int64
     if (saved > cutting->work * 0.9) saved = cutting->work * 0.9;
     double time = (cutting->work - saved) * share + (double)rounds * cutting->per_tile;
     if (tiles > 1) time += cutting->per_thread * (double)(tiles < threads ? tiles : threads);
-    return threads > 1 ? time + target->barrier_cost : time;
+    return threads > 1 ? time + target->barrier_cost * (1 + log2(threads)) / 2 : time;
 }
 
 /* Tiles of round sizes leave no partial vectors or register blocks. */

@@ -98,6 +98,18 @@ static unsigned fusions_of_joining(const ws_group *group, const ws_step *step, i
            (unsigned)group->has_scatter << WS_FUSE_EMBEDDING_ROWS;
 }
 
+/* Products of one shape, such as the gradients of one weight from several batches, are usually added up next.
+ */
+static bool is_sibling(const ws_group *group, const ws_step *step, int plan, int axis)
+{
+    const ws_member *last = &group->members.items[group->members.count - 1];
+    const ws_step *other = &group->schedule->steps.items[last->step];
+    if (step->kind != WS_STEP_PRODUCT || other->kind != step->kind || other->rank != step->rank) return false;
+    for (int i = 0; i < step->rank - 1; i++)
+        if (step->sizes[i] != other->sizes[i]) return false;
+    return axis == last->cuts[plan];
+}
+
 ws_offer ws_offer_joined(const ws_group *group, int32_t step)
 {
     const ws_step *next = &group->schedule->steps.items[step];
@@ -108,7 +120,9 @@ ws_offer ws_offer_joined(const ws_group *group, int32_t step)
             if (!ws_can_cut(group->schedule, next, axis)) continue;
             unsigned fusions = fusions_of_joining(group, next, axis);
             double reused = bytes_reused(group, next, i, axis);
-            if (reused <= 0 || fusions & group->target->disabled) continue;
+            if (reused < 0 || (reused == 0 && !is_sibling(group, next, i, axis)) ||
+                fusions & group->target->disabled)
+                continue;
             ws_cutting cutting = group->plans.cuttings[i];
             ws_cutting_add(&cutting, group->schedule, next, axis);
             cutting.reused += reused;

@@ -15,7 +15,7 @@ typedef struct {
     ws_target target;
     ws_group open, waiting, trial;
     WS_ARRAY(ws_step) placed;
-    bool failed;
+    bool last_is_small, failed;
 } former;
 
 static void redirect_partial_sums(former *form, ws_step *step)
@@ -35,12 +35,18 @@ static void redirect_partial_sums(former *form, ws_step *step)
 
 static void place(former *form, const ws_member *members, size_t count, int plan, ws_kernel kernel)
 {
+    bool small = kernel.units == 1 && ws_enabled(&form->target, WS_FUSE_SMALL_STEPS) &&
+                 !ws_step_is_fence(form->schedule, &form->schedule->steps.items[members->step]);
+    bool shares = small && form->last_is_small;
+    form->last_is_small = small;
     kernel.first_step = (int32_t)form->placed.count;
-    kernel.step_count = (int32_t)count;
-    if (!WS_PUSH(form->schedule->kernels, kernel)) form->failed = true;
+    if (!shares && !WS_PUSH(form->schedule->kernels, kernel)) form->failed = true;
+    if (form->failed) return;
+    form->schedule->kernels.items[form->schedule->kernels.count - 1].step_count += (int32_t)count;
     for (size_t i = 0; i < count; i++) {
         ws_step *step = &form->placed.items[form->placed.count++];
         *step = form->schedule->steps.items[members[i].step];
+        if (shares) step->fusions |= 1U << WS_FUSE_SMALL_STEPS;
         if (kernel.units == 1) continue;
         step->cut = members[i].cuts[plan];
         step->fusions |= members[i].fusions[plan];

@@ -68,6 +68,7 @@ static ws_step start_step(lowering *lower, ws_step_kind kind, ws_id id, ws_id sh
     ws_step step = {.kind = kind, .node = id, .rank = ws_at(lower->graph, shaped)->rank, .cut = WS_NONE};
     for (int axis = 0; axis < step.rank; axis++)
         step.sizes[axis] = ws_sizes(lower->graph, shaped)[axis];
+    if (!lower->values[id].original) step.fusions = 1U << WS_FUSE_REBUILD;
     if (!WS_PUSH(step.nodes, id)) lower->failed = true;
     return step;
 }
@@ -401,7 +402,7 @@ static void lower_scatter(lowering *lower, ws_id id)
     step.whole = 1U << axis;
     add_access(lower, &step, stored_operand(lower, id, 1));
     add_access(lower, &step, stored_operand(lower, id, 2));
-    step.fusions = start_from_base(lower, id);
+    step.fusions |= start_from_base(lower, id);
     ws_access result = access_to(&lower->places[id].where, indexed, indexed, true);
     move_axis(&result, axis, indexed);
     add_access(lower, &step, result);

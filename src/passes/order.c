@@ -36,28 +36,54 @@ static int32_t later(int32_t a, int32_t b)
 typedef struct {
     int32_t written, touched;     /* epochs, going forward */
     turn next_write, next_access; /* going backward */
+    int readers;
+    double spared; /* bytes not held while its one reader waits */
 } history;
 
-/* Whether the step streams through a weight that is due for an update, and makes little of it. */
-static bool sweeps_weight(const ws_schedule *schedule, const ws_step *step)
+typedef struct {
+    double made, kept;
+} balance;
+
+static int32_t epoch_opened_by(int32_t step)
 {
-    const ws_access *accesses = step->accesses.items;
-    for (int i = 0; i < 2 && step->kind == WS_STEP_PRODUCT; i++)
-        if (schedule->buffers.items[accesses[i].buffer].overwritten &&
-            ws_access_elements(step, &accesses[i]) > SWEEP_RATIO * ws_access_elements(step, &accesses[2]))
-            return true;
-    return false;
+    return 2 * (step + 1);
 }
 
-/* Each heavy step opens two epochs. What reads a sweep's result takes the second, leaving the first to the
- * update. */
+/* The size of the weight, due for an update, that the step streams through and makes little of; or 0. */
+static int64_t weight_swept(const ws_schedule *schedule, const ws_step *step)
+{
+    const ws_access *accesses = step->accesses.items;
+    for (int i = 0; i < 2 && step->kind == WS_STEP_PRODUCT; i++) {
+        int64_t elements = ws_access_elements(step, &accesses[i]);
+        if (schedule->buffers.items[accesses[i].buffer].overwritten &&
+            elements > SWEEP_RATIO * ws_access_elements(step, &accesses[2]))
+            return elements;
+    }
+    return 0;
+}
+
+/* The epoch from which a step's results may be read. Those of a sweep wait for the odd epoch after the
+ * product that looks like the weight's gradient, so that the two products and the update are neighbours. */
+static int32_t readable_from(const ws_schedule *schedule, int32_t at, int32_t epoch)
+{
+    const ws_step *steps = schedule->steps.items;
+    int64_t weight = weight_swept(schedule, &steps[at]);
+    for (int32_t next = at + 1; weight && next < (int32_t)schedule->steps.count; next++) {
+        if (steps[next].kind == WS_STEP_LOOP) continue;
+        bool is_gradient = steps[next].kind == WS_STEP_PRODUCT &&
+                           ws_access_elements(&steps[next], &steps[next].accesses.items[2]) == weight;
+        return later(epoch, epoch_opened_by(is_gradient ? next : at) + 1);
+    }
+    return epoch;
+}
+
 static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
 {
     int32_t fence = 0;
     for (int32_t at = 0; at < (int32_t)schedule->steps.count; at++) {
         const ws_step *step = &schedule->steps.items[at];
         bool is_fence = ws_step_is_fence(schedule, step);
-        int32_t epoch = step->kind != WS_STEP_LOOP || is_fence ? 2 * (at + 1) : 0;
+        int32_t epoch = step->kind != WS_STEP_LOOP || is_fence ? epoch_opened_by(at) : 0;
         if (ws_step_overwrites(schedule, step)) epoch = later(epoch, fence);
         if (is_fence) fence = epoch;
         WS_EACH (access, step->accesses) {
@@ -68,30 +94,52 @@ static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
         WS_EACH (access, step->accesses) {
             if (access->buffer == WS_NONE) continue;
             history *buffer = &buffers[access->buffer];
-            if (access->writes) buffer->written = epoch + sweeps_weight(schedule, step);
+            if (access->writes) buffer->written = readable_from(schedule, at, epoch);
             buffer->touched = later(buffer->touched, later(buffer->written, epoch));
         }
         turns[at] = (turn){epoch, at, at};
     }
 }
 
-static bool should_sink(const ws_schedule *schedule, const ws_step *step, const ws_step *reader)
+/* Notes what each step makes, and what it would keep alive by waiting. An operand that nothing else reads,
+ * and that can wait as well, keeps alive only what it is made from. */
+static void weigh(const ws_schedule *schedule, history *buffers, balance *balances)
 {
-    if (ws_step_is_fence(schedule, step) || ws_step_points(step) == 1) return false;
-    double made = 0, freed = 0;
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
-        bool broadcast =
-            step->kind == WS_STEP_LOOP && ws_access_elements(step, access) < ws_step_points(step);
-        if (access->writes)
-            made += ws_access_bytes(schedule, step, access);
-        else if (schedule->buffers.items[access->buffer].space == WS_IN_ARENA && !broadcast)
-            freed += ws_access_bytes(schedule, step, access);
+    WS_EACH (step, schedule->steps)
+        WS_EACH (access, step->accesses)
+            if (access->buffer != WS_NONE && !access->writes) buffers[access->buffer].readers++;
+    WS_EACH (step, schedule->steps) {
+        balance *own = &balances[step - schedule->steps.items];
+        WS_EACH (access, step->accesses) {
+            if (access->buffer == WS_NONE) continue;
+            double bytes = ws_access_bytes(schedule, step, access), spared = buffers[access->buffer].spared;
+            bool broadcast =
+                step->kind == WS_STEP_LOOP && ws_access_elements(step, access) < ws_step_points(step);
+            if (access->writes)
+                own->made += bytes;
+            else if (schedule->buffers.items[access->buffer].space == WS_IN_ARENA && !broadcast)
+                own->kept += bytes > spared ? bytes - spared : 0;
+        }
+        WS_EACH (access, step->accesses) {
+            history *buffer = access->writes ? &buffers[access->buffer] : NULL;
+            bool whole = buffer &&
+                         ws_access_elements(step, access) == schedule->buffers.items[access->buffer].elements;
+            if (buffer)
+                buffer->spared =
+                    whole && buffer->readers == 1 && own->made > own->kept ? own->made - own->kept : 0;
+        }
     }
-    return made > freed || (made == freed && step->kind == WS_STEP_LOOP && reader->kind == WS_STEP_LOOP);
 }
 
-static void sink(const ws_schedule *schedule, history *buffers, turn *turns)
+static bool should_sink(const ws_schedule *schedule, const ws_step *step, const balance *own,
+                        const ws_step *reader)
+{
+    if (ws_step_is_fence(schedule, step) || ws_step_points(step) == 1) return false;
+    return own->made > own->kept ||
+           (own->made == own->kept && step->kind == WS_STEP_LOOP && reader->kind == WS_STEP_LOOP);
+}
+
+static void sink(const ws_schedule *schedule, history *buffers, const balance *balances, turn *turns)
 {
     for (size_t i = 0; i < schedule->buffers.count; i++)
         buffers[i].next_write = buffers[i].next_access = never;
@@ -104,7 +152,8 @@ static void sink(const ws_schedule *schedule, history *buffers, turn *turns)
             limit = earlier(limit, buffers[access->buffer].next_write);
         }
         limit = earlier(limit, reader);
-        if (reader.step != WS_NONE && should_sink(schedule, step, &schedule->steps.items[reader.step]))
+        if (reader.step != WS_NONE &&
+            should_sink(schedule, step, &balances[at], &schedule->steps.items[reader.step]))
             turns[at] = (turn){limit.epoch, limit.anchor, at};
         WS_EACH (access, step->accesses) {
             if (access->buffer == WS_NONE) continue;
@@ -130,10 +179,12 @@ bool ws_order_steps(ws_schedule *schedule, int32_t *epochs)
     history *buffers = calloc(schedule->buffers.count + 1, sizeof *buffers);
     turn *turns = calloc(count + 1, sizeof *turns);
     ws_step *sorted = malloc((count + 1) * sizeof *sorted);
-    bool allocated = buffers && turns && sorted;
+    balance *balances = calloc(count + 1, sizeof *balances);
+    bool allocated = buffers && balances && turns && sorted;
     if (allocated) {
         hoist(schedule, buffers, turns);
-        sink(schedule, buffers, turns);
+        weigh(schedule, buffers, balances);
+        sink(schedule, buffers, balances, turns);
         put_overlaps_last(schedule, turns);
         qsort(turns, count, sizeof *turns, compare_turns);
         for (size_t at = 0; at < count; at++) {
@@ -144,6 +195,7 @@ bool ws_order_steps(ws_schedule *schedule, int32_t *epochs)
             schedule->steps.items[at] = sorted[at];
     }
     free(buffers);
+    free(balances);
     free(turns);
     free(sorted);
     return allocated;

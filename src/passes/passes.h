@@ -6,7 +6,11 @@
 #include "passes/strides.h"
 
 /* Drops markers, folds and shares equal nodes. `renamed` gets each node's replacement. */
-bool ws_simplify(const ws_graph *graph, ws_graph *simple, ws_id *renamed);
+bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simple, ws_id *renamed);
+
+/* Gives the late readers of some large values a second copy to read. `renamed` gets each node's first. */
+bool ws_rebuild_late_values(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt,
+                            ws_id *renamed);
 
 /* Drops dead nodes, and moves checks and outputs as early as they can go. `renamed` gets WS_NONE for the
  * dead. */
@@ -17,6 +21,7 @@ typedef struct {
     ws_layout layout; /* dense, and best for its neighbours */
     ws_id owner;      /* the node whose memory it reads: itself, unless it is a view */
     ws_id last_read;  /* owners only: the last node whose step reads it */
+    bool original;    /* not a second copy */
     bool inlined;     /* computed inside the loops that read it */
     bool recomputed;  /* inlined into more than one */
 } ws_value;

@@ -10,19 +10,32 @@
 const char *const ws_fusion_names[WS_FUSION_COUNT] = {WS_FUSIONS(NAME)};
 const char *const ws_step_names[WS_STEP_KIND_COUNT] = {WS_STEP_KINDS(NAME)};
 
-static bool simplify(const ws_graph *graph, ws_schedule *schedule)
+static ws_id *new_renaming(const ws_graph *graph)
 {
-    ws_graph simple = {0};
-    ws_id *kept = NULL;
-    bool succeeded = (schedule->renamed = calloc((size_t)ws_count(graph) + 1, sizeof(ws_id))) &&
-                     ws_simplify(graph, &simple, schedule->renamed) &&
-                     (kept = calloc((size_t)ws_count(&simple) + 1, sizeof *kept)) &&
-                     ws_prune(&simple, &schedule->graph, kept);
-    for (ws_id id = 0; succeeded && id < ws_count(graph); id++)
-        schedule->renamed[id] = kept[schedule->renamed[id]];
+    return calloc((size_t)ws_count(graph) + 1, sizeof(ws_id));
+}
+
+/* The passes from graph to graph. Gives the schedule its graph, and returns that graph's values or NULL. */
+static ws_value *rewrite(const ws_graph *graph, const ws_target *target, ws_schedule *schedule)
+{
+    ws_graph simple = {0}, rebuilt = {0};
+    ws_id *moved = NULL, *kept = NULL;
+    ws_value *values = NULL;
+    /* clang-format off */
+    if ((schedule->renamed = new_renaming(graph)) && ws_simplify(graph, target, &simple, schedule->renamed) &&
+        (moved = new_renaming(&simple)) && ws_rebuild_late_values(&simple, target, &rebuilt, moved) &&
+        (kept = new_renaming(&rebuilt)) && ws_prune(&rebuilt, &schedule->graph, kept))
+        values = calloc((size_t)ws_count(&schedule->graph) + 1, sizeof *values);
+    /* clang-format on */
+    for (ws_id id = 0; values && id < ws_count(graph); id++)
+        schedule->renamed[id] = kept[moved[schedule->renamed[id]]];
+    for (ws_id id = 0; values && id < ws_count(&simple); id++)
+        if (kept[moved[id]] != WS_NONE) values[kept[moved[id]]].original = true;
     ws_graph_free(&simple);
+    ws_graph_free(&rebuilt);
+    free(moved);
     free(kept);
-    return succeeded;
+    return values;
 }
 
 ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
@@ -32,8 +45,7 @@ ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_s
     ws_value *values = NULL;
     int32_t *epochs = NULL;
     /* clang-format off */
-    bool succeeded = simplify(graph, schedule) &&
-                     (values = calloc((size_t)ws_count(&schedule->graph) + 1, sizeof *values)) &&
+    bool succeeded = (values = rewrite(graph, target, schedule)) &&
                      ws_choose_layouts(&schedule->graph, values) &&
                      ws_choose_inlining(&schedule->graph, target, values) &&
                      ws_lower(schedule, target, values) &&

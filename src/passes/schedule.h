@@ -20,7 +20,9 @@ enum { WS_MAX_AXES = 12, WS_ALIGNMENT = 64 };
 #define WS_FUSIONS(X) /* id, name */ \
     X(LOOPS, "loops")                   /* pointwise work and reductions share a loop */ \
     X(RECOMPUTE, "recompute")           /* a cheap value is computed by each reader and never stored */ \
+    X(REBUILD, "rebuild")               /* a large value is made again, from small ones, for its late readers */ \
     X(IN_PLACE, "in_place")             /* a result takes the memory of an operand that dies */ \
+    X(SMALL_STEPS, "small_steps")       /* neighbours too small to cut share a kernel of one tile */ \
     X(ROWS, "rows")                     /* dependent loops run tile by tile */ \
     X(EPILOGUE, "epilogue")             /* a loop follows a product tile by tile */ \
     X(CHAIN, "chain")                   /* a product follows other steps tile by tile */ \

@@ -13,6 +13,7 @@ enum { PLACES_SEARCHED = 8, VIEWS_COMPOSED = 8 };
 
 typedef struct {
     ws_graph *graph;
+    const ws_target *target;
     ws_table table;
     ws_id shared; /* the nodes before this are in the table */
 } builder;
@@ -270,6 +271,45 @@ static ws_id add(builder *build, const ws_id *operands, const ws_shape *shape)
     return result == WS_NONE ? pointwise(build, WS_ADD, operands, shape) : result;
 }
 
+/* Products. */
+
+static ws_id reshape(builder *build, ws_id source, const ws_shape *shape)
+{
+    return view(build, source, shape, ws_dense_layout(shape, NULL));
+}
+
+/* Tiles cut only one axis. Where a slice along one batch axis would overflow the cache, as long attention's
+ * does, the batch axes are made one, at the price of copying the small matrices. */
+static bool should_flatten_batch(const builder *build, const ws_id *operands, ws_dtype dtype,
+                                 const ws_shape *shape)
+{
+    const int64_t sizes[] = {ws_elements(build->graph, operands[0]), ws_elements(build->graph, operands[1]),
+                             ws_shape_elements(shape)};
+    int64_t largest = 0, outermost = 1, batch = 1;
+    for (int i = 0; i < 3; i++)
+        if (sizes[i] > largest) largest = sizes[i];
+    for (int axis = 0; axis < shape->rank - 2; axis++) {
+        batch *= shape->sizes[axis];
+        if (outermost == 1) outermost = shape->sizes[axis];
+    }
+    return batch > outermost && 2 * (sizes[0] + sizes[1] + sizes[2] - largest) <= largest &&
+           build->target->cache_bytes &&
+           largest / outermost * (int64_t)ws_dtypes[dtype].bytes > 2 * build->target->cache_bytes;
+}
+
+static ws_id product(builder *build, const ws_id *operands, ws_dtype dtype, const ws_shape *shape)
+{
+    int64_t m = shape->sizes[shape->rank - 2], n = shape->sizes[shape->rank - 1];
+    int64_t k = ws_sizes(build->graph, operands[0])[shape->rank - 1],
+            batch = ws_shape_elements(shape) / m / n;
+    if (k == 0) return zeros(build, dtype, shape);
+    if (k == 1) return pointwise(build, WS_MUL, operands, shape);
+    if (!should_flatten_batch(build, operands, dtype, shape)) return WS_NONE;
+    ws_id a = reshape(build, operands[0], &(ws_shape){3, {batch, m, k}});
+    ws_id b = reshape(build, operands[1], &(ws_shape){3, {batch, k, n}});
+    return reshape(build, share(build, ws_matmul(build->graph, a, b)), shape);
+}
+
 /* Returns WS_NONE if the node is to be copied as it is. `operands` are its first three, renamed. */
 static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id *operands)
 {
@@ -296,18 +336,14 @@ static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id
     case WS_MIN:
         if (!ws_elements(graph, operands[0])) return zeros(build, dtype, &shape);
         return share(build, ws_reduce(graph, op, operands[0], ws_attrs(from, id)[0]));
-    case WS_MATMUL: {
-        int64_t depth = ws_sizes(graph, operands[0])[shape.rank - 1];
-        if (depth == 1) return pointwise(build, WS_MUL, operands, &shape);
-        return depth ? WS_NONE : zeros(build, dtype, &shape);
-    }
+    case WS_MATMUL: return product(build, operands, dtype, &shape);
     default: return WS_NONE;
     }
 }
 
-bool ws_simplify(const ws_graph *graph, ws_graph *simple, ws_id *renamed)
+bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simple, ws_id *renamed)
 {
-    builder build = {.graph = simple};
+    builder build = {.graph = simple, .target = target};
     for (ws_id id = 0; id < ws_count(graph) && !simple->failed; id++) {
         ws_id operands[3] = {0};
         for (int i = 0; i < 3 && i < ws_operand_count(graph, id); i++)

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -16,7 +17,13 @@
 #include "passes/cost.h"
 #include "runtime/library.h"
 
-enum { KEPT_ARENAS = 2, USUAL_CACHE_BYTES = 1 << 20, BARRIER_COST = 2500, WORK_PER_CYCLE = 8 };
+enum {
+    KEPT_ARENAS = 2,
+    HUGE_PAGE = 2 << 20,
+    USUAL_CACHE_BYTES = 1 << 20,
+    BARRIER_COST = 2500,
+    WORK_PER_CYCLE = 8
+};
 
 /* The header of one run's memory, which follows it. */
 typedef struct {
@@ -130,8 +137,13 @@ static arena *take_arena(ws_program *program, int threads)
         if (memory && memory->threads >= threads) return memory;
         free(memory);
     }
-    arena *memory = aligned_alloc(WS_ALIGNMENT, sizeof *memory + (size_t)ws_program_memory(program, threads));
-    if (memory) memory->threads = threads;
+    size_t bytes = sizeof(arena) + (size_t)ws_program_memory(program, threads);
+    void *memory = NULL;
+    if (posix_memalign(&memory, bytes < HUGE_PAGE ? WS_ALIGNMENT : HUGE_PAGE, bytes)) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (bytes >= HUGE_PAGE) (void)madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    ((arena *)memory)->threads = threads;
     return memory;
 }
 
@@ -207,7 +219,9 @@ ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
                                           .delegate = run_delegate,
                                           .host = &host,
                                           .clock = bindings->seconds ? now : NULL,
-                                          .seconds = bindings->seconds});
+                                          .seconds = bindings->seconds,
+                                          .enter_kernel = bindings->enter_kernel,
+                                          .listener = bindings->listener});
     keep_arena(program, memory);
     return failed ? host.failure : WS_OK;
 }

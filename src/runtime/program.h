@@ -27,6 +27,9 @@ typedef struct {
     /* NULL, or a number for each of the schedule's steps and then for each of its kernels. A run adds to them
      * the seconds that its first thread spent in the step, and that the whole kernel took. */
     double *seconds;
+    /* NULL, or told the number of each kernel as it begins, on the thread that called ws_program_run. */
+    void (*enter_kernel)(void *listener, int kernel);
+    void *listener;
 } ws_bindings;
 
 /* This machine's processors and cache, without the fusions that WHOLESTEP_DISABLE_FUSIONS names. */

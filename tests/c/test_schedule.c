@@ -12,6 +12,7 @@ static const ws_target small_machine = {.threads = 2, .cache_bytes = 16384, .bar
 
 typedef struct {
     unsigned fusions;
+    size_t kernels;
     int steps[WS_STEP_KIND_COUNT];
     int64_t bytes; /* of arena and scratch */
     bool parallel, strided;
@@ -24,7 +25,8 @@ static summary summarise(trial *test, ws_target target, bool simulate)
     CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(&test->graph, &target, &schedule, NULL), WS_OK);
     CU_ASSERT_EQUAL(ws_verify(&schedule.graph, NULL), WS_OK);
     if (simulate) CU_ASSERT(trial_agrees(test, simulator_run, &schedule, 1));
-    summary found = {.bytes = schedule.arena_bytes + schedule.scratch_bytes};
+    summary found = {.kernels = schedule.kernels.count,
+                     .bytes = schedule.arena_bytes + schedule.scratch_bytes};
     WS_EACH (kernel, schedule.kernels)
         found.parallel |= kernel->parallel;
     WS_EACH (step, schedule.steps) {
@@ -160,6 +162,55 @@ static void sums_a_norm_as_the_gradient_is_produced(void)
     CU_ASSERT(check_fusion(test, WS_FUSE_RUNNING_SUM).bytes < WEIGHT_BYTES / 2);
 }
 
+static ws_id outer_gradient(trial *test)
+{
+    return ws_matmul(&test->graph, trial_input(test, WS_F32, SHAPE(WIDTH, 2)),
+                     trial_input(test, WS_F32, SHAPE(2, WIDTH)));
+}
+
+static void builds_a_gradient_again_after_its_norm(void)
+{
+    trial test = {.seed = 10};
+    ws_graph *graph = &test.graph;
+    ws_id weight = trial_input(&test, WS_F32, SHAPE(WIDTH, WIDTH)), gradient = outer_gradient(&test);
+    ws_id scale =
+        ws_unary(graph, WS_RSQRT, ws_reduce(graph, WS_SUM, ws_binary(graph, WS_MUL, gradient, gradient), 3));
+    descend(&test, weight, ws_binary(graph, WS_MUL, gradient, scale));
+    summary found = check_fusion(test, WS_FUSE_REBUILD);
+    CU_ASSERT(found.fusions >> WS_FUSE_PANEL_UPDATE & 1);
+    CU_ASSERT(found.bytes < WEIGHT_BYTES / 2);
+}
+
+static void adds_up_micro_batches_in_the_panel(void)
+{
+    trial test = {.seed = 11};
+    ws_id weight = trial_input(&test, WS_F32, SHAPE(WIDTH, WIDTH)), gradient = outer_gradient(&test);
+    for (int i = 0; i < 3; i++)
+        gradient = ws_binary(&test.graph, WS_ADD, gradient, outer_gradient(&test));
+    descend(&test, weight, gradient);
+    CU_ASSERT(check_fusion(test, WS_FUSE_PANEL_UPDATE).bytes < WEIGHT_BYTES / 2);
+}
+
+static void updates_small_parameters_in_one_kernel(void)
+{
+    trial test = {.seed = 12};
+    for (int i = 0; i < 6; i++) {
+        ws_id bias = trial_input(&test, WS_F32, SHAPE(5 + i));
+        descend(&test, bias, trial_input(&test, WS_F32, SHAPE(5 + i)));
+    }
+    CU_ASSERT_EQUAL(check_fusion(test, WS_FUSE_SMALL_STEPS).kernels, 1);
+}
+
+static void cuts_long_attention_by_heads(void)
+{
+    trial test = {.seed = 13};
+    ws_graph *graph = &test.graph;
+    ws_id q = ws_permute(graph, trial_input(&test, WS_F32, SHAPE(2, 48, 8, 4)), (int[]){0, 2, 1, 3});
+    trial_output(&test, ws_matmul(graph, softmax(graph, ws_matmul(graph, q, ws_transpose(graph, q))), q),
+                 WS_FRESH);
+    CU_ASSERT(finish(&test).bytes < 8 * 48 * 48 * 4);
+}
+
 static void recomputes_a_cheap_value(void)
 {
     trial test = {.seed = 6};
@@ -220,5 +271,7 @@ WS_SUITE("schedule", WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_
          WS_TEST(reads_and_updates_a_weight_in_one_sweep), WS_TEST(keeps_an_embedding_gradient_as_rows),
          WS_TEST(never_stores_all_the_attention_scores), WS_TEST(runs_dependent_reductions_row_by_row),
          WS_TEST(sums_a_norm_as_the_gradient_is_produced), WS_TEST(recomputes_a_cheap_value),
+         WS_TEST(builds_a_gradient_again_after_its_norm), WS_TEST(adds_up_micro_batches_in_the_panel),
+         WS_TEST(updates_small_parameters_in_one_kernel), WS_TEST(cuts_long_attention_by_heads),
          WS_TEST(follows_the_layout_of_its_inputs), WS_TEST(keeps_a_small_program_on_one_thread),
          WS_TEST(fills_slices_in_place), WS_TEST(schedules_a_very_deep_graph))

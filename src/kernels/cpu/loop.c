@@ -12,7 +12,7 @@
 #include "kernels/cpu/step.h"
 #include "passes/cost.h"
 
-enum { BLOCK = 32, LONG_RUN = 2048, WIDEST_VECTOR = 16 };
+enum { BLOCK = 32, LONG_RUN = 2048, WIDEST_VECTOR = 16, PAGE = 4096, FAR_BYTES = 1 << 19 };
 
 typedef struct {
     ws_step_emitter *emit;
@@ -211,9 +211,28 @@ static void declare_accumulators(const nest *loop, const char *name)
                     accumulator(loop, name, line).text, identity(line).text);
 }
 
+/* The processor's own prefetching stops at each page, and so cannot keep several far streams coming. */
+static void prefetch(const nest *loop, int number)
+{
+    const ws_access *access = &loop->step->accesses.items[number];
+    if (access->buffer == WS_NONE || stride_of(access, loop->vector) != 1) return;
+    const ws_storage *buffer = &loop->emit->schedule->buffers.items[access->buffer];
+
+    if (buffer->space > WS_IN_ARENA || ws_access_bytes(loop->emit->schedule, loop->step, access) < FAR_BYTES)
+        return;
+    WS_EACH (other, loop->step->accesses)
+        if (other < access && other->buffer == access->buffer) return;
+    int64_t ahead = BLOCK * stride_of(access, loop->inner) * (int64_t)ws_dtypes[buffer->dtype].bytes;
+    ws_line(loop->out, "__builtin_prefetch((const char *)(%s) + %" PRId64 ");", address(loop, number).text,
+            ahead > PAGE ? ahead : PAGE);
+}
+
 static void emit_level(const nest *loop, int level, const char *lanes, const char *sums)
 {
     const ws_instruction *body = loop->step->body.items;
+    WS_EACH (line, loop->step->body)
+        if (loop->levels[line - body] == level && line->access != WS_NONE && !lanes)
+            prefetch(loop, line->access);
     WS_EACH (line, loop->step->body)
         if (loop->levels[line - body] == level && line->op != WS_OUTPUT && !ws_is_reduction(line->op))
             ws_line(loop->out, "const ws_v%s v%d = %s;", ws_dtypes[line->dtype].name, (int)(line - body),

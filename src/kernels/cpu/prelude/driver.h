@@ -5,9 +5,10 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#include <time.h>
 #endif
 
-enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3, WS_SHARED_SUM = 8192 };
+enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3, WS_SHARED_SUM = 8192, WS_SPINS = 8192 };
 
 /* The piece of its cut axis that a step is to do. */
 typedef struct {
@@ -48,11 +49,18 @@ typedef struct {
     int stage_count, call_count;
 } ws_tables;
 
+/* What the threads share, each on a cache line of its own. */
+typedef struct {
+    _Alignas(64) int failed;
+    _Alignas(64) int arrived;
+    _Alignas(64) unsigned round;
+} ws_team;
+
 typedef struct {
     const ws_tables *tables;
     const ws_run *run;
     int thread, threads;
-    int *failed;
+    ws_team *team;
 } ws_worker;
 
 static char *ws_scratch(const ws_run *run, int thread)
@@ -81,7 +89,7 @@ static void ws_run_tiles(const ws_worker *worker, const ws_stage *stage)
     const ws_tables *tables = worker->tables;
     const ws_run *run = worker->run;
     int sharers = ws_sharers(stage, worker->threads), timed = run->clock && !worker->thread;
-    if (worker->thread >= sharers || __atomic_load_n(worker->failed, __ATOMIC_RELAXED)) return;
+    if (worker->thread >= sharers || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED)) return;
     char *scratch = ws_scratch(run, worker->thread), *at[WS_MOST_ARGUMENTS];
     for (int i = stage->first_sum; i < stage->first_sum + stage->sum_count; i++) {
         const ws_sum *sum = &tables->sums[i];
@@ -104,7 +112,7 @@ static void ws_run_tiles(const ws_worker *worker, const ws_stage *stage)
                               scratch + WS_PLANNED_SCRATCH_BYTES, run->onednn};
             double began = timed ? run->clock() : 0;
             if ((units == stage->tile ? call->whole : call->last)(at, &piece))
-                __atomic_store_n(worker->failed, 1, __ATOMIC_RELAXED);
+                __atomic_store_n(&worker->team->failed, 1, __ATOMIC_RELAXED);
             if (timed) run->seconds[number] += run->clock() - began;
         }
     }
@@ -138,7 +146,7 @@ static int ws_add_up(const ws_worker *worker, const ws_stage *stage)
         const ws_sum *sum = &worker->tables->sums[i];
         int adders = sum->elements < WS_SHARED_SUM ? 1 : parts;
         shared |= adders > 1;
-        if (worker->thread >= adders || __atomic_load_n(worker->failed, __ATOMIC_RELAXED)) continue;
+        if (worker->thread >= adders || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED)) continue;
         int64_t from = sum->elements * worker->thread / adders,
                 to = sum->elements * (worker->thread + 1) / adders;
         const char *first = ws_scratch(worker->run, 0) + sum->offset;
@@ -154,10 +162,25 @@ static int ws_add_up(const ws_worker *worker, const ws_stage *stage)
 #define ws_add_up(worker, stage) 0
 #endif
 
+/* OpenMP's barrier spins for milliseconds, which on a busy machine keeps out the very thread it waits for.
+ * This one soon naps instead; yielding would give away a whole time slice. */
 static void ws_meet(const ws_worker *worker)
 {
+#ifdef _OPENMP
+    ws_team *team = worker->team;
     if (worker->threads == 1) return;
-#pragma omp barrier
+    unsigned round = __atomic_load_n(&team->round, __ATOMIC_RELAXED);
+    if (__atomic_add_fetch(&team->arrived, 1, __ATOMIC_ACQ_REL) == worker->threads) {
+        __atomic_store_n(&team->arrived, 0, __ATOMIC_RELAXED);
+        __atomic_store_n(&team->round, round + 1, __ATOMIC_RELEASE);
+    }
+    for (int spins = 0; __atomic_load_n(&team->round, __ATOMIC_ACQUIRE) == round; spins += spins < WS_SPINS) {
+        if (spins == WS_SPINS) nanosleep(&(struct timespec){0, 1000}, 0);
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+#endif
 }
 
 /* Every thread goes through every stage, even after a failure, so that all of them meet at every barrier. */
@@ -169,6 +192,7 @@ static void ws_run_stages(const ws_worker *worker, int first, int end)
         const ws_stage *stage = &worker->tables->stages[number];
         double began = timed ? run->clock() : 0;
         if (others_busy || (stage->parallel && number > first)) ws_meet(worker);
+        if (run->enter_kernel && !worker->thread) run->enter_kernel(run->listener, number);
         ws_run_tiles(worker, stage);
         others_busy = stage->parallel;
         if (stage->sum_count) {
@@ -184,8 +208,9 @@ static void ws_run_stages(const ws_worker *worker, int first, int end)
 /* The stages between two delegates share one parallel region. */
 static int ws_drive(const ws_tables *tables, const ws_run *run)
 {
-    int failed = 0, delegates = 0;
-    for (int first = 0, end = 0; first < tables->stage_count && !failed; first = end + 1) {
+    ws_team team = {0};
+    int delegates = 0;
+    for (int first = 0, end = 0; first < tables->stage_count && !team.failed; first = end + 1) {
         int parallel = 0;
         for (end = first; end < tables->stage_count && tables->calls[tables->stages[end].first_call].whole;
              end++)
@@ -193,20 +218,21 @@ static int ws_drive(const ws_tables *tables, const ws_run *run)
 #ifdef _OPENMP
         if (parallel && run->threads > 1) {
 #pragma omp parallel num_threads(run->threads)
-            ws_run_stages(&(ws_worker){tables, run, omp_get_thread_num(), omp_get_num_threads(), &failed},
+            ws_run_stages(&(ws_worker){tables, run, omp_get_thread_num(), omp_get_num_threads(), &team},
                           first, end);
         } else
 #endif
-            ws_run_stages(&(ws_worker){tables, run, 0, 1, &failed}, first, end);
-        if (failed || end == tables->stage_count) break;
+            ws_run_stages(&(ws_worker){tables, run, 0, 1, &team}, first, end);
+        if (team.failed || end == tables->stage_count) break;
+        if (run->enter_kernel) run->enter_kernel(run->listener, end);
         double began = run->clock ? run->clock() : 0;
-        failed = !run->delegate(run->host, delegates++);
+        team.failed = !run->delegate(run->host, delegates++);
         if (!run->clock) continue;
         double spent = run->clock() - began;
         run->seconds[tables->stages[end].first_call] += spent;
         run->seconds[tables->call_count + end] += spent;
     }
-    return failed;
+    return team.failed;
 }
 
 #endif

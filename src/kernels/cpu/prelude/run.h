@@ -18,6 +18,8 @@ typedef struct {
     void *host;
     double (*clock)(void); /* NULL unless profiling */
     double *seconds;       /* added to: the first thread's time in each step, then each kernel's whole time */
+    void (*enter_kernel)(void *listener, int kernel); /* NULL, or told by the calling thread as each begins */
+    void *listener;
 } ws_run;
 
 #endif
