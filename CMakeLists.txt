@@ -32,13 +32,16 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} 
 list(FILTER core_sources EXCLUDE REGEX "^src/capture/")
 
 # Generated code is compiled far from this tree, so the headers it starts with travel as strings.
-file(GLOB preludes CONFIGURE_DEPENDS src/kernels/cpu/prelude/*.h)
+# So do the fixed parts of an exported project. FOLDER/NAME.* becomes ws_FOLDER_NAME.
+file(GLOB preludes CONFIGURE_DEPENDS src/kernels/cpu/prelude/*.h src/export/project/*.in)
 foreach(prelude IN LISTS preludes)
     cmake_path(GET prelude STEM name)
-    set(embedded ${PROJECT_BINARY_DIR}/prelude/${name}.c)
+    cmake_path(GET prelude PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set(embedded ${PROJECT_BINARY_DIR}/${folder}/${name}.c)
     add_custom_command(
         OUTPUT ${embedded}
-        COMMAND ${CMAKE_COMMAND} -DINPUT=${prelude} -DOUTPUT=${embedded} -DSYMBOL=ws_prelude_${name}
+        COMMAND ${CMAKE_COMMAND} -DINPUT=${prelude} -DOUTPUT=${embedded} -DSYMBOL=ws_${folder}_${name}
                 -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
         DEPENDS ${prelude} cmake/embed.cmake
         VERBATIM)
