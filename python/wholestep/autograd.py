@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholestep import _core
-from wholestep.torch_internals import body_of, has_plain_bytes, run_engine
+from wholestep.torch_internals import AccumulateGrad, body_of, has_plain_bytes, hidden_from_function_modes, run_engine
 
 
 class Wholestep(torch.autograd.Function):
@@ -24,6 +26,27 @@ def plain_gradient(gradient: Tensor) -> Tensor:
     return gradient.as_subclass(Tensor) if has_plain_bytes(gradient) else gradient.clone()
 
 
+def nodes_behind(nodes: Iterable[Any], boundary: Iterable[Any] = ()) -> set[Any]:
+    """These autograd nodes and all that they lead to, as far as the boundary and including it."""
+    found, ends = set(nodes) - {None}, set(boundary)
+    waiting = list(found)
+    while waiting:
+        if (node := waiting.pop()) not in ends:
+            following = {next_node for next_node, _ in node.next_functions} - found - {None}
+            waiting += following
+            found |= following
+    return found
+
+
+def _journal_grads(outputs: tuple[Any, ...]) -> None:
+    """The engine sets `.grad` where no mode sees it. An assignment here puts the old one in the journal."""
+    with hidden_from_function_modes():
+        roots = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
+    leaves = [node.variable for node in nodes_behind(roots) if isinstance(node, AccumulateGrad)]
+    for leaf in leaves + [output for output, root in zip(outputs, roots, strict=True) if root is None]:
+        leaf.grad = leaf.grad
+
+
 def _run_backward(
     outputs: tuple[Any, ...],
     gradients: tuple[Any, ...],
@@ -34,9 +57,11 @@ def _run_backward(
     accumulate_grad: bool,
 ) -> Any:
     call = tuple(outputs), tuple(gradients), keep_graph, create_graph, tuple(inputs)
-    with torch.set_grad_enabled(bool(create_graph)):
+    with torch.enable_grad() if create_graph and not torch.is_grad_enabled() else contextlib.nullcontext():
         results = _core.walk(*call, accumulate_grad)
     if results is NotImplemented:
+        if accumulate_grad and _core.may_fail():
+            _journal_grads(outputs)
         return run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
     if not allow_unreachable and any(result is None for result in results):
         raise RuntimeError(

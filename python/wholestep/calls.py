@@ -56,6 +56,7 @@ _OPERATORS = _table(
     (_core.DIRECT, "_has_compatible_shallow_copy_type _has_same_storage_numel"),
     (_core.READ, "_local_scalar_dense item is_nonzero equal allclose"),
     (_core.OPAQUE, "resize_ resize_as_ set_ _resize_output_"),
+    (_core.OPAQUE, "as_strided_copy as_strided_scatter"),  # these address the storage, not the tensor
 )
 # Each number that these take goes unchanged to one operator, and decides no shape. Names lose their
 # underscores first, so that the in-place and operator forms are covered.

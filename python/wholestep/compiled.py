@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
-from wholestep import _core, observing, reports
+from wholestep import _core, modes, observing, reports
 from wholestep import torch_internals as internals
 from wholestep.reports import Break, Stats
 
@@ -124,7 +124,7 @@ def stats(compiled: object) -> Stats:
 
 
 def _why_not_recorded() -> str | None:
-    if internals.function_mode_count() or internals.dispatch_mode_count():
+    if modes.others_are_active():
         return "another torch mode is active, such as a default device"
     if internals.is_functorch_active() or internals.is_jit_tracing():
         return "it is called under torch.func or torch.jit.trace"

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import operator
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from wholestep import _core, autograd, calls, compiled, ir, learn, onednn, optimizers, reports, running
+from wholestep import (
+    _core,
+    autograd,
+    calls,
+    compiled,
+    ir,
+    kernels,
+    learn,
+    modes,
+    onednn,
+    optimizers,
+    progress,
+    reports,
+    running,
+)
 from wholestep import torch_internals as internals
 
 _log = logging.getLogger("wholestep")
-
-
-class FunctionMode(_core.Mode, TorchFunctionMode):  # type: ignore[misc]
-    pass
-
-
-class DispatchMode(_core.Mode, internals.DispatchMode):  # type: ignore[misc]
-    pass
 
 
 def _open_onednn() -> None:
@@ -35,7 +39,6 @@ def _open_onednn() -> None:
 
 
 def install() -> None:
-    function_mode, dispatch_mode = FunctionMode(), DispatchMode()
     singletons = type(None), bool, type(Ellipsis), torch.dtype, torch.layout, torch.memory_format
     with torch.inference_mode(False):
         true = torch.tensor(True, device="cpu")
@@ -49,6 +52,7 @@ def install() -> None:
             "singleton_types": singletons,
             "dtypes": tuple(ir.DTYPES),
             "empty_strided": torch.empty_strided,
+            "plain_empty_strided": internals.plain_torch()(torch.empty_strided),
             "add": torch.add,
             "detach": Tensor.detach,
             "untyped_storage": Tensor.untyped_storage,
@@ -61,12 +65,13 @@ def install() -> None:
             "true_tensor": true,
             "setattr": setattr,
             "delitem": operator.delitem,
-            "function_mode": function_mode,
-            "dispatch_mode": dispatch_mode,
-            "remove_modes": functools.partial(internals.remove_modes, function_mode, dispatch_mode),
+            "function_mode": modes.FUNCTION_MODE,
+            "dispatch_mode": modes.DISPATCH_MODE,
+            "remove_modes": modes.remove,
             "PlaceholderNode": internals.node_class(autograd.Wholestep),
             "apply_placeholder": internals.bare_apply(autograd.Wholestep),
-            "forget_saved": internals.forget_saved,
+            "id": id,
+            "dropped_bytes": internals.dropped_bytes,
             "plain_gradient": autograd.plain_gradient,
             "run_autograd": autograd.run_autograd,
             "classify": calls.classify,
@@ -79,6 +84,8 @@ def install() -> None:
             "locate": reports.locate,
             "refuse": reports.refuse,
             "report_build": reports.report_build,
+            "announce_build": progress.announce_build,
+            "kernel_ranges": kernels.profiler_ranges,
             "obstacle": compiled.obstacle,
             "orphans": compiled.CompiledFunction(Tensor.backward),
         }

@@ -45,6 +45,13 @@ class Origin(NamedTuple):
             return self.operator
         return f"the gradient of {self.operator}" if self.operator else "backward"
 
+    @property
+    def label(self) -> str:
+        """`what`, for where there is little room."""
+        if self.phase == BACKWARD and self.operator:
+            return f"{self.operator} backward"
+        return f"{self.optimizer}.step" if self.optimizer else self.what
+
 
 class Origins:
     """The origin of each node of one graph."""
@@ -91,11 +98,13 @@ class Sighting(NamedTuple):
     origins: Origins
     position: int
     call: int
+    kernel_names: list[str]  # filled in when the profiler first asks
 
 
 class Observer:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
+        self.verifier: Listener | None = None  # hears only of programs that have never run
         self.interpreted: dict[int, Sighting] = {}  # the latest graph with no code, at each position
 
     def origin(self, function: Any) -> Origin:
@@ -114,7 +123,7 @@ class Observer:
         self, program: _core.Program | None, is_new: bool, call: int, position: int, notes: Any, contents: Any
     ) -> Reply | None:
         origins = Origins(notes)
-        sighting = Sighting(origins, position, call)
+        sighting = Sighting(origins, position, call, [])
         if program is None:
             if position < _MOST_POSITIONS:
                 self.interpreted[position] = sighting
@@ -126,7 +135,8 @@ class Observer:
             return None
         (nodes, memories, scalars, delegates), storages = contents
         run = Run(nodes, memories, scalars, delegates, storages, origins, position, program, bool(is_new))
-        replies = [reply for listener in tuple(self.listeners) if (reply := listener(run))]
+        listeners = [*self.listeners, *([self.verifier] if self.verifier and is_new else [])]
+        replies = [reply for listener in listeners if (reply := listener(run))]
 
         def reply_to_all(succeeded: bool) -> None:
             for reply in replies:

@@ -86,12 +86,11 @@ _told: set[str] = set()
 
 def report_build(step: object, succeeded: bool, lacks_compiler: bool, message: bytes) -> None:
     if succeeded:
-        _log.info("compiled a graph of %r", step)
         return
     problem = "no C compiler" if lacks_compiler else "a failed build"
     if problem not in _told:
         _told.add(problem)
         found = locate("")
         warn(
-            found._replace(reason=f"PyTorch will run this step, because of {problem}: {os.fsdecode(message)}")
+            found._replace(reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}")
         )

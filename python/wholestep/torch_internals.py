@@ -21,15 +21,29 @@ _optimizer: Any = sys.modules["torch.optim.optimizer"]
 Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 
+AccumulateGrad: Any = _C._functions.AccumulateGrad
+
+hidden_from_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
+profiler_range: Callable[[str], contextlib.AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
 run_engine: Callable[..., Any] = torch.autograd.graph._engine_run_backward
+
+
+def _count_references_to_an_unheld_node() -> int:
+    """One for the tuple that gives it, and in some versions one for the graph."""
+    with torch.inference_mode(False):
+        result: Any = -torch.empty(1, device="cpu", requires_grad=True)
+    edges = result.grad_fn.next_functions
+    return sys.getrefcount(edges[0][0]) - 1
+
 
 # The entries of src/capture/host.h that come from torch.
 FOR_CAPTURE: dict[str, object] = {
-    "AccumulateGrad": _C._functions.AccumulateGrad,
+    "AccumulateGrad": AccumulateGrad,
+    "unheld_node_references": _count_references_to_an_unheld_node(),
     "dlpack_api": Tensor.__dlpack_c_exchange_api__,  # type: ignore[attr-defined]
     "is_view": Tensor._is_view,
     "increment_version": _C._increment_version,
@@ -38,6 +52,7 @@ FOR_CAPTURE: dict[str, object] = {
     "forward_ad_globals": vars(torch.autograd.forward_ad),
     "saved_tensor_hooks": _C._autograd._top_saved_tensors_default_hooks,
     "engine_keeps_graph": _C._autograd._get_current_graph_task_keep_graph,
+    "profiler_globals": vars(torch.autograd.profiler),
     "DisableTorchFunction": _C.DisableTorchFunction,
     "push_function_mode": _C._push_on_torch_function_stack,
     "pop_function_mode": _C._pop_torch_function_stack,
@@ -96,6 +111,12 @@ def is_unshared(tensor: Tensor) -> bool:
     )
 
 
+def dropped_bytes(storages: list[torch.UntypedStorage]) -> int:
+    """The size of those that no tensor is left on."""
+    distinct = {storage._cdata: storage.nbytes() for storage in storages}
+    return sum(size for address, size in distinct.items() if _storage_use_count(address) == 1)
+
+
 def _count_references_to_an_unshared_storage() -> int:
     tensor = torch.empty(1, device="cpu")
     storage = tensor.untyped_storage()
@@ -132,17 +153,6 @@ def node_class(function: type[torch.autograd.Function]) -> type:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python that prepares for functorch."""
     return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
-
-
-def forget_saved(node: Any) -> None:
-    """Frees what a Function's node saved, as the engine does once it has run it."""
-    with contextlib.suppress(RuntimeError):  # the engine got there first
-        for saved in node._raw_saved_tensors:
-            saved.register_hooks(_nothing, _nothing)
-
-
-def _nothing(_: object) -> None:
-    return None
 
 
 def saves_a_number(node: object) -> bool:

@@ -3,6 +3,8 @@
 
 #include <structmember.h>
 
+#include "capture/measure.h"
+
 enum { MOST_PROGRAMS = 64 };
 /* Below this, other threads would gain less from the GIL than we could lose in waiting to get it back. */
 enum { WORTH_RELEASING_THE_GIL = 2000000 };
@@ -12,10 +14,13 @@ static void compiled_dealloc(ws_compiled *compiled)
     if (compiled->program) ws_program_free(compiled->program);
     ws_graph_free(&compiled->graph);
     Py_XDECREF(compiled->notes);
+    PyMem_Free(compiled->seconds);
     Py_TYPE(compiled)->tp_free(compiled);
 }
 
-static PyMemberDef members[] = {{"notes", T_OBJECT, offsetof(ws_compiled, notes), 0, NULL}, {0}};
+static PyMemberDef members[] = {{"notes", T_OBJECT, offsetof(ws_compiled, notes), 0, NULL},
+                                {"runs", T_LONGLONG, offsetof(ws_compiled, runs), READONLY, NULL},
+                                {0}};
 
 PyTypeObject ws_compiled_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
@@ -63,6 +68,8 @@ static int build(ws_user_step *step, ws_compiled *compiled)
         return -1;
     }
     if ((target.threads = thread_count()) < 0) return -1;
+    PyObject *announcement = PyObject_CallOneArg(ws_host.announce_build, (PyObject *)step);
+    if (!announcement) return -1;
     double start = ws_seconds();
     PyThreadState *thread = PyEval_SaveThread();
     ws_status status = ws_program_compile_for(&compiled->graph, &target, &compiled->program, &error);
@@ -73,7 +80,9 @@ static int build(ws_user_step *step, ws_compiled *compiled)
         step->compiles++;
     else
         compiled->program = NULL;
-    if (PyList_Insert(step->programs, 0, (PyObject *)compiled) ||
+    int failed = ws_discard(PyObject_CallOneArg(announcement, status == WS_OK ? Py_True : Py_False));
+    Py_DECREF(announcement);
+    if (failed || PyList_Insert(step->programs, 0, (PyObject *)compiled) ||
         PyList_SetSlice(step->programs, MOST_PROGRAMS, PY_SSIZE_T_MAX, NULL))
         return -1;
     return ws_discard(PyObject_CallFunction(ws_host.report_build, "Oiiy", step, status == WS_OK,
@@ -95,9 +104,11 @@ ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph,
 int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome)
 {
     if ((bindings->threads = thread_count()) < 0) return -1;
+    ws_begin_measuring(compiled, bindings);
     PyThreadState *thread =
         ws_program_work(compiled->program) < WORTH_RELEASING_THE_GIL ? NULL : PyEval_SaveThread();
     *outcome = ws_program_run(compiled->program, bindings);
     if (thread) PyEval_RestoreThread(thread);
+    ws_end_measuring(compiled, bindings, *outcome);
     return 0;
 }

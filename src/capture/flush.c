@@ -1,8 +1,7 @@
 #include "capture/flush.h"
 
-#include <signal.h>
-
 #include "capture/hazards.h"
+#include "capture/interrupts.h"
 #include "capture/nodes.h"
 #include "capture/observer.h"
 #include "capture/tape.h"
@@ -138,41 +137,13 @@ static int run_compiled(ws_session *session, ws_compiled *compiled, ws_status *o
     return status;
 }
 
-/* Python code runs within a flush, and Ctrl-C must not stop it between two stores. */
-static volatile sig_atomic_t interrupted;
-static struct sigaction python_handler;
-static int deferrals;
-
-static void note_interrupt(int number)
-{
-    (void)number;
-    interrupted = 1;
-}
-
-/* Returns the exception of a signal that had already arrived. */
-static ws_exception defer_interrupts(void)
-{
-    if (!deferrals++) sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, &python_handler);
-    (void)PyErr_CheckSignals();
-    return ws_set_aside();
-}
-
-static void allow_interrupts(void)
-{
-    if (--deferrals) return;
-    sigaction(SIGINT, &python_handler, NULL);
-    if (interrupted) {
-        interrupted = 0;
-        (void)raise(SIGINT);
-    }
-}
-
 static int run(ws_session *session)
 {
+    if (session->step->rehearses) return ws_rehearse(session);
     ws_exception signalled = {0};
     ws_compiled *compiled = ws_find_compiled(session->step, &session->graph);
     bool was_found = compiled, runs_python = !compiled || session->delegates.count || session->origins;
-    if (runs_python) signalled = defer_interrupts();
+    if (runs_python) signalled = ws_defer_interrupts();
     ws_exception reported = {0};
     if (!compiled) {
         compiled = ws_compile_if_worthwhile(session->step, &session->graph, session->habit);
@@ -189,7 +160,7 @@ static int run(ws_session *session)
     if (status) {
         abandon(session);
     } else if (outcome == WS_NODE_FAILED) {
-        if (!runs_python) signalled = defer_interrupts();
+        if (!runs_python) signalled = ws_defer_interrupts();
         runs_python = true;
         status = interpret(session);
     }
@@ -199,7 +170,7 @@ static int run(ws_session *session)
         ws_raise_again(raised);
     }
     Py_XDECREF(reply);
-    if (runs_python) allow_interrupts();
+    if (runs_python) ws_allow_interrupts();
     ws_raise_again(signalled);
     ws_raise_again(reported);
     ws_raise_again(observed);

@@ -11,24 +11,26 @@
 
 /* clang-format off */
 #define WS_HOST(X) \
-    X(Tensor) X(Parameter) X(Generator) X(Device) X(AccumulateGrad) X(singleton_types) X(dtypes) \
-    X(dlpack_api) X(empty_strided) X(add) X(detach) X(untyped_storage) X(is_neg) X(is_view) X(increment_version) \
+    X(Tensor) X(Parameter) X(Generator) X(Device) X(AccumulateGrad) X(unheld_node_references) X(singleton_types) X(dtypes) \
+    X(dlpack_api) X(empty_strided) X(plain_empty_strided) X(add) X(detach) X(untyped_storage) X(is_neg) X(is_view) X(increment_version) \
     X(is_grad_enabled) X(get_default_dtype) X(get_num_threads) X(is_autocast_enabled) \
     X(is_functorch_active) X(forward_ad_globals) X(saved_tensor_hooks) X(engine_keeps_graph) \
-    X(is_unshared) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
+    X(is_unshared) X(dropped_bytes) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
     X(DisableTorchFunction) X(function_mode) X(push_function_mode) X(pop_function_mode) \
     X(dispatch_mode) X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) \
-    X(PlaceholderNode) X(apply_placeholder) X(forget_saved) X(plain_gradient) X(private_copy) \
+    X(PlaceholderNode) X(apply_placeholder) X(id) X(plain_gradient) X(private_copy) \
     X(classify) X(learn) X(interpret) X(evaluate) X(run_delegate) X(validation_failure) \
-    X(run_autograd) X(obstacle) X(locate) X(refuse) X(report_build) X(orphans)
+    X(run_autograd) X(obstacle) X(locate) X(refuse) X(report_build) X(orphans) \
+    X(announce_build) X(kernel_ranges) X(profiler_globals)
 
 #define WS_NAMES(X) \
-    X(requires_grad) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
+    X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
     X(_post_accumulate_grad_hooks) X(resizable) X(next_functions) X(saved_tensors) X(entry) X(to_save) \
     X(dirty_tensors) X(materialize_grads) X(_current_level) X(__enter__) X(__exit__) X(get_state) \
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
-    X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype)
+    X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
+    X(_is_profiler_enabled)
 /* clang-format on */
 
 #define WS_FIELD(name) PyObject *name; /* NOLINT(bugprone-macro-parentheses) */

@@ -109,6 +109,7 @@ static int refuse_tangled(void)
 
 static ws_id add_input(ws_session *session, int number, const ws_layout *layout)
 {
+    session->unweighed_bytes += ws_span(layout);
     int slot = ws_add_slot(session, layout, storage_object(&session->memory.storages.items[number]));
     if (slot < 0) return WS_NONE;
     return ws_input(&session->graph, slot, layout->dtype, &layout->shape, layout->strides);

@@ -1,8 +1,10 @@
 /* The module wholestep._core. python/wholestep/_core.pyi describes it. */
 #include "capture/backward.h"
+#include "capture/inspect.h"
 #include "capture/modes.h"
 #include "capture/optimizer.h"
 #include "capture/record.h"
+#include "capture/saved.h"
 #include "capture/step.h"
 #include "capture/tape.h"
 #include "kernels/cpu/onednn.h"
@@ -18,6 +20,12 @@ static PyObject *is_recording(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
     return PyBool_FromLong(ws_active != NULL);
+}
+
+static PyObject *may_fail(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyBool_FromLong(ws_active && ws_active->may_fail);
 }
 
 static PyObject *open_onednn(PyObject *module, PyObject *path)
@@ -36,6 +44,7 @@ static PyObject *open_onednn(PyObject *module, PyObject *path)
 static PyMethodDef functions[] = {
     {"bind", bind, METH_O, NULL},
     {"is_recording", is_recording, METH_NOARGS, NULL},
+    {"may_fail", may_fail, METH_NOARGS, NULL},
     {"open_onednn", open_onednn, METH_O, NULL},
     {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
     {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
@@ -55,6 +64,8 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, ws_inspect_functions)) Py_CLEAR(module);
+    if (module && ws_add_saved_graphs(module)) Py_CLEAR(module);
 #define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
     if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);
     return module;

@@ -39,8 +39,7 @@ static int parse_node(PyObject *node, ws_graph *graph)
     if (!PyArg_Parse(node, "(ssOO!O)", &op, &dtype, &shape, &PyTuple_Type, &operands, &attrs)) return -1;
     int64_t sizes[WS_MAX_RANK], numbers[MOST_ATTRS];
     ws_spec spec = {.op = ws_op_named(op, strlen(op)), .sizes = sizes, .attrs = numbers};
-    while (spec.dtype < WS_DTYPE_COUNT && strcmp(ws_dtypes[spec.dtype].name, dtype) != 0)
-        spec.dtype++;
+    spec.dtype = ws_dtype_named(dtype, strlen(dtype));
     if (spec.op == WS_OP_COUNT || spec.dtype == WS_DTYPE_COUNT) {
         PyErr_Format(PyExc_ValueError, "the IR has no %.40s of %.40s", op, dtype);
         return -1;

@@ -56,10 +56,21 @@ PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_ne
 {
     const ws_user_step *step = session->step;
     if (!step->observer || (compiled && !is_new && !session->origins)) Py_RETURN_NONE;
-    PyObject *contents = step->has_listeners ? Py_BuildValue("NN", ws_contents_of(session, &session->graph),
-                                                             storages_of(session))
-                                             : Py_NewRef(Py_None);
+    PyObject *contents =
+        step->has_listeners || is_new
+            ? Py_BuildValue("NN", ws_contents_of(session, &session->graph), storages_of(session))
+            : Py_NewRef(Py_None);
     return PyObject_CallMethod(
         step->observer, "running", "OiLiNN", compiled ? (PyObject *)compiled : Py_None, is_new, step->calls,
         session->graphs, session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
+}
+
+int ws_rehearse(ws_session *session)
+{
+    PyObject *failures = PyList_New((Py_ssize_t)session->checks.count);
+    for (size_t i = 0; failures && i < session->checks.count; i++)
+        PyList_SET_ITEM(failures, i, Py_NewRef(session->checks.items[i].object));
+    return ws_discard(PyObject_CallMethod(session->step->observer, "rehearse", "NNN",
+                                          ws_contents_of(session, &session->graph), storages_of(session),
+                                          failures));
 }

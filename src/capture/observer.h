@@ -19,4 +19,9 @@ int ws_note_derivative(ws_session *session, ws_id length);
  * with whether the graph ran to its end. */
 PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_new);
 
+/* A step that rehearses, for export, must change nothing and may depend on no tensor's values. Its observer,
+ * python/wholestep/exporting/rehearsal.py, is asked to `refuse` each break, to `read` each value that is not
+ * constant and to `draw`, and is told of each `setting` of an optimizer. This gives it the graph to run. */
+int ws_rehearse(ws_session *session);
+
 #endif

@@ -2,6 +2,7 @@
 
 #include "capture/flush.h"
 #include "capture/hazards.h"
+#include "capture/step.h"
 
 enum { LARGEST_CONE = 200 };
 
@@ -23,7 +24,7 @@ static bool include(cone *found, ws_id id)
 }
 
 /* Finds what `value` depends on, unless that takes arithmetic on the step's data. */
-static bool find_cheap_cone(const ws_graph *graph, ws_id value, cone *found)
+static bool find_cheap_cone(const ws_graph *graph, ws_id value, bool constants_only, cone *found)
 {
     *found = (cone){{value}, 1};
     bool has_inputs = false, has_floats = false;
@@ -35,7 +36,7 @@ static bool find_cheap_cone(const ws_graph *graph, ws_id value, cone *found)
         for (uint32_t i = 0; i < ws_at(graph, id)->operand_count; i++)
             if (!include(found, ws_operand(graph, id, (int)i))) return false;
     }
-    return !has_inputs || !has_floats;
+    return !has_inputs || (!has_floats && !constants_only);
 }
 
 /* A real tensor with the pending one's values, or None if only a flush can give them. */
@@ -48,7 +49,7 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
     if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
         return PyErr_NoMemory();
     cone found;
-    if (!find_cheap_cone(&session->graph, value, &found)) Py_RETURN_NONE;
+    if (!find_cheap_cone(&session->graph, value, session->step->rehearses, &found)) Py_RETURN_NONE;
     ws_graph part = {0};
     for (int i = 0; i < found.count; i++)
         session->renamed.items[found.ids[i]] =
@@ -74,7 +75,7 @@ static int count_tensors(ws_session *session, const ws_call *call, ws_standing l
 
 int ws_touches_graph(ws_session *session, const ws_call *call)
 {
-    return count_tensors(session, call, WS_WAS_READ);
+    return count_tensors(session, call, session->step->rehearses ? WS_UNTOUCHED : WS_WAS_READ);
 }
 
 /* The arguments with each of the `pending` tensors replaced by its values, or None. */
@@ -100,12 +101,18 @@ static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pend
 
 PyObject *ws_call_reading(ws_session *session, const ws_call *call)
 {
-    int pending = count_tensors(session, call, WS_PENDING);
+    /* To a rehearsal every tensor is pending, since the exported step will meet other values. */
+    bool rehearses = session->step->rehearses;
+    int pending = count_tensors(session, call, rehearses ? WS_UNTOUCHED : WS_PENDING);
     if (pending < 0) return NULL;
     PyObject *generator =
         session->arguments.generator ? session->arguments.generator : ws_host.default_generator;
     if (call->is_operator && ws_journal_generator(session, generator)) return NULL; /* it may be a draw */
     PyObject *args = pending ? peek_at_arguments(session, call->args, pending) : Py_NewRef(call->args);
+    if (args == Py_None && rehearses) {
+        Py_DECREF(args);
+        return PyObject_CallMethod(session->step->observer, "read", "OO", call->function, call->args);
+    }
     if (args == Py_None)
         Py_SETREF(args, ws_break(session, "{} needs a value that the step computes", call->function, true)
                             ? NULL

@@ -1,6 +1,8 @@
 #include "capture/record.h"
 
 #include "capture/hazards.h"
+#include "capture/interrupts.h"
+#include "capture/step.h"
 #include "capture/tape.h"
 
 /* Past this many functions and plans, all are forgotten and learned again. */
@@ -51,9 +53,14 @@ static PyObject *learn(const ws_arguments *arguments, const ws_call *call, bool 
         else
             Py_CLEAR(leaves);
     }
-    return PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
-                                 call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator,
-                                 tracks_grad);
+    if (!leaves) return NULL;
+    ws_exception signalled = ws_defer_interrupts();
+    PyObject *plan = PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
+                                 call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
+    ws_allow_interrupts();
+    if (signalled.type) Py_CLEAR(plan);
+    ws_raise_again(signalled);
+    return plan;
 }
 
 static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *plans, ws_number_rule rule,
@@ -145,6 +152,12 @@ static PyObject *build_result(const ws_template *template, PyObject *const *outp
     return items;
 }
 
+static PyObject *draw(const ws_session *session, PyObject *maker, PyObject *generator)
+{
+    if (!session->step->rehearses) return PyObject_CallOneArg(maker, generator);
+    return PyObject_CallMethod(session->step->observer, "draw", "OO", maker, generator);
+}
+
 static int gather_sources(ws_session *session, const ws_template *template, ws_given *sources)
 {
     const ws_arguments *arguments = &session->arguments;
@@ -159,7 +172,7 @@ static int gather_sources(ws_session *session, const ws_template *template, ws_g
         } else {
             PyObject *generator = arguments->generator ? arguments->generator : ws_host.default_generator;
             if (!ws_is_tensor(own) && ws_journal_generator(session, generator)) return -1;
-            sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : PyObject_CallOneArg(own, generator);
+            sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : draw(session, own, generator);
             sources[i].value = sources[i].tensor ? ws_read_object(session, sources[i].tensor) : WS_NONE;
         }
         if (sources[i].value == WS_NONE) return -1;

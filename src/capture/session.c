@@ -11,7 +11,7 @@ _Thread_local ws_session *ws_active;
 static uint64_t last_serial;
 static ws_session *spare; /* kept for its arrays, so that a warm call allocates none */
 
-enum { LARGEST_SPARE = 50000 };
+enum { LARGEST_SPARE = 50000, MOST_DROPPED_BYTES = 1 << 30 };
 
 ws_session *ws_session_begin(ws_user_step *step)
 {
@@ -37,7 +37,7 @@ void ws_session_reset(ws_session *session)
     ws_graph_clear(&session->graph);
     ws_memory_clear(&session->memory);
     ws_map_clear(&session->journaled);
-    session->scalars.count = 0;
+    session->scalars.count = session->unweighed_bytes = 0;
     while (session->slots.count)
         Py_DECREF(session->slots.items[--session->slots.count].owner);
     while (session->checks.count)
@@ -124,9 +124,23 @@ int ws_before_recording(ws_session *session)
     return session->tentative ? settle_break(session) : 0;
 }
 
+/* The graph holds its inputs, which eager would free as the step drops them: a loop's batches, say. */
+static int weigh_dropped_inputs(ws_session *session)
+{
+    session->unweighed_bytes = 0;
+    PyObject *storages = PyList_New((Py_ssize_t)session->slots.count);
+    for (size_t i = 0; storages && i < session->slots.count; i++)
+        PyList_SET_ITEM(storages, i, Py_NewRef(session->slots.items[i].owner));
+    PyObject *bytes = PyObject_CallFunction(ws_host.dropped_bytes, "N", storages);
+    if (bytes && PyLong_AsSize_t(bytes) >= MOST_DROPPED_BYTES)
+        session->flush_soon = "the graph holds too many tensors that the step has dropped";
+    return ws_discard(bytes);
+}
+
 int ws_after_recording(ws_session *session)
 {
     if (session->graph.failed) return ws_no_memory();
+    if (session->unweighed_bytes >= MOST_DROPPED_BYTES / 2 && weigh_dropped_inputs(session)) return -1;
     if (session->origins && ws_note_origin(session, NULL)) return -1;
     if (ws_count(&session->graph) > WS_NODE_LIMIT) session->flush_soon = "the graph reached its size limit";
     return session->flush_soon ? ws_break(session, session->flush_soon, NULL, true) : 0;
@@ -134,6 +148,9 @@ int ws_after_recording(ws_session *session)
 
 int ws_break(ws_session *session, const char *reason, PyObject *function, bool tentative)
 {
+    if (session->step->rehearses)
+        return ws_discard(
+            PyObject_CallMethod(session->step->observer, "refuse", "sO", reason, function ? function : Py_None));
     int graphs = session->graphs;
     if (ws_flush(session)) return -1;
     if (session->graphs == graphs) return 0;

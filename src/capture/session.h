@@ -44,6 +44,7 @@ typedef struct ws_session {
 
     ws_graph graph;
     WS_ARRAY(ws_slot) slots;
+    size_t unweighed_bytes; /* of the inputs added since the dropped ones were last added up */
     WS_ARRAY(double) scalars;
     WS_ARRAY(ws_hazard) checks, delegates;
     ws_memory memory;

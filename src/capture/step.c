@@ -5,6 +5,8 @@
 #include "capture/modes.h"
 #include "capture/observer.h"
 
+_Thread_local bool ws_paused;
+
 enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32 };
 
 /* Hashes the shapes of the tensors among the arguments, whatever the order of the keywords. */
@@ -72,6 +74,8 @@ static PyObject *step_call(ws_user_step *step, PyObject *args, PyObject *kwargs)
     if (!step->function)
         return PyErr_Format(PyExc_ReferenceError, "the compiled function has been collected");
     step->calls++;
+    if ((step->disabled || ws_paused) && !step->rehearses)
+        return PyObject_Call(step->function, args, kwargs);
     if (ws_active) return PyObject_Call(step->function, args, kwargs); /* the outer step records it */
     PyObject *obstacle = PyObject_CallOneArg(ws_host.obstacle, (PyObject *)step);
     if (!obstacle) return NULL;
@@ -126,7 +130,9 @@ static void step_dealloc(ws_user_step *step)
 
 #define MEMBER(name, type) {"_" #name, type, offsetof(ws_user_step, name), READONLY, NULL}
 static PyMemberDef members[] = {
+    {"_disabled", T_BOOL, offsetof(ws_user_step, disabled), 0, NULL},
     {"_observer", T_OBJECT, offsetof(ws_user_step, observer), 0, NULL},
+    {"_rehearses", T_BOOL, offsetof(ws_user_step, rehearses), 0, NULL},
     {"_has_listeners", T_BOOL, offsetof(ws_user_step, has_listeners), 0, NULL},
     MEMBER(programs, T_OBJECT),
     MEMBER(function, T_OBJECT),

@@ -10,6 +10,8 @@ typedef struct {
     ws_graph graph;
     ws_program *program; /* NULL if it could not be built */
     PyObject *notes;     /* the observer's, which lead back to no step; or NULL */
+    long long runs;
+    double *seconds; /* the least that a timed run gave for each entry of ws_bindings.seconds; or NULL */
 } ws_compiled;
 
 struct ws_user_step {
@@ -18,8 +20,10 @@ struct ws_user_step {
     PyObject *programs; /* a list of ws_compiled, the latest used first */
     PyObject *observer; /* see observer.h; or NULL */
     char has_listeners; /* the observer must hear of every call, so none may be skipped */
+    char rehearses;     /* its graphs go to the observer and are not run: see observer.h */
     ws_policy policy;
     char fullgraph, interpret_only;
+    char disabled; /* it only calls its function */
 
     /* Totals. */
     long long calls, replays, compiles;
@@ -30,6 +34,8 @@ struct ws_user_step {
 };
 
 extern PyTypeObject ws_step_type, ws_compiled_type;
+/* While this is set, every step on this thread acts as if disabled. */
+extern _Thread_local bool ws_paused;
 
 /* NULL, with no exception, if the graph has no code. */
 ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph);

@@ -145,7 +145,7 @@ static int look_for_hooks(ws_session *session, PyObject *node, bool is_chain) /*
     for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(edges); i++) {
         PyObject *next = PyTuple_GET_ITEM(PyTuple_GET_ITEM(edges, i), 0);
         if ((PyObject *)Py_TYPE(next) == ws_host.AccumulateGrad)
-            session->hooked |= Py_REFCNT(next) > 1;
+            session->hooked |= Py_REFCNT(next) > PyLong_AsSsize_t(ws_host.unheld_node_references);
         else if (is_chain && next != Py_None)
             status = look_for_hooks(session, next, true);
     }
@@ -404,11 +404,26 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
     return status;
 }
 
+/* Frees what a placeholder saved, as the engine would, by packing each tensor into its id. No Python code runs
+ * here, so neither can a signal's handler. */
+static int forget_saved(PyObject *node)
+{
+    PyObject *saved = PyObject_GetAttr(node, ws_names._raw_saved_tensors);
+    int status = saved ? 0 : -1;
+    for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(saved); i++)
+        status = ws_discard(PyObject_CallMethodObjArgs(PyTuple_GET_ITEM(saved, i), ws_names.register_hooks,
+                                                       ws_host.id, ws_host.id, NULL));
+    Py_XDECREF(saved);
+    if (!status || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return status;
+    PyErr_Clear(); /* they are freed, or hooked, already */
+    return 0;
+}
+
 static int prepare_entry(ws_session *session, ws_entry *entry)
 {
     if (entry->released && entry->saves_outputs) {
         entry->saves_outputs = false;
-        return ws_discard(PyObject_CallOneArg(ws_host.forget_saved, entry->node));
+        return forget_saved(entry->node);
     }
     for (int i = 0; !entry->released && entry->epoch == session->epoch && i < entry->template->source_count;
          i++) {

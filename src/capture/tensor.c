@@ -84,13 +84,16 @@ PyObject *ws_new_tensor(ws_layout *layout)
 {
     PyObject *sizes = ws_integers(layout->shape.sizes, layout->shape.rank);
     PyObject *strides = sizes ? ws_integers(layout->strides, layout->shape.rank) : NULL, *object = NULL;
+    bool is_plain = false;
     if (strides) {
         PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype)};
         object = PyObject_Vectorcall(ws_host.empty_strided, arguments, 2, dtype_keyword);
+        if (object && !(is_plain = read_layout(object, layout))) /* a transform or a mode wrapped it */
+            Py_SETREF(object, PyObject_Vectorcall(ws_host.plain_empty_strided, arguments, 2, dtype_keyword));
     }
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
-    if (object && !read_layout(object, layout)) {
+    if (object && !is_plain && !read_layout(object, layout)) {
         PyErr_SetString(PyExc_RuntimeError, "wholestep cannot allocate a tensor under the active mode");
         Py_CLEAR(object);
     }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from wholestep import _core, ir
+from wholestep.autograd import nodes_behind
 from wholestep.learn.arguments import Scratch, is_dense, is_representable, tensors_in
 from wholestep.learn.trace import Trace, Untraceable
 from wholestep.torch_internals import saves_a_number, storage_id, version
@@ -28,18 +29,6 @@ class Output(NamedTuple):
     differentiable: bool
     saved: bool
     bumps_version: bool
-
-
-def _nodes_behind(tensors: list[Tensor], boundary: list[Any]) -> set[Any]:
-    """The autograd nodes that the tensors lead to, as far as the boundary and including it."""
-    waiting = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    found, ends = set(waiting), set(boundary)
-    while waiting:
-        node = waiting.pop()
-        following = {next_node for next_node, _ in node.next_functions} if node not in ends else set()
-        waiting += following - found - {None}
-        found |= following - {None}
-    return found
 
 
 class _Builder:
@@ -132,7 +121,7 @@ def build(
     ]
     if tracked and trace.writes_behind_autograd:
         raise Untraceable("a write that autograd does not see")
-    reached = _nodes_behind(tracked, scratch.nodes)
+    reached = nodes_behind((x.grad_fn for x in tracked), scratch.nodes)
     scalars = [(0.0, x.position) if isinstance(x, ir.Number) else (x, -1) for x in trace.graph.scalars]
     return _core.Template(
         trace.graph.nodes,

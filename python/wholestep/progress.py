@@ -1,0 +1,55 @@
+"""Reports compiles: each one to the log, and a slow one to whoever is waiting at a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+_log = logging.getLogger("wholestep")
+
+PATIENCE_SECONDS = 2.0
+
+
+def name_of_step(step: object) -> str:
+    function = getattr(step, "_function", step)
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the terminal has gone
+        print(f"wholestep: {text}", file=sys.stderr, flush=True)
+
+
+def _is_watched() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):
+        return False
+
+
+def announce_build(step: object) -> Callable[[bool], None]:
+    """Call the result when the build is over, with whether it succeeded."""
+    name, began = name_of_step(step), time.monotonic()
+    timer = None
+    if _is_watched():
+        timer = threading.Timer(PATIENCE_SECONDS, _say, [f"compiling {name}; later runs will find it cached"])
+        try:
+            timer.start()
+        except RuntimeError:  # no thread can start, as at interpreter exit
+            timer = None
+
+    def finish(succeeded: bool) -> None:
+        seconds = time.monotonic() - began
+        if timer:
+            timer.cancel()
+            timer.join()  # a thread left behind would make a later fork unsafe
+        if succeeded:
+            _log.info("compiled a graph of %s in %.2f s", name, seconds)
+            if timer and seconds > PATIENCE_SECONDS:
+                _say(f"compiled {name} in {seconds:.1f} s")
+
+    return finish

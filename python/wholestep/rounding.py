@@ -1,0 +1,134 @@
+"""Tells a rounding difference from a fault.
+
+No fixed tolerance can: Adam turns the noise on a zero gradient into a whole update, and `sign` flips near zero.
+So where a result is outside a tight tolerance, PyTorch computes it again with its rounding errors exaggerated,
+and each element may then differ by a few times what that moved it.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep.torch_internals import DispatchMode, Operator, operator_name, schema
+
+MOST_JITTERED_RUNS = 8
+
+_RTOL = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_JITTER = {torch.float64: 2**-47, torch.float32: 2**-18, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+_LAST_PLACES = 2
+_MARGIN = 4
+_SAMPLED_ELEMENTS = 4093
+
+# A sum's error is that of summing slightly different terms. Other functions err by a share of their result.
+# Operators that round nothing stay exact, since `x == x.max()` and the like depend on it.
+_SUMS = re.compile(r"mm$|mv$|matmul|dot|linear$|conv|sum|mean|avg|norm(_|$)|softmax|attention|rnn|_loss|^var|^std")
+_ROUNDS = re.compile(
+    r"^(mul|div|exp|expm1|log|log1p|sqrt|rsqrt|reciprocal|pow|sin|cos|erf|tanh|sigmoid|[gs]?[ei]lu|softplus)"
+    r"(_backward)?$"
+)
+
+
+class Jitter(DispatchMode):
+    """Exaggerates rounding errors. Runs 0 and 1 err in opposite directions, as do 2 and 3, and so on."""
+
+    def __init__(self, run: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(run // 2)
+        self._sign = -1 if run % 2 else 1
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = "" if schema(func).is_mutable else operator_name(func)[1]
+        if _SUMS.search(name):
+            # Later vectors are left alone, since batch norm writes to its own.
+            args = [
+                self._shaken(x, 0) if _is_roundable(x) and (not at or x.dim() > 1) else x
+                for at, x in enumerate(args)
+            ]
+        result = func(*args, **(kwargs or {}))
+        # Only towards zero, so that a sigmoid stays below 1.
+        return self._shaken(result, -1) if _ROUNDS.match(name) and _is_roundable(result) else result
+
+    def _shaken(self, tensor: Tensor, bias: int) -> Tensor:
+        noise = torch.rand(tensor.shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        noise = ((2 * noise - 1) * self._sign + bias).to(tensor.device, torch.float64)
+        return torch.empty_like(tensor).copy_(tensor * (1 + _JITTER[tensor.dtype] * noise))
+
+
+def _is_roundable(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _JITTER and value.layout == torch.strided
+
+
+class Tolerance(NamedTuple):
+    """With neither, a tensor is allowed a small share of how much it changed, and its last two places."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+
+def _typical(sizes: Tensor) -> float:
+    sample = sizes.flatten()[:: sizes.numel() // _SAMPLED_ELEMENTS | 1]
+    return sample.median().item() if sample.numel() else 0.0
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    same = (a == b) | (a.isnan() & b.isnan())
+    wide = torch.float64 if a.is_floating_point() else torch.int64
+    gap = (a.to(wide) - b.to(wide)).abs().double()
+    return gap.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+
+
+def _allowance(want: Tensor, before: Tensor | None, tolerance: Tolerance, jittered: Sequence[Tensor]) -> Tensor:
+    """For each element."""
+    size = want.double().abs().nan_to_num(0, 0)
+    usual = chosen = torch.zeros_like(size)
+    if want.is_floating_point():
+        change = size if before is None else _distance(want, before).nan_to_num(0, 0)
+        limits = torch.finfo(want.dtype)
+        usual = _RTOL.get(want.dtype, limits.eps) * (change + _typical(change[change > 0]))
+        chosen = usual = usual + _LAST_PLACES * limits.eps * size + limits.tiny
+        if tolerance != Tolerance():
+            chosen = (tolerance.atol or 0) + (tolerance.rtol or 0) * size
+    if not jittered:
+        return chosen
+    moved = torch.stack([_distance(want, other) for other in jittered]).amax(0)
+    moved = _MARGIN * moved.clamp(min=_typical(moved))  # where all is noise, some is small by chance
+    return torch.where(moved > usual, moved.maximum(chosen), chosen)
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    """The same values as a dense real tensor on the CPU. It may share the original's memory."""
+    tensor = tensor.detach().to_dense().cpu()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def difference(
+    want: Tensor,
+    got: Tensor,
+    before: Tensor | None = None,
+    jittered: Sequence[Tensor] = (),
+    tolerance: Tolerance = Tolerance(),  # noqa: B008
+) -> str | None:
+    """How `got` differs from `want` by more than rounding explains, if it does. All are `comparable` and alike.
+
+    `before` is what the tensor held before the step, and `jittered` what it held after each `Jitter` run.
+    """
+    if torch.equal(want, got):
+        return None
+    gap, allowed = _distance(want, got), _allowance(want, before, tolerance, jittered)
+    if not (wrong := gap > allowed).any():
+        return None
+    at = tuple(int(i) for i in torch.unravel_index(gap.masked_fill(~wrong, 0).argmax(), want.shape))
+    lines = [
+        f"{int(wrong.sum()):,} of {want.numel():,} elements differ, by up to {gap[at].item():.3g}"
+        f" where {allowed[at].item():.3g} is allowed",
+        f"{f'at {list(at)}: ' if at else ''}compiled {got[at].item():.9g}, eager {want[at].item():.9g}",
+    ]
+    if before is not None and (change := _distance(want, before)[at].item()):
+        lines.append(f"that is {gap[at].item() / change:.1%} of this step's change, from {before[at].item():.9g}")
+    return "\n".join(lines)

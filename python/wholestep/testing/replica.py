@@ -1,0 +1,129 @@
+"""One build of a step, with random streams of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep import _core, rounding
+from wholestep.testing.finding import Leaf, find_leaves
+
+Build = Callable[[], tuple[Callable[..., Any], Callable[[], Sequence[Any]]]]
+
+GENERATOR = "torch's random generator"
+_SEED = 0
+
+
+class Reading(NamedTuple):
+    values: Tensor  # `rounding.comparable`
+    form: str  # what must be exactly the same
+    source: object  # the tensor, generator or number
+
+
+Snapshot = dict[str, Reading]
+
+
+def _read(value: Any) -> Reading:
+    if isinstance(value, torch.Generator):
+        return Reading(value.get_state(), "a generator", value)
+    if isinstance(value, float):  # it may well be a float32's `item()`
+        fits = not 0 < abs(value) < 1e-37 and abs(value) < 1e38
+        return Reading(torch.tensor(value, dtype=torch.float32 if fits else torch.float64), "a float", value)
+    if not isinstance(value, Tensor):
+        return Reading(torch.tensor(value % 2**63), f"of type {type(value).__name__}", value)
+    form = f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
+    if torch.nn.parameter.is_lazy(value) or value.is_meta:
+        return Reading(torch.empty(0), "a tensor with no values", value)
+    return Reading(rounding.comparable(value).clone(), form + " that requires grad" * value.requires_grad, value)
+
+
+def _streams() -> list[tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]]:
+    """How to get, set and seed each global generator."""
+    streams: list[Any] = [
+        (torch.get_rng_state, torch.set_rng_state, torch.default_generator.manual_seed),
+        (random.getstate, random.setstate, random.seed),
+    ]
+    if numpy := sys.modules.get("numpy"):
+        streams.append((numpy.random.get_state, numpy.random.set_state, numpy.random.seed))
+    if torch.cuda.is_available():
+        streams.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all, torch.cuda.manual_seed_all))
+    return streams
+
+
+class Replica:
+    def __init__(self, build: Build, compile: Callable[..., Any] | None = None) -> None:
+        """Without `compile` it runs eagerly, even the parts that `build` compiles itself."""
+        self._streams = _streams()
+        self._states: list[Any] | None = None
+        self._is_eager = compile is None
+        with self._running():
+            built = build()
+        if not (isinstance(built, tuple | list) and len(built) == 2 and all(map(callable, built))):
+            raise TypeError("build() must return (step, batch), where step(*batch()) runs one iteration")
+        self._plain_step, self._batch = built
+        self.step = compile(self._plain_step) if compile else self._plain_step
+        self._arguments: Sequence[Any] = ()
+        self._result: object = None
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        outer = [get() for get, _, _ in self._streams]
+        was_paused = _core.set_paused(self._is_eager)
+        try:
+            for at, (_, put, seed) in enumerate(self._streams):
+                put(self._states[at]) if self._states else seed(_SEED)
+            yield
+            self._states = [get() for get, _, _ in self._streams]
+        finally:
+            _core.set_paused(was_paused)
+            for (_, put, _), state in zip(self._streams, outer, strict=True):
+                put(state)
+
+    def draw_batch(self) -> None:
+        with self._running():
+            self._arguments, self._result = self._batch(), None
+        if not isinstance(self._arguments, tuple | list):
+            raise TypeError(f"batch() must return a tuple of arguments, not {type(self._arguments).__name__}")
+
+    def advance(self, mode: contextlib.AbstractContextManager[Any] | None = None) -> None:
+        with self._running(), mode or contextlib.nullcontext():
+            self._result = self.step(*self._arguments)
+
+    def _leaves(self) -> dict[str, Leaf]:
+        return find_leaves(self._plain_step, self._arguments, self._result)
+
+    def snapshot(self) -> Snapshot:
+        assert self._states
+        readings: dict[int, Reading] = {}
+        snapshot = {
+            name: readings.get(id(leaf.value)) or readings.setdefault(id(leaf.value), _read(leaf.value))
+            for name, leaf in self._leaves().items()
+        }
+        return snapshot | {GENERATOR: Reading(self._states[0], "a generator", None)}
+
+    def follow(self, leader: Replica) -> bool:
+        """Takes the leader's values, so that rounding cannot build up. False if their forms have parted."""
+        leaves, wanted = self._leaves(), leader._leaves()
+        self._states = leader._states
+        for name in leaves.keys() & wanted.keys():
+            (own, owner, key), value = leaves[name], wanted[name].value
+            if isinstance(own, Tensor) and isinstance(value, Tensor):
+                if own.shape != value.shape:
+                    return False
+                # Some cannot be written, such as an expanded one. They keep their rounding errors.
+                with torch.inference_mode(), contextlib.suppress(RuntimeError):
+                    if not torch.equal(own, value):
+                        own.data.copy_(value)
+            elif isinstance(own, torch.Generator) and isinstance(value, torch.Generator):
+                own.set_state(value.get_state())
+            elif type(own) is not type(value):
+                return False
+            elif isinstance(owner, MutableMapping) and own != value:
+                owner[key] = value
+        return leaves.keys() == wanted.keys()
