@@ -4,8 +4,8 @@ import torch  # noqa: F401  (first, so that our code shares its OpenMP threads)
 
 from wholestep import host
 from wholestep.compiled import compile, stats
-from wholestep.reports import Break, GraphBreakError, Stats
+from wholestep.records import Break, GraphBreakError, Stats, VerifyError
 
-__all__ = ["Break", "GraphBreakError", "Stats", "compile", "stats"]
+__all__ = ["Break", "GraphBreakError", "Stats", "VerifyError", "compile", "stats"]
 
 host.install()

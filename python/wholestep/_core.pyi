@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from wholestep.ir import Node
 from wholestep.observing import Observer, Sighting
-from wholestep.reports import Break
+from wholestep.records import Break
 
 METADATA: int
 DIRECT: int
@@ -34,6 +34,8 @@ class Step:
     _observer: Observer
     _has_listeners: bool
     _disabled: bool
+    _curiosity: int
+    _impatient: bool
     _programs: list[Program]
     _function: Callable[..., Any]
     _fullgraph: bool

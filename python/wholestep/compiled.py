@@ -12,9 +12,9 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
-from wholestep import _core, modes, observing, reports
+from wholestep import _core, modes, observing, reports, verifying
 from wholestep import torch_internals as internals
-from wholestep.reports import Break, Stats
+from wholestep.records import Break, Stats
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -31,6 +31,9 @@ class CompiledFunction(_core.Step):
         )
         self._warned: set[str] = set()
         self._observer = observing.Observer()
+        self._disabled = os.environ.get("WHOLESTEP_DISABLE") == "1"
+        if os.environ.get("WHOLESTEP_VERIFY") == "1":
+            observing.check_new_programs(self, verifying.verify)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self._function, types.FunctionType | CompiledFunction)

@@ -38,7 +38,7 @@ class NodeFailed(Exception):
 def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Delegate) -> None:
     """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure and stores nothing."""
     effects = [id for id, node in enumerate(nodes) if node[0] in _EFFECTS]
-    values = _compute(nodes, effects, buffers, scalars, delegate)
+    values = values_of(nodes, effects, buffers, scalars, delegate)
     outputs = [id for id in effects if nodes[id][0] == "output"]
     if not outputs:
         return
@@ -59,7 +59,7 @@ def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Del
 
 def evaluate(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, id: int) -> Tensor:
     """The value of one node that depends on no DELEGATE. It may share memory with an input."""
-    return _compute(nodes, [id], buffers, scalars, _no_delegate)[id]
+    return values_of(nodes, [id], buffers, scalars, _no_delegate)[id]
 
 
 def _no_delegate(slot: int, operands: list[Tensor]) -> Sequence[Tensor]:
@@ -86,7 +86,7 @@ def _count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
     return uses
 
 
-def _compute(
+def values_of(
     nodes: Sequence[Node], roots: Iterable[int], buffers: Buffers, scalars: Scalars, delegate: Delegate
 ) -> dict[int, Tensor]:
     uses = _count_uses(nodes, roots)

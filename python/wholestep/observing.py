@@ -15,13 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from wholestep import _core, ir, optimizers, reports
+from wholestep import _core, ir, optimizers, progress, reports
 from wholestep.calls import name_of
 from wholestep.running import Delegate
 
 FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
 
-_MOST_POSITIONS = 64
+_MOST_POSITIONS = 16
+_MOST_KEPT_NODES = 20_000
+_CALLS_TO_WAIT_FOR_ORIGINS = 256
 _BACKWARD_CODE = {function.__code__ for function in (torch.Tensor.backward, torch.autograd.grad)}
 _BACKWARD_CODE.add(torch.autograd.backward.__code__)
 
@@ -93,11 +95,12 @@ Listener = Callable[[Run], Reply | None]
 
 
 class Sighting(NamedTuple):
-    """What is kept of a graph's circumstances, as a program's `notes`."""
+    """What is kept of a graph's circumstances: a program's `notes`, or one of `Observer.interpreted`."""
 
     origins: Origins
     position: int
     call: int
+    nodes: list[ir.Node] | None  # only of a graph that has no code, and is not huge
     kernel_names: list[str]  # filled in when the profiler first asks
 
 
@@ -105,7 +108,8 @@ class Observer:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.verifier: Listener | None = None  # hears only of programs that have never run
-        self.interpreted: dict[int, Sighting] = {}  # the latest graph with no code, at each position
+        # The last two graphs that ran without code at each position, unless a program has come since.
+        self.interpreted: dict[int, list[Sighting]] = {}
 
     def origin(self, function: Any) -> Origin:
         frame = sys._getframe(1)
@@ -120,20 +124,27 @@ class Observer:
         )
 
     def running(
-        self, program: _core.Program | None, is_new: bool, call: int, position: int, notes: Any, contents: Any
+        self, step: _core.Step, program: _core.Program | None, is_new: bool, position: int, notes: Any, contents: Any
     ) -> Reply | None:
-        origins = Origins(notes)
-        sighting = Sighting(origins, position, call, [])
-        if program is None:
-            if position < _MOST_POSITIONS:
-                self.interpreted[position] = sighting
-        elif is_new:
-            program.notes = sighting
-        elif program.notes is not None and not program.notes.origins.ends:
-            program.notes = program.notes._replace(origins=origins)
         if contents is None:
+            assert program
+            if program.notes and not program.notes.origins.ends:
+                program.notes = program.notes._replace(origins=Origins(notes))
+                if all(other.notes.origins.ends for other in step._programs if other.notes):
+                    step._curiosity = 0
             return None
         (nodes, memories, scalars, delegates), storages = contents
+        origins = Origins(notes)
+        sighting = Sighting(origins, position, step._calls, None, [])
+        if is_new and program:
+            program.notes = sighting
+            self.interpreted.pop(position, None)
+            if not notes:  # a warm step took another path, and may take it again
+                step._curiosity = _CALLS_TO_WAIT_FOR_ORIGINS
+            progress.log_program(step, program)
+        elif not program and position < _MOST_POSITIONS:
+            sighting = sighting._replace(nodes=nodes if len(nodes) <= _MOST_KEPT_NODES else None)
+            self.interpreted[position] = [*self.interpreted.get(position, [])[-1:], sighting]
         run = Run(nodes, memories, scalars, delegates, storages, origins, position, program, bool(is_new))
         listeners = [*self.listeners, *([self.verifier] if self.verifier and is_new else [])]
         replies = [reply for listener in listeners if (reply := listener(run))]
@@ -151,6 +162,11 @@ def _stepping_optimizer(frame: FrameType | None) -> str:
             return type(owner).__name__
         frame = frame.f_back
     return ""
+
+
+def check_new_programs(step: _core.Step, verifier: Listener) -> None:
+    step._observer.verifier = verifier
+    step._curiosity = 2**31 - 1  # a fault must come with its line
 
 
 def attach(step: _core.Step, listener: Listener) -> None:

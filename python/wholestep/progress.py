@@ -1,4 +1,4 @@
-"""Reports compiles: each one to the log, and a slow one to whoever is waiting at a terminal."""
+"""Reports compiles: each one to the log with its cause, and a slow one to whoever is waiting at a terminal."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+
+from wholestep import _core, changes
 
 _log = logging.getLogger("wholestep")
 
@@ -53,3 +55,19 @@ def announce_build(step: object) -> Callable[[bool], None]:
                 _say(f"compiled {name} in {seconds:.1f} s")
 
     return finish
+
+
+def log_program(step: _core.Step, program: _core.Program) -> None:
+    """Why it was needed, and what the step's previous call left to PyTorch."""
+    if not _log.isEnabledFor(logging.INFO):
+        return
+    name = name_of_step(step)
+    versions = [version for version in changes.versions_of(step) if version.program]
+    for version in versions:
+        if version.program is program and (change := changes.change_in(version, versions)):
+            _log.info("%s was recompiled: %s", name, change)
+    if program.notes and program.notes.position == 0:
+        for found in dict.fromkeys(step._breaks or ()):
+            _log.info("%s has a graph break: %s", name, found)
+        for found in dict.fromkeys(step._delegated or ()):
+            _log.info("%s delegates to PyTorch: %s", name, found)

@@ -2,47 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from wholestep.calls import name_of
-
-_log = logging.getLogger("wholestep")
+from wholestep.records import Break, GraphBreakError
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (_TORCH, os.path.dirname(__file__) + os.sep)
 _DISTRIBUTIONS = _TORCH + "distributions" + os.sep
-
-
-class Break(NamedTuple):
-    """Why the graph had to run before the step was over, and the user's line that caused it."""
-
-    reason: str
-    filename: str
-    lineno: int
-
-    def __str__(self) -> str:
-        return f"{self.filename}:{self.lineno}: {self.reason}"
-
-
-class Stats(NamedTuple):
-    calls: int
-    replays: int  # calls that skipped the step's Python
-    compiles: int  # graphs given native code, from the compiler or from the cache
-    graphs: int  # run by the latest call, as for the rest
-    breaks: tuple[Break, ...]
-    delegated: tuple[str, ...]  # operators that have no native form
-
-
-class GraphBreakError(RuntimeError):
-    """A step compiled with `fullgraph=True` cannot be one graph."""
 
 
 def locate(reason: str, function: Any = None) -> Break:

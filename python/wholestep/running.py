@@ -20,7 +20,7 @@ def _tensor(memory: memoryview, dtype: str, shape: ir.Shape, strides: Sequence[i
     return torch.frombuffer(memory, dtype=ir.TORCH_DTYPES[dtype]).as_strided(shape, strides)
 
 
-def _buffers(nodes: list[ir.Node], memories: Mapping[int, memoryview]) -> dict[int, Tensor]:
+def buffers_of(nodes: list[ir.Node], memories: Mapping[int, memoryview]) -> dict[int, Tensor]:
     return {
         attrs[0]: _tensor(memories[attrs[0]], dtype, shape, attrs[len(attrs) - len(shape) :])
         for op, dtype, shape, _, attrs in nodes
@@ -38,7 +38,7 @@ def interpret(
     with plain_torch():
         try:
             interpreter.run(
-                nodes, _buffers(nodes, memories), scalars, lambda slot, operands: delegates[slot](operands)
+                nodes, buffers_of(nodes, memories), scalars, lambda slot, operands: delegates[slot](operands)
             )
         except interpreter.NodeFailed as failed:
             # Its traceback would keep tensors on memory that is about to be freed.
@@ -50,7 +50,7 @@ def evaluate(
     nodes: list[ir.Node], memories: Mapping[int, memoryview], scalars: Mapping[int, float], _: object
 ) -> Tensor:
     with plain_torch():
-        return interpreter.evaluate(nodes, _buffers(nodes, memories), scalars, len(nodes) - 1).clone()
+        return interpreter.evaluate(nodes, buffers_of(nodes, memories), scalars, len(nodes) - 1).clone()
 
 
 def run_delegate(delegate: Delegate, operands: list[Memory], results: list[Memory]) -> None:

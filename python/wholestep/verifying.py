@@ -23,7 +23,7 @@ class _Reference:
 
     def __init__(self, run: Run, inputs: dict[int, Tensor], ids: Sequence[int]) -> None:
         self._compute: Callable[[], dict[int, Tensor]] = lambda: interpreter.values_of(
-            run.nodes, inputs, run.scalars, lambda slot, operands: run.delegates[slot](operands), ids
+            run.nodes, ids, inputs, run.scalars, lambda slot, operands: run.delegates[slot](operands)
         )
         self.values = self._compute()
         self._jittered: list[dict[int, Tensor]] = []

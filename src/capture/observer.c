@@ -4,10 +4,11 @@
 
 int ws_observe_if_wanted(ws_session *session)
 {
-    const ws_user_step *step = session->step;
+    ws_user_step *step = session->step;
     bool is_warm =
         !step->interpreted && session->habit >= 0 && step->policy.habits.items[session->habit].is_compiled;
-    if (!step->observer || (is_warm && !step->has_listeners)) return 0;
+    if (!step->observer || (is_warm && !step->has_listeners && !step->curiosity)) return 0;
+    step->curiosity -= step->curiosity > 0;
     return (session->origins = PyList_New(0)) ? 0 : -1;
 }
 
@@ -57,11 +58,11 @@ PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_ne
     const ws_user_step *step = session->step;
     if (!step->observer || (compiled && !is_new && !session->origins)) Py_RETURN_NONE;
     PyObject *contents =
-        step->has_listeners || is_new
+        step->has_listeners || is_new || !compiled
             ? Py_BuildValue("NN", ws_contents_of(session, &session->graph), storages_of(session))
             : Py_NewRef(Py_None);
     return PyObject_CallMethod(
-        step->observer, "running", "OiLiNN", compiled ? (PyObject *)compiled : Py_None, is_new, step->calls,
+        step->observer, "running", "OOiiNN", step, compiled ? (PyObject *)compiled : Py_None, is_new,
         session->graphs, session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
 }
 

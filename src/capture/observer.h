@@ -1,7 +1,8 @@
 /* Tells a step's observer, python/wholestep/observing.py, what a session records and runs.
  *
- * A session is observed from its start if a listener is attached to the step or the step is still warming up,
- * and otherwise only once it meets a graph that has no code. So a warm call pays one test per operator. */
+ * A session is observed from its start if a listener is attached to the step, or the step is curious or still
+ * warming up. Otherwise the observer hears only of graphs that have no code or new code, and not where their
+ * nodes came from. So a warm call pays one test per operator. */
 #ifndef WS_CAPTURE_OBSERVER_H
 #define WS_CAPTURE_OBSERVER_H
 

@@ -132,6 +132,8 @@ static void step_dealloc(ws_user_step *step)
 static PyMemberDef members[] = {
     {"_disabled", T_BOOL, offsetof(ws_user_step, disabled), 0, NULL},
     {"_observer", T_OBJECT, offsetof(ws_user_step, observer), 0, NULL},
+    {"_curiosity", T_INT, offsetof(ws_user_step, curiosity), 0, NULL},
+    {"_impatient", T_BOOL, offsetof(ws_user_step, impatient), 0, NULL},
     {"_rehearses", T_BOOL, offsetof(ws_user_step, rehearses), 0, NULL},
     {"_has_listeners", T_BOOL, offsetof(ws_user_step, has_listeners), 0, NULL},
     MEMBER(programs, T_OBJECT),

@@ -20,6 +20,8 @@ struct ws_user_step {
     PyObject *programs; /* a list of ws_compiled, the latest used first */
     PyObject *observer; /* see observer.h; or NULL */
     char has_listeners; /* the observer must hear of every call, so none may be skipped */
+    int curiosity;      /* this many more recorded calls are observed, even if the step is warm */
+    char impatient;     /* a graph is compiled at its first sighting */
     char rehearses;     /* its graphs go to the observer and are not run: see observer.h */
     ws_policy policy;
     char fullgraph, interpret_only;
