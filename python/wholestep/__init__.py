@@ -1,11 +1,26 @@
 """A compiler for whole PyTorch training steps."""
 
+from typing import TYPE_CHECKING
+
 import torch  # noqa: F401  (first, so that our code shares its OpenMP threads)
 
-from wholestep import host
-from wholestep.compiled import compile, stats
+from wholestep import support, testing
+from wholestep.explaining import Explanation, explain
 from wholestep.records import Break, GraphBreakError, Stats, VerifyError
 
-__all__ = ["Break", "GraphBreakError", "Stats", "VerifyError", "compile", "stats"]
+__all__ = [
+    "Break",
+    "Explanation",
+    "GraphBreakError",
+    "Stats",
+    "VerifyError",
+    "compile",
+    "explain",
+    "stats",
+    "testing",
+]
 
-host.install()
+if TYPE_CHECKING or support.start():
+    from wholestep.compiled import compile, stats
+else:
+    from wholestep.support import compile, stats

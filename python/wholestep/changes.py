@@ -42,7 +42,10 @@ def change_in(version: Version, versions: Iterable[Version]) -> Change | None:
     earlier = [
         (_common_length(old.nodes, new), old.sighting.call, old.nodes, old.sighting.origins)
         for old in versions
-        if new and old.nodes and old.sighting.position == sighting.position and old.sighting.call < sighting.call
+        if new
+        and old.nodes
+        and old.sighting.position == sighting.position
+        and old.sighting.call < sighting.call
     ]
     if not new or not earlier:
         return None
@@ -59,7 +62,9 @@ def _form(node: ir.Node) -> str:
     return f"{str(ir.TORCH_DTYPES[node[1]]).removeprefix('torch.')}{list(node[2])}"
 
 
-def _describe(old: list[ir.Node], new: list[ir.Node], at: int, old_origins: Origins, origins: Origins) -> Change:
+def _describe(
+    old: list[ir.Node], new: list[ir.Node], at: int, old_origins: Origins, origins: Origins
+) -> Change:
     before, after = old_origins.of(at), origins.of(at)
     was, now = (nodes[at] if at < len(nodes) and nodes[at][0] != "output" else None for nodes in (old, new))
     origin = after or before
@@ -99,7 +104,9 @@ def _describe(old: list[ir.Node], new: list[ir.Node], at: int, old_origins: Orig
     )
 
 
-def _describe_outputs(old: list[ir.Node], new: list[ir.Node], old_origins: Origins, origins: Origins) -> Change:
+def _describe_outputs(
+    old: list[ir.Node], new: list[ir.Node], old_origins: Origins, origins: Origins
+) -> Change:
     was, now = (collections.Counter(x[3][0] for x in nodes if x[0] == "output") for nodes in (old, new))
     for value in [*(now - was), *(was - now)]:
         origin = origins.of(value) or old_origins.of(value)
@@ -110,5 +117,7 @@ def _describe_outputs(old: list[ir.Node], new: list[ir.Node], old_origins: Origi
             origin,
         )
     return Change(
-        "a result goes to other memory", "Tensors that share memory on some calls only need another graph.", None
+        "a result goes to other memory",
+        "Tensors that share memory on some calls only need another graph.",
+        None,
     )

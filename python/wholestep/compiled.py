@@ -116,12 +116,15 @@ def stats(compiled: object) -> Stats:
     """Totals for a compiled step, and what its latest call did."""
     step = find_step(compiled)
     breaks = tuple(step._breaks or ())
-    if step._rested:
+    if step._rested or step._disabled:
         code = getattr(step._function, "__code__", None)
         place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
-        breaks = (
-            Break("ran eagerly, since its graph does not repeat often enough to repay compiling", *place),
+        why = (
+            "its graph does not repeat often enough to repay compiling"
+            if step._rested
+            else "WHOLESTEP_DISABLE is 1"
         )
+        breaks = (Break(f"ran eagerly, since {why}", *place),)
     delegated = tuple(dict.fromkeys(place.reason for place in step._delegated or ()))
     return Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
 

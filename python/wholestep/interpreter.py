@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from wholestep import interpreter_sliding
-from wholestep.ir import MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized
+from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
 Scalars = Sequence[float] | Mapping[int, float]
@@ -22,7 +22,6 @@ Delegate = Callable[[int, list[Tensor]], Sequence[Tensor]]
 Kernel = Callable[..., Tensor]  # (dtype, shape, attrs, *operands)
 Attrs = tuple[int, ...]
 
-_FRESH = -1
 _EFFECTS = frozenset({"check", "delegate", "output"})
 
 
@@ -43,7 +42,7 @@ def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Del
     if not outputs:
         return
     sources = [values[id] for id in outputs]
-    if any(nodes[id][4][1] != _FRESH for id in outputs):
+    if any(nodes[id][4][1] != FRESH for id in outputs):
         inputs = {_storage(buffers[node[4][0]]) for node in nodes if node[0] == "input"}
         sources = [source.clone() if _storage(source) in inputs else source for source in sources]
     targets = [buffers[nodes[id][4][0]].data for id in outputs]  # `.data` has a version counter of its own

@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 Node = tuple[str, str, Shape, tuple[int, ...], tuple[int, ...]]  # op, dtype, shape, operand ids, attrs
 
 MAX_RANK = 8
+FRESH = -1  # what an OUTPUT overwrites, if nothing
 
 DTYPES: dict[torch.dtype, str] = {
     torch.bool: "bool",

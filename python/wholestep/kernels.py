@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -26,7 +27,11 @@ class Loop(NamedTuple):
     fusions: list[str]
     origins: list[Origin]  # in program order
     phase: str  # of most of its nodes
-    seconds: float
+    seconds: float  # on the first thread
+
+    @property
+    def name(self) -> str:
+        return summarise(self.origins) or self.kind
 
 
 class Kernel(NamedTuple):
@@ -36,18 +41,28 @@ class Kernel(NamedTuple):
     seconds: float  # the least that a timed run took
 
     @property
-    def origins(self) -> list[Origin]:
-        return list(dict.fromkeys(origin for loop in self.loops for origin in loop.origins))
-
-    @property
     def name(self) -> str:
-        return summarise(self.origins) or self.loops[0].kind
+        largest_first = sorted(self.loops, key=lambda loop: -math.prod(loop.sizes))
+        return summarise(origin for loop in largest_first for origin in loop.origins) or self.loops[0].kind
+
+    def seconds_in(self, phase: str) -> float:
+        total = sum(loop.seconds for loop in self.loops)
+        return (
+            total and self.seconds * sum(loop.seconds for loop in self.loops if loop.phase == phase) / total
+        )
 
 
 class Schedule(NamedTuple):
     kernels: list[Kernel]
     work_bytes: int
     source: str
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def seconds_in(self, phase: str) -> float:
+        return sum(kernel.seconds_in(phase) for kernel in self.kernels)
 
 
 def summarise(origins: Iterable[Origin]) -> str:

@@ -124,7 +124,13 @@ class Observer:
         )
 
     def running(
-        self, step: _core.Step, program: _core.Program | None, is_new: bool, position: int, notes: Any, contents: Any
+        self,
+        step: _core.Step,
+        program: _core.Program | None,
+        is_new: bool,
+        position: int,
+        notes: Any,
+        contents: Any,
     ) -> Reply | None:
         if contents is None:
             assert program

@@ -27,7 +27,9 @@ _SAMPLED_ELEMENTS = 4093
 
 # A sum's error is that of summing slightly different terms. Other functions err by a share of their result.
 # Operators that round nothing stay exact, since `x == x.max()` and the like depend on it.
-_SUMS = re.compile(r"mm$|mv$|matmul|dot|linear$|conv|sum|mean|avg|norm(_|$)|softmax|attention|rnn|_loss|^var|^std")
+_SUMS = re.compile(
+    r"mm$|mv$|matmul|dot|linear$|conv|sum|mean|avg|norm(_|$)|softmax|attention|rnn|_loss|^var|^std"
+)
 _ROUNDS = re.compile(
     r"^(mul|div|exp|expm1|log|log1p|sqrt|rsqrt|reciprocal|pow|sin|cos|erf|tanh|sigmoid|[gs]?[ei]lu|softplus)"
     r"(_backward)?$"
@@ -83,7 +85,9 @@ def _distance(a: Tensor, b: Tensor) -> Tensor:
     return gap.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
-def _allowance(want: Tensor, before: Tensor | None, tolerance: Tolerance, jittered: Sequence[Tensor]) -> Tensor:
+def _allowance(
+    want: Tensor, before: Tensor | None, tolerance: Tolerance, jittered: Sequence[Tensor]
+) -> Tensor:
     """For each element."""
     size = want.double().abs().nan_to_num(0, 0)
     usual = chosen = torch.zeros_like(size)
@@ -130,5 +134,7 @@ def difference(
         f"{f'at {list(at)}: ' if at else ''}compiled {got[at].item():.9g}, eager {want[at].item():.9g}",
     ]
     if before is not None and (change := _distance(want, before)[at].item()):
-        lines.append(f"that is {gap[at].item() / change:.1%} of this step's change, from {before[at].item():.9g}")
+        lines.append(
+            f"that is {gap[at].item() / change:.1%} of this step's change, from {before[at].item():.9g}"
+        )
     return "\n".join(lines)

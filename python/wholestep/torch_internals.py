@@ -62,6 +62,12 @@ FOR_CAPTURE: dict[str, object] = {
 _GUARDS = _C.DisableTorchFunction, _C._DisableTorchDispatch, _C._DisableAutocast, _C._DisableFuncTorch
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 _storage_use_count = _C._storage_Use_Count
+_USED_LATER = (
+    _C.TensorBase._use_count,
+    _C.TensorBase._is_zerotensor,
+    _C.TensorBase._version,
+    _C.StorageBase._cdata,
+)
 _STEP_HOOKS = _optimizer._global_optimizer_pre_hooks, _optimizer._global_optimizer_post_hooks
 
 

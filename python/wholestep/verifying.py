@@ -15,7 +15,9 @@ from wholestep.records import VerifyError
 from wholestep.torch_internals import without_autocast
 
 _MOST_PROBES = 2000
-_COMPUTES_NOTHING = frozenset({"input", "scalar", "const", "view", "result", "output", "delegate", *ir.MARKERS})
+_COMPUTES_NOTHING = frozenset(
+    {"input", "scalar", "const", "view", "result", "output", "delegate", *ir.MARKERS}
+)
 
 
 class _Reference:
@@ -100,7 +102,7 @@ def _first_wrong_node(run: Run, inputs: dict[int, Tensor], last: int) -> tuple[i
         nodes.append((op, dtype, shape, tuple(renamed[operand] for operand in operands), attrs))
     for id in probes:
         _, dtype, shape, _, _ = run.nodes[id]
-        nodes.append(("output", dtype, shape, (renamed[id],), (len(tensors), -1, *ir.row_major(shape))))
+        nodes.append(("output", dtype, shape, (renamed[id],), (len(tensors), ir.FRESH, *ir.row_major(shape))))
         tensors.append(torch.empty(shape, dtype=ir.TORCH_DTYPES[dtype], device="cpu"))
     addresses = array.array("Q", (tensor.data_ptr() for tensor in tensors))
     scalars = array.array("d", (run.scalars.get(slot, 0) for slot in range(max(run.scalars, default=0) + 1)))

@@ -86,7 +86,9 @@ def _variables(function: types.FunctionType) -> Children:
     codes = [] if code.co_filename.startswith(_LIBRARIES) else [code]
     for inner in codes:
         codes += (constant for constant in inner.co_consts if isinstance(constant, types.CodeType))
-        yield from ((name, function.__globals__[name]) for name in inner.co_names if name in function.__globals__)
+        yield from (
+            (name, function.__globals__[name]) for name in inner.co_names if name in function.__globals__
+        )
 
 
 def _children(name: str, value: Any) -> Children:

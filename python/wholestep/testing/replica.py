@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import _core, rounding
+from wholestep import _core, compiled, rounding
+from wholestep.testing import Build
 from wholestep.testing.finding import Leaf, find_leaves
-
-Build = Callable[[], tuple[Callable[..., Any], Callable[[], Sequence[Any]]]]
 
 GENERATOR = "torch's random generator"
 _SEED = 0
@@ -40,7 +39,9 @@ def _read(value: Any) -> Reading:
     form = f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
     if torch.nn.parameter.is_lazy(value) or value.is_meta:
         return Reading(torch.empty(0), "a tensor with no values", value)
-    return Reading(rounding.comparable(value).clone(), form + " that requires grad" * value.requires_grad, value)
+    return Reading(
+        rounding.comparable(value).clone(), form + " that requires grad" * value.requires_grad, value
+    )
 
 
 def _streams() -> list[tuple[Callable[[], Any], Callable[[Any], Any], Callable[[int], Any]]]:
@@ -52,7 +53,9 @@ def _streams() -> list[tuple[Callable[[], Any], Callable[[Any], Any], Callable[[
     if numpy := sys.modules.get("numpy"):
         streams.append((numpy.random.get_state, numpy.random.set_state, numpy.random.seed))
     if torch.cuda.is_available():
-        streams.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all, torch.cuda.manual_seed_all))
+        streams.append(
+            (torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all, torch.cuda.manual_seed_all)
+        )
     return streams
 
 
@@ -84,6 +87,15 @@ class Replica:
             _core.set_paused(was_paused)
             for (_, put, _), state in zip(self._streams, outer, strict=True):
                 put(state)
+
+    def insist_on_code(self) -> None:
+        """A short test would otherwise end before any graph had repeated, and so try no generated code."""
+        step = compiled.find_step(self.step)
+        step._impatient = not step._compiles
+
+    def why_not_compiled(self) -> str | None:
+        stats = compiled.stats(self.step)
+        return stats.breaks[0].reason if stats.breaks and not stats.graphs and not stats.compiles else None
 
     def draw_batch(self) -> None:
         with self._running():

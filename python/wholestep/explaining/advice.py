@@ -1,0 +1,32 @@
+"""What to do about each cause of a break. docs/capture.md lists the causes."""
+
+_BY_PHRASE = {
+    "needs a value that the step computes": (
+        "Read it after the step's last tensor operation, or return the tensor. "
+        "Branch with torch.where, and select by multiplying by a mask."
+    ),
+    "hands out a tensor's memory": "Move this out of the step, or after its last tensor operation.",
+    "needs the values of tensors": "Copy and save outside the step. Join tensors with torch.stack.",
+    "cannot be recorded with these arguments": (
+        "Use dense, real, plain tensors and PyTorch's own operators here, or move the call out of the step."
+    ),
+    "was called from outside Python": "Call the Python function, not its TorchScript or C++ form.",
+    "pending mutation": "Nothing: it happens only while the optimizer has no state.",
+    "shared with NumPy": "Clone that tensor once, before training.",
+    "too many pieces": "Work on the whole tensor, not on one slice at a time.",
+    "size limit": "Compile the body of the step's loop, and leave the loop outside.",
+    "has dropped": "Compile the body of the step's loop, and leave the loop outside.",
+    "does not repeat": "Remove the differences that are listed under Recompiles, or pad batches to a few sizes.",
+    "WHOLESTEP_DISABLE": "Unset it.",
+    "runs eagerly, because": "Call the step outside that context.",
+}
+
+DELEGATED = "It stays in the graph, but nothing fuses with it. docs/operators.md lists the native operators."
+NO_REPLAY = "Only a very small step gains much from skipping its Python. See docs/replay.md."
+STORED_GRADIENTS = (
+    "If nothing reads .grad afterwards, call zero_grad() after step(), and they need not be stored."
+)
+
+
+def for_break(reason: str) -> str:
+    return next((advice for phrase, advice in _BY_PHRASE.items() if phrase in reason), "See docs/capture.md.")

@@ -1,0 +1,156 @@
+"""Makes a report from what a step's observer and programs have kept."""
+
+from __future__ import annotations
+
+import collections
+import linecache
+import math
+from collections.abc import Callable, Iterable
+
+from wholestep import changes, compiled, ir, kernels, progress
+from wholestep.explaining import advice
+from wholestep.explaining.report import Finding, Graph, Report, counted, duration, size
+from wholestep.observing import BACKWARD, PHASES, Origin, Origins
+from wholestep.records import Break, Stats
+
+_WORTH_NOT_STORING = 1 << 20
+_LONGEST_SOURCE = 160
+_UPDATE_FUSIONS = {
+    "panel_update": "follow the product that gives their gradient, panel by panel",
+    "shared_sweep": "share one sweep of the weight with the input's gradient",
+    "embedding_rows": "take an embedding's gradient row by row, without making it dense",
+}
+
+
+def gather(target: object) -> Report:
+    step, stats = compiled.find_step(target), compiled.stats(target)
+    versions = changes.versions_of(step)
+    refusal = getattr(step, "_replay_refusal", None)
+    sections = {
+        "Breaks": _tally(stats.breaks, advice.for_break),
+        "Delegated to PyTorch": _tally(step._delegated or (), lambda _: advice.DELEGATED),
+        "Recompiles": [found for version in versions if (found := _recompile(version, versions))],
+        "Why its Python is not skipped": _tally([refusal] if refusal else (), lambda _: advice.NO_REPLAY),
+    }
+    graphs = [
+        _graph(version) for version in versions if version.program or not _is_superseded(version, versions)
+    ]
+    return Report(progress.name_of_step(step), _totals(stats), sections, graphs)
+
+
+def _totals(stats: Stats) -> list[tuple[str, str]]:
+    if not stats.calls:
+        return [("Calls", "none yet: call the step a few times, then explain it")]
+    latest = [counted(stats.graphs, "graph"), counted(len(stats.breaks), "break")]
+    latest.append(counted(len(stats.delegated), "delegated operator"))
+    return [
+        ("Calls", f"{stats.calls:,}, of which {stats.replays:,} skipped the step's Python"),
+        ("Compiled", counted(stats.compiles, "graph")),
+        ("Latest call", ", ".join(latest)),
+    ]
+
+
+def _finding(place: Break | Origin | None, cause: str, remedy: str = "") -> Finding:
+    if not place:
+        return Finding("", cause, "", remedy)
+    source = linecache.getline(place.filename, place.lineno or 0).strip()
+    return Finding(f"{place.filename}:{place.lineno}", cause, source[:_LONGEST_SOURCE], remedy)
+
+
+def _tally(found: Iterable[Break], advise: Callable[[str], str]) -> list[Finding]:
+    return [
+        _finding(place, place.reason + f" ({times:,} times)" * (times > 1), advise(place.reason))
+        for place, times in collections.Counter(found).items()
+    ]
+
+
+def _is_superseded(version: changes.Version, versions: list[changes.Version]) -> bool:
+    own = version.sighting
+    return any(
+        not x.program and x.sighting.position == own.position and x.sighting.call > own.call for x in versions
+    )
+
+
+def _recompile(version: changes.Version, versions: list[changes.Version]) -> Finding | None:
+    if not (change := changes.change_in(version, versions)):
+        return None
+    fate = "compiled" if version.program else "interpreted"
+    return _finding(
+        change.origin, f"{change.cause} ({fate} at call {version.sighting.call:,})", change.advice
+    )
+
+
+def _graph(version: changes.Version) -> Graph:
+    sighting, nodes, program = version
+    schedule = kernels.schedule_of(program) if program else None
+    title = f"Graph {sighting.position + 1} of call {sighting.call:,}"
+    if program and schedule:
+        title += f": compiled, and run {counted(program.runs, 'time')}"
+    else:
+        title += ": interpreted. A graph is compiled when it is seen again"
+    facts = [("Operators", _operators(sighting.origins, nodes))]
+    if schedule:
+        loops = sum(len(kernel.loops) for kernel in schedule.kernels)
+        facts.append(("Kernels", f"{len(schedule.kernels):,}, of {counted(loops, 'loop')}"))
+        if schedule.seconds:
+            shares = (f"{phase} {schedule.seconds_in(phase) / schedule.seconds:.0%}" for phase in PHASES)
+            facts.append(("Time", f"{duration(schedule.seconds)} at best: {', '.join(shares)}"))
+    if nodes:
+        facts.append(("Memory", _memory(nodes, schedule)))
+    return Graph(title, facts, _optimizers(sighting.origins, nodes or [], schedule), schedule)
+
+
+def _operators(origins: Origins, nodes: list[ir.Node] | None) -> str:
+    calls = collections.Counter(call.phase for call in origins.calls if call)
+    parts = [f"{calls[phase]:,} {phase}" for phase in PHASES if calls[phase]]
+    primitives = counted(len(nodes), "primitive") if nodes else "too many primitives to keep"
+    return f"{', '.join(parts)}; {primitives}" if parts else primitives
+
+
+def _bytes(nodes: Iterable[ir.Node]) -> int:
+    return sum(ir.TORCH_DTYPES[dtype].itemsize * math.prod(shape) for _, dtype, shape, _, _ in nodes)
+
+
+def _memory(nodes: list[ir.Node], schedule: kernels.Schedule | None) -> str:
+    outputs = [node for node in nodes if node[0] == "output"]
+    fresh = _bytes(node for node in outputs if node[4][1] == ir.FRESH)
+    parts = [
+        f"reads {size(_bytes(node for node in nodes if node[0] == 'input'))}",
+        f"overwrites {size(_bytes(outputs) - fresh)}",
+        f"makes {size(fresh)} of new tensors",
+    ]
+    return ", ".join([*parts, f"works in {size(schedule.work_bytes)}"] if schedule else parts)
+
+
+def _optimizers(origins: Origins, nodes: list[ir.Node], schedule: kernels.Schedule | None) -> list[Finding]:
+    def call_of(origin: Origin | None) -> Origin | None:
+        """All the operators of one `step` count as one call."""
+        return origin._replace(operator="") if origin and origin.optimizer else None
+
+    stored = [(origins.of(node[3][0]), node) for node in nodes if node[0] == "output"]
+    gradients = _bytes(node for origin, node in stored if origin and origin.phase == BACKWARD)
+    findings = []
+    for call, count in collections.Counter(filter(None, map(call_of, origins.calls))).items():
+        how = "one fused update" if call.is_fused else f"{counted(count, 'operator')}, fused like any others"
+        written = [node for origin, node in stored if call_of(origin) == call]
+        clauses = [
+            f"{call.optimizer}: {how}, which writes {counted(len(written), 'tensor')} ({size(_bytes(written))})"
+        ]
+        if schedule:
+            loops = [
+                x for kernel in schedule.kernels for x in kernel.loops if call in map(call_of, x.origins)
+            ]
+            clauses[0] += f" in {counted(len(loops), 'loop')}"
+            uses = collections.Counter(fusion for loop in loops for fusion in loop.fusions)
+            clauses += (
+                f"{uses[fusion]:,} {effect}" for fusion, effect in _UPDATE_FUSIONS.items() if uses[fusion]
+            )
+        clauses.append(
+            f"{size(gradients)} of gradients outlive the graph"
+            if gradients
+            else "no gradient outlives the graph"
+        )
+        findings.append(
+            _finding(call, "; ".join(clauses), advice.STORED_GRADIENTS * (gradients >= _WORTH_NOT_STORING))
+        )
+    return findings

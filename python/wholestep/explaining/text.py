@@ -1,0 +1,43 @@
+"""Sets a report out for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from wholestep.explaining.report import Finding, Graph, Report, duration, printable
+
+_SLOWEST_SHOWN = 5
+
+
+def write_text(report: Report) -> str:
+    lines = [f"wholestep: {report.name}", *_facts(report.facts)]
+    for heading, findings in report.sections.items():
+        lines += ["", heading, *_findings(findings, "  ")] if findings else []
+    for graph in report.graphs:
+        lines += ["", graph.title, *_facts(graph.facts), *_details(graph)]
+    return "\n".join(map(printable, lines))
+
+
+def _facts(facts: list[tuple[str, str]]) -> Iterator[str]:
+    return (f"  {name:<13}{value}" for name, value in facts)
+
+
+def _findings(findings: list[Finding], indent: str) -> Iterator[str]:
+    for place, cause, source, advice in findings:
+        yield f"{indent}{place}: {cause}" if place else indent + cause
+        if source:
+            yield f"{indent}  | {source}"
+        if advice:
+            yield f"{indent}  {advice}"
+
+
+def _details(graph: Graph) -> Iterator[str]:
+    if graph.optimizers:
+        yield "  Optimizers"
+        yield from _findings(graph.optimizers, "    ")
+    if graph.schedule and graph.schedule.seconds:
+        yield "  Slowest kernels"
+        numbered = sorted(enumerate(graph.schedule.kernels, 1), key=lambda pair: -pair[1].seconds)
+        for number, kernel in numbered[:_SLOWEST_SHOWN]:
+            share = kernel.seconds / graph.schedule.seconds
+            yield f"    {duration(kernel.seconds):>8} {share:4.0%}  kernel {number}: {kernel.name}"
