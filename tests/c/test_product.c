@@ -139,6 +139,7 @@ static void multiplies_every_form_across_cache_blocks(void)
         dense(WS_F32, 96, 300, 520, 3), dense(WS_F32, 96, 300, 520, 4), dense(WS_F32, 320, 270, 320, 6),
         dense(WS_F32, 8, 100, 4200, 0), dense(WS_F32, 8, 1030, 50, 2),  dense(WS_F32, 1, 1568, 128, 2),
         dense(WS_F32, 64, 64, 1, 2),    dense(WS_F32, 64, 1, 64, 0),    dense(WS_F32, 2, 500, 3, 1),
+        dense(WS_F32, 7, 43, 1024, 0),  dense(WS_F64, 131, 277, 70, 1), dense(WS_F32, 20, 333, 100, 0),
     };
     for (size_t i = 0; i < COUNT(products); i += 2)
         products[i].accumulate = true;
@@ -189,7 +190,6 @@ static void reads_a_large_weight_in_place_for_a_small_batch(void)
         const ws_product product = dense(WS_F32, 8, 2048, 2048, form);
         ws_product_plan plan = ws_plan_product(&product, ws_vector_unit_for(0, WS_F32));
         CU_ASSERT(!plan.swapped && !plan.pack_b);
-        CU_ASSERT(!ws_split_product(&product).by_rows);
     }
 }
 

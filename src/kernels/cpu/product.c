@@ -1,10 +1,13 @@
-/* A product is a few loops around routines that each compute one register tile. Routines take their strides
+/* A product is a few loops around routines that each compute one register tile. Routines take most strides
  * as arguments, so that a file's products share them and a further product costs little to build. */
 #include "kernels/cpu/product.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/cpu/product_plan.h"
+
+enum { STREAMED_LINES = 4 }; /* how far ahead each streamed row is fetched */
 
 typedef struct {
     ws_text *text;
@@ -23,25 +26,95 @@ static ws_tile tile_for(const emitter *e, int64_t rows, int64_t columns)
     return (ws_tile){p->dtype, e->lanes, (int)rows, (int)columns, (int)(p->k % e->lanes)};
 }
 
+/* The strides with which routines read the operands. */
+static ws_matrix_strides strides_of_a(const ws_product_plan *plan)
+{
+    return plan->pack_a ? (ws_matrix_strides){1, plan->tile_rows} : plan->product.a;
+}
+
+static ws_matrix_strides strides_of_b(const ws_product_plan *plan)
+{
+    return plan->pack_b ? (ws_matrix_strides){plan->tile_columns, 1} : plan->product.b;
+}
+
+/* What a routine takes for granted. Only a long product's whole tiles are worth a routine of their own. */
+typedef struct {
+    bool unrolled;
+    int64_t a_row, a_column, b_row; /* zero where the argument counts */
+} speciality;
+
+static speciality speciality_for(const emitter *e, const ws_tile *tile)
+{
+    const ws_product_plan *plan = &e->plan;
+    const ws_tile whole = tile_for(e, ws_least(plan->tile_rows, plan->product.m),
+                                   ws_least(plan->tile_columns, plan->product.n));
+    if (!plan->unrolled || tile->rows != whole.rows || tile->vectors != whole.vectors ||
+        tile->last_lanes != whole.last_lanes)
+        return (speciality){0};
+    if (plan->method == WS_BY_DOT_PRODUCTS) return (speciality){.unrolled = true};
+    const ws_matrix_strides a = strides_of_a(plan);
+    return (speciality){true, a.row == 1, plan->pack_a || a.column == 1 ? a.column : 0,
+                        plan->pack_b ? plan->tile_columns : 0};
+}
+
 static ws_code routine_name(const emitter *e, const ws_tile *tile)
 {
-    return ws_code_of("%s_%s_%dx%d_%d%s", e->plan.method == WS_BY_OUTER_PRODUCTS ? "outer" : "dot", e->type,
-                      tile->rows, tile->vectors, tile->last_lanes, e->plan.prefetch ? "_ahead" : "");
+    const speciality fixed = speciality_for(e, tile);
+    const ws_code name =
+        ws_code_of("%s_%s_%dx%d_%d", e->plan.method == WS_BY_OUTER_PRODUCTS ? "outer" : "dot", e->type,
+                   tile->rows, tile->vectors, tile->last_lanes);
+    if (!fixed.unrolled) return name;
+    return ws_code_of("%s_by_" I64 "_" I64 "_" I64 "%s", name.text, fixed.a_row, fixed.a_column, fixed.b_row,
+                      e->plan.streams_b ? "_streaming" : "");
+}
+
+/* Whether the file still lacks the routine, which the caller must then emit. */
+static bool claim_routine(emitter *e, const char *name)
+{
+    const uint64_t key = ws_hash_bytes(0, name, strlen(name));
+    for (size_t i = 0; i < e->set->routines.count; i++)
+        if (e->set->routines.items[i] == key) return false;
+    if (!WS_PUSH(e->set->routines, key)) e->text->failed = true;
+    return true;
+}
+
+static int vectors_in_line(const ws_tile *tile)
+{
+    return WS_LINE_BYTES / tile->lanes / (int)ws_dtypes[tile->dtype].bytes;
+}
+
+static void emit_outer_steps(emitter *e, const ws_tile *tile, int steps)
+{
+    const int line = vectors_in_line(tile);
+    ws_open(e->text, "for (; k >= %d; k -= %d)", steps, steps);
+    for (int step = 0; step < steps; step++) {
+        if (steps > 1) ws_open(e->text, "/* %d */", step);
+        ws_tile_add_outer(e->text, tile, "a", "a_row", "b");
+        for (int vector = 0; steps > 1 && e->plan.streams_b && vector < tile->vectors; vector += line)
+            ws_line(e->text, "__builtin_prefetch(b + %d);", (STREAMED_LINES * line + vector) * e->lanes);
+        ws_line(e->text, "a += a_column, b += b_row;");
+        if (steps > 1) ws_close(e->text);
+    }
+    ws_close(e->text);
 }
 
 static void emit_outer_routine(emitter *e, const ws_tile *tile)
 {
+    const speciality fixed = speciality_for(e, tile);
     ws_open(
         e->text,
         "WS_ROUTINE void %s(const ws_%s *a, int64_t a_row, int64_t a_column, const ws_%s *b, int64_t b_row, "
         "ws_%s *c, int64_t c_row, int64_t k, int add)",
         routine_name(e, tile).text, e->type, e->type, e->type);
+    if (fixed.a_row) ws_line(e->text, "a_row = " I64 ";", fixed.a_row);
+    if (fixed.a_column) ws_line(e->text, "a_column = " I64 ";", fixed.a_column);
+    if (fixed.b_row) ws_line(e->text, "b_row = " I64 ";", fixed.b_row);
     ws_tile_declare(e->text, tile);
-    ws_open(e->text, "for (; k > 0; k--, a += a_column, b += b_row)");
-    ws_tile_add_outer(e->text, tile, "a", "a_row", "b");
-    for (int vector = 0; e->plan.prefetch && vector < tile->vectors; vector++)
-        ws_line(e->text, "__builtin_prefetch(b + %d);", (vector + tile->vectors) * e->lanes);
-    ws_close(e->text);
+    if (fixed.unrolled) {
+        ws_tile_prefetch(e->text, tile, "c", "c_row");
+        emit_outer_steps(e, tile, tile->rows * tile->vectors > 16 ? 2 : 4);
+    }
+    emit_outer_steps(e, tile, 1);
     ws_tile_finish(e->text, tile, "c", "c_row", "add");
     ws_close(e->text);
 }
@@ -55,8 +128,24 @@ static void emit_dot_step(emitter *e, const ws_tile *tile, int lanes)
     for (int i = 0; i < tile->rows; i++) {
         ws_tile_hold(e->text, &run, ws_code_of("a%d", i).text, ws_code_of("a + %d * a_row", i).text, 0);
         for (int j = 0; j < tile->vectors; j++)
-            ws_line(e->text, "c%d_%d += a%d * b%d;", i, j, i, j);
+            ws_line(e->text, "WS_ADD_PRODUCT_%s(c%d_%d, a%d, b%d);", e->type, i, j, i, j);
     }
+}
+
+/* A cache line of each column at a time, while a part of the next columns is fetched from `ahead` on. */
+static void emit_dot_lines(emitter *e, const ws_tile *tile)
+{
+    const int steps = vectors_in_line(tile);
+    ws_open(e->text, "for (; steps >= %d; steps -= %d, ahead += ahead_step)", steps, steps);
+    for (int j = 0; j < tile->vectors; j++)
+        ws_line(e->text, "__builtin_prefetch((const ws_%s *)ahead + %d * b_column);", e->type, j);
+    for (int step = 0; step < steps; step++) {
+        ws_open(e->text, "/* %d */", step);
+        emit_dot_step(e, tile, tile->lanes);
+        ws_line(e->text, "a += %d, b += %d;", tile->lanes, tile->lanes);
+        ws_close(e->text);
+    }
+    ws_close(e->text);
 }
 
 static void emit_dot_routine(emitter *e, const ws_tile *tile)
@@ -64,29 +153,57 @@ static void emit_dot_routine(emitter *e, const ws_tile *tile)
     ws_text *text = e->text;
     ws_open(text,
             "WS_ROUTINE void %s(const ws_%s *a, int64_t a_row, const ws_%s *b, int64_t b_column, ws_%s *c, "
-            "int64_t c_row, int64_t c_column, int64_t steps, int add)",
+            "int64_t c_row, int64_t c_column, int64_t steps, int add, uintptr_t ahead, int64_t ahead_step)",
             routine_name(e, tile).text, e->type, e->type, e->type);
     ws_tile_declare(text, tile);
+    if (speciality_for(e, tile).unrolled) emit_dot_lines(e, tile);
     ws_open(text, "for (; steps > 0; steps--, a += %d, b += %d)", tile->lanes, tile->lanes);
     emit_dot_step(e, tile, tile->lanes);
     ws_close(text);
     if (tile->last_lanes) emit_dot_step(e, tile, tile->last_lanes);
     ws_tile_total(text, tile);
-    ws_line(text, "ws_copy_elements_%s(c, c_row, c_column, totals, %d, 1, %d, %d, add);", e->type,
-            tile->vectors, tile->rows, tile->vectors);
+    ws_line(text, "WS_SPREAD(c, c_row, c_column, totals, %d, %d, add);", tile->rows, tile->vectors);
     ws_close(text);
 }
 
 static void require_routine(emitter *e, const ws_tile *tile)
 {
-    uint32_t key = (uint32_t)e->plan.prefetch << 29 | (uint32_t)e->plan.method << 28 |
-                   (uint32_t)tile->dtype << 24 | (uint32_t)tile->rows << 16 | (uint32_t)tile->vectors << 8 |
-                   (uint32_t)tile->last_lanes;
-    for (size_t i = 0; i < e->set->routines.count; i++)
-        if (e->set->routines.items[i] == key) return;
-    if (!WS_PUSH(e->set->routines, key)) e->text->failed = true;
+    if (!claim_routine(e, routine_name(e, tile).text)) return;
     (e->plan.method == WS_BY_OUTER_PRODUCTS ? emit_outer_routine : emit_dot_routine)(e, tile);
     ws_print(e->text, "\n");
+}
+
+static ws_code packer_name(const emitter *e, int64_t width)
+{
+    return ws_code_of("pack_%s_" I64, e->type, width);
+}
+
+/* Deals dense rows out to panels. It stores whole vectors, so a panel needs room for one more. */
+static void require_packer(emitter *e, int64_t width)
+{
+    ws_text *text = e->text;
+    const ws_tile row = ws_tile_of(e->plan.product.dtype, e->lanes, 1, width);
+    if (!claim_routine(e, packer_name(e, width).text)) return;
+    ws_open(text,
+            "WS_ROUTINE void %s(ws_%s *to, int64_t to_panel, const ws_%s *from, int64_t from_row, "
+            "int64_t rows, int64_t columns)",
+            packer_name(e, width).text, e->type, e->type);
+    ws_line(text, "const int64_t panels = columns / " I64 ", rest = columns %% " I64 ";", width, width);
+    ws_open(text, "for (int64_t i = 0; i < rows; i++)");
+    ws_open(text, "for (int64_t j = 0; j < panels; j++)");
+    ws_line(text, "const ws_%s *source = from + i * from_row + j * " I64 ";", e->type, width);
+    ws_line(text, "__builtin_prefetch(source + 8 * from_row);");
+    for (int vector = 0; vector < row.vectors; vector++)
+        ws_line(text, "*(ws_tu%s *)(to + j * to_panel + i * " I64 " + %d) = %s;", e->type, width,
+                vector * e->lanes, ws_tile_load(&row, "source", vector).text);
+    ws_close(text);
+    ws_close(text);
+    ws_line(text,
+            "if (rest) ws_copy_rows_%s(to + panels * to_panel, " I64
+            ", from + columns - rest, from_row, rows, rest, 0);",
+            e->type, width);
+    ws_close(text);
+    ws_print(text, "\n");
 }
 
 /* Requires the routines for whole and last tiles, and returns an expression that picks one by i and j. */
@@ -96,6 +213,9 @@ static ws_code require_routines(emitter *e)
     int64_t m = plan->product.m, n = plan->product.n;
     const int64_t heights[] = {ws_least(plan->tile_rows, m), (m - 1) % plan->tile_rows + 1};
     const int64_t widths[] = {ws_least(plan->tile_columns, n), (n - 1) % plan->tile_columns + 1};
+    const bool in_panels = plan->method == WS_BY_OUTER_PRODUCTS;
+    if (in_panels && plan->pack_a) require_packer(e, plan->tile_rows);
+    if (in_panels && plan->pack_b && plan->product.b.column == 1) require_packer(e, plan->tile_columns);
     ws_code choices[2];
     for (int i = 0; i < 2; i++) {
         ws_tile whole = tile_for(e, heights[i], widths[0]), last = tile_for(e, heights[i], widths[1]);
@@ -136,44 +256,121 @@ static void open_pieces(emitter *e, const char *index, const char *start, const 
     if (length) declare_length(e, length, index, end, size);
 }
 
-/* A block of b stays in the second-level cache, as panels one tile wide, while rows of a pass over it. */
+/* Panels that lay a power of two apart would compete for a few cache sets. */
+static int64_t panel_elements(const emitter *e, int64_t width)
+{
+    const int64_t line = WS_LINE_BYTES / (int64_t)ws_dtypes[e->plan.product.dtype].bytes;
+    return ws_padded(e->plan.k_block * width, line) + line;
+}
+
+/* Packs `depth` rows and `columns` columns of a matrix. */
+static void emit_packing(emitter *e, const char *to, ws_matrix_code from, const char *columns, int64_t width)
+{
+    const int64_t panel = panel_elements(e, width);
+    if (from.strides.column == 1) {
+        ws_line(e->text, "%s(%s, " I64 ", %s, " I64 ", depth, %s);", packer_name(e, width).text, to, panel,
+                from.at, from.strides.row, columns);
+        return;
+    }
+    open_pieces(e, "at", "0", columns, width, "columns");
+    ws_emit_copy(
+        e->text, e->plan.product.dtype,
+        (ws_matrix_code){ws_code_of("%s + at / " I64 " * " I64, to, width, panel).text, {width, 1}},
+        (ws_matrix_code){ws_code_of("%s + at * " I64, from.at, from.strides.column).text, from.strides},
+        "depth", "columns", false);
+    ws_close(e->text);
+}
+
+/* Declares a ws_ahead for an operand's next block, and returns the call that fetches one of its `shares`. */
+static ws_code start_fetching(emitter *e, const char *name, ws_matrix_code block, int64_t rows,
+                              int64_t columns, int64_t shares)
+{
+    const int64_t bytes = (int64_t)ws_dtypes[e->plan.product.dtype].bytes;
+    const bool by_rows = block.strides.column == 1;
+    const int64_t runs = by_rows ? rows : columns, length = (by_rows ? columns : rows) * bytes;
+    const int64_t stride = (by_rows ? block.strides.row : block.strides.column) * bytes;
+    const int64_t lines = ws_pieces(length, WS_LINE_BYTES) + (stride % WS_LINE_BYTES && stride > length);
+    ws_line(e->text, "ws_ahead %s = {(uintptr_t)(%s), 0};", name, block.at);
+    return ws_code_of("ws_fetch(&%s, " I64 ", " I64 ", " I64 ");", name, ws_pieces(runs * lines, shares),
+                      lines, stride);
+}
+
+static ws_code start_fetching_b(emitter *e)
+{
+    const ws_product_plan *plan = &e->plan;
+    const ws_product *p = &plan->product;
+    if (!plan->fetch_b) return (ws_code){""};
+    const ws_code next =
+        ws_code_of("k + depth < " I64 " ? %s : %s", p->k, element("b", p->b, "(k + depth)", "block").text,
+                   element("b", p->b, "0", "(block + width)").text);
+    return start_fetching(e, "next_b", (ws_matrix_code){next.text, p->b}, plan->k_block, plan->n_block,
+                          ws_pieces(p->m, plan->tile_rows) * ws_pieces(plan->n_block, plan->tile_columns));
+}
+
+static ws_code start_fetching_a(emitter *e)
+{
+    const ws_product_plan *plan = &e->plan;
+    const ws_product *p = &plan->product;
+    if (!plan->fetch_a) return (ws_code){""};
+    const ws_code next = ws_code_of("top + height < " I64 " ? %s : a + (k + depth) %% " I64 " * " I64, p->m,
+                                    element("a", p->a, "(top + height)", "k").text, p->k, p->a.column);
+    return start_fetching(e, "next_a", (ws_matrix_code){next.text, p->a}, plan->m_block, plan->k_block,
+                          ws_pieces(plan->m_block, plan->tile_rows) *
+                              ws_pieces(plan->n_block, plan->tile_columns));
+}
+
+static void open_tiles(emitter *e)
+{
+    for (int level = 0; level < 2; level++) {
+        if (level == e->plan.pack_b) /* a panel that lies apart is finished while it is near */
+            open_pieces(e, "j", "block", "block + width", e->plan.tile_columns, NULL);
+        else
+            open_pieces(e, "i", "top", "top + height", e->plan.tile_rows, NULL);
+    }
+}
+
+/* A block of b stays in the second-level cache, as panels one tile wide, while rows of a pass over it. The
+ * next block of each is fetched meanwhile, a few lines before each tile. */
 static void emit_outer_loops(emitter *e, const char *routine)
 {
     const ws_product_plan *plan = &e->plan;
     const ws_product *p = &plan->product;
-    const ws_matrix_strides a = plan->pack_a ? (ws_matrix_strides){1, plan->m_block} : p->a;
-    const ws_matrix_strides b = plan->pack_b ? (ws_matrix_strides){plan->tile_columns, 1} : p->b;
+    const ws_matrix_strides a = strides_of_a(plan), b = strides_of_b(plan);
     const ws_matrix_strides c =
-        plan->pack_c ? (ws_matrix_strides){ws_padded(plan->n_block, e->lanes), 1} : p->c;
-    if (plan->pack_a) declare_scratch(e, "packed_a", plan->k_block * a.column);
-    if (plan->pack_b) declare_scratch(e, "packed_b", plan->k_block * ws_padded(plan->n_block, b.row));
+        plan->pack_c ? (ws_matrix_strides){ws_padded(plan->n_block, e->lanes) + 3 * (int64_t)e->lanes, 1}
+                     : p->c;
+    const int64_t a_panel = panel_elements(e, plan->tile_rows),
+                  b_panel = panel_elements(e, plan->tile_columns);
+    if (plan->pack_a) declare_scratch(e, "packed_a", a_panel * ws_pieces(plan->m_block, plan->tile_rows));
+    if (plan->pack_b) declare_scratch(e, "packed_b", b_panel * ws_pieces(plan->n_block, plan->tile_columns));
     if (plan->pack_c) declare_scratch(e, "packed_c", p->m * c.row);
-    const ws_code a_at = element("a", p->a, "i", "k"), b_at = element("b", p->b, "k", "j");
-    const ws_code panel = ws_code_of("packed_b + (j - block) * " I64, plan->k_block);
+    const ws_code a_at = plan->pack_a
+                             ? ws_code_of("packed_a + (i - top) / " I64 " * " I64, plan->tile_rows, a_panel)
+                             : element("a", a, "i", "k");
+    const ws_code b_at =
+        plan->pack_b ? ws_code_of("packed_b + (j - block) / " I64 " * " I64, plan->tile_columns, b_panel)
+                     : element("b", b, "k", "j");
 
     open_pieces(e, "block", "0", ws_code_of(I64, p->n).text, plan->n_block, "width");
     open_pieces(e, "k", "0", ws_code_of(I64, p->k).text, plan->k_block, "depth");
-    if (plan->pack_b) {
-        open_pieces(e, "j", "block", "block + width", plan->tile_columns, "columns");
-        ws_emit_copy(e->text, p->dtype, (ws_matrix_code){panel.text, b}, (ws_matrix_code){b_at.text, p->b},
-                     "depth", "columns", false);
-        ws_close(e->text);
-    }
-    open_pieces(e, "i", "0", ws_code_of(I64, p->m).text, plan->tile_rows, NULL);
-    if (plan->pack_a) {
-        ws_open(e->text, "if (i %% " I64 " == 0)", plan->m_block);
-        declare_length(e, "rows", "i", ws_code_of(I64, p->m).text, plan->m_block);
-        ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"packed_a", a}, (ws_matrix_code){a_at.text, p->a},
-                     "rows", "depth", false);
-        ws_close(e->text);
-    }
-    open_pieces(e, "j", "block", "block + width", plan->tile_columns, NULL);
-    ws_line(e->text, "%s(%s, " I64 ", " I64 ", %s, " I64 ", %s, " I64 ", depth, %s);", routine,
-            plan->pack_a ? ws_code_of("packed_a + i %% " I64, plan->m_block).text : a_at.text, a.row,
-            a.column, plan->pack_b ? panel.text : b_at.text, b.row,
+    if (plan->pack_b)
+        emit_packing(e, "packed_b", (ws_matrix_code){element("b", p->b, "k", "block").text, p->b}, "width",
+                     plan->tile_columns);
+    const ws_code fetch_b = start_fetching_b(e);
+    open_pieces(e, "top", "0", ws_code_of(I64, p->m).text, plan->m_block, "height");
+    if (plan->pack_a)
+        emit_packing(e, "packed_a",
+                     (ws_matrix_code){element("a", p->a, "top", "k").text, {p->a.column, p->a.row}}, "height",
+                     plan->tile_rows);
+    const ws_code fetch_a = start_fetching_a(e);
+    open_tiles(e);
+    if (plan->fetch_a) ws_line(e->text, "%s", fetch_a.text);
+    if (plan->fetch_b) ws_line(e->text, "%s", fetch_b.text);
+    ws_line(e->text, "%s(%s, " I64 ", " I64 ", %s, " I64 ", %s, " I64 ", depth, %s);", routine, a_at.text,
+            a.row, a.column, b_at.text, b.row,
             element(plan->pack_c ? "packed_c - block" : "c", c, "i", "j").text, c.row,
             p->accumulate && !plan->pack_c ? "1" : "k > 0");
-    for (int loop = 0; loop < 3; loop++)
+    for (int loop = 0; loop < 4; loop++)
         ws_close(e->text);
     if (plan->pack_c)
         ws_emit_copy(e->text, p->dtype, (ws_matrix_code){element("c", p->c, "0", "block").text, p->c},
@@ -185,29 +382,34 @@ static void emit_dot_loops(emitter *e, const char *routine)
 {
     const ws_product_plan *plan = &e->plan;
     const ws_product *p = &plan->product;
-    const int64_t padded_k = ws_padded(p->k, e->lanes);
-    const ws_matrix_strides a = plan->pack_a ? (ws_matrix_strides){padded_k, 1} : p->a;
-    const ws_matrix_strides b = plan->pack_b ? (ws_matrix_strides){1, padded_k} : p->b;
+    const int64_t run = ws_padded(p->k, e->lanes), shares = ws_pieces(p->m, plan->tile_rows);
+    const ws_matrix_strides a = plan->pack_a ? (ws_matrix_strides){run, 1} : p->a;
+    const ws_matrix_strides b = plan->pack_b ? (ws_matrix_strides){1, run} : p->b;
     const ws_code m = ws_code_of(I64, p->m), n = ws_code_of(I64, p->n), k = ws_code_of(I64, p->k);
     if (plan->pack_a) {
-        declare_scratch(e, "packed_a", p->m * padded_k);
+        declare_scratch(e, "packed_a", p->m * run);
         ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"packed_a", a}, (ws_matrix_code){"a", p->a}, m.text,
                      k.text, false);
     }
     if (plan->pack_b) {
-        declare_scratch(e, "packed_b", p->n * padded_k);
+        declare_scratch(e, "packed_b", p->n * run);
         ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"packed_b", b}, (ws_matrix_code){"b", p->b}, k.text,
                      n.text, false);
     }
     open_pieces(e, "j", "0", n.text, plan->tile_columns, NULL);
+    ws_line(e->text, "const ws_%s *columns = %s + j * " I64 ";", e->type, plan->pack_b ? "packed_b" : "b",
+            b.column);
     open_pieces(e, "i", "0", m.text, plan->tile_rows, NULL);
-    ws_line(e->text,
-            "%s(%s + i * " I64 ", " I64 ", %s + j * " I64 ", " I64 ", %s, " I64 ", " I64 ", " I64 ", %d);",
-            routine, plan->pack_a ? "packed_a" : "a", a.row, a.row, plan->pack_b ? "packed_b" : "b", b.column,
-            b.column, element("c", p->c, "i", "j").text, p->c.row, p->c.column, p->k / e->lanes,
-            p->accumulate);
-    ws_close(e->text);
-    ws_close(e->text);
+    /* Each tile of rows fetches its share of the next columns. */
+    ws_line(e->text, "const uintptr_t ahead = (uintptr_t)(columns + " I64 " + i / " I64 " * " I64 ");",
+            plan->tile_columns * b.column, plan->tile_rows, p->k / shares);
+    ws_line(
+        e->text,
+        "%s(%s + i * " I64 ", " I64 ", columns, " I64 ", %s, " I64 ", " I64 ", " I64 ", %d, ahead, " I64 ");",
+        routine, plan->pack_a ? "packed_a" : "a", a.row, a.row, b.column, element("c", p->c, "i", "j").text,
+        p->c.row, p->c.column, p->k / e->lanes, p->accumulate, ws_pieces(WS_LINE_BYTES, shares));
+    for (int loop = 0; loop < 2; loop++)
+        ws_close(e->text);
 }
 
 static void emit_onednn_attempt(emitter *e, const ws_product *p)

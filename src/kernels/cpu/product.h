@@ -47,21 +47,12 @@ typedef struct {
     int vector_bytes; /* 16, 32 or 64; zero means this processor's. Any of them is correct anywhere */
     WS_ARRAY(ws_emitted_product) products;
     WS_ARRAY(ws_emitted_sliding) slidings;
-    WS_ARRAY(uint32_t) routines;
+    WS_ARRAY(uint64_t) routines; /* hashes of their names */
     bool has_tiles;
 } ws_product_set;
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
 ws_product_function ws_emit_product(ws_text *text, ws_product_set *set, const ws_product *product);
 void ws_product_set_free(ws_product_set *set);
-
-/* How best to cut a product into blocks of c. Blocks should be few and large: each one reads, and may pack,
- * all of the operand that is not cut. */
-typedef struct {
-    bool by_rows;                   /* cut m rather than n */
-    int64_t m_multiple, n_multiple; /* block sizes that leave no partial register tiles */
-} ws_product_split;
-
-ws_product_split ws_split_product(const ws_product *product);
 
 #endif

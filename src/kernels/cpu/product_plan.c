@@ -3,14 +3,18 @@
 #include <stdlib.h>
 
 enum {
-    MAX_TILE_ROWS = 8,       /* each row's address takes an integer register */
-    SUMS_IN_FLIGHT = 8,      /* two multiply-adds start in a cycle, and each takes four */
-    NEAR_BYTES = 32 << 10,   /* fits the first-level cache */
-    BLOCK_BYTES = 256 << 10, /* stays in the second-level cache beside a and c */
-    MAX_K_BLOCK = 256,
+    MAX_TILE_ROWS = 8,     /* each row's address takes an integer register */
+    SUMS_IN_FLIGHT = 8,    /* two multiply-adds start in a cycle, and each takes four */
+    NEAR_BYTES = 32 << 10, /* fits the first-level cache */
+    BLOCK_VECTORS = 4096,  /* stay in the second-level cache beside the next block, a and c */
+    SHALLOW_BLOCK = 128,
+    DEEP_BLOCK = 256,
+    STREAM_BYTES = 2048,    /* the processor learns to fetch along a row as long as this */
+    ALIASING_BYTES = 2048,  /* rows that lie a multiple of this apart share a few cache sets */
+    LONG_PRODUCT = 1 << 16, /* multiply-adds */
     ONEDNN_SIZE = 384,
     FEW_ROWS = 24,      /* too few to pay for packing b */
-    STREAMED_ROWS = 32, /* of an unpacked b, read side by side */
+    STREAMED_ROWS = 16, /* of an unpacked b, read side by side */
 };
 
 static ws_matrix_strides flipped(ws_matrix_strides strides)
@@ -31,8 +35,12 @@ static ws_product_plan start_plan(const ws_product *p, ws_product_method method,
     ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate};
     if (swapped)
         product = (ws_product){p->dtype, p->n, p->m, p->k, flipped(b), flipped(a), flipped(c), p->accumulate};
-    return (ws_product_plan){
-        .method = method, .swapped = swapped, .product = product, .tile_rows = 1, .tile_columns = 1};
+    return (ws_product_plan){.method = method,
+                             .swapped = swapped,
+                             .product = product,
+                             .tile_rows = 1,
+                             .tile_columns = 1,
+                             .unrolled = (double)p->m * (double)p->n * (double)p->k >= LONG_PRODUCT};
 }
 
 static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)
@@ -78,6 +86,8 @@ static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
             double cycles = sweep_cycles(rows, columns, height, width) * uneven;
             if (plan->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
                 cycles *= 1 + 0.05 * (double)ws_pieces(rows, height); /* each pass reads b where it lies */
+            if (plan->method == WS_BY_OUTER_PRODUCTS && rows > FEW_ROWS)
+                cycles *= 1 + 0.2 / (double)height; /* b comes from the second-level cache */
             if (best > 0 && cycles >= best) continue;
             best = cycles;
             plan->tile_rows = height;
@@ -87,29 +97,49 @@ static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
     return best;
 }
 
+static bool is_worth_fetching(ws_matrix_strides strides, int64_t bytes)
+{
+    return bytes > NEAR_BYTES && ws_least(strides.row, strides.column) == 1;
+}
+
+static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
+{
+    const ws_product *p = &plan->product;
+    const int64_t bytes = (int64_t)ws_dtypes[p->dtype].bytes;
+    const int64_t block_bytes = BLOCK_VECTORS * unit.lanes * bytes;
+    const bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan->tile_columns;
+    plan->pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
+    plan->streams_b = !plan->pack_b && b_is_far && p->n * bytes >= STREAM_BYTES;
+
+    /* Shallow blocks are on their way sooner, but pass over c more often. */
+    const bool c_stays = p->m * ws_least(p->n * bytes, block_bytes / SHALLOW_BLOCK) <= 2 * block_bytes;
+    plan->k_block = ws_even_piece(p->k, plan->streams_b             ? STREAMED_ROWS
+                                        : !plan->pack_b && b_is_far ? 2 * STREAMED_ROWS
+                                        : c_stays                   ? SHALLOW_BLOCK
+                                                                    : DEEP_BLOCK);
+    plan->k_block = ws_least(ws_padded(plan->k_block, unit.lanes), p->k);
+    const int64_t panels = ws_even_piece(ws_pieces(p->n, plan->tile_columns),
+                                         block_bytes / (plan->k_block * plan->tile_columns * bytes));
+    plan->n_block = ws_least(panels * plan->tile_columns, p->n);
+    plan->pack_a =
+        p->a.row == 1 && p->m > 1 && panels > 1 && plan->k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
+    plan->pack_c =
+        p->c.column != 1 || (plan->streams_b && p->m > 2 && p->c.row * bytes % ALIASING_BYTES == 0);
+
+    plan->fetch_b = !plan->streams_b && is_worth_fetching(p->b, p->k * p->n * bytes) &&
+                    (plan->k_block < p->k || plan->n_block < p->n);
+    plan->fetch_a = is_worth_fetching(p->a, p->m * p->k * bytes) && p->m > FEW_ROWS;
+    plan->m_block = ws_least(plan->tile_rows * (p->a.row == 1 || !plan->fetch_a ? 8 : 2), p->m);
+}
+
 static ws_product_plan plan_outer_products(const ws_product *product, ws_vector_unit unit, bool swapped)
 {
     ws_product_plan plan = start_plan(product, WS_BY_OUTER_PRODUCTS, swapped);
     const ws_product *p = &plan.product;
-    int64_t bytes = (int64_t)ws_dtypes[p->dtype].bytes, vectors = ws_pieces(p->n, unit.lanes);
+    int64_t vectors = ws_pieces(p->n, unit.lanes);
     plan.cycles = choose_tile(&plan, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
     plan.tile_columns *= unit.lanes;
-
-    bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan.tile_columns;
-    plan.pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
-    plan.prefetch = !plan.pack_b && b_is_far;
-    plan.m_block = plan.tile_rows * unit.lanes / 2;
-    plan.k_block = ws_even_piece(p->k, MAX_K_BLOCK);
-    if (plan.pack_b)
-        plan.k_block = ws_least(ws_padded(plan.k_block, unit.lanes), p->k);
-    else if (b_is_far)
-        plan.k_block = ws_even_piece(p->k, STREAMED_ROWS);
-    int64_t panels = ws_even_piece(ws_pieces(p->n, plan.tile_columns),
-                                   BLOCK_BYTES / (plan.k_block * plan.tile_columns * bytes));
-    plan.n_block = ws_least(panels * plan.tile_columns, p->n);
-    plan.pack_a = p->a.row == 1 && panels > 1 && plan.k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
-    plan.pack_c = p->c.column != 1;
-
+    choose_blocks(&plan, unit);
     if (plan.pack_b) plan.cycles += copy_cycles(p->b, p->k, p->n, unit.lanes);
     if (plan.pack_c) plan.cycles += 1.5 * copy_cycles(p->c, p->m, p->n, unit.lanes);
     return plan;
@@ -123,7 +153,7 @@ static ws_product_plan plan_dot_products(const ws_product *product, ws_vector_un
     double sums = (double)p->m * (double)p->n;
     plan.cycles = choose_tile(&plan, p->n, unit.registers) * (double)ws_pieces(p->k, unit.lanes);
     if (p->m * p->k * (int64_t)ws_dtypes[p->dtype].bytes > NEAR_BYTES) plan.cycles *= 1.15;
-    if (p->m > 64) plan.cycles *= 1.15;
+    if (p->m > FEW_ROWS) plan.cycles *= 1.15;
     plan.cycles += 3 * sums;
     plan.pack_a = p->a.column != 1;
     plan.pack_b = p->b.row != 1;
@@ -150,15 +180,4 @@ bool ws_prefers_onednn(const ws_product *p)
     bool dense_c = p->c.column == 1 && p->c.row >= p->n;
     return p->dtype == WS_F32 && dense_a && dense_b && dense_c &&
            ws_least(ws_least(p->m, p->n), p->k) >= ONEDNN_SIZE;
-}
-
-ws_product_split ws_split_product(const ws_product *product)
-{
-    if (!product->m || !product->n || !product->k) return (ws_product_split){true, 1, 1};
-    ws_product_plan plan = ws_plan_product(product, ws_vector_unit_for(0, product->dtype));
-    const ws_product *p = &plan.product;
-    /* Every block of rows packs all of b again, while blocks of columns only read a again. */
-    bool by_rows = plan.method == WS_BY_OUTER_PRODUCTS && (p->n < 2 * plan.tile_columns || p->m >= 2 * p->n);
-    if (plan.swapped) return (ws_product_split){!by_rows, plan.tile_columns, plan.tile_rows};
-    return (ws_product_split){by_rows, plan.tile_rows, plan.tile_columns};
 }

@@ -16,8 +16,10 @@ typedef struct {
     int64_t tile_rows, tile_columns;
     int64_t k_block, n_block;    /* the part of b that stays in cache; outer products only */
     bool pack_a, pack_b, pack_c; /* go through a dense copy in scratch memory */
-    int64_t m_block;             /* the rows of a that are packed at once */
-    bool prefetch;               /* b is too large to be in cache */
+    int64_t m_block;             /* the rows of a that are packed, or fetched, at once */
+    bool fetch_a, fetch_b;       /* the operand may be far, so its next block is asked for early */
+    bool streams_b;              /* a few long rows of b are read side by side, where they lie */
+    bool unrolled;               /* long enough to pay for building a longer routine */
     double cycles;
 } ws_product_plan;
 

@@ -93,9 +93,21 @@ void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const 
 {
     for (int vector = 0; vector < tile->vectors; vector++)
         ws_tile_hold(text, tile, ws_code_of("b%d", vector).text, b, vector);
-    for (int row = 0; row < tile->rows; row++)
+    const char *type = ws_dtypes[tile->dtype].name;
+    for (int row = 0; row < tile->rows; row++) {
+        ws_line(text, "const ws_t%s a%d = %s[%d * %s] - (ws_t%s){0};", type, row, a, row, a_row, type);
         for (int vector = 0; vector < tile->vectors; vector++)
-            ws_line(text, "c%d_%d += %s[%d * %s] * b%d;", row, vector, a, row, a_row, vector);
+            ws_line(text, "WS_ADD_PRODUCT_%s(c%d_%d, a%d, b%d);", type, row, vector, row, vector);
+    }
+}
+
+void ws_tile_prefetch(ws_text *text, const ws_tile *tile, const char *c, const char *c_row)
+{
+    const int line = WS_LINE_BYTES / (int)ws_dtypes[tile->dtype].bytes;
+    ws_open(text, "for (int row = 0; row < %d; row++)", tile->rows);
+    for (int column = tile->vectors * tile->lanes - 1; column >= 0; column -= line)
+        ws_line(text, "__builtin_prefetch(%s + row * %s + %d);", c, c_row, column);
+    ws_close(text);
 }
 
 static void emit_next_row(ws_text *text, const ws_tile *tile, int row, const char *c_row)

@@ -9,6 +9,8 @@
 
 #define I64 "%" PRId64
 
+enum { WS_LINE_BYTES = 64 };
+
 /* The vector unit that tiles are shaped to. */
 typedef struct {
     int lanes, registers;
@@ -47,6 +49,9 @@ void ws_tile_declare(ws_text *text, const ws_tile *tile); /* as zeros */
 
 /* Adds the outer product of a[row * a_row] and the dense row at b. Each string is an expression. */
 void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const char *a_row, const char *b);
+
+/* Asks for the memory that ws_tile_finish will write. */
+void ws_tile_prefetch(ws_text *text, const ws_tile *tile, const char *c, const char *c_row);
 
 /* Adds the sums to those at c if `add` holds, then stores them there. `add` may be NULL. */
 void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add);

@@ -47,6 +47,30 @@ WS_INLINE void ws_prefetch_lines(uintptr_t *address, int lines)
         __builtin_prefetch((const void *)*address, 0, 2);
 }
 
+/* A place in a block that is made of runs of cache lines. */
+typedef struct {
+    uintptr_t run;
+    int64_t line;
+} ws_ahead;
+
+WS_INLINE void ws_fetch(ws_ahead *ahead, int count, int64_t lines_in_run, int64_t run_bytes)
+{
+    _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)
+    {
+        __builtin_prefetch((const void *)(ahead->run + (uintptr_t)ahead->line * 64), 0, 2);
+        if (++ahead->line == lines_in_run) *ahead = (ws_ahead){ahead->run + (uintptr_t)run_bytes, 0};
+    }
+}
+
+/* Sets, or adds to, a few elements of a matrix from a dense array. */
+#define WS_SPREAD(to, to_row, to_column, from, rows, columns, add) \
+    for (int i = 0; i < (rows); i++) \
+        _Pragma("GCC unroll 8") for (int j = 0; j < (columns); j++) \
+        { \
+            __typeof__(to) target = (to) + i * (to_row) + j * (to_column); \
+            *target = (add) ? *target + (from)[i * (columns) + j] : (from)[i * (columns) + j]; \
+        }
+
 /* Max pooling's choice between two ws_vS, by the ws_vT `v` and `best`. */
 #define WS_IF_GREATER(T, S, v, best, yes, no) ws_select_##S(ws_lt_##T(best, v) | ws_ne_##T(v, v), yes, no)
 
@@ -117,6 +141,43 @@ WS_INLINE void ws_prefetch_lines(uintptr_t *address, int lines)
         (rows)[i] = even; \
     }
 
+/* Transposes a whole square, if this machine has a shortcut. With AVX2, loads can cross the two halves of a
+ * vector for nothing, which leaves four shuffles for each pair of rows. */
+#define ws_quick_square_f64(...) 0
+#if WS_TILE_BYTES == 32 && defined(__AVX2__)
+#define WS_MIX(a, b, p, q, r, s) WS_PICK(a, b, p, q, r, s, (p) + 4, (q) + 4, (r) + 4, (s) + 4)
+#ifdef __clang__
+#define WS_PICK __builtin_shufflevector
+#else
+#define WS_PICK(a, b, ...) __builtin_shuffle(a, b, (ws_vi32){__VA_ARGS__})
+#endif
+
+WS_INLINE int ws_quick_square_f32(ws_f32 *to, int64_t to_row, const ws_f32 *from, int64_t from_row)
+{
+    typedef float quad __attribute__((vector_size(16), aligned(1), may_alias));
+    _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++, to += 4 * to_row)
+    {
+        ws_vf32 rows[4];
+        _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++)
+        {
+            const ws_f32 *upper = from + i * from_row, *lower = upper + 4 * from_row;
+            rows[i] =
+                half ? __builtin_ia32_vinsertf128_ps256(ws_load_f32(lower), *(const quad *)(upper + 4), 0)
+                     : __builtin_ia32_vinsertf128_ps256(ws_load_f32(upper), *(const quad *)lower, 1);
+        }
+        const ws_vf32 a = WS_MIX(rows[0], rows[1], 0, 8, 1, 9), b = WS_MIX(rows[2], rows[3], 0, 8, 1, 9),
+                      c = WS_MIX(rows[0], rows[1], 2, 10, 3, 11), d = WS_MIX(rows[2], rows[3], 2, 10, 3, 11);
+        ws_store_f32(to, WS_MIX(a, b, 0, 1, 8, 9));
+        ws_store_f32(to + to_row, WS_MIX(a, b, 2, 3, 10, 11));
+        ws_store_f32(to + 2 * to_row, WS_MIX(c, d, 0, 1, 8, 9));
+        ws_store_f32(to + 3 * to_row, WS_MIX(c, d, 2, 3, 10, 11));
+    }
+    return 1;
+}
+#else
+#define ws_quick_square_f32(...) 0
+#endif
+
 /* The copies set or add to `to`. `from` has dense rows, dense columns or neither, as their names say. */
 #define WS_DEFINE_TILE(T, bits) \
     typedef ws_##T ws_t##T __attribute__((vector_size(WS_TILE_BYTES))); \
@@ -159,7 +220,8 @@ WS_INLINE void ws_prefetch_lines(uintptr_t *address, int lines)
         } \
         WS_TRADE_RUNS(T, rows, 8) \
         WS_TRADE_RUNS(T, rows, 4) \
-        WS_TRADE_RUNS(T, rows, 2) WS_TRADE_RUNS(T, rows, 1) \
+        WS_TRADE_RUNS(T, rows, 2) \
+        WS_TRADE_RUNS(T, rows, 1) \
             _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) \
         { \
             if (i == height) return; \
@@ -178,8 +240,12 @@ WS_INLINE void ws_prefetch_lines(uintptr_t *address, int lines)
             for (int64_t i = 0; i < rows; i += SIDE) { \
                 int height = (int)ws_clamp(rows - i, 0, SIDE), width = (int)ws_clamp(columns - j, 0, SIDE); \
                 ws_##T *target = to + i * to_row + j; \
-                ws_transpose_square_##T(add ? terms : target, add ? SIDE : to_row, \
-                                        from + j * from_column + i, from_column, height, width); \
+                ws_##T *square = add ? terms : target; \
+                const ws_##T *source = from + j * from_column + i; \
+                if (height < SIDE || width < SIDE || \
+                    !ws_quick_square_##T(square, add ? SIDE : to_row, source, from_column)) \
+                    ws_transpose_square_##T(square, add ? SIDE : to_row, source, from_column, height, \
+                                            width); \
                 if (add) ws_copy_rows_##T(target, to_row, terms, SIDE, height, width, 1); \
             } \
     } \
