@@ -73,7 +73,7 @@ def _reads(node: Node) -> tuple[int, ...]:
     return node[3][:1] if node[0] in MARKERS else node[3]
 
 
-def _count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
+def count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
     """Has an entry for each node that the roots need. A root has a use that never ends."""
     uses = Counter(roots)
     waiting = list(uses)
@@ -88,7 +88,7 @@ def _count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
 def values_of(
     nodes: Sequence[Node], roots: Iterable[int], buffers: Buffers, scalars: Scalars, delegate: Delegate
 ) -> dict[int, Tensor]:
-    uses = _count_uses(nodes, roots)
+    uses = count_uses(nodes, roots)
     # A chain of writes to one tensor need not copy it for each, if nothing else sees the steps between.
     private = {id for id, count in uses.items() if count == 1 and nodes[id][0] == "place"}
     values: dict[int, Tensor] = {}

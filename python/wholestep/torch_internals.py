@@ -22,6 +22,7 @@ Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
+MODULE_MEMBERS = "_parameters", "_buffers", "_modules"
 
 hidden_from_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
@@ -62,6 +63,7 @@ FOR_CAPTURE: dict[str, object] = {
 _GUARDS = _C.DisableTorchFunction, _C._DisableTorchDispatch, _C._DisableAutocast, _C._DisableFuncTorch
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 _storage_use_count = _C._storage_Use_Count
+_set_versions = _C._autograd._unsafe_set_version_counter
 _USED_LATER = (
     _C.TensorBase._use_count,
     _C.TensorBase._is_zerotensor,
@@ -96,6 +98,10 @@ def storage_id(tensor: Tensor) -> int:
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def set_version(tensor: Tensor, count: int) -> None:
+    _set_versions((tensor,), (count,))
 
 
 def has_plain_bytes(tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_ne
 
 /* A step that rehearses, for export, must change nothing and may depend on no tensor's values. Its observer,
  * python/wholestep/exporting/rehearsal.py, is asked to `refuse` each break, to `read` each value that is not
- * constant and to `draw`, and is told of each `setting` of an optimizer. This gives it the graph to run. */
+ * constant and to `draw`. This gives it the graph, in place of running that. */
 int ws_rehearse(ws_session *session);
 
 #endif

@@ -87,7 +87,7 @@ static int target_for(int threads, ws_target *target)
     return status == WS_OK ? 0 : ws_discard(raise_status(status, &error));
 }
 
-/* Gives None, or whether there is no compiler and what went wrong. */
+/* Gives None, or what went wrong. */
 static PyObject *compile(saved_graph *self, PyObject *args)
 {
     int threads = 0;
@@ -98,7 +98,7 @@ static PyObject *compile(saved_graph *self, PyObject *args)
     PyThreadState *thread = PyEval_SaveThread();
     ws_status status = ws_program_compile_for(&self->saved.graph, &target, &program, &error);
     PyEval_RestoreThread(thread);
-    if (status != WS_OK) return Py_BuildValue("Ny", PyBool_FromLong(status == WS_NO_COMPILER), error.message);
+    if (status != WS_OK) return PyBytes_FromString(error.message);
     if (self->program)
         ws_program_free(program); /* another thread was first, and may be running its own */
     else
