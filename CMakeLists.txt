@@ -33,7 +33,7 @@ list(FILTER core_sources EXCLUDE REGEX "^src/capture/")
 
 # Generated code is compiled far from this tree, so the headers it starts with travel as strings.
 # So do the fixed parts of an exported project. FOLDER/NAME.* becomes ws_FOLDER_NAME.
-file(GLOB preludes CONFIGURE_DEPENDS src/kernels/cpu/prelude/*.h src/export/project/*.in)
+file(GLOB preludes CONFIGURE_DEPENDS src/kernels/*/prelude/*.h src/export/project/*.in)
 foreach(prelude IN LISTS preludes)
     cmake_path(GET prelude STEM name)
     cmake_path(GET prelude PARENT_PATH folder)

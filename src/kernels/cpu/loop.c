@@ -108,12 +108,7 @@ static ws_code apply(ws_op op, ws_dtype dtype, const ws_code *operands)
     const char *type = ws_dtypes[dtype].name;
     if (ws_ops[op].gives == WS_GIVES_BOOL)
         return ws_code_of("ws_%s_%s(%s, %s)", ws_ops[op].name, type, operands[0].text, operands[1].text);
-    ws_code code = {""};
-    const char *rest = ws_ops[op].expression;
-    for (const char *mark = NULL; (mark = strchr(rest, '$')); rest = mark + 2)
-        code = ws_code_of("%s%.*s%s", code.text, (int)(mark - rest), rest,
-                          mark[1] == 'T' ? type : operands[mark[1] - '0'].text);
-    return ws_code_of("%s%s", code.text, rest);
+    return ws_expression(op, dtype, operands);
 }
 
 static ws_code address(const nest *loop, int access)

@@ -1,6 +1,5 @@
 #include "kernels/cpu/tile.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 
 extern const char ws_prelude_tile[];
@@ -31,17 +30,6 @@ void ws_require_tiles(ws_text *text, ws_product_set *set)
     set->has_tiles = true;
     ws_print(text, "#define WS_TILE_BYTES %d\n%s\n",
              set->vector_bytes ? set->vector_bytes : host_vector_bytes(), ws_prelude_tile);
-}
-
-ws_code ws_code_of(const char *format, ...)
-{
-    ws_code code;
-    va_list arguments;
-    va_start(arguments, format);
-    int length = vsnprintf(code.text, sizeof code.text, format, arguments);
-    va_end(arguments);
-    if ((size_t)length >= sizeof code.text) return (ws_code){"ws_code_too_long"}; /* fails the build */
-    return code;
 }
 
 ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns)

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 
+#include "kernels/code.h"
 #include "kernels/cpu/product.h"
 
 #define I64 "%" PRId64
@@ -21,13 +22,6 @@ ws_vector_unit ws_vector_unit_for(int vector_bytes, ws_dtype dtype);
 
 /* Pastes prelude/tile.h, unless the set's file has it. */
 void ws_require_tiles(ws_text *text, ws_product_set *set);
-
-/* A short piece of C, passed by value. */
-typedef struct {
-    char text[320];
-} ws_code;
-
-ws_code ws_code_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 typedef struct {
     ws_dtype dtype;
