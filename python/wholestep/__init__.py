@@ -16,11 +16,16 @@ __all__ = [
     "VerifyError",
     "compile",
     "explain",
+    "export",
+    "load",
     "stats",
     "testing",
 ]
 
 if TYPE_CHECKING or support.start():
     from wholestep.compiled import compile, stats
+    from wholestep.exporting import export, load
 else:
     from wholestep.support import compile, stats
+
+    export = load = support.refuse

@@ -48,6 +48,8 @@ def warn(found: Break) -> None:
 def validation_failure() -> tuple[type[Exception], str] | None:
     """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
     frame = sys._getframe(1)
+    if frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES[1]):  # export's mode lies between
+        frame = frame.f_back
     if not frame.f_code.co_filename.startswith(_DISTRIBUTIONS + "distribution.py"):
         return None
     names = frame.f_locals

@@ -102,7 +102,8 @@ static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pend
 PyObject *ws_call_reading(ws_session *session, const ws_call *call)
 {
     /* To a rehearsal every tensor is pending, since the exported step will meet other values. */
-    bool rehearses = session->step->rehearses;
+    bool rehearses = session->step->rehearses && !(PyTuple_GET_SIZE(call->args) &&
+                                                   PyTuple_GET_ITEM(call->args, 0) == ws_host.true_tensor);
     int pending = count_tensors(session, call, rehearses ? WS_UNTOUCHED : WS_PENDING);
     if (pending < 0) return NULL;
     PyObject *generator =

@@ -23,7 +23,8 @@ static PyObject *saved_graph_new(PyTypeObject *type, PyObject *args, PyObject *k
     (void)kwargs;
     const char *bytes = NULL;
     Py_ssize_t length = 0;
-    saved_graph *self = PyArg_ParseTuple(args, "y#", &bytes, &length) ? (void *)type->tp_alloc(type, 0) : NULL;
+    saved_graph *self =
+        PyArg_ParseTuple(args, "y#", &bytes, &length) ? (void *)type->tp_alloc(type, 0) : NULL;
     if (!self) return NULL;
     ws_error error;
     ws_status status = ws_saved_read(bytes, (size_t)length, &self->saved, &error);
@@ -45,10 +46,9 @@ static PyObject *tensors(saved_graph *self, PyObject *unused)
     PyObject *list = PyList_New((Py_ssize_t)self->saved.tensors.count);
     for (size_t i = 0; list && i < self->saved.tensors.count; i++) {
         const ws_saved_tensor *tensor = &self->saved.tensors.items[i];
-        PyObject *item = Py_BuildValue("sssNN", ws_roles[tensor->role].name, tensor->name,
-                                       ws_dtypes[tensor->dtype].name,
-                                       ws_integers(tensor->shape.sizes, tensor->shape.rank),
-                                       ws_integers(tensor->parameters, 2));
+        PyObject *item = Py_BuildValue(
+            "sssNN", ws_roles[tensor->role].name, tensor->name, ws_dtypes[tensor->dtype].name,
+            ws_integers(tensor->shape.sizes, tensor->shape.rank), ws_integers(tensor->parameters, 2));
         if (item)
             PyList_SET_ITEM(list, i, item);
         else
@@ -153,10 +153,10 @@ static PyObject *project(saved_graph *self, PyObject *args)
     ws_project files = {0};
     ws_error error;
     ws_status status = ws_project_write(&self->saved, &target, name, &files, &error);
-    PyObject *result = status != WS_OK
-                           ? raise_status(status, &error)
-                           : Py_BuildValue("yyyy", ws_text_string(&files.header), ws_text_string(&files.source),
-                                           ws_text_string(&files.example), ws_text_string(&files.build));
+    PyObject *result =
+        status != WS_OK ? raise_status(status, &error)
+                        : Py_BuildValue("yyyy", ws_text_string(&files.header), ws_text_string(&files.source),
+                                        ws_text_string(&files.example), ws_text_string(&files.build));
     ws_project_free(&files);
     return result;
 }
@@ -205,15 +205,17 @@ static PyObject *exchange(PyObject *module, PyObject *args)
     (void)module;
     const char *first = NULL, *second = NULL;
     if (!PyArg_ParseTuple(args, "yy", &first, &second)) return NULL;
-    if (renameat2(AT_FDCWD, first, AT_FDCWD, second, RENAME_EXCHANGE)) return PyErr_SetFromErrno(PyExc_OSError);
+    if (renameat2(AT_FDCWD, first, AT_FDCWD, second, RENAME_EXCHANGE))
+        return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }
 
 #define METHOD(name, flags) {#name, (PyCFunction)(name), flags, NULL}
 static PyMethodDef methods[] = {
-    METHOD(tensors, METH_NOARGS),   METHOD(nodes, METH_NOARGS), METHOD(interface, METH_NOARGS),
-    METHOD(dump, METH_NOARGS),      METHOD(run, METH_VARARGS),  METHOD(compile, METH_VARARGS),
-    METHOD(project, METH_VARARGS), {0},
+    METHOD(tensors, METH_NOARGS),   METHOD(nodes, METH_NOARGS),
+    METHOD(interface, METH_NOARGS), METHOD(dump, METH_NOARGS),
+    METHOD(run, METH_VARARGS),      METHOD(compile, METH_VARARGS),
+    METHOD(project, METH_VARARGS),  {0},
 };
 static PyMethodDef functions[] = {METHOD(write_graph, METH_VARARGS), METHOD(exchange, METH_VARARGS), {0}};
 

@@ -30,7 +30,10 @@ typedef enum { ARGUMENTS, RESULTS, STORED, DRAWS } tensor_list;
 
 static tensor_list list_of(ws_role role)
 {
-    return ws_is_stored(role) ? STORED : role == WS_AS_RESULT ? RESULTS : role == WS_AS_DRAW ? DRAWS : ARGUMENTS;
+    return ws_is_stored(role)     ? STORED
+           : role == WS_AS_RESULT ? RESULTS
+           : role == WS_AS_DRAW   ? DRAWS
+                                  : ARGUMENTS;
 }
 
 /* Copies a fixed part up to its next @, giving it the project's name. Returns what follows. */
@@ -41,7 +44,9 @@ static const char *paste(const writer *w, const char *part, ws_text *out)
         ws_print(out, "%.*s", (int)plain, part);
         part += plain;
         if (!*part || *part == '@') return *part ? part + 1 : part;
-        const char *name = !strncmp(part, "mystep", 6) ? w->name : !strncmp(part, "MYSTEP", 6) ? w->capitals : NULL;
+        const char *name = !strncmp(part, "mystep", 6)   ? w->name
+                           : !strncmp(part, "MYSTEP", 6) ? w->capitals
+                                                         : NULL;
         ws_print(out, "%.*s", name ? MOST_NAME_LETTERS : 1, name ? name : part);
         part += name ? 6 : 1;
     }
@@ -106,8 +111,8 @@ static void write_table(const writer *w, tensor_list list, const char *name, int
         write_string(tensor->name, out);
         ws_print(out, ", %s_%s, %d, {", w->capitals, dtype_names[tensor->dtype], tensor->shape.rank);
         write_sizes(tensor->shape.rank ? &tensor->shape : &(ws_shape){1, {0}}, out);
-        ws_print(out, "}, %" PRId64 "}, %td, %" PRId64 ", ", bytes_of(tensor), tensor - w->saved->tensors.items,
-                 kept ? *kept : 0);
+        ws_print(out, "}, %" PRId64 "}, %td, %" PRId64 ", ", bytes_of(tensor),
+                 tensor - w->saved->tensors.items, kept ? *kept : 0);
         if (kept) *kept += ws_ceil_div(bytes_of(tensor), WS_ALIGNMENT) * WS_ALIGNMENT;
         /* The reader has matched a draw's name with the distributions. */
         ws_print(out, "ws_%s, {0x%" PRIx64 ", 0x%" PRIx64 "}},\n", list == DRAWS ? tensor->name : "given",
@@ -145,12 +150,12 @@ static bool is_usable(const char *name)
     size_t length = strlen(name);
     bool is_ours = !strcmp(name, "ws") || !strncmp(name, "ws_", 3) || !strcmp(name, "wholestep") ||
                    !strcmp(name, "example");
-    return strspn(name, LETTERS) && strspn(name, LETTERS DIGITS "_") == length && length <= MOST_NAME_LETTERS &&
-           !is_ours;
+    return strspn(name, LETTERS) && strspn(name, LETTERS DIGITS "_") == length &&
+           length <= MOST_NAME_LETTERS && !is_ours;
 }
 
-ws_status ws_project_write(const ws_saved *saved, const ws_target *target, const char *name, ws_project *project,
-                           ws_error *error)
+ws_status ws_project_write(const ws_saved *saved, const ws_target *target, const char *name,
+                           ws_project *project, ws_error *error)
 {
     if (!is_usable(name))
         return ws_fail(error, WS_INVALID,

@@ -1,4 +1,5 @@
-/* The reader. The file is untrusted: it is read once from start to end, and nothing is allocated on its word. */
+/* The reader. The file is untrusted: it is read once from start to end, and nothing is allocated on its word.
+ */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -88,12 +89,14 @@ static bool take_type(reader *in, ws_dtype *dtype, ws_shape *shape)
 {
     span name;
     if (!take_until(in, ' ', &name)) return false;
-    if ((*dtype = ws_dtype_named(name.start, name.length)) == WS_DTYPE_COUNT) return reject(in, "has a dtype that this wholestep does not know");
+    if ((*dtype = ws_dtype_named(name.start, name.length)) == WS_DTYPE_COUNT)
+        return reject(in, "has a dtype that this wholestep does not know");
     if (!take_list(in, "[", "] ", shape->sizes, WS_MAX_RANK, &shape->rank)) return false;
     int64_t elements = 1;
     for (int axis = 0; axis < shape->rank; axis++) {
         int64_t size = shape->sizes[axis];
-        if (size < 0 || size > WS_MOST_SAVED_ELEMENTS || (elements *= size ? size : 1) > WS_MOST_SAVED_ELEMENTS)
+        if (size < 0 || size > WS_MOST_SAVED_ELEMENTS ||
+            (elements *= size ? size : 1) > WS_MOST_SAVED_ELEMENTS)
             return reject(in, "has a negative size, or a shape of 2^31 elements or more");
     }
     return true;
@@ -130,7 +133,8 @@ static bool read_tensor(reader *in)
     ws_saved_tensor tensor = {0};
     span role, name;
     int count = 0;
-    if (!take_until(in, ' ', &role) || (tensor.role = ws_role_named(role.start, role.length)) == WS_ROLE_COUNT ||
+    if (!take_until(in, ' ', &role) ||
+        (tensor.role = ws_role_named(role.start, role.length)) == WS_ROLE_COUNT ||
         !take_type(in, &tensor.dtype, &tensor.shape))
         return false;
     bool is_draw = tensor.role == WS_AS_DRAW;
@@ -160,7 +164,8 @@ static bool take_operands(reader *in)
     for (in->operands.count = 0; !take(in, ") ");) {
         int64_t id = 0;
         if (!take(in, in->operands.count ? ",v" : "v") || !take_integer(in, &id)) return false;
-        if (id < 0 || id >= ws_count(&in->saved->graph)) return reject(in, "reads a node that is not before it");
+        if (id < 0 || id >= ws_count(&in->saved->graph))
+            return reject(in, "reads a node that is not before it");
         if (!allocated(in, WS_PUSH(in->operands, (ws_id)id))) return false;
     }
     return true;
@@ -180,7 +185,8 @@ static bool bind_tensor(reader *in, ws_spec *spec, const ws_shape *shape, int64_
         if (!role->read || used->input != WS_FRESH) return reject(in, "reads a result, or a tensor twice");
         used->input = ws_count(&in->saved->graph);
     } else {
-        if (!role->written || used->written) return reject(in, "writes a read-only tensor, or a tensor twice");
+        if (!role->written || used->written)
+            return reject(in, "writes a read-only tensor, or a tensor twice");
         if (role->read && used->input == WS_FRESH) return reject(in, "updates a tensor that has no input");
         used->written = true;
         attrs[0] += count;
@@ -276,7 +282,8 @@ ws_status ws_saved_read(const char *bytes, size_t length, ws_saved *saved, ws_er
         return ws_fail(error, WS_UNSUPPORTED,
                        "it has format version %lld, and this wholestep reads up to %d: install a newer one",
                        (long long)version, WS_FORMAT_VERSION);
-    if (length > WS_MOST_FILE_BYTES) return ws_fail(error, WS_INVALID, "it is larger than the limit of 64 MiB");
+    if (length > WS_MOST_FILE_BYTES)
+        return ws_fail(error, WS_INVALID, "it is larger than the limit of 64 MiB");
 
     reader seal = {.next = in.end - in.next >= SEAL_BYTES ? in.end - SEAL_BYTES : in.end, .end = in.end};
     in.end = seal.next;

@@ -1,0 +1,245 @@
+"""Turns a function into a saved graph and its initial state, by rehearsing it three times.
+
+The first call may create state. The second must leave the Python objects as it found them, and the third must
+record what the second did. That is the evidence that all later calls would too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wholestep import _core, ir
+from wholestep.exporting import joining, settings, trees
+from wholestep.exporting.draws import Distribution
+from wholestep.exporting.interface import Interface, default_for
+from wholestep.exporting.joining import Call, Effects, JointGraph, Key, Unexportable
+from wholestep.exporting.owners import Owners
+from wholestep.exporting.readings import Reading
+from wholestep.exporting.rehearsal import Rehearsal, refusal
+from wholestep.exporting.snapshots import Snapshot, escaped
+from wholestep.exporting.trees import Held, Slot
+from wholestep.learn.arguments import is_representable
+from wholestep.progress import name_of_step
+from wholestep.records import Break
+
+_CALLS = 3
+_SEED = 8_191_524_287  # that no step sets itself, so that its seeding shows
+
+
+class _Stage:
+    """The function and its example arguments."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.function = function
+        body = function.forward if isinstance(function, nn.Module) else function
+        code = getattr(inspect.unwrap(body), "__code__", None)
+        self.home = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+        self.signature = inspect.signature(body)
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        self.arguments = bound.arguments
+        leaves = self._leaves(self.arguments)
+        self.roots = {
+            path: x for path, x in leaves.items() if not isinstance(x, Tensor) and not trees.is_value(x)
+        }
+        owned = self.snapshot().owned  # these belong to the state, even if they are passed
+        self.roots |= {path: x for path, x in leaves.items() if id(x) in owned and isinstance(x, Tensor)}
+        self.examples = {
+            path: x for path, x in leaves.items() if isinstance(x, Tensor) and path not in self.roots
+        }
+        for path, tensor in self.examples.items():
+            if not is_representable(tensor.detach()):
+                raise TypeError(
+                    f"{path} must be a plain strided CPU tensor of a real dtype, with up to 8 axes"
+                )
+        self.start = self.snapshot()
+        self._latest: Rehearsal | None = None
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.function, self.roots)
+
+    def _leaves(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: x for name, tree in arguments.items() for path, x in trees.leaves(name, tree).items()}
+
+    def map_arguments(self, change: Callable[[str, Any], Any]) -> dict[str, Any]:
+        return {name: trees.map_tree(change, name, tree) for name, tree in self.arguments.items()}
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            for number, generator in enumerate(self.start.generators):
+                generator.manual_seed(_SEED + number)
+            with torch.set_grad_enabled(torch.is_grad_enabled()):
+                yield
+        finally:
+            self.start.restore()
+            self._latest = None
+
+    def rehearse(self) -> tuple[Rehearsal, dict[str, Tensor], dict[Key, Tensor]]:
+        """On copies of the arguments, so that none shares memory with another or with the state."""
+        copies = {
+            path: x.detach().clone().requires_grad_(x.requires_grad) for path, x in self.examples.items()
+        }
+        given = {escaped(path): tensor.data for path, tensor in copies.items()}
+        bound = self.signature.bind_partial()
+        bound.arguments.update(self.map_arguments(copies.get))
+        passed = self._leaves(bound.arguments)
+        rehearsal = Rehearsal(self.start.generators, self._latest)
+        self._latest = rehearsal
+        rehearsal.record(functools.partial(self.function, *bound.args, **bound.kwargs), self.home)
+        for path, leaf in self._leaves(bound.arguments).items():
+            if path not in passed or leaf is not passed[path]:
+                raise Unexportable(f"it assigns to {path}, in a container that the caller passes")
+        ends = {("argument", escaped(path)): tensor.data for path, tensor in copies.items()}
+        for (_, name), tensor in ends.items():
+            if (tensor.dtype, tensor.shape) != (given[name].dtype, given[name].shape):
+                raise Unexportable(f"it changes the shape or dtype of its argument {name}")
+        rehearsal.result = trees.map_tree(functools.partial(_take_result, ends), "result", rehearsal.result)
+        return rehearsal, given, ends
+
+    def rehearse_with(self, change: Callable[[], None]) -> list[Rehearsal]:
+        with self.undoing():
+            change()
+            return [self.rehearse()[0] for _ in range(_CALLS)]
+
+    def is_default(self, name: str) -> bool:
+        default, given = self.signature.parameters[name].default, self.arguments[name]
+        values = trees.is_value(given) and trees.is_value(default)
+        return given is default or (values and trees.describe(given) == trees.describe(default))
+
+    def stand_in(self, path: str, leaf: object) -> object:
+        if path in self.examples:
+            return Slot(escaped(path))
+        return trees.plain(leaf) if trees.is_json(trees.plain(leaf)) else Held(trees.describe(leaf), leaf)
+
+
+def _take_result(ends: dict[Key, Tensor], path: str, leaf: object) -> object:
+    tensor = leaf.tensor if isinstance(leaf, Reading) else leaf
+    if isinstance(tensor, Tensor) and is_representable(tensor.data):
+        ends["result", escaped(path)] = tensor.data
+        return Slot(escaped(path), is_number=tensor is not leaf)
+    if not trees.is_json(trees.plain(leaf)):
+        raise Unexportable(f"{path} is a {type(leaf).__name__}, and not a plain tensor, a number or a string")
+    return trees.plain(leaf)
+
+
+def assemble(
+    function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[bytes, dict[str, Tensor], Interface]:
+    """The graph's file, a copy of the state, and the interface with the user's own classes in it."""
+    stage = _Stage(function, args, kwargs)
+    try:
+        return _assemble(stage)
+    except Unexportable as error:
+        raise refusal(Break(str(error), *stage.home)) from None
+
+
+def _assemble(stage: _Stage) -> tuple[bytes, dict[str, Tensor], Interface]:
+    calls: list[Call] = []
+    with stage.undoing():
+        for _ in range(_CALLS):
+            before = calls[-1].after if calls else stage.start
+            rehearsal, given, ends = stage.rehearse()
+            calls.append(Call(before, rehearsal, stage.snapshot(), given, ends))
+            if len(calls) > 1 and (name := before.first_change(calls[-1].after)):
+                raise Unexportable(
+                    f"{name} changes from call to call, and an exported step runs no Python. "
+                    "Keep it in a tensor, or change it outside the step"
+                )
+        owners = Owners(rehearsal, calls[-1].after)
+    rehearsals = [call.rehearsal for call in calls]
+    settable, uses = settings.find_uses(owners.settings, rehearsals, stage.rehearse_with)
+
+    graph = JointGraph()
+    graph.initial |= calls[0].carried_over()
+    units = dict(calls[-1].after.units.values())
+    late = {("state", name) for name in units if name not in graph.initial}
+    first, later, third = (joining.translate(graph, *pair) for pair in zip(calls, uses, strict=True))
+    draws = [[distribution for distribution, _ in rehearsal.draws] for rehearsal in rehearsals]
+    results = [repr(trees.encode(rehearsal.result)) for rehearsal in rehearsals]
+    if (later, draws[1], results[1]) != (third, draws[2], results[2]):
+        raise Unexportable("its calls differ, through a Python counter, iterator, clock or random number")
+    if (draws[0], results[0]) != (draws[1], results[1]):
+        raise Unexportable("its first call draws or returns other things than the next: export it after one")
+    gradients = calls[-1].after.gradients.items()
+    spent = {("state", name) for name, of in gradients if ("state", of) in later.written or of not in units}
+    joining.drop_gradients(graph, [first, later], spent)
+    effects = joining.merge(graph, first, later, late)
+
+    live = graph.cone([*effects.written.values(), *(id for id, _ in effects.checks)])
+    used = {name for role, name in (*graph.keys_in(live), *effects.written) if role == "state"}
+    layout = owners.state_layout(used, settable)
+    used |= {x.name for x in trees.leaves("", layout).values() if isinstance(x, Slot)} - settable
+    state = {
+        name: graph.initial[name] if name in graph.initial else torch.zeros_like(units[name]) for name in used
+    }
+    state |= {name: torch.tensor(owners.settings[name].value, dtype=torch.float64) for name in settable}
+    optional = list(filter(stage.is_default, stage.arguments))
+    for name in optional:
+        defaults = stage.examples.keys() & trees.leaves(name, stage.arguments[name])
+        state |= {default_for(escaped(path)): stage.examples[path].data for path in defaults}
+    interface = Interface(
+        name_of_step(stage.function),
+        {name: parameter.kind.name for name, parameter in stage.signature.parameters.items()},
+        optional,
+        stage.map_arguments(stage.stand_in),
+        rehearsals[1].result,
+        layout,
+        sorted(name for _, name in late if name in state),
+        owners.hyperparameters(settable),
+        [(failure.kind.__name__, failure.message) for failure in effects.checks.values()],
+    )
+    tensors: dict[Key, Tensor | Distribution] = {
+        **calls[1].ends,
+        **{("draw", str(number)): distribution for number, distribution in enumerate(draws[1])},
+        **{("setting" if name in settable else "state", name): state[name] for name in sorted(state)},
+    }
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    return _write(graph, effects, live, tensors, interface), copies, interface
+
+
+def _write(
+    graph: JointGraph,
+    effects: Effects,
+    live: list[int],
+    tensors: Mapping[Key, Tensor | Distribution],
+    interface: Interface,
+) -> bytes:
+    declared = []
+    for key, tensor in tensors.items():
+        role, name = key
+        if isinstance(tensor, Distribution):
+            declared.append((role, tensor.name, ir.DTYPES[tensor.dtype], (tensor.count,), tensor.parameters))
+        else:
+            role = "updated" if role == "argument" and key in effects.written else role
+            declared.append((role, name, ir.DTYPES[tensor.dtype], tuple(tensor.shape), (0, 0)))
+    numbers = {key: number for number, key in enumerate(tensors)}
+    saved, inputs = ir.Graph(), dict[Key, ir.Value]()
+    renamed: dict[int, ir.Value] = {}
+
+    def input_of(key: Key, like: ir.Value) -> ir.Value:
+        if key not in inputs:
+            inputs[key] = saved.input(numbers[key], like.dtype, like.shape)
+        return inputs[key]
+
+    for id in live:
+        (op, _, shape, operands, attrs), value = graph.nodes[id], graph.value(id)
+        if op == "input":
+            renamed[id] = input_of(graph.keys[attrs[0]], value)
+        else:
+            renamed[id] = saved.append(op, value.dtype, shape, [renamed[x] for x in operands], attrs)
+    for id, attrs in effects.checks:
+        saved.append("check", torch.bool, (), [renamed[id]], attrs)
+    for key, id in effects.written.items():
+        value = renamed[id]
+        overwrites = ir.FRESH if key[0] == "result" else input_of(key, value).id
+        attrs = len(numbers) + numbers[key], overwrites, *value.strides
+        saved.append("output", value.dtype, value.shape, [value], attrs)
+    return _core.write_graph(tuple(declared), saved.nodes, interface.to_json())

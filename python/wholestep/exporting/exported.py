@@ -1,0 +1,244 @@
+"""An exported step, as Python calls it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep import _core, interpreter, ir
+from wholestep.exporting import draws, folders, regions, trees
+from wholestep.exporting.interface import FIRST_CALL, Interface, default_for
+from wholestep.exporting.trees import Slot
+from wholestep.torch_internals import plain_torch
+
+_EXCEPTIONS: dict[str, type[Exception]] = {"IndexError": IndexError, "ValueError": ValueError}
+_MOST_ELEMENTS = 2**31
+
+
+class Declared(NamedTuple):
+    role: str
+    name: str
+    dtype: torch.dtype
+    shape: ir.Shape
+    parameters: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.name}: {ir.DTYPES[self.dtype]}{list(self.shape)}"
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+
+    def require(self, given: object) -> Tensor:
+        if not isinstance(given, Tensor):
+            raise TypeError(f"{self.name} must be a tensor, not {type(given).__name__}")
+        if given.dtype != self.dtype:
+            raise TypeError(f"{self.name} must have dtype {self.dtype}, not {given.dtype}")
+        if not given.is_cpu or given.layout != torch.strided or given.is_nested:
+            raise TypeError(f"{self.name} must be a strided tensor on the CPU")
+        if given.shape != self.shape:
+            raise ValueError(f"{self.name} must have shape {list(self.shape)}, not {list(given.shape)}")
+        return given
+
+
+class ExportedStep:
+    """A step with its own copy of the state. `wholestep.export` and `wholestep.load` make one."""
+
+    def __init__(self, text: bytes, interface: Interface | None = None) -> None:
+        self._text, self._graph = text, _core.SavedGraph(text)
+        self._declared = [
+            Declared(role, name, ir.TORCH_DTYPES[dtype], shape, parameters)
+            for role, name, dtype, shape, parameters in self._graph.tensors()
+        ]
+        try:
+            self._interface = interface or Interface.from_json(self._graph.interface())
+            self._check_interface()
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"its Python interface is malformed ({error!r:.200})") from None
+        self._stored: dict[str, Tensor] = {}
+        self._is_compiled: bool | None = None  # until the first call
+        self._lock = threading.Lock()
+
+    def _named(self, *roles: str) -> dict[str, Declared]:
+        return {tensor.name: tensor for tensor in self._declared if tensor.role in roles}
+
+    def _check_interface(self) -> None:
+        interface, stored = self._interface, self._named("state", "setting")
+        arguments = [tensor for tensor in self._declared if tensor.role in ("argument", "updated")]
+        taken = [slot.name for slot in _slots_in(interface.arguments)]
+        if sorted(taken) != sorted({x.name for x in arguments}) or len(taken) != len(arguments):
+            raise ValueError("its arguments are not the graph's")
+        if interface.arguments.keys() != interface.parameters.keys():
+            raise ValueError("its arguments are not its parameters")
+        defaults = [
+            Slot(default_for(x.name)) for x in _slots_in([interface.arguments[x] for x in interface.optional])
+        ]
+        kept = [
+            dict(interface.state),
+            dict(interface.hyperparameters),
+            defaults,
+            list(map(Slot, interface.late)),
+        ]
+        for tree, tensors in ((interface.result, self._named("result")), (kept, stored)):
+            for slot in _slots_in(tree):
+                shape = tensors[slot.name].shape
+                if slot.window:
+                    torch.empty(shape, device="meta").as_strided(*slot.window)
+                    shape = slot.window[0]
+                if math.prod(shape) >= _MOST_ELEMENTS or (slot.is_number and math.prod(shape) != 1):
+                    raise ValueError(f"{slot.name} has the wrong size")
+        self._failures = [(_EXCEPTIONS.get(kind, RuntimeError), text) for kind, text in interface.failures]
+
+    def _take_state(self, state: Mapping[str, Tensor]) -> None:
+        wanted = self._named("state", "setting")
+        for name, declared in wanted.items():
+            if name not in state:
+                raise ValueError(f"it lacks {name}")
+            try:
+                self._stored[name] = declared.require(state[name])
+            except TypeError as error:
+                raise ValueError(error) from None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _core.is_recording():
+            raise RuntimeError("an exported step cannot be called inside a step that is compiled or exported")
+        given = self._interface.bind(args, kwargs, self._stored)
+        with self._lock, plain_torch():
+            tensors = [self._tensor_for(declared, given) for declared in self._declared]
+            pairs = list(zip(self._declared, tensors, strict=True))
+            updated = {declared.name: tensor for declared, tensor in pairs if declared.role == "updated"}
+            _require_apart(updated, given)
+            for declared, tensor in pairs:
+                if declared.role == "draw":
+                    draws.filler(declared.name, declared.parameters)(tensor)
+            self._run(tensors)
+            for name, tensor in updated.items():
+                given[name].copy_(tensor)
+            results = {declared.name: tensor for declared, tensor in pairs if declared.role == "result"}
+            return trees.map_tree(lambda _, leaf: _resolve(leaf, results), "", self._interface.result)
+
+    def _tensor_for(self, declared: Declared, given: Mapping[str, object]) -> Tensor:
+        if declared.role in ("state", "setting"):
+            return self._stored[declared.name]
+        if declared.role in ("result", "draw"):
+            return declared.empty()
+        tensor = declared.require(given[declared.name])
+        is_usable = declared.role == "argument" and type(tensor) is Tensor and tensor.is_contiguous()
+        return tensor if is_usable and not tensor.is_neg() else declared.empty().copy_(tensor)
+
+    def _run(self, tensors: list[Tensor]) -> None:
+        threads = torch.get_num_threads()
+        if self._is_compiled is None:
+            failure = self._graph.compile(threads)
+            self._is_compiled = failure is None
+            if failure:
+                message = (
+                    f"wholestep: PyTorch will run this step, which cannot be compiled: {os.fsdecode(failure)}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+        if self._is_compiled and self._graph.run(tuple(tensors), threads):
+            return
+        nodes = self._graph.nodes()
+        try:  # only the interpreter can say which check fails first
+            interpreter.run(nodes, tensors * 2, (), lambda *_: ())
+        except interpreter.NodeFailed as failed:
+            number = sum(node[0] == "check" for node in nodes[: failed.node_id])
+            kind, message = [*self._failures[number:], (RuntimeError, "a value is out of range")][0]
+            raise kind(message) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state: each module's and optimizer's `state_dict`, and any other tensor, by name."""
+        with self._lock, plain_torch():
+            state = trees.map_tree(
+                lambda _, leaf: _resolve(leaf, self._stored, copies=True), "", self._interface.state
+            )
+            if FIRST_CALL in self._stored and self._stored[FIRST_CALL].any():
+                _drop_late(state, self._interface.state, set(self._interface.late))
+        return state  # type: ignore[no-any-return]
+
+    @property
+    def hyperparameters(self) -> dict[str, float]:
+        """Those that `set` can change, by their full names."""
+        return {name: _resolve(slot, self._stored) for name, slot in self._settable().items()}
+
+    def _settable(self) -> dict[str, Slot]:
+        slots = self._interface.hyperparameters.items()
+        return {name: Slot(x.name, True, x.window) for name, x in slots if isinstance(x, Slot)}
+
+    def set(self, /, **values: float | Sequence[float]) -> None:
+        """Changes hyperparameters. A short name, as in `set(lr=0.01)`, means that of every parameter group."""
+        changes, settable = {}, self._settable()
+        for key, value in values.items():
+            parts = (
+                {f"{key}.{at}": x for at, x in enumerate(value)}
+                if isinstance(value, tuple | list)
+                else {key: value}
+            )
+            for part, number in parts.items():
+                pattern = re.compile(rf"(.*\.param_groups\.\d+\.)?{re.escape(part)}")
+                names = list(filter(pattern.fullmatch, self._interface.hyperparameters))
+                if not names or not settable.keys() >= set(names):
+                    problem = "is built into the graph" if names else "is not a hyperparameter"
+                    raise ValueError(f"{part} {problem}. These can be set: {', '.join(settable) or 'none'}")
+                changes |= dict.fromkeys(names, float(number))  # type: ignore[arg-type]
+        with self._lock, plain_torch():
+            for name, number in changes.items():
+                _window(settable[name], self._stored).fill_(number)
+
+    def save(self, folder: str | os.PathLike[str], name: str = "step") -> None:
+        """Writes the graph, the state and a C project whose identifiers start with `name`."""
+        header, source, example, build = self._graph.project(name, torch.get_num_threads())
+        files = {f"{name}.h": header, f"{name}.c": source, "example.c": example, "CMakeLists.txt": build}
+        with self._lock, plain_torch():
+            folders.write(folder, self._text, self._stored, files)
+
+    def __repr__(self) -> str:
+        return f"<exported {self._interface.name}>"
+
+    def __str__(self) -> str:
+        lines = [f"{number}: {tensor}" for number, tensor in enumerate(self._declared)]
+        return "\n".join([repr(self), *lines, self._graph.dump().rstrip()])
+
+
+def _slots_in(tree: object) -> list[Slot]:
+    return [leaf for leaf in trees.leaves("", tree).values() if isinstance(leaf, Slot)]
+
+
+def _window(slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor:
+    return tensors[slot.name].as_strided(*slot.window) if slot.window else tensors[slot.name]
+
+
+def _resolve(leaf: object, tensors: Mapping[str, Tensor], *, copies: bool = False) -> Any:
+    if not isinstance(leaf, Slot):
+        return leaf
+    tensor = _window(leaf, tensors)
+    return tensor.item() if leaf.is_number else tensor.clone() if copies else tensor
+
+
+def _drop_late(state: Any, layout: Any, late: set[str]) -> None:
+    """Leaves out what eager would not have made yet, and the dicts that this empties."""
+    for key, item in layout.items():
+        if isinstance(item, dict):
+            _drop_late(state[key], item, late)
+        is_emptied = isinstance(key, int) and isinstance(item, dict) and not state[key]
+        if is_emptied or (isinstance(item, Slot) and item.name in late):
+            del state[key]
+
+
+def _require_apart(updated: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
+    """The graph would not see a write to one argument through another."""
+    for name, other in itertools.product(updated, given):
+        a, b = given[name], given[other]
+        shares = (
+            name != other and b.numel() and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        )
+        if shares and (a.dtype != b.dtype or regions.overlap(regions.span_of(a), regions.span_of(b))):
+            raise ValueError(f"the step writes to {name}, so that must not share memory with {other}")

@@ -1,0 +1,95 @@
+"""The folder that holds a saved step."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from wholestep import _core
+from wholestep.exporting.regions import bytes_of
+
+GRAPH, STATE = "graph.txt", "state.safetensors"
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    """src/export/project/storage.in computes the same."""
+    return str(sum(zlib.crc32(bytes_of(tensor)) for tensor in tensors) % 2**32)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(
+    folder: str | os.PathLike[str], graph: bytes, state: dict[str, Tensor], project: Mapping[str, bytes]
+) -> None:
+    """Builds it alongside, then swaps it in. Other files in an earlier export are moved to the new one."""
+    import safetensors.torch
+
+    target = Path(folder).resolve()
+    if target.exists() and any(target.iterdir()) and not (target / GRAPH).is_file():
+        raise FileExistsError(f"{folder} is not empty, and holds no saved step")
+    if Path.cwd() == target:
+        raise ValueError(f"{folder} is the working directory, which cannot be swapped for a new one")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    workspace = Path(tempfile.mkdtemp(prefix=".wholestep-", dir=target.parent))
+    draft = workspace / target.name
+    try:
+        draft.mkdir()
+        for name, contents in {GRAPH: graph, **project}.items():
+            (draft / name).write_bytes(contents)
+        safetensors.torch.save_file(state, draft / STATE, {"checksum": _checksum(state.values())})
+        shutil.copymode(draft / GRAPH, draft / STATE)
+        for path in (*draft.iterdir(), draft):
+            _sync(path)
+        if target.exists():
+            shutil.copymode(target, draft)
+    except BaseException:
+        shutil.rmtree(workspace)
+        raise
+    if target.exists():
+        _core.exchange(bytes(draft), bytes(target))
+        for path in list(draft.iterdir()):
+            if not os.path.lexists(target / path.name):
+                path.rename(target / path.name)
+    else:
+        draft.rename(target)
+    _sync(target.parent)
+    shutil.rmtree(workspace)  # not after an error, since it may then hold the user's files
+
+
+def _file(folder: str | os.PathLike[str], name: str) -> Path:
+    path = Path(folder, name)
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} holds no saved step: there is no file {path}")
+    return path
+
+
+def read_graph(folder: str | os.PathLike[str]) -> bytes:
+    """One byte past the limit is enough for the reader to refuse it."""
+    with _file(folder, GRAPH).open("rb") as file:
+        return file.read(_core.MOST_FILE_BYTES + 1)
+
+
+def read_state(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(_file(folder, STATE), "pt") as file:
+            checksum = (file.metadata() or {}).get("checksum")
+            state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is truncated, or is not safetensors ({error})") from None
+    if checksum is not None and checksum != _checksum(state.values()):
+        raise ValueError("it has been edited or damaged: its checksum does not match")
+    return state
