@@ -1,7 +1,13 @@
 /* Numbers are combined in f64, as Python does, and rounded once where they meet a tensor. */
 #include "optim/optim.h"
 
+#include <float.h>
+
 #include "ir/build.h"
+
+#define MEAN_MARGIN 0x1p20 /* a mean is multiplied by the learning rate */
+#define SQUARE_MARGIN 4.0
+#define LEAST_HIDING_EPS 1e-16
 
 static ws_id one_minus(ws_graph *graph, ws_id number)
 {
@@ -30,6 +36,30 @@ static ws_id lerp(ws_graph *graph, ws_id start, ws_id end, ws_id weight)
     return add_scaled(graph, base, ws_binary(graph, WS_SUB, end, start), factor);
 }
 
+/* The size below which a moment counts as zero: `margin` times the least normal number, so that scaling it
+ * gives no subnormal either. */
+static ws_id negligible(ws_graph *graph, ws_id moment, double margin)
+{
+    ws_dtype dtype = ws_dtype_of(graph, moment);
+    return ws_const(graph, dtype, margin * (dtype == WS_F32 ? FLT_MIN : DBL_MIN));
+}
+
+/* A moment whose gradient stays zero decays to a subnormal number and sticks there, and arithmetic on those
+ * is many times slower. Comparing them is not. */
+static ws_id without_residue(ws_graph *graph, ws_id moment, ws_id limit)
+{
+    ws_id is_residue = ws_binary(graph, WS_LT, ws_unary(graph, WS_ABS, moment), limit);
+    return ws_where(graph, is_residue, ws_const(graph, ws_dtype_of(graph, moment), 0), moment);
+}
+
+/* Adam divides one moment by the other, so they are negligible only beside a large enough eps. */
+static ws_id adam_moment(ws_graph *graph, const ws_adam_options *options, ws_id moment, double margin)
+{
+    ws_id hidden = ws_binary(graph, WS_LT, ws_const(graph, WS_F64, LEAST_HIDING_EPS), options->eps);
+    ws_id zero = ws_const(graph, ws_dtype_of(graph, moment), 0);
+    return without_residue(graph, moment, ws_where(graph, hidden, negligible(graph, moment, margin), zero));
+}
+
 static ws_id bias_correction(ws_graph *graph, ws_id beta, ws_id step)
 {
     return one_minus(graph, ws_binary(graph, WS_POW, beta, ws_cast(graph, step, WS_F64)));
@@ -54,6 +84,8 @@ void ws_adam_update(ws_graph *graph, const ws_adam_options *options, ws_id gradi
         gradient = add_scaled(graph, gradient, state->parameter, options->weight_decay);
     }
 
+    state->exp_avg = adam_moment(graph, options, state->exp_avg, MEAN_MARGIN);
+    state->exp_avg_sq = adam_moment(graph, options, state->exp_avg_sq, SQUARE_MARGIN);
     state->exp_avg = lerp(graph, state->exp_avg, gradient, one_minus(graph, options->beta1));
     ws_id square =
         ws_binary(graph, WS_MUL, scaled(graph, gradient, one_minus(graph, options->beta2)), gradient);
@@ -76,7 +108,9 @@ void ws_sgd_update(ws_graph *graph, const ws_sgd_options *options, ws_id gradien
     if (options->has_momentum) {
         ws_id buffer = gradient;
         if (state->momentum_buffer != WS_NONE) {
-            ws_id kept = scaled(graph, state->momentum_buffer, options->momentum);
+            ws_id limit = negligible(graph, state->momentum_buffer, MEAN_MARGIN);
+            ws_id kept =
+                scaled(graph, without_residue(graph, state->momentum_buffer, limit), options->momentum);
             buffer = add_scaled(graph, kept, gradient, one_minus(graph, options->dampening));
         }
         state->momentum_buffer = buffer;

@@ -42,6 +42,20 @@ double ws_access_bytes(const ws_schedule *schedule, const ws_step *step, const w
     return (double)elements * (double)ws_dtypes[buffer->dtype].bytes;
 }
 
+double ws_byte_cost(const ws_target *target, double bytes)
+{
+    return target->cache_bytes && bytes > WS_SHARED_CACHES * (double)target->cache_bytes ? WS_REMOTE_BYTE
+                                                                                         : WS_FAR_BYTE;
+}
+
+double ws_step_bytes(const ws_schedule *schedule, const ws_step *step)
+{
+    double bytes = 0;
+    WS_EACH (access, step->accesses)
+        bytes += ws_access_bytes(schedule, step, access);
+    return bytes;
+}
+
 static double arithmetic_cost(const ws_schedule *schedule, const ws_step *step)
 {
     double points = 1;
@@ -70,8 +84,5 @@ double ws_step_cost(const ws_schedule *schedule, const ws_step *step)
         return CALL_COST + 2 * WS_FAR_BYTE * ws_access_bytes(schedule, step, &accesses[gathers ? 2 : 1]) +
                4 * (double)ws_access_elements(step, &accesses[gathers ? 1 : 0]);
     }
-    double bytes = 0;
-    WS_EACH (access, step->accesses)
-        bytes += ws_access_bytes(schedule, step, access);
-    return CALL_COST + arithmetic_cost(schedule, step) + WS_FAR_BYTE * bytes;
+    return CALL_COST + arithmetic_cost(schedule, step) + WS_FAR_BYTE * ws_step_bytes(schedule, step);
 }

@@ -4,14 +4,17 @@
 
 #include "passes/schedule.h"
 
-enum { WS_COST_LANES = 16 };
+enum { WS_COST_LANES = 16, WS_SHARED_CACHES = 16 /* the shared cache, in a target's `cache_bytes` */ };
 
-#define WS_FAR_BYTE (1.0 / 16)  /* moving a byte to or from memory that the core does not hold */
-#define WS_NEAR_BYTE (1.0 / 64) /* and from its own cache */
+#define WS_REMOTE_BYTE (1.0 / 4) /* moving a byte to or from memory that no cache holds */
+#define WS_FAR_BYTE (1.0 / 16)   /* that only the shared cache holds */
+#define WS_NEAR_BYTE (1.0 / 64)  /* that the core's own cache holds */
 
 double ws_op_cost(ws_op op); /* for one vector */
 double ws_body_cost(const ws_step *loop);
 double ws_access_bytes(const ws_schedule *schedule, const ws_step *step, const ws_access *access);
+double ws_byte_cost(const ws_target *target, double bytes); /* for each of so many, swept again much later */
+double ws_step_bytes(const ws_schedule *schedule, const ws_step *step);
 double ws_step_cost(const ws_schedule *schedule, const ws_step *step);
 
 #endif

@@ -4,9 +4,10 @@
 #include <stdlib.h>
 
 #include "passes/cost.h"
+#include "passes/loop.h"
 #include "passes/passes.h"
 
-enum { TILE_CALL_COST = 40, RUN_COST = 8, STREAMED_BYTES = 1 << 20, FEWEST_PRODUCT_ROWS = 4 };
+enum { TILE_CALL_COST = 40, RUN_BYTES = 256, NEAREST_CACHES = 8, FEWEST_PRODUCT_ROWS = 4 };
 
 int64_t ws_access_period(const ws_step *step, const ws_access *access, int axis)
 {
@@ -67,7 +68,8 @@ static int64_t most_tiles(const ws_step *step, int axis)
     return ws_ceil_div(step->sizes[axis], fewest);
 }
 
-/* How many separate stretches of memory a tile touches. A stream from far away restarts at each. */
+/* How many separate stretches of memory a tile touches. The processor reads ahead past the end of each, into
+ * lines that another thread may be writing. */
 static double count_runs(const ws_step *step, const ws_access *access, int axis)
 {
     double runs = 1;
@@ -77,7 +79,16 @@ static double count_runs(const ws_step *step, const ws_access *access, int axis)
     return runs;
 }
 
-void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_step *step, int axis)
+/* An update's load and store are one stretch of memory. */
+static bool repeats_earlier(const ws_step *step, const ws_access *access)
+{
+    WS_EACH (other, step->accesses)
+        if (other < access && ws_access_same(other, access)) return true;
+    return false;
+}
+
+void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_target *target,
+                    const ws_step *step, int axis)
 {
     int64_t most = most_tiles(step, axis);
     if (!cutting->units || most < cutting->most_tiles) cutting->most_tiles = most;
@@ -88,16 +99,19 @@ void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_s
     WS_EACH (access, step->accesses) {
         double bytes = ws_access_bytes(schedule, step, access);
         if (access->strides[axis]) {
-            bool indexed = step->kind == WS_STEP_GATHER && access == step->accesses.items;
-            width += indexed ? 0 : bytes;
-            if (bytes > STREAMED_BYTES && !indexed)
-                cutting->per_tile += RUN_COST * count_runs(step, access, axis);
+            if (step->kind == WS_STEP_GATHER && access == step->accesses.items) continue;
+            if (step->kind != WS_STEP_SCATTER)
+                cutting->work += (ws_byte_cost(target, bytes) - WS_FAR_BYTE) * bytes;
+            width += repeats_earlier(step, access) ? 0 : bytes;
+            if (bytes * NEAREST_CACHES > (double)target->cache_bytes)
+                cutting->per_tile += (count_runs(step, access, axis) - 1) * RUN_BYTES *
+                                     ws_byte_cost(target, bytes) * (access->writes ? 2 : 1);
         } else if (access->writes) {
             cutting->per_tile += 2 * WS_NEAR_BYTE * bytes;
             cutting->per_thread += 3 * WS_FAR_BYTE * bytes;
         } else if (ws_step_multiplies(step)) {
             cutting->work -= WS_FAR_BYTE * bytes;
-            cutting->per_tile += WS_FAR_BYTE * bytes;
+            cutting->per_tile += ws_byte_cost(target, bytes) * bytes;
         } else if (step->kind == WS_STEP_SCATTER && access == step->accesses.items) {
             cutting->per_tile += 2 * (double)ws_access_elements(step, access);
         }
@@ -110,8 +124,10 @@ static double time_for(const ws_cutting *cutting, const ws_target *target, int64
     int64_t tiles = ws_ceil_div(cutting->units, tile), rounds = ws_ceil_div(tiles, threads);
     double share = rounds * tile < cutting->units ? (double)(rounds * tile) / (double)cutting->units : 1;
     double touched = cutting->width * (double)tile / (double)cutting->units;
-    double kept = touched > (double)target->cache_bytes ? (double)target->cache_bytes / touched : 1;
-    double saved = cutting->reused * kept * (WS_FAR_BYTE - WS_NEAR_BYTE);
+    double fits = touched > 0 ? (double)target->cache_bytes / touched : 1;
+    double saved =
+        cutting->reused * fmin(fits, 1) * (WS_FAR_BYTE - WS_NEAR_BYTE) +
+        cutting->reused_remote * fmin(WS_SHARED_CACHES / 4.0 * fits, 1) * (WS_REMOTE_BYTE - WS_FAR_BYTE);
     if (saved > cutting->work * 0.9) saved = cutting->work * 0.9;
     double time = (cutting->work - saved) * share + (double)rounds * cutting->per_tile;
     if (tiles > 1) time += cutting->per_thread * (double)(tiles < threads ? tiles : threads);

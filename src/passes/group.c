@@ -62,27 +62,30 @@ ws_offer ws_offer_alone(const ws_group *group, int32_t step)
     ws_offer offer = {.member.step = step};
     for (int axis = 0, count = 0; axis < first->rank && count < WS_PLANS; axis++) {
         if (!ws_can_cut(group->schedule, first, axis)) continue;
-        ws_cutting_add(&offer.plans.cuttings[count], group->schedule, first, axis);
+        ws_cutting_add(&offer.plans.cuttings[count], group->schedule, group->target, first, axis);
         offer.member.cuts[count] = axis;
         offer.plans.alive[count++] = true;
     }
     return offer;
 }
 
-/* The bytes that the step would find in cache, or -1 if its tiles would depend on other tiles. */
-static double bytes_reused(const ws_group *group, const ws_step *step, int plan, int axis)
+/* Adds the bytes that the step would find in cache. False if its tiles would depend on other tiles. */
+static bool add_reuse(const ws_group *group, const ws_step *step, int plan, int axis, ws_cutting *cutting)
 {
-    double reused = 0;
     WS_EACH (access, step->accesses) {
         if (access->buffer == WS_NONE) continue;
         const usage *use = usage_of(group, access->buffer);
         if (!use->read && !use->written) continue;
         bool aligned = use->periods[plan] && use->periods[plan] == ws_access_period(step, access, axis);
-        if (!aligned && (use->written || access->writes)) return -1;
-        /* What is handed over in cache was also written there. */
-        if (aligned) reused += ws_access_bytes(group->schedule, step, access) * (use->written ? 2 : 1);
+        if (!aligned && (use->written || access->writes)) return false;
+        if (!aligned) continue;
+        double bytes = ws_access_bytes(group->schedule, step, access);
+        double moved =
+            bytes * (use->written ? 2 : 1); /* what is handed over in cache was also written there */
+        cutting->reused += moved;
+        if (ws_byte_cost(group->target, bytes) > WS_FAR_BYTE) cutting->reused_remote += moved;
     }
-    return reused;
+    return true;
 }
 
 static unsigned fusions_of_joining(const ws_group *group, const ws_step *step, int axis)
@@ -110,6 +113,16 @@ static bool is_sibling(const ws_group *group, const ws_step *step, int plan, int
     return axis == last->cuts[plan];
 }
 
+/* A step that shares nothing with the group may still share its threads, if it is worth cutting. It must be
+ * small, or one of a run of updates. */
+static bool only_spares_a_barrier(const ws_group *group, const ws_step *step)
+{
+    const ws_target *target = group->target;
+    if (target->threads == 1 || 2 * ws_step_cost(group->schedule, step) <= target->barrier_cost) return false;
+    return ws_step_bytes(group->schedule, step) <= (double)target->cache_bytes ||
+           (ws_step_overwrites(group->schedule, step) && !group->has_product && !group->has_scatter);
+}
+
 ws_offer ws_offer_joined(const ws_group *group, int32_t step)
 {
     const ws_step *next = &group->schedule->steps.items[step];
@@ -119,13 +132,15 @@ ws_offer ws_offer_joined(const ws_group *group, int32_t step)
         for (int axis = 0; group->plans.alive[i] && axis < next->rank; axis++) {
             if (!ws_can_cut(group->schedule, next, axis)) continue;
             unsigned fusions = fusions_of_joining(group, next, axis);
-            double reused = bytes_reused(group, next, i, axis);
-            if (reused < 0 || (reused == 0 && !is_sibling(group, next, i, axis)) ||
-                fusions & group->target->disabled)
-                continue;
             ws_cutting cutting = group->plans.cuttings[i];
-            ws_cutting_add(&cutting, group->schedule, next, axis);
-            cutting.reused += reused;
+            if (!add_reuse(group, next, i, axis, &cutting)) continue;
+            if (cutting.reused == group->plans.cuttings[i].reused && !is_sibling(group, next, i, axis)) {
+                if (!only_spares_a_barrier(group, next)) continue;
+                fusions = (fusions & 1U << WS_FUSE_RUNNING_SUM) | 1U << WS_FUSE_SMALL_STEPS;
+            }
+            if (fusions & group->target->disabled) continue;
+            ws_cutting_add(&cutting, group->schedule, group->target, next, axis);
+
             double time = ws_cutting_time(&cutting, group->target, &(ws_kernel){0});
             if (cutting.units == 1 || time >= best) continue;
             best = time;
@@ -156,6 +171,25 @@ bool ws_group_admit(ws_group *group, const ws_offer *offer)
     group->has_product |= ws_step_multiplies(step);
     group->has_scatter |= step->kind == WS_STEP_SCATTER;
     return WS_PUSH(group->members, offer->member);
+}
+
+bool ws_plans_after(ws_group *group, const ws_offer *offer, int32_t next, ws_plans *plans)
+{
+    const ws_step *step = &group->schedule->steps.items[offer->member.step];
+    usage *saved = calloc(step->accesses.count + 1, sizeof *saved);
+    if (!saved) return false;
+    WS_EACH (access, step->accesses)
+        if (access->buffer != WS_NONE) saved[access - step->accesses.items] = group->buffers[access->buffer];
+    ws_group before = *group;
+    bool admitted = ws_group_admit(group, offer);
+    if (admitted) *plans = ws_offer_joined(group, next).plans;
+    before.members.items = group->members.items;
+    before.members.capacity = group->members.capacity;
+    *group = before;
+    WS_EACH (access, step->accesses)
+        if (access->buffer != WS_NONE) group->buffers[access->buffer] = saved[access - step->accesses.items];
+    free(saved);
+    return admitted;
 }
 
 bool ws_group_precedes(const ws_group *group, const ws_step *step)

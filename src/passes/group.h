@@ -39,9 +39,12 @@ void ws_group_empty(ws_group *group);
 void ws_group_free(ws_group *group);
 
 ws_offer ws_offer_alone(const ws_group *group, int32_t step);
-/* No plan survives a step that would find nothing of the group's in cache. */
+/* No plan survives a large step that would find nothing of the group's in cache. */
 ws_offer ws_offer_joined(const ws_group *group, int32_t step);
 bool ws_group_admit(ws_group *group, const ws_offer *offer); /* false if memory runs out */
+
+/* The plans that would survive if the group admitted the offer and then `next`. It is left as it was. */
+bool ws_plans_after(ws_group *group, const ws_offer *offer, int32_t next, ws_plans *plans);
 
 /* Whether the step must stay after some member. */
 bool ws_group_precedes(const ws_group *group, const ws_step *step);

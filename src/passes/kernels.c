@@ -1,6 +1,6 @@
 /* Groups steps into kernels, in order. A step joins the open group if that is no slower than running it
- * apart. A small step that cannot join moves before the group, or waits until after it, rather than ending
- * it. */
+ * apart. A small step that cannot join moves before the group, or waits to be taken again after it, rather
+ * than ending it. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -8,12 +8,15 @@
 #include "passes/group.h"
 #include "passes/passes.h"
 
-enum { BARRIERS_TO_WAKE = 64, MOST_REPLAYED = 4 };
+enum { BARRIERS_TO_WAKE = 64, MOST_WAITS = 6, WAITING_CACHES = 8 };
 
 typedef struct {
     ws_schedule *schedule;
     ws_target target;
-    ws_group open, waiting, trial;
+    ws_group open, waiting, empty;
+    double open_cost, waiting_bytes;
+    WS_ARRAY(int32_t) pending; /* the next step is last */
+    uint8_t *waits;            /* how often each step has waited */
     WS_ARRAY(ws_step) placed;
     bool last_is_small, failed;
 } former;
@@ -54,22 +57,24 @@ static void place(former *form, const ws_member *members, size_t count, int plan
     }
 }
 
-static void place_whole(former *form, const ws_member *member)
-{
-    place(form, member, 1, 0, (ws_kernel){.units = 1, .tile = 1});
-}
-
+/* The steps that waited are taken again. */
 static void close_group(former *form)
 {
     int plan = 0;
     ws_kernel kernel = {.units = 1, .tile = 1};
     ws_plans_time(&form->open.plans, &form->target, &plan, &kernel);
-    if (form->open.members.count)
-        place(form, form->open.members.items, form->open.members.count, plan, kernel);
-    WS_EACH (member, form->waiting.members)
-        place_whole(form, member);
+
+    place(form, form->open.members.items, form->open.members.count, plan, kernel);
+    for (size_t i = form->waiting.members.count; i-- > 0;)
+        form->pending.items[form->pending.count++] = form->waiting.members.items[i].step;
     ws_group_empty(&form->open);
     ws_group_empty(&form->waiting);
+    form->open_cost = form->waiting_bytes = 0;
+}
+
+static int32_t next_step(const former *form)
+{
+    return form->pending.items[form->pending.count - 1];
 }
 
 static double time_of(const former *form, const ws_plans *plans)
@@ -82,77 +87,104 @@ static void admit(former *form, ws_group *group, ws_offer offer)
     if (!ws_group_admit(group, &offer)) form->failed = true;
 }
 
-/* The time of a group in which a step is admitted as `offer` says, and the step after it follows. */
-static double time_with_next(former *form, const ws_offer *offer, bool after_members)
+/* The least time for a group that admits the offer, and for the next step, in that group or apart. */
+static double time_with_next(former *form, ws_group *group, const ws_offer *offer, bool may_follow)
 {
-    ws_group_empty(&form->trial);
-    WS_EACH (member, form->open.members)
-        if (after_members) admit(form, &form->trial, (ws_offer){*member, form->open.plans});
-    admit(form, &form->trial, *offer);
-    ws_offer next = ws_offer_joined(&form->trial, offer->member.step + 1);
-    return time_of(form, &next.plans);
+    ws_plans together = {0}, alone = ws_offer_alone(group, next_step(form)).plans;
+    if (may_follow && !ws_plans_after(group, offer, next_step(form), &together)) form->failed = true;
+    return fmin(time_of(form, &together), time_of(form, &offer->plans) + time_of(form, &alone));
 }
 
-/* Two products may pay for sharing a kernel only once the update that follows them has joined it too. */
+/* Looks one step ahead: two products may pay for sharing a kernel only once the update that follows has
+ * joined too, and a step may have more to hand to the next than to take from the group. */
 static bool pays_to_join(former *form, const ws_offer *joined, const ws_offer *alone)
 {
-    double before = time_of(form, &form->open.plans), after = time_of(form, &joined->plans);
+    double before = time_of(form, &form->open.plans) + 1, after = time_of(form, &joined->plans);
     if (isinf(after)) return false;
-    if (after <= before + time_of(form, &alone->plans) + 1) return true;
-    size_t next = (size_t)joined->member.step + 1;
-    if (form->open.members.count > MOST_REPLAYED || next == form->schedule->steps.count ||
-        !ws_step_overwrites(form->schedule, &form->schedule->steps.items[next]))
-        return false;
-    double apart = time_with_next(form, alone, false);
-    return !isinf(apart) && time_with_next(form, joined, true) < before + apart;
+    const ws_step *next = form->pending.count ? &form->schedule->steps.items[next_step(form)] : NULL;
+    double apart = next && !ws_step_is_fence(form->schedule, next)
+                       ? time_with_next(form, &form->empty, alone, true)
+                       : INFINITY;
+    if (isinf(apart)) return after <= before + time_of(form, &alone->plans);
+    return time_with_next(form, &form->open, joined, !ws_group_precedes(&form->waiting, next)) <=
+           before + apart;
 }
 
-static void take_step(former *form, int32_t number)
+/* Waiting keeps a step's operands alive and lets them cool, which matters little if they are small. */
+static bool may_wait(const former *form, int32_t number, double cost, double bytes)
 {
+    double cache = (double)form->target.cache_bytes;
+    if (form->waits[number] == MOST_WAITS) return false;
+    return cost < form->target.barrier_cost ||
+           (form->target.threads > 1 && cost < form->open_cost && bytes <= cache &&
+            form->waiting_bytes <= WAITING_CACHES * cache);
+}
+
+/* Returns false if the step must end the open group. */
+static bool fit_around_group(former *form, const ws_offer *alone)
+{
+    int32_t number = alone->member.step;
+    const ws_step *step = &form->schedule->steps.items[number];
+    double cost = ws_step_cost(form->schedule, step), bytes = ws_step_bytes(form->schedule, step);
+    bool waits = ws_group_precedes(&form->waiting, step);
+    ws_offer joined = waits ? (ws_offer){0} : ws_offer_joined(&form->open, number);
+    if (pays_to_join(form, &joined, alone)) {
+        admit(form, &form->open, joined);
+        form->open_cost += cost;
+    } else if (cost < form->target.barrier_cost && !waits && !ws_group_precedes(&form->open, step)) {
+        place(form, &alone->member, 1, 0, (ws_kernel){.units = 1, .tile = 1});
+    } else if (may_wait(form, number, cost, bytes)) {
+        admit(form, &form->waiting, *alone);
+        form->waits[number]++;
+        form->waiting_bytes += bytes;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static void take_step(former *form)
+{
+    int32_t number = form->pending.items[--form->pending.count];
     const ws_step *step = &form->schedule->steps.items[number];
     ws_offer alone = ws_offer_alone(&form->open, number);
     bool is_fence = ws_step_is_fence(form->schedule, step);
-    if (form->open.members.count && !is_fence) {
-        bool waits = ws_group_precedes(&form->waiting, step);
-        ws_offer joined = waits ? (ws_offer){0} : ws_offer_joined(&form->open, number);
-        if (pays_to_join(form, &joined, &alone)) {
-            admit(form, &form->open, joined);
-            return;
-        }
-        if (ws_step_cost(form->schedule, step) < form->target.barrier_cost) {
-            if (waits || ws_group_precedes(&form->open, step))
-                admit(form, &form->waiting, alone);
-            else
-                place_whole(form, &alone.member);
-            return;
-        }
+    if (!form->open.members.count) {
+        admit(form, &form->open, alone);
+        form->open_cost = ws_step_cost(form->schedule, step);
+        bool tiny = 2 * form->open_cost < form->target.barrier_cost; /* its cuts must not bind what follows */
+        if (!form->failed && (is_fence || tiny || !alone.plans.alive[0])) close_group(form);
+    } else if (is_fence || !fit_around_group(form, &alone)) {
+        form->pending.count++;
+        close_group(form);
     }
-    close_group(form);
-    admit(form, &form->open, alone);
-    if (is_fence || !alone.plans.alive[0]) close_group(form);
 }
 
 bool ws_form_kernels(ws_schedule *schedule, const ws_target *target)
 {
     size_t count = schedule->steps.count;
-    former form = {.schedule = schedule, .target = *target};
+    former form = {.schedule = schedule, .target = *target, .waits = calloc(count + 1, sizeof(uint8_t))};
     form.failed = !ws_group_start(&form.open, schedule, &form.target) ||
                   !ws_group_start(&form.waiting, schedule, &form.target) ||
-                  !ws_group_start(&form.trial, schedule, &form.target) || !WS_RESERVE(form.placed, count);
+                  !ws_group_start(&form.empty, schedule, &form.target) || !WS_RESERVE(form.placed, count) ||
+                  !WS_RESERVE(form.pending, count) || !form.waits;
     /* Waking other threads costs more than a small program takes. */
     double work = 0;
     WS_EACH (step, schedule->steps)
         work += step->kind == WS_STEP_DELEGATE ? 0 : ws_step_cost(schedule, step);
     if (work < BARRIERS_TO_WAKE * target->barrier_cost) form.target.threads = 1;
 
-    for (size_t at = 0; at < count && !form.failed; at++)
-        take_step(&form, (int32_t)at);
-    if (!form.failed) close_group(&form);
+    for (size_t at = count; at-- > 0 && !form.failed;)
+        form.pending.items[form.pending.count++] = (int32_t)at;
+    while (!form.failed && (form.pending.count || form.open.members.count))
+        (form.pending.count ? take_step : close_group)(&form);
     for (size_t at = 0; at < count && !form.failed; at++)
         schedule->steps.items[at] = form.placed.items[at];
     ws_group_free(&form.open);
     ws_group_free(&form.waiting);
-    ws_group_free(&form.trial);
+    ws_group_free(&form.empty);
     free(form.placed.items);
+    free(form.pending.items);
+    free(form.waits);
     return !form.failed;
 }

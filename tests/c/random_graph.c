@@ -212,6 +212,20 @@ static void add_product(maker *make, value a, ws_shape shape)
          a.bound * b.bound * (double)depth);
 }
 
+/* A large value made from small ones and read again after its sum, as a clipped gradient is. */
+static void add_late_reader(maker *make)
+{
+    ws_graph *graph = make->graph;
+    int64_t rows = 16 + below(make, 49), columns = 16 + below(make, 49);
+    value a = of_shape(make, SHAPE(rows, 2)), b = of_shape(make, SHAPE(2, columns));
+    double bound = 2 * a.bound * b.bound;
+    if (bound * (double)(rows * columns) >= LARGEST) return;
+    ws_id large = ws_matmul(graph, a.id, b.id);
+    if (below(make, 2)) large = ws_unary(graph, WS_RELU, large);
+    keep(make, ws_binary(graph, WS_MUL, large, ws_unary(graph, WS_SIGN, ws_reduce(graph, WS_SUM, large, 3))),
+         bound);
+}
+
 static void add_along_axis(maker *make, value a, ws_shape shape)
 {
     ws_graph *graph = make->graph;
@@ -265,6 +279,8 @@ static void add_operation(maker *make)
     if (choice < 2 || (!shape.rank && choice >= 16) || ws_shape_elements(&shape) < choice - 30) {
         shape = random_shape(make);
         keep(make, input(make, make->dtype, &shape), INPUT_BOUND);
+    } else if (choice < 3) {
+        add_late_reader(make);
     } else if (choice < 15) {
         add_pointwise(make, a, shape);
     } else if (choice < 16) {

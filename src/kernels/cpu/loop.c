@@ -12,7 +12,18 @@
 #include "kernels/cpu/step.h"
 #include "passes/cost.h"
 
-enum { BLOCK = 32, LONG_RUN = 2048, WIDEST_VECTOR = 16, PAGE = 4096, FAR_BYTES = 1 << 19 };
+enum {
+    BLOCK = 32,
+    WIDE_BLOCK = 4,
+    WIDE_ROW_BYTES = 512,
+    MOST_BLOCKS = 8192,
+    LONG_ROW = 256,
+    SUM_LATENCY = 4,
+    LONG_RUN = 2048,
+    WIDEST_VECTOR = 16,
+    AHEAD = 2048,
+    FAR_BYTES = 1 << 20
+};
 
 typedef struct {
     ws_step_emitter *emit;
@@ -21,6 +32,8 @@ typedef struct {
     int vector, inner; /* axes, or WS_NONE */
     int outer[WS_MAX_AXES], outer_count, kept_count;
     bool along_rows; /* the vector axis is reduced */
+    int block;       /* how much of the inner axis is done for each vector */
+    int turns;       /* how many accumulators each result of a row has */
     int *levels;     /* for each line, how many loops are around it */
 } nest;
 
@@ -61,6 +74,31 @@ static void choose_axes(nest *loop)
             if (axis != loop->vector && axis != loop->inner && (step->reduced >> axis & 1) == reduced)
                 loop->outer[loop->outer_count++] = axis;
     }
+}
+
+/* Rows that lie far apart fall in the same few sets of the cache, so only a few are walked side by side,
+ * unless that many blocks would add up too much rounding error. */
+static int choose_block(const nest *loop)
+{
+    WS_EACH (line, loop->step->body) {
+        if (line->access == WS_NONE || line->op == WS_IOTA) continue;
+        const ws_access *access = &loop->step->accesses.items[line->access];
+        int64_t apart = stride_of(access, loop->inner) * (int64_t)ws_dtypes[line->dtype].bytes;
+        if (loop->step->reduced && apart >= WIDE_ROW_BYTES)
+            return (int)fmin(fmax((double)loop->step->sizes[loop->inner] / MOST_BLOCKS, WIDE_BLOCK), BLOCK);
+    }
+    return BLOCK;
+}
+
+/* A light body would wait for its one running sum, so several take the terms in turn. */
+static int choose_turns(const nest *loop)
+{
+    if (!loop->along_rows || loop->emit->sizes[loop->vector] < LONG_ROW) return 1;
+    int results = 0;
+    WS_EACH (line, loop->step->body)
+        results += ws_is_reduction(line->op);
+    double cycles = ws_body_cost(loop->step);
+    return cycles > SUM_LATENCY + 1 ? 1 : results > 1 ? 2 : SUM_LATENCY;
 }
 
 static void find_levels(const nest *loop)
@@ -206,6 +244,40 @@ static void declare_accumulators(const nest *loop, const char *name)
                     accumulator(loop, name, line).text, identity(line).text);
 }
 
+static ws_code spare(const nest *loop, const ws_instruction *line, int turn)
+{
+    return ws_code_of("%s_%d", accumulator(loop, "spare", line).text, turn);
+}
+
+/* The processor renames registers, so passing the accumulators round costs next to nothing. */
+static void add_in_turn(const nest *loop, const ws_instruction *line, ws_code sum, ws_code value, int turns)
+{
+    if (turns == 1) {
+        ws_line(loop->out, "%s = %s;", sum.text, combine(line, sum, value).text);
+        return;
+    }
+    ws_line(loop->out, "const ws_v%s %s = %s;", ws_dtypes[line->dtype].name, spare(loop, line, turns).text,
+            combine(line, sum, value).text);
+    for (int turn = 0; turn < turns; turn++)
+        ws_line(loop->out, "%s = %s;", turn ? spare(loop, line, turn).text : sum.text,
+                spare(loop, line, turn + 1).text);
+}
+
+static void declare_spares(const nest *loop)
+{
+    WS_EACH (line, loop->step->body)
+        for (int turn = 1; ws_is_reduction(line->op) && turn < loop->turns; turn++)
+            ws_line(loop->out, "ws_v%s %s = %s;", ws_dtypes[line->dtype].name, spare(loop, line, turn).text,
+                    identity(line).text);
+}
+
+static void gather_spares(const nest *loop, const char *sums)
+{
+    WS_EACH (line, loop->step->body)
+        for (int turn = 1; ws_is_reduction(line->op) && turn < loop->turns; turn++)
+            add_in_turn(loop, line, accumulator(loop, sums, line), spare(loop, line, turn), 1);
+}
+
 /* The processor's own prefetching stops at each page, and so cannot keep several far streams coming. */
 static void prefetch(const nest *loop, int number)
 {
@@ -217,9 +289,9 @@ static void prefetch(const nest *loop, int number)
         return;
     WS_EACH (other, loop->step->accesses)
         if (other < access && other->buffer == access->buffer) return;
-    int64_t ahead = BLOCK * stride_of(access, loop->inner) * (int64_t)ws_dtypes[buffer->dtype].bytes;
+    int64_t ahead = loop->block * stride_of(access, loop->inner) * (int64_t)ws_dtypes[buffer->dtype].bytes;
     ws_line(loop->out, "__builtin_prefetch((const char *)(%s) + %" PRId64 ");", address(loop, number).text,
-            ahead > PAGE ? ahead : PAGE);
+            ahead > AHEAD ? ahead : AHEAD);
 }
 
 static void emit_level(const nest *loop, int level, const char *lanes, const char *sums)
@@ -240,8 +312,7 @@ static void emit_level(const nest *loop, int level, const char *lanes, const cha
         if (lanes && loop->along_rows)
             value = ws_code_of("ws_select_%s(ws_first_lanes(%s), %s, %s)", ws_dtypes[line->dtype].name, lanes,
                                value.text, identity(line).text);
-        ws_code sum = accumulator(loop, sums, line);
-        ws_line(loop->out, "%s = %s;", sum.text, combine(line, sum, value).text);
+        add_in_turn(loop, line, accumulator(loop, sums, line), value, lanes ? 1 : loop->turns);
     }
 }
 
@@ -302,12 +373,14 @@ static void emit_vectors(const nest *loop, const char *from, const char *to, con
 {
     int axis = loop->vector;
     bool narrow = axis != loop->emit->variable && loop->emit->sizes[axis] < WIDEST_VECTOR;
+    declare_spares(loop);
     if (narrow) ws_print(loop->out, "#if WS_LANES <= %s\n", to);
     ws_open(loop->out, "for (int64_t i%d = %s; i%d + WS_LANES <= %s; i%d += WS_LANES)", axis, from, axis, to,
             axis);
     emit_vector(loop, NULL, sums);
     ws_close(loop->out);
     if (narrow) ws_print(loop->out, "#endif\n");
+    gather_spares(loop, sums);
     if (!may_have_tail(loop)) return;
     ws_open(loop->out, "if (%s %% WS_LANES)", to);
     ws_line(loop->out, "const int64_t lanes = (uint64_t)%s %% WS_LANES, i%d = %s - lanes;", to, axis, to);
@@ -329,11 +402,9 @@ static void emit_row(const nest *loop)
     open_stretches(loop, "run", length.text, LONG_RUN);
     declare_accumulators(loop, "run");
     emit_vectors(loop, "run", "run_end", "run");
-    WS_EACH (line, loop->step->body) {
-        ws_code sum = accumulator(loop, "sum", line);
+    WS_EACH (line, loop->step->body)
         if (ws_is_reduction(line->op))
-            ws_line(loop->out, "%s = %s;", sum.text, combine(line, sum, accumulator(loop, "run", line)).text);
-    }
+            add_in_turn(loop, line, accumulator(loop, "sum", line), accumulator(loop, "run", line), 1);
     ws_close(loop->out);
 }
 
@@ -351,7 +422,7 @@ static void emit_nest(const nest *loop)
         emit_row(loop);
     } else {
         if (loop->inner != WS_NONE)
-            open_stretches(loop, "block", ws_axis_length(loop->emit, loop->inner).text, BLOCK);
+            open_stretches(loop, "block", ws_axis_length(loop->emit, loop->inner).text, loop->block);
         emit_vectors(loop, "0", ws_axis_length(loop->emit, loop->vector).text, "sum");
         if (loop->inner != WS_NONE) ws_close(loop->out);
     }
@@ -372,6 +443,8 @@ void ws_emit_loop(ws_step_emitter *emit)
         return;
     }
     choose_axes(&loop);
+    loop.block = choose_block(&loop);
+    loop.turns = choose_turns(&loop);
     find_levels(&loop);
     emit_nest(&loop);
     free(loop.levels);
