@@ -8,6 +8,8 @@ enum {
     FREE_HABITS = 12,
     FREE_TRIALS = 16,
     FREE_BUILDS = 32,
+    HASTY_BUILDS = 4,
+    LARGE_BYTES = 48 << 20,
     EARNED_TRIALS = 3,
     PATIENCE = 5,
     MOST_HABITS = 4096,
@@ -45,8 +47,10 @@ bool ws_should_record(ws_policy *policy, int habit)
     return seen->trials > 0 && (seen->is_compiled || seen->may_compile || !is_crowded(policy));
 }
 
-bool ws_should_compile(ws_policy *policy, int habit, uint64_t graph_hash)
+bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph)
 {
+    if (policy->builds < HASTY_BUILDS && ws_peak_bytes(graph) > LARGE_BYTES) return true;
+    uint64_t graph_hash = ws_graph_hash(graph);
     bool repeats = false;
     for (int i = 0; i < WS_SIGHTINGS; i++)
         repeats |= policy->sightings[i] == graph_hash;

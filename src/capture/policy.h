@@ -2,14 +2,16 @@
  *
  * A graph is interpreted when first seen and compiled when seen again. Both cost many eager steps, so a step
  * gets only a fixed allowance of each. Beyond it, calls run eagerly, and calls with the same argument shapes
- * (a habit) earn another try once they have run for five times what it would cost. */
+ * (a habit) earn another try once they have run for five times what it would cost.
+ *
+ * Interpreting needs about twice eager's memory, so a step's first few large graphs are compiled at once. */
 #ifndef WS_CAPTURE_POLICY_H
 #define WS_CAPTURE_POLICY_H
 
 #include <stdint.h>
 
 #include "capture/map.h"
-#include "ir/array.h"
+#include "ir/graph.h"
 
 enum { WS_SIGHTINGS = 256 };
 
@@ -31,7 +33,7 @@ typedef struct {
 /* -1 if there is no room for another. */
 int ws_find_habit(ws_policy *policy, uint64_t signature);
 bool ws_should_record(ws_policy *policy, int habit);
-bool ws_should_compile(ws_policy *policy, int habit, uint64_t graph_hash);
+bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph);
 
 typedef enum { WS_RAN_EAGERLY, WS_RAN_INTERPRETED, WS_RAN_COMPILED } ws_call_outcome;
 void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds);

@@ -46,7 +46,8 @@ ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_i
     const ws_node *node = open_node(graph, original);
     if (!node) return 0;
     for (uint32_t i = 0; i < node->operand_count; i++)
-        graph->operands.items[node->operands_at + i] = renamed[from->operands.items[original.operands_at + i]];
+        graph->operands.items[node->operands_at + i] =
+            renamed[from->operands.items[original.operands_at + i]];
     for (int i = 0; i < node->rank + node->attr_count; i++)
         graph->numbers.items[node->numbers_at + i] = from->numbers.items[original.numbers_at + i];
     return ws_count(graph) - 1;
@@ -68,8 +69,8 @@ void ws_graph_free(ws_graph *graph)
 
 #define BYTES(array) ((array).count * sizeof *(array).items)
 #define COPY(to, from) \
-    (WS_RESERVE(to, (from).count + 1) && \
-     (!(from).count || memcpy((to).items, (from).items, BYTES(from))) && ((to).count = (from).count, true))
+    (WS_RESERVE(to, (from).count + 1) && (!(from).count || memcpy((to).items, (from).items, BYTES(from))) && \
+     ((to).count = (from).count, true))
 #define SAME(a, b) ((a).count == (b).count && (!(a).count || !memcmp((a).items, (b).items, BYTES(a))))
 
 bool ws_graph_copy(ws_graph *copy, const ws_graph *graph)
@@ -112,6 +113,39 @@ void ws_mark_operands(const ws_graph *graph, bool *marked)
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--)
         for (int i = 0; marked[id] && i < (int)ws_at(graph, id)->operand_count; i++)
             marked[ws_operand(graph, id, i)] = true;
+}
+
+static bool is_alias(ws_op op)
+{
+    return op == WS_VIEW || ws_ops[op].kind == WS_KIND_MARKER;
+}
+
+static double own_bytes(const ws_graph *graph, ws_id id)
+{
+    ws_op op = ws_op_of(graph, id);
+    if (is_alias(op) || op == WS_INPUT || op == WS_OUTPUT) return 0;
+    return (double)ws_elements(graph, id) * (double)ws_dtypes[ws_dtype_of(graph, id)].bytes;
+}
+
+double ws_peak_bytes(const ws_graph *graph)
+{
+    bool *alive = calloc((size_t)ws_count(graph) + 1, sizeof *alive);
+    double held = 0, peak = 0;
+    for (ws_id id = ws_count(graph) - 1; alive && id >= 0; id--) {
+        if (!alive[id] && ws_op_of(graph, id) != WS_OUTPUT) continue;
+        for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+            ws_id operand = ws_operand(graph, id, i);
+            while (!alive[operand]) {
+                alive[operand] = true;
+                held += own_bytes(graph, operand);
+                if (is_alias(ws_op_of(graph, operand))) operand = ws_operand(graph, operand, 0);
+            }
+        }
+        if (held > peak) peak = held;
+        held -= own_bytes(graph, id);
+    }
+    free(alive);
+    return peak;
 }
 
 ws_shape ws_shape_of(const ws_graph *graph, ws_id id)

@@ -64,6 +64,10 @@ uint64_t ws_hash_bytes(uint64_t seed, const void *bytes, size_t length);
 /* Sets the entry of every node that an already marked node depends on. */
 void ws_mark_operands(const ws_graph *graph, bool *marked);
 
+/* The most that values occupy at once if each is stored whole, from its node to its last reader. Inputs and
+ * views occupy nothing. Zero if memory runs out. */
+double ws_peak_bytes(const ws_graph *graph);
+
 ws_status ws_verify(const ws_graph *graph, ws_error *error);
 void ws_dump(const ws_graph *graph, ws_text *out);
 
