@@ -87,7 +87,7 @@ def _describe(
         )
     if was[0] == now[0] == "input":
         return Change(
-            f"{user} was given a {_form(now)} with strides {list(now[4][1:])}, where it had {list(was[4][1:])}",
+            f"{user} was given strides {list(now[4][1:])}, where it had {list(was[4][1:])}",
             "Code is specialised on strides. Call contiguous() on the batch before the step.",
             origin,
         )

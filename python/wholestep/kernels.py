@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,7 +27,7 @@ class Loop(NamedTuple):
     fusions: list[str]
     origins: list[Origin]  # in program order
     phase: str  # of most of its nodes
-    seconds: float  # on the first thread
+    seconds: float  # its share of the kernel's
 
     @property
     def name(self) -> str:
@@ -46,10 +46,7 @@ class Kernel(NamedTuple):
         return summarise(origin for loop in largest_first for origin in loop.origins) or self.loops[0].kind
 
     def seconds_in(self, phase: str) -> float:
-        total = sum(loop.seconds for loop in self.loops)
-        return (
-            total and self.seconds * sum(loop.seconds for loop in self.loops if loop.phase == phase) / total
-        )
+        return sum(loop.seconds for loop in self.loops if loop.phase == phase)
 
 
 class Schedule(NamedTuple):
@@ -85,9 +82,13 @@ def schedule_of(program: _core.Program) -> Schedule | None:
         phase = phases[0][0] if phases else FORWARD
         return Loop(kind, sizes, fusions, list(dict.fromkeys(found)), phase, seconds)
 
-    return Schedule(
-        [Kernel([loop(*step) for step in steps], *rest) for steps, *rest in kernels], work_bytes, source
-    )
+    def kernel(steps: list[Any], tiles: int, is_parallel: bool, seconds: float) -> Kernel:
+        first_thread = sum(step[-1] for step in steps)
+        scale = first_thread and seconds / first_thread
+        loops = [loop(kind, sizes, fusions, ids, own * scale) for kind, sizes, fusions, ids, own in steps]
+        return Kernel(loops, tiles, is_parallel, seconds)
+
+    return Schedule([kernel(*fields) for fields in kernels], work_bytes, source)
 
 
 def _simplified_origins(origins: Origins, nodes: list[ir.Node], renamed: list[int]) -> list[Origin | None]:

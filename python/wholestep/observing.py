@@ -24,6 +24,7 @@ FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
 _MOST_POSITIONS = 16
 _MOST_KEPT_NODES = 20_000
 _CALLS_TO_WAIT_FOR_ORIGINS = 256
+_CLIPPING = torch.nn.utils.clip_grad.__file__
 _BACKWARD_CODE = {function.__code__ for function in (torch.Tensor.backward, torch.autograd.grad)}
 _BACKWARD_CODE.add(torch.autograd.backward.__code__)
 
@@ -116,8 +117,11 @@ class Observer:
         if frame.f_code.co_filename == optimizers.__file__ and frame.f_code.co_name == "step":
             name = type(frame.f_locals["self"]).__name__
             return Origin(UPDATE, f"{name}.step", *reports.place_of(frame), name, is_fused=True)
-        if function is None or any(outer.f_code in _BACKWARD_CODE for outer in reports.library_frames(frame)):
+        callers = [outer.f_code for outer in reports.library_frames(frame)]
+        if function is None or not _BACKWARD_CODE.isdisjoint(callers):
             return Origin(BACKWARD, "", *reports.place_of(frame))
+        if clipping := [x.co_name for x in callers if x.co_filename == _CLIPPING and "clip" in x.co_name]:
+            return Origin(UPDATE, clipping[-1], *reports.place_of(frame))
         optimizer = "" if torch.is_grad_enabled() else _stepping_optimizer(frame)
         return Origin(
             UPDATE if optimizer else FORWARD, name_of(function), *reports.place_of(frame), optimizer

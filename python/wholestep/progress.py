@@ -1,4 +1,4 @@
-"""Reports compiles: each one to the log with its cause, and a slow one to whoever is waiting at a terminal."""
+"""Reports compiles: each to the log, with its cause, and a slow one to whoever waits at a terminal."""
 
 from __future__ import annotations
 

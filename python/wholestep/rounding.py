@@ -1,8 +1,8 @@
 """Tells a rounding difference from a fault.
 
-No fixed tolerance can: Adam turns the noise on a zero gradient into a whole update, and `sign` flips near zero.
-So where a result is outside a tight tolerance, PyTorch computes it again with its rounding errors exaggerated,
-and each element may then differ by a few times what that moved it.
+No fixed tolerance can: Adam turns the noise on a zero gradient into a whole update, and `sign` flips near
+zero. So where a result is outside a tight tolerance, PyTorch computes it again with its rounding errors
+exaggerated, and each element may then differ by a few times what that moved it.
 """
 
 from __future__ import annotations
@@ -73,28 +73,40 @@ class Tolerance(NamedTuple):
     atol: float | None = None
 
 
+def _sample(sizes: Tensor) -> Tensor:
+    return sizes.flatten()[:: sizes.numel() // _SAMPLED_ELEMENTS | 1]
+
+
 def _typical(sizes: Tensor) -> float:
-    sample = sizes.flatten()[:: sizes.numel() // _SAMPLED_ELEMENTS | 1]
-    return sample.median().item() if sample.numel() else 0.0
+    return _sample(sizes).median().item() if sizes.numel() else 0.0
+
+
+def _typical_if_moved(change: Tensor) -> float:
+    sample = _sample(change)
+    return _typical(sample if sample.all() else change[change > 0])
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values if values.dtype in (torch.float32, torch.float64) else values.double()
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
-    same = (a == b) | (a.isnan() & b.isnan())
-    wide = torch.float64 if a.is_floating_point() else torch.int64
-    gap = (a.to(wide) - b.to(wide)).abs().double()
-    return gap.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+    gap = (_widened(a) - _widened(b) if a.is_floating_point() else (a.long() - b.long()).double()).abs_()
+    if not gap.sum().isnan():
+        return gap
+    return gap.nan_to_num(math.inf, math.inf).masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
 
 
 def _allowance(
     want: Tensor, before: Tensor | None, tolerance: Tolerance, jittered: Sequence[Tensor]
 ) -> Tensor:
     """For each element."""
-    size = want.double().abs().nan_to_num(0, 0)
-    usual = chosen = torch.zeros_like(size)
+    size = _widened(want).abs().nan_to_num_(0, 0)
+    usual = chosen = size.new_zeros(()).expand_as(size)
     if want.is_floating_point():
         change = size if before is None else _distance(want, before).nan_to_num(0, 0)
         limits = torch.finfo(want.dtype)
-        usual = _RTOL.get(want.dtype, limits.eps) * (change + _typical(change[change > 0]))
+        usual = _RTOL.get(want.dtype, limits.eps) * (change + _typical_if_moved(change))
         chosen = usual = usual + _LAST_PLACES * limits.eps * size + limits.tiny
         if tolerance != Tolerance():
             chosen = (tolerance.atol or 0) + (tolerance.rtol or 0) * size
@@ -118,7 +130,7 @@ def difference(
     jittered: Sequence[Tensor] = (),
     tolerance: Tolerance = Tolerance(),  # noqa: B008
 ) -> str | None:
-    """How `got` differs from `want` by more than rounding explains, if it does. All are `comparable` and alike.
+    """How `got` differs from `want` by more than rounding explains, if it does. All are `comparable`.
 
     `before` is what the tensor held before the step, and `jittered` what it held after each `Jitter` run.
     """

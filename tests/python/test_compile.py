@@ -1,23 +1,16 @@
 """The public behaviour of wholestep.compile: reports, refusals, fallbacks and interrupts."""
 
-import os
 import signal
-import subprocess
 import sys
-import textwrap
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import run_python
 from torch import nn
 
 import wholestep
-
-
-def run_python(source, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
 
 
 def test_a_break_names_its_reason_and_line():
@@ -29,7 +22,9 @@ def test_a_break_names_its_reason_and_line():
     compiled(torch.ones(3))
     stats = wholestep.stats(compiled)
     assert (stats.calls, stats.graphs) == (1, 2)
-    assert stats.breaks == (("item needs a value that the step computes", __file__, step.__code__.co_firstlineno + 2),)
+    assert stats.breaks == (
+        ("item needs a value that the step computes", __file__, step.__code__.co_firstlineno + 2),
+    )
 
 
 def test_fullgraph_refuses_a_break_but_not_a_last_read():
@@ -141,7 +136,9 @@ def test_without_a_compiler_there_is_one_warning_and_the_right_result(tmp_path):
             step()
         print(weight.tolist(), wholestep.stats(step).compiles)
     """
-    result = run_python(source, PATH=str(tmp_path), CC="", WHOLESTEP_CC="", WHOLESTEP_CACHE_DIR=str(tmp_path / "cache"))
+    result = run_python(
+        source, PATH=str(tmp_path), CC="", WHOLESTEP_CC="", WHOLESTEP_CACHE_DIR=str(tmp_path / "cache")
+    )
     assert result.stdout == "[-9.0, -9.0, -9.0] 0\n"
     assert result.stderr.count("no C compiler:") == 1
 

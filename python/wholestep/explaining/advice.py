@@ -13,10 +13,11 @@ _BY_PHRASE = {
     "was called from outside Python": "Call the Python function, not its TorchScript or C++ form.",
     "pending mutation": "Nothing: it happens only while the optimizer has no state.",
     "shared with NumPy": "Clone that tensor once, before training.",
+    "out of range": "Correct the index: eager raises here too.",
     "too many pieces": "Work on the whole tensor, not on one slice at a time.",
     "size limit": "Compile the body of the step's loop, and leave the loop outside.",
     "has dropped": "Compile the body of the step's loop, and leave the loop outside.",
-    "does not repeat": "Remove the differences that are listed under Recompiles, or pad batches to a few sizes.",
+    "does not repeat": "Remove what is listed under Recompiles, or pad batches to a few sizes.",
     "WHOLESTEP_DISABLE": "Unset it.",
     "runs eagerly, because": "Call the step outside that context.",
 }

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 
 from wholestep import changes, compiled, ir, kernels, progress
 from wholestep.explaining import advice
-from wholestep.explaining.report import Finding, Graph, Report, counted, duration, size
-from wholestep.observing import BACKWARD, PHASES, Origin, Origins
+from wholestep.explaining.report import Cost, Finding, Graph, Report, counted, duration, size
+from wholestep.observing import FORWARD, PHASES, Origin, Origins
 from wholestep.records import Break, Stats
 
 _WORTH_NOT_STORING = 1 << 20
@@ -97,14 +97,28 @@ def _graph(version: changes.Version) -> Graph:
             facts.append(("Time", f"{duration(schedule.seconds)} at best: {', '.join(shares)}"))
     if nodes:
         facts.append(("Memory", _memory(nodes, schedule)))
-    return Graph(title, facts, _optimizers(sighting.origins, nodes or [], schedule), schedule)
+    return Graph(
+        title, facts, _optimizers(sighting.origins, nodes or [], schedule), _costs(schedule), schedule
+    )
 
 
 def _operators(origins: Origins, nodes: list[ir.Node] | None) -> str:
-    calls = collections.Counter(call.phase for call in origins.calls if call)
+    calls = collections.Counter(call.phase for call in origins.calls if call and call.operator)
     parts = [f"{calls[phase]:,} {phase}" for phase in PHASES if calls[phase]]
     primitives = counted(len(nodes), "primitive") if nodes else "too many primitives to keep"
     return f"{', '.join(parts)}; {primitives}" if parts else primitives
+
+
+def _costs(schedule: kernels.Schedule | None) -> list[Cost]:
+    if not schedule or not schedule.seconds:
+        return []
+    seconds: dict[tuple[str, str, str], float] = collections.defaultdict(float)
+    for kernel in schedule.kernels:
+        for loop in kernel.loops:
+            place = "".join(f"{origin.filename}:{origin.lineno}" for origin in loop.origins[:1])
+            seconds[loop.name, place, loop.phase] += loop.seconds
+    costs = (Cost(spent, spent / schedule.seconds, *key) for key, spent in seconds.items())
+    return sorted(costs, reverse=True)
 
 
 def _bytes(nodes: Iterable[ir.Node]) -> int:
@@ -128,14 +142,15 @@ def _optimizers(origins: Origins, nodes: list[ir.Node], schedule: kernels.Schedu
         return origin._replace(operator="") if origin and origin.optimizer else None
 
     stored = [(origins.of(node[3][0]), node) for node in nodes if node[0] == "output"]
-    gradients = _bytes(node for origin, node in stored if origin and origin.phase == BACKWARD)
+    gradients = _bytes(
+        node for origin, node in stored if origin and origin.phase != FORWARD and not origin.optimizer
+    )
     findings = []
     for call, count in collections.Counter(filter(None, map(call_of, origins.calls))).items():
         how = "one fused update" if call.is_fused else f"{counted(count, 'operator')}, fused like any others"
         written = [node for origin, node in stored if call_of(origin) == call]
-        clauses = [
-            f"{call.optimizer}: {how}, which writes {counted(len(written), 'tensor')} ({size(_bytes(written))})"
-        ]
+        what = f"{counted(len(written), 'tensor')} ({size(_bytes(written))})"
+        clauses = [f"{call.optimizer}: {how}, which writes {what}"]
         if schedule:
             loops = [
                 x for kernel in schedule.kernels for x in kernel.loops if call in map(call_of, x.origins)

@@ -11,13 +11,14 @@ import os
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from wholestep.explaining.report import Finding, Graph, Report, counted, duration, printable
+from wholestep.explaining.report import Cost, Finding, Graph, Report, counted, duration, printable
 
 if TYPE_CHECKING:
     from wholestep.kernels import Kernel, Loop, Schedule
 
 _LANES = "forward", "backward", "update"
 _MOST_KERNELS_DRAWN = 1000
+_SLOWEST_SHOWN = 8
 _MOST_BOXES = 24  # in one lane of one kernel
 _MOST_LINES_IN_A_TIP = 12
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -75,6 +76,8 @@ def _add_graph(section: Element, graph: Graph, name: str) -> None:
     if schedule.seconds:
         _add(section, "h3", "Time, kernel by kernel")
         _add_timeline(section, drawn, name)
+        _add(section, "h3", "Slowest operators")
+        _add_costs(section, graph.costs[:_SLOWEST_SHOWN])
     _add(section, "h3", "Kernels, in the order that they run")
     _add(
         section,
@@ -105,6 +108,17 @@ def _add_shares(bar: Element, kernel: Kernel) -> None:
     for lane in _LANES:
         if seconds := kernel.seconds_in(lane):
             _add(bar, "i", kind=lane, style=f"flex:{seconds * 1e9:.0f}")
+
+
+def _add_costs(section: Element, costs: list[Cost]) -> None:
+    table = _add(section, "table", kind="costs")
+    for cost in costs:
+        row = SubElement(table, "tr")
+        _add(row, "td", f"{duration(cost.seconds)}, {cost.share:.0%}")
+        bar = _add(SubElement(row, "td"), "div", kind="bar", style=f"width:{cost.share / costs[0].share:.1%}")
+        _add(bar, "i", kind=cost.phase, style="flex:1")
+        _add(row, "td", cost.operators)
+        _add(row, "td", cost.place, "place")
 
 
 def _add_kernels(section: Element, kernels: list[Kernel], name: str) -> None:

@@ -15,10 +15,19 @@ class Finding(NamedTuple):
     advice: str = ""
 
 
+class Cost(NamedTuple):
+    seconds: float
+    share: float  # of the graph's time
+    operators: str
+    place: str  # of the first of them
+    phase: str
+
+
 class Graph(NamedTuple):
     title: str
     facts: list[tuple[str, str]]
     optimizers: list[Finding]
+    costs: list[Cost]  # the greatest first
     schedule: Schedule | None
 
 

@@ -35,9 +35,7 @@ def _details(graph: Graph) -> Iterator[str]:
     if graph.optimizers:
         yield "  Optimizers"
         yield from _findings(graph.optimizers, "    ")
-    if graph.schedule and graph.schedule.seconds:
-        yield "  Slowest kernels"
-        numbered = sorted(enumerate(graph.schedule.kernels, 1), key=lambda pair: -pair[1].seconds)
-        for number, kernel in numbered[:_SLOWEST_SHOWN]:
-            share = kernel.seconds / graph.schedule.seconds
-            yield f"    {duration(kernel.seconds):>8} {share:4.0%}  kernel {number}: {kernel.name}"
+    if graph.costs:
+        yield "  Slowest operators"
+    for cost in graph.costs[:_SLOWEST_SHOWN]:
+        yield f"    {duration(cost.seconds):>8} {cost.share:4.0%}  {cost.operators}  {cost.place}".rstrip()

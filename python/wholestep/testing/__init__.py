@@ -18,13 +18,13 @@ def assert_matches_eager(
 ) -> None:
     """Runs a step eagerly and compiled, and raises AssertionError at the first step where they differ.
 
-    `build()` makes the model and optimizer afresh and returns `(step, batch)`, where `step(*batch())` runs one
-    iteration. It is called several times, each under the same seed. Results, parameters, gradients, buffers,
-    optimizer state and generators are compared after each step.
+    `build()` makes the model and optimizer afresh and returns `(step, batch)`, where `step(*batch())` runs
+    one iteration. It is called several times, each under the same seed. Results, parameters, gradients,
+    buffers, optimizer state and generators are compared after each step.
 
     By default a float32 tensor may differ by 1e-4 of how much the step changed it. Giving `rtol` or `atol`
-    allows `atol + rtol * abs(eager)` instead. Either way, an element that PyTorch's own rounding could move by
-    more than the default, such as Adam's update from a zero gradient, may differ by that much.
+    allows `atol + rtol * abs(eager)` instead. Either way, an element that PyTorch's own rounding could move
+    by more than the default, such as Adam's update from a zero gradient, may differ by that much.
     """
     __tracebackhide__ = True  # for pytest
     if steps < 1:
@@ -41,7 +41,7 @@ def assert_matches_eager(
             raise AssertionError(f"compiled and eager differ at step {number} of {steps}, in {message}")
         if number < steps and not trial.realign():
             return _warn(
-                f"only {number} of {steps} steps were compared, since rounding alone changes which tensors the step makes"
+                f"only {number} of {steps} steps were compared, since rounding alone changes the step's path"
             )
     if reason := trial.compiled.why_not_compiled():
         _warn(f"only eager was compared with itself: {reason}")

@@ -39,7 +39,7 @@ class _Search:
         self._kept: list[object] = []  # so that no id is used twice
 
     def walk(self, roots: Iterable[tuple[str, object]], *, with_numbers: bool = False) -> None:
-        """Breadth first, so that a tensor's first name is its shortest."""
+        """Breadth first, so that a tensor's first name is its shortest, unless a module has one for it."""
         waiting = collections.deque((name, value, Leaf(None), 0) for name, value in roots)
         while waiting:
             name, value, place, depth = waiting.popleft()
@@ -62,7 +62,11 @@ class _Search:
                 for at, (key, item) in enumerate(list(value.items())):
                     waiting.append((f"{name}[{self._key(key, at)}]", item, Leaf(None, value, key), depth + 1))
             else:
-                waiting += ((*child, Leaf(None), depth + 1) for child in _children(name, value))
+                children = [(*child, Leaf(None), depth + 1) for child in _children(name, value)]
+                if isinstance(value, nn.Module):
+                    waiting.extendleft(reversed(children))
+                else:
+                    waiting += children
 
     def _key(self, key: object, position: int) -> str:
         return repr(key) if isinstance(key, str | int) else self.names.get(id(key), f"key {position}")

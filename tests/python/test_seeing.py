@@ -1,0 +1,250 @@
+"""explain, the profiler, logging, the notice of a slow compile, and the command line."""
+
+import html.parser
+import io
+import logging
+import os
+import re
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import wholestep
+from wholestep import progress
+from wholestep.__main__ import main
+from wholestep.explaining import advice
+
+
+def place(function, text):
+    """The file and line, within the function, where this text stands."""
+    lines = Path(__file__).read_text().splitlines()
+    first = function.__code__.co_firstlineno
+    return f"{__file__}:{next(n for n in range(first, len(lines)) if text in lines[n - 1])}"
+
+
+def trainer(make_optimizer=torch.optim.Adam):
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+    optimizer = make_optimizer(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(x), x[:, :4])
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return wholestep.compile(step)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    step = trainer()
+    for _ in range(6):
+        step(torch.randn(32, 8))
+    return step
+
+
+def test_explain_gives_the_graph_its_optimizer_memory_and_time(trained):
+    text = wholestep.explain(trained)
+    assert "1 graph, 0 breaks, 0 delegated operators" in text
+    assert "Graph 1 of call 3: compiled" in text
+    assert f"{place(trainer, 'optimizer.step')}: Adam: one fused update, which writes 16 tensors" in text
+    assert "848 bytes of gradients outlive the graph" in text  # 212 parameters
+    assert "overwrites 2.56 kB" in text  # those, their moments and four counters
+    shares = re.search(r"at best: forward (\d+)%, backward (\d+)%, update (\d+)%", text).groups()
+    assert sum(map(int, shares)) in (99, 100, 101)
+    assert repr(text) == str(text)
+
+
+def test_explain_says_what_it_can_before_anything_is_compiled():
+    step = trainer(torch.optim.RMSprop)
+    assert "none yet" in wholestep.explain(step)
+    step(torch.randn(32, 8))
+    text = wholestep.explain(step)
+    assert "Graph 1 of call 1: interpreted" in text
+    assert re.search(r"RMSprop: \d+ operators, fused like any others", text)
+
+
+def test_explain_gives_each_break_and_delegate_with_its_line_and_a_remedy():
+    def step(x):
+        for _ in range(3):
+            x = x * x.exp().sum().item()
+        return torch.special.bessel_j0(x)
+
+    compiled = wholestep.compile(step)
+    compiled(torch.rand(3) / 10)
+    text = wholestep.explain(compiled)
+    assert f"{place(step, '.item()')}: item needs a value that the step computes (3 times)" in text
+    assert "| x = x * x.exp().sum().item()\n    Read it after" in text
+    assert f"{place(step, 'bessel')}: aten.special_bessel_j0.default" in text
+
+
+def test_every_cause_of_a_break_has_a_remedy():
+    sources = "".join(path.read_text() for path in Path(__file__).parents[2].glob("src/capture/*.c"))
+    causes = re.findall(r'(?:ws_break\([^";]*|call_unrecorded\([^";]*|flush_soon =\s*)"([^"]+)"', sources)
+    assert len(causes) > 8
+    assert [
+        cause for cause in causes if " " in cause and advice.for_break(cause) == advice.for_break("")
+    ] == []
+
+
+def varying(x, start=0, doubles=False, kept=None):
+    y = x[start : start + 2].sin()
+    if doubles:
+        y = y.cos()
+    if kept is not None:
+        kept.append(y)
+    return y.sum()
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "line", "cause"),
+    [
+        (torch.ones(4, 5), {}, "sin", "sin was given float32[2, 5], where it had float32[2, 3]"),
+        (torch.ones(4, 3).double(), {}, "sin", "sin was given float64[2, 3]"),
+        (torch.ones(3, 4).t(), {}, "sin", "sin was given strides [1, 4], where it had [3, 1]"),
+        (torch.ones(4, 3), {"doubles": True}, "cos", "the step went on to cos"),
+        (torch.ones(4, 3), {"kept": []}, "sin", "the result of sin now outlives the graph"),
+    ],
+)
+def test_explain_gives_the_cause_of_a_recompile(x, options, line, cause):
+    step = wholestep.compile(varying)
+    for _ in range(3):
+        step(torch.ones(4, 3))
+    for _ in range(3):
+        step(x, **options)
+    assert wholestep.stats(step).compiles == 2
+    assert f"Recompiles\n  {place(varying, f'.{line}()')}: {cause}" in wholestep.explain(step)
+
+
+def test_explain_says_why_a_graph_never_repeats():
+    step = wholestep.compile(lambda x, start: varying(x * 2, start))
+    for start in range(20):
+        step(torch.ones(30), start)
+    text = wholestep.explain(step)
+    assert "ran eagerly, since its graph does not repeat" in text
+    assert f"{place(varying, '.sin()')}: an index, dimension or constant of sin changed" in text
+
+
+def test_a_path_that_a_warm_step_takes_now_and_then_gets_its_lines():
+    step = wholestep.compile(varying)
+    for call in range(1, 21):
+        step(torch.ones(4, 3), doubles=call % 5 == 0)
+    assert f"{place(varying, '.cos()')}: the step went on to cos" in wholestep.explain(step)
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_draws_each_phase_holds_the_code_and_fetches_nothing(trained, tmp_path):
+    explanation = wholestep.explain(trained)
+    explanation.save(tmp_path / "step.html")
+    page = Page(tmp_path / "step.html")
+    boxes = {
+        attributes["class"].split()[1]
+        for tag, attributes in page.tags
+        if tag == "span" and "title" in attributes
+    }
+    assert boxes == {"forward", "backward", "update"}
+    rows = {f"#{attributes['id']}" for tag, attributes in page.tags if tag == "tr" and "id" in attributes}
+    assert f"Kernels      {len(rows)}, of" in explanation
+    assert {attributes.get("href", attributes.get("src")) for _, attributes in page.tags} == {None, *rows}
+    assert "clip_grad_norm_" in page.text
+    assert "#include <" in page.text
+
+
+def test_a_users_names_and_source_stay_text(tmp_path):
+    markup = '"><img src=x><script>alert(1)</script>'
+    path = tmp_path / os.fsdecode(b"<img src=x>\x1b[2J\xff.py")
+    path.write_text(f"def step(x):\n    return x * x.exp().sum().item()  # {markup}\n")
+    names = {}
+    exec(compile(path.read_text(), str(path), "exec"), names)
+    names["step"].__qualname__ = f"</title>{markup}"
+    step = wholestep.compile(names["step"])
+    for _ in range(3):
+        step(torch.ones(3))
+    explanation = wholestep.explain(step)
+    assert r"<img src=x>\x1b[2J\udcff.py:2" in explanation
+    explanation.save(str(tmp_path / "step.html"))
+    page = Page(tmp_path / "step.html")
+    assert not {"img", "script"} & {tag for tag, _ in page.tags}
+    assert page.text.count(markup) >= 3
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_each_kernel_is_a_range_of_the_profiler(trained):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(3):
+            trained(torch.randn(32, 8))
+    kernels = [event for event in profile.key_averages() if event.key.startswith("wholestep::kernel")]
+    assert f"Kernels      {len(kernels)}, of" in wholestep.explain(trained)
+    assert {event.count for event in kernels} == {3}
+    assert any("linear" in event.key and event.cpu_time_total > 0 for event in kernels)
+
+
+def test_compiles_recompiles_and_breaks_are_logged_and_nothing_is_printed(caplog, capfd):
+    caplog.set_level(logging.INFO, "wholestep")
+    step = wholestep.compile(lambda x: varying(x * x.exp().sum().item()))
+    for width in (3, 3, 3, 5, 5, 5):
+        step(torch.ones(4, width))
+    assert sum("compiled a graph" in message for message in caplog.messages) == 4
+    assert re.search(r"was recompiled: .*test_seeing\.py:\d+: exp was given float32\[4, 5\]", caplog.text)
+    assert re.search(r"has a graph break: .*test_seeing\.py:\d+: item needs", caplog.text)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "patience", "lines"), [(True, 0.001, 2), (True, 600, 0), (False, 0.001, 0)]
+)
+def test_a_slow_compile_is_announced_only_on_a_terminal(is_terminal, patience, lines, monkeypatch, tmp_path):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", patience)
+    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
+    step, threads = wholestep.compile(varying), threading.active_count()
+    for _ in range(2):
+        step(torch.ones(4))
+    assert len(re.findall(r"^wholestep: compil\w+ varying", screen.getvalue(), re.MULTILINE)) == lines
+    assert threading.active_count() == threads
+
+
+def test_doctor_compiles_a_step_and_cache_shows_and_clears_it(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes.txt").write_text("not ours")
+    assert main(["doctor"]) == 0
+    verdicts = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
+    assert {"Compiler", "oneDNN", "Threads", "CUDA", "Cache"} < verdicts.keys()
+    assert verdicts["Self-test"] == "ok"
+    assert [main(command.split()) for command in ("cache", "cache clear", "cache show")] == [0, 0, 0]
+    counts = re.findall(r": (.*) programs?,", capsys.readouterr().out)
+    assert counts == ["1", "removed 1", "0"]
+    assert os.listdir(tmp_path) == ["notes.txt"]
+
+
+def test_doctor_names_what_is_wrong(monkeypatch, tmp_path, capsys):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(wholestep.reports, "_told", set())
+    assert (main(["doctor"]), main(["cache"])) == (1, 1)
+    printed = capsys.readouterr()
+    assert re.search(r"Compiler +FAILED .*no-such-compiler", printed.out)
+    assert re.search(r"Cache +warning +other users can write", printed.out)
+    assert re.search(r"Self-test +FAILED .*no C compiler", printed.out)
+    assert "other users can write" in printed.err
