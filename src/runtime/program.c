@@ -17,18 +17,16 @@
 #include "passes/cost.h"
 #include "runtime/library.h"
 
-enum {
-    KEPT_ARENAS = 2,
-    HUGE_PAGE = 2 << 20,
-    USUAL_CACHE_BYTES = 1 << 20,
-    BARRIER_COST = 2500,
-    WORK_PER_CYCLE = 8
-};
+enum { KEPT_ARENAS = 2, USUAL_CACHE_BYTES = 1 << 20, BARRIER_COST = 2500, WORK_PER_CYCLE = 8 };
 
 /* The header of one run's memory, which follows it. */
 typedef struct {
-    _Alignas(WS_ALIGNMENT) int threads;
+    _Alignas(WS_ALIGNMENT) int64_t bytes;
 } arena;
+
+/* Programs mostly run one at a time, so all share these: a process needs as much as its largest, and not
+ * their sum. */
+static _Atomic(arena *) idle[KEPT_ARENAS];
 
 struct ws_program {
     ws_schedule schedule;
@@ -37,7 +35,6 @@ struct ws_program {
     int (*entry)(const ws_run *run);
     int64_t scratch_bytes, work;
     WS_ARRAY(int32_t) delegates; /* their steps */
-    _Atomic(arena *) idle[KEPT_ARENAS];
 };
 
 ws_status ws_host_target(ws_target *target, ws_error *error)
@@ -130,28 +127,34 @@ int64_t ws_program_memory(const ws_program *program, int threads)
     return program->schedule.arena_bytes + threads * program->scratch_bytes;
 }
 
-static arena *take_arena(ws_program *program, int threads)
+/* Mapped rather than allocated, so that the system gets it back whatever surrounds it. */
+static void free_arena(arena *memory)
+{
+    if (memory) (void)munmap(memory, sizeof(arena) + (size_t)memory->bytes);
+}
+
+static arena *take_arena(int64_t bytes)
 {
     for (int i = 0; i < KEPT_ARENAS; i++) {
-        arena *memory = atomic_exchange(&program->idle[i], NULL);
-        if (memory && memory->threads >= threads) return memory;
-        free(memory);
+        arena *memory = atomic_exchange(&idle[i], NULL);
+        if (memory && memory->bytes >= bytes) return memory;
+        free_arena(memory);
     }
-    size_t bytes = sizeof(arena) + (size_t)ws_program_memory(program, threads);
-    void *memory = NULL;
-    if (posix_memalign(&memory, bytes < HUGE_PAGE ? WS_ALIGNMENT : HUGE_PAGE, bytes)) return NULL;
+    size_t length = sizeof(arena) + (size_t)bytes;
+    arena *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
-    if (bytes >= HUGE_PAGE) (void)madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    (void)madvise(memory, length, MADV_HUGEPAGE);
 #endif
-    ((arena *)memory)->threads = threads;
+    memory->bytes = bytes;
     return memory;
 }
 
-static void keep_arena(ws_program *program, arena *memory)
+static void keep_arena(arena *memory)
 {
     for (int i = 0; i < KEPT_ARENAS && memory; i++)
-        memory = atomic_exchange(&program->idle[i], memory);
-    free(memory);
+        memory = atomic_exchange(&idle[i], memory);
+    free_arena(memory);
 }
 
 typedef struct {
@@ -208,7 +211,7 @@ static double now(void)
 ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
 {
     int threads = bindings->threads > 1 ? bindings->threads : 1;
-    arena *memory = take_arena(program, threads);
+    arena *memory = take_arena(ws_program_memory(program, threads));
     if (!memory) return WS_NO_MEMORY;
     session host = {program, bindings, (char *)(memory + 1), WS_NODE_FAILED};
     int failed = program->entry(&(ws_run){.buffers = bindings->buffers,
@@ -222,7 +225,7 @@ ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
                                           .seconds = bindings->seconds,
                                           .enter_kernel = bindings->enter_kernel,
                                           .listener = bindings->listener});
-    keep_arena(program, memory);
+    keep_arena(memory);
     return failed ? host.failure : WS_OK;
 }
 
@@ -245,7 +248,7 @@ void ws_program_free(ws_program *program)
 {
     if (!program) return;
     for (int i = 0; i < KEPT_ARENAS; i++)
-        free(atomic_load(&program->idle[i]));
+        free_arena(atomic_exchange(&idle[i], NULL));
     if (program->library) ws_library_free(program->library);
     ws_schedule_free(&program->schedule);
     ws_text_free(&program->source);
