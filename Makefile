@@ -6,6 +6,7 @@
 #   make format   rewrite the sources in the project's style
 #   make bench    time the workloads beside PyTorch (BENCH=--help lists the options)
 #   make fuzz     compare 20,000 random steps with eager, then more under ASan (FUZZ=--help)
+#   make fuzz-graph   fuzz the reader of saved graphs with libFuzzer, which needs clang (FUZZ=-help=1)
 #
 # ONLY=test_cache picks one C test; PYTEST="-k adam" passes arguments to pytest.
 
@@ -35,7 +36,7 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test dev format bench fuzz fuzz-plain fuzz-sanitize cunit test-c test-sanitize test-python conformance lint clean
+.PHONY: demo test dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py
@@ -72,6 +73,14 @@ fuzz-sanitize: $(VENV)
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc CC="env -u LD_PRELOAD $(CC)" \
 	PYTHONPATH=build/asan:tests/python .venv/bin/python -m fuzz --seed 1 --interpreted 2000 --compiled 200 $(FUZZ)
+
+LIBFUZZER := -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS='-O1 -g -fsanitize=fuzzer-no-link' \
+	-DWHOLESTEP_EXTENSION=OFF -DWHOLESTEP_SANITIZE=ON -DWHOLESTEP_FUZZER=ON
+
+fuzz-graph: $(VENV)
+	@$(call locked,fuzzer,$(call build,fuzzer,$(LIBFUZZER),read_graph)) && mkdir -p build/fuzzer/corpus
+	build/fuzzer/read_graph -max_total_time=300 -timeout=20 -artifact_prefix=build/fuzzer/ \
+		-dict=tests/c/fuzz/graph.dict $(FUZZ) build/fuzzer/corpus tests/c/fuzz/seeds tests/python/format_1
 
 lint: dev
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
