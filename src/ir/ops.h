@@ -75,7 +75,7 @@
     X(WITH_SLOPE, "with_slope", 3, "; mul(g, c)") /* a pointwise function of b whose slope is c */ \
     X(WITH_GATE, "with_gate", 3, "; where(c, g, 0)") /* follows b where the bool c holds, else is flat */ \
     X(AS_SOFTMAX, "as_softmax", 2, "; mul(y, sub(g, sum(mul(g, y))))") \
-    X(AS_LOG_SOFTMAX, "as_log_softmax", 2, "; sub(g, mul(exp(y), sum(g)))") \
+    X(AS_LOG_SOFTMAX, "as_log_softmax", 3, "; sub(g, mul(c, sum(g)))") /* c is the softmax */ \
     X(AS_NORMALIZED, "as_normalized", 3, /* (b - mean(b)) * c, where c is rsqrt(variance(b) + eps) */ \
       "; mul(c, sub(sub(g, mean(g)), mul(y, mean(mul(g, y)))))")
 

@@ -69,8 +69,8 @@ static void softmax_markers(void)
         ws_graph *graph = &test.graph;
         ws_id x = sample_random(&test, SIZES(3, 4), -1, 1), powers = ws_unary(graph, WS_EXP, x);
         ws_id y = ws_binary(graph, WS_DIV, powers, ws_reduce(graph, WS_SUM, powers, 2));
-        y = logarithm ? marker(graph, WS_AS_LOG_SOFTMAX, (ws_id[]){ws_unary(graph, WS_LOG, y), x}, 2)
-                      : marker(graph, WS_AS_SOFTMAX, (ws_id[]){y, x}, 2);
+        y = marker(graph, WS_AS_SOFTMAX, (ws_id[]){y, x}, 2);
+        if (logarithm) y = marker(graph, WS_AS_LOG_SOFTMAX, (ws_id[]){ws_unary(graph, WS_LOG, y), x, y}, 2);
         CU_ASSERT(derivatives_hold(&test, y));
     }
 }

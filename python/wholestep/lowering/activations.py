@@ -4,12 +4,27 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from wholestep.ir import Value
 from wholestep.lowering.arithmetic import clamped
 from wholestep.lowering.table import Call, Scalar, as_float32, axis_of, known, rule, scaled
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+# A minimax fit, within 2e-8, of the normal tail over the bell: powers 8 to 1 of 1 / (1 + scale * |x|).
+_TAIL_SCALE = 0.2265625
+_TAIL_POWERS = (
+    -0.0843853301,
+    0.330421655,
+    -0.33899625,
+    0.347915636,
+    -0.0510890431,
+    0.120179834,
+    0.0852424319,
+    0.0907110751,
+)
 
 
 @rule("relu")
@@ -67,6 +82,18 @@ def celu(call: Call, x: Value, alpha: Scalar) -> Value:
     return _elu(x, x.scalar(alpha), 1, x.scalar(1 / known(alpha)))
 
 
+def _normal_share(x: Value, bell: Value, density: Value) -> Value:
+    """The normal distribution's integral up to x. In float32 it reuses `bell`, which is exp(-x * x / 2)."""
+    if x.dtype != torch.float32:
+        return (x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5
+    t = (abs(x) * _TAIL_SCALE + 1).apply("reciprocal")
+    ratio = t * _TAIL_POWERS[0]
+    for coefficient in _TAIL_POWERS[1:]:
+        ratio = (ratio + coefficient) * t
+    tail = ratio * bell
+    return (x < 0).where(tail, 1 - tail).with_slope(x, density)
+
+
 def _gelu(x: Value, approximate: str) -> tuple[Value, Value]:
     """The share of x that passes, and the slope."""
     square = x * x
@@ -74,8 +101,9 @@ def _gelu(x: Value, approximate: str) -> tuple[Value, Value]:
         share = (x * (square * (_GELU_SCALE * _GELU_CUBIC) + _GELU_SCALE)).sigmoid()  # (1 + tanh) / 2
         density = share * (1 - share) * (square * (3 * _GELU_SCALE * _GELU_CUBIC) + _GELU_SCALE)
     else:
-        share = (x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5
-        density = (square * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+        bell = (square * -0.5).exp()
+        density = bell * (1 / math.sqrt(2 * math.pi))
+        share = _normal_share(x, bell, density)
     return share, share + x * density
 
 

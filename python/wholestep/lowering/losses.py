@@ -100,9 +100,9 @@ def _targeted(x: Value, target: Value, weight: Value | None, ignored: int) -> tu
     classes = x.shape[axis]
     target = target.cast(torch.int64).reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     x.graph.check(target, 0, classes, Failure(IndexError, "Target is out of bounds."), ignored)
-    hits, counts = x.positions(axis).eq(target), target.ne(ignored)
-    if 0 <= ignored < classes:
-        hits &= counts
+    counts = target.ne(ignored)
+    narrowest = torch.int32 if classes <= torch.iinfo(torch.int32).max else torch.int64
+    hits = x.positions(axis).cast(narrowest).eq(counts.where(target, -1).cast(narrowest))
     if weight is None:
         return hits, counts.cast(x.dtype), axis
     weights = x.graph.gather(weight.cast(x.dtype).reshape([classes]), 0, target.reshape([target.elements]))

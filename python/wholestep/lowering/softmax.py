@@ -34,7 +34,8 @@ def safe_softmax(call: Call, x: Value, dim: int) -> Value:
 def log_softmax(call: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     x, axes = widened_float(x), axes_of(x, dim)
     shifted = x - x.max(axes)
-    return call.graph.marker("as_log_softmax", shifted - shifted.exp().sum(axes).log(), x, axes=axes)
+    result = shifted - shifted.exp().sum(axes).log()
+    return call.graph.marker("as_log_softmax", result, x, _softmax(x, axes), axes=axes)
 
 
 @rule("_softmax_backward_data")

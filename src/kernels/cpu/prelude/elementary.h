@@ -22,24 +22,12 @@
 /* Both keep a NaN. */
 WS_INLINE ws_vf32 ws_at_most(ws_vf32 x, float limit)
 {
-#if WS_LANES == 16 && !defined(__clang__)
-    return __builtin_ia32_minps512_mask(ws_splat_f32(limit), x, x, 0xffff, 4);
-#elif WS_LANES == 8
-    return __builtin_ia32_minps256(ws_splat_f32(limit), x);
-#else
-    return ws_select_f32(x > limit, ws_splat_f32(limit), x);
-#endif
+    return ws_less_or(ws_splat_f32(limit), x);
 }
 
 WS_INLINE ws_vf32 ws_at_least(ws_vf32 x, float limit)
 {
-#if WS_LANES == 16 && !defined(__clang__)
-    return __builtin_ia32_maxps512_mask(ws_splat_f32(limit), x, x, 0xffff, 4);
-#elif WS_LANES == 8
-    return __builtin_ia32_maxps256(ws_splat_f32(limit), x);
-#else
-    return ws_select_f32(x < limit, ws_splat_f32(limit), x);
-#endif
+    return ws_greater_or(ws_splat_f32(limit), x);
 }
 
 WS_INLINE ws_vf32 ws_flip_by_sign(ws_vf32 v, ws_vf32 sign)
@@ -53,14 +41,14 @@ WS_INLINE ws_vf32 ws_two_to(ws_vf32 n)
     return (ws_vf32)((ws_vu32)(n + (WS_ROUNDER_F32 + 127)) << 23);
 }
 
-/* v 2^n, for a whole n from -252 to 252. */
+/* v 2^n, for a whole n from -254 to 254. The least gives zero without a slow underflow. */
 WS_INLINE ws_vf32 ws_scale(ws_vf32 v, ws_vf32 n)
 {
 #if WS_LANES == 16
     return __builtin_ia32_scalefps512_mask(v, n, v, 0xffff, 4);
 #else
-    ws_vf32 half = (n * 0.5f + WS_ROUNDER_F32) - WS_ROUNDER_F32;
-    return v * ws_two_to(half) * ws_two_to(n - half);
+    const ws_vu32 both = (ws_vu32)(n + (WS_ROUNDER_F32 + 2 * 127)), half = both >> 1;
+    return v * (ws_vf32)(half << 23) * (ws_vf32)((both - half) << 23);
 #endif
 }
 
@@ -73,13 +61,13 @@ WS_INLINE ws_exp_parts ws_split_exp(ws_vf32 x)
 {
     ws_vf32 n = (x * 1.44269502f + WS_ROUNDER_F32) - WS_ROUNDER_F32;
     ws_vf32 r = x - n * WS_LN2_HIGH - n * WS_LN2_LOW;
-    ws_vf32 p = 0.5f + r * (0.16666545f + r * (0.0416664034f + r * (0.00836640317f + r * 0.00139406533f)));
-    return (ws_exp_parts){r + r * r * p, n};
+    ws_vf32 z = r * r, high = (0.0416664034f + r * 0.00836640317f) + z * 0.00139406533f; /* a short chain */
+    return (ws_exp_parts){r + z * ((0.5f + r * 0.16666545f) + z * high), n};
 }
 
 WS_INLINE ws_vf32 ws_exp_f32(ws_vf32 x)
 {
-    ws_exp_parts e = ws_split_exp(ws_at_most(ws_at_least(x, -105), 89));
+    ws_exp_parts e = ws_split_exp(ws_at_most(ws_at_least(x, -176), 89));
     return ws_scale(e.rest + 1, e.n);
 }
 

@@ -95,7 +95,7 @@ WS_INLINE int ws_any(ws_vbool mask)
     return __builtin_ia32_movmskps256((ws_vf32)mask) != 0;
 #else
     int32_t any = 0;
-    WS_EACH_LANE (i) any |= mask[i];
+    WS_EACH_LANE(i) any |= mask[i];
     return any != 0;
 #endif
 }
@@ -195,7 +195,8 @@ WS_INLINE void ws_store_first_f32(ws_f32 *p, ws_vf32 v, int64_t n)
     WS_INLINE ws_vbool ws_##name##_##T(ws_v##T a, ws_v##T b) \
     { \
         ws_halves_##T x = {a}, y = {b}; \
-        ws_vi32 low = (ws_vi32)(x.half[0] relation y.half[0]), high = (ws_vi32)(x.half[1] relation y.half[1]); \
+        ws_vi32 low = (ws_vi32)(x.half[0] relation y.half[0]), \
+                high = (ws_vi32)(x.half[1] relation y.half[1]); \
         return WS_SHUFFLE(low, high, WS_EVEN_LANE); \
     }
 
@@ -224,8 +225,32 @@ WS_COMPARISONS(WS_DEFINE_WIDE_COMPARISON, f64)
 WS_DEFINE_SELECT(bool, i32)
 WS_DEFINE_SELECT(i32, i32)
 WS_DEFINE_SELECT(i64, i64)
-WS_DEFINE_SELECT(f32, i32)
 WS_DEFINE_SELECT(f64, i64)
+
+#if WS_LANES == 8
+#define WS_IS_ZERO(v) (__builtin_constant_p(((ws_vi32)(v))[0]) && ((ws_vi32)(v))[0] == 0)
+
+/* One instruction, where GCC would use three unless one side is zero. */
+WS_INLINE ws_vf32 ws_select_f32(ws_vbool mask, ws_vf32 a, ws_vf32 b)
+{
+    if (WS_IS_ZERO(a) || WS_IS_ZERO(b)) return (ws_vf32)ws_select_i32(mask, (ws_vi32)a, (ws_vi32)b);
+    return __builtin_ia32_blendvps256(b, a, (ws_vf32)mask);
+}
+#else
+WS_DEFINE_SELECT(f32, i32)
+#endif
+
+/* These two give b if the operands are equal, or if either is NaN. */
+#if WS_LANES == 16 && !defined(__clang__)
+#define ws_greater_or(a, b) __builtin_ia32_maxps512_mask(a, b, b, 0xffff, 4)
+#define ws_less_or(a, b) __builtin_ia32_minps512_mask(a, b, b, 0xffff, 4)
+#elif WS_LANES == 8
+#define ws_greater_or __builtin_ia32_maxps256
+#define ws_less_or __builtin_ia32_minps256
+#else
+#define ws_greater_or(a, b) ws_select_f32((a) > (b), a, b)
+#define ws_less_or(a, b) ws_select_f32((a) < (b), a, b)
+#endif
 
 /* Booleans in memory. Any byte but zero reads as true. */
 
@@ -277,7 +302,9 @@ WS_DEFINE_CAST(bool, bool)
     WS_INLINE ws_v##T ws_minimum_##T(ws_v##T a, ws_v##T b) \
     { \
         return ws_select_##T(ws_lt_##T(a, b) | ws_ne_##T(a, a), a, b); \
-    } \
+    }
+
+#define WS_DEFINE_SIGN(T) \
     WS_INLINE ws_v##T ws_sign_##T(ws_v##T v) \
     { \
         const ws_v##T zero = {0}; \
@@ -313,6 +340,7 @@ WS_DEFINE_CAST(bool, bool)
 
 #define WS_DEFINE_INTEGER(T) \
     WS_DEFINE_ORDER(T) \
+    WS_DEFINE_SIGN(T) \
     WS_DEFINE_REDUCTIONS(T) \
     WS_DEFINE_CASTS_FROM(T) \
     WS_INLINE ws_v##T ws_abs_##T(ws_v##T v) \
@@ -321,16 +349,35 @@ WS_DEFINE_CAST(bool, bool)
     }
 
 #define WS_DEFINE_FLOAT(T, bits, magnitude) \
-    WS_DEFINE_ORDER(T) \
+    WS_DEFINE_SIGN(T) \
     WS_DEFINE_CASTS_FROM(T) \
     WS_INLINE ws_v##T ws_abs_##T(ws_v##T v) \
     { \
         return (ws_v##T)((ws_v##bits)v & (magnitude)); \
-    } \
-    WS_INLINE ws_v##T ws_relu_##T(ws_v##T v) \
-    { \
-        return ws_select_##T(ws_lt_##T(v, (ws_v##T){0}), (ws_v##T){0}, v); \
     }
+
+WS_DEFINE_ORDER(f64)
+
+/* A running maximum in `a` waits for only two quick instructions. A lane with every bit set is a NaN. */
+WS_INLINE ws_vf32 ws_maximum_f32(ws_vf32 a, ws_vf32 b)
+{
+    return (ws_vf32)((ws_vi32)ws_greater_or(b, a) | ws_ne_f32(b, b));
+}
+
+WS_INLINE ws_vf32 ws_minimum_f32(ws_vf32 a, ws_vf32 b)
+{
+    return (ws_vf32)((ws_vi32)ws_less_or(b, a) | ws_ne_f32(b, b));
+}
+
+WS_INLINE ws_vf32 ws_relu_f32(ws_vf32 v)
+{
+    return ws_greater_or(ws_splat_f32(0), v);
+}
+
+WS_INLINE ws_vf64 ws_relu_f64(ws_vf64 v)
+{
+    return ws_select_f64(ws_lt_f64(v, ws_splat_f64(0)), ws_splat_f64(0), v);
+}
 
 WS_DEFINE_INTEGER(i32)
 WS_DEFINE_INTEGER(i64)
@@ -350,7 +397,7 @@ WS_DEFINE_BUTTERFLY(min, ws_minimum_f32)
     WS_INLINE ws_v##T ws_##name##_##T(ws_v##T v) \
     { \
         ws_v##T result; \
-        WS_EACH_LANE (i) result[i] = function(v[i]); \
+        WS_EACH_LANE(i) result[i] = function(v[i]); \
         return result; \
     }
 
@@ -364,7 +411,7 @@ WS_DEFINE_BUTTERFLY(min, ws_minimum_f32)
 WS_INLINE ws_vf32 ws_sqrt_f32(ws_vf32 v)
 {
 #ifdef __clang__
-    WS_EACH_LANE (i) v[i] = __builtin_sqrtf(v[i]);
+    WS_EACH_LANE(i) v[i] = __builtin_sqrtf(v[i]);
     return v;
 #else
     return __builtin_ia32_sqrtps256(v);

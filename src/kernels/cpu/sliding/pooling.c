@@ -79,7 +79,7 @@ static void emit_search(const emitter *e, const char *type, const char *companio
     ws_line(w->text, "const ws_v%s companion = %s;", type, companion);
     ws_line(w->text, "chosen = started ? WS_IF_GREATER(%s, %s, v, best, companion, chosen) : companion;",
             w->type, type);
-    ws_line(w->text, "best = started ? WS_IF_GREATER(%s, %s, v, best, v, best) : v;", w->type, w->type);
+    ws_line(w->text, "best = started ? ws_maximum_%s(best, v) : v;", w->type);
     ws_line(w->text, "started = 1;");
     ws_close_levels(w, 2);
 }
