@@ -1,6 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from wholestep.ir import Node
@@ -19,6 +20,7 @@ EXPOSE: int
 SERIALISE: int
 OPAQUE: int
 LITERAL: int
+COLLECTIVE: int
 BACKWARD: int
 AUTOGRAD: int
 SET_GRAD: int
@@ -85,7 +87,6 @@ MOST_FILE_BYTES: int
 
 def write_graph(tensors: tuple[_SavedTensor, ...], nodes: list[Node], interface: str, /) -> bytes: ...
 def exchange(first: bytes, second: bytes, /) -> None: ...
-
 def bind(objects: Mapping[str, object], /) -> None: ...
 def is_recording() -> bool: ...
 def may_fail() -> bool: ...
@@ -102,6 +103,22 @@ def walk(
     /,
 ) -> Any: ...
 def update(optimizer: Optimizer, is_adam: bool, after_closure: bool, /) -> bool: ...
+def communicate(
+    function: Callable[..., Any], sent: list[list[Tensor]], received: list[list[Tensor]], /
+) -> None:
+    """Records a collective. Each inner list reaches `function`, or comes from it, as one flat tensor.
+
+    The caller has hidden our modes.
+    """
+
+def is_plain(tensor: Tensor, /) -> bool: ...
+def keep_in_step() -> None: ...
+def reductions(make: Callable[[], object] | None, /) -> Any:
+    """Those of the step being recorded, made if need be."""
+
+def break_graph(reason: str, /) -> None: ...
+def stop_recording(found: Break, /) -> None: ...
+def active_step() -> Step: ...
 def zero_grad(optimizer: Optimizer, /) -> bool: ...
 def nodes_of(program: Program, /) -> list[Node]: ...
 def describe_schedule(program: Program, threads: int, /) -> tuple[Any, ...] | None:

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from wholestep import _core
-from wholestep.torch_internals import AccumulateGrad, body_of, has_plain_bytes, hidden_from_function_modes, run_engine
+from wholestep.torch_internals import (
+    AccumulateGrad,
+    body_of,
+    has_plain_bytes,
+    hidden_from_function_modes,
+    run_engine,
+)
 
 
 class Wholestep(torch.autograd.Function):
@@ -62,7 +68,11 @@ def _run_backward(
     if results is NotImplemented:
         if accumulate_grad and _core.may_fail():
             _journal_grads(outputs)
-        return run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
+        reduces = accumulate_grad and (reductions := _core.reductions(None)) and reductions.hand_over()
+        results = run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
+        if reduces and _core.is_recording():
+            _core.keep_in_step()
+        return results
     if not allow_unreachable and any(result is None for result in results):
         raise RuntimeError(
             "One of the differentiated Tensors appears to not have been used in the graph. "

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from wholestep import _core
+from wholestep.distributed.collectives import IN_PLACE
 from wholestep.torch_internals import Operator, OperatorPacket, operator_name
 
 
@@ -61,9 +62,7 @@ _OPERATORS = _table(
 # Each number that these take goes unchanged to one operator, and decides no shape. Names lose their
 # underscores first, so that the in-place and operator forms are covered.
 _ARITHMETIC = frozenset(
-    "add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv divide true_divide truediv "
-    "rtruediv itruediv addcmul addcdiv lerp clamp clip clamp_min clamp_max fill full full_like new_full "
-    "masked_fill scalar_tensor where eq ne lt le gt ge".split()
+    ["add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "mul", "rmul", "imul", "multiply", "div", "rdiv", "idiv", "divide", "true_divide", "truediv", "rtruediv", "itruediv", "addcmul", "addcdiv", "lerp", "clamp", "clip", "clamp_min", "clamp_max", "fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor", "where", "eq", "ne", "lt", "le", "gt", "ge"]
 )
 _PURE_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"})
 _AUTOGRAD = {
@@ -99,6 +98,8 @@ def classify(function: Any, is_operator: bool) -> int:
         return _core.OPAQUE
     if isinstance(function, types.MethodWrapperType):
         return (_GETTERS if function.__name__ == "__get__" else _SETTERS).get(name, _core.METADATA)
+    if function in IN_PLACE:
+        return _core.COLLECTIVE
     if function in _AUTOGRAD:
         return _AUTOGRAD[function]
     if isinstance(function, types.FunctionType):

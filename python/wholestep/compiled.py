@@ -14,6 +14,7 @@ from torch import nn
 
 from wholestep import _core, modes, observing, reports, verifying
 from wholestep import torch_internals as internals
+from wholestep.distributed import wrappers
 from wholestep.records import Break, Stats
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -136,9 +137,7 @@ def _why_not_recorded() -> str | None:
         return "it is called under torch.func or torch.jit.trace"
     if torch.is_anomaly_enabled():
         return "anomaly detection is on"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return "torch.distributed is in use"
-    return None
+    return wrappers.obstacle()
 
 
 def obstacle(step: CompiledFunction) -> Break | None:
@@ -146,9 +145,5 @@ def obstacle(step: CompiledFunction) -> Break | None:
     if (reason := _why_not_recorded()) is None:
         return None
     found = reports.locate(f"the step runs eagerly, because {reason}")
-    if step._fullgraph:
-        reports.refuse(found)
-    if reason not in step._warned:
-        step._warned.add(reason)
-        reports.warn(found)
+    reports.note_fallback(step, found)
     return found

@@ -24,6 +24,7 @@ from wholestep import (
     running,
 )
 from wholestep import torch_internals as internals
+from wholestep.distributed import collectives, wrappers
 
 _log = logging.getLogger("wholestep")
 
@@ -74,6 +75,7 @@ def install() -> None:
             "dropped_bytes": internals.dropped_bytes,
             "plain_gradient": autograd.plain_gradient,
             "run_autograd": autograd.run_autograd,
+            "record_collective": collectives.record_call,
             "classify": calls.classify,
             "learn": learn.learn,
             "private_copy": running.private_copy,
@@ -91,4 +93,5 @@ def install() -> None:
         }
     )
     optimizers.install()
+    wrappers.install()
     _open_onednn()

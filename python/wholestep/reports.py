@@ -45,6 +45,15 @@ def warn(found: Break) -> None:
     warnings.warn_explicit(f"wholestep: {found.reason}", RuntimeWarning, found.filename, found.lineno)
 
 
+def note_fallback(step: Any, found: Break) -> None:
+    """A step is about to run eagerly. Its user is warned once for each reason."""
+    if step._fullgraph:
+        refuse(found)
+    if found.reason not in step._warned:
+        step._warned.add(found.reason)
+        warn(found)
+
+
 def validation_failure() -> tuple[type[Exception], str] | None:
     """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
     frame = sys._getframe(1)
@@ -68,5 +77,7 @@ def report_build(step: object, succeeded: bool, lacks_compiler: bool, message: b
         _told.add(problem)
         found = locate("")
         warn(
-            found._replace(reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}")
+            found._replace(
+                reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}"
+            )
         )

@@ -6,13 +6,15 @@ import contextlib
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.autograd.forward_ad
+import torch.distributed._composable_state
 import torch.optim.optimizer
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
@@ -187,4 +189,86 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     before, after = _STEP_HOOKS
     return bool(
         optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or before or after
+    )
+
+
+_ddp: Any = sys.modules[DistributedDataParallel.__module__]
+_distributed: Any = torch.distributed
+tensors_in: Callable[[object], Iterable[Tensor]] = _ddp._find_tensors
+composed_modules: Callable[[], Iterable[object]] = _distributed._composable_state._module_state_mapping.keys
+_DDP_PARTS = "_pre_forward", "_run_ddp_forward", "_post_forward", "_sync_buffers", "_sync_module_buffers"
+
+
+def wrap_ddp_pre_forward(wrap: Callable[[Any], Any]) -> None:
+    _ddp.DistributedDataParallel._pre_forward = wrap(_ddp.DistributedDataParallel._pre_forward)
+
+
+def is_coalescing_collectives() -> bool:
+    return bool(_distributed.distributed_c10d._world.pg_coalesce_state)
+
+
+def ddp_feature(model: Any) -> str | None:
+    """What makes this DistributedDataParallel communicate otherwise than by default, at the moment."""
+    if model._comm_hooks or "buffer_hook" in vars(model):
+        return "a communication hook"
+    if model._join_config.enable:
+        return "been entered with join()"
+    return "a static graph" if model.static_graph else None
+
+
+def ddp_lasting_feature(model: Any) -> str | None:
+    """The same for what is set once, or is slow to look up."""
+    features = {
+        "a communication hook": model._get_ddp_logging_data().get("comm_hook"),
+        "mixed precision": model.mixed_precision is not None,
+        "a reducer for torch.compile": model._use_python_reducer,
+        "parameters whose reduction is delayed or skipped": model._delay_all_reduce_params
+        or model.skip_all_reduce_unused_params,
+        "optimizers that run in backward": any(
+            hasattr(p, "_in_backward_optimizers") for p in model.parameters()
+        ),
+        "sparse gradients": any(getattr(module, "sparse", False) is True for module in model.modules()),
+        "methods of its own": any(
+            getattr(getattr(model, name), "__func__", None) is not getattr(DistributedDataParallel, name)
+            for name in _DDP_PARTS
+        ),
+    }
+    return next((name for name, is_present in features.items() if is_present), None)
+
+
+def ddp_has_final_buckets(model: Any) -> bool:
+    return bool(model._has_rebuilt_buckets)
+
+
+def ddp_buckets(model: Any) -> tuple[list[list[Tensor]], list[Tensor]]:
+    """The reducer's parameters: as its buckets hold them, and as it numbers them."""
+    buckets = [bucket.parameters() for bucket in model.reducer._get_zeros_like_grad_buckets()]
+    reduced = {id(parameter) for bucket in buckets for parameter in bucket}
+    return buckets, [parameter for parameter in model._module_parameters if id(parameter) in reduced]
+
+
+def ddp_buffers(model: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], None]]:
+    """The buffers that a forward broadcasts, and the function that does it."""
+    model._assign_modules_buffers()
+    return model.modules_buffers, model._default_broadcast_coalesced
+
+
+def ddp_run_module(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if model.device_ids:
+        device = torch.device(model.device_type, model.device_ids[0])
+        (args, *_), (kwargs, *_) = _ddp._to_kwargs(args, kwargs, device, False)
+    return model.module(*args, **kwargs)
+
+
+def check_reducer_is_idle(reducer: Any) -> None:
+    reducer._check_reducer_finalized()
+
+
+def mark_used(reducer: Any, parameter_number: int) -> None:
+    reducer._autograd_hook(parameter_number)
+
+
+def engine_will_reach(leaf: Tensor) -> bool:
+    return leaf.requires_grad and bool(
+        _C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
     )

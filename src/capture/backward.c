@@ -235,10 +235,35 @@ static PyObject *deliver(walk *plan)
     return results;
 }
 
+static int list_if_wanted(const walk *plan, const ws_edge *edge, PyObject *leaves)
+{
+    return edge->leaf && is_wanted(plan, edge) ? PyList_Append(leaves, edge->leaf) : 0;
+}
+
+/* Sets `reduce` to what averages this walk's gradients across ranks. */
+static int plan_reductions(const walk *plan, PyObject **reduce)
+{
+    PyObject *leaves = PyList_New(0);
+    int status = leaves ? 0 : -1;
+    for (size_t at = 0; !status && at < plan->entries.count; at++) {
+        const ws_entry *entry = plan->entries.items[at];
+        for (int i = 0; !status && i < entry->template->source_count; i++)
+            status = list_if_wanted(plan, &entry->held[i].edge, leaves);
+    }
+    for (size_t i = 0; !status && i < plan->roots.count; i++)
+        status = list_if_wanted(plan, &plan->roots.items[i].edge, leaves);
+    *reduce = status ? NULL : PyObject_CallMethod(plan->session->reductions, "plan", "O", leaves);
+    Py_XDECREF(leaves);
+    return !*reduce ? -1 : *reduce == Py_None ? DECLINED : FINE;
+}
+
 /* Runs a walk whose inputs and roots were added with this status, and frees it. */
 static PyObject *finish(walk *plan, int status)
 {
     if (status == FINE) status = plan->session->hooked ? DECLINED : find_entries(plan);
+    PyObject *reduce = NULL;
+    if (status == FINE && plan->accumulate && plan->session->reductions)
+        status = plan_reductions(plan, &reduce);
     PyObject *results = status == DECLINED ? Py_NewRef(Py_NotImplemented) : NULL;
     if (status == FINE) {
         int failed = ws_before_recording(plan->session);
@@ -261,6 +286,8 @@ static PyObject *finish(walk *plan, int status)
     free((void *)plan->entries.items);
     ws_map_free(&plan->leaves);
     if (results && status == FINE && ws_after_recording(plan->session)) Py_CLEAR(results);
+    if (results && status == FINE && reduce && ws_discard(PyObject_CallNoArgs(reduce))) Py_CLEAR(results);
+    Py_XDECREF(reduce);
     return results;
 }
 

@@ -89,10 +89,11 @@ static int build(ws_user_step *step, ws_compiled *compiled)
                                             status == WS_NO_COMPILER, error.message));
 }
 
-ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit)
+ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit, bool in_step)
 {
+    bool at_once = step->impatient || (in_step && ws_may_compile_update(&step->policy));
     if (step->interpret_only || find(step, graph) ||
-        !(step->impatient || ws_should_compile(&step->policy, habit, graph)))
+        !(at_once || ws_should_compile(&step->policy, habit, graph)))
         return NULL;
     ws_compiled *compiled = (ws_compiled *)PyType_GenericAlloc(&ws_compiled_type, 0);
     if (compiled && ((ws_graph_copy(&compiled->graph, graph) ? build(step, compiled) : ws_no_memory()) ||

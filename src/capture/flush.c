@@ -146,7 +146,7 @@ static int run(ws_session *session)
     if (runs_python) signalled = ws_defer_interrupts();
     ws_exception reported = {0};
     if (!compiled) {
-        compiled = ws_compile_if_worthwhile(session->step, &session->graph, session->habit);
+        compiled = ws_compile_if_worthwhile(session->step, &session->graph, session->habit, session->in_step);
         reported = ws_set_aside(); /* a warning made an error: the step must still take effect */
     }
     PyObject *reply = ws_announce_run(session, compiled, compiled && !was_found);

@@ -34,22 +34,31 @@ static bool is_known_to_hold(ws_session *session, ws_id check)
     return false;
 }
 
-int ws_add_hazard(ws_session *session, ws_id node, PyObject *object)
+static void note_possible_failure(ws_session *session)
 {
-    ws_graph *graph = &session->graph;
-    bool is_check = ws_op_of(graph, node) == WS_CHECK;
-    ws_hazard hazard = {node, object};
-    if (!is_check) {
-        const ws_node *at = ws_at(graph, node);
-        graph->numbers.items[at->numbers_at + at->rank] = (int64_t)session->delegates.count; /* its slot */
-    }
-    if (!(is_check ? WS_PUSH(session->checks, hazard) : WS_PUSH(session->delegates, hazard)))
-        return ws_no_memory();
-    Py_INCREF(object);
-    if (is_check && is_known_to_hold(session, node)) return 0;
     session->may_fail = true;
     ws_map_clear(&session->journaled);
-    return is_check ? 0 : ws_note_delegated(session, object);
+}
+
+int ws_add_delegate(ws_session *session, ws_id node, PyObject *function)
+{
+    const ws_node *at = ws_at(&session->graph, node);
+    session->graph.numbers.items[at->numbers_at + at->rank] =
+        (int64_t)session->delegates.count; /* its slot */
+    if (!WS_PUSH(session->delegates, (ws_hazard){node, function})) return ws_no_memory();
+    Py_INCREF(function);
+    note_possible_failure(session);
+    return 0;
+}
+
+int ws_add_hazard(ws_session *session, ws_id node, PyObject *object)
+{
+    if (ws_op_of(&session->graph, node) != WS_CHECK)
+        return ws_add_delegate(session, node, object) ? -1 : ws_note_delegated(session, object);
+    if (!WS_PUSH(session->checks, (ws_hazard){node, object})) return ws_no_memory();
+    Py_INCREF(object);
+    if (!is_known_to_hold(session, node)) note_possible_failure(session);
+    return 0;
 }
 
 /* Only an object's first change after a hazard needs an entry. Later ones would keep pending tensors alive.

@@ -7,6 +7,8 @@
 /* Registers a CHECK with its ir.Failure, or a DELEGATE with its function. A check of data that is already
  * there is tried at once, so that it raises at its own line. */
 int ws_add_hazard(ws_session *session, ws_id node, PyObject *object);
+/* The same for a DELEGATE that stands for no operator, and so is not reported. */
+int ws_add_delegate(ws_session *session, ws_id node, PyObject *function);
 
 /* Each comes before the change that it names. */
 int ws_journal_generator(ws_session *session, PyObject *generator);

@@ -20,7 +20,7 @@
     X(dispatch_mode) X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) \
     X(PlaceholderNode) X(apply_placeholder) X(id) X(plain_gradient) X(private_copy) \
     X(classify) X(learn) X(interpret) X(evaluate) X(run_delegate) X(validation_failure) \
-    X(run_autograd) X(obstacle) X(locate) X(refuse) X(report_build) X(orphans) \
+    X(run_autograd) X(record_collective) X(obstacle) X(locate) X(refuse) X(report_build) X(orphans) \
     X(announce_build) X(kernel_ranges) X(profiler_globals)
 
 #define WS_NAMES(X) \

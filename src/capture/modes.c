@@ -1,6 +1,7 @@
 #include "capture/modes.h"
 
 #include "capture/backward.h"
+#include "capture/collective.h"
 #include "capture/hazards.h"
 #include "capture/observer.h"
 #include "capture/reads.h"
@@ -92,7 +93,10 @@ static PyObject *call_unrecorded(ws_session *session, const ws_call *call, const
 {
     if (ws_break(session, reason, call->function, tentative)) return NULL;
     ws_active = NULL;
-    PyObject *result = call_for_real(call);
+    ws_handling handling = session->reductions ? ws_classify(call) : WS_OPAQUE;
+    bool is_backward = handling == WS_BACKWARD || handling == WS_AUTOGRAD;
+    bool failed = handling == WS_FAILED || (is_backward && ws_hand_over_reductions(session));
+    PyObject *result = failed ? NULL : call_for_real(call);
     ws_active = session;
     return result;
 }
@@ -170,6 +174,14 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
     case WS_ARITHMETIC:
     case WS_FOREACH: return ws_record(session, call, result);
     case WS_LITERAL: return classify_literal(session, call);
+    case WS_COLLECTIVE: {
+        int done =
+            ws_truth(PyObject_CallFunctionObjArgs(ws_host.record_collective, call->function, call->args,
+                                                  call->kwargs ? call->kwargs : Py_None, NULL));
+        if (done <= 0) return done < 0 ? WS_FAILED : WS_OPAQUE;
+        *result = Py_NewRef(Py_None);
+        return WS_RECORDED;
+    }
     case WS_VALIDATE: return validate_late(session, call, result);
     case WS_BACKWARD: {
         int done = has_only_defaults(call) ? ws_plain_backward(session, PyTuple_GET_ITEM(call->args, 0)) : 0;

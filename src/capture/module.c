@@ -1,5 +1,6 @@
 /* The module wholestep._core. python/wholestep/_core.pyi describes it. */
 #include "capture/backward.h"
+#include "capture/collective.h"
 #include "capture/inspect.h"
 #include "capture/modes.h"
 #include "capture/optimizer.h"
@@ -64,6 +65,7 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, ws_collective_functions)) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, ws_inspect_functions)) Py_CLEAR(module);
     if (module && ws_add_saved_graphs(module)) Py_CLEAR(module);
 #define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||

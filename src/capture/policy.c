@@ -22,9 +22,14 @@ double ws_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+static const void *key_for(uint64_t hash)
+{
+    return (const void *)(uintptr_t)(hash | 1); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 int ws_find_habit(ws_policy *policy, uint64_t signature)
 {
-    const void *key = (const void *)(uintptr_t)(signature | 1); /* NOLINT(performance-no-int-to-ptr) */
+    const void *key = key_for(signature);
     int number = ws_map_get(&policy->index, key);
     if (number >= 0 || policy->habits.count == MOST_HABITS) return number;
     number = (int)policy->habits.count;
@@ -40,11 +45,12 @@ static bool is_crowded(const ws_policy *policy)
 
 bool ws_should_record(ws_policy *policy, int habit)
 {
-    if (habit < 0) return false;
+    if (habit < 0) return policy->is_replicated;
     ws_habit *seen = &policy->habits.items[habit];
     if (seen->seconds >= PATIENCE * (fmax(policy->build_seconds, 1) + EARNED_TRIALS * policy->trial_seconds))
         *seen = (ws_habit){.trials = EARNED_TRIALS, .may_compile = true, .is_compiled = seen->is_compiled};
-    return seen->trials > 0 && (seen->is_compiled || seen->may_compile || !is_crowded(policy));
+    return policy->is_replicated ||
+           (seen->trials > 0 && (seen->is_compiled || seen->may_compile || !is_crowded(policy)));
 }
 
 bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph)
@@ -59,6 +65,20 @@ bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph)
     bool earned = policy->habits.items[habit].may_compile;
     policy->habits.items[habit].may_compile = false;
     return earned;
+}
+
+bool ws_should_compile_with_update(ws_policy *policy, int habit, const ws_graph *graph)
+{
+    policy->is_replicated = true;
+    const void *key = key_for(ws_graph_hash(graph));
+    return ws_map_get(&policy->before_update, key) >= 0 ||
+           (ws_may_compile_update(policy) && ws_should_compile(policy, habit, graph) &&
+            ws_map_put(&policy->before_update, key, 0));
+}
+
+bool ws_may_compile_update(const ws_policy *policy)
+{
+    return policy->builds < 2 * FREE_BUILDS;
 }
 
 void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds)
@@ -81,4 +101,5 @@ void ws_policy_free(ws_policy *policy)
 {
     free(policy->habits.items);
     ws_map_free(&policy->index);
+    ws_map_free(&policy->before_update);
 }

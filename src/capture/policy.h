@@ -26,6 +26,8 @@ typedef struct {
     ws_map index;
     uint64_t sightings[WS_SIGHTINGS]; /* the latest hashes of graphs that have no code */
     unsigned sighting_count;
+    ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */
+    bool is_replicated;   /* other ranks must get the same bits, so no call rests */
     int builds;
     double build_seconds, trial_seconds; /* the latest of each */
 } ws_policy;
@@ -34,6 +36,10 @@ typedef struct {
 int ws_find_habit(ws_policy *policy, uint64_t signature);
 bool ws_should_record(ws_policy *policy, int habit);
 bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph);
+/* For a graph recorded as far as a reduction across ranks. What follows that is compiled at first sight, as
+ * long as ws_may_compile_update allows. */
+bool ws_should_compile_with_update(ws_policy *policy, int habit, const ws_graph *graph);
+bool ws_may_compile_update(const ws_policy *policy);
 
 typedef enum { WS_RAN_EAGERLY, WS_RAN_INTERPRETED, WS_RAN_COMPILED } ws_call_outcome;
 void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds);

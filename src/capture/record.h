@@ -19,6 +19,7 @@
     X(SERIALISE)   /* may read any tensor, and writes to none */ \
     X(OPAQUE)      /* flush, then make the real call */ \
     X(LITERAL)     /* makes a tensor from Python data */ \
+    X(COLLECTIVE)  /* exchanges a tensor with other ranks */ \
     X(BACKWARD) X(AUTOGRAD) X(SET_GRAD) X(HOOK) X(GRAD_FN) X(VALIDATE)
 
 typedef enum {

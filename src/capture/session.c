@@ -1,5 +1,6 @@
 #include "capture/session.h"
 
+#include "capture/collective.h"
 #include "capture/flush.h"
 #include "capture/grads.h"
 #include "capture/observer.h"
@@ -21,7 +22,7 @@ ws_session *ws_session_begin(ws_user_step *step)
     session->step = step;
     session->outer = ws_active;
     session->serial = session->epoch = ++last_serial;
-    session->hooked = false;
+    session->hooked = session->communicates = session->in_step = false;
     session->habit = WS_NONE;
     session->graphs = session->interpreted = 0;
     return ws_active = session;
@@ -73,6 +74,8 @@ int ws_session_end(ws_session *session)
     ws_tape_drop_views(session);
     ws_drop_spent_grads(session);
     int status = ws_flush(session);
+    if (ws_hand_over_reductions(session)) status = -1;
+    Py_CLEAR(session->reductions);
     ws_active = session->outer;
     ws_tape_close(session);
     Py_CLEAR(session->tentative);
@@ -149,8 +152,8 @@ int ws_after_recording(ws_session *session)
 int ws_break(ws_session *session, const char *reason, PyObject *function, bool tentative)
 {
     if (session->step->rehearses)
-        return ws_discard(
-            PyObject_CallMethod(session->step->observer, "refuse", "sO", reason, function ? function : Py_None));
+        return ws_discard(PyObject_CallMethod(session->step->observer, "refuse", "sO", reason,
+                                              function ? function : Py_None));
     int graphs = session->graphs;
     if (ws_flush(session)) return -1;
     if (session->graphs == graphs) return 0;
@@ -158,6 +161,16 @@ int ws_break(ws_session *session, const char *reason, PyObject *function, bool t
     if (!found) return -1;
     Py_XSETREF(session->tentative, found);
     return tentative ? 0 : settle_break(session);
+}
+
+int ws_stop_recording(ws_session *session, PyObject *found)
+{
+    if (session->step->rehearses)
+        return ws_break(session, "a distributed model needs its other ranks", NULL, false);
+    session->communicates = true;
+    if (ws_discard(PyObject_CallNoArgs(ws_host.remove_modes))) return -1;
+    ws_active = NULL;
+    return ws_flush(session) ? -1 : append(&session->breaks, found);
 }
 
 int ws_note_delegated(ws_session *session, PyObject *delegate)

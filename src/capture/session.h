@@ -60,6 +60,10 @@ typedef struct ws_session {
     ws_map view_index;
     bool hooked; /* Python may have hooked a node, so only PyTorch's engine can run backward */
 
+    PyObject *reductions; /* see collective.h; or NULL */
+    bool communicates;    /* its nodes, or Python's state, stand for this call's part in a conversation */
+    bool in_step;         /* other ranks compute what is recorded now, and must get the same bits */
+
     WS_ARRAY(PyObject *) spent_grads; /* dropped by zero_grad, for backward to fill again */
 
     int general_depth;            /* above zero, the dispatch mode records; at zero it is only a backstop */
@@ -100,6 +104,8 @@ int ws_after_recording(ws_session *session);
 /* Flushes because of `function`, which may be NULL, and reports it. A tentative break is forgotten if the
  * step records nothing more. */
 int ws_break(ws_session *session, const char *reason, PyObject *function, bool tentative);
+/* Flushes, and leaves the rest of the call to eager PyTorch. `found` is the Break to report. */
+int ws_stop_recording(ws_session *session, PyObject *found);
 int ws_note_delegated(ws_session *session, PyObject *delegate);
 
 #endif

@@ -42,7 +42,7 @@ extern _Thread_local bool ws_paused;
 /* NULL, with no exception, if the graph has no code. */
 ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph);
 /* The same, but it may build the code. A failure to build is a warning, which may be set as an exception. */
-ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit);
+ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit, bool in_step);
 /* Fills in the number of threads, and runs the program. */
 int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome);
 

@@ -1,0 +1,1 @@
+"""torch.distributed in a compiled step: collectives as nodes, and DistributedDataParallel as one graph."""

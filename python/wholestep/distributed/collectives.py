@@ -1,0 +1,79 @@
+"""The functions behind collective nodes. Each is made for one call of the step, and gets flat tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from wholestep import _core
+from wholestep.torch_internals import is_coalescing_collectives
+
+IN_PLACE = frozenset({dist.all_reduce, dist.broadcast} if dist.is_available() else ())
+
+
+class Once:
+    """A graph that fails is run again to find where, and the other ranks must not hear of that."""
+
+    def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
+        self.__name__ = function.__name__
+        self._function = function
+        self._outcome: list[Tensor] | Exception | None = None
+
+    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        if self._outcome is None:
+            try:
+                self._outcome = self._function(operands)
+            except Exception as error:
+                self._outcome = error
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+
+def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callable[[list[Tensor]], None]:
+    """Records the start of a sum of `tensors * scale`. The result records the wait, into the tensors it is given."""
+    started: list[tuple[Any, Tensor]] = []
+
+    def start_all_reduce(operands: Sequence[Tensor]) -> list[Tensor]:
+        # A copy, since the program reuses its memory while the group's threads are still at work.
+        message = operands[0].clone() if scale == 1 else operands[0] * scale
+        started.append((group.allreduce([message]), message))
+        return []
+
+    def wait_for_all_reduce(_: Sequence[Tensor]) -> list[Tensor]:
+        work, message = started.pop()
+        work.wait()
+        return [message]
+
+    _core.communicate(Once(start_all_reduce), [tensors], [])
+    return lambda targets: _core.communicate(Once(wait_for_all_reduce), [], [targets])
+
+
+def record_in_place(
+    name: str, tensors: Sequence[Tensor], collective: Callable[[list[Tensor]], object]
+) -> None:
+    """Records a blocking call that overwrites its tensors, and bumps no version."""
+    shapes = [tensor.shape for tensor in tensors]
+
+    def run(operands: Sequence[Tensor]) -> list[Tensor]:
+        messages = [operand.clone() for operand in operands]
+        collective([message.view(shape) for message, shape in zip(messages, shapes, strict=True)])
+        return messages
+
+    run.__name__ = name
+    messages = [[tensor] for tensor in tensors]
+    _core.communicate(Once(run), messages, messages)
+
+
+def record_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
+    """Whether this call of one of `IN_PLACE` could be recorded. torch gives all but the tensor by keyword."""
+    options = kwargs or {}
+    if len(args) != 1 or options.get("async_op") or is_coalescing_collectives():
+        return False
+    if not (_core.is_plain(args[0]) and args[0].is_contiguous()):
+        return False
+    record_in_place(function.__name__, args, lambda tensors: function(tensors[0], **options))
+    return True
