@@ -33,6 +33,7 @@ typedef struct {
     int64_t strides[3][4]; /* of a, b and the result */
     bool same_operands;    /* a and b are one tensor */
     bool accumulate;       /* add to the result; CONV_TO_WEIGHT only */
+    bool may_transform; /* Winograd's method is allowed: f32, one group, 3 x 3 taps, no stride or dilation */
     /* Convolutions only. If not zero, this many rows are computed in bands, each told at run time where it
      * starts. They are y's rows, or x's for an unstrided CONV_TO_INPUT; `sliding` and that tensor's address
      * are a band's. */

@@ -6,6 +6,7 @@
 #include "passes/cost.h"
 #include "passes/loop.h"
 #include "passes/passes.h"
+#include "passes/sliding.h"
 
 enum { TILE_CALL_COST = 40, RUN_BYTES = 256, NEAREST_CACHES = 8, FEWEST_PRODUCT_ROWS = 4 };
 
@@ -98,6 +99,8 @@ void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_t
     double width = 0;
     WS_EACH (access, step->accesses) {
         double bytes = ws_access_bytes(schedule, step, access);
+        if (step->kind == WS_STEP_SLIDING && !access->strides[axis])
+            cutting->per_tile += ws_sliding_tile_cost(step, access, axis);
         if (access->strides[axis]) {
             if (step->kind == WS_STEP_GATHER && access == step->accesses.items) continue;
             if (step->kind != WS_STEP_SCATTER)

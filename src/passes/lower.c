@@ -376,7 +376,7 @@ static void lower_sliding(lowering *lower, ws_id id)
     add_access(lower, &step, stored_operand(lower, id, 0));
     add_access(lower, &step, stored_operand(lower, id, 1));
     add_result(lower, &step, id);
-    if (!lower->failed) ws_shape_sliding_step(lower->graph, &step);
+    if (!lower->failed) ws_shape_sliding_step(lower->graph, lower->target, &step);
     finish_step(lower, &step);
 }
 

@@ -23,6 +23,7 @@ enum { WS_MAX_AXES = 12, WS_ALIGNMENT = 64 };
     X(REBUILD, "rebuild")               /* a large value is made again, from small ones, for its late readers */ \
     X(IN_PLACE, "in_place")             /* a result takes the memory of an operand that dies */ \
     X(SMALL_STEPS, "small_steps")       /* neighbours too small to cut share a kernel of one tile */ \
+    X(WINOGRAD, "winograd")             /* a wide 3 x 3 convolution shares products among neighbouring pixels */ \
     X(ROWS, "rows")                     /* dependent loops run tile by tile */ \
     X(EPILOGUE, "epilogue")             /* a loop follows a product tile by tile */ \
     X(CHAIN, "chain")                   /* a product follows other steps tile by tile */ \

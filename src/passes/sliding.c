@@ -3,10 +3,11 @@
 #include <string.h>
 
 #include "passes/cost.h"
+#include "passes/passes.h"
 
 enum { IMAGES, BLOCKS, X_AXES, Y_AXES = X_AXES + 3, W_AXES = Y_AXES + 3, AXES = W_AXES + 4 };
 
-enum { FEW_IMAGES = 8 };
+enum { FEW_IMAGES = 8, FEWEST_TRANSFORMED_CHANNELS = 16, LEAST_TRANSFORMED_SIZE = 4 };
 
 _Static_assert((int)AXES <= (int)WS_MAX_AXES, "a sliding step must fit");
 
@@ -50,9 +51,26 @@ static int banded_axis(const ws_sliding *s)
     return s->axes[0].stride == 1 ? step_axis(WS_ROLE_X, 2) : WS_NONE;
 }
 
-void ws_shape_sliding_step(const ws_graph *graph, ws_step *step)
+/* Narrow layers gain nothing by Winograd's method, and float64 is chosen for its precision. */
+static bool is_transformable(const ws_sliding *s)
+{
+    for (const ws_sliding_axis *axis = s->axes; axis < s->axes + 2; axis++)
+        if (axis->taps != 3 || axis->stride != 1 || axis->dilation != 1 ||
+            axis->x_size < LEAST_TRANSFORMED_SIZE || axis->y_size < LEAST_TRANSFORMED_SIZE)
+            return false;
+    return s->dtype == WS_F32 && s->groups == 1 && s->x_channels >= FEWEST_TRANSFORMED_CHANNELS &&
+           s->y_channels >= FEWEST_TRANSFORMED_CHANNELS;
+}
+
+static bool transforms(const ws_step *step)
+{
+    return step->fusions >> WS_FUSE_WINOGRAD & 1;
+}
+
+void ws_shape_sliding_step(const ws_graph *graph, const ws_target *target, ws_step *step)
 {
     const ws_sliding s = ws_sliding_of(graph, step->node);
+    if (ws_enabled(target, WS_FUSE_WINOGRAD) && is_transformable(&s)) step->fusions |= 1U << WS_FUSE_WINOGRAD;
     step->rank = AXES;
     const unsigned rows = banded_axis(&s) == WS_NONE ? 0 : 1U << banded_axis(&s);
     step->whole = ~0U << X_AXES & ~rows;
@@ -84,7 +102,8 @@ ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_step *step, co
 {
     const ws_sliding whole = ws_sliding_of(graph, step->node);
     const ws_access *accesses = step->accesses.items;
-    ws_sliding_kernel part = {.sliding = whole, .accumulate = step->accumulates};
+    ws_sliding_kernel part = {
+        .sliding = whole, .accumulate = step->accumulates, .may_transform = transforms(step)};
     ws_sliding *s = &part.sliding;
     s->images = sizes[IMAGES];
     if (whole.groups > 1) s->groups = whole.groups / step->sizes[BLOCKS] * sizes[BLOCKS];
@@ -113,5 +132,12 @@ double ws_sliding_cost(const ws_graph *graph, const ws_step *step)
     for (int i = 0; i < 2; i++)
         taps *= (double)s.axes[i].y_size * (double)s.axes[i].taps;
     double each = ws_is_pooling(s.op) ? 3 : 0.5 + 0.55 * (double)s.x_channels / (double)s.groups;
-    return taps / WS_COST_LANES * each;
+    return taps / WS_COST_LANES * each * (transforms(step) ? 0.55 : 1);
+}
+
+double ws_sliding_tile_cost(const ws_step *step, const ws_access *access, int axis)
+{
+    const bool is_weight = access->strides[W_AXES] || access->strides[W_AXES + 1];
+    if (!is_weight && axis != BLOCKS) return 0; /* a band reads only its own rows, and their neighbours */
+    return (double)ws_access_elements(step, access) * (is_weight ? 0.25 : 0.1) * (transforms(step) ? 3 : 1);
 }

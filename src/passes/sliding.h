@@ -13,11 +13,13 @@ ws_layout ws_sliding_layout(const ws_graph *graph, ws_id id, int place);
 
 /* Gives its domain to a step whose three accesses have strides over their own shapes, and restates them over
  * it. */
-void ws_shape_sliding_step(const ws_graph *graph, ws_step *step);
+void ws_shape_sliding_step(const ws_graph *graph, const ws_target *target, ws_step *step);
 
 /* The part of the step that has these `sizes`. */
 ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_step *step, const int64_t *sizes);
 
 double ws_sliding_cost(const ws_graph *graph, const ws_step *step); /* of its arithmetic, as in cost.h */
+/* What each tile spends on rearranging an operand, or the result, that is not cut. */
+double ws_sliding_tile_cost(const ws_step *step, const ws_access *access, int axis);
 
 #endif

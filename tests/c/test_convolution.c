@@ -5,8 +5,7 @@
 #include <string.h>
 
 #include "kernels/cpu/prelude.h"
-#include "kernels/cpu/sliding/sliding.h"
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/sliding/writer.h"
 #include "reference.h"
 #include "reference_sliding.h"
 #include "runtime/library.h"
@@ -151,6 +150,27 @@ static void convolves_the_layers_of_common_networks(void)
     check_added(0);
 }
 
+static void transforms_wide_layers_with_any_border(void)
+{
+    ws_sliding layers[] = {square(3, 16, 32, 1, 14, 3, 1), square(5, 48, 16, 1, 7, 3, 1),
+                           square(4, 112, 96, 1, 6, 3, 1)};
+    layers[1].axes[0] = (ws_sliding_axis){3, 1, 0, 1, 13, 11};
+    layers[1].axes[1] = (ws_sliding_axis){3, 1, 3, 1, 6, 9};
+    for (int bytes = 16; bytes <= 4 * ws_vector_unit_for(0, WS_F32).lanes; bytes *= 2) {
+        for (size_t i = bytes == 16; i < COUNT(layers) - (bytes == 16); i++)
+            for (ws_op op = WS_CONV; op <= WS_CONV_TO_WEIGHT; op++) {
+                add(layers[i], op, false);
+                ws_sliding_kernel *kernel = &kernels[kernel_count - 1];
+                const ws_shape weight = ws_sliding_shape(&layers[i], WS_ROLE_W);
+                if (i == 1)
+                    lay_out(&weight, (layout)draw(LAYOUTS), kernel->strides[op == WS_CONV_TO_WEIGHT ? 2 : 1]);
+                kernel->may_transform = true;
+                CU_ASSERT(ws_suits_winograd(&(ws_writer){.unit = ws_vector_unit_for(bytes, WS_F32)}, kernel));
+            }
+        check_added(bytes);
+    }
+}
+
 static ws_sliding_axis random_axis(bool pooling)
 {
     ws_sliding_axis axis = {1 + draw(4), 1 + draw(3), draw(4), 1 + draw(2), 1 + draw(11), 1 + draw(9)};
@@ -194,4 +214,5 @@ static void pools_with_ties_and_nans(void)
 }
 
 WS_SUITE("convolution", WS_TEST(convolves_the_layers_of_common_networks),
+         WS_TEST(transforms_wide_layers_with_any_border),
          WS_TEST(convolves_any_window_and_layout_at_every_vector_width), WS_TEST(pools_with_ties_and_nans))

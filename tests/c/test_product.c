@@ -129,7 +129,7 @@ static ws_matrix_strides layout(int64_t rows, int64_t columns, int64_t kind)
 static ws_product dense(ws_dtype dtype, int64_t m, int64_t k, int64_t n, int form)
 {
     return (ws_product){
-        dtype, m, n, k, layout(m, k, form & 1), layout(k, n, form >> 1 & 1), layout(m, n, form >> 2), false};
+        dtype, m, n, k, layout(m, k, form & 1), layout(k, n, form >> 1 & 1), .c = layout(m, n, form >> 2)};
 }
 
 static void multiplies_every_form_across_cache_blocks(void)

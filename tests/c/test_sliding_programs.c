@@ -52,6 +52,7 @@ static void one_image_is_cut_by_channels(void)
 static void one_narrow_image_is_cut_by_rows(void)
 {
     check_network(1, 8, 16, 1, 50, 32 << 10);
+    check_network(1, 16, 16, 1, 42, 32 << 10);
 }
 
 static void groups_are_cut_apart(void)

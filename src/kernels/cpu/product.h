@@ -25,6 +25,7 @@ typedef struct {
     int64_t m, n, k;
     ws_matrix_strides a, b, c;
     bool accumulate; /* add to c; otherwise c is never read */
+    int64_t calls;   /* a hint: how often a run calls it, if more than once */
 } ws_product;
 
 typedef struct {
@@ -48,7 +49,7 @@ typedef struct {
     WS_ARRAY(ws_emitted_product) products;
     WS_ARRAY(ws_emitted_sliding) slidings;
     WS_ARRAY(uint64_t) routines; /* hashes of their names */
-    bool has_tiles;
+    bool has_tiles, has_winograd;
 } ws_product_set;
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */

@@ -32,15 +32,18 @@ static ws_product_plan start_plan(const ws_product *p, ws_product_method method,
 {
     ws_matrix_strides a = densest(p->a, p->m, p->k), b = densest(p->b, p->k, p->n),
                       c = densest(p->c, p->m, p->n);
-    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate};
+    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate, p->calls};
     if (swapped)
-        product = (ws_product){p->dtype, p->n, p->m, p->k, flipped(b), flipped(a), flipped(c), p->accumulate};
-    return (ws_product_plan){.method = method,
-                             .swapped = swapped,
-                             .product = product,
-                             .tile_rows = 1,
-                             .tile_columns = 1,
-                             .unrolled = (double)p->m * (double)p->n * (double)p->k >= LONG_PRODUCT};
+        product = (ws_product){p->dtype,   p->n,       p->m,          p->k,    flipped(b),
+                               flipped(a), flipped(c), p->accumulate, p->calls};
+    return (ws_product_plan){
+        .method = method,
+        .swapped = swapped,
+        .product = product,
+        .tile_rows = 1,
+        .tile_columns = 1,
+        .unrolled =
+            (double)p->m * (double)p->n * (double)p->k * (double)ws_greatest(p->calls, 1) >= LONG_PRODUCT};
 }
 
 static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)

@@ -222,7 +222,7 @@ WS_INLINE int ws_quick_square_f32(ws_f32 *to, int64_t to_row, const ws_f32 *from
         WS_TRADE_RUNS(T, rows, 4) \
         WS_TRADE_RUNS(T, rows, 2) \
         WS_TRADE_RUNS(T, rows, 1) \
-            _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) \
+        _Pragma("GCC unroll 16") for (int i = 0; i < WS_TILE_LANES_##T; i++, to += to_row) \
         { \
             if (i == height) return; \
             if (WS_IS_WHOLE(T, width)) \
@@ -230,6 +230,16 @@ WS_INLINE int ws_quick_square_f32(ws_f32 *to, int64_t to_row, const ws_f32 *from
             else \
                 ws_tile_store_first_##T(to, rows[i], width); \
         } \
+    } \
+    WS_ROUTINE void ws_copy_elements_##T(ws_##T *to, int64_t to_row, int64_t to_column, const ws_##T *from, \
+                                         int64_t from_row, int64_t from_column, int64_t rows, \
+                                         int64_t columns, int add) \
+    { \
+        for (int64_t i = 0; i < rows; i++) \
+            for (int64_t j = 0; j < columns; j++) { \
+                ws_##T *target = to + i * to_row + j * to_column, v = from[i * from_row + j * from_column]; \
+                *target = add ? *target + v : v; \
+            } \
     } \
     WS_ROUTINE void ws_copy_columns_##T(ws_##T *to, int64_t to_row, const ws_##T *from, int64_t from_column, \
                                         int64_t rows, int64_t columns, int add) \
@@ -242,21 +252,14 @@ WS_INLINE int ws_quick_square_f32(ws_f32 *to, int64_t to_row, const ws_f32 *from
                 ws_##T *target = to + i * to_row + j; \
                 ws_##T *square = add ? terms : target; \
                 const ws_##T *source = from + j * from_column + i; \
-                if (height < SIDE || width < SIDE || \
-                    !ws_quick_square_##T(square, add ? SIDE : to_row, source, from_column)) \
+                if (height * width <= SIDE) \
+                    ws_copy_elements_##T(square, add ? SIDE : to_row, 1, source, 1, from_column, height, \
+                                         width, 0); \
+                else if (height < SIDE || width < SIDE || \
+                         !ws_quick_square_##T(square, add ? SIDE : to_row, source, from_column)) \
                     ws_transpose_square_##T(square, add ? SIDE : to_row, source, from_column, height, \
                                             width); \
                 if (add) ws_copy_rows_##T(target, to_row, terms, SIDE, height, width, 1); \
-            } \
-    } \
-    WS_ROUTINE void ws_copy_elements_##T(ws_##T *to, int64_t to_row, int64_t to_column, const ws_##T *from, \
-                                         int64_t from_row, int64_t from_column, int64_t rows, \
-                                         int64_t columns, int add) \
-    { \
-        for (int64_t i = 0; i < rows; i++) \
-            for (int64_t j = 0; j < columns; j++) { \
-                ws_##T *target = to + i * to_row + j * to_column, v = from[i * from_row + j * from_column]; \
-                *target = add ? *target + v : v; \
             } \
     }
 

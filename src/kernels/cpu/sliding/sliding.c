@@ -29,7 +29,8 @@ static bool same_kernel(const ws_sliding_kernel *a, const ws_sliding_kernel *b)
 {
     return !memcmp(&a->sliding, &b->sliding, sizeof a->sliding) &&
            !memcmp(a->strides, b->strides, sizeof a->strides) && a->same_operands == b->same_operands &&
-           a->accumulate == b->accumulate && a->banded_rows == b->banded_rows;
+           a->accumulate == b->accumulate && a->may_transform == b->may_transform &&
+           a->banded_rows == b->banded_rows;
 }
 
 ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws_sliding_kernel *given)
@@ -44,7 +45,8 @@ ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws
                    s->dtype,
                    ws_dtypes[s->dtype].name,
                    (int64_t)ws_dtypes[s->dtype].bytes,
-                   .unit = ws_vector_unit_for(set->vector_bytes, s->dtype)};
+                   .unit = ws_vector_unit_for(set->vector_bytes, s->dtype),
+                   .set = set};
     ws_require_tiles(text, set);
     ws_line(text, "/* %s: " I64 " images, x " I64 " x " I64 " x " I64 ", y " I64 " x " I64 " x " I64 " */",
             ws_ops[s->op].name, s->images, s->x_channels, s->axes[0].x_size, s->axes[1].x_size, s->y_channels,
@@ -53,6 +55,8 @@ ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws
     if (s->op == WS_CONV || s->op == WS_CONV_TO_WEIGHT) skip_unread_pixels(&kernel);
     if (ws_is_pooling(s->op))
         ws_emit_pooling(&w, &kernel);
+    else if (ws_suits_winograd(&w, &kernel))
+        ws_emit_winograd(&w, &kernel);
     else if (s->op == WS_CONV_TO_WEIGHT)
         ws_emit_weight_gradient(&w, &kernel);
     else
