@@ -194,7 +194,7 @@ def _assemble(stage: _Stage) -> tuple[bytes, dict[str, Tensor], Interface]:
         layout,
         sorted(name for _, name in late if name in state),
         owners.hyperparameters(settable),
-        [(failure.kind.__name__, failure.message) for failure in effects.checks.values()],
+        [(kind.__name__, message) for kind, message in effects.checks.values()],
     )
     tensors: dict[Key, Tensor | Distribution] = {
         **calls[1].ends,

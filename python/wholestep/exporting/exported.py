@@ -91,7 +91,10 @@ class ExportedStep:
             for slot in _slots_in(tree):
                 shape = tensors[slot.name].shape
                 if slot.window:
-                    torch.empty(shape, device="meta").as_strided(*slot.window)
+                    whole = torch.empty(shape, device="meta")
+                    part = whole.as_strided(*slot.window)
+                    if part.numel() and not regions.contains(whole, part):
+                        raise ValueError(f"a window lies outside {slot.name}")
                     shape = slot.window[0]
                 if math.prod(shape) >= _MOST_ELEMENTS or (slot.is_number and math.prod(shape) != 1):
                     raise ValueError(f"{slot.name} has the wrong size")
@@ -174,7 +177,7 @@ class ExportedStep:
         return {name: Slot(x.name, True, x.window) for name, x in slots if isinstance(x, Slot)}
 
     def set(self, /, **values: float | Sequence[float]) -> None:
-        """Changes hyperparameters. A short name, as in `set(lr=0.01)`, means that of every parameter group."""
+        """Changes hyperparameters. A short name, as in `set(lr=0.01)`, applies to every parameter group."""
         changes, settable = {}, self._settable()
         for key, value in values.items():
             parts = (

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from wholestep.exporting import trees
 from wholestep.exporting.regions import bytes_of
 from wholestep.exporting.rehearsal import Rehearsal
+from wholestep.interpreter import count_uses
 from wholestep.torch_internals import storage_id
 
 _LARGEST_LITERAL = 1024
@@ -100,5 +101,7 @@ def _differs_only_by(probes: Mapping[float, object], call: Rehearsal, other: Reh
 
 def _literals(call: Rehearsal) -> list[memoryview]:
     """Small inputs, among which would be a `torch.tensor(lr)`."""
-    inputs = (call.windows[attrs[0]] for op, *_, attrs in call.nodes if op == "input")
+    effects = (id for id, node in enumerate(call.nodes) if node[0] in ("check", "output"))
+    read = (call.nodes[id] for id in count_uses(call.nodes, effects))
+    inputs = (call.windows[attrs[0]] for op, *_, attrs in read if op == "input")
     return [bytes_of(x) for x in inputs if x.numel() <= _LARGEST_LITERAL and storage_id(x) not in call.stale]

@@ -1,4 +1,4 @@
-"""A picture of all that a step can reach, to name its tensors, to see what a call changed and to undo that."""
+"""A picture of all that a step can reach: it names the tensors, shows what a call changed and undoes that."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nests of containers, and their form in JSON. Reading that form imports nothing and calls nothing it names."""
+"""Nests of containers, and their form in JSON. Reading that imports nothing, and calls nothing it names."""
 
 from __future__ import annotations
 
