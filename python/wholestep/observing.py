@@ -167,9 +167,13 @@ class Observer:
 
 
 def _stepping_optimizer(frame: FrameType | None) -> str:
+    """A closure also runs beneath `step`, but is written elsewhere."""
+    files = set()
     while frame:
         if frame.f_code.co_name == "step" and isinstance(owner := frame.f_locals.get("self"), Optimizer):
-            return type(owner).__name__
+            return type(owner).__name__ if files <= {frame.f_code.co_filename} else ""
+        if not frame.f_code.co_filename.startswith(reports.LIBRARIES):
+            files.add(frame.f_code.co_filename)
         frame = frame.f_back
     return ""
 

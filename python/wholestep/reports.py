@@ -15,7 +15,7 @@ from wholestep.calls import name_of
 from wholestep.records import Break, GraphBreakError
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (_TORCH, os.path.dirname(__file__) + os.sep)
+LIBRARIES = (_TORCH, os.path.dirname(__file__) + os.sep)
 _DISTRIBUTIONS = _TORCH + "distributions" + os.sep
 
 
@@ -27,7 +27,7 @@ def locate(reason: str, function: Any = None) -> Break:
 def library_frames(frame: FrameType) -> Iterator[FrameType]:
     """This frame and its callers, up to and including the first that is the user's."""
     yield frame
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         yield (frame := frame.f_back)
 
 
@@ -57,7 +57,7 @@ def note_fallback(step: Any, found: Break) -> None:
 def validation_failure() -> tuple[type[Exception], str] | None:
     """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
     frame = sys._getframe(1)
-    if frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES[1]):  # export's mode lies between
+    if frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES[1]):  # export's mode lies between
         frame = frame.f_back
     if not frame.f_code.co_filename.startswith(_DISTRIBUTIONS + "distribution.py"):
         return None

@@ -257,10 +257,20 @@ static int plan_reductions(const walk *plan, PyObject **reduce)
     return !*reduce ? -1 : *reduce == Py_None ? DECLINED : FINE;
 }
 
+/* A walk cannot pause for a flush, but the engine can. A derivative is about twice the size of its call. */
+static bool would_pass_the_limit(const walk *plan)
+{
+    int64_t nodes = ws_count(&plan->session->graph);
+    for (size_t i = 0; i < plan->entries.count; i++)
+        nodes += 2 * (int64_t)ws_count(&plan->entries.items[i]->template->graph);
+    return nodes > WS_NODE_LIMIT;
+}
+
 /* Runs a walk whose inputs and roots were added with this status, and frees it. */
 static PyObject *finish(walk *plan, int status)
 {
     if (status == FINE) status = plan->session->hooked ? DECLINED : find_entries(plan);
+    if (status == FINE && would_pass_the_limit(plan)) status = DECLINED;
     PyObject *reduce = NULL;
     if (status == FINE && plan->accumulate && plan->session->reductions)
         status = plan_reductions(plan, &reduce);
