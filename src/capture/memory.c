@@ -163,8 +163,11 @@ static ws_region *region_around(ws_session *session, int number, const ws_layout
         if (first < start) start = first;
         if (last > end) end = last;
     }
-    ws_layout flat = {
-        start, layout->dtype, {1, {(end - start) / (int64_t)ws_dtypes[layout->dtype].bytes}}, {1}};
+    ws_layout flat = {start,
+                      layout->dtype,
+                      {1, {(end - start) / (int64_t)ws_dtypes[layout->dtype].bytes}},
+                      {1},
+                      layout->device};
     ws_id value = read_bytes(session, number, &flat);
     if (value == WS_NONE) return NULL;
     EACH_REGION(region, memory, memory->storages.items[number].writes)

@@ -164,14 +164,15 @@ typedef struct {
     ws_status failure;
 } session;
 
-static ws_buffer describe(const session *run, const ws_access *access, ws_id value)
+static ws_buffer describe(const ws_schedule *schedule, const ws_bindings *bindings, char *arena_start,
+                          const ws_access *access, ws_id value)
 {
-    const ws_schedule *schedule = &run->program->schedule;
     const ws_storage *storage = &schedule->buffers.items[access->buffer];
-    char *start = storage->space == WS_IN_SLOT      ? run->bindings->buffers[storage->at]
-                  : storage->space == WS_IN_SCALARS ? (char *)(run->bindings->scalars + storage->at)
-                                                    : run->arena + storage->at;
-    ws_buffer buffer = {start, storage->dtype, ws_shape_of(&schedule->graph, value), {0}};
+    char *start = storage->space == WS_IN_SLOT      ? bindings->buffers[storage->at]
+                  : storage->space == WS_IN_SCALARS ? (char *)(bindings->scalars + storage->at)
+                                                    : arena_start + storage->at;
+    ws_buffer buffer = {
+        .data = start, .dtype = storage->dtype, .shape = ws_shape_of(&schedule->graph, value)};
     if (access->offset) buffer.data = start + access->offset * (int64_t)ws_dtypes[storage->dtype].bytes;
     /* An axis that addresses nothing gets the stride it would have in a contiguous tensor. */
     ws_row_major(&buffer.shape, buffer.strides);
@@ -180,25 +181,31 @@ static ws_buffer describe(const session *run, const ws_access *access, ws_id val
     return buffer;
 }
 
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
+                          char *arena_start)
+{
+    const ws_graph *graph = &schedule->graph;
+    int count = (int)step->accesses.count, operands = (int)ws_at(graph, step->node)->operand_count;
+    ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
+    if (!buffers) return WS_NO_MEMORY;
+    for (int i = 0; i < count; i++)
+        buffers[i] =
+            describe(schedule, bindings, arena_start, &step->accesses.items[i],
+                     i < operands ? ws_operand(graph, step->node, i) : step->node + 1 + i - operands);
+    bool succeeded = bindings->delegate(bindings->host, ws_attrs(graph, step->node)[0], buffers, operands,
+                                        buffers + operands, count - operands);
+    free(buffers);
+    return succeeded ? WS_OK : WS_NODE_FAILED;
+}
+
 static int run_delegate(void *context, int number)
 {
     session *run = context;
-    const ws_graph *graph = &run->program->schedule.graph;
-    const ws_step *step = &run->program->schedule.steps.items[run->program->delegates.items[number]];
-    int count = (int)step->accesses.count, operands = (int)ws_at(graph, step->node)->operand_count;
-    ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
-    if (!buffers) {
-        run->failure = WS_NO_MEMORY;
-        return 0;
-    }
-    for (int i = 0; i < count; i++)
-        buffers[i] =
-            describe(run, &step->accesses.items[i],
-                     i < operands ? ws_operand(graph, step->node, i) : step->node + 1 + i - operands);
-    bool succeeded = run->bindings->delegate(run->bindings->host, ws_attrs(graph, step->node)[0], buffers,
-                                             operands, buffers + operands, count - operands);
-    free(buffers);
-    return succeeded;
+    const ws_schedule *schedule = &run->program->schedule;
+    const ws_step *step = &schedule->steps.items[run->program->delegates.items[number]];
+    ws_status status = ws_run_delegate(schedule, step, run->bindings, run->arena);
+    if (status != WS_OK) run->failure = status;
+    return status == WS_OK;
 }
 
 static double now(void)

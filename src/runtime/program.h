@@ -11,6 +11,7 @@ typedef struct {
     ws_dtype dtype;
     ws_shape shape;
     int64_t strides[WS_MAX_RANK];
+    int device; /* 0 for the host, or one more than a GPU's ordinal. Only capture sets it */
 } ws_buffer;
 
 /* Runs the DELEGATE with this slot: reads the operands, fills the results and returns whether it succeeded.
@@ -44,6 +45,10 @@ ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target,
 /* Threads may run one program at once, and a delegate may run another. On WS_NODE_FAILED some CHECK or
  * DELEGATE failed, not necessarily the graph's first, and only WS_FRESH outputs have been touched. */
 ws_status ws_program_run(ws_program *program, const ws_bindings *bindings);
+
+/* Calls the bindings' delegate for one step of a schedule, whose arena starts at `arena_start`. */
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
+                          char *arena_start);
 
 /* An estimate of one run's arithmetic and memory traffic, in simple operations. */
 int64_t ws_program_work(const ws_program *program);

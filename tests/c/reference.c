@@ -351,7 +351,7 @@ static bool delegate(const machine *run, ws_id id)
     for (int i = 0; i < operands + results; i++) {
         ws_id value = i < operands ? ws_operand(graph, id, i) : id + 1 + i - operands;
         buffers[i] =
-            (ws_buffer){allocate(graph, value), ws_dtype_of(graph, value), ws_shape_of(graph, value), {0}};
+            (ws_buffer){allocate(graph, value), ws_dtype_of(graph, value), ws_shape_of(graph, value), {0}, 0};
         ws_row_major(&buffers[i].shape, buffers[i].strides);
         for (int64_t at = 0; i < operands && at < ws_elements(graph, value); at++)
             store(buffers[i].data, buffers[i].dtype, at, run->values[value][at]);

@@ -1,0 +1,17 @@
+/* Prints a plan as one CUDA file. Equal steps share a function, and equal launches a kernel:
+ *
+ *     extern "C" __global__ void kernel_N(const ws_word *table)
+ *
+ * takes the table from its launch's first word, on a grid of the launch's blocks. */
+#ifndef WS_KERNELS_CUDA_EMIT_H
+#define WS_KERNELS_CUDA_EMIT_H
+
+#include "kernels/cuda/plan.h"
+
+/* Sets the function of each kernel's launch, and returns how many there are. */
+int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out);
+
+/* The body of `void step_N(const ws_word *at, unsigned block)`, where `at` is the step's first word. */
+void ws_cuda_emit_step(const ws_cuda_plan *plan, int32_t number, ws_text *out);
+
+#endif

@@ -1,0 +1,316 @@
+/* Groups steps into jobs and launches, in order. A step goes into the latest kernel's launch if it can: as a
+ * job of its own if it depends on nothing there, or else at the end of the jobs that it depends on. */
+#include <stdlib.h>
+
+#include "kernels/cuda/walk.h"
+#include "passes/passes.h"
+
+enum {
+    MOST_JOBS = 256,
+    MOST_CHAINED = 48,
+    MOST_JOINED = 4,      /* jobs that one step may follow */
+    MOST_DELAYED = 2,     /* steps that a chain may put in series though they could run at once */
+    MOST_SEARCHED = 1024, /* earlier uses of a buffer */
+    LEAST_BLOCK_POINTS = 1024,
+    MOST_BLOCK_POINTS = 8192, /* unless there are ENOUGH_BLOCKS to fill the GPU anyway */
+    ENOUGH_BLOCKS = 128,
+};
+
+typedef struct {
+    int32_t step, next; /* the use before it in the same list, or WS_NONE */
+    int64_t low, high;  /* elements */
+    int64_t period;     /* along its step's first kept axis, or 0 */
+} use;
+
+typedef struct {
+    int32_t latest[2], launch[2]; /* of the reads, and of the writes */
+} history;
+
+/* A job while it grows. Its steps are cut into `units` equal parts that do not depend on each other. */
+typedef struct {
+    int32_t joined; /* the chain that took it over, or itself */
+    int32_t step_count;
+    int64_t units, most_points, fewest_columns;
+} chain;
+
+typedef struct {
+    int32_t step, launch, chain, depth;
+} member;
+
+typedef struct {
+    ws_cuda_plan *plan;
+    history *buffers;
+    WS_ARRAY(use) uses;
+    chain *chains; /* by the step that began each */
+    member *members;
+    int32_t open;  /* the latest kernel's launch, or WS_NONE */
+    int32_t floor; /* nothing goes into a launch before this */
+    bool unread_verdict, failed;
+} former;
+
+/* What a step depends on. */
+typedef struct {
+    int32_t launch; /* the latest, or WS_NONE */
+    int32_t chains[MOST_JOINED], count, depth;
+    bool aligned, tangled;
+} needs;
+
+static int32_t root_of(const former *form, int32_t number)
+{
+    while (form->chains[number].joined != number)
+        number = form->chains[number].joined;
+    return number;
+}
+
+static use use_of(const former *form, int32_t number, const ws_access *access)
+{
+    const ws_step *step = &form->plan->schedule.steps.items[number];
+    use made = {number, WS_NONE, 0, INT64_MAX, 0};
+    if (step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_DELEGATE) return made;
+    made.low = made.high = access->offset;
+    for (int axis = 0; axis < step->rank; axis++)
+        *(access->strides[axis] < 0 ? &made.low : &made.high) +=
+            access->strides[axis] * (step->sizes[axis] - 1);
+    ws_cuda_walk walk = ws_cuda_walk_of(form->plan, step);
+    if (walk.kept.count) made.period = ws_access_period(step, access, walk.kept.axes[0]);
+    return made;
+}
+
+static void note_need(const former *form, needs *found, const use *earlier, const use *own)
+{
+    const member *other = &form->members[earlier->step];
+    if (other->launch > found->launch) found->launch = other->launch;
+    if (other->launch != form->open) return;
+    found->aligned &= own->period && own->period == earlier->period;
+    if (other->depth > found->depth) found->depth = other->depth;
+    int32_t root = root_of(form, other->chain), at = 0;
+    while (at < found->count && found->chains[at] != root)
+        at++;
+    if (at == MOST_JOINED)
+        found->tangled = true;
+    else if (at == found->count)
+        found->chains[found->count++] = root;
+}
+
+static needs needs_of(const former *form, int32_t number)
+{
+    needs found = {.launch = WS_NONE, .aligned = true};
+    WS_EACH (access, form->plan->schedule.steps.items[number].accesses) {
+        if (access->buffer == WS_NONE) continue;
+        const history *buffer = &form->buffers[access->buffer];
+        use own = use_of(form, number, access);
+        for (int writes = !access->writes; writes < 2; writes++) {
+            int32_t at = buffer->launch[writes] < form->open ? WS_NONE : buffer->latest[writes];
+            for (int searched = 0; at != WS_NONE && searched < MOST_SEARCHED; searched++) {
+                const use *earlier = &form->uses.items[at];
+                if (earlier->low <= own.high && own.low <= earlier->high)
+                    note_need(form, &found, earlier, &own);
+                at = earlier->next;
+            }
+            found.tangled |= at != WS_NONE;
+        }
+    }
+    return found;
+}
+
+static void record(former *form, int32_t number)
+{
+    WS_EACH (access, form->plan->schedule.steps.items[number].accesses) {
+        if (access->buffer == WS_NONE) continue;
+        history *buffer = &form->buffers[access->buffer];
+        int32_t *launch = &buffer->launch[access->writes];
+        use own = use_of(form, number, access);
+        /* Uses before the open launch never matter again. */
+        own.next = *launch < form->open ? WS_NONE : buffer->latest[access->writes];
+        form->failed |= !WS_PUSH(form->uses, own);
+        if (form->failed) return;
+        buffer->latest[access->writes] = (int32_t)form->uses.count - 1;
+        if (form->members[number].launch > *launch) *launch = form->members[number].launch;
+    }
+}
+
+static chain chain_of(const former *form, int32_t number)
+{
+    const ws_step *step = &form->plan->schedule.steps.items[number];
+    ws_cuda_walk walk = ws_cuda_walk_of(form->plan, step);
+    return (chain){number, 1, walk.kept.count ? step->sizes[walk.kept.axes[0]] : 1,
+                   walk.kept.points * walk.inner.points,
+                   walk.inner.count && !walk.along_rows ? walk.kept.points : INT64_MAX};
+}
+
+static void absorb(chain *into, const chain *other)
+{
+    into->step_count += other->step_count;
+    for (int64_t units = other->units; units;) {
+        int64_t rest = into->units % units;
+        into->units = units;
+        units = rest;
+    }
+    if (other->most_points > into->most_points) into->most_points = other->most_points;
+    if (other->fewest_columns < into->fewest_columns) into->fewest_columns = other->fewest_columns;
+}
+
+/* The units of one block: enough to keep it busy, and for a warp to read neighbouring columns. */
+static int64_t tile_of(const chain *job)
+{
+    int64_t tile = ws_ceil_div(LEAST_BLOCK_POINTS, job->most_points / job->units);
+    int64_t columns = job->fewest_columns / job->units;
+    if (columns < WS_CUDA_WARP && tile * columns < WS_CUDA_WARP) tile = ws_ceil_div(WS_CUDA_WARP, columns);
+    if (tile > WS_CUDA_LANES) tile = ws_ceil_div(tile, WS_CUDA_LANES) * WS_CUDA_LANES;
+    return tile < job->units ? tile : job->units;
+}
+
+static bool extend_chains(former *form, int32_t number, const needs *found)
+{
+    chain joined = chain_of(form, number);
+    for (int i = 0; i < found->count; i++)
+        absorb(&joined, &form->chains[found->chains[i]]);
+    if (!found->aligned) joined.units = 1;
+    int64_t blocks = ws_ceil_div(joined.units, tile_of(&joined));
+    if (form->plan->options.disabled >> WS_FUSE_ROWS & 1 || joined.step_count > MOST_CHAINED ||
+        joined.step_count - 1 - found->depth > MOST_DELAYED ||
+        (joined.most_points / blocks > MOST_BLOCK_POINTS && blocks < ENOUGH_BLOCKS))
+        return false;
+    for (int i = 0; i < found->count; i++)
+        form->chains[found->chains[i]].joined = number;
+    form->chains[number] = joined;
+    form->members[number] = (member){number, form->open, number, joined.step_count};
+    form->plan->launches.items[form->open].job_count -= found->count - 1;
+    return true;
+}
+
+static int32_t add_launch(former *form, ws_launch_kind kind)
+{
+    form->failed |= !WS_PUSH(form->plan->launches, (ws_cuda_launch){.kind = kind});
+    return (int32_t)form->plan->launches.count - 1;
+}
+
+static void place_in_kernel(former *form, int32_t number)
+{
+    needs found = needs_of(form, number);
+    bool fits = form->open >= form->floor && found.launch <= form->open && !found.tangled;
+    if (fits && found.count && extend_chains(form, number, &found)) return;
+    if (!fits || found.count || form->plan->launches.items[form->open].job_count == MOST_JOBS ||
+        form->plan->options.disabled >> WS_FUSE_SMALL_STEPS & 1)
+        form->open = add_launch(form, WS_LAUNCH_KERNEL);
+    if (form->failed) return;
+    form->chains[number] = chain_of(form, number);
+    form->members[number] = (member){number, form->open, number, 1};
+    form->plan->launches.items[form->open].job_count++;
+}
+
+static void await_verdict(former *form)
+{
+    if (form->unread_verdict) form->floor = add_launch(form, WS_LAUNCH_WAIT);
+    form->unread_verdict = false;
+}
+
+static void take_step(former *form, int32_t number)
+{
+    const ws_schedule *schedule = &form->plan->schedule;
+    const ws_step *step = &schedule->steps.items[number];
+    bool overlaps = !ws_step_may_fail(step) && ws_step_is_fence(schedule, step);
+    if (step->kind == WS_STEP_DELEGATE || ws_step_overwrites(schedule, step)) await_verdict(form);
+    if (overlaps) form->floor = (int32_t)form->plan->launches.count;
+    if (step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_DELEGATE) {
+        int32_t launch =
+            add_launch(form, step->kind == WS_STEP_PRODUCT ? WS_LAUNCH_PRODUCT : WS_LAUNCH_DELEGATE);
+        form->chains[number] = (chain){.joined = number, .step_count = 1};
+        form->members[number] = (member){number, launch, number, 1};
+    } else {
+        place_in_kernel(form, number);
+    }
+    if (overlaps || step->kind == WS_STEP_DELEGATE) form->floor = (int32_t)form->plan->launches.count;
+    form->unread_verdict |= ws_cuda_check_waits(form->plan, step);
+    record(form, number);
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const member *a = left, *b = right;
+    return a->launch != b->launch ? a->launch - b->launch
+           : a->chain != b->chain ? a->chain - b->chain
+                                  : a->step - b->step;
+}
+
+static void give_words(ws_cuda_plan *plan, int32_t step, int64_t block_items)
+{
+    plan->steps[step] = (ws_cuda_step){block_items, plan->words};
+    plan->words += (int32_t)plan->schedule.steps.items[step].accesses.count + 1;
+}
+
+/* The job of the steps from `first`, which are in their final order. */
+static ws_cuda_job lay_out_job(ws_cuda_plan *plan, const chain *job, int32_t first)
+{
+    ws_cuda_job made = {first, job->step_count, 0};
+    for (int32_t at = first; at < first + job->step_count; at++) {
+        const ws_step *step = &plan->schedule.steps.items[at];
+        ws_cuda_walk walk = ws_cuda_walk_of(plan, step);
+        int64_t items =
+            job->step_count == 1 ? ws_cuda_block_items(&walk) : walk.kept.points / job->units * tile_of(job);
+        made.blocks = ws_ceil_div(walk.kept.points, items);
+        give_words(plan, at, items);
+    }
+    return made;
+}
+
+static bool lay_out(former *form)
+{
+    ws_cuda_plan *plan = form->plan;
+    ws_schedule *schedule = &plan->schedule;
+    int32_t count = (int32_t)schedule->steps.count, at = 0;
+    ws_step *sorted = malloc(((size_t)count + 1) * sizeof *sorted);
+    if (!sorted) return false;
+    for (int32_t i = count - 1; i >= 0; i--)
+        form->members[i].chain = form->chains[i].joined = root_of(form, i);
+    qsort(form->members, (size_t)count, sizeof *form->members, by_place);
+    for (int32_t i = 0; i < count; i++)
+        sorted[i] = schedule->steps.items[form->members[i].step];
+    free(schedule->steps.items);
+    schedule->steps.items = sorted;
+    schedule->steps.capacity = (size_t)count + 1;
+    schedule->kernels.count = 0;
+    WS_EACH (launch, plan->launches) {
+        launch->first_step = at;
+        launch->first_job = (int32_t)plan->jobs.count;
+        for (int32_t i = 0; i < launch->job_count; i++) {
+            ws_cuda_job job = lay_out_job(plan, &form->chains[form->members[at].chain], at);
+            if (!WS_PUSH(plan->jobs, job)) return false;
+            launch->blocks += job.blocks;
+            at += job.step_count;
+        }
+        if (launch->kind == WS_LAUNCH_PRODUCT) give_words(plan, at, 0);
+        at += launch->kind == WS_LAUNCH_PRODUCT || launch->kind == WS_LAUNCH_DELEGATE;
+        /* More than one unit keeps each of its buffers alive from its start to its end. */
+        ws_kernel kernel = {.first_step = launch->first_step,
+                            .step_count = at - launch->first_step,
+                            .units = launch->blocks > 2 ? launch->blocks : 2,
+                            .tile = launch->blocks > 1 ? 1 : 2,
+                            .parallel = true};
+        if (kernel.step_count && !WS_PUSH(schedule->kernels, kernel)) return false;
+    }
+    return true;
+}
+
+bool ws_cuda_form_launches(ws_cuda_plan *plan)
+{
+    size_t steps = plan->schedule.steps.count, buffers = plan->schedule.buffers.count;
+    former form = {.plan = plan,
+                   .buffers = calloc(buffers + 1, sizeof(history)),
+                   .chains = calloc(steps + 1, sizeof(chain)),
+                   .members = calloc(steps + 1, sizeof(member)),
+                   .open = WS_NONE};
+    plan->steps = calloc(steps + 1, sizeof *plan->steps);
+    form.failed = !form.buffers || !form.chains || !form.members || !plan->steps;
+    for (size_t i = 0; !form.failed && i < buffers; i++)
+        form.buffers[i] = (history){{WS_NONE, WS_NONE}, {WS_NONE, WS_NONE}};
+    for (size_t at = 0; !form.failed && at < steps; at++)
+        take_step(&form, (int32_t)at);
+    await_verdict(&form);
+    bool succeeded = !form.failed && lay_out(&form);
+    free(form.buffers);
+    free(form.uses.items);
+    free(form.chains);
+    free(form.members);
+    return succeeded;
+}

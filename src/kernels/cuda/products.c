@@ -1,0 +1,287 @@
+/* Gives each product operands that cuBLAS can address, and hands it the work of the loop that reads it where
+ * it can do that for nothing: a bias, or a scaled addition to the tensor that the loop updates. */
+#include "kernels/cuda/products.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "passes/loop.h"
+#include "passes/passes.h"
+
+enum { FARTHEST_READER = 32 };
+
+/* Layouts. */
+
+static bool is_column_major(const ws_step *step, const ws_access *access, int down, int across,
+                            int64_t *leading)
+{
+    *leading = step->sizes[across] == 1 ? step->sizes[down] : access->strides[across];
+    return (step->sizes[down] == 1 || access->strides[down] == 1) && *leading >= step->sizes[down] &&
+           *leading <= INT_MAX;
+}
+
+/* False if cuBLAS cannot address it. */
+static bool describe_matrix(const ws_step *step, const ws_access *access, int down, int across,
+                            ws_gemm_matrix *matrix)
+{
+    *matrix = (ws_gemm_matrix){.access = access};
+    int64_t batches = 1;
+    for (int axis = step->rank - 4; axis >= 0; axis--) {
+        if (step->sizes[axis] == 1) continue;
+        if (batches == 1) matrix->batch_stride = access->strides[axis];
+        if (access->strides[axis] != matrix->batch_stride * batches) return false;
+        batches *= step->sizes[axis];
+    }
+    matrix->transposed = !is_column_major(step, access, down, across, &matrix->leading);
+    return !matrix->transposed || is_column_major(step, access, across, down, &matrix->leading);
+}
+
+/* A row-major result is the column-major product of the transposes, the other way round. */
+ws_gemm ws_gemm_of(const ws_step *product)
+{
+    const ws_access *operands = product->accesses.items;
+    int k = product->rank - 1, down = k - 1, across = k - 2;
+    ws_gemm gemm = {.k = product->sizes[k], .batches = 1};
+    describe_matrix(product, &operands[WS_PRODUCT], down, across, &gemm.c);
+    bool swapped = !gemm.c.transposed;
+    if (!swapped) describe_matrix(product, &operands[WS_PRODUCT], --down, ++across, &gemm.c);
+    describe_matrix(product, &operands[swapped ? WS_RIGHT : WS_LEFT], down, k, &gemm.a);
+    describe_matrix(product, &operands[swapped ? WS_LEFT : WS_RIGHT], k, across, &gemm.b);
+    gemm.m = product->sizes[down];
+    gemm.n = product->sizes[across];
+    for (int axis = 0; axis < k - 2; axis++)
+        gemm.batches *= product->sizes[axis];
+    return gemm;
+}
+
+/* Points the operand at a row-major copy, which `copy` fills or empties. */
+static bool make_dense(ws_cuda_plan *plan, const ws_step *product, ws_access *operand, int unused,
+                       ws_step *copy)
+{
+    *copy = (ws_step){.kind = WS_STEP_LOOP, .node = product->node, .rank = product->rank, .cut = WS_NONE};
+    ws_access dense = {.writes = operand->writes};
+    int64_t elements = 1;
+    for (int axis = product->rank - 1; axis >= 0; axis--) {
+        copy->sizes[axis] = axis == unused ? 1 : product->sizes[axis];
+        dense.strides[axis] = copy->sizes[axis] > 1 ? elements : 0;
+        elements *= copy->sizes[axis];
+    }
+    if ((dense.buffer = ws_cuda_add_buffer(plan, ws_cuda_dtype(plan, operand), elements)) == WS_NONE ||
+        !ws_cuda_add_transfer(plan, copy, WS_OUTPUT, dense.writes ? dense : *operand,
+                              dense.writes ? *operand : dense))
+        return false;
+    ws_loop_tidy(copy);
+    *operand = dense;
+    return true;
+}
+
+/* Leaves `*at` on the product. */
+static bool make_addressable(ws_cuda_plan *plan, size_t *at)
+{
+    ws_schedule *schedule = &plan->schedule;
+    for (int which = WS_LEFT; which <= WS_PRODUCT; which++) {
+        if (!WS_RESERVE(schedule->steps, 1)) return false;
+        ws_step *product = &schedule->steps.items[*at], copy;
+        int k = product->rank - 1, n = k - 1, m = k - 2;
+        const int axes[][3] = {{m, k, n}, {k, n, m}, {m, n, k}};
+        ws_access *operand = &product->accesses.items[which];
+        if (describe_matrix(product, operand, axes[which][0], axes[which][1], &(ws_gemm_matrix){0})) continue;
+        if (!make_dense(plan, product, operand, axes[which][2], &copy)) {
+            ws_step_free(&copy);
+            return false;
+        }
+        size_t place = which == WS_PRODUCT ? *at + 1 : (*at)++;
+        memmove(&schedule->steps.items[place + 1], &schedule->steps.items[place],
+                (schedule->steps.count++ - place) * sizeof copy);
+        schedule->steps.items[place] = copy;
+    }
+    while (schedule->steps.items[*at].accesses.count < WS_PRODUCT_OPERANDS)
+        if (!WS_PUSH(schedule->steps.items[*at].accesses, (ws_access){.buffer = WS_NONE})) return false;
+    return true;
+}
+
+/* Folding. */
+
+typedef struct {
+    ws_step *product, *loop;
+    const ws_access *made; /* the loop's load of the product */
+} pair;
+
+static int count_readers(const ws_step *loop, int32_t number)
+{
+    int count = 0;
+    WS_EACH (line, loop->body)
+        for (int i = 0; i < 3; i++)
+            count += line->operands[i] == number;
+    return count;
+}
+
+static int count_accesses(const ws_step *step, int32_t buffer)
+{
+    int count = 0;
+    WS_EACH (access, step->accesses)
+        count += access->buffer == buffer;
+    return count;
+}
+
+static const ws_access *loaded_by(const ws_step *loop, int32_t number)
+{
+    const ws_instruction *line = &loop->body.items[number];
+    return line->op == WS_INPUT ? &loop->accesses.items[line->access] : NULL;
+}
+
+static bool is_laid_out_alike(const ws_access *a, const ws_access *b)
+{
+    return !memcmp(a->strides, b->strides, sizeof a->strides);
+}
+
+typedef struct {
+    const ws_access *tensor, *factor; /* either may be NULL */
+} term;
+
+/* A line that only one other reads, and that is a load or a load times a number in memory. */
+static term term_at(const ws_step *loop, int32_t number)
+{
+    const ws_instruction *line = &loop->body.items[number];
+    if (count_readers(loop, number) != 1) return (term){0};
+    for (int side = 0; line->op == WS_MUL && side < 2; side++) {
+        const ws_access *factor = loaded_by(loop, line->operands[side]);
+        if (factor && ws_access_elements(loop, factor) == 1 &&
+            count_readers(loop, line->operands[!side]) == 1)
+            return (term){loaded_by(loop, line->operands[!side]), factor};
+    }
+    return (term){loaded_by(loop, number), NULL};
+}
+
+static void give_operand(const pair *both, ws_product_operand which, const ws_access *access)
+{
+    if (!access) return;
+    both->product->accesses.items[which].buffer = access->buffer;
+    both->product->accesses.items[which].offset = access->offset;
+}
+
+static bool fold_bias(const pair *both, const ws_access *store, term added)
+{
+    const ws_step *loop = both->loop;
+    ws_gemm gemm = ws_gemm_of(both->product);
+    if (loop->body.count != 4 || loop->rank != 2 || gemm.batches != 1 || loop->sizes[1] != gemm.m ||
+        both->made->strides[1] != 1 || added.tensor->strides[0] || added.tensor->strides[1] != 1)
+        return false;
+    give_operand(both, WS_BIAS, added.tensor);
+    give_operand(both, WS_PRODUCT, store);
+    return true;
+}
+
+static bool fold_update(const pair *both, const ws_access *store, term made, term added)
+{
+    if (!ws_access_same(added.tensor, store) || count_accesses(both->loop, store->buffer) != 2) return false;
+    give_operand(both, WS_ALPHA, made.factor);
+    give_operand(both, WS_BETA, added.factor);
+    give_operand(both, WS_PRODUCT, store);
+    both->product->accumulates = true;
+    return true;
+}
+
+/* The store whose value the product now writes itself, or NULL. */
+static const ws_instruction *fold(const ws_cuda_plan *plan, const pair *both)
+{
+    const ws_step *loop = both->loop;
+    bool takes_bias =
+        plan->options.bias_epilogues && ws_cuda_dtype(plan, both->product->accesses.items) == WS_F32;
+    WS_EACH (line, loop->body) {
+        if (line->op != WS_OUTPUT) continue;
+        const ws_access *store = &loop->accesses.items[line->access];
+        const ws_instruction *sum = &loop->body.items[line->operands[0]];
+        if (sum->op != WS_ADD || !is_laid_out_alike(store, both->made) ||
+            count_accesses(both->product, store->buffer))
+            continue;
+        for (int side = 0; side < 2; side++) {
+            term made = term_at(loop, sum->operands[side]), added = term_at(loop, sum->operands[!side]);
+            if (made.tensor != both->made || !added.tensor) continue;
+            if (fold_update(both, store, made, added) || (takes_bias && fold_bias(both, store, added)))
+                return line;
+        }
+    }
+    return NULL;
+}
+
+/* Makes the loop load what it stored, and drops the lines that computed it. */
+static bool take_from_memory(ws_cuda_plan *plan, ws_step *loop, const ws_instruction *store)
+{
+    ws_access stored = loop->accesses.items[store->access];
+    bool *needed = malloc(plan->schedule.buffers.count);
+    stored.writes = false;
+    bool succeeded = needed && WS_PUSH(loop->accesses, stored);
+    if (succeeded) {
+        loop->body.items[store->operands[0]] = (ws_instruction){.op = WS_INPUT,
+                                                                .dtype = store->dtype,
+                                                                .operands = {WS_NONE, WS_NONE, WS_NONE},
+                                                                .access = (int32_t)loop->accesses.count - 1};
+        memset(needed, true, plan->schedule.buffers.count);
+        needed[stored.buffer] = false;
+        succeeded = ws_loop_drop_stores(loop, needed);
+    }
+    free(needed);
+    return succeeded;
+}
+
+/* The loop that alone reads all of the product, if the product can wait until just before it. */
+static bool find_reader(const ws_schedule *schedule, const int32_t *uses, pair *both)
+{
+    const ws_access *result = &both->product->accesses.items[WS_PRODUCT];
+    const ws_storage *buffer = &schedule->buffers.items[result->buffer];
+    if (buffer->space != WS_IN_ARENA || uses[result->buffer] != 2 || result->offset ||
+        ws_access_elements(both->product, result) != buffer->elements)
+        return false;
+    const ws_step *end = schedule->steps.items + schedule->steps.count;
+    for (ws_step *step = both->product + 1; step < end && step <= both->product + FARTHEST_READER; step++) {
+        if (ws_step_is_fence(schedule, step)) return false;
+        WS_EACH (access, step->accesses) {
+            if (access->buffer != result->buffer) continue;
+            *both = (pair){both->product, step, access};
+            return step->kind == WS_STEP_LOOP && !access->writes && !access->offset &&
+                   ws_access_is_full(step, access) && ws_step_points(step) == buffer->elements;
+        }
+        WS_EACH (access, step->accesses)
+            if (access->writes && count_accesses(both->product, access->buffer)) return false;
+    }
+    return false;
+}
+
+static bool fold_loops(ws_cuda_plan *plan)
+{
+    ws_schedule *schedule = &plan->schedule;
+    int32_t *uses = calloc(schedule->buffers.count + 1, sizeof *uses);
+    if (!uses) return false;
+    WS_EACH (step, schedule->steps)
+        WS_EACH (access, step->accesses)
+            if (access->buffer != WS_NONE) uses[access->buffer]++;
+    bool succeeded = true;
+    for (size_t at = schedule->steps.count; succeeded && at-- > 0;) {
+        pair both = {.product = &schedule->steps.items[at]};
+        if (both.product->kind != WS_STEP_PRODUCT || !find_reader(schedule, uses, &both)) continue;
+        const ws_instruction *store = fold(plan, &both);
+        if (!store) continue;
+        ws_step product = *both.product;
+        product.fusions |= 1U << (product.accumulates ? WS_FUSE_PANEL_UPDATE : WS_FUSE_EPILOGUE);
+        uses[product.accesses.items[WS_PRODUCT].buffer] = INT32_MAX;
+        succeeded = take_from_memory(plan, both.loop, store);
+        memmove(both.product, both.product + 1, (size_t)(both.loop - both.product - 1) * sizeof product);
+        both.loop[-1] = product;
+        if (both.loop->accesses.count) continue;
+        ws_step_free(both.loop);
+        memmove(both.loop, both.loop + 1,
+                (size_t)(schedule->steps.items + --schedule->steps.count - both.loop) * sizeof product);
+    }
+    free(uses);
+    return succeeded;
+}
+
+bool ws_cuda_prepare_products(ws_cuda_plan *plan)
+{
+    for (size_t at = 0; at < plan->schedule.steps.count; at++)
+        if (plan->schedule.steps.items[at].kind == WS_STEP_PRODUCT && !make_addressable(plan, &at))
+            return false;
+    return plan->options.disabled >> WS_FUSE_EPILOGUE & 1 || fold_loops(plan);
+}

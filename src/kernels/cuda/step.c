@@ -1,0 +1,401 @@
+/* Prints one step. pK points at access K's first element, iA is the index on axis A, and vN is line N's
+ * value. Where a loop's fastest axis allows, each thread takes a pack of neighbouring points, and aN holds
+ * line N's. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/code.h"
+#include "kernels/cuda/emit.h"
+#include "kernels/cuda/walk.h"
+
+enum { LARGEST_NARROW_INDEX = 1 << 30, LEAST_PACKED_POINTS = 512 };
+
+typedef struct {
+    const ws_cuda_plan *plan;
+    const ws_step *step;
+    ws_text *out;
+    ws_cuda_walk walk;
+    int64_t block_items;
+    int team, packed;            /* the threads of a team; the axis of the packs, or WS_NONE */
+    const char *counter, *index; /* types: unsigned, and signed */
+} printer;
+
+static const char *type_of(const printer *print, int access)
+{
+    return ws_dtypes[ws_cuda_dtype(print->plan, &print->step->accesses.items[access])].name;
+}
+
+static ws_code integer(int64_t value)
+{
+    return value == INT64_MIN ? ws_code_of("(-%" PRId64 "LL - 1)", INT64_MAX)
+                              : ws_code_of("%" PRId64 "LL", value);
+}
+
+static ws_code distance(const printer *print, int access)
+{
+    ws_code sum = {""};
+    for (int axis = 0; axis < print->step->rank; axis++) {
+        int64_t stride = print->step->accesses.items[access].strides[axis];
+        if (!stride || print->step->sizes[axis] == 1) continue;
+        sum = ws_code_of("%s%si%d", sum.text, *sum.text ? " + " : "", axis);
+        if (stride != 1) sum = ws_code_of("%s * %" PRId64, sum.text, stride);
+    }
+    return *sum.text ? sum : ws_code_of("0");
+}
+
+static ws_code address(const printer *print, int access)
+{
+    return ws_code_of("p%d + (%s)", access, distance(print, access).text);
+}
+
+static void declare_indices(const printer *print, const ws_cuda_axes *axes, const char *counter)
+{
+    int64_t inside = axes->points;
+    for (int at = 0; at < axes->count; at++) {
+        int64_t size = print->step->sizes[axes->axes[at]];
+        inside /= size;
+        ws_code value = inside > 1 ? ws_code_of("%s / %" PRId64, counter, inside) : ws_code_of("%s", counter);
+        if (at) value = ws_code_of("%s %% %" PRId64, value.text, size);
+        ws_line(print->out, "const %s i%d = %s;", print->index, axes->axes[at], value.text);
+    }
+}
+
+/* Walking. */
+
+static int lanes_of(const printer *print)
+{
+    return print->packed == WS_NONE ? 1 : WS_CUDA_LANES;
+}
+
+static void open_items(const printer *print)
+{
+    ws_open(print->out, "for (%s item = begin + threadIdx.x * %d; item < end; item += %d)", print->counter,
+            lanes_of(print), WS_CUDA_THREADS * lanes_of(print));
+    declare_indices(print, &print->walk.kept, "item");
+}
+
+/* Every thread makes every round, with an item or without, since teams meet at barriers. */
+static void open_teams(const printer *print)
+{
+    int teams = WS_CUDA_THREADS / print->team;
+    bool rows = print->walk.along_rows;
+    ws_open(print->out, "for (%s round = begin; round < end; round += %d)", print->counter, teams);
+    ws_line(print->out, "const %s item = round + threadIdx.x %c %d, lane = threadIdx.x %c %d;",
+            print->counter, rows ? '/' : '%', rows ? print->team : teams, rows ? '%' : '/',
+            rows ? print->team : teams);
+    ws_line(print->out, "const %s length = item < end ? %" PRId64 " : 0;", print->counter,
+            print->walk.inner.points);
+    declare_indices(print, &print->walk.kept, "item");
+}
+
+static void open_points(const printer *print)
+{
+    ws_open(print->out, "for (%s point = lane * %d; point < length; point += %d)", print->counter,
+            lanes_of(print), print->team * lanes_of(print));
+    declare_indices(print, &print->walk.inner, "point");
+}
+
+static ws_code team_shape(const printer *print)
+{
+    return ws_code_of("%d, %d", print->walk.along_rows ? 1 : WS_CUDA_THREADS / print->team, print->team);
+}
+
+/* Loops. */
+
+static ws_code converted(ws_dtype to, ws_dtype from, ws_code value)
+{
+    if (ws_is_half(from)) value = ws_code_of("ws_widen_%s(%s)", ws_dtypes[from].name, value.text);
+    if (ws_is_half(to)) return ws_code_of("ws_narrow_%s((ws_f32)%s)", ws_dtypes[to].name, value.text);
+    if (to == WS_BOOL) return ws_code_of("%s != 0", value.text);
+    /* A float goes through i64, so that it wraps as it does in PyTorch. */
+    bool wraps = ws_is_float(from) && !ws_is_float(to) && ws_dtypes[to].bytes < 4;
+    return ws_code_of("(ws_%s)%s%s", ws_dtypes[to].name, wraps ? "(ws_i64)" : "", value.text);
+}
+
+static ws_code literal(ws_dtype dtype, int64_t bits)
+{
+    if (!ws_is_float(dtype)) return converted(dtype, WS_I64, integer(bits));
+    return converted(dtype, WS_F64, ws_code_of("ws_bits<ws_f64>(0x%" PRIx64 "ULL)", (uint64_t)bits));
+}
+
+static ws_code identity(const ws_instruction *line)
+{
+    if (line->op == WS_SUM) return ws_code_of("0");
+    int64_t bits = INT64_MAX >> (64 - 8 * ws_dtypes[line->dtype].bytes);
+    if (line->op == WS_MAX) bits = -bits - 1;
+    if (line->dtype == WS_U8) bits = line->op == WS_MAX ? 0 : UINT8_MAX;
+    double limit = line->op == WS_MAX ? -INFINITY : INFINITY;
+    if (ws_is_float(line->dtype)) memcpy(&bits, &limit, sizeof bits);
+    return literal(line->dtype, bits);
+}
+
+static ws_code combined(const ws_instruction *line, ws_code a, ws_code b)
+{
+    ws_op op = line->op == WS_SUM ? WS_ADD : line->op == WS_MAX ? WS_MAXIMUM : WS_MINIMUM;
+    return ws_expression(op, line->dtype, (ws_code[]){a, b});
+}
+
+static int64_t pack_stride(const printer *print, int access)
+{
+    return print->packed == WS_NONE ? 0 : print->step->accesses.items[access].strides[print->packed];
+}
+
+/* Whether each pack of the access can move as one aligned whole. */
+static bool is_packed(const printer *print, int number)
+{
+    const ws_access *access = &print->step->accesses.items[number];
+    int64_t bytes = WS_CUDA_LANES * (int64_t)ws_dtypes[ws_cuda_dtype(print->plan, access)].bytes;
+    for (int axis = 0; axis < print->step->rank; axis++)
+        if (axis == print->packed ? access->strides[axis] != 1 : access->strides[axis] % WS_CUDA_LANES)
+            return false;
+    return ws_cuda_alignment(print->plan, access) >= (bytes < WS_CUDA_ALIGNMENT ? bytes : WS_CUDA_ALIGNMENT);
+}
+
+static ws_code value_of(const printer *print, const ws_instruction *line)
+{
+    const ws_instruction *body = print->step->body.items;
+    if (line->op == WS_CONST) return literal(line->dtype, line->bits);
+    if (line->op == WS_INPUT) return ws_code_of("a%d.at[k]", (int)(line - body));
+    if (line->op == WS_IOTA) {
+        ws_code first = ws_code_of("p%d + (%s)", line->access, distance(print, line->access).text);
+        int64_t stride = pack_stride(print, line->access);
+        return stride ? ws_code_of("%s + k * %s", first.text, integer(stride).text) : first;
+    }
+    ws_code operands[3] = {{""}};
+    ws_dtype dtype = line->dtype;
+    for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++) {
+        operands[i] = ws_code_of("v%d", line->operands[i]);
+        dtype = body[line->operands[i]].dtype;
+    }
+    if (line->op == WS_CAST) return converted(line->dtype, dtype, operands[0]);
+    ws_code value = ws_expression(line->op, dtype, operands);
+    return line->op == WS_NOT && dtype == WS_BOOL ? ws_code_of("%s & 1", value.text) : value;
+}
+
+static void emit_load(const printer *print, const ws_instruction *line, int number)
+{
+    const char *type = ws_dtypes[line->dtype].name;
+    ws_code at = address(print, line->access);
+    int64_t stride = pack_stride(print, line->access);
+    if (!stride)
+        ws_line(print->out, "const ws_%s v%d = ws_load(%s);", type, number, at.text);
+    else if (is_packed(print, line->access))
+        ws_line(print->out, "const auto a%d = ws_load_pack<%d>(%s);", number, WS_CUDA_LANES, at.text);
+    else
+        ws_line(print->out, "const auto a%d = ws_load_strided<%d>(%s, %" PRId64 ");", number, WS_CUDA_LANES,
+                at.text, stride);
+}
+
+static void emit_store(const printer *print, const ws_instruction *line, int number)
+{
+    ws_code at = address(print, line->access);
+    if (print->packed == WS_NONE)
+        ws_line(print->out, "ws_store(%s, v%d);", at.text, line->operands[0]);
+    else if (is_packed(print, line->access))
+        ws_line(print->out, "ws_store_pack(%s, a%d);", at.text, number);
+    else
+        ws_line(print->out, "ws_store_strided(%s, %" PRId64 ", a%d);", at.text,
+                pack_stride(print, line->access), number);
+}
+
+/* All loads come before any store, which may share their memory. */
+static void emit_body(const printer *print)
+{
+    const ws_instruction *body = print->step->body.items;
+    bool packs = print->packed != WS_NONE;
+    WS_EACH (line, print->step->body) {
+        if (line->op == WS_INPUT) emit_load(print, line, (int)(line - body));
+        if (line->op == WS_OUTPUT && packs)
+            ws_line(print->out, "ws_pack<ws_%s, %d> a%d;", ws_dtypes[line->dtype].name, WS_CUDA_LANES,
+                    (int)(line - body));
+    }
+    if (packs) {
+        ws_print(print->out, "#pragma unroll\n");
+        ws_open(print->out, "for (int k = 0; k < %d; k++)", WS_CUDA_LANES);
+    }
+    WS_EACH (line, print->step->body) {
+        int number = (int)(line - body);
+        if (ws_is_reduction(line->op))
+            ws_line(print->out, "sum%d = %s;", number,
+                    combined(line, ws_code_of("sum%d", number), ws_code_of("v%d", line->operands[0])).text);
+        else if (line->op == WS_OUTPUT && packs)
+            ws_line(print->out, "a%d.at[k] = v%d;", number, line->operands[0]);
+        else if (line->op != WS_OUTPUT && (line->op != WS_INPUT || pack_stride(print, line->access)))
+            ws_line(print->out, "const ws_%s v%d = %s;", ws_dtypes[line->dtype].name, number,
+                    value_of(print, line).text);
+    }
+    if (packs) ws_close(print->out);
+    WS_EACH (line, print->step->body)
+        if (line->op == WS_OUTPUT) emit_store(print, line, (int)(line - body));
+}
+
+static void emit_reduction(const printer *print)
+{
+    const ws_instruction *body = print->step->body.items;
+    open_teams(print);
+    WS_EACH (line, print->step->body)
+        if (ws_is_reduction(line->op))
+            ws_line(print->out, "ws_%s sum%d = %s;", ws_dtypes[line->dtype].name, (int)(line - body),
+                    identity(line).text);
+    open_points(print);
+    emit_body(print);
+    ws_close(print->out);
+    WS_EACH (line, print->step->body) {
+        if (!ws_is_reduction(line->op)) continue;
+        const char *type = ws_dtypes[line->dtype].name;
+        int number = (int)(line - body);
+        ws_line(print->out, "sum%d = ws_reduce<%s>(sum%d, [](ws_%s a, ws_%s b) { return (ws_%s)(%s); });",
+                number, team_shape(print).text, number, type, type, type,
+                combined(line, ws_code_of("a"), ws_code_of("b")).text);
+        ws_line(print->out, "if (length && !lane) ws_store(%s, sum%d);", address(print, line->access).text,
+                number);
+    }
+}
+
+/* The other steps. */
+
+static void emit_indexing(const printer *print)
+{
+    const ws_step *step = print->step;
+    bool gathers = step->kind == WS_STEP_GATHER, in_order = print->walk.in_order;
+    int indexed = step->rank - 1;
+    open_items(print);
+    if (in_order) {
+        ws_open(print->out, "for (%s point = 0; point < %" PRId64 "; point++)", print->counter,
+                print->walk.inner.points);
+        declare_indices(print, &print->walk.inner, "point");
+    }
+    ws_line(print->out, "const %s i%d = ws_clamp_index(ws_load(%s), %" PRId64 ");", print->index, indexed,
+            address(print, gathers).text, step->sizes[indexed] - 1);
+    ws_line(print->out, "ws_%s *const to = %s;", type_of(print, 2), address(print, 2).text);
+    ws_line(print->out, "const ws_%s value = ws_load(%s);", type_of(print, 2), address(print, !gathers).text);
+    if (ws_op_of(&print->plan->schedule.graph, step->node) != WS_SCATTER_ADD)
+        ws_line(print->out, gathers || in_order ? "ws_store(to, value);" : "ws_store_racing(to, value);");
+    else if (in_order)
+        ws_line(print->out, "ws_store(to, (ws_%s)(ws_load(to) + value));", type_of(print, 2));
+    else
+        ws_line(print->out, "ws_add_atomically(to, value);");
+    if (in_order) ws_close(print->out);
+}
+
+static void emit_argmax(const printer *print)
+{
+    ws_code found = ws_code_of("ws_found<ws_%s>", type_of(print, 0));
+    open_teams(print);
+    ws_line(print->out, "%s best = {0, -1};", found.text);
+    open_points(print);
+    ws_line(print->out, "best = ws_better(best, {ws_load(%s), (ws_i64)point});", address(print, 0).text);
+    ws_close(print->out);
+    ws_line(print->out, "best = ws_reduce<%s>(best, [](%s a, %s b) { return ws_better(a, b); });",
+            team_shape(print).text, found.text, found.text);
+    ws_line(print->out, "if (length && !lane) ws_store(%s, best.index);", address(print, 1).text);
+}
+
+/* Each thread sums a stretch of the row, learns what came before it, and goes over it again. */
+static void emit_cumsum(const printer *print)
+{
+    int64_t stretch = ws_ceil_div(print->walk.inner.points, print->team);
+    open_teams(print);
+    ws_line(print->out, "%s total = 0;",
+            ws_is_float(ws_cuda_dtype(print->plan, print->step->accesses.items)) ? "ws_f64" : "ws_i64");
+    for (int pass = print->team == 1; pass < 2; pass++) {
+        ws_open(print->out,
+                "for (%s point = lane * %" PRId64 "; point < (lane + 1) * %" PRId64
+                " && point < length; point++)",
+                print->counter, stretch, stretch);
+        declare_indices(print, &print->walk.inner, "point");
+        ws_line(print->out, "total += ws_load(%s);", address(print, 0).text);
+        if (pass)
+            ws_line(print->out, "ws_store(%s, (ws_%s)total);", address(print, 1).text, type_of(print, 1));
+        ws_close(print->out);
+        if (!pass) ws_line(print->out, "total = ws_sum_before<%s>(total);", team_shape(print).text);
+    }
+}
+
+static void emit_check(const printer *print)
+{
+    const int64_t *attrs = ws_attrs(&print->plan->schedule.graph, print->step->node);
+    open_items(print);
+    ws_line(print->out, "const ws_i64 x = ws_load(%s);", address(print, 0).text);
+    ws_line(print->out, "if ((x < %s || x >= %s) && x != %s) %s;", integer(attrs[0]).text,
+            integer(attrs[1]).text, integer(attrs[2]).text,
+            ws_cuda_check_waits(print->plan, print->step) ? "ws_store_racing((ws_i32 *)ws_load(at + 1), 1)"
+                                                          : "ws_refuse_index()");
+}
+
+static bool needs_wide_indices(const ws_step *step, const ws_cuda_walk *walk)
+{
+    bool wide = walk->kept.points > LARGEST_NARROW_INDEX || walk->inner.points > LARGEST_NARROW_INDEX;
+    WS_EACH (access, step->accesses) {
+        int64_t reach = 0;
+        for (int axis = 0; axis < step->rank; axis++)
+            reach += llabs(access->strides[axis]) * step->sizes[axis];
+        wide |= reach > LARGEST_NARROW_INDEX;
+    }
+    return wide;
+}
+
+static int choose_packed_axis(const printer *print)
+{
+    const ws_cuda_walk *walk = &print->walk;
+    const ws_step *step = print->step;
+    if (step->kind != WS_STEP_LOOP || ws_step_points(step) < LEAST_PACKED_POINTS) return WS_NONE;
+    const ws_cuda_axes *fastest = walk->along_rows ? &walk->inner : &walk->kept;
+    int axis = fastest->axes[fastest->count - 1];
+    bool suits = walk->along_rows ? walk->inner.points >= WS_CUDA_LANES * print->team
+                                  : !step->reduced && print->block_items % WS_CUDA_LANES == 0;
+    return suits && step->sizes[axis] % WS_CUDA_LANES == 0 ? axis : WS_NONE;
+}
+
+static void declare_operands(const printer *print)
+{
+    const ws_step *step = print->step;
+    WS_EACH (access, step->accesses) {
+        int number = (int)(access - step->accesses.items);
+        ws_code type = access->buffer == WS_NONE
+                           ? ws_code_of("ws_i64")
+                           : ws_code_of("%sws_%s *", access->writes ? "" : "const ", type_of(print, number));
+        ws_line(print->out, "const auto p%d = (%s)ws_load(at + %d);", number, type.text, number);
+    }
+    /* A flat loop reads its length, so that one function updates parameters of every size. */
+    bool flat = step->kind == WS_STEP_LOOP && step->rank == 1 && !step->reduced;
+    ws_code items =
+        flat ? ws_code_of("ws_load(at + %zu)", step->accesses.count) : integer(print->walk.kept.points);
+    ws_line(print->out, "const %s items = %s, begin = (%s)block * %" PRId64 ";", print->counter, items.text,
+            print->counter, print->block_items);
+    ws_line(print->out, "const %s end = items - begin < %" PRId64 " ? items : begin + %" PRId64 ";",
+            print->counter, print->block_items, print->block_items);
+}
+
+void ws_cuda_emit_step(const ws_cuda_plan *plan, int32_t number, ws_text *out)
+{
+    const ws_step *step = &plan->schedule.steps.items[number];
+    printer print = {.plan = plan,
+                     .step = step,
+                     .out = out,
+                     .walk = ws_cuda_walk_of(plan, step),
+                     .block_items = plan->steps[number].block_items};
+    bool wide = needs_wide_indices(step, &print.walk);
+    print.counter = wide ? "ws_word" : "unsigned";
+    print.index = wide ? "ws_i64" : "int";
+    print.team = ws_cuda_team_size(&print.walk, print.block_items);
+    print.packed = choose_packed_axis(&print);
+    declare_operands(&print);
+    switch (step->kind) {
+    case WS_STEP_GATHER:
+    case WS_STEP_SCATTER: emit_indexing(&print); break;
+    case WS_STEP_ARGMAX: emit_argmax(&print); break;
+    case WS_STEP_CUMSUM: emit_cumsum(&print); break;
+    case WS_STEP_CHECK: emit_check(&print); break;
+    default:
+        if (step->reduced) {
+            emit_reduction(&print);
+        } else {
+            open_items(&print);
+            emit_body(&print);
+        }
+    }
+    ws_close(out);
+}

@@ -1,0 +1,240 @@
+/* Compiles a ws_gpu_program, and frees it. */
+#include <limits.h>
+#include <stdlib.h>
+
+#include "kernels/code.h"
+#include "kernels/cuda/emit.h"
+#include "runtime/cuda/cubin.h"
+#include "runtime/cuda/parts.h"
+
+static bool no_memory(ws_outcome *outcome)
+{
+    outcome->status = ws_fail(&outcome->error, WS_NO_MEMORY, "out of memory while compiling for CUDA");
+    return false;
+}
+
+static void free_plan(ws_gpu_program *program)
+{
+    for (size_t i = 0; program->products && i < program->plan.launches.count; i++)
+        ws_gpu_product_free(&program->products[i]);
+    free(program->products);
+    program->products = NULL;
+    ws_cuda_plan_free(&program->plan);
+}
+
+/* False also if cuBLASLt refuses a bias. */
+static bool make_plan(ws_gpu_program *program, const ws_cuda_options *options, bool tf32, ws_outcome *outcome)
+{
+    ws_cuda_plan *plan = &program->plan;
+    if ((outcome->status = ws_cuda_plan_graph(&program->division.device, options, plan, &outcome->error)))
+        return false;
+    if (!(program->products = calloc(plan->launches.count + 1, sizeof *program->products)))
+        return no_memory(outcome);
+    if (!ws_gpu_enter(program->gpu, outcome)) return false;
+    bool prepared = true;
+    WS_EACH (launch, plan->launches) {
+        if (launch->blocks > INT_MAX)
+            outcome->status = ws_fail(&outcome->error, WS_UNSUPPORTED, "a kernel is too large for one grid");
+        if (launch->kind == WS_LAUNCH_PRODUCT && prepared)
+            prepared =
+                ws_gpu_product_prepare(program->gpu, plan, &plan->schedule.steps.items[launch->first_step],
+                                       tf32, &program->products[launch - plan->launches.items], outcome);
+    }
+    ws_gpu_leave(program->gpu, outcome);
+    return prepared && !outcome->status;
+}
+
+static bool load_kernels(ws_gpu_program *program, ws_outcome *outcome)
+{
+    int32_t count = ws_cuda_emit(&program->plan, &program->source);
+    program->functions = (ws_function *)calloc((size_t)count + 1, sizeof *program->functions);
+    if (program->source.failed || !program->functions) return no_memory(outcome);
+    char *image = ws_cubin_for(ws_text_string(&program->source), program->gpu->architecture, outcome);
+    if (ws_gpu_enter(program->gpu, outcome)) {
+        ws_gpu_sweep(program->gpu, outcome);
+        if (!WS_CALL(outcome, cuModuleLoadData, &program->module, image)) program->module = NULL;
+        (void)WS_CALL(outcome, cuModuleGetFunction, &program->copy, program->module, "ws_copy");
+        for (int32_t i = 0; i < count; i++)
+            (void)WS_CALL(outcome, cuModuleGetFunction, &program->functions[i], program->module,
+                          ws_code_of("kernel_%d", i).text);
+        ws_gpu_leave(program->gpu, outcome);
+    }
+    free(image);
+    return !outcome->status;
+}
+
+static bool find_stretches(ws_gpu_program *program)
+{
+    const ws_schedule *schedule = &program->plan.schedule;
+    ws_stretch stretch = {0};
+    WS_EACH (launch, program->plan.launches) {
+        if (launch->kind == WS_LAUNCH_DELEGATE || launch->kind == WS_LAUNCH_WAIT) {
+            if (!WS_PUSH(program->stretches, stretch)) return false;
+            stretch = (ws_stretch){.first = stretch.end + 1, .end = stretch.end + 1};
+            program->report.waits = true;
+            continue;
+        }
+        bool is_last = (size_t)++stretch.end == program->plan.launches.count;
+        for (int32_t at = launch->first_step;
+             at < (is_last ? (int32_t)schedule->steps.count : launch[1].first_step); at++)
+            stretch.overwrites |= ws_step_overwrites(schedule, &schedule->steps.items[at]);
+        stretch.multiplies |= launch->kind == WS_LAUNCH_PRODUCT;
+        ++*(launch->kind == WS_LAUNCH_PRODUCT ? &program->report.products : &program->report.kernels);
+    }
+    return WS_PUSH(program->stretches, stretch);
+}
+
+static bool list_slots(ws_gpu_program *program)
+{
+    const ws_schedule *schedule = &program->plan.schedule;
+    bool *frozen = calloc(schedule->buffers.count + 1, sizeof *frozen), listed = frozen != NULL;
+    WS_EACH (step, schedule->steps)
+        WS_EACH (access, step->accesses)
+            if (listed && step->kind == WS_STEP_PRODUCT && access->buffer != WS_NONE)
+                frozen[access->buffer] = true;
+    for (size_t i = 0; listed && i < schedule->buffers.count; i++) {
+        const ws_storage *buffer = &schedule->buffers.items[i];
+        if (buffer->space == WS_IN_SLOT && buffer->at < program->division.slot_count)
+            listed = WS_PUSH(program->slots, (ws_gpu_slot){.slot = buffer->at,
+                                                           .bytes = buffer->elements *
+                                                                    (int64_t)ws_dtypes[buffer->dtype].bytes,
+                                                           .use = program->plan.slots[i],
+                                                           .frozen = frozen[i]});
+    }
+    free(frozen);
+    return listed;
+}
+
+static int64_t place_parcels(ws_gpu_program *program, ws_parcel_route route, int64_t at)
+{
+    WS_EACH (parcel, program->division.parcels) {
+        if (parcel->route != route) continue;
+        at = program->parcels_at[parcel - program->division.parcels.items] =
+            ws_round_up(at, WS_CUDA_ALIGNMENT);
+        at += parcel->bytes;
+    }
+    return ws_round_up(at, WS_CUDA_ALIGNMENT);
+}
+
+static bool lay_out_memory(ws_gpu_program *program)
+{
+    size_t parcels = program->division.parcels.count;
+    program->workspace_base = (int32_t)(program->division.slot_count + (int64_t)parcels);
+    program->bases = (void **)calloc((size_t)program->workspace_base + 1, sizeof(void *));
+    program->host_buffers = (void **)calloc((size_t)program->workspace_base + 1, sizeof(void *));
+    program->parcels_at = calloc(parcels + 1, sizeof(int64_t));
+    if (!program->bases || !program->host_buffers || !program->parcels_at) return false;
+    program->copies_at = place_parcels(program, WS_PARCEL_UP,
+                                       (int64_t)(sizeof(ws_mail) + program->plan.words * sizeof(uint64_t)));
+    program->down_at =
+        program->copies_at + (int64_t)(program->slots.count * 2 * WS_COPY_WORDS * sizeof(uint64_t));
+    program->down_bytes = place_parcels(program, WS_PARCEL_DOWN, program->down_at) - program->down_at;
+    program->mail_bytes = place_parcels(program, WS_PARCEL_KEPT, program->down_at + program->down_bytes);
+    program->arena_at = ws_round_up(program->down_at + program->down_bytes, WS_WORKSPACE_ALIGNMENT);
+    program->blas_at =
+        ws_round_up(program->arena_at + program->plan.schedule.arena_bytes, WS_WORKSPACE_ALIGNMENT);
+    program->fixed_bytes =
+        program->blas_at + (program->report.products ? (int64_t)ws_blas_workspace_bytes(program->gpu) : 0);
+    program->report.waits |= program->down_bytes > 0;
+    if (!(program->mail = calloc(1, (size_t)program->mail_bytes))) return false;
+    program->mail->one64 = program->mail->one32 = 1;
+    for (size_t i = 0; i < parcels; i++)
+        program->host_buffers[program->division.slot_count + (int64_t)i] =
+            (char *)program->mail + program->parcels_at[i];
+    return true;
+}
+
+/* Fills in the numbers of the table, and lists its addresses. */
+static bool link_table(ws_gpu_program *program)
+{
+    const ws_cuda_plan *plan = &program->plan;
+    WS_EACH (step, plan->schedule.steps) {
+        if (step->kind == WS_STEP_DELEGATE) continue;
+        int32_t word = plan->steps[step - plan->schedule.steps.items].word;
+        if (!WS_RESERVE(program->relocations, step->accesses.count + 1)) return false;
+        WS_EACH (access, step->accesses) {
+            if (access->buffer == WS_NONE) {
+                program->mail->table[word++] = (uint64_t)access->offset;
+                continue;
+            }
+            const ws_storage *buffer = &plan->schedule.buffers.items[access->buffer];
+            int64_t offset = access->offset * (int64_t)ws_dtypes[buffer->dtype].bytes;
+            program->relocations.items[program->relocations.count++] =
+                buffer->space == WS_IN_SLOT ? (ws_relocation){word++, (int32_t)buffer->at, offset}
+                                            : (ws_relocation){word++, program->workspace_base,
+                                                              program->arena_at + buffer->at + offset};
+        }
+        program->mail->table[word] = (uint64_t)ws_step_points(step);
+        if (step->kind == WS_STEP_CHECK)
+            program->relocations.items[program->relocations.count++] =
+                (ws_relocation){word, program->workspace_base, offsetof(ws_mail, failed)};
+    }
+    return true;
+}
+
+static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_outcome *outcome)
+{
+    ws_target target;
+    if ((outcome->status = ws_host_target(&target, &outcome->error)) ||
+        !(program->gpu = ws_gpu_numbered(settings->ordinal, outcome)))
+        return;
+    ws_cuda_options options = {settings->deterministic, settings->blocking_checks, true, target.disabled};
+    if (!make_plan(program, &options, settings->tf32, outcome) && !outcome->status) {
+        free_plan(program);
+        options.bias_epilogues = false;
+        make_plan(program, &options, settings->tf32, outcome);
+    }
+    if (outcome->status || !load_kernels(program, outcome)) return;
+    if (!find_stretches(program) || !list_slots(program) || !lay_out_memory(program) ||
+        !link_table(program)) {
+        no_memory(outcome);
+        return;
+    }
+    program->report.schedule = &program->plan.schedule;
+    program->report.source = ws_text_string(&program->source);
+    target.threads = 1;
+    if (ws_count(&program->division.host))
+        outcome->status =
+            ws_program_compile_for(&program->division.host, &target, &program->host, &outcome->error);
+}
+
+ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slot_count,
+                         const ws_gpu_settings *settings, ws_gpu_program **program, ws_error *error)
+{
+    ws_outcome outcome = {0};
+    if (!(*program = calloc(1, sizeof **program)))
+        no_memory(&outcome);
+    else if (!(outcome.status = ws_verify(graph, &outcome.error)) &&
+             !(outcome.status = ws_divide(graph, on_host, slot_count, &(*program)->division, &outcome.error)))
+        build(*program, settings, &outcome);
+    if (!outcome.status) return WS_OK;
+    ws_gpu_program_free(*program);
+    *program = NULL;
+    return ws_fail(error, outcome.status, "%s", outcome.error.message);
+}
+
+const ws_gpu_report *ws_gpu_report_of(const ws_gpu_program *program)
+{
+    return &program->report;
+}
+
+void ws_gpu_program_free(ws_gpu_program *program)
+{
+    if (!program) return;
+    WS_EACH (stretch, program->stretches)
+        ws_gpu_retire(program->gpu, NULL, stretch->graph);
+    ws_gpu_retire(program->gpu, program->module, NULL);
+    free_plan(program);
+    ws_program_free(program->host);
+    ws_division_free(&program->division);
+    ws_text_free(&program->source);
+    free((void *)program->functions);
+    free(program->stretches.items);
+    free(program->relocations.items);
+    free(program->slots.items);
+    free(program->mail);
+    free(program->parcels_at);
+    free((void *)program->bases);
+    free((void *)program->host_buffers);
+    free(program);
+}

@@ -1,0 +1,53 @@
+/* A graph compiled for one GPU. Slots and the order of writes are as ir/graph.h states.
+ *
+ * A run only enqueues work, unless the graph has a check that waits or stores GPU values in host memory. Once
+ * two runs in a row have had the same addresses for what cuBLAS touches, the launches between one delegate or
+ * wait and the next are a CUDA graph. A tensor of those that keeps moving, such as a batch, is copied to a
+ * fixed place.
+ *
+ * A program allocates no device memory. It may run on one thread at a time. */
+#ifndef WS_RUNTIME_CUDA_PROGRAM_H
+#define WS_RUNTIME_CUDA_PROGRAM_H
+
+#include "runtime/cuda/nvidia.h"
+#include "runtime/program.h"
+
+typedef struct ws_gpu_program ws_gpu_program;
+
+typedef struct {
+    int ordinal;
+    bool tf32, deterministic, blocking_checks;
+} ws_gpu_settings;
+
+typedef struct {
+    const ws_schedule *schedule;
+    const char *source;
+    int64_t kernels, products; /* that a run launches */
+    bool waits;                /* a run calls a delegate, or waits for the GPU */
+    int64_t workspace_bytes;   /* of the latest run */
+    int64_t captures, replays; /* totals: runs that made CUDA graphs, and runs that launched them */
+    int64_t copied_slots;
+    ws_error capture_failure; /* why it launches kernel by kernel for good; or empty */
+} ws_gpu_report;
+
+/* `on_host` has an entry for each slot. WS_NO_MEMORY may mean the GPU's. */
+ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slot_count,
+                         const ws_gpu_settings *settings, ws_gpu_program **program, ws_error *error);
+
+/* Comes before each run, with its buffers, and gives the bytes of workspace that it needs. */
+int64_t ws_gpu_prepare(ws_gpu_program *program, void *const *buffers);
+
+/* The workspace is on a multiple of 256, and the stream may use it for anything else between runs. A
+ * delegate's buffers are all on the GPU. Only WS_FRESH outputs have been touched after WS_NODE_FAILED,
+ * WS_NO_MEMORY or WS_UNSUPPORTED. WS_INVALID means that CUDA failed later than that. */
+ws_status ws_gpu_run(ws_gpu_program *program, const ws_bindings *bindings, ws_stream stream, void *workspace,
+                     ws_error *error);
+
+/* Forgets all addresses. For a `trial`, small tensors are then copied from the start, so that two runs on
+ * scratch memory take every path that later runs can. */
+void ws_gpu_start_over(ws_gpu_program *program, bool trial);
+
+const ws_gpu_report *ws_gpu_report_of(const ws_gpu_program *program);
+void ws_gpu_program_free(ws_gpu_program *program);
+
+#endif
