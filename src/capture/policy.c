@@ -9,7 +9,7 @@ enum {
     FREE_TRIALS = 16,
     FREE_BUILDS = 32,
     HASTY_BUILDS = 4,
-    LARGE_BYTES = 48 << 20,
+    LARGE_BYTES = 24 << 20,
     EARNED_TRIALS = 3,
     PATIENCE = 5,
     MOST_HABITS = 4096,

@@ -2,6 +2,9 @@
 #include "runtime/program.h"
 
 #include <inttypes.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -17,7 +20,13 @@
 #include "passes/cost.h"
 #include "runtime/library.h"
 
-enum { KEPT_ARENAS = 2, USUAL_CACHE_BYTES = 1 << 20, BARRIER_COST = 2500, WORK_PER_CYCLE = 8 };
+enum {
+    KEPT_ARENAS = 2,
+    LARGE_ARENA = 8 << 20,
+    USUAL_CACHE_BYTES = 1 << 20,
+    BARRIER_COST = 2500,
+    WORK_PER_CYCLE = 8
+};
 
 /* The header of one run's memory, which follows it. */
 typedef struct {
@@ -140,6 +149,10 @@ static arena *take_arena(int64_t bytes)
         if (memory && memory->bytes >= bytes) return memory;
         free_arena(memory);
     }
+#ifdef __GLIBC__
+    /* The heap that eager or interpreted steps left free would otherwise stay resident beside the arena. */
+    if (bytes >= LARGE_ARENA) (void)malloc_trim(0);
+#endif
     size_t length = sizeof(arena) + (size_t)bytes;
     arena *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return NULL;
