@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from wholestep import _core
+from wholestep.distributed import wrappers
 from wholestep.torch_internals import (
     AccumulateGrad,
     body_of,
@@ -68,7 +69,7 @@ def _run_backward(
     if results is NotImplemented:
         if accumulate_grad and _core.may_fail():
             _journal_grads(outputs)
-        reduces = accumulate_grad and (reductions := _core.reductions(None)) and reductions.hand_over()
+        reduces = accumulate_grad and wrappers.prepare_for_engine()
         results = run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
         if reduces and _core.is_recording():
             _core.keep_in_step()

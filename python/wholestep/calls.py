@@ -62,7 +62,9 @@ _OPERATORS = _table(
 # Each number that these take goes unchanged to one operator, and decides no shape. Names lose their
 # underscores first, so that the in-place and operator forms are covered.
 _ARITHMETIC = frozenset(
-    ["add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "mul", "rmul", "imul", "multiply", "div", "rdiv", "idiv", "divide", "true_divide", "truediv", "rtruediv", "itruediv", "addcmul", "addcdiv", "lerp", "clamp", "clip", "clamp_min", "clamp_max", "fill", "full", "full_like", "new_full", "masked_fill", "scalar_tensor", "where", "eq", "ne", "lt", "le", "gt", "ge"]
+    "add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv divide true_divide truediv "
+    "rtruediv itruediv addcmul addcdiv lerp clamp clip clamp_min clamp_max fill full full_like new_full "
+    "masked_fill scalar_tensor where eq ne lt le gt ge".split()
 )
 _PURE_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"})
 _AUTOGRAD = {

@@ -2,7 +2,6 @@
 
 #include "capture/flush.h"
 #include "capture/hazards.h"
-#include "capture/modes.h"
 #include "capture/step.h"
 #include "ir/build.h"
 
@@ -168,6 +167,13 @@ int ws_hand_over_reductions(ws_session *session)
     return status;
 }
 
+static PyObject *leave_backward_to_engine(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    if (ws_active) ws_active->hooked = true;
+    Py_RETURN_NONE;
+}
+
 static PyObject *break_graph(PyObject *module, PyObject *reason)
 {
     (void)module;
@@ -190,8 +196,13 @@ static PyObject *active_step(PyObject *module, PyObject *unused)
 }
 
 PyMethodDef ws_collective_functions[] = {
-    {"communicate", communicate, METH_VARARGS, NULL},  {"is_plain", is_plain, METH_O, NULL},
-    {"keep_in_step", keep_in_step, METH_NOARGS, NULL}, {"reductions", reductions, METH_O, NULL},
-    {"break_graph", break_graph, METH_O, NULL},        {"stop_recording", stop_recording, METH_O, NULL},
-    {"active_step", active_step, METH_NOARGS, NULL},   {0},
+    {"communicate", communicate, METH_VARARGS, NULL},
+    {"is_plain", is_plain, METH_O, NULL},
+    {"keep_in_step", keep_in_step, METH_NOARGS, NULL},
+    {"reductions", reductions, METH_O, NULL},
+    {"leave_backward_to_engine", leave_backward_to_engine, METH_NOARGS, NULL},
+    {"break_graph", break_graph, METH_O, NULL},
+    {"stop_recording", stop_recording, METH_O, NULL},
+    {"active_step", active_step, METH_NOARGS, NULL},
+    {0},
 };

@@ -34,7 +34,7 @@ class Once:
 
 
 def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callable[[list[Tensor]], None]:
-    """Records the start of a sum of `tensors * scale`. The result records the wait, into the tensors it is given."""
+    """Records the start of a sum of `tensors * scale`. The result records the wait, given its targets."""
     started: list[tuple[Any, Tensor]] = []
 
     def start_all_reduce(operands: Sequence[Tensor]) -> list[Tensor]:

@@ -28,7 +28,7 @@ class Replica:
         self.buckets, self.parameters = internals.ddp_buckets(model)
         self.bucket_of = {id(p): number for number, bucket in enumerate(self.buckets) for p in bucket}
         self.axis_orders = {id(p): p.dim_order() for p in self.parameters if not p.is_contiguous()}
-        # Which parameters have had a gradient since the last reduction is known either to us or to the reducer.
+        # Either we or the reducer know which parameters have had a gradient since the last reduction.
         self.used: set[int] = set()
         self.reducer_knows_used = self.finds_unused and not model.require_forward_param_sync
 

@@ -22,6 +22,8 @@ from wholestep.distributed.reduction import Reduction, Reductions, Replica
 
 _replicas: weakref.WeakKeyDictionary[DistributedDataParallel, Replica] = weakref.WeakKeyDictionary()
 
+_models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # all that have run eagerly
+
 _LEARNING = "DistributedDataParallel is still learning the order of its gradients"
 
 
@@ -90,6 +92,7 @@ def _briefing_reducer(eager: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(eager)
     def pre_forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
+            _models.add(self)
             if _core.is_recording():
                 _step_aside("DistributedDataParallel is not called through its own forward")
             if (replica := _replicas.get(self)) and torch.is_grad_enabled():
@@ -99,6 +102,14 @@ def _briefing_reducer(eager: Callable[..., Any]) -> Callable[..., Any]:
         return eager(self, *args, **kwargs)
 
     return pre_forward
+
+
+def prepare_for_engine() -> bool:
+    """Comes before a backward that PyTorch's engine runs. Whether that will average a recorded forward."""
+    reductions = _core.reductions(None)
+    if reductions or _models:
+        _core.leave_backward_to_engine()  # a checkpoint nests another backward, which the reducer must see
+    return bool(reductions and reductions.hand_over())
 
 
 _SHARDED = "FSDP is in use"

@@ -19,6 +19,9 @@ _BY_PHRASE = {
     "has dropped": "Compile the body of the step's loop, and leave the loop outside.",
     "does not repeat": "Remove what is listed under Recompiles, or pad batches to a few sizes.",
     "WHOLESTEP_DISABLE": "Unset it.",
+    "DistributedDataParallel": "See docs/distributed.md.",
+    "other ranks": "Drop find_unused_parameters, or use zero_grad(set_to_none=False).",
+    "FSDP": "See docs/distributed.md.",
     "runs eagerly, because": "Call the step outside that context.",
 }
 
