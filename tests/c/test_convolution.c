@@ -143,17 +143,20 @@ static void convolves_the_layers_of_common_networks(void)
     const ws_sliding layers[] = {
         square(2, 1, 16, 1, 28, 3, 1),  square(1, 16, 32, 1, 40, 3, 1),  square(3, 16, 32, 1, 15, 3, 2),
         square(9, 128, 72, 1, 2, 3, 1), square(2, 40, 40, 40, 14, 3, 2), square(3, 32, 64, 1, 8, 1, 2),
+        square(3, 24, 40, 1, 7, 1, 1),
     };
     for (size_t i = 0; i < COUNT(layers); i++)
         for (ws_op op = WS_CONV; op <= WS_CONV_TO_WEIGHT; op++)
             add(layers[i], op, false);
+    for (int i = 0; i < 6; i++)
+        add(square(2, 5, 9, 1, 6, 1, 1), WS_CONV + i % 3, true);
     check_added(0);
 }
 
 static void transforms_wide_layers_with_any_border(void)
 {
     ws_sliding layers[] = {square(3, 16, 32, 1, 14, 3, 1), square(5, 48, 16, 1, 7, 3, 1),
-                           square(4, 112, 96, 1, 6, 3, 1)};
+                           square(2, 144, 128, 1, 6, 3, 1)};
     layers[1].axes[0] = (ws_sliding_axis){3, 1, 0, 1, 13, 11};
     layers[1].axes[1] = (ws_sliding_axis){3, 1, 3, 1, 6, 9};
     for (int bytes = 16; bytes <= 4 * ws_vector_unit_for(0, WS_F32).lanes; bytes *= 2) {

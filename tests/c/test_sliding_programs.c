@@ -17,7 +17,7 @@ static ws_id slide(trial *test, ws_op op, ws_id x, ws_id other, int64_t channels
 
 /* A convolution, a bias, a rectifier, pooling and a second convolution, with every gradient. */
 static void check_network(int64_t images, int64_t from, int64_t middle, int64_t groups, int64_t size,
-                          int64_t cache_bytes)
+                          int64_t taps, int64_t cache_bytes)
 {
     trial test = {.seed = 1, .exact = true};
     ws_graph *graph = &test.graph;
@@ -25,12 +25,13 @@ static void check_network(int64_t images, int64_t from, int64_t middle, int64_t 
     inputs[0] = trial_input(&test, WS_F32, SHAPE(images, from, size, size));
     inputs[1] = trial_input(&test, WS_F32, SHAPE(middle, from, 3, 3));
     inputs[2] = trial_input(&test, WS_F32, SHAPE(middle, 1, 1));
-    inputs[3] = trial_input(&test, WS_F32, SHAPE(middle, middle / groups, 3, 3));
+    inputs[3] = trial_input(&test, WS_F32, SHAPE(middle, middle / groups, taps, taps));
     const ws_sliding_axis same = {3, 1, 1, .dilation = 1}, halving = {2, 2, 0, .dilation = 1};
     ws_id y = slide(&test, WS_CONV, inputs[0], inputs[1], middle, 1, same);
     y = ws_unary(graph, WS_RELU, ws_binary(graph, WS_ADD, y, inputs[2]));
     y = slide(&test, WS_MAX_POOL, y, y, middle, middle, halving);
-    y = slide(&test, WS_CONV, y, inputs[3], middle, groups, same);
+    y = slide(&test, WS_CONV, y, inputs[3], middle, groups,
+              (ws_sliding_axis){taps, 1, taps / 2, .dilation = 1});
     ws_id seed = ws_unary(graph, WS_SIGN, y);
     CU_ASSERT_EQUAL_FATAL(ws_differentiate(graph, 1, &y, &seed, 4, inputs, gradients, NULL), WS_OK);
     for (int i = 0; i < 4; i++)
@@ -41,24 +42,25 @@ static void check_network(int64_t images, int64_t from, int64_t middle, int64_t 
 
 static void a_batch_is_cut_by_images(void)
 {
-    check_network(11, 3, 16, 1, 16, 32 << 10);
+    check_network(11, 3, 16, 1, 16, 3, 32 << 10);
 }
 
 static void one_image_is_cut_by_channels(void)
 {
-    check_network(1, 32, 80, 1, 12, 512 << 10);
+    check_network(1, 32, 80, 1, 12, 3, 512 << 10);
 }
 
 static void one_narrow_image_is_cut_by_rows(void)
 {
-    check_network(1, 8, 16, 1, 50, 32 << 10);
-    check_network(1, 16, 16, 1, 42, 32 << 10);
+    check_network(1, 8, 16, 1, 50, 3, 32 << 10);
+    check_network(1, 16, 16, 1, 42, 3, 32 << 10);
+    check_network(2, 3, 16, 1, 70, 1, 16 << 10);
 }
 
 static void groups_are_cut_apart(void)
 {
-    check_network(1, 8, 96, 96, 20, 32 << 10);
-    check_network(1, 8, 96, 3, 12, 32 << 10);
+    check_network(1, 8, 96, 96, 20, 3, 32 << 10);
+    check_network(1, 8, 96, 3, 12, 3, 32 << 10);
 }
 
 WS_SUITE("sliding programs", WS_TEST(a_batch_is_cut_by_images), WS_TEST(one_image_is_cut_by_channels),

@@ -7,7 +7,10 @@
 
 #include "kernels/cpu/product_plan.h"
 
-enum { STREAMED_LINES = 4 }; /* how far ahead each streamed row is fetched */
+enum {
+    STREAMED_LINES = 4, /* how far ahead each streamed row is fetched */
+    RARE_SHARE = 6,     /* an edge tile is rare if a side of the product is this many times longer */
+};
 
 typedef struct {
     ws_text *text;
@@ -37,7 +40,7 @@ static ws_matrix_strides strides_of_b(const ws_product_plan *plan)
     return plan->pack_b ? (ws_matrix_strides){plan->tile_columns, 1} : plan->product.b;
 }
 
-/* What a routine takes for granted. Only a long product's whole tiles are worth a routine of their own. */
+/* What a routine takes for granted. Only a long product's common tiles are worth a routine of their own. */
 typedef struct {
     bool unrolled;
     int64_t a_row, a_column, b_row; /* zero where the argument counts */
@@ -46,11 +49,13 @@ typedef struct {
 static speciality speciality_for(const emitter *e, const ws_tile *tile)
 {
     const ws_product_plan *plan = &e->plan;
-    const ws_tile whole = tile_for(e, ws_least(plan->tile_rows, plan->product.m),
-                                   ws_least(plan->tile_columns, plan->product.n));
-    if (!plan->unrolled || tile->rows != whole.rows || tile->vectors != whole.vectors ||
-        tile->last_lanes != whole.last_lanes)
-        return (speciality){0};
+    const int64_t columns = plan->method == WS_BY_DOT_PRODUCTS
+                                ? tile->vectors
+                                : (tile->vectors - 1) * (int64_t)tile->lanes + tile->last_lanes;
+    const bool is_rare =
+        (tile->rows < plan->tile_rows && (int64_t)tile->rows * RARE_SHARE < plan->product.m) ||
+        (columns < plan->tile_columns && columns * RARE_SHARE < plan->product.n);
+    if (!plan->unrolled || is_rare) return (speciality){0};
     if (plan->method == WS_BY_DOT_PRODUCTS) return (speciality){.unrolled = true};
     const ws_matrix_strides a = strides_of_a(plan);
     return (speciality){true, a.row == 1, plan->pack_a || a.column == 1 ? a.column : 0,

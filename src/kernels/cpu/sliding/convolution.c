@@ -8,6 +8,7 @@ typedef struct {
     ws_writer *w;
     const ws_sliding_kernel *kernel;
     ws_convolution_plan plan;
+    bool taps_outside; /* of the steps, in memory and in the loops: for a strided gradient */
     int64_t first_tap, step_elements, panel_elements;
     int64_t packed_strides[2]; /* from one tap of w to the next, down and across */
     int64_t panel_channels;    /* in use */
@@ -110,7 +111,7 @@ static void emit_tile_step(emitter *e)
                         (ws_term){pixel, vector, source, weight + (int64_t)vector * e->w->unit.lanes};
             }
     }
-    ws_emit_step(e->w, &step, "x2", "w2");
+    ws_emit_step(e->w, &step, "x3", "w3");
 }
 
 /* Stores `totals`, which has `width` elements for each pixel. */
@@ -144,6 +145,26 @@ static void emit_tile_store(emitter *e, const ws_tile *tile)
     if (!direct) emit_scattered_store(e, e->plan.panel_width);
 }
 
+/* The loops of a tile are over steps, taps down and taps across. Counts that vary go outside. */
+static void open_tile_level(emitter *e, int level)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const int i = e->taps_outside ? level : (level + 2) % 3;
+    ws_code count = ws_code_of(I64, p->steps);
+    int64_t source = p->vector_axis == WS_ALONG_SOURCE ? w->unit.lanes : p->stage.strides[CHANNEL];
+    int64_t weight = e->step_elements;
+    if (i < 2) {
+        const ws_convolution_axis *axis = &p->axes[i];
+        count = axis->grids > 1 ? ws_code_of("taps%d", i) : ws_code_of(I64, axis->unrolled ? 1 : axis->taps);
+        source = axis->tap_step * p->stage.strides[ROW + i];
+        weight = axis->weight_step * e->packed_strides[i];
+    }
+    ws_open(w->text, "for (int64_t t%d = 0; t%d < %s; t%d++)", level, level, count.text, level);
+    ws_line(w->text, "const ws_%s *x%d = x%d + t%d * " I64 ", *w%d = w%d + t%d * " I64 ";", w->type,
+            level + 1, level, level, source, level + 1, level, level, weight);
+}
+
 static void emit_tile(emitter *e)
 {
     ws_writer *w = e->w;
@@ -156,19 +177,10 @@ static void emit_tile(emitter *e)
             "int64_t taps1)",
             w->number, w->type, w->type, w->type);
     ws_tile_declare(w->text, &tile);
-    ws_open_count(w, "step", p->steps);
-    ws_line(w->text, "const ws_%s *x0 = x + step * " I64 ", *w0 = w + step * " I64 ";", w->type,
-            along_source ? w->unit.lanes : p->stage.strides[CHANNEL], e->step_elements);
-    for (int i = 0; i < 2; i++) {
-        const ws_convolution_axis *axis = &p->axes[i];
-        ws_code taps =
-            axis->grids > 1 ? ws_code_of("taps%d", i) : ws_code_of(I64, axis->unrolled ? 1 : axis->taps);
-        ws_open(w->text, "for (int64_t t%d = 0; t%d < %s; t%d++)", i, i, taps.text, i);
-        ws_line(w->text, "const ws_%s *x%d = x%d + t%d * " I64 ", *w%d = w%d + t%d * " I64 ";", w->type,
-                i + 1, i, i, axis->tap_step * p->stage.strides[ROW + i], i + 1, i, i,
-                axis->weight_step * e->packed_strides[i]);
-    }
-    ws_line(w->text, "WS_KEEP_ADDRESS(x2);");
+    ws_line(w->text, "const ws_%s *x0 = x, *w0 = w;", w->type);
+    for (int level = 0; level < 3; level++)
+        open_tile_level(e, level);
+    ws_line(w->text, "WS_KEEP_ADDRESS(x3);");
     emit_tile_step(e);
     ws_close_levels(w, 3);
     emit_tile_store(e, &tile);
@@ -258,12 +270,14 @@ void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
     emitter e = {w, kernel, .plan = ws_plan_convolution(w, kernel)};
     const ws_convolution_plan *p = &e.plan;
     const ws_sliding_axis *axes = kernel->sliding.axes;
-    const int64_t tap_elements = p->tile_vectors * w->unit.lanes;
-    e.step_elements = axes[0].taps * axes[1].taps * tap_elements;
-    e.first_tap = p->axes[0].transposed ? e.step_elements - tap_elements : 0;
+    const int64_t taps = axes[0].taps * axes[1].taps, tile_elements = p->tile_vectors * w->unit.lanes;
+    e.taps_outside = p->axes[0].grids * p->axes[1].grids > 1 && p->steps > 1;
+    const int64_t tap_elements = tile_elements * (e.taps_outside ? p->steps : 1);
+    e.step_elements = tile_elements * (e.taps_outside ? 1 : taps);
+    e.first_tap = p->axes[0].transposed ? (taps - 1) * tap_elements : 0;
     e.packed_strides[1] = p->axes[0].transposed ? -tap_elements : tap_elements;
     e.packed_strides[0] = e.packed_strides[1] * axes[1].taps;
-    e.panel_elements = e.step_elements * p->steps;
+    e.panel_elements = taps * tile_elements * p->steps;
     e.panel_channels = ws_least(p->panel_width, p->width);
 
     ws_line(w->text, "/* tiles of " I64 " x " I64 " x " I64 " pixels and " I64 " channels */", p->tile_images,

@@ -55,6 +55,8 @@ ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws
     if (s->op == WS_CONV || s->op == WS_CONV_TO_WEIGHT) skip_unread_pixels(&kernel);
     if (ws_is_pooling(s->op))
         ws_emit_pooling(&w, &kernel);
+    else if (ws_is_product(&kernel))
+        ws_emit_as_product(&w, &kernel);
     else if (ws_suits_winograd(&w, &kernel))
         ws_emit_winograd(&w, &kernel);
     else if (s->op == WS_CONV_TO_WEIGHT)

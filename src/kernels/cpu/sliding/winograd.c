@@ -8,6 +8,8 @@ extern const char ws_prelude_winograd[];
 enum {
     PLANES = 16,
     NEAR_BYTES = 32 << 10,
+    FAR_BYTES = 1 << 20,
+    NARROWEST_BAND = 64,
     FEWEST_PATCHES = 12, /* in a product; with fewer, loading the weights shows */
     MOST_PATCHES = 128,
     WEIGHT_ROWS = 16, /* are transposed at a time */
@@ -19,6 +21,7 @@ typedef struct {
     int64_t depth, width;        /* the channels of operand a, and of the other images */
     int64_t source[2], sizes[2]; /* their heights and widths */
     int64_t padding[2];
+    int64_t bands;          /* each of `width` channels */
     int64_t across, strips; /* patches in a strip, and strips in all */
     int64_t chunk;          /* strips at a time */
 } emitter;
@@ -68,7 +71,7 @@ static int64_t plane_for(int64_t elements)
  */
 static void choose_chunk(emitter *e, int64_t fewest)
 {
-    const int64_t patches = ws_least(ws_greatest(fewest, ws_least(e->depth, e->width) / 3), MOST_PATCHES);
+    const int64_t patches = ws_least(ws_greatest(fewest, (e->depth + e->width) / 10), MOST_PATCHES);
     const int64_t chunks = ws_greatest(e->strips / ws_pieces(patches, e->across), 1);
     e->chunk = ws_pieces(e->strips, chunks);
 }
@@ -143,6 +146,18 @@ static void open_products(emitter *e, int64_t count)
     ws_line(e->w->text, "%s %s", fetches[0].text, fetches[1].text);
 }
 
+/* Opens the function, and a loop that moves b and the result along their channels. */
+static void open_bands(emitter *e)
+{
+    const ws_op op = e->kernel->sliding.op;
+    const int64_t weight = e->kernel->strides[op == WS_CONV_TO_WEIGHT ? 2 : 1][op == WS_CONV_TO_INPUT];
+    ws_open_function(e->w);
+    ws_open(e->w->text, "for (int band = 0; band < " I64 "; band++)", e->bands);
+    ws_line(e->w->text, "if (band) b += " I64 ", result += " I64 ";",
+            e->width * (op == WS_CONV_TO_WEIGHT ? 1 : weight),
+            e->width * (op == WS_CONV_TO_WEIGHT ? weight : 1));
+}
+
 static void open_weight_rows(emitter *e)
 {
     ws_open(e->w->text, "for (int64_t row = 0; row < " I64 "; row += %d)", e->depth, WEIGHT_ROWS);
@@ -198,7 +213,7 @@ static void emit_images(emitter *e)
     const int64_t plane = plane_for(e->chunk * e->across * ws_greatest(e->depth, e->width));
     ws_product product = {WS_F32, 0, panel, e->depth, {e->depth, 1}, {panel, 1}, .c = {e->width, 1}};
     const ws_code multiply = require_products(e, &product, &product.m, &w->scratch_bytes);
-    ws_open_function(w);
+    open_bands(e);
     emit_weights(e, panel, weights);
     ws_declare_scratch(w, "planes", (PLANES + 1) * plane);
     open_chunks(e);
@@ -213,7 +228,7 @@ static void emit_images(emitter *e)
             multiply.text, plane, weights, e->depth, plane);
     ws_close(w->text);
     ws_line(w->text, "ws_gather_result(result, planes, " I64 ", &result_patches, strip, end);", plane);
-    ws_close_levels(w, 2);
+    ws_close_levels(w, 3);
 }
 
 static void emit_weight_gradient(emitter *e)
@@ -227,7 +242,7 @@ static void emit_weight_gradient(emitter *e)
         WS_F32,        e->depth,      e->width,           0,
         {1, e->depth}, {e->width, 1}, .c = {e->width, 1}, .accumulate = e->chunk < e->strips};
     const ws_code multiply = require_products(e, &product, &product.k, &w->scratch_bytes);
-    ws_open_function(w);
+    open_bands(e);
     ws_declare_scratch(w, "xs", PLANES * xs);
     ws_declare_scratch(w, "ys", PLANES * ys);
     ws_declare_scratch(w, "sums", PLANES * sums);
@@ -250,12 +265,24 @@ static void emit_weight_gradient(emitter *e)
             e->width);
     ws_emit_box_copy(w, ws_code_of("result + row * " I64, to[1]).text, "taps", axes, 4,
                      e->kernel->accumulate);
-    ws_close_levels(w, 2);
+    ws_close_levels(w, 3);
+}
+
+/* Weights that would not stay in cache once spread are taken a band of result channels at a time. */
+static int64_t count_bands(const emitter *e)
+{
+    int64_t bands = 1;
+    while (PLANES * e->depth * (e->width / bands) * e->w->bytes > FAR_BYTES &&
+           e->width / bands % (2 * (int64_t)e->w->unit.lanes) == 0 && e->width / bands >= 2 * NARROWEST_BAND)
+        bands *= 2;
+    return bands;
 }
 
 void ws_emit_winograd(ws_writer *w, const ws_sliding_kernel *kernel)
 {
     emitter e = start_emitter(w, kernel);
+    e.bands = count_bands(&e);
+    e.width /= e.bands;
     if (!w->set->has_winograd) ws_print(w->text, "%s\n", ws_prelude_winograd);
     w->set->has_winograd = true;
     (kernel->sliding.op == WS_CONV_TO_WEIGHT ? emit_weight_gradient : emit_images)(&e);

@@ -55,6 +55,8 @@ void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_c
 
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
+bool ws_is_product(const ws_sliding_kernel *kernel);
+void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel);
 bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);
