@@ -13,6 +13,7 @@ from wholestep import (
     autograd,
     calls,
     compiled,
+    forking,
     ir,
     kernels,
     learn,
@@ -94,4 +95,5 @@ def install() -> None:
     )
     optimizers.install()
     wrappers.install()
+    forking.install()
     _open_onednn()

@@ -117,15 +117,14 @@ class Observer:
         if frame.f_code.co_filename == optimizers.__file__ and frame.f_code.co_name == "step":
             name = type(frame.f_locals["self"]).__name__
             return Origin(UPDATE, f"{name}.step", *reports.place_of(frame), name, is_fused=True)
-        callers = [outer.f_code for outer in reports.library_frames(frame)]
+        frames = list(reports.library_frames(frame))
+        callers, place = [outer.f_code for outer in frames], reports.place_of(frames[-1])
         if function is None or not _BACKWARD_CODE.isdisjoint(callers):
-            return Origin(BACKWARD, "", *reports.place_of(frame))
+            return Origin(BACKWARD, "", *place)
         if clipping := [x.co_name for x in callers if x.co_filename == _CLIPPING and "clip" in x.co_name]:
-            return Origin(UPDATE, clipping[-1], *reports.place_of(frame))
+            return Origin(UPDATE, clipping[-1], *place)
         optimizer = "" if torch.is_grad_enabled() else _stepping_optimizer(frame)
-        return Origin(
-            UPDATE if optimizer else FORWARD, name_of(function), *reports.place_of(frame), optimizer
-        )
+        return Origin(UPDATE if optimizer else FORWARD, name_of(function), *place, optimizer)
 
     def running(
         self,

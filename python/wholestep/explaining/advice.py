@@ -15,6 +15,7 @@ _BY_PHRASE = {
     "shared with NumPy": "Clone that tensor once, before training.",
     "out of range": "Correct the index: eager raises here too.",
     "too many pieces": "Work on the whole tensor, not on one slice at a time.",
+    "forks": "Compile the body of the loop over the DataLoader, and leave the loop outside.",
     "size limit": "Compile the body of the step's loop, and leave the loop outside.",
     "has dropped": "Compile the body of the step's loop, and leave the loop outside.",
     "does not repeat": "Remove what is listed under Recompiles, or pad batches to a few sizes.",
