@@ -102,6 +102,10 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def hooks_of(tensor: Tensor) -> list[dict[int, Any]]:
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
 def set_version(tensor: Tensor, count: int) -> None:
     _set_versions((tensor,), (count,))
 

@@ -35,7 +35,22 @@ def arguments():
 
 def arithmetic(x):
     a, b = x
-    unary = ["abs", "sign", "floor", "trunc", "round", "sqrt", "rsqrt", "reciprocal", "expm1", "log1p", "sin", "cos", "sigmoid", "erf"]
+    unary = [
+        "abs",
+        "sign",
+        "floor",
+        "trunc",
+        "round",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "expm1",
+        "log1p",
+        "sin",
+        "cos",
+        "sigmoid",
+        "erf",
+    ]
     values = [getattr(torch, name)(3 * a) for name in unary]
     values += [getattr(torch, name)(a, b) for name in ["maximum", "minimum", "pow", "fmod", "atan2"]]
     values += [(a < b) & (a <= 0.5) | ~(a < 0.7) ^ (b < 0.6)]

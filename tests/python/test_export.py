@@ -179,6 +179,21 @@ def test_state_that_is_rebound_or_made_by_the_first_call():
     assert_close(state["self.cell"], trainer.cell.state_dict())
 
 
+def test_optimizers_that_only_hooks_can_reach():
+    model = classifier()
+    for parameter in model.parameters():
+        optimizer = optim.Adam([parameter], 0.05)
+        parameter.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad())
+    assert_follows(lambda x, y: F.cross_entropy(model(x), y).backward() or model(x).detach())
+
+
+@pytest.mark.parametrize("make", [optim.RAdam, lambda p: optim.Adagrad(p, foreach=True)])
+def test_an_optimizer_that_needs_its_count_in_python_is_refused(make):
+    model = classifier()
+    with pytest.raises(wholestep.GraphBreakError, match=r"test_export.py:\d+: the optimizer needs the value"):
+        wholestep.export(supervised(model, make(model.parameters())), *batch())
+
+
 def test_a_step_that_only_computes_gradients_keeps_them():
     weight = torch.randn(4, requires_grad=True)
 
@@ -276,6 +291,11 @@ def test_a_wrong_argument_is_named(change, error, message):
     exported = wholestep.export(everything, *args, **kwargs)
     with pytest.raises(error, match=message):
         exported(*args, **kwargs | change)
+
+
+def test_an_array_is_not_taken_for_a_constant():
+    with pytest.raises(TypeError, match="rows is a NumPy array"):
+        wholestep.export(lambda rows: ONES[rows], numpy.arange(2))
 
 
 def test_an_argument_exported_without_its_default_is_required():
@@ -466,6 +486,8 @@ def test_python_state_that_changes_is_refused_by_name():
     scheduler, ticks, array = optim.lr_scheduler.StepLR(optimizer, 100), itertools.count(), numpy.zeros(1)
     train, rng = supervised(model, optimizer), numpy.random.default_rng(0)
 
+    schedule = (gain for gain in [1.0] * 100)
+
     def add_up(loss):
         nonlocal total
         total += (number := loss.item())
@@ -479,6 +501,7 @@ def test_python_state_that_changes_is_refused_by_name():
         r"losses\.1": lambda loss: losses.append(loss),
         "total": add_up,
         "ticks": lambda _: next(ticks) > 100,
+        "schedule#?\\d*": lambda _: next(schedule),
         "array": lambda _: array.fill(array[0] + 1),
         "rng": lambda _: float(rng.random()) > 2,
         "`random`": lambda _: random.random() > 2,
@@ -491,7 +514,7 @@ def test_python_state_that_changes_is_refused_by_name():
 
 
 def test_state_that_export_cannot_see_is_refused():
-    hidden = (torch.full([2], float(number)) for number in itertools.count())
+    hidden = map(torch.tensor, itertools.count())
     with pytest.raises(wholestep.GraphBreakError, match="its calls differ"):
         wholestep.export(lambda x: x * next(hidden), ONES)
     kept = itertools.repeat(torch.zeros(2))

@@ -12,6 +12,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -46,6 +47,9 @@ class _Stage:
         bound.apply_defaults()
         self.arguments = bound.arguments
         leaves = self._leaves(self.arguments)
+        for path, leaf in leaves.items():
+            if isinstance(leaf, numpy.ndarray):
+                raise TypeError(f"{path} is a NumPy array, and only tensors may differ between calls")
         self.roots = {
             path: x for path, x in leaves.items() if not isinstance(x, Tensor) and not trees.is_value(x)
         }

@@ -192,7 +192,7 @@ class ExportedStep:
                     problem = "is built into the graph" if names else "is not a hyperparameter"
                     raise ValueError(f"{part} {problem}. These can be set: {', '.join(settable) or 'none'}")
                 changes |= dict.fromkeys(names, float(number))  # type: ignore[arg-type]
-        with self._lock, plain_torch():
+        with self._lock, plain_torch(), torch.inference_mode():  # which may write to every kind of tensor
             for name, number in changes.items():
                 _window(settable[name], self._stored).fill_(number)
 

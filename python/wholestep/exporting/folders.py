@@ -30,6 +30,10 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _holds_a_step(folder: Path) -> bool:
+    return (folder / GRAPH).is_file() and read_graph(folder).startswith(b"wholestep graph ")
+
+
 def write(
     folder: str | os.PathLike[str], graph: bytes, state: dict[str, Tensor], project: Mapping[str, bytes]
 ) -> None:
@@ -37,7 +41,7 @@ def write(
     import safetensors.torch
 
     target = Path(folder).resolve()
-    if target.exists() and any(target.iterdir()) and not (target / GRAPH).is_file():
+    if target.exists() and any(target.iterdir()) and not _holds_a_step(target):
         raise FileExistsError(f"{folder} is not empty, and holds no saved step")
     if Path.cwd() == target:
         raise ValueError(f"{folder} is the working directory, which cannot be swapped for a new one")
@@ -52,20 +56,27 @@ def write(
         shutil.copymode(draft / GRAPH, draft / STATE)
         for path in (*draft.iterdir(), draft):
             _sync(path)
-        if target.exists():
-            shutil.copymode(target, draft)
     except BaseException:
         shutil.rmtree(workspace)
         raise
+    try:
+        _swap(draft, target)
+    except OSError:  # after an interrupt, the workspace might hold the user's files
+        shutil.rmtree(workspace)
+        raise
+    for path in list(draft.glob("*")):
+        if not os.path.lexists(target / path.name):
+            path.rename(target / path.name)
+    _sync(target.parent)
+    shutil.rmtree(workspace)
+
+
+def _swap(draft: Path, target: Path) -> None:
     if target.exists():
+        shutil.copymode(target, draft)
         _core.exchange(bytes(draft), bytes(target))
-        for path in list(draft.iterdir()):
-            if not os.path.lexists(target / path.name):
-                path.rename(target / path.name)
     else:
         draft.rename(target)
-    _sync(target.parent)
-    shutil.rmtree(workspace)  # not after an error, since it may then hold the user's files
 
 
 def _file(folder: str | os.PathLike[str], name: str) -> Path:

@@ -76,7 +76,7 @@ def call_with_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Makes an optimizer's call with a tensor for each reading, such as a step size made from its count."""
     readings, tensors = readings_in((args, kwargs)), tensors_in((args, kwargs))
     for reading in readings:
-        if reading.sources or not tensors:
+        if reading.sources or not tensors or "foreach" in function.__name__:
             reading.needs_value()
     args, kwargs = map_leaves(
         lambda leaf: leaf.tensor.to(tensors[0].dtype) if isinstance(leaf, Reading) else leaf, (args, kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import functools
+import gc
 import heapq
 import itertools
 import operator
@@ -28,7 +29,7 @@ from wholestep import _core
 from wholestep.exporting import regions, trees
 from wholestep.exporting.readings import Reading
 from wholestep.learn.arguments import is_representable
-from wholestep.torch_internals import MODULE_MEMBERS, set_version, storage_id, version
+from wholestep.torch_internals import MODULE_MEMBERS, hooks_of, set_version, storage_id, version
 
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 _OPEN_RECORDS = types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList
@@ -139,6 +140,9 @@ class Snapshot:
             yield from (("self", value.func), ("args", value.args), *value.keywords.items())
         elif isinstance(value, Reading):
             self.facts[name] = object()  # it is new in each call
+        elif isinstance(value, types.GeneratorType):  # it cannot be rewound, but its progress shows
+            self.facts[name] = value.gi_frame and value.gi_frame.f_lasti
+            yield from ((name, held) for held in gc.get_referents(value))
         elif isinstance(value, weakref.ref):
             yield name, value()
         elif isinstance(value, staticmethod | classmethod | property):
@@ -266,6 +270,9 @@ class Snapshot:
             self.gradients[f"{name}.grad"] = name
             yield f"{name}.grad", self._attribute(tensor, "grad")
         yield from self._open_container(name, vars(tensor))
+        if not (hooks := hooks_of(tensor)):
+            self._undo.append(lambda: [added.clear() for added in hooks_of(tensor)])
+        yield from ((f"{name}.<hooks>", registered) for registered in hooks)
 
     def _group_tensors(self) -> dict[int, Unit]:
         sharing = collections.defaultdict[int, dict[str, Tensor]](dict)
