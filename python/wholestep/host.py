@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
+import os
 
 import torch
 from torch import Tensor
@@ -30,14 +31,13 @@ from wholestep.distributed import collectives, wrappers
 _log = logging.getLogger("wholestep")
 
 
-def _open_onednn() -> None:
+def _choose_onednn() -> None:
     if (path := onednn.find()) is None:
         _log.info("oneDNN 3 was not found, so all products are generated")
-        return
-    try:
-        _core.open_onednn(path)
-    except OSError as error:
-        _log.warning("all products are generated, since oneDNN cannot be used: %s", error)
+    elif not os.path.isfile(path):
+        _log.warning("all products are generated, since there is no oneDNN at %s", path)
+    else:
+        _core.choose_onednn(path)
 
 
 def install() -> None:
@@ -96,4 +96,4 @@ def install() -> None:
     optimizers.install()
     wrappers.install()
     forking.install()
-    _open_onednn()
+    _choose_onednn()

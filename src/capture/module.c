@@ -41,12 +41,23 @@ static PyObject *open_onednn(PyObject *module, PyObject *path)
                            : PyErr_Format(PyExc_OSError, "%s", error.message);
 }
 
+static PyObject *choose_onednn(PyObject *module, PyObject *path)
+{
+    (void)module;
+    PyObject *encoded = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
+    bool kept = ws_onednn_choose(PyBytes_AS_STRING(encoded));
+    Py_DECREF(encoded);
+    return kept ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 #define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 static PyMethodDef functions[] = {
     {"bind", bind, METH_O, NULL},
     {"is_recording", is_recording, METH_NOARGS, NULL},
     {"may_fail", may_fail, METH_NOARGS, NULL},
     {"open_onednn", open_onednn, METH_O, NULL},
+    {"choose_onednn", choose_onednn, METH_O, NULL},
     {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
     {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
     {"walk", ws_walk, METH_VARARGS, NULL},

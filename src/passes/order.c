@@ -77,15 +77,21 @@ static int32_t readable_from(const ws_schedule *schedule, int32_t at, int32_t ep
     return epoch;
 }
 
+/* A delegate without results, such as an all-reduce, works in the background while later steps run. */
+static bool only_starts_work(const ws_schedule *schedule, const ws_step *step)
+{
+    return step->kind == WS_STEP_DELEGATE && !ws_attrs(&schedule->graph, step->node)[1];
+}
+
 static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
 {
     int32_t fence = 0;
     for (int32_t at = 0; at < (int32_t)schedule->steps.count; at++) {
         const ws_step *step = &schedule->steps.items[at];
         bool is_fence = ws_step_is_fence(schedule, step);
-        int32_t epoch = step->kind != WS_STEP_LOOP || is_fence ? epoch_opened_by(at) : 0;
-        if (ws_step_overwrites(schedule, step)) epoch = later(epoch, fence);
-        if (is_fence) fence = epoch;
+        bool early = only_starts_work(schedule, step);
+        int32_t epoch = !early && (step->kind != WS_STEP_LOOP || is_fence) ? epoch_opened_by(at) : 0;
+        if (early || ws_step_overwrites(schedule, step)) epoch = later(epoch, fence);
         WS_EACH (access, step->accesses) {
             if (access->buffer == WS_NONE) continue;
             epoch = later(epoch,
@@ -97,6 +103,7 @@ static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
             if (access->writes) buffer->written = readable_from(schedule, at, epoch);
             buffer->touched = later(buffer->touched, later(buffer->written, epoch));
         }
+        if (is_fence) fence = epoch;
         turns[at] = (turn){epoch, at, at};
     }
 }

@@ -102,6 +102,7 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     ws_emit_program(schedule, &program->source, &program->scratch_bytes);
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
     dump(program, graph);
+    ws_onednn_open_for(ws_text_string(&program->source));
     status = ws_library_load(ws_text_string(&program->source), &program->library, error);
     if (status != WS_OK) return status;
     void *entry = ws_library_symbol(program->library, "wholestep_run");

@@ -212,6 +212,20 @@ static void cuts_long_attention_by_heads(void)
     CU_ASSERT(finish(&test).bytes < 8 * 48 * 48 * 4);
 }
 
+static void starts_background_work_early(void)
+{
+    trial test = {.seed = 14};
+    ws_graph *graph = &test.graph;
+    ws_id first = outer_gradient(&test);
+    trial_output(&test, outer_gradient(&test), WS_FRESH);
+    ws_append(graph, &(ws_spec){WS_DELEGATE, WS_BOOL, 0, 1, 2, NULL, &first, (int64_t[]){0, 0}});
+    ws_schedule schedule;
+    CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(graph, &small_machine, &schedule, NULL), WS_OK);
+    CU_ASSERT_EQUAL(schedule.steps.items[1].kind, WS_STEP_DELEGATE);
+    ws_schedule_free(&schedule);
+    ws_graph_free(graph);
+}
+
 static void recomputes_a_cheap_value(void)
 {
     trial test = {.seed = 6};
@@ -272,7 +286,8 @@ WS_SUITE("schedule", WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_
          WS_TEST(reads_and_updates_a_weight_in_one_sweep), WS_TEST(keeps_an_embedding_gradient_as_rows),
          WS_TEST(never_stores_all_the_attention_scores), WS_TEST(runs_dependent_reductions_row_by_row),
          WS_TEST(sums_a_norm_as_the_gradient_is_produced), WS_TEST(recomputes_a_cheap_value),
-         WS_TEST(builds_a_gradient_again_after_its_norm), WS_TEST(adds_up_micro_batches_in_the_panel),
-         WS_TEST(updates_small_parameters_in_one_kernel), WS_TEST(cuts_long_attention_by_heads),
-         WS_TEST(follows_the_layout_of_its_inputs), WS_TEST(keeps_a_small_program_on_one_thread),
-         WS_TEST(fills_slices_in_place), WS_TEST(schedules_a_very_deep_graph))
+         WS_TEST(starts_background_work_early), WS_TEST(builds_a_gradient_again_after_its_norm),
+         WS_TEST(adds_up_micro_batches_in_the_panel), WS_TEST(updates_small_parameters_in_one_kernel),
+         WS_TEST(cuts_long_attention_by_heads), WS_TEST(follows_the_layout_of_its_inputs),
+         WS_TEST(keeps_a_small_program_on_one_thread), WS_TEST(fills_slices_in_place),
+         WS_TEST(schedules_a_very_deep_graph))

@@ -6,10 +6,11 @@ code here. A call that raises on scratch data is not learned: the real call then
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -72,10 +73,9 @@ def _resize(argument: int, layout: Any, /, *args: Any, **kwargs: Any) -> None:
 
 def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:
     trace = Trace(scratch, delegates=is_operator)
-    saved: list[Tensor] = []
     if function is torch.nn.functional.one_hot:
         function = functools.partial(_one_hot, trace)
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, _never_unpacked):
+    with _noting_saved() as saved:
         if is_operator:
             result = trace.run(function, scratch.args, scratch.kwargs)
         else:
@@ -99,6 +99,18 @@ def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:
             "the native form of %s is malformed, so PyTorch will run it: %s", name_of(function), error
         )
         raise Untraceable(str(error)) from None
+
+
+@contextlib.contextmanager
+def _noting_saved() -> Iterator[list[Tensor]]:
+    """Autograd keeps the hook, so one that kept the tensors would close a cycle that is never collected."""
+    saved: list[Tensor] = []
+    reachable = [saved]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: reachable[0].append(x), _never_unpacked):
+            yield saved
+    finally:
+        reachable.clear()
 
 
 def _never_unpacked(_: None) -> Tensor:

@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 /* The start of dnnl_version_t. */
 typedef struct {
@@ -19,6 +21,7 @@ static struct {
     char version[48];
 } library;
 static atomic_bool is_open;
+static char *chosen; /* under the lock */
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
 /* Outside an active parallel region oneDNN would start one of its own. The setting is per thread. */
@@ -60,6 +63,23 @@ ws_status ws_onednn_open(const char *path, ws_error *error)
     ws_status status = is_open ? WS_OK : load(path, error);
     pthread_mutex_unlock(&opening);
     return status;
+}
+
+bool ws_onednn_choose(const char *path)
+{
+    pthread_mutex_lock(&opening);
+    free(chosen);
+    bool kept = (chosen = strdup(path)) != NULL;
+    pthread_mutex_unlock(&opening);
+    return kept;
+}
+
+void ws_onednn_open_for(const char *source)
+{
+    if (is_open || !strstr(source, "onednn->")) return;
+    pthread_mutex_lock(&opening);
+    if (!is_open && chosen) (void)load(chosen, NULL);
+    pthread_mutex_unlock(&opening);
 }
 
 const ws_onednn *ws_onednn_table(void)

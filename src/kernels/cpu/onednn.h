@@ -3,6 +3,7 @@
 #ifndef WS_KERNELS_CPU_ONEDNN_H
 #define WS_KERNELS_CPU_ONEDNN_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "ir/status.h"
@@ -19,6 +20,10 @@ typedef WS_ONEDNN_TABLE ws_onednn;
 
 /* Fails with WS_UNSUPPORTED if `path` is not a usable oneDNN 3. After a success, later calls do nothing. */
 ws_status ws_onednn_open(const char *path, ws_error *error);
+/* The library takes 12 MB and few programs call it, so these open the chosen path only for a source that
+ * does. */
+bool ws_onednn_choose(const char *path); /* false if memory runs out */
+void ws_onednn_open_for(const char *source);
 
 /* Both are NULL until oneDNN is open. */
 const ws_onednn *ws_onednn_table(void);
