@@ -2,6 +2,7 @@
 #
 #   make demo     train a classifier and attack it, eagerly and compiled
 #   make test     test-c, test-sanitize, test-python, conformance and lint
+#   make test-matrix  test a built wheel on each Python of MATRIX, which must be on PATH, with its torch
 #   make dev      build the extension in place, for .venv/bin/python
 #   make format   rewrite the sources in the project's style
 #   make bench    time the workloads beside PyTorch (BENCH=--help lists the options)
@@ -12,6 +13,10 @@
 
 PYTHON ?= python3
 CONFORMANCE ?= --no-replay tests/conformance/cases/core.py
+MATRIX ?= 3.11 3.12 3.13
+TORCH_3.11 := torch==2.13.0
+TORCH_3.12 := torch==2.11.*
+TORCH_3.13 := torch
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 VENV := .venv/.installed
@@ -36,7 +41,7 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance lint clean
+.PHONY: demo test test-matrix dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py
@@ -57,6 +62,14 @@ test-python: dev
 
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
+
+test-matrix: $(addprefix test-wheel-,$(MATRIX))
+
+test-wheel-%: .venv-%/.installed
+	.venv-$*/bin/python -m pip install --quiet --no-deps --force-reinstall .
+	.venv-$*/bin/python -m wholestep doctor
+	.venv-$*/bin/python -m pytest $(PYTEST)
+	.venv-$*/bin/python tests/conformance/run.py $(CONFORMANCE)
 
 bench: dev
 	.venv/bin/python benchmarks/run.py $(BENCH)
@@ -108,4 +121,11 @@ $(VENV): requirements-dev.txt
 	@echo "Installing PyTorch and the development tools into .venv; the first time takes a few minutes"
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@echo '$(CURDIR)/python' > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/wholestep.pth"
+	@touch $@
+
+.PRECIOUS: .venv-%/.installed
+.venv-%/.installed: requirements-dev.txt
+	[ -x .venv-$*/bin/pip ] || python$* -m venv .venv-$*
+	sed '/^torch==/d; /^# Linters/,$$d' $< > .venv-$*/requirements.txt
+	.venv-$*/bin/python -m pip install --quiet --no-compile --upgrade '$(TORCH_$*)' -r .venv-$*/requirements.txt
 	@touch $@

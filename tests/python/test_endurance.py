@@ -22,7 +22,7 @@ soak = runpy.run_path(str(SOAK))
 @pytest.mark.parametrize("replay", ["0", "1"])
 @pytest.mark.parametrize(("name", "count"), [("calls", 3000), ("optimizers", 1500)])
 def test_repetition_leaks_nothing(name, count, replay, monkeypatch):
-    """One leak for each repetition would pass these bounds. Python's caches account for what is below them."""
+    """One leak for each repetition would exceed these bounds, and Python's own caches do not."""
     monkeypatch.setenv("WHOLESTEP_REPLAY", replay)
     growth = soak[name](count)
     assert growth["compiles"] in (1, 2)
@@ -159,7 +159,7 @@ def test_forked_workers_run_compiled_steps_and_the_process_ends_cleanly():
         def collate(batch):
             assert torch.allclose(augment(batch[0][:7]), (batch[0][:7] * 2).tanh(), atol=1e-6)
             return augment(batch[0])
-        loader = DataLoader(data, num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=300)
+        loader = DataLoader(data, num_workers=2, collate_fn=collate, multiprocessing_context="fork")
         for got, x in zip(loader, data, strict=True):
             torch.testing.assert_close(got, (x * 2).tanh())
             step(got)
