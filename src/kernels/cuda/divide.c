@@ -101,8 +101,8 @@ static bool place_output(const divider *work, ws_id id)
         slot = add_parcel(work, id, bound ? WS_PARCEL_DOWN : WS_PARCEL_KEPT, slot);
         overwrites = WS_FRESH;
     }
-    ws_output(bound ? &work->division->device : &work->division->host, slot,
-              renamed[ws_operand(work->graph, id, 0)], overwrites, attrs + 2);
+    work->in_device[id] = ws_output(bound ? &work->division->device : &work->division->host, slot,
+                                    renamed[ws_operand(work->graph, id, 0)], overwrites, attrs + 2);
     return true;
 }
 
@@ -155,7 +155,7 @@ ws_status ws_divide(const ws_graph *graph, const bool *on_host, int64_t slot_cou
 {
     *division = (ws_division){.slot_count = slot_count};
     ws_graph simple = {0};
-    ws_id *renamed = calloc((size_t)ws_count(graph) + 1, sizeof *renamed);
+    ws_id *renamed = division->renamed = calloc((size_t)ws_count(graph) + 1, sizeof *renamed);
     bool simplified = renamed && ws_simplify(graph, &(ws_target){.threads = 1}, &simple, renamed);
     size_t count = (size_t)ws_count(&simple) + 1;
     divider work = {&simple,
@@ -173,12 +173,13 @@ ws_status ws_divide(const ws_graph *graph, const bool *on_host, int64_t slot_cou
             status = ws_fail(error, WS_UNSUPPORTED, "a graph on a GPU writes a host tensor that has gaps");
         else if (!division->host.failed && !division->device.failed)
             status = WS_OK;
+        for (ws_id id = 0; id < ws_count(graph); id++)
+            renamed[id] = work.facts[renamed[id]].wanted ? work.in_device[renamed[id]] : WS_NONE;
     }
     free(work.facts);
     free(work.hosted);
     free(work.in_host);
     free(work.in_device);
-    free(renamed);
     ws_graph_free(&simple);
     return status == WS_NO_MEMORY ? ws_fail(error, status, "out of memory while dividing a graph") : status;
 }
@@ -188,5 +189,6 @@ void ws_division_free(ws_division *division)
     ws_graph_free(&division->host);
     ws_graph_free(&division->device);
     free(division->parcels.items);
+    free(division->renamed);
     *division = (ws_division){0};
 }

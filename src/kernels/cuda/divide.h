@@ -21,6 +21,7 @@ typedef struct {
     ws_graph host, device;       /* the host's is empty if it has nothing to do */
     WS_ARRAY(ws_parcel) parcels; /* in the order in which they are copied */
     int64_t slot_count;          /* the caller's */
+    ws_id *renamed;              /* for each of the caller's nodes, its node in the GPU's graph, or WS_NONE */
 } ws_division;
 
 /* The graph must be verified, and `on_host` has an entry for each of its slots. In the GPU's graph, a product

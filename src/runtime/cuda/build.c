@@ -198,6 +198,16 @@ static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_o
             ws_program_compile_for(&program->division.host, &target, &program->host, &outcome->error);
 }
 
+/* Makes the schedule's renaming start from the caller's graph, as it does for the CPU. */
+static void link_renamings(ws_gpu_program *program, ws_id count)
+{
+    ws_id *renamed = program->division.renamed;
+    for (ws_id id = 0; id < count; id++)
+        if (renamed[id] != WS_NONE) renamed[id] = program->plan.schedule.renamed[renamed[id]];
+    program->division.renamed = program->plan.schedule.renamed;
+    program->plan.schedule.renamed = renamed;
+}
+
 ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slot_count,
                          const ws_gpu_settings *settings, ws_gpu_program **program, ws_error *error)
 {
@@ -207,7 +217,10 @@ ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slo
     else if (!(outcome.status = ws_verify(graph, &outcome.error)) &&
              !(outcome.status = ws_divide(graph, on_host, slot_count, &(*program)->division, &outcome.error)))
         build(*program, settings, &outcome);
-    if (!outcome.status) return WS_OK;
+    if (!outcome.status) {
+        link_renamings(*program, ws_count(graph));
+        return WS_OK;
+    }
     ws_gpu_program_free(*program);
     *program = NULL;
     return ws_fail(error, outcome.status, "%s", outcome.error.message);
