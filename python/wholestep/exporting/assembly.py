@@ -216,7 +216,7 @@ def _write(
     tensors: Mapping[Key, Tensor | Distribution],
     interface: Interface,
 ) -> bytes:
-    declared = []
+    declared: list[Any] = []
     for key, tensor in tensors.items():
         role, name = key
         if isinstance(tensor, Distribution):

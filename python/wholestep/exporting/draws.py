@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -52,11 +51,11 @@ def distribution_of(draw: Draw, drawn: Tensor) -> Distribution | None:
     return Distribution(name, struct.unpack("2q", struct.pack("2d", first, second)), dtype, drawn.numel())
 
 
-def filler(name: str, parameters: tuple[int, ...]) -> Callable[[Tensor], object]:
+def fill(tensor: Tensor, name: str, parameters: tuple[int, ...]) -> Tensor:
     """Draws from torch's default generator, as eager does."""
     if name == "permutation":
-        return lambda tensor: tensor.copy_(torch.randperm(len(tensor), device="cpu"))
+        return tensor.copy_(torch.randperm(len(tensor), device="cpu"))
     if name == "integers":
-        return lambda tensor: tensor.random_(*parameters)
-    reals = struct.unpack("2d", struct.pack("2q", *parameters))[: len(_REALS[name])]
-    return lambda tensor: getattr(tensor, f"{name}_")(*reals)
+        return tensor.random_(*parameters)
+    getattr(tensor, f"{name}_")(*struct.unpack("2d", struct.pack("2q", *parameters))[: len(_REALS[name])])
+    return tensor

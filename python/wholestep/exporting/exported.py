@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,14 @@ class ExportedStep:
             Declared(role, name, ir.TORCH_DTYPES[dtype], shape, parameters)
             for role, name, dtype, shape, parameters in self._graph.tensors()
         ]
+        self._arguments, self._updated = self._named("argument", "updated"), self._named("updated")
+        self._results, self._wanted = self._named("result"), self._named("state", "setting")
+        self._draws = [tensor for tensor in self._declared if tensor.role == "draw"]
+        grouped = [*self._arguments.values(), *self._results.values(), *self._draws, *self._wanted.values()]
+        if len(grouped) != len(self._declared):
+            raise ValueError("two of its arguments or results have one name")
+        places = {id(tensor): at for at, tensor in enumerate(grouped)}
+        self._order = [places[id(tensor)] for tensor in self._declared]
         try:
             self._interface = interface or Interface.from_json(self._graph.interface())
             self._check_interface()
@@ -71,10 +79,8 @@ class ExportedStep:
         return {tensor.name: tensor for tensor in self._declared if tensor.role in roles}
 
     def _check_interface(self) -> None:
-        interface, stored = self._interface, self._named("state", "setting")
-        arguments = [tensor for tensor in self._declared if tensor.role in ("argument", "updated")]
-        taken = [slot.name for slot in _slots_in(interface.arguments)]
-        if sorted(taken) != sorted({x.name for x in arguments}) or len(taken) != len(arguments):
+        interface = self._interface
+        if sorted(slot.name for slot in _slots_in(interface.arguments)) != sorted(self._arguments):
             raise ValueError("its arguments are not the graph's")
         if interface.arguments.keys() != interface.parameters.keys():
             raise ValueError("its arguments are not its parameters")
@@ -87,7 +93,7 @@ class ExportedStep:
             defaults,
             list(map(Slot, interface.late)),
         ]
-        for tree, tensors in ((interface.result, self._named("result")), (kept, stored)):
+        for tree, tensors in ((interface.result, self._results), (kept, self._wanted)):
             for slot in _slots_in(tree):
                 shape = tensors[slot.name].shape
                 if slot.window:
@@ -98,11 +104,12 @@ class ExportedStep:
                     shape = slot.window[0]
                 if math.prod(shape) >= _MOST_ELEMENTS or (slot.is_number and math.prod(shape) != 1):
                     raise ValueError(f"{slot.name} has the wrong size")
-        self._failures = [(_EXCEPTIONS.get(kind, RuntimeError), text) for kind, text in interface.failures]
+        self._failures = [
+            ir.Failure(_EXCEPTIONS.get(kind, RuntimeError), x) for kind, x in interface.failures
+        ]
 
     def _take_state(self, state: Mapping[str, Tensor]) -> None:
-        wanted = self._named("state", "setting")
-        for name, declared in wanted.items():
+        for name, declared in self._wanted.items():
             if name not in state:
                 raise ValueError(f"it lacks {name}")
             try:
@@ -115,29 +122,23 @@ class ExportedStep:
             raise RuntimeError("an exported step cannot be called inside a step that is compiled or exported")
         given = self._interface.bind(args, kwargs, self._stored)
         with self._lock, plain_torch():
-            tensors = [self._tensor_for(declared, given) for declared in self._declared]
-            pairs = list(zip(self._declared, tensors, strict=True))
-            updated = {declared.name: tensor for declared, tensor in pairs if declared.role == "updated"}
-            _require_apart(updated, given)
-            for declared, tensor in pairs:
-                if declared.role == "draw":
-                    draws.filler(declared.name, declared.parameters)(tensor)
-            self._run(tensors)
-            for name, tensor in updated.items():
-                given[name].copy_(tensor)
-            results = {declared.name: tensor for declared, tensor in pairs if declared.role == "result"}
+            taken = {name: self._take(declared, given[name]) for name, declared in self._arguments.items()}
+            _require_apart(self._updated, given)
+            results = {name: declared.empty() for name, declared in self._results.items()}
+            drawn = [draws.fill(x.empty(), x.name, x.parameters) for x in self._draws]
+            tensors = [*taken.values(), *results.values(), *drawn, *self._stored.values()]
+            self._run(tuple([tensors[at] for at in self._order]))
+            for name in self._updated:
+                given[name].copy_(taken[name])
             return trees.map_tree(lambda _, leaf: _resolve(leaf, results), "", self._interface.result)
 
-    def _tensor_for(self, declared: Declared, given: Mapping[str, object]) -> Tensor:
-        if declared.role in ("state", "setting"):
-            return self._stored[declared.name]
-        if declared.role in ("result", "draw"):
-            return declared.empty()
-        tensor = declared.require(given[declared.name])
+    @staticmethod
+    def _take(declared: Declared, given: object) -> Tensor:
+        tensor = declared.require(given)
         is_usable = declared.role == "argument" and type(tensor) is Tensor and tensor.is_contiguous()
         return tensor if is_usable and not tensor.is_neg() else declared.empty().copy_(tensor)
 
-    def _run(self, tensors: list[Tensor]) -> None:
+    def _run(self, tensors: tuple[Tensor, ...]) -> None:
         threads = torch.get_num_threads()
         if self._is_compiled is None:
             failure = self._graph.compile(threads)
@@ -147,14 +148,14 @@ class ExportedStep:
                     f"wholestep: PyTorch will run this step, which cannot be compiled: {os.fsdecode(failure)}"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
-        if self._is_compiled and self._graph.run(tuple(tensors), threads):
+        if self._is_compiled and self._graph.run(tensors, threads):
             return
         nodes = self._graph.nodes()
         try:  # only the interpreter can say which check fails first
             interpreter.run(nodes, tensors * 2, (), lambda *_: ())
         except interpreter.NodeFailed as failed:
             number = sum(node[0] == "check" for node in nodes[: failed.node_id])
-            kind, message = [*self._failures[number:], (RuntimeError, "a value is out of range")][0]
+            kind, message = [*self._failures[number:], ir.Failure(RuntimeError, "a value is out of range")][0]
             raise kind(message) from None
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,7 +166,7 @@ class ExportedStep:
             )
             if FIRST_CALL in self._stored and self._stored[FIRST_CALL].any():
                 _drop_late(state, self._interface.state, set(self._interface.late))
-        return state  # type: ignore[no-any-return]
+        return dict(state)
 
     @property
     def hyperparameters(self) -> dict[str, float]:
@@ -178,7 +179,7 @@ class ExportedStep:
 
     def set(self, /, **values: float | Sequence[float]) -> None:
         """Changes hyperparameters. A short name, as in `set(lr=0.01)`, applies to every parameter group."""
-        changes, settable = {}, self._settable()
+        changes, settable = dict[str, float](), self._settable()
         for key, value in values.items():
             parts = (
                 {f"{key}.{at}": x for at, x in enumerate(value)}
@@ -236,7 +237,7 @@ def _drop_late(state: Any, layout: Any, late: set[str]) -> None:
             del state[key]
 
 
-def _require_apart(updated: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
+def _require_apart(updated: Iterable[str], given: Mapping[str, Tensor]) -> None:
     """The graph would not see a write to one argument through another."""
     for name, other in itertools.product(updated, given):
         a, b = given[name], given[other]

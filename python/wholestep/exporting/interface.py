@@ -17,7 +17,7 @@ from wholestep.exporting.trees import Held, Slot
 FIRST_CALL = "<first call>"  # a stored bool, where the first call differs from the rest
 
 _OMITTED = object()
-_KINDS = {kind.name: kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+_KINDS: Any = type(inspect.Parameter.KEYWORD_ONLY)
 
 
 def default_for(argument: str) -> str:

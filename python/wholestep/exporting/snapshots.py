@@ -195,7 +195,7 @@ class Snapshot:
 
     def _attribute(self, owner: object, key: str) -> object:
         value = _get(owner, key)
-        self._undo.append(lambda: _get(owner, key) is value or _put(owner, key, value))
+        self._undo.append(functools.partial(_put, owner, key, value))
         return value
 
     # Code
@@ -243,12 +243,12 @@ class Snapshot:
             self.generators.append(value)
             self._undo.append(functools.partial(value.set_state, value.get_state()))
         elif isinstance(value, _STREAMS) and not isinstance(value, random.SystemRandom):
-            state = value.__getstate__()
+            state: Any = value.__getstate__()
             self.facts[name] = pickle.dumps(state)
             self._undo.append(functools.partial(value.__setstate__, state))  # type: ignore[union-attr]
         elif isinstance(value, numpy.ndarray) and value.nbytes <= _MOST_ARRAY_BYTES:
-            self.facts[name], old = value.tobytes(), value.copy()
-            self._undo.append(lambda: value.tobytes() == old.tobytes() or numpy.copyto(value, old))
+            self.facts[name] = value.tobytes()
+            self._undo.append(functools.partial(_refill_array, value, value.copy()))
         elif isinstance(value, Iterator) and not hasattr(value, "__dict__"):
             self.facts[name] = repr(value), operator.length_hint(value)
         else:
@@ -271,7 +271,7 @@ class Snapshot:
             yield f"{name}.grad", self._attribute(tensor, "grad")
         yield from self._open_container(name, vars(tensor))
         if not (hooks := hooks_of(tensor)):
-            self._undo.append(lambda: [added.clear() for added in hooks_of(tensor)])
+            self._undo.append(functools.partial(_remove_hooks, tensor))
         yield from ((f"{name}.<hooks>", registered) for registered in hooks)
 
     def _group_tensors(self) -> dict[int, Unit]:
@@ -297,6 +297,8 @@ def _get(owner: object, key: str) -> object:
 
 
 def _put(owner: object, key: str, value: object) -> None:
+    if _get(owner, key) is value:
+        return
     if value is _ABSENT:
         delattr(owner, key)
     else:
@@ -321,6 +323,16 @@ def _refill(container: Any, items: Any) -> None:
                 container[key] = item
         else:
             (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _refill_array(array: Any, old: Any) -> None:
+    if array.tobytes() != old.tobytes():
+        array[...] = old
+
+
+def _remove_hooks(tensor: Tensor) -> None:
+    for hooks in hooks_of(tensor):
+        hooks.clear()
 
 
 def _refill_namespace(space: object, items: dict[str, object]) -> None:
