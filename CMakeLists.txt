@@ -6,6 +6,7 @@ option(WHOLESTEP_LTO "Optimise the extension at link time, where the compiler ca
 option(WHOLESTEP_TESTS "Build the CUnit tests" OFF)
 option(WHOLESTEP_FUZZER "Build the libFuzzer target, with clang" OFF)
 set(WHOLESTEP_NVIDIA "" CACHE PATH "NVIDIA's include/ and lib/, to build the tests of the CUDA back end too")
+set(WHOLESTEP_TORCH "" CACHE PATH "The torch package, to build the simulated GPU of those tests")
 option(WHOLESTEP_SANITIZE "Check the core and its generated code with ASan and UBSan" OFF)
 
 set(CMAKE_C_STANDARD 11)

@@ -70,7 +70,8 @@ def _run_backward(
         if accumulate_grad and _core.may_fail():
             _journal_grads(outputs)
         reduces = accumulate_grad and wrappers.prepare_for_engine()
-        results = run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
+        with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread would not be recorded
+            results = run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
         if reduces and _core.is_recording():
             _core.keep_in_step()
         return results

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
-from wholestep import _core, modes, observing, reports, verifying
+from wholestep import _core, cuda, modes, observing, reports, verifying
 from wholestep import torch_internals as internals
 from wholestep.distributed import wrappers
 from wholestep.records import Break, Stats
@@ -137,6 +137,8 @@ def _why_not_recorded() -> str | None:
         return "it is called under torch.func or torch.jit.trace"
     if torch.is_anomaly_enabled():
         return "anomaly detection is on"
+    if cuda.is_capturing():
+        return "a CUDA graph is being captured"
     return wrappers.obstacle()
 
 

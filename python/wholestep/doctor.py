@@ -51,7 +51,11 @@ def _threads() -> str:
 
 
 def _cuda() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "torch finds no device"
+    if support.problem:
+        support.refuse()
+    from wholestep import cuda
+
+    return cuda.describe()
 
 
 def _settings() -> str:

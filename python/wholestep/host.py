@@ -14,6 +14,8 @@ from wholestep import (
     autograd,
     calls,
     compiled,
+    cuda,
+    first_run,
     forking,
     ir,
     kernels,
@@ -90,6 +92,14 @@ def install() -> None:
             "announce_build": progress.announce_build,
             "kernel_ranges": kernels.profiler_ranges,
             "obstacle": compiled.obstacle,
+            "open_cuda": cuda.is_usable,
+            "gpu_settings": cuda.settings,
+            "gpu_workspace": cuda.workspace,
+            "gpu_generators": cuda.generators,
+            "GpuMemory": cuda.GpuMemory,
+            "FirstRun": first_run.FirstRun,
+            "OutOfMemoryError": torch.OutOfMemoryError,
+            "synchronize": torch.cuda.synchronize,
             "orphans": compiled.CompiledFunction(Tensor.backward),
         }
     )

@@ -51,6 +51,10 @@ def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Del
             once = tuple(slice(None if stride else 1) for stride in target.stride())
             targets[number], sources[number] = target[once], sources[number][once]
     with torch.inference_mode():  # which may write to every kind of tensor
+        if _gpu_among(buffers):  # where one call would store overlapping outputs in any order
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+            return
         torch.ops.aten._foreach_copy_(
             targets, sources
         )  # one call, so that Ctrl-C finds all or nothing stored
@@ -63,6 +67,12 @@ def evaluate(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, id: int)
 
 def _no_delegate(slot: int, operands: list[Tensor]) -> Sequence[Tensor]:
     raise ValueError("only a whole run can call a delegate")
+
+
+def _gpu_among(buffers: Buffers) -> torch.device | None:
+    """If there is one, every value is computed there."""
+    tensors = buffers.values() if isinstance(buffers, Mapping) else buffers
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
 
 def _storage(tensor: Tensor) -> int:
@@ -92,11 +102,14 @@ def values_of(
     # A chain of writes to one tensor need not copy it for each, if nothing else sees the steps between.
     private = {id for id, count in uses.items() if count == 1 and nodes[id][0] == "place"}
     values: dict[int, Tensor] = {}
+    gpu = _gpu_among(buffers)
     for id in sorted(uses):
         op, dtype, shape, _, attrs = node = nodes[id]
         if op == "result":
             continue
         reads = _reads(node)
+        for operand in reads if gpu else ():
+            values[operand] = values[operand].to(gpu)
         if op == "view":
             values[reads[0]] = values[reads[0]].contiguous()  # once, for all of its views
         operands = [values[operand] for operand in reads]

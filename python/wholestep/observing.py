@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from wholestep import _core, ir, optimizers, progress, reports
 from wholestep.calls import name_of
-from wholestep.running import Delegate
+from wholestep.running import Bytes, Delegate
 
 FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
 
@@ -79,7 +79,7 @@ class Run(NamedTuple):
     """A graph that is about to run. Its memory may be used only until the listener's reply has returned."""
 
     nodes: list[ir.Node]
-    memories: Mapping[int, memoryview]  # by INPUT and OUTPUT slot
+    memories: Mapping[int, Bytes]  # by INPUT and OUTPUT slot
     scalars: Mapping[int, float]
     delegates: Mapping[int, Delegate]
     storages: Sequence[tuple[torch.UntypedStorage, int]]  # by slot, each with the slot's address

@@ -7,20 +7,24 @@ exaggerated, and each element may then differ by a few times what that moved it.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from wholestep import cuda
+from wholestep.interpreter import NodeFailed
 from wholestep.torch_internals import DispatchMode, Operator, operator_name, schema
 
 MOST_JITTERED_RUNS = 8
 
 _RTOL = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _JITTER = {torch.float64: 2**-47, torch.float32: 2**-18, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+_TF32_JITTER = 2**-9
 _LAST_PLACES = 2
 _MARGIN = 4
 _SAMPLED_ELEMENTS = 4093
@@ -41,7 +45,7 @@ class Jitter(DispatchMode):
 
     def __init__(self, run: int) -> None:
         super().__init__()
-        self._generator = torch.Generator().manual_seed(run // 2)
+        self._generator_on = functools.cache(lambda device: torch.Generator(device).manual_seed(run // 2))
         self._sign = -1 if run % 2 else 1
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,17 +53,24 @@ class Jitter(DispatchMode):
         if _SUMS.search(name):
             # Later vectors are left alone, since batch norm writes to its own.
             args = [
-                self._shaken(x, 0) if _is_roundable(x) and (not at or x.dim() > 1) else x
+                self._shaken(x, 0, is_product=name.endswith("mm"))
+                if _is_roundable(x) and (not at or x.dim() > 1)
+                else x
                 for at, x in enumerate(args)
             ]
         result = func(*args, **(kwargs or {}))
         # Only towards zero, so that a sigmoid stays below 1.
         return self._shaken(result, -1) if _ROUNDS.match(name) and _is_roundable(result) else result
 
-    def _shaken(self, tensor: Tensor, bias: int) -> Tensor:
-        noise = torch.rand(tensor.shape, generator=self._generator, dtype=torch.float32, device="cpu")
+    def _shaken(self, tensor: Tensor, bias: int, *, is_product: bool = False) -> Tensor:
+        device = tensor.device if tensor.is_cuda else torch.device("cpu")
+        in_tf32 = is_product and tensor.is_cuda and tensor.dtype == torch.float32 and cuda.uses_tf32()
+        size = _TF32_JITTER if in_tf32 else _JITTER[tensor.dtype]
+        noise = torch.rand(
+            tensor.shape, generator=self._generator_on(device), dtype=torch.float32, device=device
+        )
         noise = ((2 * noise - 1) * self._sign + bias).to(tensor.device, torch.float64)
-        return torch.empty_like(tensor).copy_(tensor * (1 + _JITTER[tensor.dtype] * noise))
+        return torch.empty_like(tensor).copy_(tensor * (1 + size * noise))
 
 
 def _is_roundable(value: object) -> bool:
@@ -150,3 +161,26 @@ def difference(
             f"that is {gap[at].item() / change:.1%} of this step's change, from {before[at].item():.9g}"
         )
     return "\n".join(lines)
+
+
+class Reference:
+    """PyTorch's values for some nodes of a graph. `compute` gives them, and is called again under `Jitter`."""
+
+    def __init__(
+        self, compute: Callable[[], dict[int, Tensor]], values: dict[int, Tensor] | None = None
+    ) -> None:
+        self._compute = compute
+        self.values = compute() if values is None else values
+        self._jittered: list[dict[int, Tensor]] = []
+
+    def difference(self, id: int, got: Tensor, before: Tensor | None = None) -> str | None:
+        want, before = self.values[id].to(got.device), before if before is None else before.to(got.device)
+        while found := difference(want, got, before, [x[id].to(got.device) for x in self._jittered]):
+            if len(self._jittered) == MOST_JITTERED_RUNS:
+                break
+            with Jitter(len(self._jittered)):
+                try:
+                    self._jittered.append(self._compute())
+                except NodeFailed:
+                    self._jittered.append(self.values)
+        return found

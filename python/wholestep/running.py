@@ -8,21 +8,25 @@ import torch
 from torch import Tensor
 
 from wholestep import interpreter, ir
+from wholestep.cuda import GpuMemory
 from wholestep.torch_internals import plain_torch
 
 Delegate = Callable[[Sequence[Tensor]], list[Tensor]]
-Memory = tuple[memoryview, str, ir.Shape, ir.Shape]  # the bytes, dtype, shape and strides
+Bytes = memoryview | GpuMemory
+Memory = tuple[Bytes, str, ir.Shape, ir.Shape]  # the bytes, dtype, shape and strides
 
 
-def _tensor(memory: memoryview, dtype: str, shape: ir.Shape, strides: Sequence[int]) -> Tensor:
+def tensor_on(memory: Bytes, dtype: str, shape: ir.Shape, strides: Sequence[int]) -> Tensor:
+    if isinstance(memory, GpuMemory):
+        return memory.tensor(ir.TORCH_DTYPES[dtype], shape, strides)
     if not memory.nbytes:
         return torch.empty(shape, dtype=ir.TORCH_DTYPES[dtype])
     return torch.frombuffer(memory, dtype=ir.TORCH_DTYPES[dtype]).as_strided(shape, strides)
 
 
-def buffers_of(nodes: list[ir.Node], memories: Mapping[int, memoryview]) -> dict[int, Tensor]:
+def buffers_of(nodes: list[ir.Node], memories: Mapping[int, Bytes]) -> dict[int, Tensor]:
     return {
-        attrs[0]: _tensor(memories[attrs[0]], dtype, shape, attrs[len(attrs) - len(shape) :])
+        attrs[0]: tensor_on(memories[attrs[0]], dtype, shape, attrs[len(attrs) - len(shape) :])
         for op, dtype, shape, _, attrs in nodes
         if op in ("input", "output")
     }
@@ -30,7 +34,7 @@ def buffers_of(nodes: list[ir.Node], memories: Mapping[int, memoryview]) -> dict
 
 def interpret(
     nodes: list[ir.Node],
-    memories: Mapping[int, memoryview],
+    memories: Mapping[int, Bytes],
     scalars: Mapping[int, float],
     delegates: Mapping[int, Delegate],
 ) -> tuple[int, Exception | None] | None:
@@ -47,7 +51,7 @@ def interpret(
 
 
 def evaluate(
-    nodes: list[ir.Node], memories: Mapping[int, memoryview], scalars: Mapping[int, float], _: object
+    nodes: list[ir.Node], memories: Mapping[int, Bytes], scalars: Mapping[int, float], _: object
 ) -> Tensor:
     with plain_torch():
         return interpreter.evaluate(nodes, buffers_of(nodes, memories), scalars, len(nodes) - 1).clone()
@@ -55,8 +59,10 @@ def evaluate(
 
 def run_delegate(delegate: Delegate, operands: list[Memory], results: list[Memory]) -> None:
     with plain_torch():
-        for memory, value in zip(results, delegate([_tensor(*operand) for operand in operands]), strict=True):
-            _tensor(*memory).copy_(value)
+        for memory, value in zip(
+            results, delegate([tensor_on(*operand) for operand in operands]), strict=True
+        ):
+            tensor_on(*memory).copy_(value)
 
 
 def private_copy(tensor: Tensor) -> Tensor:

@@ -56,6 +56,8 @@ FOR_CAPTURE: dict[str, object] = {
     "saved_tensor_hooks": _C._autograd._top_saved_tensors_default_hooks,
     "engine_keeps_graph": _C._autograd._get_current_graph_task_keep_graph,
     "profiler_globals": vars(torch.autograd.profiler),
+    "current_stream": getattr(_C, "_cuda_getCurrentRawStream", None),  # only in a torch with CUDA
+    "current_gpu": getattr(_C, "_cuda_getDevice", None),
     "DisableTorchFunction": _C.DisableTorchFunction,
     "push_function_mode": _C._push_on_torch_function_stack,
     "pop_function_mode": _C._pop_torch_function_stack,
@@ -64,6 +66,7 @@ FOR_CAPTURE: dict[str, object] = {
 }
 _GUARDS = _C.DisableTorchFunction, _C._DisableTorchDispatch, _C._DisableAutocast, _C._DisableFuncTorch
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
+borrow_storage: Callable[[int, torch.device, int], Any] = _C._construct_storage_from_data_pointer
 _storage_use_count = _C._storage_Use_Count
 _set_versions = _C._autograd._unsafe_set_version_counter
 _USED_LATER = (

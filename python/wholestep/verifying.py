@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,32 +20,21 @@ _COMPUTES_NOTHING = frozenset(
 )
 
 
-class _Reference:
+def _reference(run: Run, inputs: dict[int, Tensor], ids: Sequence[int]) -> rounding.Reference:
     """PyTorch's values for some nodes of a graph, from a copy of its inputs."""
-
-    def __init__(self, run: Run, inputs: dict[int, Tensor], ids: Sequence[int]) -> None:
-        self._compute: Callable[[], dict[int, Tensor]] = lambda: interpreter.values_of(
+    return rounding.Reference(
+        lambda: interpreter.values_of(
             run.nodes, ids, inputs, run.scalars, lambda slot, operands: run.delegates[slot](operands)
         )
-        self.values = self._compute()
-        self._jittered: list[dict[int, Tensor]] = []
-
-    def difference(self, id: int, got: Tensor, before: Tensor | None = None) -> str | None:
-        while found := rounding.difference(self.values[id], got, before, [x[id] for x in self._jittered]):
-            if len(self._jittered) == rounding.MOST_JITTERED_RUNS:
-                break
-            with rounding.Jitter(len(self._jittered)):
-                try:
-                    self._jittered.append(self._compute())
-                except interpreter.NodeFailed:
-                    self._jittered.append(self.values)
-        return found
+    )
 
 
-def verify(run: Run) -> Reply:
+def verify(run: Run) -> Reply | None:
     """A listener. Its reply raises `VerifyError`."""
     with torch.no_grad():
         buffers = running.buffers_of(run.nodes, run.memories)
+        if any(buffer.is_cuda for buffer in buffers.values()):
+            return None  # first_run.py checks each of those anyway
         inputs = {attrs[0]: buffers[attrs[0]].clone() for op, _, _, _, attrs in run.nodes if op == "input"}
 
     def compare(succeeded: bool) -> None:
@@ -60,7 +49,7 @@ def verify(run: Run) -> Reply:
 
 def _find_fault(run: Run, inputs: dict[int, Tensor], buffers: dict[int, Tensor]) -> str | None:
     outputs = [id for id, node in enumerate(run.nodes) if node[0] == "output"]
-    reference = _Reference(run, inputs, outputs)
+    reference = _reference(run, inputs, outputs)
     for id in sorted(outputs, key=lambda id: run.nodes[id][3]):
         _, _, _, (value,), (slot, overwritten, *_) = run.nodes[id]
         before = inputs[run.nodes[overwritten][4][0]] if overwritten >= 0 else None
@@ -90,7 +79,7 @@ def _first_wrong_node(run: Run, inputs: dict[int, Tensor], last: int) -> tuple[i
     probes = [id for id in ids if run.nodes[id][0] not in _COMPUTES_NOTHING]
     probes = probes[:: len(probes) // _MOST_PROBES + 1]
     sources = [id for id in ids if run.nodes[id][0] in ("input", "result")]
-    reference = _Reference(run, inputs, probes + sources)
+    reference = _reference(run, inputs, probes + sources)
     renamed = {id: number for number, id in enumerate(ids)}
     nodes: list[ir.Node] = []
     tensors: list[Tensor] = []

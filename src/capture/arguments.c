@@ -1,5 +1,7 @@
 #include "capture/arguments.h"
 
+#include "capture/device.h"
+
 #include <float.h>
 #include <math.h>
 
@@ -51,7 +53,8 @@ static int put_tensor(const gathering *how, PyObject *object)
         if ((argument->repeated = out->tensors.items[i].tensor.object == object))
             return put_integer(out, '=', (int64_t)i);
     const ws_layout *layout = &argument->tensor.layout;
-    char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad};
+    char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
+                     (char)layout->device};
     size_t length = (size_t)layout->shape.rank * sizeof(int64_t);
     if (put(out, 'T', header, sizeof header) || put(out, ',', layout->shape.sizes, length)) return -1;
     return put(out, ',', layout->strides, length);
@@ -68,6 +71,15 @@ static bool is_singleton(PyObject *object)
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(ws_host.singleton_types); i++)
         if ((PyObject *)Py_TYPE(object) == PyTuple_GET_ITEM(ws_host.singleton_types, i)) return true;
     return false;
+}
+
+/* "cuda" means whichever GPU is current. */
+static int put_current_gpu(ws_arguments *out)
+{
+    PyObject *ordinal = PyObject_CallNoArgs(ws_host.current_gpu);
+    int status = ordinal ? put_integer(out, 'c', PyLong_AsLong(ordinal)) : -1;
+    Py_XDECREF(ordinal);
+    return status;
 }
 
 /* A number so large that eager may refuse it stays in the key, where the call is learned for that value. */
@@ -89,8 +101,10 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
         if (is_data && (fabs(number) <= FLT_MAX || isinf(number))) return put_data(out, 'f', number);
         return put(out, 'F', &number, sizeof number);
     }
-    if (PyUnicode_CheckExact(object)) return put_text(out, object);
     PyObject *type = (PyObject *)Py_TYPE(object);
+    if (ws_gpus_in_use && (type == ws_host.Device || PyUnicode_CheckExact(object)) && put_current_gpu(out))
+        return -1;
+    if (PyUnicode_CheckExact(object)) return put_text(out, object);
     if (type == ws_host.Device) return put_integer(out, 'd', PyObject_Hash(object)); /* its type and index */
     if (type == ws_host.Generator && !out->generator) {
         out->generator = object;

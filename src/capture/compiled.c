@@ -3,6 +3,7 @@
 
 #include <structmember.h>
 
+#include "capture/device.h"
 #include "capture/measure.h"
 
 enum { MOST_PROGRAMS = 64 };
@@ -12,6 +13,7 @@ enum { WORTH_RELEASING_THE_GIL = 2000000 };
 static void compiled_dealloc(ws_compiled *compiled)
 {
     if (compiled->program) ws_program_free(compiled->program);
+    ws_gpu_code_free(compiled->gpu);
     ws_graph_free(&compiled->graph);
     Py_XDECREF(compiled->notes);
     PyMem_Free(compiled->seconds);
@@ -47,7 +49,7 @@ static ws_compiled *find(ws_user_step *step, const ws_graph *graph)
 ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph)
 {
     ws_compiled *found = find(step, graph);
-    return found && found->program ? (ws_compiled *)Py_NewRef(found) : NULL;
+    return found && (found->program || found->gpu) ? (ws_compiled *)Py_NewRef(found) : NULL;
 }
 
 /* At least 1, or -1. */
@@ -59,8 +61,9 @@ static int thread_count(void)
     return count;
 }
 
-static int build(ws_user_step *step, ws_compiled *compiled)
+static int build(const ws_session *session, ws_compiled *compiled)
 {
+    ws_user_step *step = session->step;
     ws_error error = {0};
     ws_target target;
     if (ws_host_target(&target, &error) != WS_OK) {
@@ -71,9 +74,15 @@ static int build(ws_user_step *step, ws_compiled *compiled)
     PyObject *announcement = PyObject_CallOneArg(ws_host.announce_build, (PyObject *)step);
     if (!announcement) return -1;
     double start = ws_seconds();
-    PyThreadState *thread = PyEval_SaveThread();
-    ws_status status = ws_program_compile_for(&compiled->graph, &target, &compiled->program, &error);
-    PyEval_RestoreThread(thread);
+    ws_status status = WS_OK;
+    if (!session->placement.device) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = ws_program_compile_for(&compiled->graph, &target, &compiled->program, &error);
+        PyEval_RestoreThread(thread);
+    } else if (ws_build_for_gpu(session, compiled, &status, &error)) {
+        Py_DECREF(announcement);
+        return -1;
+    }
     step->policy.builds++;
     step->policy.build_seconds = ws_seconds() - start;
     if (status == WS_OK)
@@ -89,21 +98,28 @@ static int build(ws_user_step *step, ws_compiled *compiled)
                                             status == WS_NO_COMPILER, error.message));
 }
 
-ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit, bool in_step)
+ws_compiled *ws_compile_if_worthwhile(const ws_session *session)
 {
-    bool at_once = step->impatient || (in_step && ws_may_compile_update(&step->policy));
+    ws_user_step *step = session->step;
+    const ws_graph *graph = &session->graph;
+    bool at_once = step->impatient || (session->in_step && ws_may_compile_update(&step->policy));
     if (step->interpret_only || find(step, graph) ||
-        !(at_once || ws_should_compile(&step->policy, habit, graph)))
+        !(at_once || ws_should_compile(&step->policy, session->habit, graph)))
         return NULL;
     ws_compiled *compiled = (ws_compiled *)PyType_GenericAlloc(&ws_compiled_type, 0);
-    if (compiled && ((ws_graph_copy(&compiled->graph, graph) ? build(step, compiled) : ws_no_memory()) ||
-                     !compiled->program))
+    if (compiled && ((ws_graph_copy(&compiled->graph, graph) ? build(session, compiled) : ws_no_memory()) ||
+                     !(compiled->program || compiled->gpu)))
         Py_CLEAR(compiled);
     return compiled;
 }
 
 int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome)
 {
+    if (!compiled->program) {
+        *outcome = WS_NODE_FAILED; /* a GPU's code may have been rejected */
+        compiled->runs++;
+        return compiled->gpu ? ws_run_on_gpu(compiled->gpu, bindings, outcome) : 0;
+    }
     if ((bindings->threads = thread_count()) < 0) return -1;
     ws_begin_measuring(compiled, bindings);
     PyThreadState *thread =

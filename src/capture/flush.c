@@ -1,16 +1,11 @@
 #include "capture/flush.h"
 
+#include "capture/device.h"
 #include "capture/hazards.h"
 #include "capture/interrupts.h"
 #include "capture/nodes.h"
 #include "capture/observer.h"
 #include "capture/tape.h"
-
-static PyObject *memory_at(void *data, size_t bytes)
-{
-    static char nothing;
-    return PyMemoryView_FromMemory(bytes ? data : &nothing, (Py_ssize_t)bytes, PyBUF_WRITE);
-}
 
 /* Maps the slot of each node that has one to what is bound there. */
 static PyObject *bindings_of(const ws_session *session, const ws_graph *graph, ws_op wanted)
@@ -21,10 +16,11 @@ static PyObject *bindings_of(const ws_session *session, const ws_graph *graph, w
         if ((op == WS_OUTPUT ? WS_INPUT : op) != wanted) continue;
         int64_t slot = ws_attrs(graph, id)[0];
         PyObject *key = PyLong_FromLongLong(slot);
-        PyObject *value = op == WS_SCALAR ? PyFloat_FromDouble(session->scalars.items[slot])
-                          : op == WS_DELEGATE
-                              ? Py_NewRef(session->delegates.items[slot].object)
-                              : memory_at(session->slots.items[slot].data, session->slots.items[slot].bytes);
+        PyObject *value = op == WS_SCALAR     ? PyFloat_FromDouble(session->scalars.items[slot])
+                          : op == WS_DELEGATE ? Py_NewRef(session->delegates.items[slot].object)
+                                              : ws_memory_object(session->slots.items[slot].data,
+                                                                 session->slots.items[slot].bytes,
+                                                                 session->slots.items[slot].device);
         if (!key || !value || PyDict_SetItem(bound, key, value)) Py_CLEAR(bound);
         Py_XDECREF(key);
         Py_XDECREF(value);
@@ -78,9 +74,9 @@ static int abandon(ws_session *session)
     return -1;
 }
 
-static int interpret(ws_session *session)
+static int interpret(ws_session *session, PyObject *interpreter)
 {
-    PyObject *failure = call_interpreter(ws_host.interpret, session, &session->graph), *cause = NULL;
+    PyObject *failure = call_interpreter(interpreter, session, &session->graph), *cause = NULL;
     if (!failure) return abandon(session);
     ws_id failed = 0;
     int status = failure == Py_None ? 0 : -1;
@@ -94,14 +90,27 @@ static int interpret(ws_session *session)
     return status;
 }
 
-static PyObject *describe_buffers(const ws_buffer *buffers, int count)
+/* PyTorch runs the graph, and then the program is tried against what that gave. */
+static int interpret_and_check(ws_session *session, ws_compiled *compiled, ws_exception *reported)
+{
+    PyObject *first_run = PyObject_CallOneArg(ws_host.FirstRun, (PyObject *)compiled);
+    int status = first_run ? interpret(session, first_run) : abandon(session);
+    if (!status && ws_discard(PyObject_CallMethod(first_run, "conclude", NULL))) {
+        ws_raise_again(*reported);
+        *reported = ws_set_aside();
+    }
+    Py_XDECREF(first_run);
+    return status;
+}
+
+PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device)
 {
     PyObject *list = PyList_New(count);
     for (int i = 0; list && i < count; i++) {
         const ws_buffer *buffer = &buffers[i];
         PyObject *item =
-            Py_BuildValue("NsNN", memory_at(buffer->data, ws_span(buffer)), ws_dtypes[buffer->dtype].name,
-                          ws_integers(buffer->shape.sizes, buffer->shape.rank),
+            Py_BuildValue("NsNN", ws_memory_object(buffer->data, ws_span(buffer), device),
+                          ws_dtypes[buffer->dtype].name, ws_integers(buffer->shape.sizes, buffer->shape.rank),
                           ws_integers(buffer->strides, buffer->shape.rank));
         if (item)
             PyList_SET_ITEM(list, i, item);
@@ -116,9 +125,10 @@ static bool delegate(void *host, int64_t slot, const ws_buffer *operands, int op
 {
     const ws_session *session = host;
     PyGILState_STATE state = PyGILState_Ensure();
-    int status = ws_discard(PyObject_CallFunction(
-        ws_host.run_delegate, "ONN", session->delegates.items[slot].object,
-        describe_buffers(operands, operand_count), describe_buffers(results, result_count)));
+    int status = ws_discard(
+        PyObject_CallFunction(ws_host.run_delegate, "ONN", session->delegates.items[slot].object,
+                              ws_describe_buffers(operands, operand_count, session->placement.device),
+                              ws_describe_buffers(results, result_count, session->placement.device)));
     PyErr_Clear(); /* the interpreter will meet it again, in program order */
     PyGILState_Release(state);
     return !status;
@@ -146,7 +156,7 @@ static int run(ws_session *session)
     if (runs_python) signalled = ws_defer_interrupts();
     ws_exception reported = {0};
     if (!compiled) {
-        compiled = ws_compile_if_worthwhile(session->step, &session->graph, session->habit, session->in_step);
+        compiled = ws_compile_if_worthwhile(session);
         reported = ws_set_aside(); /* a warning made an error: the step must still take effect */
     }
     PyObject *reply = ws_announce_run(session, compiled, compiled && !was_found);
@@ -155,15 +165,17 @@ static int run(ws_session *session)
     session->interpreted += !compiled;
     ws_status outcome = WS_NODE_FAILED;
     int status = compiled ? run_compiled(session, compiled, &outcome) : 0;
-    Py_XDECREF(compiled);
     if (!status && outcome != WS_OK && outcome != WS_NODE_FAILED) status = ws_no_memory();
     if (status) {
         abandon(session);
     } else if (outcome == WS_NODE_FAILED) {
         if (!runs_python) signalled = ws_defer_interrupts();
         runs_python = true;
-        status = interpret(session);
+        status = compiled && compiled->gpu && !compiled->gpu->checked
+                     ? interpret_and_check(session, compiled, &reported)
+                     : interpret(session, ws_host.interpret);
     }
+    Py_XDECREF(compiled);
     if (reply && reply != Py_None) {
         ws_exception raised = ws_set_aside();
         (void)ws_discard(PyObject_CallOneArg(reply, status ? Py_False : Py_True));
@@ -186,7 +198,9 @@ int ws_flush(ws_session *session)
     int outputs = ws_tape_prepare_flush(session) ? -1 : ws_append_outputs(session);
     if (collects) PyGC_Enable();
     if (outputs >= 0 && session->graph.failed) outputs = ws_no_memory();
+    if (outputs >= 0 && ws_enter_device(session)) outputs = -1;
     int status = outputs < 0 ? abandon(session) : outputs || session->may_fail ? run(session) : 0;
+    if (!status) status = ws_synchronize_if_scattered(session);
     ws_exception raised = ws_set_aside();
     ws_session_reset(session);
     ws_raise_again(raised);

@@ -10,6 +10,8 @@ int ws_flush(ws_session *session);
 
 /* The nodes, and the memories, scalars and delegates by slot, as python/wholestep/running.py takes them. */
 PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
+/* A delegate's operands or results, likewise. */
+PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device);
 /* The value of the last node of `part`, a graph over the session's slots and scalars. */
 PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
 

@@ -1,5 +1,7 @@
 #include "capture/hazards.h"
 
+#include "capture/device.h"
+
 static bool holds_for_all(const ws_session *session, ws_id input, const int64_t *limits)
 {
     const ws_graph *graph = &session->graph;
@@ -28,7 +30,8 @@ static bool is_known_to_hold(ws_session *session, ws_id check)
     while (ws_op_of(graph, source) == WS_VIEW)
         source = ws_operand(graph, source, 0);
     if (ws_op_of(graph, source) == WS_IOTA) return limits[0] <= 0 && ws_elements(graph, source) <= limits[1];
-    if (ws_op_of(graph, source) != WS_INPUT) return false;
+    if (ws_op_of(graph, source) != WS_INPUT || session->slots.items[ws_attrs(graph, source)[0]].device)
+        return false;
     if (holds_for_all(session, source, limits)) return true;
     session->flush_soon = "an index is out of range";
     return false;
@@ -79,13 +82,23 @@ static int add_entry(ws_session *session, PyObject *object, PyObject *undo)
     return !object || ws_map_put(&session->journaled, object, 0) ? 0 : ws_no_memory();
 }
 
-int ws_journal_generator(ws_session *session, PyObject *generator)
+static int journal_state(ws_session *session, PyObject *generator)
 {
-    if (!needs_entry(session, generator)) return 0;
     PyObject *state = PyObject_CallMethodNoArgs(generator, ws_names.get_state);
     if (!state) return -1;
     return add_entry(session, generator,
                      Py_BuildValue("NN", PyObject_GetAttr(generator, ws_names.set_state), state));
+}
+
+int ws_journal_generator(ws_session *session, PyObject *generator)
+{
+    if (!needs_entry(session, generator)) return 0;
+    int status = journal_state(session, generator);
+    if (status || !ws_gpus_in_use || generator != ws_host.default_generator) return status;
+    PyObject *others = PyObject_CallNoArgs(ws_host.gpu_generators);
+    for (Py_ssize_t i = 0; others && !status && i < PyTuple_GET_SIZE(others); i++)
+        status = journal_state(session, PyTuple_GET_ITEM(others, i));
+    return ws_discard(others) ? -1 : status;
 }
 
 int ws_journal_new_key(ws_session *session, PyObject *dict, PyObject *key)

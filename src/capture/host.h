@@ -21,7 +21,10 @@
     X(PlaceholderNode) X(apply_placeholder) X(id) X(plain_gradient) X(private_copy) \
     X(classify) X(learn) X(interpret) X(evaluate) X(run_delegate) X(validation_failure) \
     X(run_autograd) X(record_collective) X(obstacle) X(locate) X(refuse) X(report_build) X(orphans) \
-    X(announce_build) X(kernel_ranges) X(profiler_globals)
+    X(announce_build) \
+    X(open_cuda) X(gpu_settings) X(gpu_workspace) X(current_stream) X(current_gpu) X(synchronize) X(GpuMemory) \
+    X(FirstRun) X(OutOfMemoryError) X(gpu_generators) \
+    X(kernel_ranges) X(profiler_globals)
 
 #define WS_NAMES(X) \
     X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
@@ -30,7 +33,7 @@
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
-    X(_is_profiler_enabled)
+    X(_is_profiler_enabled) X(device)
 /* clang-format on */
 
 #define WS_FIELD(name) PyObject *name; /* NOLINT(bugprone-macro-parentheses) */

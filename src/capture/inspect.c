@@ -1,5 +1,6 @@
 #include "capture/inspect.h"
 
+#include "capture/device.h"
 #include "capture/nodes.h"
 #include "capture/step.h"
 #include "runtime/cache.h"
@@ -53,15 +54,17 @@ static PyObject *describe_schedule(PyObject *module, PyObject *args)
     const ws_compiled *compiled = NULL;
     int threads = 0;
     if (!PyArg_ParseTuple(args, "O!i", &ws_compiled_type, &compiled, &threads)) return NULL;
-    if (!compiled->program) Py_RETURN_NONE;
-    const ws_schedule *schedule = ws_program_schedule(compiled->program);
+    const ws_gpu_report *gpu = compiled->gpu ? ws_gpu_report_of(compiled->gpu->program) : NULL;
+    if (!compiled->program && !gpu) Py_RETURN_NONE;
+    const ws_schedule *schedule = gpu ? gpu->schedule : ws_program_schedule(compiled->program);
     PyObject *kernels = PyList_New(0);
     for (size_t i = 0; kernels && i < schedule->kernels.count; i++)
         append(&kernels, describe_kernel(compiled, schedule, i));
-    return Py_BuildValue("NNNLs", kernels, ws_nodes_of(&schedule->graph),
-                         list_ids(schedule->renamed, compiled->graph.nodes.count),
-                         (long long)ws_program_memory(compiled->program, threads),
-                         ws_program_source(compiled->program));
+    return Py_BuildValue(
+        "NNNLs", kernels, ws_nodes_of(&schedule->graph),
+        list_ids(schedule->renamed, compiled->graph.nodes.count),
+        (long long)(gpu ? gpu->workspace_bytes : ws_program_memory(compiled->program, threads)),
+        gpu ? gpu->source : ws_program_source(compiled->program));
 }
 
 static PyObject *nodes_of(PyObject *module, PyObject *args)

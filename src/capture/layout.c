@@ -42,7 +42,9 @@ bool ws_is_dense(const ws_layout *layout)
 
 bool ws_same_layout(const ws_layout *a, const ws_layout *b)
 {
-    if (a->data != b->data || a->dtype != b->dtype || !ws_shape_equal(&a->shape, &b->shape)) return false;
+    if (a->data != b->data || a->device != b->device || a->dtype != b->dtype ||
+        !ws_shape_equal(&a->shape, &b->shape))
+        return false;
     for (int axis = 0; axis < a->shape.rank; axis++)
         if (a->shape.sizes[axis] != 1 && a->strides[axis] != b->strides[axis]) return false;
     return true;

@@ -1,5 +1,6 @@
 #include "capture/memory.h"
 
+#include "capture/device.h"
 #include "capture/session.h"
 #include "ir/build.h"
 
@@ -301,7 +302,7 @@ int ws_append_outputs_before(ws_session *session, ws_id failed, ws_graph *prefix
         if (!owner) continue;
         if (region->position > failed) {
             /* Eager would never have made this tensor. It must not show whatever the allocator left. */
-            if (storage->fresh) memset(region->layout.data, 0, ws_span(&region->layout));
+            if (storage->fresh) ws_zero_memory(&region->layout);
             continue;
         }
         int slot = ws_add_slot(session, &region->layout, owner);

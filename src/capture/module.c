@@ -1,6 +1,7 @@
 /* The module wholestep._core. python/wholestep/_core.pyi describes it. */
 #include "capture/backward.h"
 #include "capture/collective.h"
+#include "capture/device.h"
 #include "capture/inspect.h"
 #include "capture/modes.h"
 #include "capture/optimizer.h"
@@ -78,6 +79,7 @@ PyMODINIT_FUNC PyInit__core(void)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, ws_collective_functions)) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, ws_inspect_functions)) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, ws_device_functions)) Py_CLEAR(module);
     if (module && ws_add_saved_graphs(module)) Py_CLEAR(module);
 #define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
     if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);

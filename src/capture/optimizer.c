@@ -16,7 +16,8 @@ enum { LR, WEIGHT_DECAY, BETA1, BETA2, EPS, MOMENTUM = BETA1, DAMPENING = BETA2,
 typedef struct {
     PyObject *settings[SETTING_COUNT]; /* borrowed: numbers or tensors */
     bool maximize, amsgrad, nesterov, decoupled, fused, has_weight_decay, has_momentum;
-    size_t end; /* of its updates */
+    bool foreach_on_gpus; /* as eager chooses, unless it is told */
+    size_t end;           /* of its updates */
 } group_plan;
 
 typedef struct {
@@ -70,6 +71,7 @@ static int plan_settings(const step_plan *plan, PyObject *group, group_plan *out
                         .fused = flag(group, ws_names.fused),
                         .has_weight_decay = flag(group, ws_names.weight_decay),
                         .has_momentum = flag(group, ws_names.momentum)};
+    out->foreach_on_gpus = !out->fused && PyDict_GetItem(group, ws_names.foreach) == Py_None;
     PyObject **settings = out->settings, *betas = PyDict_GetItem(group, ws_names.betas);
     if (!plan->is_adam) {
         settings[MOMENTUM] = PyDict_GetItem(group, ws_names.momentum);
@@ -94,6 +96,7 @@ static int plan_settings(const step_plan *plan, PyObject *group, group_plan *out
 static bool is_shaped_like(const ws_tensor *tensor, const ws_tensor *parameter)
 {
     return tensor->layout.dtype == parameter->layout.dtype &&
+           tensor->layout.device == parameter->layout.device &&
            ws_shape_equal(&tensor->layout.shape, &parameter->layout.shape);
 }
 
@@ -128,7 +131,8 @@ static int plan_update(step_plan *plan, const group_plan *group, PyObject *param
     int status = WS_RESERVE(plan->updates, 1) ? DECLINED : ws_no_memory();
     update_plan *update = status ? NULL : &plan->updates.items[plan->updates.count];
     if (update && ws_describe(parameter, &update->parameter) && ws_describe(grad, &update->grad) &&
-        is_writable(&update->parameter.layout) && is_shaped_like(&update->grad, &update->parameter))
+        is_writable(&update->parameter.layout) && is_shaped_like(&update->grad, &update->parameter) &&
+        !(group->nesterov && group->foreach_on_gpus && update->parameter.layout.device))
         status = find_state(plan, group, update);
     if (status != FINE) {
         Py_DECREF(grad);
@@ -204,7 +208,7 @@ static int load_state(step_plan *plan, const group_plan *group, update_plan *upd
         if (which == STEP) {
             int dtype = step_dtype(group);
             if (dtype < 0) return -1;
-            *layout = (ws_layout){.dtype = (ws_dtype)dtype};
+            *layout = (ws_layout){.dtype = (ws_dtype)dtype, .device = group->fused ? layout->device : 0};
         }
         if (plan->is_adam) values[which] = ws_full(&plan->session->graph, layout->dtype, &layout->shape, 0);
     }

@@ -1,5 +1,6 @@
 #include "capture/reads.h"
 
+#include "capture/device.h"
 #include "capture/flush.h"
 #include "capture/hazards.h"
 #include "capture/step.h"
@@ -55,6 +56,8 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
         session->renamed.items[found.ids[i]] =
             ws_append_copy(&part, &session->graph, found.ids[i], session->renamed.items);
     PyObject *result = part.failed ? PyErr_NoMemory() : ws_evaluate(session, &part);
+    if (result && ws_gpus_in_use)
+        Py_SETREF(result, PyObject_CallMethod(result, "to", "O", ws_device_object(tensor->layout.device)));
     ws_graph_free(&part);
     return result;
 }

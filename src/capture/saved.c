@@ -109,7 +109,7 @@ static PyObject *compile(saved_graph *self, PyObject *args)
 static int bind_tensor(PyObject *object, const ws_saved_tensor *declared, void **slot)
 {
     ws_tensor tensor;
-    bool fits = ws_describe(object, &tensor);
+    bool fits = ws_describe(object, &tensor) && !tensor.layout.device;
     ws_layout expected = {.dtype = declared->dtype, .shape = declared->shape};
     ws_row_major(&expected.shape, expected.strides);
     if (fits) *slot = expected.data = tensor.layout.data;

@@ -1,6 +1,7 @@
 #include "capture/session.h"
 
 #include "capture/collective.h"
+#include "capture/device.h"
 #include "capture/flush.h"
 #include "capture/grads.h"
 #include "capture/observer.h"
@@ -35,6 +36,7 @@ void ws_session_reset(ws_session *session)
     session->flush_soon = NULL;
     session->noted = 0;
     if (session->origins) (void)PyList_SetSlice(session->origins, 0, PY_SSIZE_T_MAX, NULL);
+    session->placement = (ws_placement){0};
     ws_graph_clear(&session->graph);
     ws_memory_clear(&session->memory);
     ws_map_clear(&session->journaled);
@@ -102,7 +104,10 @@ ws_id ws_add_scalar(ws_session *session, double number)
 
 int ws_add_slot(ws_session *session, const ws_layout *layout, PyObject *owner)
 {
-    if (!WS_PUSH(session->slots, (ws_slot){layout->data, ws_span(layout), owner})) return ws_no_memory();
+    if (!WS_PUSH(session->slots, (ws_slot){layout->data, ws_span(layout), owner, layout->device}))
+        return ws_no_memory();
+    if (!session->placement.device) session->placement.device = layout->device;
+    session->placement.several_devices |= layout->device && layout->device != session->placement.device;
     Py_INCREF(owner);
     return (int)session->slots.count - 1;
 }
@@ -143,6 +148,8 @@ static int weigh_dropped_inputs(ws_session *session)
 int ws_after_recording(ws_session *session)
 {
     if (session->graph.failed) return ws_no_memory();
+    if (session->placement.device && ws_note_stream(session)) return -1;
+    if (session->placement.device && session->step->rehearses) session->flush_soon = "a tensor is on a GPU";
     if (session->unweighed_bytes >= MOST_DROPPED_BYTES / 2 && weigh_dropped_inputs(session)) return -1;
     if (session->origins && ws_note_origin(session, NULL)) return -1;
     if (ws_count(&session->graph) > WS_NODE_LIMIT) session->flush_soon = "the graph reached its size limit";

@@ -19,6 +19,7 @@ typedef struct {
     void *data;
     size_t bytes;
     PyObject *owner; /* the storage */
+    int device;
 } ws_slot;
 
 typedef struct {
@@ -37,6 +38,13 @@ typedef struct {
     int first_output; /* the entry's output that is the node's output 0 */
 } ws_view_node;
 
+/* Where the graph runs: see device.h. */
+typedef struct {
+    int device;
+    void *stream;
+    bool has_stream, several_devices, several_streams;
+} ws_placement;
+
 typedef struct ws_session {
     ws_user_step *step; /* borrowed */
     struct ws_session *outer;
@@ -44,6 +52,7 @@ typedef struct ws_session {
 
     ws_graph graph;
     WS_ARRAY(ws_slot) slots;
+    ws_placement placement;
     size_t unweighed_bytes; /* of the inputs added since the dropped ones were last added up */
     WS_ARRAY(double) scalars;
     WS_ARRAY(ws_hazard) checks, delegates;

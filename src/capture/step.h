@@ -5,10 +5,13 @@
 #include "capture/policy.h"
 #include "capture/session.h"
 
+typedef struct ws_gpu_code ws_gpu_code;
+
 typedef struct {
     PyObject ob_base;
     ws_graph graph;
-    ws_program *program; /* NULL if it could not be built */
+    ws_program *program; /* for the CPU */
+    ws_gpu_code *gpu;    /* or for a GPU; neither, if it could not be built */
     PyObject *notes;     /* the observer's, which lead back to no step; or NULL */
     long long runs;
     double *seconds; /* the least that a timed run gave for each entry of ws_bindings.seconds; or NULL */
@@ -42,7 +45,7 @@ extern _Thread_local bool ws_paused;
 /* NULL, with no exception, if the graph has no code. */
 ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph);
 /* The same, but it may build the code. A failure to build is a warning, which may be set as an exception. */
-ws_compiled *ws_compile_if_worthwhile(ws_user_step *step, const ws_graph *graph, int habit, bool in_step);
+ws_compiled *ws_compile_if_worthwhile(const ws_session *session);
 /* Fills in the number of threads, and runs the program. */
 int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome);
 

@@ -36,19 +36,20 @@ static void template_dealloc(ws_template *template)
     Py_TYPE(template)->tp_free(template);
 }
 
-static int parse_layout(const ws_graph *graph, ws_id node, PyObject *strides, ws_layout *layout)
+static int parse_layout(const ws_graph *graph, ws_id node, PyObject *strides, int device, ws_layout *layout)
 {
-    *layout = (ws_layout){.dtype = ws_dtype_of(graph, node), .shape = ws_shape_of(graph, node)};
+    *layout =
+        (ws_layout){.dtype = ws_dtype_of(graph, node), .shape = ws_shape_of(graph, node), .device = device};
     return ws_parse_integers(strides, layout->strides, WS_MAX_RANK) < 0 ? -1 : 0;
 }
 
 static int parse_source(ws_template *template, PyObject *fields, ws_source *source)
 {
     PyObject *strides = NULL, *object = NULL;
-    int differentiable = 0, saved = 0, aliased = 0;
-    if (!PyArg_ParseTuple(fields, "iOpppO", &source->node, &strides, &differentiable, &saved, &aliased,
-                          &object) ||
-        parse_layout(&template->graph, source->node, strides, &source->layout))
+    int differentiable = 0, saved = 0, aliased = 0, device = 0;
+    if (!PyArg_ParseTuple(fields, "iOipppO", &source->node, &strides, &device, &differentiable, &saved,
+                          &aliased, &object) ||
+        parse_layout(&template->graph, source->node, strides, device, &source->layout))
         return -1;
     source->layout = ws_layout_like(&source->layout);
     source->differentiable = differentiable;
@@ -61,10 +62,10 @@ static int parse_source(ws_template *template, PyObject *fields, ws_source *sour
 static int parse_output(ws_template *template, PyObject *fields, ws_product *output)
 {
     PyObject *strides = NULL;
-    int differentiable = 0, saved = 0, bumps_version = 0;
-    if (!PyArg_ParseTuple(fields, "iOippp", &output->node, &strides, &output->argument, &differentiable,
-                          &saved, &bumps_version) ||
-        parse_layout(&template->graph, output->node, strides, &output->layout))
+    int differentiable = 0, saved = 0, bumps_version = 0, device = 0;
+    if (!PyArg_ParseTuple(fields, "iOiippp", &output->node, &strides, &device, &output->argument,
+                          &differentiable, &saved, &bumps_version) ||
+        parse_layout(&template->graph, output->node, strides, device, &output->layout))
         return -1;
     template->differentiable |= output->differentiable = differentiable;
     output->saved = saved;

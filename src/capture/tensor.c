@@ -1,5 +1,7 @@
 #include "capture/tensor.h"
 
+#include "capture/device.h"
+
 /* DLPack's structures, as far as we use them. */
 typedef struct {
     void *data;
@@ -16,7 +18,7 @@ typedef struct {
     int (*describe)(void *object, dl_tensor *tensor);
 } dl_exchange;
 
-enum { DL_CPU = 1, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
 static const uint8_t codes[WS_DTYPE_COUNT] = {
     [WS_BOOL] = DL_BOOL, [WS_U8] = DL_UINT,   [WS_I8] = DL_INT,      [WS_I16] = DL_INT,   [WS_I32] = DL_INT,
@@ -24,7 +26,7 @@ static const uint8_t codes[WS_DTYPE_COUNT] = {
 };
 
 static const dl_exchange *exchange;
-static PyObject *dtype_keyword;
+static PyObject *dtype_keyword, *placing_keywords;
 
 int ws_bind_dlpack(void)
 {
@@ -35,7 +37,8 @@ int ws_bind_dlpack(void)
         return -1;
     }
     Py_XSETREF(dtype_keyword, PyTuple_Pack(1, ws_names.dtype));
-    return dtype_keyword ? 0 : -1;
+    Py_XSETREF(placing_keywords, PyTuple_Pack(2, ws_names.dtype, ws_names.device));
+    return dtype_keyword && placing_keywords ? 0 : -1;
 }
 
 static bool read_layout(PyObject *object, ws_layout *layout)
@@ -45,12 +48,13 @@ static bool read_layout(PyObject *object, ws_layout *layout)
         PyErr_Clear();
         return false;
     }
-    if (seen.device_type != DL_CPU || seen.rank > WS_MAX_RANK || seen.lanes != 1) return false;
+    int device = seen.device_type == DL_CUDA && ws_gpus_are_usable() ? seen.device_id + 1 : 0;
+    if ((!device && seen.device_type != DL_CPU) || seen.rank > WS_MAX_RANK || seen.lanes != 1) return false;
     int dtype = WS_DTYPE_COUNT - 1;
     while (dtype >= 0 && (codes[dtype] != seen.code || ws_dtypes[dtype].bytes * 8 != seen.bits))
         dtype--;
     if (dtype < 0) return false;
-    *layout = (ws_layout){.dtype = (ws_dtype)dtype, .shape.rank = seen.rank};
+    *layout = (ws_layout){.dtype = (ws_dtype)dtype, .shape.rank = seen.rank, .device = device};
     for (int axis = 0; axis < seen.rank; axis++) {
         layout->shape.sizes[axis] = seen.sizes[axis];
         layout->strides[axis] = seen.strides[axis];
@@ -85,11 +89,13 @@ PyObject *ws_new_tensor(ws_layout *layout)
     PyObject *sizes = ws_integers(layout->shape.sizes, layout->shape.rank);
     PyObject *strides = sizes ? ws_integers(layout->strides, layout->shape.rank) : NULL, *object = NULL;
     bool is_plain = false;
-    if (strides) {
-        PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype)};
-        object = PyObject_Vectorcall(ws_host.empty_strided, arguments, 2, dtype_keyword);
+    PyObject *device = strides ? ws_device_object(layout->device) : NULL;
+    PyObject *keywords = layout->device ? placing_keywords : dtype_keyword;
+    if (device) {
+        PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype), device};
+        object = PyObject_Vectorcall(ws_host.empty_strided, arguments, 2, keywords);
         if (object && !(is_plain = read_layout(object, layout))) /* a transform or a mode wrapped it */
-            Py_SETREF(object, PyObject_Vectorcall(ws_host.plain_empty_strided, arguments, 2, dtype_keyword));
+            Py_SETREF(object, PyObject_Vectorcall(ws_host.plain_empty_strided, arguments, 2, keywords));
     }
     Py_XDECREF(sizes);
     Py_XDECREF(strides);

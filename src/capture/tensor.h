@@ -17,7 +17,8 @@ static inline bool ws_is_tensor(PyObject *object)
     return PyObject_TypeCheck(object, (PyTypeObject *)ws_host.Tensor);
 }
 
-/* False, with no exception, for all but a strided CPU Tensor or Parameter whose dtype and rank the IR has. */
+/* False, with no exception, for all but a strided Tensor or Parameter, on the CPU or a GPU, whose dtype and
+ * rank the IR has. */
 bool ws_describe(PyObject *object, ws_tensor *tensor);
 /* The same for an object that must be such a tensor: 0, or -1 with an exception. */
 int ws_require_tensor(PyObject *object, ws_tensor *tensor);

@@ -57,6 +57,7 @@ void ws_graph_clear(ws_graph *graph)
 {
     graph->nodes.count = graph->operands.count = graph->numbers.count = 0;
     graph->failed = false;
+    graph->variant = 0;
 }
 
 void ws_graph_free(ws_graph *graph)
@@ -76,6 +77,7 @@ void ws_graph_free(ws_graph *graph)
 bool ws_graph_copy(ws_graph *copy, const ws_graph *graph)
 {
     ws_graph_clear(copy);
+    copy->variant = graph->variant;
     copy->failed = !(COPY(copy->nodes, graph->nodes) && COPY(copy->operands, graph->operands) &&
                      COPY(copy->numbers, graph->numbers));
     return !copy->failed;
@@ -83,7 +85,8 @@ bool ws_graph_copy(ws_graph *copy, const ws_graph *graph)
 
 bool ws_graph_equal(const ws_graph *a, const ws_graph *b)
 {
-    return SAME(a->nodes, b->nodes) && SAME(a->operands, b->operands) && SAME(a->numbers, b->numbers);
+    return a->variant == b->variant && SAME(a->nodes, b->nodes) && SAME(a->operands, b->operands) &&
+           SAME(a->numbers, b->numbers);
 }
 
 uint64_t ws_hash_bytes(uint64_t seed, const void *bytes, size_t length)
@@ -103,7 +106,7 @@ uint64_t ws_hash_bytes(uint64_t seed, const void *bytes, size_t length)
 
 uint64_t ws_graph_hash(const ws_graph *graph)
 {
-    uint64_t hash = ws_hash_bytes(1, graph->nodes.items, BYTES(graph->nodes));
+    uint64_t hash = ws_hash_bytes(1 + graph->variant, graph->nodes.items, BYTES(graph->nodes));
     hash = ws_hash_bytes(hash, graph->operands.items, BYTES(graph->operands));
     return ws_hash_bytes(hash, graph->numbers.items, BYTES(graph->numbers));
 }

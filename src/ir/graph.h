@@ -40,6 +40,7 @@ typedef struct {
     WS_ARRAY(ws_id) operands;
     WS_ARRAY(int64_t) numbers;
     bool failed;
+    uint64_t variant; /* the caller's, to tell apart graphs that have the same nodes but run differently */
 } ws_graph;
 
 /* A node before it is appended. Its pointers must not lead into the graph that receives it. */

@@ -178,6 +178,7 @@ def other_samples(dtype):
         *((op.Scalar_Tensor, 3, bits + 1) for op in (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor)),
         *((op.Scalar, bits, 3) for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)),
         (aten.remainder.Scalar_Tensor, 7, bits + 1),
+        (aten.native_dropout_backward, x(2, 3).detach(), mask.expand(2, 3), 1.25),
         (torch.gt, torch.tensor([1, 200], dtype=torch.uint8), 300),
         (torch.eq, torch.tensor([0.1, 0.2]).bfloat16(), 0.1),
         (aten.xlogy.Scalar_Self, 2.0, x(3).detach().abs().requires_grad_()),

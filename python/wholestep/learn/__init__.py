@@ -137,4 +137,4 @@ def _one_hot(trace: Trace, tensor: Tensor, num_classes: int = -1) -> Tensor:
         raise NeedsValues("one_hot")
     failure = ir.Failure(RuntimeError, "Class values must be non-negative and smaller than num_classes.")
     trace.graph.check(trace.read(tensor), 0, num_classes, failure)
-    return (tensor.unsqueeze(-1) == torch.arange(num_classes)).long().contiguous()
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long().contiguous()

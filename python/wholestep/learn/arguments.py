@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholestep import cuda
 from wholestep.ir import DTYPES, MAX_RANK
 from wholestep.torch_internals import has_plain_bytes, version
 
@@ -37,7 +38,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def is_representable(tensor: Tensor) -> bool:
     return (
         type(tensor) is Tensor
-        and tensor.is_cpu
+        and (tensor.is_cpu or (tensor.is_cuda and cuda.is_usable()))
         and tensor.layout == torch.strided
         and tensor.dtype in DTYPES
         and tensor.dim() <= MAX_RANK

@@ -16,18 +16,25 @@ _FILLS = frozenset("bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ log
 _LIKES = frozenset({"rand_like", "randn_like", "randint_like"})
 _FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "normal"})
 
+# These write to their running statistics, although their schemas do not say so.
+_UPDATES_STATISTICS = frozenset(
+    "native_batch_norm cudnn_batch_norm batch_norm_update_stats batch_norm_gather_stats "
+    "batch_norm_gather_stats_with_counts".split()
+)
+
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
 
     @staticmethod
     def of(tensor: Tensor) -> Layout:
-        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
     def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
 def is_random(operator: Operator) -> bool:
@@ -39,14 +46,20 @@ def is_random(operator: Operator) -> bool:
 
 def is_draw(operator: Operator, args: Any, kwargs: Any) -> bool:
     name, count = operator_name(operator)[1], len(tensors_in((args, kwargs)))
+    if name == "native_dropout":
+        return count == 1 and named_arguments(operator, args, kwargs)["train"] is not False
     return name in _FACTORIES if not count else count == 1 and name in _FILLS | _LIKES and "out" not in kwargs
 
 
+def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = (argument.name for argument in schema(operator).arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 def written_tensors(operator: Operator, args: Any, kwargs: Any) -> list[Tensor]:
-    declared = schema(operator).arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    declared, given = schema(operator).arguments, named_arguments(operator, args, kwargs)
     names = [argument.name for argument in declared if argument.alias_info and argument.alias_info.is_write]
-    if operator_name(operator)[1] == "native_batch_norm" and given["training"]:  # its schema does not say so
+    if operator_name(operator)[1] in _UPDATES_STATISTICS and given.get("training", True):
         names += ["running_mean", "running_var"]
     return tensors_in([given.get(name) for name in names])
 
@@ -64,7 +77,7 @@ class Draw:
     def __call__(self, generator: torch.Generator) -> Tensor:
         args = (self.like.empty(), *self.args) if self.like else self.args
         kwargs = self.kwargs | {"generator": generator} if self.takes_generator else self.kwargs
-        return self.operator(*args, **kwargs)  # type: ignore[no-any-return]
+        return tensors_in(self.operator(*args, **kwargs))[-1]  # of dropout's two, the mask
 
 
 class _Operand:
@@ -87,6 +100,7 @@ class Delegate:
             lambda leaf: _Operand(numbers[id(leaf)]) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
         )
         self._layouts = [Layout.of(tensor) if is_dense(tensor) else None for tensor in self.operands]
+        self._devices = [tensor.device for tensor in self.operands]
         self._expected = [(tensor.shape, tensor.dtype) for tensor in self.results]
 
     def forget_scratch(self) -> None:
@@ -109,6 +123,7 @@ class Delegate:
     def _laid_out(self, operands: Sequence[Tensor]) -> Iterator[Tensor]:
         """As eager had them, since some operators insist. What the operator writes to is always a copy."""
         for number, (operand, layout) in enumerate(zip(operands, self._layouts, strict=True)):
+            operand = operand.to(self._devices[number])  # a graph on a GPU holds every value there
             if layout and operand.stride() != layout.strides:
                 yield layout.empty().copy_(operand)
             else:

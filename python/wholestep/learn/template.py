@@ -16,6 +16,7 @@ from wholestep.torch_internals import saves_a_number, storage_id, version
 class Source(NamedTuple):
     node: int
     strides: ir.Shape
+    device: int = 0
     differentiable: bool = False
     saved: bool = False
     aliased: bool = False
@@ -25,10 +26,16 @@ class Source(NamedTuple):
 class Output(NamedTuple):
     node: int
     strides: ir.Shape
+    device: int
     argument: int
     differentiable: bool
     saved: bool
     bumps_version: bool
+
+
+def _device_of(tensor: Tensor) -> int:
+    """As the core numbers it."""
+    return tensor.get_device() + 1
 
 
 class _Builder:
@@ -47,7 +54,15 @@ class _Builder:
         saved = storage_id(tensor) in self.saved_storages and (is_new or differentiable)
         bumps = not is_new and version(tensor) != self.scratch.versions[argument]
         self.outputs.append(
-            Output(self.trace.read(tensor).id, tensor.stride(), argument, differentiable, saved, bumps)
+            Output(
+                self.trace.read(tensor).id,
+                tensor.stride(),
+                _device_of(tensor),
+                argument,
+                differentiable,
+                saved,
+                bumps,
+            )
         )
         self.output_tensors.append(tensor)
 
@@ -82,7 +97,14 @@ class _Builder:
             aliased = saved and not any(tensor is other for other in self.saved)
             differentiable = first and self.scratch.nodes[number] in reached
             sources.append(
-                Source(self.trace.inputs[number].id, tensor.stride(), differentiable, saved, aliased)
+                Source(
+                    self.trace.inputs[number].id,
+                    tensor.stride(),
+                    _device_of(tensor),
+                    differentiable,
+                    saved,
+                    aliased,
+                )
             )
         own_inputs = self.trace.inputs[len(sources) :]
         return sources + [

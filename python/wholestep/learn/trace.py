@@ -10,9 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import ir, lowering
+from wholestep import cuda, ir, lowering
+from wholestep.learn import gpu
 from wholestep.learn.arguments import Scratch, is_representable, map_leaves, may_overlap_itself, tensors_in
-from wholestep.learn.effects import Delegate, Draw, Layout, is_draw, is_random, written_tensors
+from wholestep.learn.effects import (
+    Delegate,
+    Draw,
+    Layout,
+    is_draw,
+    is_random,
+    named_arguments,
+    written_tensors,
+)
+from wholestep.lowering.table import widened
 from wholestep.torch_internals import DispatchMode, Operator, operator_name, schema, storage_id
 
 _log = logging.getLogger("wholestep")
@@ -97,12 +107,15 @@ class Trace(DispatchMode):
         """Runs the operator whatever becomes of the graph, since a call that only makes views needs none."""
         tensors = tensors_in((args, kwargs))
         before = [tensor.shape for tensor in tensors]
-        state = torch.default_generator.get_state() if is_random(operator) else None
+        if gpu.must_not_be_tried(operator, args, kwargs):
+            raise NeedsValues(str(operator))
+        generators = (torch.default_generator, *cuda.generators()) if is_random(operator) else ()
+        states = [generator.get_state() for generator in generators]
         try:
             result = operator(*args, **kwargs)
         finally:
-            if state is not None:
-                torch.default_generator.set_state(state)
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
         name, results = operator_name(operator)[1], tensors_in(result)
         if name.startswith("_foreach_"):  # eager's bump is lost under a dispatch mode
             torch.autograd.graph.increment_version(written_tensors(operator, args, kwargs))
@@ -231,7 +244,9 @@ class Trace(DispatchMode):
             raise Resizes(argument, Layout.of(tensor))
 
     def _compute(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
-        if _needs_values(operator, args, kwargs, result):
+        if _needs_values(operator, args, kwargs, result) or gpu.changes_device(
+            operator, args, kwargs, tensors_in(result)
+        ):
             raise NeedsValues(str(operator))
         tensors = tensors_in((args, kwargs))
         results = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
@@ -249,13 +264,23 @@ class Trace(DispatchMode):
             if tracked and schema(operator).is_mutable:
                 raise Untraceable("a draw over a tensor that autograd follows")
             self.own_sources.append(Draw(operator, args, kwargs))
-            self._store(operator, args, kwargs, [result], [self._input(result)])
+            if name == "native_dropout":
+                self._drop_out(args[0], args[1], *result)
+            else:
+                self._store(operator, args, kwargs, [result], [self._input(result)])
         elif tracked and _has_sparse_gradient(operator, args, kwargs):
             raise Untraceable("a sparse gradient")
         elif self._delegates:
             self._lower_or_delegate(operator, args, kwargs, result, results)
         else:
             self._lower(operator, args, kwargs, results, tracked)
+
+    def _drop_out(self, source: Tensor, probability: float, result: Tensor, mask: Tensor) -> None:
+        """The one operator that dropout is on a GPU. Only its mask is drawn."""
+        kept, values = self._input(mask), widened(self._operand(source))
+        values *= kept.cast(values.dtype) * values.scalar(0.0 if probability == 1 else 1 / (1 - probability))
+        self._define(mask, Buffer(kept))
+        self._define(result, Buffer(values.cast(result.dtype), tracked=self._is_tracked(source)))
 
     def _store(
         self,
@@ -287,16 +312,20 @@ class Trace(DispatchMode):
             return leaf
 
         shapes = [x if x is None else lowering.Result(x.dtype, tuple(x.shape)) for x in results]
+        twin, start = gpu.NATIVE_TWINS.get(operator, operator), len(self.graph.nodes)
+        shared = len(results if twin is operator else schema(twin).returns)
         try:
-            lowered = lowering.lower(self.graph, operator, *map_leaves(symbol, (args, kwargs)), shapes)
+            lowered = lowering.lower(self.graph, twin, *map_leaves(symbol, (args, kwargs)), shapes[:shared])
         except (ir.Unsupported, ir.NeedsValue):
             raise
         except Exception as error:
             _log.warning("the native form of %s failed, so PyTorch will run it", operator, exc_info=True)
             raise ir.Unsupported(str(operator)) from error
+        if gpu.is_involved(list(tensors.values())):
+            gpu.refuse_sliding(self.graph.nodes[start:])
         pairs = [
             (x, y)
-            for x, y in zip(results, lowered.results, strict=True)
+            for x, y in zip(results, lowered.results + [None] * (len(results) - shared), strict=True)
             if x is not None and id(x) not in tensors
         ]
         if self._delegates and any(value is None for _, value in pairs):
@@ -332,5 +361,5 @@ class Trace(DispatchMode):
 
 
 def _has_sparse_gradient(operator: Operator, args: Any, kwargs: Any) -> bool:
-    given = dict(zip((argument.name for argument in schema(operator).arguments), args, strict=False)) | kwargs
+    given = named_arguments(operator, args, kwargs)
     return bool(given.get("sparse") or given.get("sparse_grad"))

@@ -45,6 +45,12 @@ def threshold_backward(call: Call, grad: Value, x: Value, limit: Scalar) -> Valu
     return (x <= x.scalar(limit)).where(0, grad)
 
 
+@rule("native_dropout_backward")
+def dropout_backward(call: Call, grad: Value, mask: Value, scale: Scalar) -> Value:
+    (grad,) = call.promote(grad)
+    return grad * mask.cast(grad.dtype) * grad.scalar(scale)
+
+
 @rule("leaky_relu")
 def leaky_relu(call: Call, x: Value, slope: Scalar) -> Value:
     (x,) = call.promote(x)

@@ -87,8 +87,8 @@ def lower(
     given = {**form.defaults, **dict(zip(form.defaults, args, strict=False)), **kwargs}
     if given.get("layout") not in (None, torch.strided) or given.get("pin_memory"):
         raise Unsupported("only plain dense tensors are native")
-    if given.get("device") is not None and torch.device(given["device"]).type != "cpu":
-        raise Unsupported("only tensors on the CPU are native")
+    if given.get("device") is not None and torch.device(given["device"]).type not in ("cpu", "cuda"):
+        raise Unsupported("only tensors on the CPU or an NVIDIA GPU are native")
     arguments = [given[name] for name in form.passed]
     if form.is_foreach:
         return _lower_each(graph, RULES[form.entry], arguments, results, in_place=bool(form.targets))
