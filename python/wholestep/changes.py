@@ -50,7 +50,17 @@ def change_in(version: Version, versions: Iterable[Version]) -> Change | None:
     if not new or not earlier:
         return None
     at, _, old, old_origins = max(earlier, key=lambda found: found[:2])
-    return None if old == new else _describe(old, new, at, old_origins, sighting.origins)
+    if old == new:
+        return None
+    return _describe(old, new, _first_reshaped(old, new) or at, old_origins, sighting.origins)
+
+
+def _first_reshaped(old: list[ir.Node], new: list[ir.Node]) -> int | None:
+    """Among the same operators. A constant before it, such as a mean's divisor, only follows from it."""
+    for at, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was[:3] != now[:3]:
+            return at if was[0] == now[0] == "input" else None
+    return None
 
 
 def _common_length(old: list[ir.Node], new: list[ir.Node]) -> int:

@@ -73,7 +73,7 @@ def schedule_of(program: _core.Program) -> Schedule | None:
     if (described := _core.describe_schedule(program, torch.get_num_threads())) is None:
         return None
     kernels, nodes, renamed, work_bytes, source = described
-    origins = _simplified_origins(program.notes.origins if program.notes else Origins(()), nodes, renamed)
+    origins = _simplified_origins(program.notes.origins if program.notes else Origins(), nodes, renamed)
 
     def loop(kind: str, sizes: tuple[int, ...], fusions: list[str], ids: list[int], seconds: float) -> Loop:
         telling = [id for id in sorted(ids) if nodes[id][0] not in _INCIDENTAL] or ids

@@ -56,19 +56,15 @@ class Origin(NamedTuple):
         return f"{self.optimizer}.step" if self.optimizer else self.what
 
 
+_UNTRACED_DERIVATIVE = Origin(BACKWARD, "", "<unknown>", 0)
+
+
 class Origins:
     """The origin of each node of one graph."""
 
-    def __init__(self, notes: Sequence[tuple[int, Origin | int]]) -> None:
-        """Each note has the graph's length after a call, and that call's origin or forward length."""
-        self.ends = [end for end, _ in notes]
-        self.calls: list[Origin | None] = []
-        for _, note in notes:
-            if isinstance(note, int):
-                forward = self.of(note - 1) if note else None
-                self.calls.append(forward and forward._replace(phase=BACKWARD))
-            else:
-                self.calls.append(note)
+    def __init__(self) -> None:
+        self.ends: list[int] = []  # the graph's length after each call
+        self.calls: list[Origin] = []
 
     def of(self, node: int) -> Origin | None:
         at = bisect.bisect_right(self.ends, node)
@@ -111,6 +107,7 @@ class Observer:
         self.verifier: Listener | None = None  # hears only of programs that have never run
         # The last two graphs that ran without code at each position, unless a program has come since.
         self.interpreted: dict[int, list[Sighting]] = {}
+        self._recent: dict[int, Origins] = {}  # by epoch, since backward may follow a break
 
     def origin(self, function: Any) -> Origin:
         frame = sys._getframe(1)
@@ -126,24 +123,38 @@ class Observer:
         optimizer = "" if torch.is_grad_enabled() else _stepping_optimizer(frame)
         return Origin(UPDATE if optimizer else FORWARD, name_of(function), *place, optimizer)
 
+    def _read(self, epoch: int, notes: Sequence[tuple[int, Origin | tuple[int, int]]]) -> Origins:
+        """A derivative's note has the epoch of the call that it differentiates, and the length after it."""
+        origins = self._recent[epoch] = Origins()
+        for end, note in notes:
+            if not isinstance(note, Origin):
+                forward = self._recent[note[0]].of(note[1] - 1) if note[0] in self._recent else None
+                note = forward._replace(phase=BACKWARD) if forward else _UNTRACED_DERIVATIVE
+            origins.ends.append(end)
+            origins.calls.append(note)
+        if len(self._recent) > _MOST_POSITIONS:
+            del self._recent[next(iter(self._recent))]
+        return origins
+
     def running(
         self,
         step: _core.Step,
         program: _core.Program | None,
         is_new: bool,
         position: int,
+        epoch: int,
         notes: Any,
         contents: Any,
     ) -> Reply | None:
+        origins = self._read(epoch, notes)
         if contents is None:
             assert program
             if program.notes and not program.notes.origins.ends:
-                program.notes = program.notes._replace(origins=Origins(notes))
+                program.notes = program.notes._replace(origins=origins)
                 if all(other.notes.origins.ends for other in step._programs if other.notes):
                     step._curiosity = 0
             return None
         (nodes, memories, scalars, delegates), storages = contents
-        origins = Origins(notes)
         sighting = Sighting(origins, position, step._calls, None, [])
         if is_new and program:
             program.notes = sighting

@@ -34,9 +34,9 @@ int ws_note_origin(ws_session *session, PyObject *function)
                 PyObject_CallMethod(session->step->observer, "origin", "(O)", function ? function : Py_None));
 }
 
-int ws_note_derivative(ws_session *session, ws_id length)
+int ws_note_derivative(ws_session *session, uint64_t epoch, ws_id length)
 {
-    return has_news(session) ? note(session, PyLong_FromLong(length)) : 0;
+    return has_news(session) ? note(session, Py_BuildValue("Ki", (unsigned long long)epoch, length)) : 0;
 }
 
 static PyObject *storages_of(const ws_session *session)
@@ -62,8 +62,9 @@ PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_ne
             ? Py_BuildValue("NN", ws_contents_of(session, &session->graph), storages_of(session))
             : Py_NewRef(Py_None);
     return PyObject_CallMethod(
-        step->observer, "running", "OOiiNN", step, compiled ? (PyObject *)compiled : Py_None, is_new,
-        session->graphs, session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
+        step->observer, "running", "OOiiKNN", step, compiled ? (PyObject *)compiled : Py_None, is_new,
+        session->graphs, (unsigned long long)session->epoch,
+        session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
 }
 
 int ws_rehearse(ws_session *session)

@@ -13,8 +13,8 @@ int ws_observe_if_wanted(ws_session *session);
 
 /* The nodes since the last note came from the user's current line, through `function`, which may be NULL. */
 int ws_note_origin(ws_session *session, PyObject *function);
-/* They are the derivative of the call that left the graph `length` nodes long, or 0 in an earlier graph. */
-int ws_note_derivative(ws_session *session, ws_id length);
+/* They are the derivative of the call that left this epoch's graph `length` nodes long. */
+int ws_note_derivative(ws_session *session, uint64_t epoch, ws_id length);
 
 /* Before the graph runs, with `compiled` NULL if it will be interpreted. Returns None, or a function to call
  * with whether the graph ran to its end. */

@@ -397,15 +397,14 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
     if (flows) {
         ws_template *derivative = choose_derivative(entry, request, create_graph);
         status = derivative ? record_derivative(session, entry, derivative, as_tensors, gradients) : -1;
-        if (!status && session->origins)
-            status = ws_note_derivative(session, entry->epoch == session->epoch ? entry->length : 0);
+        if (!status && session->origins) status = ws_note_derivative(session, entry->epoch, entry->length);
     }
     ws_entry_end_walk(entry);
     return status;
 }
 
-/* Frees what a placeholder saved, as the engine would, by packing each tensor into its id. No Python code runs
- * here, so neither can a signal's handler. */
+/* Frees what a placeholder saved, as the engine would, by packing each tensor into its id. No Python code
+ * runs here, so neither can a signal's handler. */
 static int forget_saved(PyObject *node)
 {
     PyObject *saved = PyObject_GetAttr(node, ws_names._raw_saved_tensors);

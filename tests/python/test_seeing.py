@@ -122,6 +122,23 @@ def test_explain_gives_the_cause_of_a_recompile(x, options, line, cause):
     assert f"Recompiles\n  {place(varying, f'.{line}()')}: {cause}" in wholestep.explain(step)
 
 
+def test_a_backward_after_a_break_keeps_the_lines_of_its_forward():
+    weight = torch.ones(8, 8, requires_grad=True)
+
+    def step(x):
+        loss = (x @ weight).mean()
+        if loss > 0:
+            return torch.autograd.grad(loss, weight)
+
+    compiled = wholestep.compile(step)
+    for rows in (4, 4, 4, 3):
+        compiled(torch.ones(rows, 8))
+    text = wholestep.explain(compiled)
+    assert f"{place(step, '@')}: the gradient of " in text
+    assert "constant" not in text
+    assert "forward 0%, backward 100%" in text
+
+
 def test_explain_says_why_a_graph_never_repeats():
     step = wholestep.compile(lambda x, start: varying(x * 2, start))
     for start in range(20):

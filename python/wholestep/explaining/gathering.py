@@ -103,7 +103,7 @@ def _graph(version: changes.Version) -> Graph:
 
 
 def _operators(origins: Origins, nodes: list[ir.Node] | None) -> str:
-    calls = collections.Counter(call.phase for call in origins.calls if call and call.operator)
+    calls = collections.Counter(call.phase for call in origins.calls if call.operator)
     parts = [f"{calls[phase]:,} {phase}" for phase in PHASES if calls[phase]]
     primitives = counted(len(nodes), "primitive") if nodes else "too many primitives to keep"
     return f"{', '.join(parts)}; {primitives}" if parts else primitives
