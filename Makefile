@@ -1,7 +1,9 @@
 # Every target does its own set-up, in .venv and build/.
 #
 #   make demo     train a classifier and attack it, eagerly and compiled
-#   make test     test-c, test-sanitize, test-python, conformance and lint
+#   make test     test-c, test-sanitize, test-python, conformance, test-cuda and lint
+#   make test-cuda    test the CUDA back end without a GPU; test-cuda-full adds every workload and case
+#   make test-gpu     test it on a GPU, offline, with the torch that PYTHON has; bench-gpu times it there
 #   make test-matrix  test a built wheel on each Python of MATRIX, which must be on PATH, with its torch
 #   make dev      build the extension in place, for .venv/bin/python
 #   make format   rewrite the sources in the project's style
@@ -18,9 +20,12 @@ TORCH_3.11 := torch==2.13.0
 TORCH_3.12 := torch==2.11.*
 TORCH_3.13 := torch
 
+# Found before .venv joins PATH, since the targets for a GPU use the machine's own torch.
+GPU_PYTHON := $(shell command -v $(PYTHON))
+
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 VENV := .venv/.installed
-C_FILES = $(shell find src tests/c -name '*.[ch]')
+C_FILES = $(shell find src tests/c tests/cuda -name '*.[ch]' -o -name '*.cpp')
 JOBS = $(shell nproc)
 
 # $(call build,FOLDER,CMAKE OPTIONS,TARGET) configures once, then leaves the rest to ninja.
@@ -41,12 +46,12 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test test-matrix dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance lint clean
+.PHONY: demo test test-matrix dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py
 
-test: test-c test-sanitize test-python conformance lint
+test: test-c test-sanitize test-python conformance test-cuda lint
 
 dev: $(VENV)
 	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
@@ -62,6 +67,43 @@ test-python: dev
 
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
+
+NVIDIA := build/nvidia/.installed
+DOUBLES := $(CUNIT) -DWHOLESTEP_NVIDIA='$(CURDIR)/build/nvidia/nvidia/cu13' \
+	-DWHOLESTEP_TORCH="$$(echo '$(CURDIR)'/.venv/lib/python*/site-packages/torch)"
+SIMULATED := .venv/bin/python tests/cuda/simulated_gpu.py
+ON_GPU := tests/conformance/run.py --device cuda --level graph --no-replay
+CUDA_CASES ?= --sample 8
+
+cuda-doubles: $(VENV) $(NVIDIA) cunit
+	@$(call locked,cuda,$(call build,cuda,$(DOUBLES),cuda_tests))
+
+# The C tests run beside the Python ones.
+test-cuda: dev cuda-doubles
+	ctest --test-dir build/cuda -L cuda --output-on-failure --no-tests=error > build/cuda/ctest.log & \
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest tests/cuda $(PYTEST); status=$$?; \
+	wait $$! || status=1; cat build/cuda/ctest.log; exit $$status
+	CUDA_LAUNCH_BLOCKING=1 OMP_NUM_THREADS=1 $(SIMULATED) $(ON_GPU) $(CUDA_CASES)
+
+test-cuda-full:
+	WHOLESTEP_CUDA_SWEEP=1 WHOLESTEP_CUDA_GRAPHS=60 $(MAKE) test-cuda CUDA_CASES='--timeout 900'
+
+$(NVIDIA): tests/cuda/requirements.txt | $(VENV)
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/nvidia -r $<
+	@touch $@
+
+# These install nothing: PYTHON has a torch with CUDA, and pytest, and CMake and Ninja are on PATH.
+gpu-package:
+	@$(call locked,gpu,$(call build,gpu,-DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE='$(GPU_PYTHON)'))
+	@rm -rf build/gpu/wholestep && cp -r python/wholestep build/gpu && cp build/gpu/_core*.so build/gpu/wholestep
+
+test-gpu: gpu-package
+	PYTHONPATH=build/gpu $(GPU_PYTHON) -m wholestep doctor
+	PYTHONPATH=build/gpu WHOLESTEP_REAL_GPU=1 WHOLESTEP_CUDA_SWEEP=1 $(GPU_PYTHON) -m pytest tests/cuda $(PYTEST)
+	PYTHONPATH=build/gpu $(GPU_PYTHON) $(ON_GPU) $(GPU_CASES)
+
+bench-gpu: gpu-package
+	PYTHONPATH=build/gpu $(GPU_PYTHON) benchmarks/run.py --device cuda $(BENCH)
 
 test-matrix: $(addprefix test-wheel-,$(MATRIX))
 

@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
 """Time each workload under wholestep and its peers, in turns within one process.
 
-    run.py [--runners eager,fused,inductor,inductor-joint,jax,wholestep] [--json FILE] [WORKLOAD_OR_GROUP ...]
+    run.py [--runners eager,fused,inductor,inductor-joint,jax,wholestep] [--json FILE] [--device cuda]
+           [WORKLOAD_OR_GROUP ...]
 
 eager: as written. fused: eager with `fused=True` optimizers. inductor: `torch.compile` on the step.
 inductor-joint: `torch.compile` tuned: `backward()` traced too, C++ wrapper, eager `fused=True` optimizer.
 jax: jax_peer.py, in a process of its own right after the others; JAX_PYTHON may name its interpreter.
+On a GPU, reduce-overhead: that mode of `torch.compile`. cuda-graph: the fused step, captured by hand.
 A PyTorch runner's losses must follow eager's, or its time does not count. Times are medians over the rounds;
 `start` is the first three calls, which include compiling (cold only if the caches are empty).
 The group `large` runs only when named, and has no JAX peer. costs.py measures start-up and memory.
@@ -30,9 +32,14 @@ import large
 import torch
 import torch._dynamo
 import torch._inductor.config
+from gpu_peers import HandCaptured
 from workloads import WORKLOADS
 
 CHECKED_STEPS = 6
+RUNNERS = {
+    "cpu": "eager,fused,inductor,inductor-joint,wholestep",
+    "cuda": "eager,fused,inductor,reduce-overhead,cuda-graph,wholestep",
+}
 
 
 def chosen_workloads(only: list[str]) -> dict[str, Callable[..., Any]]:
@@ -50,6 +57,10 @@ def compiled(runner: str, step: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(step, options={"cpp_wrapper": True})
     if runner == "inductor":
         return torch.compile(step)
+    if runner == "reduce-overhead":
+        return torch.compile(step, mode=runner)
+    if runner == "cuda-graph":
+        return HandCaptured(step, optimizers_of(step))
     if runner == "wholestep":
         import wholestep
 
@@ -58,9 +69,11 @@ def compiled(runner: str, step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Runner:
-    def __init__(self, name: str, build: Callable[..., Any]) -> None:
+    def __init__(self, name: str, build: Callable[..., Any], device: str = "cpu") -> None:
         torch.manual_seed(0)
-        self.step, self.batch = build(fused=True) if name in ("fused", "inductor-joint") else build()
+        with torch.device(device):
+            is_fused = name in ("fused", "inductor-joint", "cuda-graph")
+            self.step, self.batch = build(fused=True) if is_fused else build()
         self.step = compiled(name, self.step)
         began = time.perf_counter()
         self.losses = [self.step(*self.batch()).item() for _ in range(3)]
@@ -69,19 +82,23 @@ class Runner:
         self.times: list[float] = []
 
     def time_round(self, seconds: float) -> None:
-        self.step(*self.batch())
+        self.step(*self.batch()).item()
         calls, began = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - began) < seconds:
+        while time.perf_counter() - began < seconds:
             loss = self.step(*self.batch())
             calls += 1
-        assert math.isfinite(loss.item())
-        self.times.append(elapsed / calls)
+        assert math.isfinite(loss.item())  # which also waits for a GPU
+        self.times.append((time.perf_counter() - began) / calls)
+
+
+def optimizers_of(step: Callable[..., Any]) -> list[torch.optim.Optimizer]:
+    held = (cell.cell_contents for cell in step.__closure__ or ())
+    return [value for value in held if isinstance(value, torch.optim.Optimizer)]
 
 
 def leave_optimizers_eager(step: Callable[..., Any]) -> None:
-    for cell in step.__closure__ or ():
-        if isinstance(optimizer := cell.cell_contents, torch.optim.Optimizer):
-            optimizer.step = torch.compiler.disable(optimizer.step)
+    for optimizer in optimizers_of(step):
+        optimizer.step = torch.compiler.disable(optimizer.step)
 
 
 def measure_jax(workload: str) -> dict[str, float]:
@@ -89,12 +106,14 @@ def measure_jax(workload: str) -> dict[str, float]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)[workload]
 
 
-def measure(build: Callable[..., Any], names: list[str], rounds: int) -> dict[str, dict[str, float]]:
+def measure(
+    build: Callable[..., Any], names: list[str], rounds: int, device: str
+) -> dict[str, dict[str, float]]:
     torch.compiler.reset()
-    runners = {"eager": Runner("eager", build)}
+    runners = {"eager": Runner("eager", build, device)}
     for name in (name for name in names if name not in ("eager", "jax")):
         try:
-            runner = Runner(name, build)
+            runner = Runner(name, build, device)
             torch.testing.assert_close(runner.losses, runners["eager"].losses, rtol=5e-3, atol=1e-4)
             runners[name] = runner
         except Exception as error:
@@ -117,17 +136,21 @@ def speedup(row: dict[str, dict[str, float]]) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*")
-    parser.add_argument("--runners", default="eager,fused,inductor,inductor-joint,wholestep")
+    parser.add_argument("--runners")
+    parser.add_argument("--device", default="cpu", choices=RUNNERS)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    names, results = options.runners.split(","), {}
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; microseconds a step (start in s)")
+    names, results = (options.runners or RUNNERS[options.device]).split(","), {}
+    machine = (
+        torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} threads"
+    )
+    print(f"torch {torch.__version__}, {machine}; microseconds a step (start in s)")
     for name, build in chosen_workloads(options.only).items():
         # The large ones have dropout, which must draw eager's numbers for the losses to be compared.
         torch._inductor.config.fallback_random = WORKLOADS[name][0] == large.GROUP
-        row = results[name] = measure(build, names, options.rounds)
+        row = results[name] = measure(build, names, options.rounds, options.device)
         cells = [f"{runner} {r['step'] * 1e6:,.1f} ({r['start']:.1f})" for runner, r in row.items()]
         if "wholestep" in names:
             cells.append(f"{speedup(row):.2f}x the fastest PyTorch peer")

@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Run each case eagerly and compiled, and compare results, printed text and random state.
 
-    run.py [-k TEXT] [--with wholestep|torch|noise] [--level LEVEL] [--no-replay] [FILE_OR_DIR ...]
+    run.py [-k TEXT] [--with wholestep|torch|noise] [--level LEVEL] [--no-replay] [--device cuda] [FILE_OR_DIR ...]
 
 `--with torch` scores torch.compile on the same cases. `--with noise` checks the cases themselves:
 it perturbs eager arithmetic in the last bits, and a case that then fails is ill-conditioned.
+`--device cuda` skips the cases that eager cannot run on a GPU, and fails any whose CUDA code is rejected.
 """
 
 from __future__ import annotations
@@ -26,11 +27,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import on_gpu
 import torch
 import torch._dynamo  # torch.optim imports it on first use: once here, not once per case
 from harness import CASES, LEVELS, Case, difference
 from torch.utils._python_dispatch import TorchDispatchMode
 
+SKIPPED = "skipped"
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 ROUNDED = PRODUCTS | {"sum", "mean", "exp", "tanh", "sigmoid", "gelu", "_softmax", "_log_softmax"}
 
@@ -59,7 +62,7 @@ def with_noise(step: Callable[..., Any]) -> Callable[..., Any]:
     return noisy
 
 
-def observe(case: Case, jit: Callable[..., Any]) -> dict[str, Any]:
+def observe(case: Case, jit: Callable[..., Any], device: str) -> dict[str, Any]:
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
@@ -71,7 +74,11 @@ def observe(case: Case, jit: Callable[..., Any]) -> dict[str, Any]:
         "returned": result,
         "printed": printed.getvalue(),
         "grad mode": torch.is_grad_enabled(),
-        "next random numbers": [torch.rand(()).item(), random.random(), float(np.random.rand())],
+        "next random numbers": [
+            torch.rand((), device=device).item(),
+            random.random(),
+            float(np.random.rand()),
+        ],
     }
 
 
@@ -107,8 +114,13 @@ def judge(case: Case, options: argparse.Namespace) -> str | None:
 
     for module in case.needs:  # a first import may draw random numbers
         importlib.import_module(module)
-    want = observe(case, lambda step: step)
-    got = observe(case, jit)
+    try:
+        want = observe(case, lambda step: step, options.device)
+    except Exception:
+        if options.device == "cpu" or options.verbose:
+            raise
+        return SKIPPED
+    got = observe(case, jit, options.device)
     if problem := difference(want, got, case.tolerance, "run"):
         return f"WRONG {problem}"
     if options.compiler == "wholestep":
@@ -119,6 +131,8 @@ def judge(case: Case, options: argparse.Namespace) -> str | None:
 
 def child(case: Case, options: argparse.Namespace, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
+    if options.device == "cuda":
+        on_gpu.move_cases()
     try:
         pipe.send(judge(case, options))
     except Exception as error:
@@ -154,6 +168,8 @@ def main() -> int:
     )
     parser.add_argument("--level", default="native", choices=LEVELS, help="ask for no more than this")
     parser.add_argument("--no-replay", action="store_true", help="do not ask that Python is skipped")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--sample", type=int, help="only this many cases, chosen with a fixed seed")
     parser.add_argument("--timeout", type=int, default=180, help="seconds for one case")
     options = parser.parse_args()
 
@@ -162,10 +178,13 @@ def main() -> int:
             sys.path.append(str(file.parent))
             importlib.import_module(file.stem)
     passed = failed = skipped = 0
-    for case in (case for case in CASES if options.k in case.name):
-        if not all(importlib.util.find_spec(module) for module in case.needs):
+    cases = [case for case in CASES if options.k in case.name]
+    for case in random.Random(0).sample(cases, options.sample) if options.sample else cases:
+        has_modules = all(importlib.util.find_spec(module) for module in case.needs)
+        problem = isolated(case, options) if has_modules else SKIPPED
+        if problem == SKIPPED:
             skipped += 1
-        elif problem := isolated(case, options):
+        elif problem:
             failed += 1
             print(f"{case.name}: {problem}", flush=True)
         else:

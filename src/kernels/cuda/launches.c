@@ -1,5 +1,6 @@
-/* Groups steps into jobs and launches, in order. A step goes into the latest kernel's launch if it can: as a
- * job of its own if it depends on nothing there, or else at the end of the jobs that it depends on. */
+/* Groups steps into jobs and launches, in order. A step joins the end of the jobs that it depends on if it
+ * can, and otherwise is a job of its own in a later launch. Only the latest series of kernels takes new
+ * steps, and a large step, whose results would take memory early, goes only into the last of those. */
 #include <stdlib.h>
 
 #include "kernels/cuda/walk.h"
@@ -14,6 +15,7 @@ enum {
     LEAST_BLOCK_POINTS = 1024,
     MOST_BLOCK_POINTS = 8192, /* unless there are ENOUGH_BLOCKS to fill the GPU anyway */
     ENOUGH_BLOCKS = 128,
+    LARGEST_HOISTED = 1 << 18, /* points */
 };
 
 typedef struct {
@@ -43,8 +45,8 @@ typedef struct {
     WS_ARRAY(use) uses;
     chain *chains; /* by the step that began each */
     member *members;
-    int32_t open;  /* the latest kernel's launch, or WS_NONE */
-    int32_t floor; /* nothing goes into a launch before this */
+    int32_t first, last; /* the latest series of kernels' launches, or WS_NONE */
+    int32_t floor;       /* nothing goes into a launch before this */
     bool unread_verdict, failed;
 } former;
 
@@ -79,8 +81,8 @@ static use use_of(const former *form, int32_t number, const ws_access *access)
 static void note_need(const former *form, needs *found, const use *earlier, const use *own)
 {
     const member *other = &form->members[earlier->step];
-    if (other->launch > found->launch) found->launch = other->launch;
-    if (other->launch != form->open) return;
+    if (other->launch < found->launch) return;
+    if (other->launch > found->launch) *found = (needs){.launch = other->launch, .aligned = true};
     found->aligned &= own->period && own->period == earlier->period;
     if (other->depth > found->depth) found->depth = other->depth;
     int32_t root = root_of(form, other->chain), at = 0;
@@ -100,14 +102,15 @@ static needs needs_of(const former *form, int32_t number)
         const history *buffer = &form->buffers[access->buffer];
         use own = use_of(form, number, access);
         for (int writes = !access->writes; writes < 2; writes++) {
-            int32_t at = buffer->launch[writes] < form->open ? WS_NONE : buffer->latest[writes];
+            int32_t at = buffer->launch[writes] < form->first ? WS_NONE : buffer->latest[writes];
             for (int searched = 0; at != WS_NONE && searched < MOST_SEARCHED; searched++) {
                 const use *earlier = &form->uses.items[at];
                 if (earlier->low <= own.high && own.low <= earlier->high)
                     note_need(form, &found, earlier, &own);
                 at = earlier->next;
             }
-            found.tangled |= at != WS_NONE;
+            if (at != WS_NONE && buffer->launch[writes] >= found.launch)
+                found = (needs){.launch = buffer->launch[writes], .tangled = true};
         }
     }
     return found;
@@ -120,8 +123,8 @@ static void record(former *form, int32_t number)
         history *buffer = &form->buffers[access->buffer];
         int32_t *launch = &buffer->launch[access->writes];
         use own = use_of(form, number, access);
-        /* Uses before the open launch never matter again. */
-        own.next = *launch < form->open ? WS_NONE : buffer->latest[access->writes];
+        /* Uses before the latest series never matter again. */
+        own.next = *launch < form->first ? WS_NONE : buffer->latest[access->writes];
         form->failed |= !WS_PUSH(form->uses, own);
         if (form->failed) return;
         buffer->latest[access->writes] = (int32_t)form->uses.count - 1;
@@ -174,8 +177,8 @@ static bool extend_chains(former *form, int32_t number, const needs *found)
     for (int i = 0; i < found->count; i++)
         form->chains[found->chains[i]].joined = number;
     form->chains[number] = joined;
-    form->members[number] = (member){number, form->open, number, joined.step_count};
-    form->plan->launches.items[form->open].job_count -= found->count - 1;
+    form->members[number] = (member){number, found->launch, number, joined.step_count};
+    form->plan->launches.items[found->launch].job_count -= found->count - 1;
     return true;
 }
 
@@ -188,15 +191,24 @@ static int32_t add_launch(former *form, ws_launch_kind kind)
 static void place_in_kernel(former *form, int32_t number)
 {
     needs found = needs_of(form, number);
-    bool fits = form->open >= form->floor && found.launch <= form->open && !found.tangled;
-    if (fits && found.count && extend_chains(form, number, &found)) return;
-    if (!fits || found.count || form->plan->launches.items[form->open].job_count == MOST_JOBS ||
-        form->plan->options.disabled >> WS_FUSE_SMALL_STEPS & 1)
-        form->open = add_launch(form, WS_LAUNCH_KERNEL);
+    if (found.launch >= form->first && found.launch >= form->floor && found.launch <= form->last &&
+        !found.tangled && extend_chains(form, number, &found))
+        return;
+    chain alone = chain_of(form, number);
+    int32_t launch = alone.most_points > LARGEST_HOISTED ? form->last : form->first;
+    if (launch < form->floor) launch = form->floor;
+    if (launch <= found.launch) launch = found.launch + 1;
+    int32_t most_jobs = form->plan->options.disabled >> WS_FUSE_SMALL_STEPS & 1 ? 1 : MOST_JOBS;
+    if (launch < form->last && form->plan->launches.items[launch].job_count == most_jobs) launch = form->last;
+    if (launch > form->last || form->plan->launches.items[launch].job_count == most_jobs) {
+        launch = add_launch(form, WS_LAUNCH_KERNEL);
+        if (form->first == WS_NONE || launch != form->last + 1) form->first = launch;
+        form->last = launch;
+    }
     if (form->failed) return;
-    form->chains[number] = chain_of(form, number);
-    form->members[number] = (member){number, form->open, number, 1};
-    form->plan->launches.items[form->open].job_count++;
+    form->chains[number] = alone;
+    form->members[number] = (member){number, launch, number, 1};
+    form->plan->launches.items[launch].job_count++;
 }
 
 static void await_verdict(former *form)
@@ -299,7 +311,8 @@ bool ws_cuda_form_launches(ws_cuda_plan *plan)
                    .buffers = calloc(buffers + 1, sizeof(history)),
                    .chains = calloc(steps + 1, sizeof(chain)),
                    .members = calloc(steps + 1, sizeof(member)),
-                   .open = WS_NONE};
+                   .first = WS_NONE,
+                   .last = WS_NONE};
     plan->steps = calloc(steps + 1, sizeof *plan->steps);
     form.failed = !form.buffers || !form.chains || !form.members || !plan->steps;
     for (size_t i = 0; !form.failed && i < buffers; i++)

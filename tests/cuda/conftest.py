@@ -1,0 +1,27 @@
+"""These tests run on the simulated GPU, or with WHOLESTEP_REAL_GPU=1 on a real one."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+IS_SIMULATED = os.environ.get("WHOLESTEP_REAL_GPU") != "1"
+if IS_SIMULATED:
+    import simulated_gpu
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error:wholestep")
+
+
+@pytest.fixture
+def doubles():
+    """The counters and switches of doubles/doubles.h."""
+    if not IS_SIMULATED:
+        pytest.skip("it needs the doubles")
+    yield simulated_gpu.doubles
+    for switch in "stream", "failing_call", "memory_limit", "no_capture", "wrong_gemms":
+        setattr(simulated_gpu.doubles, switch, 0)
