@@ -27,6 +27,10 @@ SET_GRAD: int
 HOOK: int
 GRAD_FN: int
 VALIDATE: int
+# Names, between spaces.
+KINDS: str
+ACTIONS: str
+CHECKS: str
 
 class Program:
     notes: Sighting | None
@@ -38,6 +42,9 @@ class Step:
     _rehearses: bool
     _disabled: bool
     _curiosity: int
+    _may_replay: bool
+    _replay_refusal: Break | None
+    _watches: int
     _impatient: bool
     _programs: list[Program]
     _function: Callable[..., Any]
@@ -131,6 +138,10 @@ def break_graph(reason: str, /) -> None: ...
 def stop_recording(found: Break, /) -> None: ...
 def active_step() -> Step: ...
 def zero_grad(optimizer: Optimizer, /) -> bool: ...
+def recycle(leaf: Tensor, old_gradient: Tensor, shape: Any, strides: Any, dtype: Any, /) -> Tensor: ...
+def skip_check(name: str | None, /) -> None:
+    """Lets every guard of one of the CHECKS pass, to show that tests notice."""
+
 def nodes_of(program: Program, /) -> list[Node]: ...
 def describe_schedule(program: Program, threads: int, /) -> tuple[Any, ...] | None:
     """The fields of `kernels.Schedule`, or None if the program could not be built."""

@@ -33,6 +33,7 @@ class CompiledFunction(_core.Step):
         self._warned: set[str] = set()
         self._observer = observing.Observer()
         self._disabled = os.environ.get("WHOLESTEP_DISABLE") == "1"
+        self._may_replay = os.environ.get("WHOLESTEP_REPLAY") != "0"
         if os.environ.get("WHOLESTEP_VERIFY") == "1":
             observing.check_new_programs(self, verifying.verify)
 

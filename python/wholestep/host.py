@@ -24,6 +24,7 @@ from wholestep import (
     onednn,
     optimizers,
     progress,
+    replay,
     reports,
     running,
 )
@@ -44,10 +45,9 @@ def _choose_onednn() -> None:
 
 def install() -> None:
     singletons = type(None), bool, type(Ellipsis), torch.dtype, torch.layout, torch.memory_format
-    with torch.inference_mode(False):
-        true = torch.tensor(True, device="cpu")
     _core.bind(
         internals.FOR_CAPTURE
+        | replay.FOR_CAPTURE
         | {
             "Tensor": Tensor,
             "Parameter": torch.nn.Parameter,
@@ -66,7 +66,7 @@ def install() -> None:
             "get_default_dtype": torch.get_default_dtype,
             "get_num_threads": torch.get_num_threads,
             "default_generator": torch.default_generator,
-            "true_tensor": true,
+            "true_tensor": reports.VALID,
             "setattr": setattr,
             "delitem": operator.delitem,
             "function_mode": modes.FUNCTION_MODE,

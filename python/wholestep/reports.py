@@ -19,6 +19,10 @@ LIBRARIES = (_TORCH, os.path.dirname(__file__) + os.sep)
 _DISTRIBUTIONS = _TORCH + "distributions" + os.sep
 
 
+with torch.inference_mode(False):
+    VALID = torch.tensor(True, device="cpu")  # our answer to torch.distributions, whose check the graph makes
+
+
 def locate(reason: str, function: Any = None) -> Break:
     """`reason` has braces for the function's name."""
     return Break(reason.format(name_of(function)), *place_of(sys._getframe(1)))

@@ -279,3 +279,100 @@ def engine_will_reach(leaf: Tensor) -> bool:
     return leaf.requires_grad and bool(
         _C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
     )
+
+
+# Replay
+
+empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
+increment_version: Callable[..., None] = _C._increment_version
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+top_saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+# The settings that decide what any call does, or whether it is recorded: each a C function and its arguments.
+AMBIENT: tuple[tuple[Any, ...], ...] = (
+    (function_mode_count,),
+    (dispatch_mode_count,),
+    (_C._is_torch_function_enabled,),
+    (is_functorch_active,),
+    (is_jit_tracing,),
+    (torch.is_anomaly_enabled,),
+    (torch.is_grad_enabled,),
+    (torch.is_inference_mode_enabled,),
+    (torch.get_default_dtype,),
+    (is_any_autocast_enabled,),
+    (top_saved_tensor_hooks, True),
+    (vars(torch.autograd.forward_ad).get, "_current_level"),
+)
+_AUTOCAST = (
+    (torch.is_autocast_cache_enabled,),
+    *(
+        (get, device)
+        for get in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+        for device in ("cpu", "cuda")
+    ),
+)
+# C functions that no mode sees and that a replayed step may call, with how they read their arguments (see
+# src/capture/replay/watch.h) and the further settings that they read or write.
+UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
+    **{probe[0]: ("w", None) for probe in AMBIENT[:-2]},
+    **{probe[0]: ("w", _AUTOCAST) for probe in _AUTOCAST},
+    **dict.fromkeys((torch.set_autocast_enabled, torch.set_autocast_dtype), ("w", _AUTOCAST)),
+    **dict.fromkeys((torch.set_autocast_cache_enabled, torch.clear_autocast_cache), ("w", _AUTOCAST)),
+    **dict.fromkeys((torch.autocast_increment_nesting, torch.autocast_decrement_nesting), ("w", _AUTOCAST)),
+    **dict.fromkeys((_C._has_torch_function_unary, _C._has_torch_function_variadic), ("-", None)),
+    **dict.fromkeys((_C._is_torch_function_mode_enabled, _C._get_function_stack_at), ("w", None)),
+    **dict.fromkeys((_C._get_tracing_state, _C._log_api_usage_once, _C._is_autocast_available), ("w", None)),
+    _C._get_privateuse1_backend_name: ("w", ((_C._get_privateuse1_backend_name,),)),
+    _C._get_cudnn_enabled: ("w", ((_C._get_cudnn_enabled,),)),
+    _C._get_deterministic_algorithms: ("w", ((_C._get_deterministic_algorithms,),)),
+    _C._set_grad_enabled: ("w", None),
+    _C._has_torch_function: ("o", None),
+    _C._group_tensors_by_device_and_dtype: ("w", None),
+    _C._dynamo.eval_frame.set_eval_frame: ("t", None),  # only to switch torch.compile off
+}
+_DISPATCHED_MODULES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
+
+
+def is_dispatched(function: Any, owner: type | None) -> bool:
+    """Whether this C function, a method of `owner` if that is not None, should ask the function mode."""
+    if owner is not None:
+        return owner is _C.TensorBase and function.__name__ not in ("__new__", "__init__")
+    return any(function is getattr(module, function.__name__, None) for module in _DISPATCHED_MODULES)
+
+
+def is_profiler_operator(function: Any) -> bool:
+    return isinstance(function, Operator | OperatorPacket) and operator_name(function)[0] == "profiler"
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_released(node: Any) -> bool:
+    """Whether backward has freed what this autograd node saved, so that it cannot run again."""
+    if hasattr(node, "entry"):
+        return bool(node.entry.released)
+    try:
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
+
+
+def _is_node_held(leaf: Tensor) -> bool:
+    """Whether Python holds the leaf's AccumulateGrad node, as it must for a hook on that to last."""
+    with torch.inference_mode(False), torch.enable_grad():
+        view: Any = leaf.view_as(leaf)
+    edges = view.grad_fn.next_functions if view.grad_fn else ()
+    return bool(edges) and sys.getrefcount(edges[0][0]) - 1 > _UNHELD_NODE_REFERENCES
+
+
+_UNHELD_NODE_REFERENCES = _count_references_to_an_unheld_node()
+FOR_REPLAY: dict[str, object] = {
+    "empty_on_cpu": empty_on_cpu,
+    "use_count": _C.TensorBase._use_count,
+    "is_node_held": _is_node_held,
+    "backward_hooks_getter": vars(_C.TensorBase)["_backward_hooks"],
+    "accumulate_hooks_getter": vars(_C.TensorBase)["_post_accumulate_grad_hooks"],
+}

@@ -60,9 +60,9 @@ static int put_tensor(const gathering *how, PyObject *object)
     return put(out, ',', layout->strides, length);
 }
 
-static int put_data(ws_arguments *out, char tag, double value)
+static int put_data(ws_arguments *out, char tag, double value, PyObject *object)
 {
-    if (!WS_PUSH(out->numbers, (ws_number_argument){value, out->leaves - 1})) return ws_no_memory();
+    if (!WS_PUSH(out->numbers, (ws_number_argument){value, out->leaves - 1, object})) return ws_no_memory();
     return put(out, tag, NULL, 0);
 }
 
@@ -91,14 +91,15 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
         int overflow = 0;
         int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
         out->foreign_object |= overflow != 0;
-        if (is_data && number > INT32_MIN && number < INT32_MAX) return put_data(out, 'i', (double)number);
+        if (is_data && number > INT32_MIN && number < INT32_MAX)
+            return put_data(out, 'i', (double)number, object);
         return put_integer(out, 'I', number);
     }
     if (ws_is_tensor(object)) return put_tensor(how, object);
     if (is_singleton(object)) return put(out, 'o', (const void *)&object, sizeof(PyObject *));
     if (PyFloat_Check(object)) {
         double number = PyFloat_AS_DOUBLE(object);
-        if (is_data && (fabs(number) <= FLT_MAX || isinf(number))) return put_data(out, 'f', number);
+        if (is_data && (fabs(number) <= FLT_MAX || isinf(number))) return put_data(out, 'f', number, object);
         return put(out, 'F', &number, sizeof number);
     }
     PyObject *type = (PyObject *)Py_TYPE(object);

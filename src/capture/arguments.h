@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     double value;
     int leaf;
+    PyObject *object;
 } ws_number_argument;
 
 /* Everything here is borrowed from the call. */

@@ -5,6 +5,7 @@
 #include "capture/interrupts.h"
 #include "capture/nodes.h"
 #include "capture/observer.h"
+#include "capture/replay/hooks.h"
 #include "capture/tape.h"
 
 /* Maps the slot of each node that has one to what is bound there. */
@@ -120,15 +121,14 @@ PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device)
     return list;
 }
 
-static bool delegate(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
-                     const ws_buffer *results, int result_count)
+bool ws_call_delegate(void *delegation, int64_t slot, const ws_buffer *operands, int operand_count,
+                      const ws_buffer *results, int result_count)
 {
-    const ws_session *session = host;
     PyGILState_STATE state = PyGILState_Ensure();
-    int status = ws_discard(
-        PyObject_CallFunction(ws_host.run_delegate, "ONN", session->delegates.items[slot].object,
-                              ws_describe_buffers(operands, operand_count, session->placement.device),
-                              ws_describe_buffers(results, result_count, session->placement.device)));
+    const ws_delegation *from = delegation;
+    int status = ws_discard(PyObject_CallFunction(ws_host.run_delegate, "ONN", from->delegates[slot].object,
+                                                  ws_describe_buffers(operands, operand_count, from->device),
+                                                  ws_describe_buffers(results, result_count, from->device)));
     PyErr_Clear(); /* the interpreter will meet it again, in program order */
     PyGILState_Release(state);
     return !status;
@@ -140,8 +140,10 @@ static int run_compiled(ws_session *session, ws_compiled *compiled, ws_status *o
     if (!buffers) return -1;
     for (size_t i = 0; i < session->slots.count; i++)
         buffers[i] = session->slots.items[i].data;
-    ws_bindings bindings = {
-        .buffers = buffers, .scalars = session->scalars.items, .delegate = delegate, .host = session};
+    ws_bindings bindings = {.buffers = buffers,
+                            .scalars = session->scalars.items,
+                            .delegate = ws_call_delegate,
+                            .host = &(ws_delegation){session->delegates.items, session->placement.device}};
     int status = ws_run_compiled(compiled, &bindings, outcome);
     PyMem_Free((void *)buffers);
     return status;
@@ -161,6 +163,7 @@ static int run(ws_session *session)
     }
     PyObject *reply = ws_announce_run(session, compiled, compiled && !was_found);
     ws_exception observed = ws_set_aside();
+    ws_watch_graph(session, compiled);
     session->graphs++;
     session->interpreted += !compiled;
     ws_status outcome = WS_NODE_FAILED;

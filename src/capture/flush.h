@@ -8,6 +8,15 @@
  * exception is raised. */
 int ws_flush(ws_session *session);
 
+typedef struct {
+    const ws_hazard *delegates;
+    int device;
+} ws_delegation;
+
+/* A ws_delegate. */
+bool ws_call_delegate(void *delegation, int64_t slot, const ws_buffer *operands, int operand_count,
+                      const ws_buffer *results, int result_count);
+
 /* The nodes, and the memories, scalars and delegates by slot, as python/wholestep/running.py takes them. */
 PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
 /* A delegate's operands or results, likewise. */

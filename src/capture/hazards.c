@@ -2,11 +2,17 @@
 
 #include "capture/device.h"
 
-static bool holds_for_all(const ws_session *session, ws_id input, const int64_t *limits)
+ws_id ws_checked_source(const ws_graph *graph, ws_id check)
 {
-    const ws_graph *graph = &session->graph;
+    ws_id source = ws_operand(graph, check, 0);
+    while (ws_op_of(graph, source) == WS_VIEW)
+        source = ws_operand(graph, source, 0);
+    return source;
+}
+
+bool ws_holds_for_all(const ws_graph *graph, ws_id input, const void *data, const int64_t *limits)
+{
     const int64_t *sizes = ws_sizes(graph, input), *strides = ws_attrs(graph, input) + 1;
-    const void *data = session->slots.items[ws_attrs(graph, input)[0]].data;
     bool is_bool = ws_dtype_of(graph, input) == WS_BOOL;
     int64_t index[WS_MAX_RANK] = {0}, offset = 0;
     for (int64_t left = ws_elements(graph, input); left > 0; left--) {
@@ -26,13 +32,12 @@ static bool is_known_to_hold(ws_session *session, ws_id check)
 {
     const ws_graph *graph = &session->graph;
     const int64_t *limits = ws_attrs(graph, check);
-    ws_id source = ws_operand(graph, check, 0);
-    while (ws_op_of(graph, source) == WS_VIEW)
-        source = ws_operand(graph, source, 0);
+    ws_id source = ws_checked_source(graph, check);
     if (ws_op_of(graph, source) == WS_IOTA) return limits[0] <= 0 && ws_elements(graph, source) <= limits[1];
     if (ws_op_of(graph, source) != WS_INPUT || session->slots.items[ws_attrs(graph, source)[0]].device)
         return false;
-    if (holds_for_all(session, source, limits)) return true;
+    if (ws_holds_for_all(graph, source, session->slots.items[ws_attrs(graph, source)[0]].data, limits))
+        return true;
     session->flush_soon = "an index is out of range";
     return false;
 }

@@ -10,6 +10,11 @@ int ws_add_hazard(ws_session *session, ws_id node, PyObject *object);
 /* The same for a DELEGATE that stands for no operator, and so is not reported. */
 int ws_add_delegate(ws_session *session, ws_id node, PyObject *function);
 
+/* The node whose elements a CHECK looks at, through any views. */
+ws_id ws_checked_source(const ws_graph *graph, ws_id check);
+/* Whether every element of an INPUT, which lies at `data`, is within a CHECK's limits. */
+bool ws_holds_for_all(const ws_graph *graph, ws_id input, const void *data, const int64_t *limits);
+
 /* Each comes before the change that it names. */
 int ws_journal_generator(ws_session *session, PyObject *generator);
 int ws_journal_new_key(ws_session *session, PyObject *dict, PyObject *key);

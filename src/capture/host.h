@@ -24,7 +24,10 @@
     X(announce_build) \
     X(open_cuda) X(gpu_settings) X(gpu_workspace) X(current_stream) X(current_gpu) X(synchronize) X(GpuMemory) \
     X(FirstRun) X(OutOfMemoryError) X(gpu_generators) \
-    X(kernel_ranges) X(profiler_globals)
+    X(kernel_ranges) X(profiler_globals) \
+    X(Recording) X(kind_of) X(rule_of) X(members) X(class_attributes) X(decode) X(ambient_probes) \
+    X(locate_refusal) X(truth) X(watch_errors) X(grad_getter) X(requires_grad_getter) X(is_leaf_getter) \
+    X(backward_hooks_getter) X(accumulate_hooks_getter) X(use_count) X(is_node_held) X(empty_on_cpu)
 
 #define WS_NAMES(X) \
     X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
@@ -33,7 +36,8 @@
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
-    X(_is_profiler_enabled) X(device)
+    X(_is_profiler_enabled) X(device) \
+    X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(cell_contents)
 /* clang-format on */
 
 #define WS_FIELD(name) PyObject *name; /* NOLINT(bugprone-macro-parentheses) */

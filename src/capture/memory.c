@@ -1,6 +1,7 @@
 #include "capture/memory.h"
 
 #include "capture/device.h"
+#include "capture/replay/hooks.h"
 #include "capture/session.h"
 #include "ir/build.h"
 
@@ -181,6 +182,7 @@ static ws_region *region_around(ws_session *session, int number, const ws_layout
 static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
 {
     PyObject *copy = PyObject_CallOneArg(ws_host.private_copy, tensor->object);
+    ws_watch_input(copy, tensor->object, NULL);
     ws_id value = copy ? ws_read_object(session, copy) : WS_NONE;
     Py_XDECREF(copy);
     return value;

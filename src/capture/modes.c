@@ -5,6 +5,7 @@
 #include "capture/hazards.h"
 #include "capture/observer.h"
 #include "capture/reads.h"
+#include "capture/replay/hooks.h"
 #include "ir/build.h"
 
 static int push(PyObject *pusher, PyObject *mode)
@@ -195,13 +196,14 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
 
 static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling handling, PyObject *recorded)
 {
+    ws_watch_handling(call, handling);
     switch (handling) {
     case WS_FAILED: return NULL;
     case WS_RECORDED:
         if ((session->origins && ws_note_origin(session, call->function)) || ws_after_recording(session))
             Py_CLEAR(recorded);
         return recorded;
-    case WS_DIRECT: return call_for_real(call);
+    case WS_DIRECT: return ws_watch_result(call, call_for_real(call));
     case WS_READ: return ws_call_reading(session, call);
     case WS_EXPOSE: return ws_call_exposing(session, call);
     case WS_SERIALISE: return call_unrecorded(session, call, "{} needs the values of tensors", true);
@@ -236,31 +238,37 @@ static int parse_call(PyObject *const *args, Py_ssize_t count, bool is_operator,
     return 0;
 }
 
+static PyObject *answer(const ws_call *call)
+{
+    ws_session *session = ws_active;
+    ws_handling handling = session ? ws_classify(call) : WS_METADATA;
+    switch (handling) {
+    case WS_FAILED: return NULL;
+    case WS_METADATA: return call_for_real(call);
+    case WS_SET_GRAD:
+        return ws_journal_grad(session, PyTuple_GET_ITEM(call->args, 0)) ? NULL : call_for_real(call);
+    case WS_HOOK:
+    case WS_GRAD_FN: {
+        PyObject *result = call_for_real(call);
+        session->hooked |= handling == WS_HOOK || result != Py_None;
+        return result;
+    }
+    default: return handle_function(session, call, handling);
+    }
+}
+
 static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_t count)
 {
     (void)mode;
     ws_call call;
     if (parse_call(args, count, false, &call)) return NULL;
-    ws_session *session = ws_active;
-    ws_handling handling = session ? ws_classify(&call) : WS_METADATA;
-    switch (handling) {
-    case WS_FAILED: return NULL;
-    case WS_METADATA: return call_for_real(&call);
-    case WS_SET_GRAD:
-        return ws_journal_grad(session, PyTuple_GET_ITEM(call.args, 0)) ? NULL : call_for_real(&call);
-    case WS_HOOK:
-    case WS_GRAD_FN: {
-        PyObject *result = call_for_real(&call);
-        session->hooked |= handling == WS_HOOK || result != Py_None;
-        return result;
-    }
-    default: return handle_function(session, &call, handling);
-    }
+    return ws_watching ? ws_watch_torch_call(&call, answer) : answer(&call);
 }
 
 /* The function mode did not see this operator's caller, which may use the result's bytes directly. */
 static PyObject *backstop(ws_session *session, const ws_call *call)
 {
+    ws_watch_handling(call, WS_OPAQUE);
     int touches = ws_touches_graph(session, call);
     if (touches <= 0) return touches < 0 ? NULL : call_for_real(call);
     return call_unrecorded(session, call, "{} was called from outside Python", false);

@@ -80,7 +80,7 @@ PyMODINIT_FUNC PyInit__core(void)
     if (module && PyModule_AddFunctions(module, ws_collective_functions)) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, ws_inspect_functions)) Py_CLEAR(module);
     if (module && PyModule_AddFunctions(module, ws_device_functions)) Py_CLEAR(module);
-    if (module && ws_add_saved_graphs(module)) Py_CLEAR(module);
+    if (module && (ws_add_saved_graphs(module) || ws_add_replay(module))) Py_CLEAR(module);
 #define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
     if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);
     return module;

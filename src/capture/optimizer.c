@@ -3,6 +3,7 @@
 #include "capture/grads.h"
 #include "capture/hazards.h"
 #include "capture/modes.h"
+#include "capture/replay/hooks.h"
 #include "ir/build.h"
 #include "optim/optim.h"
 
@@ -18,6 +19,7 @@ typedef struct {
     bool maximize, amsgrad, nesterov, decoupled, fused, has_weight_decay, has_momentum;
     bool foreach_on_gpus; /* as eager chooses, unless it is told */
     size_t end;           /* of its updates */
+    PyObject *dict;       /* borrowed */
 } group_plan;
 
 typedef struct {
@@ -45,6 +47,7 @@ static PyObject *state_key(const step_plan *plan, const group_plan *group, int w
 
 static bool flag(PyObject *group, PyObject *name)
 {
+    ws_watch_setting(group, name, WS_NONE, WS_NONE);
     PyObject *value = PyDict_GetItem(group, name);
     return value && value != Py_None && value != Py_False && (value == Py_True || PyObject_IsTrue(value));
 }
@@ -158,6 +161,7 @@ static int plan_group(step_plan *plan, PyObject *group)
     for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(parameters); i++)
         status = plan_update(plan, &planned, PyList_GET_ITEM(parameters, i));
     planned.end = plan->updates.count;
+    planned.dict = group;
     return status != FINE || WS_PUSH(plan->groups, planned) ? status : ws_no_memory();
 }
 
@@ -291,16 +295,28 @@ static int record_update(step_plan *plan, const group_plan *group, const ws_id *
     return store_state(plan, group, update, values) ? -1 : store(plan, &update->parameter, parameter);
 }
 
+/* Tells a watch where the latest scalar came from. */
+static void watch_setting(const step_plan *plan, const group_plan *group, int which)
+{
+    PyObject *of_adam[] = {ws_names.lr, ws_names.weight_decay, ws_names.betas, ws_names.betas, ws_names.eps};
+    PyObject *of_sgd[] = {ws_names.lr, ws_names.weight_decay, ws_names.momentum, ws_names.dampening, NULL};
+    PyObject *key = (plan->is_adam ? of_adam : of_sgd)[which];
+    if (is_number(group->settings[which]))
+        ws_watch_setting(group->dict, key, key == ws_names.betas ? which - BETA1 : WS_NONE,
+                         (int)plan->session->scalars.count - 1);
+}
+
 static int record_step(step_plan *plan)
 {
     if (ws_before_recording(plan->session) || !(plan->written = PyList_New(0))) return -1;
     for (size_t g = 0, at = 0; g < plan->groups.count; g++) {
         const group_plan *group = &plan->groups.items[g];
         ws_id settings[SETTING_COUNT] = {0};
-        for (int i = 0; at < group->end && i < SETTING_COUNT; i++)
-            if (group->settings[i] &&
-                (settings[i] = setting_value(plan->session, group->settings[i])) == WS_NONE)
-                return -1;
+        for (int i = 0; at < group->end && i < SETTING_COUNT; i++) {
+            if (!group->settings[i]) continue;
+            if ((settings[i] = setting_value(plan->session, group->settings[i])) == WS_NONE) return -1;
+            watch_setting(plan, group, i);
+        }
         for (; at < group->end; at++)
             if (record_update(plan, group, settings, &plan->updates.items[at])) return -1;
     }

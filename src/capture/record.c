@@ -2,6 +2,7 @@
 
 #include "capture/hazards.h"
 #include "capture/interrupts.h"
+#include "capture/replay/hooks.h"
 #include "capture/step.h"
 #include "capture/tape.h"
 
@@ -55,8 +56,9 @@ static PyObject *learn(const ws_arguments *arguments, const ws_call *call, bool 
     }
     if (!leaves) return NULL;
     ws_exception signalled = ws_defer_interrupts();
-    PyObject *plan = PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
-                                 call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
+    PyObject *plan =
+        PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
+                              call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
     ws_allow_interrupts();
     if (signalled.type) Py_CLEAR(plan);
     ws_raise_again(signalled);
@@ -173,6 +175,7 @@ static int gather_sources(ws_session *session, const ws_template *template, ws_g
             PyObject *generator = arguments->generator ? arguments->generator : ws_host.default_generator;
             if (!ws_is_tensor(own) && ws_journal_generator(session, generator)) return -1;
             sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : draw(session, own, generator);
+            ws_watch_input(sources[i].tensor, own, generator);
             sources[i].value = sources[i].tensor ? ws_read_object(session, sources[i].tensor) : WS_NONE;
         }
         if (sources[i].value == WS_NONE) return -1;
@@ -197,6 +200,7 @@ static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
                             : session->arguments.numbers.items[scalar->argument].value;
         scalars[i] = (ws_given_scalar){ws_add_scalar(session, number), number};
     }
+    ws_watch_scalars(session, template);
     if (!gather_sources(session, template, sources) &&
         !ws_apply(session, template, sources, scalars, outputs))
         result = build_result(template, outputs, sources);

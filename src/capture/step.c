@@ -41,15 +41,17 @@ static PyObject *call_eagerly(ws_user_step *step, PyObject *args, PyObject *kwar
 
 static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kwargs, int habit)
 {
-    ws_session *session = ws_session_begin(step);
-    if (!session) return NULL;
+    ws_watch *watch = ws_watch_if_worthwhile(step, habit);
+    ws_session *session = PyErr_Occurred() ? NULL : ws_session_begin(step);
+    if (!session) return watch ? ws_learn_from_watch(step, watch, NULL) : NULL;
     session->habit = habit;
     step->rested = false;
-    PyObject *result =
-        ws_push_modes() || ws_observe_if_wanted(session) ? NULL : PyObject_Call(step->function, args, kwargs);
+    PyObject *result = ws_push_modes() || ws_observe_if_wanted(session) ? NULL
+                       : watch ? ws_watch_function(watch, args, kwargs)
+                               : PyObject_Call(step->function, args, kwargs);
     if (ws_pop_modes()) Py_CLEAR(result);
     if (ws_session_end(session)) Py_CLEAR(result);
-    return result;
+    return watch ? ws_learn_from_watch(step, watch, result) : result;
 }
 
 static PyObject *call_by_policy(ws_user_step *step, PyObject *args, PyObject *kwargs)
@@ -74,12 +76,14 @@ static PyObject *step_call(ws_user_step *step, PyObject *args, PyObject *kwargs)
     if (!step->function)
         return PyErr_Format(PyExc_ReferenceError, "the compiled function has been collected");
     step->calls++;
-    if ((step->disabled || ws_paused) && !step->rehearses)
-        return PyObject_Call(step->function, args, kwargs);
+    if ((step->disabled || ws_paused) && !step->rehearses) return PyObject_Call(step->function, args, kwargs);
     if (ws_active) return PyObject_Call(step->function, args, kwargs); /* the outer step records it */
+    if (kwargs && !PyDict_GET_SIZE(kwargs)) kwargs = NULL;
+    PyObject *result = NULL;
+    if (ws_try_replay(step, args, kwargs, &result)) return result;
     PyObject *obstacle = PyObject_CallOneArg(ws_host.obstacle, (PyObject *)step);
     if (!obstacle) return NULL;
-    PyObject *result =
+    result =
         obstacle == Py_None ? call_by_policy(step, args, kwargs) : call_eagerly(step, args, kwargs, obstacle);
     Py_DECREF(obstacle);
     return result;
@@ -105,6 +109,8 @@ static int step_traverse(ws_user_step *step, visitproc visit, void *arg)
 {
     Py_VISIT(step->function);
     Py_VISIT(step->observer);
+    Py_VISIT(step->replayer.plans);
+    Py_VISIT(step->replayer.refusal);
     Py_VISIT(step->breaks);
     Py_VISIT(step->delegated);
     return 0;
@@ -114,6 +120,8 @@ static int step_clear(ws_user_step *step)
 {
     Py_CLEAR(step->function);
     Py_CLEAR(step->observer);
+    Py_CLEAR(step->replayer.plans);
+    Py_CLEAR(step->replayer.refusal);
     Py_CLEAR(step->breaks);
     Py_CLEAR(step->delegated);
     return 0;
@@ -136,6 +144,9 @@ static PyMemberDef members[] = {
     {"_impatient", T_BOOL, offsetof(ws_user_step, impatient), 0, NULL},
     {"_rehearses", T_BOOL, offsetof(ws_user_step, rehearses), 0, NULL},
     {"_has_listeners", T_BOOL, offsetof(ws_user_step, has_listeners), 0, NULL},
+    {"_may_replay", T_BOOL, offsetof(ws_user_step, replayer.enabled), 0, NULL},
+    {"_replay_refusal", T_OBJECT, offsetof(ws_user_step, replayer.refusal), READONLY, NULL},
+    {"_watches", T_LONGLONG, offsetof(ws_user_step, replayer.watches), READONLY, NULL},
     MEMBER(programs, T_OBJECT),
     MEMBER(function, T_OBJECT),
     MEMBER(fullgraph, T_BOOL),

@@ -3,6 +3,7 @@
 #define WS_CAPTURE_STEP_H
 
 #include "capture/policy.h"
+#include "capture/replay/replay.h"
 #include "capture/session.h"
 
 typedef struct ws_gpu_code ws_gpu_code;
@@ -27,6 +28,7 @@ struct ws_user_step {
     char impatient;     /* a graph is compiled at its first sighting */
     char rehearses;     /* its graphs go to the observer and are not run: see observer.h */
     ws_policy policy;
+    ws_replayer replayer;
     char fullgraph, interpret_only;
     char disabled; /* it only calls its function */
 

@@ -1,5 +1,7 @@
 #include "capture/tape.h"
 
+#include <structmember.h>
+
 #include "capture/derivative.h"
 #include "capture/observer.h"
 
@@ -52,12 +54,15 @@ static void entry_dealloc(ws_entry *entry)
     Py_TYPE(entry)->tp_free(entry);
 }
 
+static PyMemberDef members[] = {{"released", T_BOOL, offsetof(ws_entry, released), READONLY, NULL}, {0}};
+
 PyTypeObject ws_entry_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wholestep._core.Entry",
     .tp_basicsize = sizeof(ws_entry),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)entry_dealloc,
+    .tp_members = members,
 };
 
 static ws_entry *entry_new(ws_session *session, ws_template *template)

@@ -64,6 +64,25 @@ static bool read_layout(PyObject *object, ws_layout *layout)
     return ((uintptr_t)layout->data & (ws_dtypes[dtype].bytes - 1)) == 0;
 }
 
+bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data)
+{
+    dl_tensor seen;
+    if (exchange->describe(tensor, &seen) != 0) {
+        PyErr_Clear();
+        return false;
+    }
+    *data = seen.data ? (char *)seen.data + seen.byte_offset : NULL;
+    if (seen.device_type != DL_CPU || !layout) return seen.device_type == DL_CPU;
+    size_t bytes = ws_dtypes[layout->dtype].bytes;
+    if (seen.rank != layout->shape.rank || seen.code != codes[layout->dtype] || seen.bits != bytes * 8 ||
+        seen.lanes != 1 || ((uintptr_t)*data & (bytes - 1)))
+        return false;
+    for (int axis = 0; axis < seen.rank; axis++)
+        if (seen.sizes[axis] != layout->shape.sizes[axis] || seen.strides[axis] != layout->strides[axis])
+            return false;
+    return seen.data || !ws_span(layout);
+}
+
 bool ws_describe(PyObject *object, ws_tensor *tensor)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);

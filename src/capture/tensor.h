@@ -22,6 +22,8 @@ static inline bool ws_is_tensor(PyObject *object)
 bool ws_describe(PyObject *object, ws_tensor *tensor);
 /* The same for an object that must be such a tensor: 0, or -1 with an exception. */
 int ws_require_tensor(PyObject *object, ws_tensor *tensor);
+/* Whether the tensor is on the CPU, and laid out like `layout` unless that is NULL. `data` is then set. */
+bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data);
 /* Unwritten memory in this layout, whose `data` is then set. */
 PyObject *ws_new_tensor(ws_layout *layout);
 

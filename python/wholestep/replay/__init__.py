@@ -1,0 +1,48 @@
+"""What the watcher in src/capture/replay asks of Python. None of it runs once a step is replayed."""
+
+from __future__ import annotations
+
+import operator
+import types
+from typing import Any
+
+import torch
+
+from wholestep import torch_internals as internals
+from wholestep.records import Break
+from wholestep.replay import allowed, bytecode
+from wholestep.replay.recording import Recording
+from wholestep.replay.rules import Probe, Refusal
+
+
+def ambient_probes() -> tuple[Probe, ...]:
+    if internals.is_any_autocast_enabled():
+        raise Refusal("the step is called under autocast, whose cache of weights outlives it")
+    if internals.top_saved_tensor_hooks(True):
+        raise Refusal("the step is called under saved-tensor hooks")
+    return internals.AMBIENT
+
+
+def locate_refusal(step: Any, reason: str, place: tuple[types.CodeType, int] | None) -> Break:
+    if place:
+        return Break(reason, place[0].co_filename, place[1])
+    function = step._function
+    code = function.__code__ if isinstance(function, types.FunctionType) else None
+    return Break(reason, code.co_filename, code.co_firstlineno) if code else Break(reason, "<unknown>", 0)
+
+
+# The entries of src/capture/host.h that are replay's.
+FOR_CAPTURE: dict[str, object] = internals.FOR_REPLAY | {
+    "Recording": Recording,
+    "kind_of": allowed.kind_of,
+    "rule_of": allowed.rule_of,
+    "members": allowed.MEMBERS,
+    "class_attributes": allowed.CLASS_ATTRIBUTES,
+    "decode": bytecode.decode,
+    "ambient_probes": ambient_probes,
+    "locate_refusal": locate_refusal,
+    "truth": operator.truth,
+    # Any other comes from a signal's handler, and is raised once the call has taken effect.
+    "watch_errors": (Refusal, TypeError, AttributeError, LookupError, ValueError, RuntimeError, MemoryError),
+    **{f"{name}_getter": vars(torch.Tensor.__base__)[name] for name in ("grad", "requires_grad", "is_leaf")},
+}

@@ -1,0 +1,230 @@
+"""Where each storage of a watched call came from, and so how a replay comes by its own."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from wholestep.learn.arguments import is_dense
+from wholestep.replay.rules import Refusal
+from wholestep.replay.script import Script, Stage
+from wholestep.running import private_copy
+from wholestep.torch_internals import empty_on_cpu
+
+
+class Window(NamedTuple):
+    """A tensor's place in memory."""
+
+    storage: UntypedStorage
+    address: int
+    bytes: int  # from the first element to the end of the last
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    fills_storage: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> Window:
+        storage, shape, strides = tensor.untyped_storage(), tuple(tensor.shape), tensor.stride()
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        size = (last + 1) * tensor.itemsize if all(shape) else 0
+        fills = size == storage.nbytes() and is_dense(tensor)
+        return Window(storage, tensor.data_ptr(), size, shape, strides, tensor.dtype, fills)
+
+    @property
+    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+        return self.shape, self.strides, self.dtype
+
+
+class Slot(NamedTuple):
+    storage: UntypedStorage
+    address: int
+    bytes: int
+    is_written: bool
+    was_pending: bool
+
+
+class Base(NamedTuple):
+    """The tensor in a register, and where the watched call had it."""
+
+    register: int
+    address: int
+    layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+@dataclass
+class Cluster:
+    """Old tensors whose memory overlaps."""
+
+    start: int
+    end: int
+    members: list[tuple[int, Window]] = field(default_factory=list)
+    is_used: bool = False
+    is_written: bool = False
+
+
+@dataclass
+class Origin:
+    """Of a storage that the step made for real. With none of the last three it was left unwritten."""
+
+    storage: weakref.ref[UntypedStorage]
+    address: int
+    layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+    values: Tensor | None = None
+    copied: Window | None = None
+    draw: tuple[Callable[[torch.Generator], Tensor], torch.Generator] | None = None
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._by_storage: dict[int, Origin] = {}
+        self.draws: list[Origin] = []
+
+    def add(self, tensor: Tensor, **how: Any) -> None:
+        window = Window.of(tensor)
+        origin = Origin(weakref.ref(window.storage), window.address, window.layout, **how)
+        self._by_storage[id(window.storage)] = origin
+        if origin.draw:
+            self.draws.append(origin)
+
+    def find(self, storage: UntypedStorage) -> Origin | None:
+        origin = self._by_storage.get(id(storage))
+        return origin if origin and origin.storage() is storage else None
+
+
+def view_of(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+class Memory:
+    """Gives a script the tensors that its program and results need."""
+
+    def __init__(self, script: Script, old: dict[int, Window], origins: Origins, slots: list[Slot]) -> None:
+        self._script, self._origins, self._slots = script, origins, slots
+        self._old_storages = {id(window.storage) for window in old.values()}
+        self._pending = {id(slot.storage) for slot in slots if slot.was_pending}
+        self._written = {id(slot.storage) for slot in slots if slot.is_written}
+        self._bases: dict[int, Base] = {}  # by storage
+        self._drawn: dict[int, int] = {}  # by origin
+        self._clusters: list[Cluster] = []
+        for register, window in sorted(old.items(), key=lambda item: item[1].address):
+            if not window.bytes:
+                continue
+            if not self._clusters or window.address >= self._clusters[-1].end:
+                self._clusters.append(Cluster(window.address, window.address))
+            self._clusters[-1].end = max(self._clusters[-1].end, window.address + window.bytes)
+            self._clusters[-1].members.append((register, window))
+
+    def draw(self, generators: Callable[[torch.Generator], int], may_be_undone: bool) -> None:
+        script, saved = self._script, set()
+        for origin in self._origins.draws:
+            assert origin.draw
+            maker, generator = origin.draw[0], generators(origin.draw[1])
+            if may_be_undone and id(origin.draw[1]) not in saved:
+                saved.add(id(origin.draw[1]))
+                state = script.call(torch.Generator.get_state, generator, stage=Stage.PREPARE)
+                script.call(torch.Generator.set_state, generator, state, stage=Stage.UNDO)
+            self._drawn[id(origin)] = script.make_tensor(maker, generator)
+
+    def _cluster_at(self, address: int, size: int) -> Cluster | None:
+        at = bisect.bisect_right(self._clusters, address, key=lambda cluster: cluster.start) - 1
+        return self._clusters[at] if at >= 0 and address + size <= self._clusters[at].end else None
+
+    def _use_cluster(self, address: int, size: int) -> Cluster:
+        if not (cluster := self._cluster_at(address, size)):
+            raise Refusal("the step reaches outside the tensors that it read")
+        cluster.is_used = True
+        return cluster
+
+    def is_used(self, window: Window) -> bool:
+        return bool((cluster := self._cluster_at(window.address, window.bytes)) and cluster.is_used)
+
+    def is_written(self, window: Window) -> bool:
+        return bool((cluster := self._cluster_at(window.address, window.bytes)) and cluster.is_written)
+
+    def _allocate(self, layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]) -> int:
+        return self._script.make_tensor(empty_on_cpu, *map(self._script.constant, layout))
+
+    def _new_base(self, storage: UntypedStorage, wanted: Window | None) -> Base:
+        """`wanted` is the first of the step's tensors on it, or None if only the program uses it."""
+        script, origin = self._script, self._origins.find(storage)
+        if storage.device.type != "cpu":
+            raise Refusal("only tensors on the CPU are followed")
+        if origin and id(storage) not in self._pending:
+            if origin.draw:
+                return Base(self._drawn[id(origin)], origin.address, origin.layout)
+            if origin.copied:
+                source = self.tensor_at(origin.copied, Stage.PREPARE)
+                return Base(script.make_tensor(private_copy, source), origin.address, origin.layout)
+            if origin.values is not None:
+                register = script.constant(origin.values)
+                if wanted or id(storage) in self._written:
+                    register = script.make_tensor(Tensor.clone, register)
+                return Base(register, origin.address, origin.layout)
+        elif id(storage) not in self._pending:
+            raise Refusal("the step uses a tensor whose origin was not followed")
+        dtype = wanted.dtype if wanted else torch.uint8
+        flat = (storage.nbytes() // dtype.itemsize,), (1,), dtype
+        layout = wanted.layout if wanted and wanted.fills_storage else flat
+        return Base(self._allocate(layout), storage.data_ptr(), layout)
+
+    def _old_base(self, window: Window) -> Base:
+        for register, old in self._use_cluster(window.address, window.bytes).members:
+            if old.storage is window.storage and old.dtype == window.dtype and old.address <= window.address:
+                if window.address + window.bytes <= old.address + old.bytes:
+                    return Base(register, old.address, old.layout)
+        raise Refusal("the step views a tensor under another dtype, or reaches outside it")
+
+    def tensor_at(self, window: Window, stage: Stage = Stage.FINISH, *, as_view: bool = False) -> int:
+        """A tensor object of its own with no history, or else a view of an old tensor that has none."""
+        script, key = self._script, id(window.storage)
+        if not window.bytes:
+            return self._allocate(window.layout)
+        if key in self._old_storages:
+            base = self._old_base(window)
+        elif key in self._bases:
+            base = self._bases[key]
+        else:
+            base = self._bases[key] = self._new_base(window.storage, window)
+            if (base.address, base.layout) == (window.address, window.layout):
+                return base.register
+        if base.layout[2] != window.dtype:
+            raise Refusal("the step's results share memory under two dtypes")
+        tensor = base.register if as_view else script.call(Tensor.detach, base.register, stage=stage)
+        if not as_view and (base.address, base.layout) == (window.address, window.layout):
+            return tensor
+        place = window.shape, window.strides, (window.address - base.address) // window.dtype.itemsize
+        tensor = script.call(view_of, tensor, *map(script.constant, place), stage=stage)
+        return tensor if as_view else script.call(Tensor.detach, tensor, stage=stage)
+
+    def bind_slots(self) -> list[tuple[int, int]]:
+        """A register and an offset in bytes for each. The results must have their tensors already."""
+        addresses = []
+        for slot in self._slots:
+            if id(slot.storage) in self._old_storages:
+                cluster = self._use_cluster(slot.address, slot.bytes)
+                cluster.is_written |= bool(slot.is_written)
+                addresses.append((cluster.members[0][0], slot.address - cluster.start))
+                continue
+            if id(slot.storage) not in self._bases:
+                self._bases[id(slot.storage)] = self._new_base(slot.storage, None)
+            base = self._bases[id(slot.storage)]
+            addresses.append((base.register, slot.address - base.address))
+        return addresses
+
+    def clusters(self) -> list[tuple[list[tuple[int, int]], int, bool]]:
+        return [
+            (
+                [(register, old.address - one.start) for register, old in one.members],
+                one.end - one.start,
+                one.is_written,
+            )
+            for one in self._clusters
+            if one.is_used
+        ]

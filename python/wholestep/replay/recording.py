@@ -1,0 +1,238 @@
+"""Follows the tensors of one watched call, and at its end writes the effects of its plan.
+
+src/capture/replay calls each public method, with our modes hidden. None may hold a new tensor before the graph
+has run, since that would make the graph store it.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep import _core
+from wholestep import torch_internals as internals
+from wholestep.autograd import nodes_behind
+from wholestep.calls import classify, name_of
+from wholestep.learn.arguments import tensors_in
+from wholestep.learn.effects import Delegate
+from wholestep.replay.memory import Memory, Origins, Slot, Window
+from wholestep.replay.results import Computation, Results, item_setter, setter
+from wholestep.replay.rules import Refusal
+from wholestep.replay.script import Effect, Script, Stage
+from wholestep.reports import VALID
+
+# What a tensor's guard settles. Its address, offset, version and base are not among them.
+_METADATA = frozenset(
+    """size dim ndimension ndim shape numel nelement stride element_size itemsize nbytes __len__ dim_order dtype
+    device get_device layout result_type requires_grad requires_grad_ is_leaf grad _grad grad_fn names has_names
+    is_contiguous is_floating_point is_complex is_signed is_conj is_same_size is_cpu is_cuda is_xpu is_mps is_meta
+    is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn _set_grad_enabled""".split()
+)
+_RECORDED = (_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.LITERAL, _core.VALIDATE)
+_BACKWARD = _core.BACKWARD, _core.AUTOGRAD
+_LITERALS = frozenset({"tensor", "as_tensor", "asarray", "lift_fresh"})
+_WORTH_RECYCLING = 64 * 1024
+
+
+class _Old(NamedTuple):
+    """A tensor from before the call, as it was then."""
+
+    tensor: Tensor
+    register: int
+    window: Window
+    requires_grad: bool
+    grad_fn: object
+    version: int | None
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else internals.version(tensor)
+
+
+@functools.lru_cache(maxsize=4096)
+def _vet(function: Any) -> tuple[str, int]:
+    name, handling = name_of(function), classify(function, False)
+    is_known = handling in (*_RECORDED, *_BACKWARD, _core.READ) or name in _METADATA
+    if not is_known or handling == _core.OPAQUE or name.startswith("as_strided"):
+        raise Refusal(f"the step uses {name}, which is not followed")
+    return name, handling
+
+
+class Recording:
+    def __init__(self) -> None:
+        self._old: dict[int, _Old] = {}  # by address
+        self._old_nodes: set[object] = set()
+        self._rebound: set[int] = set()
+        self._origins = Origins()
+        self._computed: dict[int, Computation] = {}
+        self._slots: list[Slot] | None = None
+        self._may_fail = self._has_checks = False
+
+    def meet(self, tensor: Tensor, register: int) -> None:
+        node = tensor.grad_fn
+        self._old[id(tensor)] = _Old(
+            tensor, register, Window.of(tensor), tensor.requires_grad, node, _version(tensor)
+        )
+        self._old_nodes |= {node} - {None}
+
+    def get(self, descriptor: Any, owner: object) -> object:
+        if isinstance(owner, Tensor) and not owner.is_leaf:
+            raise Refusal("the step uses the gradient of a tensor that is not a leaf")
+        return descriptor.__get__(owner)
+
+    def before(self, function: Any, args: Any, kwargs: Any) -> tuple[list[Tensor], list[Tensor]] | None:
+        """The tensors whose `.grad` a call uses, and the leaves whose hooks it would run."""
+        if internals.is_profiler_operator(function):
+            return None
+        name, handling = _vet(function)
+        if name == "data" and function.__name__ == "__set__":
+            self._rebound.add(id(args[0]))
+        if handling not in _BACKWARD:
+            return [args[0]] if name in ("grad", "_grad") else [], []
+        given = tensors_in((args, kwargs))
+        nodes = nodes_behind((root.grad_fn for root in tensors_in(args[0])), self._old_nodes)
+        if nodes & self._old_nodes or any(tensor.grad_fn in self._old_nodes for tensor in given):
+            raise Refusal("backward reaches a graph that was made before the step")
+        leaves = [tensor for tensor in given if tensor.requires_grad and tensor.is_leaf]
+        if function is torch.autograd.grad:
+            return [], leaves
+        leaves += [node.variable for node in nodes if isinstance(node, internals.AccumulateGrad)]
+        leaves.sort(key=lambda leaf: self._old[id(leaf)].register if id(leaf) in self._old else -1)
+        return leaves, leaves
+
+    def after(self, function: Any, args: Any, result: object) -> bool:
+        """Whether the result is a float that the program computed."""
+        if internals.is_profiler_operator(function) or _vet(function)[1] != _core.READ:
+            return False
+        if args[0] is VALID:
+            return False
+        if self._slots is None or name_of(function) not in ("item", "__float__") or type(result) is not float:
+            raise Refusal(f"{name_of(function)} gives Python a tensor's value")
+        self._computed[id(result)] = Window.of(args[0])
+        return True
+
+    def unrecorded(self, function: Any, only_reads: bool) -> None:
+        if not only_reads:
+            raise Refusal(f"{name_of(function)} runs outside the graph")
+
+    def made(self, function: Any, args: Any, result: object) -> None:
+        """For a call that touches no element of its arguments."""
+        name = name_of(function)
+        if not isinstance(result, Tensor):
+            return
+        if name.removeprefix("new_").startswith("empty") and not any(result is x for x in tensors_in(args)):
+            self._origins.add(result)
+        elif name in _LITERALS and (name == "lift_fresh" or not tensors_in(args)):
+            self._origins.add(result, values=result.detach().clone())
+
+    def input(self, tensor: Tensor, source: Any, generator: torch.Generator | None) -> None:
+        if source is tensor:
+            self._origins.add(tensor, values=tensor)
+        elif generator is None:
+            self._origins.add(tensor, copied=Window.of(source))
+        else:
+            self._origins.add(tensor, draw=(source, generator))
+
+    def compute(self, result: float, computation: tuple[Callable[..., float], list[object]]) -> None:
+        self._computed[id(result)] = computation
+
+    def run(
+        self, slots: list[tuple[Any, ...]], delegates: list[object], has_checks: int, may_fail: int
+    ) -> None:
+        if any(type(delegate) is not Delegate for delegate in delegates):
+            raise Refusal("the step communicates with other processes")
+        self._slots = [Slot(*slot) for slot in slots]
+        self._has_checks, self._may_fail = bool(has_checks), bool(may_fail)
+
+    def finish(
+        self, result: object, writes: list[tuple[Any, ...]], registers: dict[int, int], guards: int
+    ) -> tuple[Any, ...]:
+        assert self._slots is not None
+        script = Script(guards)
+        memory = Memory(
+            script, {old.register: old.window for old in self._old.values()}, self._origins, self._slots
+        )
+        results = Results(script, memory, registers, self._computed, self._old_nodes)
+
+        def generator_register(generator: torch.Generator) -> int:
+            is_default = generator is torch.default_generator and id(generator) not in registers
+            return script.constant(generator) if is_default else results.build(generator)
+
+        memory.draw(generator_register, self._has_checks or self._may_fail)
+        returned = results.build(result)
+        stores = [call for old in self._old.values() for call in self._changes(old, memory, results)]
+        stores += [_store(results, *write[:3]) for write in writes]
+        slots = memory.bind_slots()
+        for function, *operands in results.last_calls + stores:
+            script.call(function, *operands)
+        if changed := [old.register for old in self._old.values() if _was_written(old, memory)]:
+            script.call(internals.increment_version, script.call(None, *changed))
+        if not self._may_fail:
+            self._recycle(script, memory, results, writes, script.operands() | {returned})
+        return script.count, script.constants, script.stages, slots, memory.clusters(), returned
+
+    def _changes(self, old: _Old, memory: Memory, results: Results) -> list[tuple[Any, ...]]:
+        tensor, calls = old.tensor, []
+        if tensor.grad_fn is not old.grad_fn:
+            raise Refusal("the step changes the history of a tensor that outlives it")
+        if (window := Window.of(tensor)) != old.window or id(tensor) in self._rebound:
+            calls.append((setter("data"), old.register, memory.tensor_at(window)))
+        if tensor.requires_grad != old.requires_grad:
+            calls.append((setter("requires_grad"), old.register, results.build(tensor.requires_grad)))
+        return calls
+
+    def _recycle(
+        self,
+        script: Script,
+        memory: Memory,
+        results: Results,
+        writes: list[tuple[Any, ...]],
+        needed: set[int],
+    ) -> None:
+        """Lets a large gradient take the memory of the one that it replaces, if nothing else holds that."""
+        prepare = script.stages[Stage.PREPARE]
+        allocations = {
+            effect.target: effect for effect in prepare if effect.function is internals.empty_on_cpu
+        }
+        for leaf, _, new, replaced in writes:
+            old = self._old.get(id(replaced))
+            if not (
+                old
+                and id(leaf) in self._old
+                and isinstance(new, Tensor)
+                and results.build(new) in allocations
+            ):
+                continue
+            is_free = old.register not in needed and not memory.is_used(old.window)
+            if (
+                is_free
+                and old.window.bytes >= _WORTH_RECYCLING
+                and old.window.layout == Window.of(new).layout
+            ):
+                effect = allocations.pop(results.build(new))
+                needed.add(old.register)
+                operands = results.build(leaf), old.register, *effect.operands
+                script.stages[Stage.RECYCLE].append(Effect(effect.target, _core.recycle, operands, True))
+        recycled = {effect.target for effect in script.stages[Stage.RECYCLE]}
+        prepare[:] = [effect for effect in prepare if effect.target not in recycled]
+
+
+def _was_written(old: _Old, memory: Memory) -> bool:
+    return memory.is_written(old.window) if old.version is None else _version(old.tensor) != old.version
+
+
+def _store(results: Results, owner: object, key: Any, value: object) -> tuple[Any, ...]:
+    target, stored = results.build(owner), results.build(value)
+    if issubclass(type(owner), list) and key is None:
+        return list.append, target, stored
+    is_field = isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType)
+    return (
+        (key.__set__, target, stored)
+        if is_field
+        else (item_setter(owner), target, results.build(key), stored)
+    )

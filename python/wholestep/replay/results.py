@@ -1,0 +1,162 @@
+"""Writes the effects that make again whatever outlives a watched call."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wholestep.replay.allowed import is_constant
+from wholestep.replay.memory import Memory, Window
+from wholestep.replay.rules import Refusal
+from wholestep.replay.script import Script
+from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, is_released
+
+_IMMUTABLE_CLASS = 1 << 8
+_REBUILT = (object, list, dict, collections.OrderedDict, types.SimpleNamespace)
+
+# A float that the program gives: the element that was read, or a function and its operands.
+Computation = Window | tuple[Callable[..., float], list[object]]
+
+
+class Wholestep(torch.autograd.Function):
+    """The history of a result that backward has already been through."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, hidden: tuple[Tensor]) -> Tensor:
+        return hidden[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, but what it saved has been freed. "
+            "Pass retain_graph=True to the first call of backward() or autograd.grad()."
+        )
+
+
+@functools.cache
+def _anchor() -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty((), requires_grad=True, device="cpu")
+
+
+def _spend_with_grad_enabled(anchor: Tensor, hidden: tuple[Tensor]) -> None:
+    with torch.enable_grad():
+        Wholestep.apply(anchor, hidden)  # type: ignore[no-untyped-call]
+
+
+def setter(name: str) -> Callable[..., None]:
+    return vars(Tensor.__base__)[name].__set__  # type: ignore[no-any-return]
+
+
+def item_setter(container: object) -> Callable[..., None]:
+    kinds = collections.OrderedDict, dict, list
+    return next(kind for kind in kinds if issubclass(type(container), kind)).__setitem__
+
+
+class Results:
+    def __init__(
+        self,
+        script: Script,
+        memory: Memory,
+        registers: dict[int, int],
+        computed: dict[int, Computation],
+        old_nodes: Collection[object],
+    ) -> None:
+        self._script, self._memory, self._computed = script, memory, computed
+        self._registers = dict(registers)  # by the address of an object
+        self._old, self._old_nodes = registers, old_nodes
+        self._spent_nodes: set[object] = set()
+        self._built: list[object] = []  # keeps those addresses from being used again
+        # What must wait until every view has been taken.
+        self.last_calls: list[tuple[Any, ...]] = []
+
+    def build(self, value: Any) -> int:
+        """The register that will hold a replay's counterpart of `value`."""
+        if id(value) not in self._registers:
+            self._built.append(value)
+            self._registers[id(value)] = self._make(value)
+        return self._registers[id(value)]
+
+    def _make(self, value: Any) -> int:
+        script, kind = self._script, type(value)
+        computation = self._computed.get(id(value))
+        if isinstance(computation, Window):
+            return script.call(Tensor.item, self._memory.tensor_at(computation))
+        if computation:
+            return script.call(computation[0], *map(self.build, computation[1]))
+        if is_constant(value) or (issubclass(kind, type) and value.__flags__ & _IMMUTABLE_CLASS):
+            return script.constant(value)
+        if kind is Tensor:
+            return self._tensor(value)
+        base = next(owner for owner in kind.__mro__ if owner.__flags__ & _IMMUTABLE_CLASS)
+        if issubclass(kind, tuple):
+            register = script.call(None, *map(self.build, tuple.__iter__(value)))
+            if kind is torch.Size or hasattr(kind, "n_sequence_fields"):
+                return script.call(kind, register)
+            if kind is not tuple:
+                register = script.call(tuple.__new__, self.build(kind), register)
+        elif base in _REBUILT:
+            register = script.call(kind) if kind is base else script.call(base.__new__, self.build(kind))
+        else:
+            raise Refusal(f"a new {kind.__name__} outlives the step")
+        self._registers[id(value)] = register  # its contents may lead back to it
+        self._fill(register, value, base)
+        return register
+
+    def _fill(self, register: int, value: Any, base: Any) -> None:
+        script = self._script
+        for item in list.__iter__(value) if base is list else ():
+            script.call(list.append, register, self.build(item))
+        for key, item in base.items(value) if issubclass(base, dict) else ():
+            script.call(item_setter(value), register, self.build(key), self.build(item))
+        for owner in type(value).__mro__:
+            for slot in vars(owner).values() if "__slots__" in vars(owner) else ():
+                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, slot.__name__):
+                    script.call(slot.__set__, register, self.build(slot.__get__(value)))
+        self._fill_attributes(register, value)
+
+    def _fill_attributes(self, register: int, value: object) -> None:
+        attributes = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+        if attributes:
+            own = self._script.call(object.__getattribute__, register, self.build("__dict__"))
+            self._registers.setdefault(id(attributes), own)
+            self._fill(own, attributes, dict)
+
+    def _require_spent(self, node: Any) -> None:
+        """Backward from here must raise before it reaches any leaf, since a replay keeps no graph."""
+        waiting = [node]
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, AccumulateGrad) or node in self._old_nodes:
+                raise Refusal("a tensor that outlives the step can still be differentiated; detach it")
+            if node is not None and node not in self._spent_nodes:
+                self._spent_nodes.add(node)
+                waiting += [] if is_released(node) else [following for following, _ in node.next_functions]
+
+    def _tensor(self, tensor: Tensor) -> int:
+        script, base = self._script, base_of(tensor)
+        if not tensor.is_cpu or tensor.retains_grad:
+            raise Refusal("a result is not on the CPU, or retains its gradient")
+        if base is not None and base.requires_grad and tensor.grad_fn is None:
+            raise Refusal("a view that was made without grad outlives the step; detach it")
+        is_plain_view = base is not None and id(base) in self._old and not tensor.requires_grad
+        register = self._registers[id(tensor)] = self._memory.tensor_at(
+            Window.of(tensor), as_view=is_plain_view
+        )
+        if tensor.grad_fn is not None:
+            self._require_spent(tensor.grad_fn)
+            spend = bare_apply(Wholestep) if torch.is_grad_enabled() else _spend_with_grad_enabled
+            self.last_calls.append((spend, script.constant(_anchor()), script.call(None, register)))
+        else:
+            if tensor.requires_grad:
+                self.last_calls.append((setter("requires_grad"), register, self.build(True)))
+            if tensor.grad is not None:
+                self.last_calls.append((setter("grad"), register, self.build(tensor.grad)))
+        self._fill_attributes(register, tensor)
+        return register

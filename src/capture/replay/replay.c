@@ -1,0 +1,135 @@
+#include "capture/replay/replay.h"
+
+#include "capture/replay/hooks.h"
+#include "capture/replay/watch.h"
+
+/* In replays, each of which earns one. */
+enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
+enum { MOST_PLANS = 12, FIRST_TRIAL = 1024 };
+
+static bool may_skip_python(const ws_user_step *step)
+{
+    return step->replayer.enabled && !step->has_listeners && !step->interpret_only && !step->rehearses &&
+           !ws_watching &&
+           PyDict_GetItem(ws_host.profiler_globals, ws_names._is_profiler_enabled) != Py_True &&
+           ws_can_trace();
+}
+
+static void note_replay(ws_user_step *step, ws_plan *plan)
+{
+    ws_replayer *replayer = &step->replayer;
+    PyObject **plans = PySequence_Fast_ITEMS(replayer->plans);
+    for (Py_ssize_t i = 1; i < PyList_GET_SIZE(replayer->plans); i++) {
+        if (plans[i] != (PyObject *)plan) continue;
+        memmove((void *)(plans + 1), (void *)plans, (size_t)i * sizeof *plans);
+        plans[0] = (PyObject *)plan;
+    }
+    plan->last_call = step->calls;
+    replayer->spent -= replayer->spent > 0;
+    Py_CLEAR(replayer->refusal);
+    step->replays++;
+    step->graphs = 1;
+    step->interpreted = step->rested = 0;
+    Py_CLEAR(step->breaks);
+    Py_XSETREF(step->delegated, Py_XNewRef(plan->delegated));
+}
+
+int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result)
+{
+    PyObject *plans = step->replayer.plans, *roots[] = {step->function, args, kwargs};
+    if (!plans || !PyList_GET_SIZE(plans) || !may_skip_python(step)) return 0;
+    int status = 0;
+    bool matched = false;
+    for (Py_ssize_t i = 0; !matched && !status && i < PyList_GET_SIZE(plans); i++) {
+        ws_plan *plan = (ws_plan *)PyList_GET_ITEM(plans, i);
+        if (plan->busy) continue;
+        Py_INCREF(plan);
+        plan->busy = true;
+        status = ws_check_guards(plan, roots);
+        if ((matched = status > 0) && (status = ws_run_plan(plan, result)) > 0) note_replay(step, plan);
+        ws_clear_registers(plan);
+        plan->busy = false;
+        Py_DECREF(plan);
+    }
+    return status;
+}
+
+ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int habit)
+{
+    ws_replayer *replayer = &step->replayer;
+    bool is_affordable = replayer->spent < ALLOWANCE;
+    if (habit < 0 || !step->policy.habits.items[habit].is_compiled ||
+        (!is_affordable && step->calls < replayer->next_trial) || !may_skip_python(step))
+        return NULL;
+    replayer->next_trial = 2 * step->calls + FIRST_TRIAL;
+    replayer->spent = (is_affordable ? replayer->spent : ALLOWANCE) + WATCH_COST;
+    replayer->watches++;
+    return ws_watch_begin(step);
+}
+
+/* Says what the latest plan found changed, by the nearest name on the way to it. */
+static PyObject *describe_failure(ws_user_step *step, const ws_plan *plan)
+{
+    PyObject *name = NULL;
+    for (int at = plan->failed_guard; !name && at != WS_NONE;) {
+        const ws_guard *guard = &plan->guards.items[at];
+        if (guard->key && PyUnicode_Check(guard->key)) name = guard->key;
+        at = guard->fetch >= WS_FETCH_AGAIN ? guard->from : WS_NONE;
+    }
+    PyObject *place =
+        plan->failed_guard == WS_NONE ? Py_None : PyList_GET_ITEM(plan->places, plan->failed_guard);
+    PyObject *reason =
+        name ? PyUnicode_FromFormat("what the step reads through %R keeps changing", name)
+             : PyUnicode_FromString("the step's arguments, or what else it reads, keep changing");
+    return PyObject_CallFunction(ws_host.locate_refusal, "ONO", step, reason, place);
+}
+
+static int add_plan(ws_user_step *step, ws_plan *plan)
+{
+    ws_replayer *replayer = &step->replayer;
+    if (!replayer->plans && !(replayer->plans = PyList_New(0))) return -1;
+    Py_CLEAR(replayer->refusal);
+    if (replayer->spent >= ALLOWANCE && PyList_GET_SIZE(replayer->plans)) {
+        replayer->refusal = describe_failure(step, (ws_plan *)PyList_GET_ITEM(replayer->plans, 0));
+        if (!replayer->refusal) return -1;
+        /* Guards that never hold are not worth checking. */
+        for (Py_ssize_t i = PyList_GET_SIZE(replayer->plans); i--;)
+            if (i < PyList_GET_SIZE(replayer->plans) &&
+                !((ws_plan *)PyList_GET_ITEM(replayer->plans, i))->last_call &&
+                PyList_SetSlice(replayer->plans, i, i + 1, NULL))
+                return -1;
+    }
+    return PyList_Insert(replayer->plans, 0, (PyObject *)plan)
+               ? -1
+               : PyList_SetSlice(replayer->plans, MOST_PLANS, PY_SSIZE_T_MAX, NULL);
+}
+
+PyObject *ws_learn_from_watch(ws_user_step *step, ws_watch *watch, PyObject *result)
+{
+    PyObject *refusal = NULL;
+    ws_plan *plan = ws_watch_end(watch, result, &refusal);
+    if (refusal) {
+        Py_XSETREF(step->replayer.refusal, refusal);
+        step->replayer.spent += REFUSAL_COST - WATCH_COST;
+    }
+    if (PyErr_Occurred() || (plan && add_plan(step, plan))) Py_CLEAR(result);
+    Py_XDECREF(plan);
+    return result;
+}
+
+static PyMethodDef functions[] = {
+    {"recycle", (PyCFunction)(void (*)(void))ws_recycle, METH_FASTCALL, NULL},
+    {"skip_check", ws_skip_check, METH_O, NULL},
+    {0},
+};
+
+int ws_add_replay(PyObject *module)
+{
+#define NAME(name) #name " "
+    return PyType_Ready(&ws_plan_type) || PyModule_AddFunctions(module, functions) ||
+                   PyModule_AddStringConstant(module, "KINDS", WS_KINDS(NAME)) ||
+                   PyModule_AddStringConstant(module, "ACTIONS", WS_ACTIONS(NAME)) ||
+                   PyModule_AddStringConstant(module, "CHECKS", WS_CHECKS(NAME))
+               ? -1
+               : 0;
+}

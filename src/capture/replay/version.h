@@ -1,0 +1,25 @@
+/* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, and where a
+ * frame keeps its operands. It knows 3.11, 3.12 and 3.13. On any other version nothing can be traced. */
+#ifndef WS_CAPTURE_REPLAY_VERSION_H
+#define WS_CAPTURE_REPLAY_VERSION_H
+
+#include "capture/host.h"
+
+/* All borrowed from the running frame. */
+typedef struct {
+    PyObject *function;
+    PyCodeObject *code;
+    PyObject **locals; /* its variables, then its stack */
+} ws_frame;
+
+/* False while a debugger, coverage tool or profiler is following Python. */
+bool ws_can_trace(void);
+int ws_start_tracing(void);
+void ws_stop_tracing(void);
+
+/* The tracer calls these, on any thread. A generator is entered each time that it resumes. */
+void ws_on_enter(const ws_frame *frame);
+void ws_on_instruction(int offset);
+void ws_on_leave(PyObject *value); /* NULL for an exception */
+
+#endif
