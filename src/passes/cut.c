@@ -101,20 +101,21 @@ void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_t
         double bytes = ws_access_bytes(schedule, step, access);
         if (step->kind == WS_STEP_SLIDING && !access->strides[axis])
             cutting->per_tile += ws_sliding_tile_cost(step, access, axis);
+        bool indexed = (step->kind == WS_STEP_GATHER && access == step->accesses.items);
+        double far = indexed ? WS_FAR_BYTE : ws_byte_cost(target, bytes);
+        if (step->kind != WS_STEP_SCATTER) cutting->work += (far - WS_FAR_BYTE) * bytes;
         if (access->strides[axis]) {
-            if (step->kind == WS_STEP_GATHER && access == step->accesses.items) continue;
-            if (step->kind != WS_STEP_SCATTER)
-                cutting->work += (ws_byte_cost(target, bytes) - WS_FAR_BYTE) * bytes;
-            width += repeats_earlier(step, access) ? 0 : bytes;
+            if (indexed || repeats_earlier(step, access)) continue;
+            width += bytes;
             if (bytes * NEAREST_CACHES > (double)target->cache_bytes)
-                cutting->per_tile += (count_runs(step, access, axis) - 1) * RUN_BYTES *
-                                     ws_byte_cost(target, bytes) * (access->writes ? 2 : 1);
+                cutting->per_tile +=
+                    (count_runs(step, access, axis) - 1) * RUN_BYTES * far * (access->writes ? 2 : 1);
         } else if (access->writes) {
-            cutting->per_tile += 2 * WS_NEAR_BYTE * bytes;
-            cutting->per_thread += 3 * WS_FAR_BYTE * bytes;
+            cutting->per_tile += 2 * (bytes > (double)target->cache_bytes ? far : WS_NEAR_BYTE) * bytes;
+            cutting->per_thread += 3 * far * bytes;
         } else if (ws_step_multiplies(step)) {
-            cutting->work -= WS_FAR_BYTE * bytes;
-            cutting->per_tile += ws_byte_cost(target, bytes) * bytes;
+            cutting->work -= far * bytes;
+            cutting->per_tile += far * bytes;
         } else if (step->kind == WS_STEP_SCATTER && access == step->accesses.items) {
             cutting->per_tile += 2 * (double)ws_access_elements(step, access);
         }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "passes/cost.h"
+#include "passes/loop.h"
 #include "passes/passes.h"
 
 /* What the members do with a buffer. It is stale unless it is of the group's generation. */
@@ -107,10 +108,11 @@ static bool is_sibling(const ws_group *group, const ws_step *step, int plan, int
 {
     const ws_member *last = &group->members.items[group->members.count - 1];
     const ws_step *other = &group->schedule->steps.items[last->step];
-    if (step->kind != WS_STEP_PRODUCT || other->kind != step->kind || other->rank != step->rank) return false;
-    for (int i = 0; i < step->rank - 1; i++)
-        if (step->sizes[i] != other->sizes[i]) return false;
-    return axis == last->cuts[plan];
+    if (step->kind != WS_STEP_PRODUCT || other->kind != step->kind) return false;
+    const ws_access *result = &step->accesses.items[2], *twin = &other->accesses.items[2];
+    int64_t period = ws_access_period(step, result, axis);
+    return ws_access_elements(step, result) == ws_access_elements(other, twin) && period &&
+           period == ws_access_period(other, twin, last->cuts[plan]);
 }
 
 /* A step that shares nothing with the group may still share its threads, if it is worth cutting. It must be
@@ -173,7 +175,7 @@ bool ws_group_admit(ws_group *group, const ws_offer *offer)
     return WS_PUSH(group->members, offer->member);
 }
 
-bool ws_plans_after(ws_group *group, const ws_offer *offer, int32_t next, ws_plans *plans)
+bool ws_plans_after(ws_group *group, const ws_offer *offer, ws_step *next, ws_plans *plans)
 {
     const ws_step *step = &group->schedule->steps.items[offer->member.step];
     usage *saved = calloc(step->accesses.count + 1, sizeof *saved);
@@ -182,7 +184,9 @@ bool ws_plans_after(ws_group *group, const ws_offer *offer, int32_t next, ws_pla
         if (access->buffer != WS_NONE) saved[access - step->accesses.items] = group->buffers[access->buffer];
     ws_group before = *group;
     bool admitted = ws_group_admit(group, offer);
-    if (admitted) *plans = ws_offer_joined(group, next).plans;
+    bool split = admitted && ws_group_reshapes(group, next);
+    if (admitted) *plans = ws_offer_joined(group, (int32_t)(next - group->schedule->steps.items)).plans;
+    if (split) ws_loop_tidy(next);
     before.members.items = group->members.items;
     before.members.capacity = group->members.capacity;
     *group = before;
@@ -190,6 +194,19 @@ bool ws_plans_after(ws_group *group, const ws_offer *offer, int32_t next, ws_pla
         if (access->buffer != WS_NONE) group->buffers[access->buffer] = saved[access - step->accesses.items];
     free(saved);
     return admitted;
+}
+
+bool ws_group_reshapes(const ws_group *group, ws_step *step)
+{
+    int plan = 0;
+    if (step->kind != WS_STEP_LOOP || isinf(ws_plans_time(&group->plans, group->target, &plan, NULL)))
+        return false;
+    WS_EACH (access, step->accesses) {
+        const usage *use = access->buffer == WS_NONE ? NULL : usage_of(group, access->buffer);
+        if (use && use->written && use->periods[plan] && ws_loop_split(step, access, use->periods[plan]))
+            return true;
+    }
+    return false;
 }
 
 bool ws_group_precedes(const ws_group *group, const ws_step *step)

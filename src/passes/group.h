@@ -43,8 +43,12 @@ ws_offer ws_offer_alone(const ws_group *group, int32_t step);
 ws_offer ws_offer_joined(const ws_group *group, int32_t step);
 bool ws_group_admit(ws_group *group, const ws_offer *offer); /* false if memory runs out */
 
-/* The plans that would survive if the group admitted the offer and then `next`. It is left as it was. */
-bool ws_plans_after(ws_group *group, const ws_offer *offer, int32_t next, ws_plans *plans);
+/* The plans that would survive if the group admitted the offer and then `next`. Both are left as they were.
+ */
+bool ws_plans_after(ws_group *group, const ws_offer *offer, ws_step *next, ws_plans *plans);
+
+/* Splits an axis of a loop, if only then can it be cut as the group's best plan cuts what it reads. */
+bool ws_group_reshapes(const ws_group *group, ws_step *step);
 
 /* Whether the step must stay after some member. */
 bool ws_group_precedes(const ws_group *group, const ws_step *step);

@@ -6,6 +6,7 @@
 
 #include "passes/cost.h"
 #include "passes/group.h"
+#include "passes/loop.h"
 #include "passes/passes.h"
 
 enum { BARRIERS_TO_WAKE = 64, MOST_WAITS = 6, WAITING_CACHES = 8 };
@@ -91,7 +92,8 @@ static void admit(former *form, ws_group *group, ws_offer offer)
 static double time_with_next(former *form, ws_group *group, const ws_offer *offer, bool may_follow)
 {
     ws_plans together = {0}, alone = ws_offer_alone(group, next_step(form)).plans;
-    if (may_follow && !ws_plans_after(group, offer, next_step(form), &together)) form->failed = true;
+    if (may_follow && !ws_plans_after(group, offer, &form->schedule->steps.items[next_step(form)], &together))
+        form->failed = true;
     return fmin(time_of(form, &together), time_of(form, &offer->plans) + time_of(form, &alone));
 }
 
@@ -124,14 +126,19 @@ static bool may_wait(const former *form, int32_t number, double cost, double byt
 static bool fit_around_group(former *form, const ws_offer *alone)
 {
     int32_t number = alone->member.step;
-    const ws_step *step = &form->schedule->steps.items[number];
+    ws_step *step = &form->schedule->steps.items[number];
     double cost = ws_step_cost(form->schedule, step), bytes = ws_step_bytes(form->schedule, step);
     bool waits = ws_group_precedes(&form->waiting, step);
+    bool split = !waits && ws_group_reshapes(&form->open, step);
     ws_offer joined = waits ? (ws_offer){0} : ws_offer_joined(&form->open, number);
-    if (pays_to_join(form, &joined, alone)) {
+    ws_offer apart = split ? ws_offer_alone(&form->open, number) : *alone;
+    if (pays_to_join(form, &joined, &apart)) {
         admit(form, &form->open, joined);
         form->open_cost += cost;
-    } else if (cost < form->target.barrier_cost && !waits && !ws_group_precedes(&form->open, step)) {
+        return true;
+    }
+    if (split) ws_loop_tidy(step);
+    if (cost < form->target.barrier_cost && !waits && !ws_group_precedes(&form->open, step)) {
         place(form, &alone->member, 1, 0, (ws_kernel){.units = 1, .tile = 1});
     } else if (may_wait(form, number, cost, bytes)) {
         admit(form, &form->waiting, *alone);

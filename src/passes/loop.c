@@ -57,6 +57,22 @@ static unsigned reduced_over(const domain *axes, const ws_step *loop)
     return reduced;
 }
 
+static void add_axis(domain *axes, int from, int64_t size, int64_t scale)
+{
+    axes->from[axes->rank] = from;
+    axes->sizes[axes->rank] = size;
+    axes->scales[axes->rank++] = scale;
+}
+
+static void restate(ws_step *loop, const domain *axes)
+{
+    WS_EACH (access, loop->accesses)
+        *access = access_over(axes, access);
+    loop->reduced = reduced_over(axes, loop);
+    loop->rank = axes->rank;
+    memcpy(loop->sizes, axes->sizes, sizeof loop->sizes);
+}
+
 static bool walked_as_one(const ws_step *loop, int outer, int inner)
 {
     if ((loop->reduced >> outer & 1) != (loop->reduced >> inner & 1)) return false;
@@ -89,11 +105,24 @@ void ws_loop_tidy(ws_step *loop)
         axes.sizes[axes.rank - 1] *= loop->sizes[axis];
         axes.scales[axes.rank - 1] = 1;
     }
-    WS_EACH (access, loop->accesses)
-        *access = access_over(&axes, access);
-    loop->reduced = reduced_over(&axes, loop);
-    loop->rank = axes.rank;
-    memcpy(loop->sizes, axes.sizes, sizeof loop->sizes);
+    restate(loop, &axes);
+}
+
+bool ws_loop_split(ws_step *loop, const ws_access *access, int64_t period)
+{
+    domain axes = {0};
+    for (int axis = 0; axis < loop->rank && loop->rank < WS_MAX_AXES; axis++) {
+        int64_t size = loop->sizes[axis], stride = access->strides[axis];
+        int64_t inner = stride > 0 && stride < period && period % stride == 0 ? period / stride : size;
+        if (inner < size && size % inner == 0 && axes.rank == axis) {
+            add_axis(&axes, axis, size / inner, inner);
+            size = inner;
+        }
+        add_axis(&axes, axis, size, 1);
+    }
+    if (axes.rank <= loop->rank) return false;
+    restate(loop, &axes);
+    return true;
 }
 
 /* Joining. */
@@ -122,12 +151,8 @@ static bool common_domain(const ws_step *const loops[2], int32_t buffer, domain 
         int64_t size = left[0] < left[1] ? left[0] : left[1];
         if (size == 1) return left[0] == left[1];
         if (left[0] % size || left[1] % size || axes[0].rank == WS_MAX_AXES) return false;
-        for (int i = 0; i < 2; i++) {
-            int axis = axes[i].rank++;
-            axes[i].from[axis] = orders[i][next[i] - 1];
-            axes[i].sizes[axis] = size;
-            axes[i].scales[axis] = left[i] /= size;
-        }
+        for (int i = 0; i < 2; i++)
+            add_axis(&axes[i], orders[i][next[i] - 1], size, left[i] /= size);
     }
 }
 

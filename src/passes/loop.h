@@ -11,6 +11,9 @@ int32_t ws_loop_add(ws_step *loop, ws_instruction line, const ws_access *access)
 /* Sorts the axes into memory order, drops those of size 1 and joins those that every access walks as one. */
 void ws_loop_tidy(ws_step *loop);
 
+/* Undoes a join: splits the axis along which `access` crosses multiples of `period`. False if none can be. */
+bool ws_loop_split(ws_step *loop, const ws_access *access, int64_t period);
+
 /* Whether the access has a different element for each point. */
 bool ws_access_is_full(const ws_step *step, const ws_access *access);
 bool ws_access_same(const ws_access *a, const ws_access *b);

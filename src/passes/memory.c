@@ -20,6 +20,8 @@ typedef struct {
     int32_t first, last; /* steps, or WS_NONE */
     int32_t kernel;      /* the last to touch it */
     int64_t period;      /* that all of that kernel's accesses share, or 0 */
+    bool has_gaps;       /* a tile of it is not one stretch */
+    bool slides;         /* a convolution or pooling touches it, whose layout must stay */
     bool held;           /* it has memory, which it must give back */
 } lifetime;
 
@@ -95,19 +97,45 @@ static void find_lifetimes(const planner *plan)
                 if (access->buffer == WS_NONE) continue;
                 note_use(plan, access->buffer, number, at,
                          step->cut == WS_NONE ? 0 : ws_access_period(step, access, step->cut));
+                plan->lives[access->buffer].slides |= step->kind == WS_STEP_SLIDING;
                 const ws_storage *buffer = &schedule->buffers.items[access->buffer];
                 if (buffer->space == WS_IN_PARTIAL) note_use(plan, buffer->total, number, at, 0);
             }
         }
     }
+}
+
+/* A tile is one stretch of each period. In scratch those stretches lie side by side. */
+static void close_gaps(ws_access *access, int64_t period, const ws_kernel *kernel)
+{
+    int64_t stretch = period / kernel->units * kernel->tile;
+    access->offset = access->offset / period * stretch + access->offset % period;
+    for (int axis = 0; axis < WS_MAX_AXES; axis++)
+        if (access->strides[axis] % period == 0)
+            access->strides[axis] = access->strides[axis] / period * stretch;
+}
+
+static void move_into_tiles(const planner *plan)
+{
+    ws_schedule *schedule = plan->schedule;
     for (size_t i = 0; i < schedule->buffers.count; i++) {
         ws_storage *buffer = &schedule->buffers.items[i];
-        const lifetime *life = &plan->lives[i];
-        if (buffer->space != WS_IN_ARENA || !life->period || life->period != buffer->elements) continue;
+        lifetime *life = &plan->lives[i];
+        if (buffer->space != WS_IN_ARENA || !life->period || buffer->elements % life->period) continue;
+        life->has_gaps = life->period != buffer->elements;
+        if (life->has_gaps && (life->slides || !plan->target->cache_bytes)) continue;
         const ws_kernel *kernel = &schedule->kernels.items[life->kernel];
         if (life->first < kernel->first_step) continue;
         buffer->space = WS_IN_TILE;
         buffer->elements = buffer->elements / kernel->units * kernel->tile;
+    }
+    WS_EACH (step, schedule->steps) {
+        WS_EACH (access, step->accesses) {
+            if (access->buffer == WS_NONE || schedule->buffers.items[access->buffer].space != WS_IN_TILE)
+                continue;
+            const lifetime *life = &plan->lives[access->buffer];
+            if (life->has_gaps) close_gaps(access, life->period, &schedule->kernels.items[life->kernel]);
+        }
     }
 }
 
@@ -220,6 +248,7 @@ bool ws_plan_memory(ws_schedule *schedule, const ws_target *target)
                     .lives = calloc(schedule->buffers.count + 1, sizeof(lifetime))};
     if (!plan.lives) return false;
     find_lifetimes(&plan);
+    move_into_tiles(&plan);
     WS_EACH (kernel, schedule->kernels)
         plan_kernel(&plan, kernel);
     schedule->arena_bytes = plan.arena.top;

@@ -6,7 +6,7 @@
 #include "passes/cost.h"
 #include "passes/passes.h"
 
-enum { SWEEP_RATIO = 8 };
+enum { SWEEP_RATIO = 8, BROADCAST_RATIO = 4 };
 
 /* A step runs in its epoch, just before the step `anchor`. */
 typedef struct {
@@ -142,6 +142,10 @@ static bool should_sink(const ws_schedule *schedule, const ws_step *step, const 
                         const ws_step *reader)
 {
     if (ws_step_is_fence(schedule, step) || ws_step_points(step) == 1) return false;
+    /* A mask or other broadcast operand would part its reader from the step that makes the large one. */
+    if (step->kind == WS_STEP_LOOP && reader->kind == WS_STEP_LOOP &&
+        BROADCAST_RATIO * ws_step_points(step) <= ws_step_points(reader))
+        return false;
     return own->made > own->kept ||
            (own->made == own->kept && step->kind == WS_STEP_LOOP && reader->kind == WS_STEP_LOOP);
 }

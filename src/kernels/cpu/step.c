@@ -5,6 +5,8 @@
 #include "passes/sliding.h"
 #include "passes/strides.h"
 
+enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
+
 ws_code ws_axis_length(const ws_step_emitter *emit, int axis)
 {
     return axis == emit->variable ? ws_code_of("n") : ws_code_of("%" PRId64, emit->sizes[axis]);
@@ -70,15 +72,38 @@ void ws_emit_sliding_step(ws_step_emitter *emit)
     ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch, piece->start);", function.number);
 }
 
+/* As a place in this tile, if the indexed axis is cut. */
 static void declare_index(const ws_step_emitter *emit, int access, int indexed)
 {
     int64_t last = emit->step->sizes[indexed] - 1;
     ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit, access, ~0U).text);
     ws_line(emit->out, "i%d = i%d < 0 ? 0 : i%d > %" PRId64 " ? %" PRId64 " : i%d;", indexed, indexed,
             indexed, last, last, indexed);
-    if (emit->step->cut != indexed) return;
-    ws_line(emit->out, "i%d -= piece->start;", indexed);
-    ws_line(emit->out, "if (i%d < 0 || i%d >= n) continue;", indexed, indexed);
+    if (emit->step->cut == indexed) ws_line(emit->out, "i%d -= piece->start;", indexed);
+}
+
+/* Opens two loops, which visit only the places along `axis` whose index falls in this tile. Those are listed
+ * first, without branches that would be guessed wrong, and their rows are fetched meanwhile. */
+static void open_places_in_tile(const ws_step_emitter *emit, int axis, unsigned outer_axes, int64_t row_bytes)
+{
+    int indexed = emit->step->rank - 1;
+    int64_t size = emit->sizes[axis];
+    ws_open(emit->out, "for (int64_t first = 0; first < %" PRId64 "; first += %d)", size, LISTED);
+    ws_line(emit->out, "int64_t listed[%d], count = 0;", LISTED);
+    ws_open(emit->out,
+            "for (int64_t i%d = first; i%d < (first + %d < %" PRId64 " ? first + %d : %" PRId64 "); i%d++)",
+            axis, axis, LISTED, size, LISTED, size, axis);
+    declare_index(emit, 0, indexed);
+    ws_line(emit->out, "listed[count] = i%d;", axis);
+    ws_line(emit->out, "count += (uint64_t)i%d < (uint64_t)n;", indexed);
+    ws_close(emit->out);
+    ws_open(emit->out, "for (int64_t place = 0; place < count; place++)");
+    ws_line(emit->out, "int64_t i%d = listed[place + %d < count ? place + %d : place];", axis, ROWS_AHEAD,
+            ROWS_AHEAD);
+    for (int64_t at = 0; at < row_bytes && at < FETCHED_BYTES; at += WS_ALIGNMENT)
+        ws_line(emit->out, "__builtin_prefetch((const char *)(p1 + %s) + %" PRId64 ");",
+                ws_distance(emit, 1, outer_axes).text, at);
+    ws_line(emit->out, "i%d = listed[place];", axis);
 }
 
 /* The index is read as far out as it can be, so that whole rows move with vectors. */
@@ -90,17 +115,25 @@ void ws_emit_indexing(ws_step_emitter *emit)
     ws_sort_axes(indexed, step->accesses.items[gathers ? 2 : source].strides, order);
     for (int at = 0; at < indexed; at++)
         if (step->accesses.items[index].strides[order[at]]) outer = at + 1;
+    int64_t row_bytes = (int64_t)ws_dtypes[ws_access_dtype(emit, source)].bytes;
+    for (int at = outer; at < indexed; at++)
+        row_bytes *= step->sizes[order[at]];
+    unsigned opened = 0;
     int scattered = (int)ws_attrs(&emit->schedule->graph, step->node)[0];
     for (int at = 0; at < indexed; at++) {
         if (at >= outer && at == indexed - 1 && order[at] != scattered)
             ws_line(emit->out, "#pragma omp simd");
-        ws_open_axis(emit, order[at]);
+        opened |= 1U << order[at];
+        if (at + 1 == outer && step->cut == indexed)
+            open_places_in_tile(emit, order[at], opened, row_bytes);
+        else
+            ws_open_axis(emit, order[at]);
         if (at + 1 == outer) declare_index(emit, index, indexed);
     }
     ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit, 2, ~0U).text,
             ws_op_of(&emit->schedule->graph, step->node) == WS_SCATTER_ADD ? "+=" : "=", source,
             ws_distance(emit, source, ~0U).text);
-    close_axes(emit, indexed);
+    close_axes(emit, indexed + (step->cut == indexed));
 }
 
 static void emit_check(const ws_step_emitter *emit)
