@@ -56,10 +56,12 @@ def change_in(version: Version, versions: Iterable[Version]) -> Change | None:
 
 
 def _first_reshaped(old: list[ir.Node], new: list[ir.Node]) -> int | None:
-    """Among the same operators. A constant before it, such as a mean's divisor, only follows from it."""
+    """An input, among the same operators. What differs before it, such as a mean's divisor, follows from it."""
     for at, (was, now) in enumerate(zip(old, new, strict=False)):
-        if was[:3] != now[:3]:
-            return at if was[0] == now[0] == "input" else None
+        if was[0] != now[0]:
+            break
+        if was[0] == "input" and was[1:3] != now[1:3]:
+            return at
     return None
 
 

@@ -178,7 +178,7 @@ class Observer:
 
 def _stepping_optimizer(frame: FrameType | None) -> str:
     """A closure also runs beneath `step`, but is written elsewhere."""
-    files = set()
+    files: set[str] = set()
     while frame:
         if frame.f_code.co_name == "step" and isinstance(owner := frame.f_locals.get("self"), Optimizer):
             return type(owner).__name__ if files <= {frame.f_code.co_filename} else ""

@@ -139,6 +139,17 @@ def test_a_backward_after_a_break_keeps_the_lines_of_its_forward():
     assert "forward 0%, backward 100%" in text
 
 
+def test_explain_names_the_line_that_keeps_python_running(capsys):
+    def step(x):
+        print("a step")
+        return x.sin()
+
+    compiled = wholestep.compile(step)
+    for _ in range(6):
+        compiled(torch.ones(3))
+    assert f"Why its Python is not skipped\n  {place(step, 'print')}: " in wholestep.explain(compiled)
+
+
 def test_explain_says_why_a_graph_never_repeats():
     step = wholestep.compile(lambda x, start: varying(x * 2, start))
     for start in range(20):

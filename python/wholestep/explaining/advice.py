@@ -22,6 +22,8 @@ _BY_PHRASE = {
     "WHOLESTEP_DISABLE": "Unset it.",
     "DistributedDataParallel": "See docs/distributed.md.",
     "other ranks": "Drop find_unused_parameters, or use zero_grad(set_to_none=False).",
+    "a collective's": "Write to that tensor through the same view that the collective was given.",
+    "is on a GPU": "Export the step on the CPU.",
     "FSDP": "See docs/distributed.md.",
     "runs eagerly, because": "Call the step outside that context.",
 }

@@ -25,7 +25,7 @@ _UPDATE_FUSIONS = {
 def gather(target: object) -> Report:
     step, stats = compiled.find_step(target), compiled.stats(target)
     versions = changes.versions_of(step)
-    refusal = getattr(step, "_replay_refusal", None)
+    refusal = step._replay_refusal
     sections = {
         "Breaks": _tally(stats.breaks, advice.for_break),
         "Delegated to PyTorch": _tally(step._delegated or (), lambda _: advice.DELEGATED),
