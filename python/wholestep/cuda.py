@@ -85,7 +85,7 @@ def is_usable() -> bool:
 
 
 def describe() -> str:
-    """One line, for `python -m wholestep doctor`. It raises `OSError` if there is a GPU that cannot be used."""
+    """One line, for the doctor. It raises `OSError` if there is a GPU that cannot be used."""
     if not torch.cuda.is_available():
         return "torch finds no GPU"
     if problem := _problem():
@@ -127,7 +127,7 @@ _workspaces: weakref.WeakValueDictionary[tuple[int, int, int], _Workspace] = wea
 
 
 def workspace(ordinal: int, stream: int, size: int) -> tuple[object, int]:
-    """Its keeper and its address. `stream` is the current one, to which PyTorch's allocator ties the memory."""
+    """Its keeper and its address. `stream` is the current one, to which the allocator ties the memory."""
     key = threading.get_ident(), ordinal, stream
     if (found := _workspaces.get(key)) is None:
         found = _workspaces[key] = _Workspace()

@@ -1,8 +1,8 @@
 """Checks a GPU program before it is trusted with the user's tensors.
 
 PyTorch runs the graph for real. The program then runs twice on a copy of what the inputs were, once kernel by
-kernel and once as CUDA graphs, and must store the same values up to rounding. Delegated operators run only for
-real, since some are collectives: the trials get their results back, and must give them the same operands.
+kernel and once as CUDA graphs, and must store the same values up to rounding. Delegated operators run only
+for real, since some are collectives: the trials get their results back, and must give them the same operands.
 What is kept for this waits in host memory.
 """
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from wholestep import _core, cuda, interpreter, ir, reports, rounding, running
-from wholestep.torch_internals import plain_torch
+from wholestep.torch_internals import plain_torch, plain_torch_for_modes
 
 _ALIGNMENT = 512  # a copy keeps the original's, since the code depends on it
 _POISON = 0xFF  # NaNs, in what the program must fill
@@ -96,7 +96,7 @@ class FirstRun:
             return
         problem: str | None = "its check was interrupted"
         try:
-            with plain_torch():
+            with plain_torch_for_modes():
                 problem = self._find_problem()
         except Exception as error:
             problem = f"its check raised {type(error).__name__}: {error}"

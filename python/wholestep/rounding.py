@@ -164,7 +164,7 @@ def difference(
 
 
 class Reference:
-    """PyTorch's values for some nodes of a graph. `compute` gives them, and is called again under `Jitter`."""
+    """PyTorch's values for some nodes of a graph. `compute` gives them, and again under `Jitter`."""
 
     def __init__(
         self, compute: Callable[[], dict[int, Tensor]], values: dict[int, Tensor] | None = None

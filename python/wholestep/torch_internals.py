@@ -6,7 +6,7 @@ import contextlib
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch.distributed._composable_state
 import torch.optim.optimizer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _C: Any = torch._C
 _optimizer: Any = sys.modules["torch.optim.optimizer"]
@@ -154,6 +154,13 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def plain_torch_for_modes() -> Iterator[None]:
+    """The same, but a dispatch mode that is entered here does see the calls."""
+    with _GUARDS[0](), _GUARDS[2](), _GUARDS[3](), _disable_current_modes(), torch.no_grad():
+        yield
+
+
 def remove_modes(*unwanted: object) -> None:
     """Takes these modes off their stacks, wherever they lie."""
     functions = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
@@ -202,7 +209,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 _ddp: Any = sys.modules[DistributedDataParallel.__module__]
 _distributed: Any = torch.distributed
 tensors_in: Callable[[object], Iterable[Tensor]] = _ddp._find_tensors
-composed_modules: Callable[[], Iterable[object]] = _distributed._composable_state._module_state_mapping.keys
+composed_modules: Collection[object] = _distributed._composable_state._module_state_mapping
 _DDP_PARTS = "_pre_forward", "_run_ddp_forward", "_post_forward", "_sync_buffers", "_sync_module_buffers"
 
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Run each case eagerly and compiled, and compare results, printed text and random state.
 
-    run.py [-k TEXT] [--with wholestep|torch|noise] [--level LEVEL] [--no-replay] [--device cuda] [FILE_OR_DIR ...]
+    run.py [-k TEXT] [--with wholestep|torch|noise] [--level LEVEL] [--no-replay] [--device cuda]
+           [FILE_OR_DIR ...]
 
 `--with torch` scores torch.compile on the same cases. `--with noise` checks the cases themselves:
 it perturbs eager arithmetic in the last bits, and a case that then fails is ill-conditioned.

@@ -88,6 +88,7 @@ def test_a_warm_step_is_one_upload_and_one_graph(doubles):
     assert [getattr(doubles, name) - old for name, old in zip(counters, before, strict=True)] == [1, 1, 0, 0]
     stats, report = wholestep.stats(training.step), training.report()
     assert (stats.graphs, stats.compiles, stats.breaks, stats.delegated) == (1, 1, (), ())
+    assert stats.replays
     assert (report.products, report.copied_slots) == (5, 1)
     assert all(entry["step"].is_cpu for entry in training.optimizer.state.values())
     assert "fused update" in str(wholestep.explain(training.step))

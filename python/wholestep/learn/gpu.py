@@ -42,7 +42,7 @@ def must_not_be_tried(operator: Operator, args: Any, kwargs: Any) -> bool:
 
 
 def changes_device(operator: Operator, args: Any, kwargs: Any, results: list[Tensor]) -> bool:
-    """A graph makes no transfers, except that a GPU's operator may take or give single numbers on the host."""
+    """A graph makes no transfers, except that a GPU's operator may take or give 0-d host tensors."""
     tensors = tensors_in((args, kwargs)) + results
     if len({tensor.device for tensor in tensors}) < 2:
         return False

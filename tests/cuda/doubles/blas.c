@@ -48,7 +48,7 @@ static double element(const void *data, cudaDataType type, int64_t at, bool tf32
     uint32_t bits =
         type == CUDA_R_32F ? ((const uint32_t *)data)[at] : (uint32_t)((const uint16_t *)data)[at] << 16U;
     float value = 0;
-    if (tf32) bits &= ~0x1FFFU;
+    if (tf32) bits = (bits + 0x1000U) & ~0x1FFFU;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
