@@ -295,11 +295,22 @@ static PyMethodDef methods[] = {
     {0},
 };
 
+/* torch asks for these by a new string on every call, which defeats the cache of attribute lookups. */
+static PyObject *mode_getattr(PyObject *mode, PyObject *name)
+{
+    if (PyUnicode_CompareWithASCIIString(name, methods[0].ml_name) == 0)
+        return PyCFunction_New(methods, mode);
+    if (PyUnicode_CompareWithASCIIString(name, "_mode_key") != 0) return PyObject_GenericGetAttr(mode, name);
+    PyErr_SetObject(PyExc_AttributeError, name);
+    return NULL;
+}
+
 PyTypeObject ws_mode_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wholestep._core.Mode",
     .tp_basicsize = sizeof(PyObject),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = PyType_GenericNew,
+    .tp_getattro = mode_getattr,
     .tp_methods = methods,
 };

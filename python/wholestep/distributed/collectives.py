@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from wholestep import _core
 from wholestep.torch_internals import is_coalescing_collectives
 
 IN_PLACE = frozenset({dist.all_reduce, dist.broadcast} if dist.is_available() else ())
+_LONGEST_LINGER = 0.01  # seconds
 
 
 class Once:
@@ -33,6 +36,13 @@ class Once:
         return self._outcome
 
 
+def _linger_for(work: Any) -> None:
+    """Yields to gloo's threads for a while. With every core taken, sleeping often costs a whole time slice."""
+    deadline = time.perf_counter() + _LONGEST_LINGER
+    while not work.is_completed() and time.perf_counter() < deadline:
+        os.sched_yield()
+
+
 def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callable[[list[Tensor]], None]:
     """Records the start of a sum of `tensors * scale`. The result records the wait, given its targets."""
     started: list[tuple[Any, Tensor]] = []
@@ -45,6 +55,8 @@ def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callabl
 
     def wait_for_all_reduce(_: Sequence[Tensor]) -> list[Tensor]:
         work, message = started.pop()
+        if message.is_cpu:
+            _linger_for(work)
         work.wait()
         return [message]
 

@@ -133,11 +133,8 @@ def obstacle() -> str | None:
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:  # it is slow to import
         return None
     _step_aside_for(fsdp.FullyShardedDataParallel)
-    return (
-        _SHARDED
-        if any(isinstance(module, fsdp.FSDPModule) for module in internals.composed_modules())
-        else None
-    )
+    composed = internals.composed_modules
+    return _SHARDED if composed and any(isinstance(module, fsdp.FSDPModule) for module in composed) else None
 
 
 def install() -> None:
