@@ -102,8 +102,9 @@ _blocks = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"  # CUDA too reads it onl
 
 
 def settings() -> int:
-    """What a program is specialised on, as the bits of src/capture/device.c."""
-    return uses_tf32() | torch.are_deterministic_algorithms_enabled() << 1 | _blocks << 2
+    """What a program is specialised on. src/capture/device.c reads the first three bits; a replay needs the rest."""
+    options = uses_tf32() | torch.are_deterministic_algorithms_enabled() << 1 | _blocks << 2
+    return options | is_capturing() << 3 | torch.cuda.current_device() << 4
 
 
 def is_capturing() -> bool:

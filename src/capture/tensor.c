@@ -72,7 +72,9 @@ bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data)
         return false;
     }
     *data = seen.data ? (char *)seen.data + seen.byte_offset : NULL;
-    if (seen.device_type != DL_CPU || !layout) return seen.device_type == DL_CPU;
+    int device = seen.device_type == DL_CPU ? 0 : seen.device_type == DL_CUDA ? seen.device_id + 1 : -1;
+    if (!layout) return device >= 0;
+    if (device != layout->device) return false;
     size_t bytes = ws_dtypes[layout->dtype].bytes;
     if (seen.rank != layout->shape.rank || seen.code != codes[layout->dtype] || seen.bits != bytes * 8 ||
         seen.lanes != 1 || ((uintptr_t)*data & (bytes - 1)))

@@ -65,6 +65,12 @@ def default_layers():
     return nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)
 
 
+DROPOUT = {
+    "layers": lambda: (nn.Linear(16, 32, bias=False), nn.BatchNorm1d(32), nn.Dropout(0.3), nn.Linear(32, 4)),
+    "optimizer": lambda parameters, lr: torch.optim.AdamW(parameters, lr, fused=True),
+}
+
+
 def eager(step):
     return step
 
@@ -105,14 +111,7 @@ def test_a_scheduled_rate_reaches_a_captured_graph():
 
 
 def test_dropout_norms_and_a_fused_optimizer_need_no_break():
-    def layers():
-        return nn.Linear(16, 32, bias=False), nn.BatchNorm1d(32), nn.Dropout(0.3), nn.Linear(32, 4)
-
-    training = compare(
-        lambda x: x.run(6),
-        layers=layers,
-        optimizer=lambda *args, lr: torch.optim.AdamW(*args, lr, fused=True),
-    )
+    training = compare(lambda x: x.run(8), **DROPOUT)
     stats = wholestep.stats(training.step)
     assert (stats.graphs, stats.compiles, stats.breaks, stats.delegated) == (1, 1, (), ())
     assert all(entry["step"].is_cuda for entry in training.optimizer.state.values())
@@ -283,11 +282,23 @@ def test_a_bad_class_fails_an_assertion_or_raises_if_launches_block(doubles, mon
     compare(script)
 
 
-def test_a_step_runs_eagerly_inside_the_users_capture(monkeypatch):
+def test_a_step_runs_eagerly_inside_the_users_capture(doubles, monkeypatch):
+    training = Training(wholestep.compile).run(8)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    step = wholestep.compile(torch.neg)
+    before = doubles.kernels
     with pytest.warns(RuntimeWarning, match="a CUDA graph is being captured"):
-        assert step(torch.ones(1, device="cuda")).item() == -1
+        training.run(1)
+    assert doubles.kernels == before and wholestep.stats(training.step).replays
+
+
+def test_a_replay_that_is_declined_leaves_the_generator_alone():
+    def script(training):
+        training.run(8)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cuda, "_blocks", True)
+            training.run(1)
+
+    assert wholestep.stats(compare(script, **DROPOUT).step).replays
 
 
 def test_exporting_a_step_on_a_gpu_is_refused():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from wholestep import cuda
 from wholestep.learn.arguments import is_dense
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script, Stage
@@ -76,6 +78,7 @@ class Origin:
     storage: weakref.ref[UntypedStorage]
     address: int
     layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+    device: torch.device
     values: Tensor | None = None
     copied: Window | None = None
     draw: tuple[Callable[[torch.Generator], Tensor], torch.Generator] | None = None
@@ -88,7 +91,7 @@ class Origins:
 
     def add(self, tensor: Tensor, **how: Any) -> None:
         window = Window.of(tensor)
-        origin = Origin(weakref.ref(window.storage), window.address, window.layout, **how)
+        origin = Origin(weakref.ref(window.storage), window.address, window.layout, tensor.device, **how)
         self._by_storage[id(window.storage)] = origin
         if origin.draw:
             self.draws.append(origin)
@@ -126,10 +129,14 @@ class Memory:
         for origin in self._origins.draws:
             assert origin.draw
             maker, generator = origin.draw[0], generators(origin.draw[1])
-            if may_be_undone and id(origin.draw[1]) not in saved:
-                saved.add(id(origin.draw[1]))
-                state = script.call(torch.Generator.get_state, generator, stage=Stage.PREPARE)
-                script.call(torch.Generator.set_state, generator, state, stage=Stage.UNDO)
+            advanced, holder = origin.draw[1], generator
+            if origin.device.type == "cuda" and advanced is torch.default_generator:
+                advanced = cuda.generators()[origin.device.index]
+                holder = script.constant(advanced)
+            if may_be_undone and id(advanced) not in saved:
+                saved.add(id(advanced))
+                state = script.call(torch.Generator.get_state, holder, stage=Stage.PREPARE)
+                script.call(torch.Generator.set_state, holder, state, stage=Stage.UNDO)
             self._drawn[id(origin)] = script.make_tensor(maker, generator)
 
     def _cluster_at(self, address: int, size: int) -> Cluster | None:
@@ -148,14 +155,20 @@ class Memory:
     def is_written(self, window: Window) -> bool:
         return bool((cluster := self._cluster_at(window.address, window.bytes)) and cluster.is_written)
 
-    def _allocate(self, layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]) -> int:
+    def _allocate(
+        self, layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype], device: torch.device
+    ) -> int:
+        if device.type == "cuda":
+            return self._script.make_tensor(
+                functools.partial(torch.empty_strided, *layout[:2], dtype=layout[2], device=device)
+            )
         return self._script.make_tensor(empty_on_cpu, *map(self._script.constant, layout))
 
     def _new_base(self, storage: UntypedStorage, wanted: Window | None) -> Base:
         """`wanted` is the first of the step's tensors on it, or None if only the program uses it."""
         script, origin = self._script, self._origins.find(storage)
-        if storage.device.type != "cpu":
-            raise Refusal("only tensors on the CPU are followed")
+        if storage.device.type not in ("cpu", "cuda"):
+            raise Refusal("only tensors on the CPU or a GPU are followed")
         if origin and id(storage) not in self._pending:
             if origin.draw:
                 return Base(self._drawn[id(origin)], origin.address, origin.layout)
@@ -172,7 +185,7 @@ class Memory:
         dtype = wanted.dtype if wanted else torch.uint8
         flat = (storage.nbytes() // dtype.itemsize,), (1,), dtype
         layout = wanted.layout if wanted and wanted.fills_storage else flat
-        return Base(self._allocate(layout), storage.data_ptr(), layout)
+        return Base(self._allocate(layout, storage.device), storage.data_ptr(), layout)
 
     def _old_base(self, window: Window) -> Base:
         for register, old in self._use_cluster(window.address, window.bytes).members:
@@ -185,7 +198,7 @@ class Memory:
         """A tensor object of its own with no history, or else a view of an old tensor that has none."""
         script, key = self._script, id(window.storage)
         if not window.bytes:
-            return self._allocate(window.layout)
+            return self._allocate(window.layout, window.storage.device)
         if key in self._old_storages:
             base = self._old_base(window)
         elif key in self._bases:

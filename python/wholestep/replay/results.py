@@ -141,8 +141,8 @@ class Results:
 
     def _tensor(self, tensor: Tensor) -> int:
         script, base = self._script, base_of(tensor)
-        if not tensor.is_cpu or tensor.retains_grad:
-            raise Refusal("a result is not on the CPU, or retains its gradient")
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad:
+            raise Refusal("a result is not on the CPU or a GPU, or retains its gradient")
         if base is not None and base.requires_grad and tensor.grad_fn is None:
             raise Refusal("a view that was made without grad outlives the step; detach it")
         is_plain_view = base is not None and id(base) in self._old and not tensor.requires_grad

@@ -1,6 +1,7 @@
 /* Runs a plan whose guards hold: its program, and the effects around it. */
 #include <float.h>
 
+#include "capture/device.h"
 #include "capture/flush.h"
 #include "capture/hazards.h"
 #include "capture/interrupts.h"
@@ -79,7 +80,8 @@ static int run(ws_plan *plan, PyObject **result)
     ws_bindings bindings = {.buffers = plan->buffers,
                             .scalars = plan->scalars.items,
                             .delegate = ws_call_delegate,
-                            .host = &(ws_delegation){plan->delegates.items, 0}};
+                            .host = &(ws_delegation){plan->delegates.items,
+                                                     plan->compiled->gpu ? plan->compiled->gpu->device : 0}};
     ws_status outcome = WS_OK;
     if (ws_run_compiled(plan->compiled, &bindings, &outcome)) return -1;
     if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? apply(plan, WS_UNDO) : ws_no_memory();

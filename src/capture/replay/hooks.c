@@ -1,5 +1,6 @@
 #include "capture/replay/hooks.h"
 
+#include "capture/device.h"
 #include "capture/modes.h"
 #include "capture/replay/watch.h"
 
@@ -226,12 +227,12 @@ void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
     if (!watch) return;
     if (session->graphs || session->step != watch->step) ws_refuse(watch, "the step's graph has a break");
     if (session->communicates) ws_refuse(watch, "the step communicates with other processes");
-    if (session->placement.device) ws_refuse(watch, "only tensors on the CPU are followed");
-    if (!compiled) ws_abandon(watch);
+    if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
+    if (!compiled || (compiled->gpu && !compiled->gpu->checked)) ws_abandon(watch);
     PyObject *delegates = watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
     if (!delegates || ws_out_of_memory(watch, copy_bindings(watch->plan, session, delegates))) return;
     watch->plan->compiled = (ws_compiled *)Py_NewRef(compiled);
     ws_tell(watch, "run",
             Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
-                          session->may_fail));
+                          session->may_fail || compiled->gpu)); /* a GPU's code declines other settings */
 }

@@ -116,7 +116,7 @@ int ws_add_guard(ws_watch *watch, ws_guard guard, ws_check check, PyObject *expe
     return ws_out_of_memory(watch, added) ? 0 : (int)plan->guards.count - 1;
 }
 
-/* False for one that is not on the CPU, or that the graph cannot hold. */
+/* False for one that the graph cannot hold. */
 static bool add_tensor(ws_watch *watch, PyObject *object, unsigned *number)
 {
     ws_hiding hiding;

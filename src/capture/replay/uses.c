@@ -19,7 +19,7 @@ static void refuse_class(ws_watch *watch, const char *format, PyObject *object)
 static void refuse_foreign(ws_watch *watch, PyObject *object)
 {
     if (ws_is_tensor(object))
-        ws_refuse(watch, "only plain strided tensors on the CPU are followed");
+        ws_refuse(watch, "only plain strided tensors are followed");
     else
         refuse_class(watch, "the state of a %s is not followed", object);
 }
