@@ -13,6 +13,8 @@ DIRECT: int
 LEARN: int
 ARITHMETIC: int
 FOREACH: int
+GET_ITEM: int
+SET_ITEM: int
 PER_VALUE: int
 GENERAL: int
 READ: int
@@ -73,6 +75,7 @@ class Template:
         container: type,
         is_view: bool,
         frees: bool,
+        saves_intermediates: bool,
         elementwise: bool,
         /,
     ) -> Self: ...

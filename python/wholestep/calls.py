@@ -26,6 +26,8 @@ _FUNCTIONS = _table(
     (_core.METADATA, "dim_order has_names result_type requires_grad_ __len__ __hash__ __dir__ _use_count"),
     (_core.METADATA, "__dlpack_device__ _set_grad_enabled _has_compatible_shallow_copy_type device"),
     (_core.DIRECT, "detach"),
+    (_core.GET_ITEM, "__getitem__"),
+    (_core.SET_ITEM, "__setitem__"),
     (_core.READ, "item tolist is_nonzero equal allclose __bool__ __int__ __float__ __index__ __complex__"),
     (_core.READ, "__repr__ __str__ __format__ __contains__"),
     (

@@ -132,6 +132,11 @@ def is_unshared(tensor: Tensor) -> bool:
     )
 
 
+def may_be_frozen_leaf(tensor: Tensor) -> bool:
+    """For one that does not require grad. A graph that leads to it holds it."""
+    return tensor.grad is not None or tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
 def dropped_bytes(storages: list[torch.UntypedStorage]) -> int:
     """The size of those that no tensor is left on."""
     distinct = {storage._cdata: storage.nbytes() for storage in storages}

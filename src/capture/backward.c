@@ -30,12 +30,34 @@ static bool is_present(const ws_given *given)
     return given->tensor || given->value != WS_NONE;
 }
 
+static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    return ws_discard(value) ? -1 : value == expected;
+}
+
+/* Not if it has hooks, has since gained a history, or takes gradients of another dtype. Nor if it is a view
+ * taken under no_grad, which passes for a leaf but gets no gradient. */
+static int is_plain_leaf(PyObject *leaf, const ws_layout *layout)
+{
+    int hooked = ws_truth(PyObject_GetAttr(leaf, ws_names._backward_hooks));
+    if (hooked) return hooked < 0 ? -1 : DECLINED;
+    int plain = attribute_is(leaf, ws_names.grad_fn, Py_None);
+    if (plain == FINE)
+        plain = attribute_is(leaf, ws_names.grad_dtype, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype));
+    if (plain != FINE) return plain;
+    PyObject *base = PyObject_GetAttr(leaf, ws_names._base);
+    if (!base) return -1;
+    if (base != Py_None) plain = attribute_is(base, ws_names.requires_grad, Py_False);
+    Py_DECREF(base);
+    return plain;
+}
+
 static int add_target(walk *plan, ws_edge edge, const ws_layout *layout)
 {
     if (edge.leaf) {
-        int hooked = ws_truth(PyObject_GetAttr(edge.leaf, ws_names._backward_hooks));
-        if (hooked) return hooked < 0 ? -1 : DECLINED;
-        int can = plan->accumulate ? ws_can_accumulate(edge.leaf, layout) : FINE;
+        int can = is_plain_leaf(edge.leaf, layout);
+        if (can == FINE && plan->accumulate) can = ws_can_accumulate(edge.leaf, layout);
         if (can != FINE) return can;
         if (ws_map_get(&plan->leaves, edge.leaf) >= 0) return DECLINED;
         if (!ws_map_put(&plan->leaves, edge.leaf, (int)plan->targets.count)) return ws_no_memory();

@@ -73,7 +73,30 @@ typedef struct {
     bool live, tracked;
 } node_fact;
 
-static void find_live_nodes(const reversal *work, node_fact *facts)
+/* Eager saves a norm's statistics, and all the activations of attention or a recurrent layer. */
+static void keep_intermediates(const ws_template *call, node_fact *facts)
+{
+    const ws_graph *graph = &call->graph;
+    bool after_product = false;
+    for (ws_id id = 0, origin = call->source_count + 2 * call->output_count; id < ws_count(graph); id++) {
+        ws_op op = ws_op_of(graph, id);
+        if (op == WS_INPUT || op == WS_SCALAR) continue;
+        after_product |= op == WS_MATMUL;
+        bool is_reduction = op == WS_SUM || op == WS_MAX || op == WS_MIN;
+        bool only_moves = op == WS_VIEW || op == WS_CAST || op == WS_CONST || op == WS_DETACH;
+        if (facts[id].origin == WS_NONE && (is_reduction || (after_product && !only_moves)))
+            facts[id].origin = origin;
+        origin++;
+    }
+}
+
+static char manner_of(const reversal *work)
+{
+    return work->request[ws_request_size(work->call) - 1];
+}
+
+/* Returns how many sources the derivative has. */
+static int find_live_nodes(const reversal *work, node_fact *facts)
 {
     const ws_template *call = work->call;
     const ws_graph *graph = &work->graph;
@@ -82,15 +105,20 @@ static void find_live_nodes(const reversal *work, node_fact *facts)
     for (int i = 0; i < call->output_count; i++)
         if (call->outputs[i].saved && facts[work->outputs[i]].origin == WS_NONE)
             facts[work->outputs[i]].origin = call->source_count + i;
+    if (call->saves_intermediates && manner_of(work) == WS_IN_THE_SAME_GRAPH) keep_intermediates(call, facts);
     for (int i = 0; i < call->source_count; i++)
         if (work->gradients[i] != WS_NONE) facts[work->gradients[i]].live = true;
-    for (ws_id id = ws_count(graph) - 1; id >= 0; id--)
-        for (uint32_t i = 0;
-             facts[id].live && facts[id].origin == WS_NONE && i < ws_at(graph, id)->operand_count; i++)
+    int sources = 0;
+    for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
+        if (!facts[id].live) continue;
+        sources += facts[id].origin != WS_NONE;
+        for (uint32_t i = 0; facts[id].origin == WS_NONE && i < ws_at(graph, id)->operand_count; i++)
             facts[ws_operand(graph, id, (int)i)].live = true;
+    }
+    return sources;
 }
 
-static ws_source source_from(const reversal *work, int origin)
+static ws_source source_from(const reversal *work, ws_id id, int origin)
 {
     const ws_template *call = work->call;
     int sources = call->source_count, outputs = call->output_count;
@@ -98,6 +126,9 @@ static ws_source source_from(const reversal *work, int origin)
     if (origin < sources) {
         source.layout = call->sources[origin].layout;
         source.differentiable = call->sources[origin].differentiable && !call->sources[origin].written;
+    } else if (origin >= sources + 2 * outputs) {
+        source.layout =
+            (ws_layout){.dtype = ws_dtype_of(&call->graph, id), .shape = ws_shape_of(&call->graph, id)};
     } else {
         const ws_product *output = &call->outputs[(origin - sources) % outputs];
         source.layout = ws_layout_like(&output->layout);
@@ -105,7 +136,7 @@ static ws_source source_from(const reversal *work, int origin)
                                     ? output->differentiable
                                     : work->request[origin - outputs] == WS_DIFFERENTIABLE_COTANGENT;
     }
-    source.differentiable &= work->request[sources + outputs] != 0;
+    source.differentiable &= manner_of(work) == WS_CREATING_A_GRAPH;
     return source;
 }
 
@@ -122,7 +153,7 @@ static void extract(const reversal *work, node_fact *facts, ws_id *renamed, ws_t
                 facts[id].tracked |= facts[ws_operand(from, id, (int)i)].tracked;
             continue;
         }
-        ws_source source = source_from(work, facts[id].origin);
+        ws_source source = source_from(work, id, facts[id].origin);
         renamed[id] = source.node =
             ws_input(graph, derivative->source_count, source.layout.dtype, &source.layout.shape, NULL);
         facts[id].tracked = source.differentiable;
@@ -153,8 +184,7 @@ static ws_template *derive(const ws_template *call, const char *request)
     ws_template *derivative = NULL;
     if (!reverse(&work) && (facts = ws_allocate(work.graph.nodes.count, sizeof *facts)) &&
         (renamed = ws_allocate(work.graph.nodes.count, sizeof *renamed)) &&
-        (derivative = ws_template_new((int)(sources + 2 * outputs), (int)sources, call->scalar_count))) {
-        find_live_nodes(&work, facts);
+        (derivative = ws_template_new(find_live_nodes(&work, facts), (int)sources, call->scalar_count))) {
         extract(&work, facts, renamed, derivative);
         if (work.graph.failed || derivative->graph.failed) {
             PyErr_NoMemory();

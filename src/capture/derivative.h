@@ -2,15 +2,19 @@
  *
  * A derivative reads the outputs that eager saves, and recomputes all else from the call's sources; within
  * one graph the back end merges that with the forward pass. It is a template like any other, so create_graph
- * only has to apply it as a differentiable call. */
+ * only has to apply it as a differentiable call.
+ *
+ * In the call's own graph it also reads the intermediates that eager saves, as far as they can be told. So a
+ * write through `.data` in between changes the gradient as it changes eager's. */
 #ifndef WS_CAPTURE_DERIVATIVE_H
 #define WS_CAPTURE_DERIVATIVE_H
 
 #include "capture/template.h"
 
-/* A request has a byte for each source, then one for each output, then whether to create a graph. */
+/* A request has a byte for each source, then one for each output, then one for the manner. */
 enum { WS_UNWANTED, WS_WANTED };
 enum { WS_NO_COTANGENT, WS_COTANGENT, WS_DIFFERENTIABLE_COTANGENT };
+enum { WS_IN_ANOTHER_GRAPH, WS_IN_THE_SAME_GRAPH, WS_CREATING_A_GRAPH };
 
 static inline size_t ws_request_size(const ws_template *template)
 {

@@ -12,10 +12,10 @@
 /* clang-format off */
 #define WS_HOST(X) \
     X(Tensor) X(Parameter) X(Generator) X(Device) X(AccumulateGrad) X(unheld_node_references) X(singleton_types) X(dtypes) \
-    X(dlpack_api) X(empty_strided) X(plain_empty_strided) X(add) X(detach) X(untyped_storage) X(is_neg) X(is_view) X(increment_version) \
+    X(dlpack_api) X(empty_strided) X(plain_empty_strided) X(add) X(copy_) X(fill_) X(detach) X(untyped_storage) X(is_neg) X(is_view) X(increment_version) \
     X(is_grad_enabled) X(get_default_dtype) X(get_num_threads) X(is_autocast_enabled) \
     X(is_functorch_active) X(forward_ad_globals) X(saved_tensor_hooks) X(engine_keeps_graph) \
-    X(is_unshared) X(dropped_bytes) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
+    X(is_unshared) X(may_be_frozen_leaf) X(dropped_bytes) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
     X(DisableTorchFunction) X(function_mode) X(push_function_mode) X(pop_function_mode) \
     X(dispatch_mode) X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) \
     X(PlaceholderNode) X(apply_placeholder) X(id) X(plain_gradient) X(private_copy) \
@@ -36,7 +36,7 @@
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
-    X(_is_profiler_enabled) X(device) \
+    X(_is_profiler_enabled) X(device) X(grad_dtype) X(_base) X(__name__) \
     X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(cell_contents)
 /* clang-format on */
 

@@ -174,6 +174,8 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
     case WS_LEARN:
     case WS_ARITHMETIC:
     case WS_FOREACH: return ws_record(session, call, result);
+    case WS_GET_ITEM:
+    case WS_SET_ITEM: return ws_record_indexing(session, call, handling, result);
     case WS_LITERAL: return classify_literal(session, call);
     case WS_COLLECTIVE: {
         int done =
@@ -274,6 +276,20 @@ static PyObject *backstop(ws_session *session, const ws_call *call)
     return call_unrecorded(session, call, "{} was called from outside Python", false);
 }
 
+/* An in-place foreach operator leaves the versions to the operators that it calls, which beneath a mode is
+ * too late. */
+static int bump_foreach_versions(const ws_call *call)
+{
+    if (!PyTuple_GET_SIZE(call->args) || !PyList_Check(PyTuple_GET_ITEM(call->args, 0))) return 0;
+    PyObject *name = PyObject_GetAttr(call->function, ws_names.__name__);
+    const char *text = name ? PyUnicode_AsUTF8(name) : NULL;
+    int status = text ? 0 : -1;
+    if (text && !strncmp(text, "_foreach_", strlen("_foreach_")) && strstr(text, "_."))
+        status = ws_bump_versions(PyTuple_GET_ITEM(call->args, 0));
+    Py_XDECREF(name);
+    return status;
+}
+
 static PyObject *torch_dispatch(PyObject *mode, PyObject *const *args, Py_ssize_t count)
 {
     (void)mode;
@@ -283,10 +299,15 @@ static PyObject *torch_dispatch(PyObject *mode, PyObject *const *args, Py_ssize_
     ws_session *session = ws_active;
     ws_handling handling = session ? ws_classify(&call) : WS_DIRECT;
     bool is_recordable = handling >= WS_LEARN && handling <= WS_FOREACH;
-    if (is_recordable && !session->general_depth) return ws_show_modes(&hiding, backstop(session, &call));
     PyObject *result = NULL;
-    if (is_recordable) handling = try_recording(session, &call, handling, &result);
-    return ws_show_modes(&hiding, carry_out(session, &call, handling, result));
+    if (is_recordable && !session->general_depth) {
+        result = backstop(session, &call);
+    } else {
+        if (is_recordable) handling = try_recording(session, &call, handling, &result);
+        result = carry_out(session, &call, handling, result);
+    }
+    if (result == Py_None && bump_foreach_versions(&call)) Py_CLEAR(result);
+    return ws_show_modes(&hiding, result);
 }
 
 static PyMethodDef methods[] = {

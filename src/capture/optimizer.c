@@ -153,13 +153,28 @@ static PyObject *parameters_of(PyObject *group)
     return parameters && PyList_Check(parameters) ? parameters : NULL;
 }
 
+/* A foreach update reads all of a group's parameters before it writes to any, which shows if they overlap. */
+static bool have_overlap(const step_plan *plan, size_t first)
+{
+    const update_plan *updates = plan->updates.items;
+    for (size_t i = first; i < plan->updates.count; i++) {
+        uintptr_t start = (uintptr_t)updates[i].parameter.layout.data;
+        size_t span = ws_span(&updates[i].parameter.layout);
+        for (size_t j = first; j < plan->updates.count; j++)
+            if (j != i && (uintptr_t)updates[j].parameter.layout.data - start < span) return true;
+    }
+    return false;
+}
+
 static int plan_group(step_plan *plan, PyObject *group)
 {
     PyObject *parameters = parameters_of(group);
     group_plan planned;
+    size_t first = plan->updates.count;
     int status = parameters ? plan_settings(plan, group, &planned) : DECLINED;
     for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(parameters); i++)
         status = plan_update(plan, &planned, PyList_GET_ITEM(parameters, i));
+    if (status == FINE && flag(group, ws_names.foreach) && have_overlap(plan, first)) return DECLINED;
     planned.end = plan->updates.count;
     planned.dict = group;
     return status != FINE || WS_PUSH(plan->groups, planned) ? status : ws_no_memory();

@@ -6,17 +6,17 @@
 #include "capture/step.h"
 #include "capture/tape.h"
 
-/* Past this many functions and plans, all are forgotten and learned again. */
-enum { MOST_REMEMBERED = 30000 };
+/* Past about this many bytes of functions and plans, all are forgotten and learned again. */
+enum { MOST_REMEMBERED = 128 << 20, BYTES_A_PLAN = 4096, BYTES_A_NODE = 256 };
 
 /* For functions, then for operators: function -> (handling, {key: plan}). A plan is a template, a handling,
  * or a function that resizes an `out=` argument. */
 static PyObject *sites[2];
 static size_t remembered;
 
-static void count_remembered(void)
+static void count_remembered(size_t bytes)
 {
-    if (++remembered < MOST_REMEMBERED) return;
+    if ((remembered += BYTES_A_PLAN + bytes) < MOST_REMEMBERED) return;
     remembered = 0;
     for (int i = 0; i < 2; i++)
         if (sites[i]) PyDict_Clear(sites[i]);
@@ -29,7 +29,7 @@ static PyObject *find_site(const ws_call *call)
     if (!*table && !(*table = PyDict_New())) return NULL;
     PyObject *site = PyDict_GetItemWithError(*table, call->function);
     if (site || PyErr_Occurred()) return site;
-    count_remembered();
+    count_remembered(0);
     PyObject *fresh =
         Py_BuildValue("N{}", PyObject_CallFunctionObjArgs(ws_host.classify, call->function,
                                                           call->is_operator ? Py_True : Py_False, NULL));
@@ -76,8 +76,10 @@ static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *p
     if (!key) return NULL;
     PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(plans, key));
     if (!plan && !PyErr_Occurred() && (plan = learn(arguments, call, tracks_grad))) {
+        size_t nodes = Py_IS_TYPE(plan, &ws_template_type) ? ((ws_template *)plan)->graph.nodes.count : 0;
         if (PyDict_SetItem(plans, key, plan)) Py_CLEAR(plan);
-        count_remembered();
+        /* A list of indices is in the key, and again in the template. */
+        count_remembered(2 * (size_t)PyBytes_GET_SIZE(key) + nodes * BYTES_A_NODE);
     }
     Py_DECREF(key);
     return plan;
@@ -112,7 +114,8 @@ static bool writes_what_it_reads(const ws_template *template, const ws_arguments
     return false;
 }
 
-/* Eager has rules of its own for writing to a view or a leaf under autograd. */
+/* Eager has rules of its own for writing to a view or a leaf under autograd. And a placeholder that writes to
+ * a frozen leaf would drop its `.grad`, and leave any graph that still leads to it unsafe to run. */
 static int writes_to_view_or_leaf(const ws_template *template, const ws_arguments *arguments)
 {
     for (size_t i = 0; arguments->any_requires_grad && i < arguments->tensors.count; i++) {
@@ -121,6 +124,8 @@ static int writes_to_view_or_leaf(const ws_template *template, const ws_argument
         int special = ws_truth(PyObject_CallOneArg(ws_host.is_view, argument->tensor.object));
         if (!special && argument->requires_grad)
             special = ws_truth(PyObject_GetAttr(argument->tensor.object, ws_names.is_leaf));
+        else if (!special && template->differentiable)
+            special = ws_truth(PyObject_CallOneArg(ws_host.may_be_frozen_leaf, argument->tensor.object));
         if (special) return special;
     }
     return 0;
@@ -251,6 +256,12 @@ static bool is_handling(PyObject *plan, ws_handling handling)
     return plan && PyLong_Check(plan) && PyLong_AsLong(plan) == handling;
 }
 
+static ws_handling resize_out(PyObject *plan, const ws_call *call)
+{
+    int resized = ws_truth(PyObject_Call(plan, call->args, call->kwargs));
+    return resized < 0 ? WS_FAILED : resized ? WS_PER_VALUE : WS_OPAQUE;
+}
+
 ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result)
 {
     int tracks_grad = call->is_operator ? 0 : ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
@@ -272,11 +283,57 @@ ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **resul
         else if (PyLong_Check(plan))
             handling = (ws_handling)PyLong_AsLong(plan);
         else
-            handling = ws_discard(PyObject_Call(plan, call->args, call->kwargs)) ? WS_FAILED : WS_PER_VALUE;
+            handling = resize_out(plan, call);
         Py_XDECREF(plan);
     }
     Py_DECREF(site);
     return handling;
+}
+
+static bool is_plain_index(PyObject *index)
+{
+    if (!PySlice_Check(index)) return PyLong_CheckExact(index) || index == Py_None || index == Py_Ellipsis;
+    PyObject *parts[] = {((PySliceObject *)index)->start, ((PySliceObject *)index)->stop,
+                         ((PySliceObject *)index)->step};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(parts); i++)
+        if (parts[i] != Py_None && !PyLong_CheckExact(parts[i])) return false;
+    return true;
+}
+
+static ws_handling write_to_view(ws_session *session, const ws_call *call, PyObject **result)
+{
+    PyObject *whole = NULL, *index = NULL, *value = NULL, *written = NULL;
+    if (!PyArg_ParseTuple(call->args, "OOO", &whole, &index, &value)) return WS_FAILED;
+    ws_call write = {ws_is_tensor(value) ? ws_host.copy_ : ws_host.fill_,
+                     Py_BuildValue("NO", PyObject_GetItem(whole, index), value), NULL, false};
+    ws_handling handling = write.args ? ws_record(session, &write, &written) : WS_FAILED;
+    Py_XDECREF(write.args);
+    Py_XDECREF(written);
+    if (handling == WS_RECORDED) *result = Py_NewRef(Py_None);
+    return handling;
+}
+
+/* A place in a data set or a replay buffer changes on every call. A template would be learned for each, on a
+ * copy of the whole tensor, and would put the place in the graph. */
+ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_handling handling,
+                               PyObject **result)
+{
+    PyObject *index = PyTuple_GET_SIZE(call->args) > 1 ? PyTuple_GET_ITEM(call->args, 1) : Py_True;
+    bool is_plain = PyTuple_CheckExact(index) || is_plain_index(index);
+    for (Py_ssize_t i = 0; is_plain && PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); i++)
+        is_plain = is_plain_index(PyTuple_GET_ITEM(index, i));
+    if (!is_plain) return ws_record(session, call, result);
+    ws_arguments *arguments = &session->arguments;
+    int tracks_grad = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    if (tracks_grad < 0 || ws_gather_arguments(arguments, call->args, NULL, WS_NUMBERS_IN_KEY, tracks_grad))
+        return WS_FAILED;
+    if (arguments->any_requires_grad || arguments->foreign_tensor || arguments->foreign_object)
+        return ws_record(session, call, result);
+    if (handling == WS_GET_ITEM) return WS_DIRECT;
+    /* A loop that fills a tensor row by row is better served by one value than by a region for each row. */
+    int standing = ws_standing_of(session, &arguments->tensors.items[0].tensor);
+    if (standing < 0) return WS_FAILED;
+    return standing >= WS_PENDING ? ws_record(session, call, result) : write_to_view(session, call, result);
 }
 
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)

@@ -12,6 +12,7 @@
     X(LEARN)       /* record it from a template */ \
     X(ARITHMETIC)  /* the same, and its numbers are data */ \
     X(FOREACH)     /* the same, and so are its lists of numbers */ \
+    X(GET_ITEM) X(SET_ITEM) /* from a template, unless the index is plain and autograd has no part */ \
     X(PER_VALUE)   /* the learner's reply when the numbers cannot be data after all */ \
     X(GENERAL)     /* make the real call, and record its operators beneath PyTorch's autograd */ \
     X(READ)        /* gives values to Python, or needs them for a shape, and writes to nothing */ \
@@ -41,6 +42,9 @@ ws_handling ws_classify(const ws_call *call);
 /* For a call classified from LEARN to FOREACH, with our modes hidden. Returns WS_RECORDED with `result` set,
  * or the handling that this particular call needs instead. */
 ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result);
+/* The same for GET_ITEM and SET_ITEM. */
+ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_handling handling,
+                               PyObject **result);
 /* a + b, for two gradients. It never flushes. */
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b);
 

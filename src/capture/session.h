@@ -88,6 +88,7 @@ typedef struct ws_session {
     /* Scratch. */
     ws_arguments arguments;
     WS_ARRAY(ws_id) renamed;
+    ws_id pasted_at; /* where the latest template's nodes begin */
 } ws_session;
 
 /* The session that records this thread's calls, or NULL. */

@@ -84,6 +84,7 @@ static ws_entry *entry_new(ws_session *session, ws_template *template)
     entry->serial = session->serial;
     entry->epoch = session->epoch;
     entry->order = ++last_order;
+    entry->start = session->pasted_at;
     entry->length = ws_count(&session->graph);
     ws_entry_end_walk(entry);
     return entry;
@@ -313,7 +314,9 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
     const ws_template *call = entry->template;
     int output = source->origin - call->source_count;
     PyObject *values = NULL;
-    if (output >= call->output_count) {
+    if (output >= 2 * call->output_count) {
+        *given = (ws_given){entry->start + output - 2 * call->output_count, NULL};
+    } else if (output >= call->output_count) {
         *given = entry->cotangents[output - call->output_count];
         values = given->tensor;
     } else if (output >= 0) {
@@ -342,7 +345,8 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
     return (given->value = ws_read(session, &tensor)) == WS_NONE ? -1 : 0;
 }
 
-static ws_template *choose_derivative(ws_entry *entry, char *request, bool create_graph)
+static ws_template *choose_derivative(const ws_session *session, ws_entry *entry, char *request,
+                                      bool create_graph)
 {
     ws_template *call = entry->template;
     char *cotangents = request + call->source_count;
@@ -354,7 +358,10 @@ static ws_template *choose_derivative(ws_entry *entry, char *request, bool creat
                                : given->tensor || given->value != WS_NONE ? WS_COTANGENT
                                                                           : WS_NO_COTANGENT);
     }
-    cotangents[call->output_count] = (char)create_graph;
+    cotangents[call->output_count] =
+        (char)(create_graph                                                  ? WS_CREATING_A_GRAPH
+               : call->saves_intermediates && entry->epoch == session->epoch ? WS_IN_THE_SAME_GRAPH
+                                                                             : WS_IN_ANOTHER_GRAPH);
     return ws_derivative(call, request);
 }
 
@@ -400,7 +407,7 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
         flows |= entry->cotangents[i].tensor || entry->cotangents[i].value != WS_NONE;
     int status = 0;
     if (flows) {
-        ws_template *derivative = choose_derivative(entry, request, create_graph);
+        ws_template *derivative = choose_derivative(session, entry, request, create_graph);
         status = derivative ? record_derivative(session, entry, derivative, as_tensors, gradients) : -1;
         if (!status && session->origins) status = ws_note_derivative(session, entry->epoch, entry->length);
     }

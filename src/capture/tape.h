@@ -30,7 +30,7 @@ struct ws_entry {
     ws_template *template;
     PyObject *node; /* borrowed: the placeholder, or NULL for a view */
     uint64_t serial, epoch, order;
-    ws_id length; /* of its epoch's graph, once the call was recorded */
+    ws_id start, length; /* of its nodes; and of its epoch's graph, once the call was recorded */
     ws_entry *next, **link;
     ws_held *held;
     ws_given_scalar *scalars;

@@ -95,10 +95,10 @@ static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObje
     (void)type, (void)kwargs;
     PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *hazards = NULL;
     PyObject *returns = NULL, *container = NULL;
-    int is_view = 0, frees = 0, elementwise = 0;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppp", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
+    int is_view = 0, frees = 0, saves_intermediates = 0, elementwise = 0;
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOpppp", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
                           &PyList_Type, &scalars, &PyTuple_Type, &hazards, &returns, &container, &is_view,
-                          &frees, &elementwise))
+                          &frees, &saves_intermediates, &elementwise))
         return NULL;
     ws_template *template = ws_template_new((int)PyList_GET_SIZE(sources), (int)PyList_GET_SIZE(outputs),
                                             (int)PyList_GET_SIZE(scalars));
@@ -108,6 +108,7 @@ static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObje
     template->container = Py_NewRef(container);
     template->is_view = is_view;
     template->frees = frees;
+    template->saves_intermediates = saves_intermediates;
     template->elementwise = elementwise;
     int status = ws_parse_nodes(nodes, &template->graph);
     for (int i = 0; !status && i < template->source_count; i++)
@@ -139,6 +140,7 @@ int ws_paste(ws_session *session, const ws_template *template, const ws_given *s
     if (!WS_RESERVE(session->renamed, from->nodes.count)) return ws_no_memory();
     ws_id *renamed = session->renamed.items;
     Py_ssize_t hazards = 0;
+    session->pasted_at = ws_count(&session->graph);
     for (ws_id id = 0; id < ws_count(from); id++) {
         ws_op op = ws_op_of(from, id);
         if (op == WS_INPUT)

@@ -16,7 +16,7 @@ typedef struct {
     bool written;
     bool unread;      /* no node takes it */
     PyObject *object; /* a constant tensor, a function that draws one from a generator, or NULL */
-    int origin;       /* in a derivative: which of the call's sources, then outputs, then cotangents it is */
+    int origin; /* in a derivative: which of the call's sources, outputs, cotangents, then pasted nodes */
 } ws_source;
 
 /* A tensor that the call makes or writes to. */
@@ -44,9 +44,10 @@ typedef struct ws_template {
     /* What the call returns: None, an index, or a tuple of both, to be passed to `container`. An index counts
      * the outputs and then the sources. */
     PyObject *returns, *container;
-    bool is_view;        /* the real call only makes views, and the graph serves for their derivative */
-    bool differentiable; /* some output is */
-    bool frees;          /* eager's backward can run only once without retain_graph */
+    bool is_view;             /* the real call only makes views, and the graph serves for their derivative */
+    bool differentiable;      /* some output is */
+    bool frees;               /* eager's backward can run only once without retain_graph */
+    bool saves_intermediates; /* eager saves more than the call's arguments */
     bool writes;
     bool elementwise;      /* a single operator, which may write to a tensor that it also reads */
     PyObject *derivatives; /* a dict, or NULL */

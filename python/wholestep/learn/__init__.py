@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,11 +26,11 @@ from wholestep.torch_internals import schema, without_autocast
 
 _log = logging.getLogger("wholestep")
 
-Plan = _core.Template | int | Callable[..., None]
+Plan = _core.Template | int | Callable[..., bool]
 
 # These read an integer tensor's elements without an operator, where no mode can see it.
 _READ_INTEGERS = frozenset(
-    "tensor_split lstm gru rnn_tanh rnn_relu ctc_loss _pack_padded_sequence _pad_packed_sequence".split()
+    ["tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence"]
 )
 
 
@@ -67,8 +68,14 @@ def _reads_integers_unseen(function: Any, args: Any, kwargs: Any) -> bool:
     return reads and any(not tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
 
 
-def _resize(argument: int, layout: Any, /, *args: Any, **kwargs: Any) -> None:
-    tensors_in((args, kwargs))[argument].resize_(layout.shape).as_strided_(layout.shape, layout.strides)
+def _resize(argument: int, layout: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """Declines to move memory that other tensors, and so the graph, may be using."""
+    out = tensors_in((args, kwargs))[argument]
+    needed = (int(out.storage_offset()) + math.prod(layout.shape)) * out.element_size()
+    if 0 < out.untyped_storage().nbytes() < needed:
+        return False
+    out.resize_(layout.shape).as_strided_(layout.shape, layout.strides)
+    return True
 
 
 def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:

@@ -12,7 +12,7 @@ from wholestep.learn.arguments import is_dense, map_leaves, tensors_in
 from wholestep.torch_internals import Operator, operator_name, schema
 
 # What these draw depends on no tensor's values.
-_FILLS = frozenset("bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ log_normal_ geometric_".split())
+_FILLS = frozenset(["bernoulli_", "normal_", "uniform_", "exponential_", "random_", "cauchy_", "log_normal_", "geometric_"])
 _LIKES = frozenset({"rand_like", "randn_like", "randint_like"})
 _FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "normal"})
 
@@ -101,6 +101,7 @@ class Delegate:
         )
         self._layouts = [Layout.of(tensor) if is_dense(tensor) else None for tensor in self.operands]
         self._devices = [tensor.device for tensor in self.operands]
+        self._default_dtype = torch.get_default_dtype()
         self._expected = [(tensor.shape, tensor.dtype) for tensor in self.results]
 
     def forget_scratch(self) -> None:
@@ -112,13 +113,23 @@ class Delegate:
             lambda leaf: given[leaf.number] if isinstance(leaf, _Operand) else leaf, self._tree
         )
         ids = set(map(id, given))
-        results = [tensor for tensor in tensors_in(self.operator(*args, **kwargs)) if id(tensor) not in ids]
+        results = [tensor for tensor in tensors_in(self._run(args, kwargs)) if id(tensor) not in ids]
         results += [given[number] for number in self.written]
         if [(tensor.shape, tensor.dtype) for tensor in results] != self._expected:
             raise RuntimeError(
                 f"wholestep cannot run {self.operator}: the shapes of its results depend on values"
             )
         return results
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        """The step may have changed the default dtype since it made the call."""
+        if (current := torch.get_default_dtype()) == self._default_dtype:
+            return self.operator(*args, **kwargs)
+        try:
+            torch.set_default_dtype(self._default_dtype)
+            return self.operator(*args, **kwargs)
+        finally:
+            torch.set_default_dtype(current)
 
     def _laid_out(self, operands: Sequence[Tensor]) -> Iterator[Tensor]:
         """As eager had them, since some operators insist. What the operator writes to is always a copy."""

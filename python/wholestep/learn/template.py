@@ -155,6 +155,7 @@ def build(
         type(result),
         is_view,
         bool(saved) or any(map(saves_a_number, reached)),
+        bool(builder.saved_storages - set(map(storage_id, scratch.tensors))),
         trace.operators == 1
         and sum(output.argument >= 0 for output in builder.outputs) == 1
         and trace.is_elementwise,
