@@ -122,6 +122,11 @@ def walk(
     accumulate: bool,
     /,
 ) -> Any: ...
+def differentiate(
+    nodes: list[Node], output: int, cotangent: int, inputs: tuple[int, ...], /
+) -> tuple[list[Node], tuple[int, ...]]:
+    """The nodes with the reverse pass appended, and each input's gradient or -1."""
+
 def update(optimizer: Optimizer, is_adam: bool, after_closure: bool, /) -> bool: ...
 def communicate(
     function: Callable[..., Any], sent: list[list[Tensor]], received: list[list[Tensor]], /

@@ -1,6 +1,7 @@
 #include "capture/derivative.h"
 
 #include "autograd/autograd.h"
+#include "capture/nodes.h"
 #include "ir/build.h"
 
 /* The call's graph, extended by its reverse pass. */
@@ -21,6 +22,28 @@ static int differentiate(ws_graph *graph, int output_count, const ws_id *outputs
     if (status == WS_OK) return 0;
     PyErr_SetString(PyExc_NotImplementedError, error.message);
     return -1;
+}
+
+PyObject *ws_differentiate_nodes(PyObject *module, PyObject *args)
+{
+    (void)module;
+    enum { MOST_INPUTS = 8 };
+    PyObject *nodes = NULL, *wanted = NULL, *result = NULL;
+    ws_id output = 0, cotangent = 0, inputs[MOST_INPUTS], gradients[MOST_INPUTS];
+    int64_t numbers[MOST_INPUTS];
+    if (!PyArg_ParseTuple(args, "OiiO", &nodes, &output, &cotangent, &wanted)) return NULL;
+    int count = ws_parse_integers(wanted, numbers, MOST_INPUTS);
+    for (int i = 0; i < count; i++)
+        inputs[i] = (ws_id)numbers[i];
+    ws_graph graph = {0};
+    if (count >= 0 && !ws_parse_nodes(nodes, &graph) &&
+        !differentiate(&graph, 1, &output, &cotangent, count, inputs, gradients)) {
+        for (int i = 0; i < count; i++)
+            numbers[i] = gradients[i];
+        result = Py_BuildValue("NN", ws_nodes_of(&graph), ws_integers(numbers, count));
+    }
+    ws_graph_free(&graph);
+    return result;
 }
 
 /* Eager gives zeros, not None, to a source that an output depends on in a way that has no slope. */

@@ -27,4 +27,7 @@ ws_template *ws_derivative(ws_template *template, const char *request);
 /* Marks the sources that derivatives read. Raises NotImplementedError if the tape cannot serve the call. */
 int ws_prepare_derivative(ws_template *template);
 
+/* differentiate(nodes, output, cotangent, inputs), for the rules of backward operators. */
+PyObject *ws_differentiate_nodes(PyObject *module, PyObject *args);
+
 #endif

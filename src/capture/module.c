@@ -1,6 +1,7 @@
 /* The module wholestep._core. python/wholestep/_core.pyi describes it. */
 #include "capture/backward.h"
 #include "capture/collective.h"
+#include "capture/derivative.h"
 #include "capture/device.h"
 #include "capture/inspect.h"
 #include "capture/modes.h"
@@ -62,6 +63,7 @@ static PyMethodDef functions[] = {
     {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
     {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
     {"walk", ws_walk, METH_VARARGS, NULL},
+    {"differentiate", ws_differentiate_nodes, METH_VARARGS, NULL},
     {"update", ws_update, METH_VARARGS, NULL},
     {"zero_grad", ws_zero_grad, METH_O, NULL},
     {0},

@@ -35,12 +35,13 @@ FAMILIES = {
         argmin aminmax logsumexp var std var_mean std_mean linalg.vector_norm dist sort nn.normalize""",
     "losses": """softmax log_softmax _softmax_backward_data torch.ops.aten._safe_softmax.default nn.mse_loss
         nn.l1_loss nn.huber_loss nn.smooth_l1_loss nn.soft_margin_loss nn.binary_cross_entropy nn.kl_div
-        nn.binary_cross_entropy_with_logits nn.nll_loss nn.cross_entropy nn.cosine_similarity""",
+        nn.binary_cross_entropy_with_logits nn.nll_loss nn.cross_entropy nn.cosine_similarity
+        nn.pairwise_distance cdist""",
     "creation": """zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor
         eye arange linspace clone double long bool fill zero_""",
     "joins": """cat stack repeat flip roll constant_pad_nd nn.pad diagonal_copy diag_embed slice_scatter
         select_scatter nn.pixel_shuffle nn.pixel_unshuffle nn.channel_shuffle nn.upsample_nearest
-        nn.upsample_bilinear nn.interpolate""",
+        nn.upsample_bilinear nn.interpolate nn.unfold""",
     "indexing": """gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill
         index_put __getitem__ take_along_dim nn.embedding""",
     "convolution": """nn.conv1d nn.conv2d nn.conv_transpose1d nn.conv_transpose2d nn.max_pool1d nn.max_pool2d

@@ -30,7 +30,7 @@ Plan = _core.Template | int | Callable[..., bool]
 
 # These read an integer tensor's elements without an operator, where no mode can see it.
 _READ_INTEGERS = frozenset(
-    ["tensor_split", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence"]
+    "tensor_split lstm gru rnn_tanh rnn_relu ctc_loss _pack_padded_sequence _pad_packed_sequence".split()
 )
 
 

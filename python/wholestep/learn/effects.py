@@ -12,7 +12,7 @@ from wholestep.learn.arguments import is_dense, map_leaves, tensors_in
 from wholestep.torch_internals import Operator, operator_name, schema
 
 # What these draw depends on no tensor's values.
-_FILLS = frozenset(["bernoulli_", "normal_", "uniform_", "exponential_", "random_", "cauchy_", "log_normal_", "geometric_"])
+_FILLS = frozenset("bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ log_normal_ geometric_".split())
 _LIKES = frozenset({"rand_like", "randn_like", "randint_like"})
 _FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "normal"})
 
@@ -71,8 +71,8 @@ class Draw:
         self.operator = operator
         self.like = Layout.of(args[0]) if args and isinstance(args[0], Tensor) else None
         self.args = args[1:] if self.like else args
-        self.kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
         self.takes_generator = kwargs.get("generator") is not None
+        self.kwargs = {name: None if name == "generator" else value for name, value in kwargs.items()}
 
     def __call__(self, generator: torch.Generator) -> Tensor:
         args = (self.like.empty(), *self.args) if self.like else self.args

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from wholestep import cuda, ir, lowering
 from wholestep.learn import gpu
 from wholestep.learn.arguments import Scratch, is_representable, map_leaves, may_overlap_itself, tensors_in
+from wholestep.learn.draws import in_steps
 from wholestep.learn.effects import (
     Delegate,
     Draw,
@@ -244,6 +245,8 @@ class Trace(DispatchMode):
             raise Resizes(argument, Layout.of(tensor))
 
     def _compute(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        if steps := in_steps(operator, args, kwargs):
+            return self._draw_in_steps(steps, args, kwargs, result)
         if _needs_values(operator, args, kwargs, result) or gpu.changes_device(
             operator, args, kwargs, tensors_in(result)
         ):
@@ -281,6 +284,15 @@ class Trace(DispatchMode):
         values *= kept.cast(values.dtype) * values.scalar(0.0 if probability == 1 else 1 / (1 - probability))
         self._define(mask, Buffer(kept))
         self._define(result, Buffer(values.cast(result.dtype), tracked=self._is_tracked(source)))
+
+    def _draw_in_steps(self, steps: Callable[..., Tensor], args: Any, kwargs: Any, result: Tensor) -> None:
+        def require(holds: Tensor, message: str) -> None:
+            self.graph.check(self.read(holds), 1, 2, ir.Failure(RuntimeError, message))
+
+        with self, torch.no_grad():
+            drawn = steps(require, torch.empty_like(result), *args, **kwargs)
+        if not self.failure:
+            self._define(result, Buffer(self.read(drawn)))
 
     def _store(
         self,

@@ -3,6 +3,7 @@
 from wholestep.lowering import (  # noqa: F401
     activations,
     arithmetic,
+    backward,
     convolution,
     creation,
     functions,

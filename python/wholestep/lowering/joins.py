@@ -67,6 +67,25 @@ def constant_pad(call: Call, x: Value, padding: Sequence[int], filling: Scalar) 
     return x.scalar(filling).expand(call.shape).with_part(x, starts)
 
 
+@rule("im2col")
+def im2col(
+    call: Call,
+    x: Value,
+    taps: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Value:
+    sizes = [size + 2 * margin for size, margin in zip(x.shape[-2:], padding, strict=True)]
+    x = call.graph.full((*x.shape[:-2], *sizes), 0, x.dtype).with_part(x, [0] * (x.rank - 2) + [*padding])
+    counts = [
+        (size - (n - 1) * gap - 1) // step + 1
+        for size, n, gap, step in zip(sizes, taps, dilation, stride, strict=True)
+    ]
+    steps = [dilation[0] * sizes[1], dilation[1], stride[0] * sizes[1], stride[1]]
+    return call.graph.view(x, (*x.shape[:-2], *taps, *counts), 0, (*x.strides[:-2], *steps))
+
+
 def _padded(x: Value, padding: Sequence[int], *, reflect: bool) -> Value:
     if min(padding) < 0:
         raise Unsupported("negative padding")

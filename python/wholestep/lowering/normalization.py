@@ -110,6 +110,28 @@ def group_norm(
     return result, normalized.mean, normalized.inverse_deviation  # these two have derivatives in eager
 
 
+@rule("native_group_norm_backward")
+def group_norm_backward(
+    call: Call,
+    grad: Value,
+    x: Value,
+    mean: Value,
+    inverse: Value,
+    weight: Value | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Value, ...]:
+    grad, x = (widened(value).reshape((batch, groups, channels // groups, area)) for value in (grad, x))
+    mean, inverse = (value.cast(x.dtype).reshape((batch, groups, 1, 1)) for value in (mean, inverse))
+    normalized = (x - mean) * inverse
+    to_normalized = _affine(grad, None if weight is None else weight.reshape((1, *x.shape[1:3], 1)), None)
+    to_input = _through_normalization(to_normalized, normalized, inverse, [2, 3])
+    return to_input, (grad * normalized).sum([0, 3]), grad.sum([0, 3])
+
+
 @rule("native_batch_norm _native_batch_norm_legit")
 def batch_norm(
     call: Call,

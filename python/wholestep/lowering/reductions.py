@@ -24,6 +24,8 @@ from wholestep.lowering.table import (
 
 Dims = int | Sequence[int] | None
 
+_MOST_DIFFERENCES = 1 << 22  # the interpreter stores them all
+
 
 def _in_result_dtype(call: Call, x: Value) -> Value:
     return widened(x.cast(call.dtype))
@@ -227,6 +229,19 @@ def norm(x: Value, order: float, axes: Sequence[int]) -> Value:
 @rule("linalg_vector_norm _foreach_norm")
 def vector_norm(call: Call, x: Value, order: Scalar, dims: Dims = None, keepdim: bool = False) -> Value:
     return norm(widened_float(x.cast(call.dtype)), known(order), axes_of(x, dims))
+
+
+@rule("norm.ScalarOpt_dim")
+def norm_over_dims(call: Call, x: Value, order: Scalar | None, dims: Dims, keepdim: bool) -> Value:
+    return vector_norm(call, x, 2 if order is None else order, dims)
+
+
+@rule("_cdist_forward")
+def cdist(call: Call, x: Value, y: Value, order: Scalar, mode: int | None) -> Value:
+    if known(order) not in (1, 2) or not 0 < math.prod(call.shape) * x.shape[-1] <= _MOST_DIFFERENCES:
+        raise Unsupported("distances of an unusual order, or between no points or very many")
+    differences = x.unsqueeze(x.rank - 1) - y.unsqueeze(y.rank - 2)
+    return vector_norm(call, differences, order, -1)
 
 
 @rule("dist")

@@ -68,7 +68,7 @@ def attention(
     is_causal: bool,
     mask: Value | None,
     scale: Scalar | None,
-) -> tuple[Value, None]:
+) -> tuple[Value, Value]:
     if dropout != 0 or not query.elements:
         raise Unsupported("fused attention with dropout, or of nothing")
     query = widened(query)
@@ -79,4 +79,6 @@ def attention(
         scores = (scores.positions(3) <= scores.positions(2)).where(scores, -math.inf)
     if mask is not None:
         scores += mask.cast(scores.dtype).detach()
-    return _softmax(scores, [3], zero_if_masked=mask is not None) @ value, None
+    greatest = scores.max([3])
+    logs = greatest.eq(-math.inf).where(0, (scores - greatest).exp().sum([3]).log() + greatest)
+    return _softmax(scores, [3], zero_if_masked=mask is not None) @ value, logs.detach()

@@ -1,0 +1,178 @@
+"""Corners of autograd, indexing and random draws in which capture once differed from eager."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributions as D
+import torch.nn.functional as F
+from agreement import agrees, raised, state
+from torch import nn
+
+import wholestep
+
+
+def leaf(*shape, **options):
+    return torch.randn(shape, requires_grad=True, **options)
+
+
+@agrees(breaks=0)
+def test_a_leaf_takes_gradients_of_another_dtype(jit):
+    weight = leaf(3, dtype=torch.bfloat16)
+    weight.grad_dtype = torch.float32
+    jit(lambda: weight.square().sum().backward())()
+    return weight.grad
+
+
+@agrees(breaks=0)
+def test_a_view_taken_under_no_grad_gets_no_gradient(jit):
+    weight = leaf(3, 2)
+
+    @jit
+    def step():
+        with torch.no_grad():
+            row = weight[0]
+        (row * weight).sum().backward()
+        return row.grad, weight.grad
+
+    return step()
+
+
+@agrees()
+def test_a_frozen_leaf_gains_a_history(jit):
+    first, second, other = leaf(3), leaf(3), leaf(3)
+    second.sum().backward()
+
+    @jit
+    def step():
+        loss = (first + 1).sum()
+        first.requires_grad_(False).add_(other)
+        second.requires_grad_(False).add_(other)
+        return raised(loss.backward), second.detach_().grad
+
+    return step()
+
+
+@agrees()
+def test_foreach_writes_beneath_autograd_spoil_saved_tensors(jit):
+    @jit
+    def step(write):
+        saved = torch.ones(3) * 2
+        loss = (saved * leaf(3)).sum()
+        write(saved)
+        return raised(loss.backward), saved
+
+    return [
+        step(torch.autocast("cpu")(lambda x: torch._foreach_mul_([x], 2))),
+        step(lambda x: torch._foreach_mul_([x], np.float32(2))),
+        step(lambda x: torch._foreach_add_([x, x[:2]], [x, x[:2]])),
+    ]
+
+
+@agrees()
+def test_out_outgrows_memory_that_the_graph_reads(jit):
+    memory = torch.arange(50_000.0)
+    return jit(lambda: (memory * 2, torch.add(torch.ones(900_000), 1, out=memory[:0])))()
+
+
+@agrees(breaks=0)
+def test_weights_change_through_data_between_forward_and_backward(jit):
+    @jit
+    def step(parameters, forward):
+        out = forward(torch.randn(3, 2, 4))
+        for parameter in parameters:
+            parameter.data.mul_(1.5)
+        (out[0] if isinstance(out, tuple) else out).sin().sum().backward()
+        return [parameter.grad for parameter in parameters]
+
+    layers = nn.LSTM(4, 4), nn.GRU(4, 4), nn.TransformerEncoderLayer(4, 2, 4)
+    found = [step(list(layer.parameters()), layer) for layer in layers]
+    for function in (torch.norm, torch.var, lambda weight: F.layer_norm(weight, (4,))):
+        weight = leaf(2, 4)
+        found.append(step([weight], lambda x, weight=weight, function=function: x * function(weight)))
+    return found
+
+
+@agrees(breaks=0)
+def test_a_delegated_operator_keeps_the_default_dtype_of_its_line(jit):
+    @jit
+    def step():
+        torch.set_default_dtype(torch.float64)
+        try:
+            return torch.logspace(0, 1, 3)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    return step()
+
+
+@agrees()
+def test_a_foreach_optimizer_over_parameters_that_overlap(jit):
+    whole = leaf(3, 2)
+    row = whole.detach()[0].requires_grad_()
+    optimizer = torch.optim.Adam([whole, row], 0.1, weight_decay=0.5, foreach=True)
+    (whole * row).sum().backward()
+    jit(optimizer.step)()
+    return state(whole, optimizer)
+
+
+def sample_and_store(data, memory, flags, at):
+    batch = data[at : at + 2].tanh()
+    memory[at, ...] = batch[None, 0]
+    flags[at] = at % 2
+    return batch.sum()
+
+
+@agrees(breaks=0)
+def test_places_in_a_buffer_change_on_every_call(jit):
+    tensors, step = (
+        (torch.randn(9, 3), torch.zeros(9, 3), torch.zeros(9, dtype=torch.uint8)),
+        jit(sample_and_store),
+    )
+    return raised(step, *tensors, 9), [step(*tensors, at) for at in range(5)], tensors
+
+
+def test_a_place_in_a_buffer_is_not_part_of_the_graph():
+    tensors, step = (
+        (torch.randn(9, 3), torch.zeros(9, 3), torch.zeros(9)),
+        wholestep.compile(sample_and_store),
+    )
+    for at in [*range(8)] * 2:
+        step(*tensors, at)
+    assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
+
+
+@agrees(breaks=0)
+def test_draws_from_computed_distributions_follow_eagers_stream(jit):
+    @jit
+    def step(x, generator):
+        mean, spread = x.tanh(), x.sigmoid()
+        drawn = [
+            D.Normal(mean, spread).sample(),
+            D.Categorical(spread).sample(),
+            D.Bernoulli(spread).sample(),
+        ]
+        drawn += [torch.normal(mean, 0.5, generator=generator), torch.normal(2, spread), torch.normal(mean)]
+        drawn += [torch.normal(mean[0], spread), torch.bernoulli(spread.t(), generator=generator)]
+        drawn += [
+            torch.multinomial(spread[0], 1, generator=generator),
+            torch.multinomial(spread.t(), 1, True),
+        ]
+        return (
+            drawn,
+            torch.autograd.grad(sum(each.sum() for each in drawn), x),
+            torch.rand(2, generator=generator),
+        )
+
+    return [
+        step(leaf(*shape, dtype=dtype), generator)
+        for shape in ((2, 3), (37, 70))
+        for dtype in (torch.float32, torch.float64)
+        for generator in (None, torch.Generator().manual_seed(1))
+    ]
+
+
+@pytest.mark.parametrize("draw", [torch.bernoulli, lambda x: torch.normal(0, x), lambda x: x.multinomial(1)])
+@pytest.mark.parametrize("bad", [-1.0, float("nan")])
+def test_a_computed_distribution_is_still_checked(draw, bad):
+    with pytest.raises(RuntimeError):
+        wholestep.compile(lambda x: draw(x * 1))(torch.tensor([0.5, bad]))
