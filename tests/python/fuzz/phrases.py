@@ -140,6 +140,8 @@ STATEMENTS = {
             {new} = {t} + 1 << {new}[..., 1:].mul_({t}[..., :-1])
             {t}[0] = {t}[-1] * {number}
             {t}[..., ::2] += {number}
+            {t}.detach()[state.count % len({t})] = {number}
+            {t}.detach()[-1:, ...] = {t}.detach()[None, :1] * 2
             {t}[{t} > 0] = {number}
             {t}[index] = {number}
             {t}.index_add_(0, index, {t}[index])
@@ -242,6 +244,9 @@ STATEMENTS = {
         {whole}.register_hook(lambda grad: state.seen.add_(grad.detach().sum()).new_ones(grad.shape).to(grad))
         {graph}.retain_grad()
         {new} = Reverse.apply({t})
+        {new} = checkpoint(lambda value: F.mish(layer(value)), {row}, use_reentrant=False)
+        {new} = checkpoint(F.conv2d, {t}[None, None], {u}[None, None], padding=1, use_reentrant=False)[0, 0]
+        {new} = checkpoint(F.scaled_dot_product_attention, *[{t}[None, None]] * 3, use_reentrant=False)[0, 0]
         {new} = checkpoint(lambda value: value.sin() * value, {t}, use_reentrant={flag})
     """),
     "random": _lines("""
@@ -252,6 +257,8 @@ STATEMENTS = {
         {new} = {t} + torch.randn_like({t})
         {new} = torch.rand({t}.shape)
         {new} = torch.bernoulli({t}.detach().nan_to_num().sigmoid())
+        {new} = torch.normal({t}, {u}.detach().nan_to_num().sigmoid(), generator=None)
+        {new} = torch.multinomial({t}.nan_to_num().sigmoid() + 0.1, 1)
         {t}.detach().uniform_()
     """),
     "python": _lines("""
