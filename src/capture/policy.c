@@ -8,6 +8,7 @@ enum {
     FREE_HABITS = 12,
     FREE_TRIALS = 16,
     FREE_BUILDS = 32,
+    FREE_LEARNING = 64,
     HASTY_BUILDS = 4,
     LARGE_BYTES = 24 << 20,
     EARNED_TRIALS = 3,
@@ -43,24 +44,35 @@ static bool is_crowded(const ws_policy *policy)
     return policy->habits.count > FREE_HABITS;
 }
 
+static bool learns_too_much(const ws_habit *habit)
+{
+    return habit->learning_calls >= FREE_LEARNING &&
+           (habit->eager_calls < EARNED_TRIALS || habit->eager_seconds < 0.9 * habit->learning_seconds);
+}
+
 bool ws_should_record(ws_policy *policy, int habit)
 {
     if (habit < 0) return policy->is_replicated;
     ws_habit *seen = &policy->habits.items[habit];
     if (seen->seconds >= PATIENCE * (fmax(policy->build_seconds, 1) + EARNED_TRIALS * policy->trial_seconds))
-        *seen = (ws_habit){.trials = EARNED_TRIALS, .may_compile = true, .is_compiled = seen->is_compiled};
-    return policy->is_replicated ||
-           (seen->trials > 0 && (seen->is_compiled || seen->may_compile || !is_crowded(policy)));
+        *seen = (ws_habit){.trials = EARNED_TRIALS,
+                           .may_compile = true,
+                           .is_compiled = seen->is_compiled,
+                           .shapes_moved = seen->shapes_moved};
+    return policy->is_replicated || (seen->trials > 0 && !learns_too_much(seen) &&
+                                     (seen->is_compiled || seen->may_compile || !is_crowded(policy)));
 }
 
 bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph)
 {
-    if (policy->builds < HASTY_BUILDS && ws_peak_bytes(graph) > LARGE_BYTES) return true;
+    bool is_steady = habit < 0 || !policy->habits.items[habit].shapes_moved;
+    if (is_steady && policy->builds < HASTY_BUILDS && ws_peak_bytes(graph) > LARGE_BYTES) return true;
     uint64_t graph_hash = ws_graph_hash(graph);
     bool repeats = false;
     for (int i = 0; i < WS_SIGHTINGS; i++)
         repeats |= policy->sightings[i] == graph_hash;
     if (!repeats) policy->sightings[policy->sighting_count++ % WS_SIGHTINGS] = graph_hash;
+    repeats &= is_steady;
     if (!repeats || habit < 0 || (policy->builds < FREE_BUILDS && !is_crowded(policy))) return repeats;
     bool earned = policy->habits.items[habit].may_compile;
     policy->habits.items[habit].may_compile = false;
@@ -81,10 +93,29 @@ bool ws_may_compile_update(const ws_policy *policy)
     return policy->builds < 2 * FREE_BUILDS;
 }
 
+static void note_time(int *calls, double *least, double seconds)
+{
+    *least = *calls ? fmin(*least, seconds) : seconds;
+    *calls += *calls < FREE_LEARNING;
+}
+
 void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds)
 {
+    uint64_t shapes = policy->shapes;
+    bool has_learned = policy->has_learned;
+    policy->shapes = policy->has_learned = 0;
     if (habit < 0) return;
     ws_habit *seen = &policy->habits.items[habit];
+    if (outcome == WS_RAN_EAGERLY) {
+        note_time(&seen->eager_calls, &seen->eager_seconds, seconds);
+    } else {
+        seen->shapes_moved = shapes != seen->shapes;
+        seen->shapes = shapes;
+        if (has_learned)
+            note_time(&seen->learning_calls, &seen->learning_seconds, seconds);
+        else
+            seen->learning_calls = 0;
+    }
     if (outcome == WS_RAN_COMPILED) {
         seen->trials = FREE_TRIALS;
         seen->is_compiled = true;

@@ -4,6 +4,9 @@
  * gets only a fixed allowance of each. Beyond it, calls run eagerly, and calls with the same argument shapes
  * (a habit) earn another try once they have run for five times what it would cost.
  *
+ * Two more kinds of call do not repay: those whose shapes depend on values, which are compiled only while the
+ * shapes hold still, and those that keep meeting new calls to learn, which are timed against eager.
+ *
  * Interpreting needs about twice eager's memory, so a step's first few large graphs are compiled at once. */
 #ifndef WS_CAPTURE_POLICY_H
 #define WS_CAPTURE_POLICY_H
@@ -19,6 +22,10 @@ typedef struct {
     double seconds; /* spent without compiled code, and not yet paid out */
     int trials;     /* calls that may still be interpreted */
     bool may_compile, is_compiled;
+    uint64_t shapes; /* of its latest recorded call */
+    bool shapes_moved;
+    int learning_calls, eager_calls;        /* in a row */
+    double learning_seconds, eager_seconds; /* the least of each */
 } ws_habit;
 
 typedef struct {
@@ -29,6 +36,10 @@ typedef struct {
     ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */
     bool is_replicated;   /* other ranks must get the same bits, so no call rests */
     int builds;
+    /* Of the call in progress. */
+    uint64_t shapes; /* a hash of those that depended on values */
+    bool has_learned;
+
     double build_seconds, trial_seconds; /* the latest of each */
 } ws_policy;
 

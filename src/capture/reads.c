@@ -123,6 +123,10 @@ PyObject *ws_call_reading(ws_session *session, const ws_call *call)
                             : Py_NewRef(call->args));
     PyObject *result = args ? PyObject_Call(call->function, args, call->kwargs) : NULL;
     Py_XDECREF(args);
+    ws_tensor made;
+    uint64_t *shapes = &session->step->policy.shapes;
+    if (call->is_operator && result && ws_describe(result, &made))
+        *shapes = *shapes * 31 + (uint64_t)ws_shape_elements(&made.layout.shape) + 1;
     return result;
 }
 

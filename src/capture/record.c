@@ -9,6 +9,9 @@
 /* Past about this many bytes of functions and plans, all are forgotten and learned again. */
 enum { MOST_REMEMBERED = 128 << 20, BYTES_A_PLAN = 4096, BYTES_A_NODE = 256 };
 
+/* A list of so many indices is more likely a batch than a constant. */
+enum { LONG_LIST = 16 };
+
 /* For functions, then for operators: function -> (handling, {key: plan}). A plan is a template, a handling,
  * or a function that resizes an `out=` argument. */
 static PyObject *sites[2];
@@ -76,6 +79,7 @@ static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *p
     if (!key) return NULL;
     PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(plans, key));
     if (!plan && !PyErr_Occurred() && (plan = learn(arguments, call, tracks_grad))) {
+        session->step->policy.has_learned = true;
         size_t nodes = Py_IS_TYPE(plan, &ws_template_type) ? ((ws_template *)plan)->graph.nodes.count : 0;
         if (PyDict_SetItem(plans, key, plan)) Py_CLEAR(plan);
         /* A list of indices is in the key, and again in the template. */
@@ -300,6 +304,13 @@ static bool is_plain_index(PyObject *index)
     return true;
 }
 
+static bool holds_only_ints(PyObject *list)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++)
+        if (!PyLong_CheckExact(PyList_GET_ITEM(list, i))) return false;
+    return true;
+}
+
 static ws_handling write_to_view(ws_session *session, const ws_call *call, PyObject **result)
 {
     PyObject *whole = NULL, *index = NULL, *value = NULL, *written = NULL;
@@ -322,13 +333,16 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
     bool is_plain = PyTuple_CheckExact(index) || is_plain_index(index);
     for (Py_ssize_t i = 0; is_plain && PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); i++)
         is_plain = is_plain_index(PyTuple_GET_ITEM(index, i));
-    if (!is_plain) return ws_record(session, call, result);
+    if (!is_plain &&
+        !(PyList_CheckExact(index) && PyList_GET_SIZE(index) >= LONG_LIST && holds_only_ints(index)))
+        return ws_record(session, call, result);
     ws_arguments *arguments = &session->arguments;
     int tracks_grad = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
     if (tracks_grad < 0 || ws_gather_arguments(arguments, call->args, NULL, WS_NUMBERS_IN_KEY, tracks_grad))
         return WS_FAILED;
     if (arguments->any_requires_grad || arguments->foreign_tensor || arguments->foreign_object)
         return ws_record(session, call, result);
+    if (!is_plain) return WS_GENERAL; /* there the list becomes a tensor, and so data */
     if (handling == WS_GET_ITEM) return WS_DIRECT;
     /* A loop that fills a tensor row by row is better served by one value than by a region for each row. */
     int standing = ws_standing_of(session, &arguments->tensors.items[0].tensor);

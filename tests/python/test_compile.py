@@ -107,6 +107,33 @@ def test_a_step_whose_shapes_never_repeat_settles_on_eager():
     assert "eagerly" in stats.breaks[0].reason
 
 
+def test_shapes_that_depend_on_values_are_compiled_only_once_they_hold_still():
+    step = wholestep.compile(lambda x, count: (x.tanh() < 0)[x.cumsum(0) <= count].sum())
+    for count in range(1, 8):
+        step(torch.ones(9), torch.tensor(count))
+    assert wholestep.stats(step).compiles == 0
+    for _ in range(3):
+        step(torch.ones(9), torch.tensor(7))
+    assert wholestep.stats(step).compiles == 2
+
+
+def test_a_step_that_learns_a_new_call_each_time_is_tried_eagerly():
+    step = wholestep.compile(lambda x, rate: F.dropout(x, rate))
+    graphs = []
+    for call in range(1, 67):
+        step(torch.ones(3), call / 101)
+        graphs.append(wholestep.stats(step).graphs)
+    assert graphs == [1] * 64 + [0] * 2
+
+
+def test_a_long_list_of_indices_is_data():
+    data, step = torch.randn(40, 2), wholestep.compile(lambda x, rows: x[rows] * 2)
+    for _ in range(70):
+        rows = torch.randperm(40)[:20].tolist()
+        torch.testing.assert_close(step(data, rows), data[rows] * 2)
+    assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
+
+
 def test_a_handful_of_shapes_are_all_compiled():
     step = wholestep.compile(lambda x: x * 2)
     for size in [*range(1, 6)] * 3:

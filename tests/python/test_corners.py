@@ -52,6 +52,11 @@ def test_a_frozen_leaf_gains_a_history(jit):
     return step()
 
 
+@agrees(breaks=0)
+def test_a_derivative_that_eager_lacks_raises(jit):
+    return jit(lambda x: (raised((x // 2).sum().backward), x // 2))(leaf(3))
+
+
 @agrees()
 def test_foreach_writes_beneath_autograd_spoil_saved_tensors(jit):
     @jit

@@ -144,6 +144,8 @@ def build(
     if tracked and trace.writes_behind_autograd:
         raise Untraceable("a write that autograd does not see")
     reached = nodes_behind((x.grad_fn for x in tracked), scratch.nodes)
+    if any(node.name().endswith("NotImplemented") for node in reached - set(scratch.nodes)):
+        raise Untraceable("eager's backward raises")
     scalars = [(0.0, x.position) if isinstance(x, ir.Number) else (x, -1) for x in trace.graph.scalars]
     return _core.Template(
         trace.graph.nodes,

@@ -33,7 +33,7 @@ STATEMENTS = {
             {new} = torch.add({t}, {u}, alpha={number})
             {new} = torch.addcmul({t}, {u}, {t}, value={number})
             {new} = torch.lerp({t}, {u}, {number})
-            {new} = torch.atan2({t}, {u}.square() + 1)
+            {new} = torch.atan2({t}, {u}.square() + 1.0)
         """),
     ],
     "kinks": [
