@@ -6,7 +6,9 @@ import dataclasses
 import inspect
 import itertools
 import random
+import sys
 import types
+from pathlib import Path
 
 import numpy
 import pytest
@@ -17,6 +19,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import wholestep
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+from workloads import supervised
 
 pytestmark = pytest.mark.filterwarnings("ignore:wholestep. PyTorch will run")
 
@@ -34,17 +39,6 @@ def batch():
 
 def classifier(*middle):
     return nn.Sequential(nn.Linear(4, 5, bias=not middle), *middle, nn.Tanh(), nn.Linear(5, 3))
-
-
-def supervised(model, optimizer):
-    def step(x, y):
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
 
 
 def assert_follows(step, batch=batch, steps=4):
