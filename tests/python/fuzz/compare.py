@@ -133,7 +133,7 @@ class Raised:
 
 def observe(program, jit):
     observer = Observer()
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

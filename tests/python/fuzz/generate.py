@@ -246,7 +246,7 @@ class Writer:
 def write(seed, features, statements, changes, trains):
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         writer = Writer(repr((seed, features, statements, changes, trains)), ["arithmetic", *features])
         try:
             setup, arguments = writer.setup(), writer.arguments()
