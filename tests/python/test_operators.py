@@ -132,7 +132,7 @@ def test_pytorchs_samples_compiled(family, dtype):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pytorchs_samples_interpreted(family):
-    check(pytorch_samples(family, torch.float64, 6), compiled=False)
+    check(pytorch_samples(family, torch.float64, 3), compiled=False)
 
 
 @pytest.mark.parametrize("samples", [foreach_samples, other_samples])

@@ -21,6 +21,7 @@ from .generate import programs
 from .program import load, shrink
 
 BATCH = 500  # steps for each worker, which a crash or hang ends
+INTERPRETED_CALLS, COMPILED_CALLS = 4, 9  # the second leaves room for changes after replay has begun
 PROGRESS = 50
 HANG_SECONDS = 300
 
@@ -55,7 +56,7 @@ def work(seed, count, options, pipe):
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs())
+    @hypothesis.given(programs(INTERPRETED_CALLS if "WHOLESTEP_INTERPRET" in os.environ else COMPILED_CALLS))
     def check(program):
         steps = []
         pipe.send(("start", program))
@@ -63,7 +64,12 @@ def work(seed, count, options, pipe):
         if problem and options.shrink:
             program, problem = shrunk(program, problem)
         stats = wholestep.stats(steps[0])
-        pipe.send(("end", program, problem, {"captured": stats.graphs > 0, "compiled": stats.compiles > 0}))
+        reached = {
+            "captured": stats.graphs > 0,
+            "compiled": stats.compiles > 0,
+            "replayed": stats.replays > 0,
+        }
+        pipe.send(("end", program, problem, reached))
 
     check()
     pipe.send(("done",))

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from .phrases import ACCUMULATED_STEP, CHANGES, ERRORS, LAYOUTS, OPTIMIZERS, STATEMENTS
-from .program import CALLS, GLOBALS, Program
+from .program import GLOBALS, Program
 
 MAX_ELEMENTS = 50_000
 WEIGHTS = ("w0", "w1", "w2")
@@ -238,12 +238,12 @@ class Writer:
         for phrase in ["loss = " + " + ".join(f"{term}.sin().mean()" for term in terms), *ending]:
             self.say(phrase, "errors" in self.features)
 
-    def change(self):
+    def change(self, calls):
         line = self.fill(self.random.choice(CHANGES))
-        return f"if call == {self.random.randrange(1, CALLS)}:\n    {line}"
+        return f"if call == {max(self.random.randrange(1, calls), self.random.randrange(calls))}:\n    {line}"
 
 
-def write(seed, features, statements, changes, trains):
+def write(seed, features, statements, changes, trains, calls=4):
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
@@ -260,11 +260,11 @@ def write(seed, features, statements, changes, trains):
             torch.set_default_dtype(torch.float32)
     names = [name for name, _ in writer.tensors()]
     returned = dict.fromkeys([names[-1], *writer.random.sample(names, writer.random.choice([0, 1, 2, 4]))])
-    before_calls = (*arguments, *(writer.change() for _ in range(changes)))
-    return Program(setup, tuple(writer.body), tuple(returned), before_calls)
+    before_calls = (*arguments, *(writer.change(calls) for _ in range(changes)))
+    return Program(setup, tuple(writer.body), tuple(returned), before_calls, calls)
 
 
-def programs():
+def programs(calls):
     """Each program has a few features, so that those few meet often."""
     features = [*(name for name in STATEMENTS for _ in range(1 if name in RARE else 3)), "errors", "errors"]
     return st.builds(
@@ -274,4 +274,5 @@ def programs():
         statements=st.integers(3, 20),
         changes=st.integers(0, 3),
         trains=st.sampled_from([True, True, False]),
+        calls=st.just(calls),
     )

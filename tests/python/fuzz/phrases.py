@@ -230,13 +230,13 @@ STATEMENTS = {
         {graph}.backward(torch.full_like({graph}, 0.5), retain_graph=True)
         {graph}.sum().backward(inputs=[{leaf}], retain_graph=True)
         {graph}.sin().sum().backward(create_graph=True)
-        ({new},) = torch.autograd.grad({graph}.sin().sum(), {leaf}, create_graph=True)
-        ({new},) = torch.autograd.grad({graph}.sin().sum(), {earlier}, retain_graph=True)
-        {new}, {other} = torch.autograd.grad({graph}.sum(), [{leaf}, w0], None, True, allow_unused=True)
+        ({new},) = gradients({graph}.sin().sum(), {leaf}, create_graph=True)
+        ({new},) = gradients({graph}.sin().sum(), {earlier}, retain_graph=True)
+        {new}, {other} = gradients({graph}.sum(), [{leaf}, w0], None, True, allow_unused=True)
         {new} = {leaf}.grad
         {graph}.sum().backward(retain_graph=True) << {new} = {leaf}.grad * {t}.sum()
         torch.autograd.backward([{graph}.sum(), {earlier}.cos().sum()], retain_graph=True)
-        ({new},) = torch.autograd.grad({graph}, {leaf}, {graph}.cos(), create_graph={flag}, retain_graph=True)
+        ({new},) = gradients({graph}, {leaf}, {graph}.cos(), create_graph={flag}, retain_graph=True)
     """),
     "hooks": _lines("""
         {whole}.register_hook(lambda grad: grad * {number})

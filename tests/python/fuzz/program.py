@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-CALLS = 5
-
 
 class Reverse(torch.autograd.Function):
     """A custom function whose derivative is not its forward's."""
@@ -27,7 +25,14 @@ class Reverse(torch.autograd.Function):
         return -grad * ctx.saved_tensors[0].cos()
 
 
-GLOBALS = dict(copy=copy, types=types, torch=torch, F=F, nn=nn, checkpoint=checkpoint, Reverse=Reverse)  # noqa: C408
+def gradients(*args, **kwargs):
+    """Copies, since the strides and aliasing of what `autograd.grad` returns are a known difference."""
+    found = torch.autograd.grad(*args, **kwargs)
+    return [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in found]
+
+
+GLOBALS = {"copy": copy, "types": types, "torch": torch, "F": F, "nn": nn}
+GLOBALS |= {function.__name__: function for function in (checkpoint, Reverse, gradients)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Program:
     body: tuple[str, ...]
     returned: tuple[str, ...]
     before_calls: tuple[str, ...]
+    calls: int
 
     def __str__(self):
         step = [*self.body, f"return [{', '.join(self.returned)}]"]
@@ -44,7 +50,7 @@ class Program:
             *self.setup,
             _block("def plain_step(x, y):", step),
             "step, result = jit(plain_step), None",
-            _block(f"for call in range({CALLS}):", loop),
+            _block(f"for call in range({self.calls}):", loop),
         ]
         return _block("def program(jit, observe):", whole) + "\n"
 
