@@ -56,7 +56,7 @@ def change_in(version: Version, versions: Iterable[Version]) -> Change | None:
 
 
 def _first_reshaped(old: list[ir.Node], new: list[ir.Node]) -> int | None:
-    """An input, among the same operators. What differs before it, such as a mean's divisor, follows from it."""
+    """An input, among the same operators. What differs earlier, such as a mean's divisor, follows suit."""
     for at, (was, now) in enumerate(zip(old, new, strict=False)):
         if was[0] != now[0]:
             break

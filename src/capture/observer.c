@@ -2,12 +2,12 @@
 
 #include "capture/flush.h"
 
-int ws_observe_if_wanted(ws_session *session)
+int ws_observe_if_wanted(ws_session *session, bool is_watched)
 {
     ws_user_step *step = session->step;
     bool is_warm =
         !step->interpreted && session->habit >= 0 && step->policy.habits.items[session->habit].is_compiled;
-    if (!step->observer || (is_warm && !step->has_listeners && !step->curiosity)) return 0;
+    if (!step->observer || (is_warm && !is_watched && !step->has_listeners && !step->curiosity)) return 0;
     step->curiosity -= step->curiosity > 0;
     return (session->origins = PyList_New(0)) ? 0 : -1;
 }

@@ -8,8 +8,9 @@
 
 #include "capture/step.h"
 
-/* For a session that has just begun, and has its habit. */
-int ws_observe_if_wanted(ws_session *session);
+/* For a session that has just begun, and has its habit. A call that replay watches may be its graph's last.
+ */
+int ws_observe_if_wanted(ws_session *session, bool is_watched);
 
 /* The nodes since the last note came from the user's current line, through `function`, which may be NULL. */
 int ws_note_origin(ws_session *session, PyObject *function);

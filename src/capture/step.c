@@ -46,7 +46,7 @@ static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kw
     if (!session) return watch ? ws_learn_from_watch(step, watch, NULL) : NULL;
     session->habit = habit;
     step->rested = false;
-    PyObject *result = ws_push_modes() || ws_observe_if_wanted(session) ? NULL
+    PyObject *result = ws_push_modes() || ws_observe_if_wanted(session, watch) ? NULL
                        : watch ? ws_watch_function(watch, args, kwargs)
                                : PyObject_Call(step->function, args, kwargs);
     if (ws_pop_modes()) Py_CLEAR(result);
