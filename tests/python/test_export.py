@@ -184,7 +184,7 @@ def test_optimizers_that_only_hooks_can_reach():
 @pytest.mark.parametrize("make", [optim.RAdam, lambda p: optim.Adagrad(p, foreach=True)])
 def test_an_optimizer_that_needs_its_count_in_python_is_refused(make):
     model = classifier()
-    with pytest.raises(wholestep.GraphBreakError, match=r"test_export.py:\d+: the optimizer needs the value"):
+    with pytest.raises(wholestep.GraphBreakError, match=r"workloads.py:\d+: the optimizer needs the value"):
         wholestep.export(supervised(model, make(model.parameters())), *batch())
 
 
