@@ -259,6 +259,10 @@ def ddp_has_final_buckets(model: Any) -> bool:
     return bool(model._has_rebuilt_buckets)
 
 
+def note_first_buckets(model: Any) -> None:
+    model._has_rebuilt_buckets = False
+
+
 def ddp_buckets(model: Any) -> tuple[list[list[Tensor]], list[Tensor]]:
     """The reducer's parameters: as its buckets hold them, and as it numbers them."""
     buckets = [bucket.parameters() for bucket in model.reducer._get_zeros_like_grad_buckets()]
@@ -266,10 +270,13 @@ def ddp_buckets(model: Any) -> tuple[list[list[Tensor]], list[Tensor]]:
     return buckets, [parameter for parameter in model._module_parameters if id(parameter) in reduced]
 
 
-def ddp_buffers(model: Any) -> tuple[list[Tensor], Callable[[list[Tensor]], None]]:
-    """The buffers that a forward broadcasts, and the function that does it."""
-    model._assign_modules_buffers()
-    return model.modules_buffers, model._default_broadcast_coalesced
+def ddp_buffers(model: Any) -> list[Tensor]:
+    return [buffer for name, buffer in model.module.named_buffers() if name not in model.parameters_to_ignore]
+
+
+def ddp_broadcaster(model: Any) -> Callable[[list[Tensor]], None]:
+    group, size = model.process_group, model.broadcast_bucket_size
+    return lambda buffers: _distributed._broadcast_coalesced(group, buffers, size, 0)
 
 
 def ddp_run_module(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 #include "capture/flush.h"
 #include "capture/hazards.h"
+#include "capture/replay/hooks.h"
 #include "capture/step.h"
 #include "ir/build.h"
 
@@ -151,10 +152,9 @@ static PyObject *reductions(PyObject *module, PyObject *make)
 {
     (void)module;
     ws_session *session = ws_active;
-    if (session && !session->reductions && make != Py_None) {
-        session->communicates = true;
-        if (!(session->reductions = PyObject_CallNoArgs(make))) return NULL;
-    }
+    if (session && !session->reductions && make != Py_None &&
+        !(session->reductions = PyObject_CallNoArgs(make)))
+        return NULL;
     return Py_NewRef(session && session->reductions ? session->reductions : Py_None);
 }
 
@@ -171,6 +171,13 @@ static PyObject *leave_backward_to_engine(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
     if (ws_active) ws_active->hooked = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *forbid_replay(PyObject *module, PyObject *reason)
+{
+    (void)module;
+    ws_watch_objection(reason);
     Py_RETURN_NONE;
 }
 
@@ -201,6 +208,7 @@ PyMethodDef ws_collective_functions[] = {
     {"keep_in_step", keep_in_step, METH_NOARGS, NULL},
     {"reductions", reductions, METH_O, NULL},
     {"leave_backward_to_engine", leave_backward_to_engine, METH_NOARGS, NULL},
+    {"forbid_replay", forbid_replay, METH_O, NULL},
     {"break_graph", break_graph, METH_O, NULL},
     {"stop_recording", stop_recording, METH_O, NULL},
     {"active_step", active_step, METH_NOARGS, NULL},

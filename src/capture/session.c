@@ -174,7 +174,6 @@ int ws_stop_recording(ws_session *session, PyObject *found)
 {
     if (session->step->rehearses)
         return ws_break(session, "a distributed model needs its other ranks", NULL, false);
-    session->communicates = true;
     if (ws_discard(PyObject_CallNoArgs(ws_host.remove_modes))) return -1;
     ws_active = NULL;
     return ws_flush(session) ? -1 : append(&session->breaks, found);

@@ -70,7 +70,7 @@ typedef struct ws_session {
     bool hooked; /* Python may have hooked a node, so only PyTorch's engine can run backward */
 
     PyObject *reductions; /* see collective.h; or NULL */
-    bool communicates;    /* its nodes, or Python's state, stand for this call's part in a conversation */
+    bool communicates;    /* it has recorded a collective */
     bool in_step;         /* other ranks compute what is recorded now, and must get the same bits */
 
     WS_ARRAY(PyObject *) spent_grads; /* dropped by zero_grad, for backward to fill again */

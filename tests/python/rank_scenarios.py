@@ -88,10 +88,11 @@ def compare(build, compile=wholestep.compile, batch=batch, steps=STEPS, identica
     return step
 
 
-def assert_one_graph(step):
+def assert_one_graph(step, replays=True):
     stats = wholestep.stats(step)
     assert (stats.graphs, stats.breaks, stats.delegated) == (1, (), ()), stats
     assert 1 <= stats.compiles <= 4, stats
+    assert stats.replays > stats.calls / 2 or not replays, wholestep.explain(step)
 
 
 def assert_falls_back(reason, build, **options):
@@ -135,7 +136,7 @@ def clipping(dtype=torch.float64):
 
 @scenario
 def clipping_and_a_reduced_metric():
-    assert_one_graph(compare(clipping, fullgraph))
+    assert_one_graph(compare(clipping, fullgraph), False)
 
 
 @scenario
@@ -154,7 +155,7 @@ def accumulation_in_one_call():
 
         return step, model
 
-    assert_one_graph(compare(build, fullgraph))
+    assert_one_graph(compare(build, fullgraph), False)
 
 
 def accumulation(module, eager_calls=(), **options):
@@ -229,7 +230,7 @@ def unused_parameters():
 
 @scenario
 def finding_no_unused_parameters():
-    assert_one_graph(compare(lambda: training(*wrap(mlp(), find_unused_parameters=True)), fullgraph))
+    assert_one_graph(compare(lambda: training(*wrap(mlp(), find_unused_parameters=True)), fullgraph), False)
 
 
 @scenario
@@ -494,6 +495,31 @@ def fully_sharded():
 
 
 @scenario
+def one_function_serves_models_on_different_groups():
+    def run(compile):
+        @compile
+        def step(model, x, y):
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+
+        torch.manual_seed(0)
+        alone = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
+        models = [wrap(mlp(), process_group=group)[0] for group in (None, alone)]
+        for number in range(24):
+            if number == 12:
+                models.append(copy.deepcopy(models[0]))
+            for model in models:
+                (step if number != 20 or dist.get_rank() else getattr(step, "__wrapped__", step))(
+                    model, *batch(number)
+                )
+        return step, [[p.grad for p in model.parameters()] for model in models]
+
+    step, found = run(wholestep.compile)
+    torch.testing.assert_close(found, run(lambda step: step)[1])
+    assert wholestep.stats(step).replays > 20
+
+
+@scenario
 def resuming():
     def run(compile):
         torch.manual_seed(0)
@@ -518,14 +544,15 @@ def a_dead_rank():
     timeout = 60
     model, optimizer = wrap(mlp(), process_group=dist.new_group(timeout=datetime.timedelta(seconds=timeout)))
     step = wholestep.compile(training(model, optimizer)[0])
-    for number in range(6):
+    for number in range(8):
         step(*batch(number))
+    assert wholestep.stats(step).replays
     dist.barrier()
     if dist.get_rank() == dist.get_world_size() - 1:
         sys.exit()
     before, began = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]]), time.monotonic()
     with pytest.raises(RuntimeError):
-        step(*batch(6))
+        step(*batch(8))
     assert time.monotonic() - began < 1.5 * timeout
     torch.testing.assert_close([model.state_dict(), optimizer.state_dict()["state"]], before, rtol=0, atol=0)
 

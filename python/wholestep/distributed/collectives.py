@@ -1,12 +1,13 @@
-"""The functions behind collective nodes. Each is made for one call of the step, and gets flat tensors."""
+"""The functions behind collective nodes. Each gets and gives flat tensors."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,13 +18,15 @@ IN_PLACE = frozenset({dist.all_reduce, dist.broadcast} if dist.is_available() el
 _LONGEST_LINGER = 0.01  # seconds
 
 
-class Once:
-    """A graph that fails is run again to find where, and the other ranks must not hear of that."""
+class Collective:
+    """Runs once in a call. A graph that fails is run again to find where, and no other rank may hear of that."""
+
+    _inherited: ClassVar[list[Exception]] = []
 
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
         self.__name__ = function.__name__
         self._function = function
-        self._outcome: list[Tensor] | Exception | None = None
+        self._outcome: list[Tensor] | Exception | None = self._inherited.pop() if self._inherited else None
 
     def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
         if self._outcome is None:
@@ -35,9 +38,18 @@ class Once:
             raise self._outcome
         return self._outcome
 
+    def rewind(self) -> None:
+        """Comes before each replay."""
+        self._outcome = None
+
+    def bequeath_failure(self) -> None:
+        """A replay that fails is run again in Python, whose first collective must then raise this at once."""
+        if isinstance(self._outcome, Exception):
+            self._inherited.append(self._outcome)
+
 
 def _linger_for(work: Any) -> None:
-    """Yields to gloo's threads for a while. With every core taken, sleeping often costs a whole time slice."""
+    """Yields to gloo's threads for a while. With every core taken, sleeping often costs a time slice."""
     deadline = time.perf_counter() + _LONGEST_LINGER
     while not work.is_completed() and time.perf_counter() < deadline:
         os.sched_yield()
@@ -45,23 +57,23 @@ def _linger_for(work: Any) -> None:
 
 def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callable[[list[Tensor]], None]:
     """Records the start of a sum of `tensors * scale`. The result records the wait, given its targets."""
-    started: list[tuple[Any, Tensor]] = []
+    message: Any = None  # a copy, since the program reuses its memory while the group's threads are at work
+    work: Any = None
 
     def start_all_reduce(operands: Sequence[Tensor]) -> list[Tensor]:
-        # A copy, since the program reuses its memory while the group's threads are still at work.
-        message = operands[0].clone() if scale == 1 else operands[0] * scale
-        started.append((group.allreduce([message]), message))
+        nonlocal message, work
+        message = torch.mul(operands[0], scale, out=message)
+        work = group.allreduce([message])
         return []
 
     def wait_for_all_reduce(_: Sequence[Tensor]) -> list[Tensor]:
-        work, message = started.pop()
         if message.is_cpu:
             _linger_for(work)
         work.wait()
         return [message]
 
-    _core.communicate(Once(start_all_reduce), [tensors], [])
-    return lambda targets: _core.communicate(Once(wait_for_all_reduce), [], [targets])
+    _core.communicate(Collective(start_all_reduce), [tensors], [])
+    return lambda targets: _core.communicate(Collective(wait_for_all_reduce), [], [targets])
 
 
 def record_in_place(
@@ -77,7 +89,7 @@ def record_in_place(
 
     run.__name__ = name
     messages = [[tensor] for tensor in tensors]
-    _core.communicate(Once(run), messages, messages)
+    _core.communicate(Collective(run), messages, messages)
 
 
 def record_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:

@@ -83,6 +83,7 @@ class Reduction:
 
     def hand_over(self) -> None:
         replica = self.replica
+        _core.forbid_replay("a forward of DistributedDataParallel is left to its own reducer")
         replica.tell_reducer_what_was_used(self.reduces)
         if not self.reduces:
             return

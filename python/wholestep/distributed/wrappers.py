@@ -6,6 +6,7 @@ Outside a compiled step, the patched methods only call through.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -21,8 +22,11 @@ from wholestep.distributed.collectives import record_in_place
 from wholestep.distributed.reduction import Reduction, Reductions, Replica
 
 _replicas: weakref.WeakKeyDictionary[DistributedDataParallel, Replica] = weakref.WeakKeyDictionary()
-
 _models: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # all that have run eagerly
+
+# A replay cannot guard a reducer or its buckets. It guards this attribute, which changes whenever they do.
+_SERIAL = "_wholestep_replica"
+_serials = itertools.count()
 
 _LEARNING = "DistributedDataParallel is still learning the order of its gradients"
 
@@ -31,57 +35,86 @@ def _step_aside(reason: str) -> None:
     found = reports.locate(f"the rest of the step runs eagerly, because {reason}")
     if reason != _LEARNING:
         reports.note_fallback(_core.active_step(), found)
+    _core.forbid_replay(reason)
     _core.stop_recording(found)
 
 
-def _replica_or_obstacle(model: DistributedDataParallel) -> Replica | str:
-    if feature := internals.ddp_feature(model):
-        return f"DistributedDataParallel has {feature}"
+def _forget(model: DistributedDataParallel) -> None:
+    _replicas.pop(model, None)
+    vars(model).pop(_SERIAL, None)
+
+
+def _obstacle_in(model: DistributedDataParallel, has_final_buckets: bool) -> str | None:
     if (replica := _replicas.get(model)) is None or replica.group is not model.process_group:
+        _core.forbid_replay("DistributedDataParallel is new")
         with internals.plain_torch():
-            tensors = *model.parameters(), *model.buffers()
             if feature := internals.ddp_lasting_feature(model):
                 return f"DistributedDataParallel has {feature}"
-            if not all(map(_core.is_plain, tensors)):
+            if not all(map(_core.is_plain, (*model.parameters(), *model.buffers()))):
                 return "DistributedDataParallel has a tensor that cannot be recorded"
             replica = _replicas[model] = Replica(model)
-    if torch.is_grad_enabled() and not (replica.finds_unused or internals.ddp_has_final_buckets(model)):
-        return _LEARNING
-    if replica.reducer_knows_used and torch.is_grad_enabled():
+        vars(model)[_SERIAL] = next(_serials)
+    if not torch.is_grad_enabled():
+        return None
+    if replica.reducer_knows_used:
         return "DistributedDataParallel began accumulating these gradients outside the graph"
-    return replica
+    return None if replica.finds_unused or has_final_buckets else _LEARNING
 
 
-def _forward(model: DistributedDataParallel, replica: Replica, args: Any, kwargs: Any) -> Any:
-    tracks, reductions = torch.is_grad_enabled(), _core.reductions(Reductions)
-    if tracks:
-        internals.check_reducer_is_idle(replica.reducer)
-    if model.will_sync_module_buffers():
-        buffers, broadcast = internals.ddp_buffers(model)
-        with internals.plain_torch():
-            record_in_place("broadcast_buffers", buffers, broadcast)
-    output = internals.ddp_run_module(model, args, kwargs)
-    model.require_forward_param_sync = reduces = tracks and model.require_backward_grad_sync
-    if tracks:
-        reduction = reductions.setdefault(replica, Reduction(replica))
-        reduction.awaits_backward = True
-        reduction.reduces |= reduces
-        if reduces and replica.finds_unused:
-            with internals.hidden_from_function_modes():
-                reduction.output_nodes = [t.grad_fn for t in internals.tensors_in(output) if t.grad_fn]
-        if not _core.is_recording():  # something inside the model stepped aside
-            reductions.hand_over()
-    return output
+def _begin(model: DistributedDataParallel, feature: str | None, has_final_buckets: bool, _: object) -> bool:
+    """Whether this forward is recorded."""
+    reason = f"DistributedDataParallel has {feature}" if feature else _obstacle_in(model, has_final_buckets)
+    if reason:
+        _step_aside(reason)
+    elif torch.is_grad_enabled():
+        internals.check_reducer_is_idle(_replicas[model].reducer)
+    return not reason
+
+
+def _broadcast(model: DistributedDataParallel, buffers: list[torch.Tensor]) -> None:
+    with internals.plain_torch():
+        record_in_place("broadcast_buffers", buffers, internals.ddp_broadcaster(model))
+
+
+def _await_backward(model: DistributedDataParallel, reduces: bool, output: object) -> None:
+    replica, reductions = _replicas[model], _core.reductions(Reductions)
+    is_recording = reductions is not None  # unless something inside the model stepped aside
+    reduction = (reductions if is_recording else {}).setdefault(replica, Reduction(replica))
+    reduction.awaits_backward = True
+    reduction.reduces |= reduces
+    if replica.finds_unused:
+        _core.forbid_replay("DistributedDataParallel looks for unused parameters")
+        with internals.hidden_from_function_modes():
+            reduction.output_nodes = [t.grad_fn for t in internals.tensors_in(output) if t.grad_fn]
+    if not is_recording:
+        reduction.hand_over()
+
+
+# Replay follows `forward` but not these, so it reads for them whatever can change.
+UNFOLLOWED = _begin, _broadcast, _await_backward
 
 
 def _recording(eager: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(eager)
     def forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _core.is_recording():
-            if isinstance(found := _replica_or_obstacle(self), Replica):
-                return _forward(self, found, args, kwargs)
-            _step_aside(found)
-        return eager(self, *args, **kwargs)
+        if (
+            is_dynamo_compiling()
+            or not _core.is_recording()
+            or not _begin(
+                self,
+                internals.ddp_feature(self),
+                internals.ddp_has_final_buckets(self),
+                vars(self).get(_SERIAL),
+            )
+        ):
+            return eager(self, *args, **kwargs)
+        if self.will_sync_module_buffers():
+            _broadcast(self, internals.ddp_buffers(self))
+        output = internals.ddp_run_module(self, args, kwargs)
+        self.require_forward_param_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if torch.is_grad_enabled():
+            _await_backward(self, self.require_backward_grad_sync, output)
+        return output
 
     return forward
 
@@ -98,10 +131,22 @@ def _briefing_reducer(eager: Callable[..., Any]) -> Callable[..., Any]:
             if (replica := _replicas.get(self)) and torch.is_grad_enabled():
                 replica.tell_reducer_what_was_used(self.require_backward_grad_sync)
                 if not (replica.finds_unused or internals.ddp_has_final_buckets(self)):
-                    del _replicas[self]
+                    _forget(self)
         return eager(self, *args, **kwargs)
 
     return pre_forward
+
+
+def _starting_afresh(eager: Callable[..., None]) -> Callable[..., None]:
+    """A copy gets a new reducer, with its first buckets, and all the other attributes of the original."""
+
+    @functools.wraps(eager)
+    def set_state(self: DistributedDataParallel, state: dict[str, Any]) -> None:
+        eager(self, state)
+        _forget(self)
+        internals.note_first_buckets(self)
+
+    return set_state
 
 
 def prepare_for_engine() -> bool:
@@ -138,5 +183,6 @@ def obstacle() -> str | None:
 
 
 def install() -> None:
-    DistributedDataParallel.forward = _recording(DistributedDataParallel.forward)  # type: ignore[method-assign]
+    model: Any = DistributedDataParallel
+    model.forward, model.__setstate__ = _recording(model.forward), _starting_afresh(model.__setstate__)
     internals.wrap_ddp_pre_forward(_briefing_reducer)

@@ -19,6 +19,7 @@ import torch
 
 from wholestep import _core
 from wholestep import torch_internals as internals
+from wholestep.distributed import wrappers
 from wholestep.replay.rules import Action, Kind, Probe, Refusal, Rule, uses
 
 _OrderedDict, _defaultdict = collections.OrderedDict, collections.defaultdict
@@ -43,6 +44,7 @@ _DESCRIPTORS = (
     *_named(types, "GetSetDescriptorType MemberDescriptorType"),
     type(collections.namedtuple("Pair", "first").first),
 )
+_GROUPS = _named(torch.distributed, "ProcessGroup") if torch.distributed.is_available() else []
 _KINDS: dict[type, int] = {
     **dict.fromkeys((*_NUMBERS_AND_TEXT, *_DESCRIPTORS), Kind.VALUE),
     **dict.fromkeys(_named(types, "NoneType EllipsisType NotImplementedType CodeType UnionType"), Kind.VALUE),
@@ -52,6 +54,9 @@ _KINDS: dict[type, int] = {
     **dict.fromkeys((set, frozenset), Kind.SET),
     **dict.fromkeys(_iterators(), Kind.ITERATOR),
     **dict.fromkeys((types.GeneratorType, types.TracebackType, super), Kind.TRANSIENT),
+    **dict.fromkeys(
+        (*_GROUPS, *_named(getattr(torch.distributed, "ReduceOp", None), "RedOpType")), Kind.VALUE
+    ),
     float: Kind.FLOAT,
     list: Kind.LIST,
     slice: Kind.SLICE,
@@ -238,6 +243,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     _defaultdict: uses("cp"),
     itertools.chain.from_iterable: uses("w"),
     _core.is_recording: uses("-"),
+    **_each(uses("w"), (method for kind in _GROUPS for method in _named(kind, "size rank"))),
     **_each(Rule(Action.OPTIMIZE), [_core.update, _core.zero_grad]),
     **{function: uses(letters, probes) for function, (letters, probes) in internals.UNDISPATCHED.items()},
 }
@@ -251,6 +257,7 @@ TRUSTED: dict[types.CodeType, tuple[Probe, ...]] = {
         (): [
             torch.overrides.handle_torch_function,
             torch.Tensor.__hash__,
+            *wrappers.UNFOLLOWED,
             *_named(torch.autograd.profiler.record_function, "__init__ __enter__ __exit__"),
             *_named(_importing, "_handle_fromlist _lock_unlock_module"),
             _importing.ModuleSpec.parent.fget,

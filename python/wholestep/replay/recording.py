@@ -18,8 +18,8 @@ from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.autograd import nodes_behind
 from wholestep.calls import classify, name_of
+from wholestep.distributed.collectives import Collective
 from wholestep.learn.arguments import tensors_in
-from wholestep.learn.effects import Delegate
 from wholestep.replay.memory import Memory, Origins, Slot, Window
 from wholestep.replay.results import Computation, Results, item_setter, setter
 from wholestep.replay.rules import Refusal
@@ -33,7 +33,8 @@ _METADATA = frozenset(
     is_contiguous is_floating_point is_complex is_signed is_conj is_same_size is_cpu is_cuda is_xpu is_mps is_meta
     is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn _set_grad_enabled""".split()
 )
-_RECORDED = (_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.LITERAL, _core.VALIDATE)
+_RECORDED = {_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.LITERAL, _core.VALIDATE}
+_RECORDED |= {_core.GET_ITEM, _core.SET_ITEM}
 _BACKWARD = _core.BACKWARD, _core.AUTOGRAD
 _LITERALS = frozenset({"tensor", "as_tensor", "asarray", "lift_fresh"})
 _WORTH_RECYCLING = 64 * 1024
@@ -57,7 +58,7 @@ def _version(tensor: Tensor) -> int | None:
 @functools.lru_cache(maxsize=4096)
 def _vet(function: Any) -> tuple[str, int]:
     name, handling = name_of(function), classify(function, False)
-    is_known = handling in (*_RECORDED, *_BACKWARD, _core.READ) or name in _METADATA
+    is_known = handling in (*_RECORDED, *_BACKWARD, _core.READ, _core.COLLECTIVE) or name in _METADATA
     if not is_known or handling == _core.OPAQUE or name.startswith("as_strided"):
         raise Refusal(f"the step uses {name}, which is not followed")
     return name, handling
@@ -72,6 +73,7 @@ class Recording:
         self._computed: dict[int, Computation] = {}
         self._slots: list[Slot] | None = None
         self._may_fail = self._has_checks = False
+        self._collectives: list[Collective] = []
 
     def meet(self, tensor: Tensor, register: int) -> None:
         node = tensor.grad_fn
@@ -144,8 +146,9 @@ class Recording:
     def run(
         self, slots: list[tuple[Any, ...]], delegates: list[object], has_checks: int, may_fail: int
     ) -> None:
-        if any(type(delegate) is not Delegate for delegate in delegates):
-            raise Refusal("the step communicates with other processes")
+        self._collectives = [delegate for delegate in delegates if isinstance(delegate, Collective)]
+        if 0 < len(self._collectives) < len(delegates):
+            raise Refusal("a delegated operator could fail after the step has communicated")
         self._slots = [Slot(*slot) for slot in slots]
         self._has_checks, self._may_fail = bool(has_checks), bool(may_fail)
 
@@ -164,6 +167,9 @@ class Recording:
             return script.constant(generator) if is_default else results.build(generator)
 
         memory.draw(generator_register, self._has_checks or self._may_fail)
+        for collective in self._collectives:
+            script.call(collective.rewind, stage=Stage.PREPARE)
+            script.call(collective.bequeath_failure, stage=Stage.UNDO)
         returned = results.build(result)
         stores = [call for old in self._old.values() for call in self._changes(old, memory, results)]
         stores += [_store(results, *write[:3]) for write in writes]

@@ -221,12 +221,33 @@ static bool copy_bindings(ws_plan *plan, const ws_session *session, PyObject *de
     return copied && !PyList_Append(plan->held, delegates);
 }
 
+void ws_watch_objection(PyObject *reason)
+{
+    if (ws_watching) ws_refuse(ws_watching, "%S", reason);
+}
+
+/* A replay that fails is run again in Python, so it must fail before it has communicated. */
+static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
+{
+    const ws_graph *graph = &session->graph;
+    bool *needed = calloc(graph->nodes.count, sizeof *needed), found = false;
+    if (ws_out_of_memory(watch, needed)) return true;
+    for (size_t i = 0; i < session->checks.count; i++)
+        needed[session->checks.items[i].node] = true;
+    ws_mark_operands(graph, needed);
+    for (size_t i = 0; i < session->delegates.count; i++)
+        found |= needed[session->delegates.items[i].node];
+    free(needed);
+    return found;
+}
+
 void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
 {
     ws_watch *watch = ws_watching;
     if (!watch) return;
     if (session->graphs || session->step != watch->step) ws_refuse(watch, "the step's graph has a break");
-    if (session->communicates) ws_refuse(watch, "the step communicates with other processes");
+    if (session->communicates && checks_need_a_delegate(watch, session))
+        ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
     if (!compiled || (compiled->gpu && !compiled->gpu->checked)) ws_abandon(watch);
     PyObject *delegates = watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
