@@ -7,6 +7,10 @@ import math
 from wholestep.ir import Unsupported, Value
 from wholestep.lowering.table import Call, Scalar, axes_of, rule, widened, widened_float
 
+_SHORTEST_BLOCK = 64
+_MOST_BLOCKS = 8  # each takes time to compile
+_SCORES_IN_CACHE = 1 << 16
+
 
 def _softmax(x: Value, axes: list[int], *, zero_if_masked: bool = False) -> Value:
     greatest = x.max(axes)
@@ -58,6 +62,19 @@ def _for_each_head(x: Value, heads: int) -> Value:
     return x.unsqueeze(2).expand((batch, groups, heads // groups, *matrix)).reshape((batch, heads, *matrix))
 
 
+def _block_length(queries: int, keys: int, is_causal: bool) -> int:
+    """Blocks of queries keep a head's scores in cache, and causal ones skip the keys that come after them."""
+    wanted = queries // _SHORTEST_BLOCK if is_causal else queries * keys // _SCORES_IN_CACHE
+    blocks = max(min(wanted, queries // _SHORTEST_BLOCK, _MOST_BLOCKS), 1)
+    return math.ceil(queries / blocks / 16) * 16
+
+
+def _part_of_mask(mask: Value, start: int, rows: int, columns: int) -> Value:
+    if mask.shape[-2] > 1:
+        mask = mask.narrow(mask.rank - 2, start, rows)
+    return mask.narrow(mask.rank - 1, 0, columns) if mask.shape[-1] > 1 else mask
+
+
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
     call: Call,
@@ -73,12 +90,24 @@ def attention(
         raise Unsupported("fused attention with dropout, or of nothing")
     query = widened(query)
     key, value = (_for_each_head(widened(x), query.shape[1]) for x in (key, value))
-    scores = query @ key.transposed()
-    scores *= 1 / math.sqrt(query.shape[3]) if scale is None else scores.scalar(scale)
-    if is_causal:
-        scores = (scores.positions(3) <= scores.positions(2)).where(scores, -math.inf)
-    if mask is not None:
-        scores += mask.cast(scores.dtype).detach()
-    greatest = scores.max([3])
-    logs = greatest.eq(-math.inf).where(0, (scores - greatest).exp().sum([3]).log() + greatest)
-    return _softmax(scores, [3], zero_if_masked=mask is not None) @ value, logs.detach()
+    (batch, heads, queries, width), keys = query.shape, key.shape[2]
+    factor = 1 / math.sqrt(width) if scale is None else query.scalar(scale)
+    results, logs, length = [], [], _block_length(queries, keys, is_causal)
+    if length < queries:  # tiles cut one axis, so all the heads go on it
+        query, key, value = (x.reshape((1, batch * heads, *x.shape[2:])) for x in (query, key, value))
+    for start in range(0, queries, length):
+        rows = min(length, queries - start)
+        seen = min(start + rows, keys) if is_causal else keys
+        scores = query.narrow(2, start, rows) @ key.narrow(2, 0, seen).transposed() * factor
+        if is_causal:
+            scores = (scores.positions(3) <= scores.positions(2) + start).where(scores, -math.inf)
+        if mask is not None:
+            part = _part_of_mask(mask.cast(scores.dtype).detach(), start, rows, seen)
+            scores = (scores.reshape((batch, heads, rows, seen)) + part).reshape(scores.shape)
+        results.append(_softmax(scores, [3], zero_if_masked=mask is not None) @ value.narrow(2, 0, seen))
+        greatest = scores.max([3])
+        logs.append(greatest.eq(-math.inf).where(0, (scores - greatest).exp().sum([3]).log() + greatest))
+    result, log = (call.graph.concat(parts, 2) for parts in (results, logs))
+    return result.reshape((batch, heads, queries, value.shape[3])), log.reshape(
+        (batch, heads, queries, 1)
+    ).detach()

@@ -252,8 +252,8 @@ WS_INLINE int ws_quick_square_f32(ws_f32 *to, int64_t to_row, const ws_f32 *from
                 ws_##T *target = to + i * to_row + j; \
                 ws_##T *square = add ? terms : target; \
                 const ws_##T *source = from + j * from_column + i; \
-                _Pragma("GCC unroll 16") for (int n = 0; n < SIDE && i * sizeof *from % 64 == 0; n++) \
-                    __builtin_prefetch( \
+                if (i * sizeof *from % 64 == 0) \
+                    _Pragma("GCC unroll 16") for (int n = 0; n < SIDE; n++) __builtin_prefetch( \
                         (const char *)((uintptr_t)source + (SIDE + n) * from_column * sizeof *from)); \
                 if (height * width <= SIDE) \
                     ws_copy_elements_##T(square, add ? SIDE : to_row, 1, source, 1, from_column, height, \
