@@ -47,6 +47,7 @@ SHOWN_ON = {
     "rebuild": "clipped_mlp",
     "in_place": "long_attention",
     "small_steps": "ppo",
+    "winograd": "resnet20",
     "rows": "long_attention",
     "epilogue": "long_attention",
     "chain": "pinn",

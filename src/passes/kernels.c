@@ -9,7 +9,7 @@
 #include "passes/loop.h"
 #include "passes/passes.h"
 
-enum { BARRIERS_TO_WAKE = 64, MOST_WAITS = 6, WAITING_CACHES = 8 };
+enum { BARRIERS_TO_WAKE = 88, MOST_WAITS = 6, WAITING_CACHES = 8 };
 
 typedef struct {
     ws_schedule *schedule;
@@ -19,7 +19,7 @@ typedef struct {
     WS_ARRAY(int32_t) pending; /* the next step is last */
     uint8_t *waits;            /* how often each step has waited */
     WS_ARRAY(ws_step) placed;
-    bool last_is_small, failed;
+    bool last_is_small, check_waits, failed;
 } former;
 
 static void redirect_partial_sums(former *form, ws_step *step)
@@ -71,6 +71,7 @@ static void close_group(former *form)
     ws_group_empty(&form->open);
     ws_group_empty(&form->waiting);
     form->open_cost = form->waiting_bytes = 0;
+    form->check_waits = false;
 }
 
 static int32_t next_step(const former *form)
@@ -86,6 +87,12 @@ static double time_of(const former *form, const ws_plans *plans)
 static void admit(former *form, ws_group *group, ws_offer offer)
 {
     if (!ws_group_admit(group, &offer)) form->failed = true;
+}
+
+static bool must_wait(const former *form, const ws_step *step)
+{
+    return ws_group_precedes(&form->waiting, step) ||
+           (form->check_waits && ws_step_overwrites(form->schedule, step));
 }
 
 /* The least time for a group that admits the offer, and for the next step, in that group or apart. */
@@ -108,8 +115,7 @@ static bool pays_to_join(former *form, const ws_offer *joined, const ws_offer *a
                        ? time_with_next(form, &form->empty, alone, true)
                        : INFINITY;
     if (isinf(apart)) return after <= before + time_of(form, &alone->plans);
-    return time_with_next(form, &form->open, joined, !ws_group_precedes(&form->waiting, next)) <=
-           before + apart;
+    return time_with_next(form, &form->open, joined, !must_wait(form, next)) <= before + apart;
 }
 
 /* Waiting keeps a step's operands alive and lets them cool, which matters little if they are small. */
@@ -128,7 +134,7 @@ static bool fit_around_group(former *form, const ws_offer *alone)
     int32_t number = alone->member.step;
     ws_step *step = &form->schedule->steps.items[number];
     double cost = ws_step_cost(form->schedule, step), bytes = ws_step_bytes(form->schedule, step);
-    bool waits = ws_group_precedes(&form->waiting, step);
+    bool waits = must_wait(form, step);
     bool split = !waits && ws_group_reshapes(&form->open, step);
     ws_offer joined = waits ? (ws_offer){0} : ws_offer_joined(&form->open, number);
     ws_offer apart = split ? ws_offer_alone(&form->open, number) : *alone;
@@ -143,6 +149,7 @@ static bool fit_around_group(former *form, const ws_offer *alone)
     } else if (may_wait(form, number, cost, bytes)) {
         admit(form, &form->waiting, *alone);
         form->waits[number]++;
+        form->check_waits |= step->kind == WS_STEP_CHECK;
         form->waiting_bytes += bytes;
     } else {
         return false;
@@ -161,7 +168,7 @@ static void take_step(former *form)
         form->open_cost = ws_step_cost(form->schedule, step);
         bool tiny = 2 * form->open_cost < form->target.barrier_cost; /* its cuts must not bind what follows */
         if (!form->failed && (is_fence || tiny || !alone.plans.alive[0])) close_group(form);
-    } else if (is_fence || !fit_around_group(form, &alone)) {
+    } else if ((is_fence && step->kind != WS_STEP_CHECK) || !fit_around_group(form, &alone)) {
         form->pending.count++;
         close_group(form);
     }

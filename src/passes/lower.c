@@ -75,7 +75,7 @@ static ws_step start_step(lowering *lower, ws_step_kind kind, ws_id id, ws_id sh
 
 static void finish_step(lowering *lower, ws_step *step)
 {
-    if (step->kind == WS_STEP_LOOP) ws_loop_tidy(step);
+    if (step->kind == WS_STEP_LOOP || step->kind == WS_STEP_CHECK) ws_loop_tidy(step);
     if (!WS_PUSH(lower->schedule->steps, *step)) {
         ws_step_free(step);
         lower->failed = true;

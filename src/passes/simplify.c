@@ -355,6 +355,12 @@ bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simpl
                                                   ws_attrs(graph, id) + 2));
             continue;
         }
+        if (ws_op_of(graph, id) == WS_CHECK && ws_elements(simple, operands[0])) {
+            ws_id checked = unexpanded(&build, operands[0]);
+            renamed[id] = share(&build, ws_append(simple, &(ws_spec){WS_CHECK, WS_BOOL, 0, 1, 3, NULL,
+                                                                     &checked, ws_attrs(graph, id)}));
+            continue;
+        }
         renamed[id] = rewrite(&build, graph, id, operands);
         if (renamed[id] == WS_NONE) renamed[id] = share(&build, ws_append_copy(simple, graph, id, renamed));
     }

@@ -136,16 +136,26 @@ void ws_emit_indexing(ws_step_emitter *emit)
     close_axes(emit, indexed + (step->cut == indexed));
 }
 
+static bool fails_check(const int64_t *attrs, int64_t x)
+{
+    return (x < attrs[0] || x >= attrs[1]) && x != attrs[2];
+}
+
 static void emit_check(const ws_step_emitter *emit)
 {
     const int64_t *attrs = ws_attrs(&emit->schedule->graph, emit->step->node);
-    ws_line(emit->out, "int failed = 0;");
-    for (int axis = 0; axis < emit->step->rank; axis++)
+    ws_dtype dtype = ws_access_dtype(emit, 0);
+    ws_line(emit->out, "ws_%s failed = 0;", ws_dtypes[dtype].name);
+    for (int axis = 0; axis < emit->step->rank; axis++) {
+        if (axis == emit->step->rank - 1) ws_line(emit->out, "#pragma omp simd reduction(| : failed)");
         ws_open_axis(emit, axis);
-    ws_line(emit->out, "const int64_t x = p0[%s]%s;", ws_distance(emit, 0, ~0U).text,
-            ws_access_dtype(emit, 0) == WS_BOOL ? " != 0" : "");
-    ws_line(emit->out, "failed |= (x < %s || x >= %s) && x != %s;", ws_integer(attrs[0]).text,
-            ws_integer(attrs[1]).text, ws_integer(attrs[2]).text);
+    }
+    ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, ws_distance(emit, 0, ~0U).text);
+    if (dtype == WS_BOOL)
+        ws_line(emit->out, "failed |= x ? %d : %d;", fails_check(attrs, 1), fails_check(attrs, 0));
+    else
+        ws_line(emit->out, "failed |= ((x < %s) | (x >= %s)) & (x != %s);", ws_integer(attrs[0]).text,
+                ws_integer(attrs[1]).text, ws_integer(attrs[2]).text);
     close_axes(emit, emit->step->rank);
     ws_line(emit->out, "if (failed) return 1;");
 }
