@@ -74,7 +74,7 @@ def _self_test() -> str:
 
     began = time.monotonic()
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "wholestep")  # they say why a build failed
+        warnings.filterwarnings("ignore", "wholestep")  # the error says the same
         selftest.run(natively=True)
     return f"a compiled Adam step matches eager ({time.monotonic() - began:.1f} s)"
 

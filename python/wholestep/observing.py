@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from wholestep import _core, ir, optimizers, progress, reports
 from wholestep.calls import name_of
+from wholestep.records import Break
 from wholestep.running import Bytes, Delegate
 
 FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
@@ -107,6 +108,7 @@ class Observer:
         self.verifier: Listener | None = None  # hears only of programs that have never run
         # The last two graphs that ran without code at each position, unless a program has come since.
         self.interpreted: dict[int, list[Sighting]] = {}
+        self.failed_build: Break | None = None  # the latest
         self._recent: dict[int, Origins] = {}  # by epoch, since backward may follow a break
 
     def origin(self, function: Any) -> Origin:

@@ -73,15 +73,14 @@ def validation_failure() -> tuple[type[Exception], str] | None:
 _told: set[str] = set()
 
 
-def report_build(step: object, succeeded: bool, lacks_compiler: bool, message: bytes) -> None:
+def report_build(step: Any, succeeded: bool, lacks_compiler: bool, message: bytes) -> None:
     if succeeded:
         return
+    found = locate("")._replace(
+        reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}"
+    )
+    step._observer.failed_build = found
     problem = "no C compiler" if lacks_compiler else "a failed build"
     if problem not in _told:
         _told.add(problem)
-        found = locate("")
-        warn(
-            found._replace(
-                reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}"
-            )
-        )
+        warn(found)

@@ -41,4 +41,5 @@ def run(natively: bool) -> None:
     if step._graphs != 1:
         raise RuntimeError("the step was not recorded")
     if natively and not step._compiles:
-        raise RuntimeError("the step was not compiled")
+        failure = step._observer.failed_build
+        raise RuntimeError(failure.reason if failure else "the step was not compiled")

@@ -150,6 +150,15 @@ def test_explain_names_the_line_that_keeps_python_running(capsys):
     assert f"Why its Python is not skipped\n  {place(step, 'print')}: " in wholestep.explain(compiled)
 
 
+@pytest.mark.filterwarnings("ignore:wholestep")
+def test_explain_says_why_a_build_failed(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    step = wholestep.compile(varying)
+    for _ in range(3):
+        step(torch.ones(4))
+    assert re.search(r"Failed builds\n.*no-such-compiler", wholestep.explain(step))
+
+
 def test_explain_says_why_a_graph_never_repeats():
     step = wholestep.compile(lambda x, start: varying(x * 2, start))
     for start in range(20):
@@ -269,7 +278,6 @@ def test_doctor_names_what_is_wrong(monkeypatch, tmp_path, capsys):
     tmp_path.chmod(0o777)
     monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(wholestep.reports, "_told", set())
     assert (main(["doctor"]), main(["cache"])) == (1, 1)
     printed = capsys.readouterr()
     assert re.search(r"Compiler +FAILED .*no-such-compiler", printed.out)

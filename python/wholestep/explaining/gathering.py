@@ -25,12 +25,12 @@ _UPDATE_FUSIONS = {
 def gather(target: object) -> Report:
     step, stats = compiled.find_step(target), compiled.stats(target)
     versions = changes.versions_of(step)
-    refusal = step._replay_refusal
     sections = {
+        "Failed builds": _tally([step._observer.failed_build], lambda _: advice.FAILED_BUILD),
         "Breaks": _tally(stats.breaks, advice.for_break),
         "Delegated to PyTorch": _tally(step._delegated or (), lambda _: advice.DELEGATED),
         "Recompiles": [found for version in versions if (found := _recompile(version, versions))],
-        "Why its Python is not skipped": _tally([refusal] if refusal else (), lambda _: advice.NO_REPLAY),
+        "Why its Python is not skipped": _tally([step._replay_refusal], lambda _: advice.NO_REPLAY),
     }
     graphs = [
         _graph(version) for version in versions if version.program or not _is_superseded(version, versions)
@@ -57,10 +57,10 @@ def _finding(place: Break | Origin | None, cause: str, remedy: str = "") -> Find
     return Finding(f"{place.filename}:{place.lineno}", cause, source[:_LONGEST_SOURCE], remedy)
 
 
-def _tally(found: Iterable[Break], advise: Callable[[str], str]) -> list[Finding]:
+def _tally(found: Iterable[Break | None], advise: Callable[[str], str]) -> list[Finding]:
     return [
         _finding(place, place.reason + f" ({times:,} times)" * (times > 1), advise(place.reason))
-        for place, times in collections.Counter(found).items()
+        for place, times in collections.Counter(filter(None, found)).items()
     ]
 
 
