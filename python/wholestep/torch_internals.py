@@ -348,6 +348,10 @@ UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     _C._group_tensors_by_device_and_dtype: ("w", None),
     _C._dynamo.eval_frame.set_eval_frame: ("t", None),  # only to switch torch.compile off
 }
+# An optimizer's, which only complains while a CUDA graph is being captured.
+CUDA_GRAPH_CHECKS = [
+    f for name, f in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")
+]
 _DISPATCHED_MODULES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
 
 

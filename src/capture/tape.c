@@ -90,6 +90,16 @@ static ws_entry *entry_new(ws_session *session, ws_template *template)
     return entry;
 }
 
+ws_entry *ws_entry_like(const ws_entry *model)
+{
+    static ws_session none;
+    ws_entry *entry = entry_new(&none, model->template);
+    if (entry)
+        memcpy(entry->scalars, model->scalars,
+               (size_t)model->template->scalar_count * sizeof *entry->scalars);
+    return entry;
+}
+
 static int output_number(PyObject *tensor)
 {
     PyObject *number = PyObject_GetAttr(tensor, ws_names.output_nr);
@@ -238,7 +248,7 @@ PyObject *ws_placeholder_forward(PyObject *module, PyObject *const *args, Py_ssi
         entry->saves_outputs |= template->outputs[i].saved;
     if (PyObject_SetAttr(node, ws_names.entry, args[1]) ||
         PyObject_SetAttr(node, ws_names.materialize_grads, Py_False) ||
-        (template->writes && mark(node, ws_names.dirty_tensors, entry, DIRTY)) ||
+        (template->writes && entry->serial && mark(node, ws_names.dirty_tensors, entry, DIRTY)) ||
         (entry->saves_outputs && mark(node, ws_names.to_save, entry, SAVED)))
         return NULL;
     return template->output_count == 1 ? Py_NewRef(entry->outputs[0]) : outputs_with_role(entry, RETURNED);

@@ -56,6 +56,9 @@ int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sou
 /* For a real call that made views. */
 int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *sources,
                   PyObject *const *outputs);
+/* An entry of no session, with the same template and numbers, that holds nothing yet and writes to nothing.
+ */
+ws_entry *ws_entry_like(const ws_entry *model);
 /* The edge's leaf is borrowed. */
 int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge);
 

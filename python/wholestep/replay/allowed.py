@@ -12,6 +12,7 @@ import math
 import operator
 import sys
 import types
+import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -53,7 +54,7 @@ _KINDS: dict[type, int] = {
     **dict.fromkeys((dict, _OrderedDict, _defaultdict), Kind.DICT),
     **dict.fromkeys((set, frozenset), Kind.SET),
     **dict.fromkeys(_iterators(), Kind.ITERATOR),
-    **dict.fromkeys((types.GeneratorType, types.TracebackType, super), Kind.TRANSIENT),
+    **dict.fromkeys((types.GeneratorType, types.TracebackType, types.GenericAlias, super), Kind.TRANSIENT),
     **dict.fromkeys(
         (*_GROUPS, *_named(getattr(torch.distributed, "ReduceOp", None), "RedOpType")), Kind.VALUE
     ),
@@ -73,9 +74,9 @@ _KINDS_OF_SUBCLASSES = {
     BaseException: Kind.TRANSIENT,
     types.BuiltinFunctionType: Kind.BUILTIN,
 }
-# The watcher follows these itself, whatever they are.
+# The watcher follows the first three whatever they are, and no instance calls the rest.
 _FOLLOWED = frozenset(
-    "__call__ __getattr__ __setattr__ __class__ __orig_class__ __objclass__ __wrapped__".split()
+    "__call__ __getattr__ __setattr__ __class__ __class_getitem__ __orig_class__ __objclass__ __wrapped__".split()
 )
 
 
@@ -257,6 +258,8 @@ TRUSTED: dict[types.CodeType, tuple[Probe, ...]] = {
         (): [
             torch.overrides.handle_torch_function,
             torch.Tensor.__hash__,
+            *internals.CUDA_GRAPH_CHECKS,
+            type(typing.ClassVar).__getitem__,  # the cache behind every subscript of `typing`
             *wrappers.UNFOLLOWED,
             *_named(torch.autograd.profiler.record_function, "__init__ __enter__ __exit__"),
             *_named(_importing, "_handle_fromlist _lock_unlock_module"),
@@ -312,4 +315,5 @@ def rule_of(function: Any, base: type | None = None) -> Rule:
         return rule
     is_named = isinstance(function, (type, *_DESCRIPTORS, types.BuiltinFunctionType, types.MethodWrapperType))
     name = function.__qualname__ if is_named else f"a {type(function).__name__}"
+    name = name.rpartition(".")[2] if name.startswith("pybind11") else name
     raise Refusal(f"the step calls {name}, whose effects are not followed")

@@ -22,7 +22,7 @@ _LIBRARIES = (*LIBRARIES, "<frozen ", contextlib.__file__, functools.__file__)
 
 # These only move references, between the stack, the locals and containers that are being built.
 _MOVES = frozenset(
-    """NOP RESUME CACHE EXTENDED_ARG POP_TOP PUSH_NULL COPY SWAP KW_NAMES PRECALL END_FOR END_SEND
+    """NOP RESUME CACHE EXTENDED_ARG POP_TOP PUSH_NULL COPY SWAP KW_NAMES END_FOR END_SEND
     LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST LOAD_CLOSURE STORE_FAST
     STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST MAKE_CELL COPY_FREE_VARS SET_FUNCTION_ATTRIBUTE
     BUILD_TUPLE BUILD_LIST BUILD_SLICE BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND LIST_TO_TUPLE IS_OP
@@ -42,6 +42,7 @@ _USES = {
         "tt": "FORMAT_WITH_SPEC",
         "w-": "MAP_ADD",
         "-w": "CHECK_EXC_MATCH",
+        "m": "DELETE_ATTR",
         "mw": "DELETE_SUBSCR",
         "oww": "BINARY_SLICE",
         "omww": "STORE_SLICE",
@@ -66,7 +67,11 @@ _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "MAKE_FUNCTION": (Rule(Action.MAKE_FUNCTION), ()),
     "IMPORT_NAME": (Rule(Action.IMPORT), ()),
 }
-_CELLS = {"LOAD_DEREF": Rule(Action.GET_CELL), "STORE_DEREF": Rule(Action.SET_CELL)}
+_CELLS = {
+    "LOAD_DEREF": Rule(Action.GET_CELL),
+    "STORE_DEREF": Rule(Action.SET_CELL),
+    "DELETE_DEREF": uses("m"),
+}
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _COMPARISONS = {
     "<": operator.lt,
@@ -130,6 +135,8 @@ def _rule(instruction: dis.Instruction) -> tuple[Rule | None, tuple[object, ...]
         return None, ()
     if found := _operator(instruction):
         return Rule(Action.OPERATE, extra=found[0]), _top(found[1])
+    if name == "PRECALL":
+        return Rule(Action.UNBIND), (count + 1,)
     if name == "CALL":
         return Rule(Action.CALL), _top(count + 2)
     if name == "CALL_KW":

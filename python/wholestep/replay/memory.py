@@ -19,6 +19,8 @@ from wholestep.replay.script import Script, Stage
 from wholestep.running import private_copy
 from wholestep.torch_internals import empty_on_cpu
 
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype
+
 
 class Window(NamedTuple):
     """A tensor's place in memory."""
@@ -40,7 +42,7 @@ class Window(NamedTuple):
         return Window(storage, tensor.data_ptr(), size, shape, strides, tensor.dtype, fills)
 
     @property
-    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    def layout(self) -> Layout:
         return self.shape, self.strides, self.dtype
 
 
@@ -57,7 +59,7 @@ class Base(NamedTuple):
 
     register: int
     address: int
-    layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+    layout: Layout
 
 
 @dataclass
@@ -77,7 +79,7 @@ class Origin:
 
     storage: weakref.ref[UntypedStorage]
     address: int
-    layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+    layout: Layout
     device: torch.device
     values: Tensor | None = None
     copied: Window | None = None
@@ -123,6 +125,9 @@ class Memory:
                 self._clusters.append(Cluster(window.address, window.address))
             self._clusters[-1].end = max(self._clusters[-1].end, window.address + window.bytes)
             self._clusters[-1].members.append((register, window))
+        for slot in slots:
+            if id(slot.storage) in self._old_storages:
+                self._use_cluster(slot.address, slot.bytes).is_written |= bool(slot.is_written)
 
     def draw(self, generators: Callable[[torch.Generator], int], may_be_undone: bool) -> None:
         script, saved = self._script, set()
@@ -155,9 +160,7 @@ class Memory:
     def is_written(self, window: Window) -> bool:
         return bool((cluster := self._cluster_at(window.address, window.bytes)) and cluster.is_written)
 
-    def _allocate(
-        self, layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype], device: torch.device
-    ) -> int:
+    def _allocate(self, layout: Layout, device: torch.device) -> int:
         if device.type == "cuda":
             return self._script.make_tensor(
                 functools.partial(torch.empty_strided, *layout[:2], dtype=layout[2], device=device)
@@ -222,7 +225,6 @@ class Memory:
         for slot in self._slots:
             if id(slot.storage) in self._old_storages:
                 cluster = self._use_cluster(slot.address, slot.bytes)
-                cluster.is_written |= bool(slot.is_written)
                 addresses.append((cluster.members[0][0], slot.address - cluster.start))
                 continue
             if id(slot.storage) not in self._bases:

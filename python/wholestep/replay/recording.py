@@ -20,6 +20,7 @@ from wholestep.autograd import nodes_behind
 from wholestep.calls import classify, name_of
 from wholestep.distributed.collectives import Collective
 from wholestep.learn.arguments import tensors_in
+from wholestep.replay.history import UNFOLLOWED_HISTORY, edge_of, note_results
 from wholestep.replay.memory import Memory, Origins, Slot, Window
 from wholestep.replay.results import Computation, Results, item_setter, setter
 from wholestep.replay.rules import Refusal
@@ -107,9 +108,10 @@ class Recording:
         leaves.sort(key=lambda leaf: self._old[id(leaf)].register if id(leaf) in self._old else -1)
         return leaves, leaves
 
-    def after(self, function: Any, args: Any, result: object) -> bool:
+    def after(self, function: Any, args: Any, kwargs: Any, result: object) -> bool:
         """Whether the result is a float that the program computed."""
         if internals.is_profiler_operator(function) or _vet(function)[1] != _core.READ:
+            note_results(function, args, kwargs, result)
             return False
         if args[0] is VALID:
             return False
@@ -127,10 +129,11 @@ class Recording:
         name = name_of(function)
         if not isinstance(result, Tensor):
             return
-        if name.removeprefix("new_").startswith("empty") and not any(result is x for x in tensors_in(args)):
+        if name.removeprefix("new_").startswith("empty"):
             self._origins.add(result)
         elif name in _LITERALS and (name == "lift_fresh" or not tensors_in(args)):
-            self._origins.add(result, values=result.detach().clone())
+            # One with no elements may yet be resized, as an `out=` argument.
+            self._origins.add(result, values=result.detach().clone() if result.numel() else None)
 
     def input(self, tensor: Tensor, source: Any, generator: torch.Generator | None) -> None:
         if source is tensor:
@@ -160,7 +163,8 @@ class Recording:
         memory = Memory(
             script, {old.register: old.window for old in self._old.values()}, self._origins, self._slots
         )
-        results = Results(script, memory, registers, self._computed, self._old_nodes)
+        edges = {edge_of(old.tensor): old.register for old in self._old.values() if old.grad_fn}
+        results = Results(script, memory, registers, self._computed, edges)
 
         def generator_register(generator: torch.Generator) -> int:
             is_default = generator is torch.default_generator and id(generator) not in registers
@@ -170,27 +174,38 @@ class Recording:
         for collective in self._collectives:
             script.call(collective.rewind, stage=Stage.PREPARE)
             script.call(collective.bequeath_failure, stage=Stage.UNDO)
+        self._mark_old_tensors(script, memory)
         returned = results.build(result)
-        stores = [call for old in self._old.values() for call in self._changes(old, memory, results)]
-        stores += [_store(results, *write[:3]) for write in writes]
+        rebindings = [
+            (setter("data"), old.register, memory.tensor_at(window))
+            for old in self._old.values()
+            if (window := Window.of(old.tensor)) != old.window or id(old.tensor) in self._rebound
+        ]
+        stores = [_store(results, *write[:3]) for write in writes]
+        if (rebindings or self._collectives) and results.history.is_rebuilt:
+            raise Refusal(UNFOLLOWED_HISTORY)
         slots = memory.bind_slots()
-        for function, *operands in results.last_calls + stores:
+        for function, *operands in rebindings + results.last_calls + stores:
             script.call(function, *operands)
-        if changed := [old.register for old in self._old.values() if _was_written(old, memory)]:
-            script.call(internals.increment_version, script.call(None, *changed))
         if not self._may_fail:
             self._recycle(script, memory, results, writes, script.operands() | {returned})
-        return script.count, script.constants, script.stages, slots, memory.clusters(), returned
+        parts = script.count, script.constants, script.stages, slots, memory.clusters()
+        return *parts, returned, results.history.is_rebuilt
 
-    def _changes(self, old: _Old, memory: Memory, results: Results) -> list[tuple[Any, ...]]:
-        tensor, calls = old.tensor, []
-        if tensor.grad_fn is not old.grad_fn:
-            raise Refusal("the step changes the history of a tensor that outlives it")
-        if (window := Window.of(tensor)) != old.window or id(tensor) in self._rebound:
-            calls.append((setter("data"), old.register, memory.tensor_at(window)))
-        if tensor.requires_grad != old.requires_grad:
-            calls.append((setter("requires_grad"), old.register, results.build(tensor.requires_grad)))
-        return calls
+    def _mark_old_tensors(self, script: Script, memory: Memory) -> None:
+        """Their versions and flags come first, since a history that is built again reads them."""
+        written = []
+        for old in self._old.values():
+            tensor = old.tensor
+            if tensor.grad_fn is not old.grad_fn:
+                raise Refusal("the step changes the history of a tensor that outlives it")
+            if tensor.requires_grad != old.requires_grad:
+                script.call(setter("requires_grad"), old.register, script.constant(tensor.requires_grad))
+            # An inference tensor has no version, but one that takes its place may.
+            if memory.is_written(old.window) if old.version is None else _version(tensor) != old.version:
+                written.append(old.register)
+        if written:
+            script.call(internals.increment_version, script.call(None, *written))
 
     def _recycle(
         self,
@@ -226,10 +241,6 @@ class Recording:
                 script.stages[Stage.RECYCLE].append(Effect(effect.target, _core.recycle, operands, True))
         recycled = {effect.target for effect in script.stages[Stage.RECYCLE]}
         prepare[:] = [effect for effect in prepare if effect.target not in recycled]
-
-
-def _was_written(old: _Old, memory: Memory) -> bool:
-    return memory.is_written(old.window) if old.version is None else _version(old.tensor) != old.version
 
 
 def _store(results: Results, owner: object, key: Any, value: object) -> tuple[Any, ...]:

@@ -3,51 +3,25 @@
 from __future__ import annotations
 
 import collections
-import functools
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wholestep.replay.allowed import is_constant
+from wholestep.replay.history import Edge, History
 from wholestep.replay.memory import Memory, Window
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script
-from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, is_released
+from wholestep.torch_internals import base_of
 
 _IMMUTABLE_CLASS = 1 << 8
 _REBUILT = (object, list, dict, collections.OrderedDict, types.SimpleNamespace)
 
 # A float that the program gives: the element that was read, or a function and its operands.
 Computation = Window | tuple[Callable[..., float], list[object]]
-
-
-class Wholestep(torch.autograd.Function):
-    """The history of a result that backward has already been through."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, hidden: tuple[Tensor]) -> Tensor:
-        return hidden[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time, but what it saved has been freed. "
-            "Pass retain_graph=True to the first call of backward() or autograd.grad()."
-        )
-
-
-@functools.cache
-def _anchor() -> Tensor:
-    with torch.inference_mode(False):
-        return torch.empty((), requires_grad=True, device="cpu")
-
-
-def _spend_with_grad_enabled(anchor: Tensor, hidden: tuple[Tensor]) -> None:
-    with torch.enable_grad():
-        Wholestep.apply(anchor, hidden)  # type: ignore[no-untyped-call]
 
 
 def setter(name: str) -> Callable[..., None]:
@@ -66,15 +40,14 @@ class Results:
         memory: Memory,
         registers: dict[int, int],
         computed: dict[int, Computation],
-        old_nodes: Collection[object],
+        old_edges: dict[Edge, int],
     ) -> None:
         self._script, self._memory, self._computed = script, memory, computed
         self._registers = dict(registers)  # by the address of an object
-        self._old, self._old_nodes = registers, old_nodes
-        self._spent_nodes: set[object] = set()
+        self._old = registers
+        self.history = History(script, memory, self.build, old_edges)
         self._built: list[object] = []  # keeps those addresses from being used again
-        # What must wait until every view has been taken.
-        self.last_calls: list[tuple[Any, ...]] = []
+        self.last_calls: list[tuple[Any, ...]] = []  # functions and their operands
 
     def build(self, value: Any) -> int:
         """The register that will hold a replay's counterpart of `value`."""
@@ -128,34 +101,21 @@ class Results:
             self._registers.setdefault(id(attributes), own)
             self._fill(own, attributes, dict)
 
-    def _require_spent(self, node: Any) -> None:
-        """Backward from here must raise before it reaches any leaf, since a replay keeps no graph."""
-        waiting = [node]
-        while waiting:
-            node = waiting.pop()
-            if isinstance(node, AccumulateGrad) or node in self._old_nodes:
-                raise Refusal("a tensor that outlives the step can still be differentiated; detach it")
-            if node is not None and node not in self._spent_nodes:
-                self._spent_nodes.add(node)
-                waiting += [] if is_released(node) else [following for following, _ in node.next_functions]
-
     def _tensor(self, tensor: Tensor) -> int:
         script, base = self._script, base_of(tensor)
-        if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad:
-            raise Refusal("a result is not on the CPU or a GPU, or retains its gradient")
-        if base is not None and base.requires_grad and tensor.grad_fn is None:
-            raise Refusal("a view that was made without grad outlives the step; detach it")
-        is_plain_view = base is not None and id(base) in self._old and not tensor.requires_grad
-        register = self._registers[id(tensor)] = self._memory.tensor_at(
-            Window.of(tensor), as_view=is_plain_view
-        )
+        if not tensor.is_cpu or tensor.retains_grad:
+            raise Refusal("a result is not on the CPU, or retains its gradient")
         if tensor.grad_fn is not None:
-            self._require_spent(tensor.grad_fn)
-            spend = bare_apply(Wholestep) if torch.is_grad_enabled() else _spend_with_grad_enabled
-            self.last_calls.append((spend, script.constant(_anchor()), script.call(None, register)))
+            register = self._registers[id(tensor)] = self.history.tensor(tensor)
+        elif base is not None and base.requires_grad:
+            raise Refusal("a view that was made without grad outlives the step; detach it")
         else:
+            is_view = base is not None and id(base) in self._old and not tensor.requires_grad
+            register = self._registers[id(tensor)] = self._memory.tensor_at(
+                Window.of(tensor), as_view=is_view
+            )
             if tensor.requires_grad:
-                self.last_calls.append((setter("requires_grad"), register, self.build(True)))
+                script.call(setter("requires_grad"), register, self.build(True))
             if tensor.grad is not None:
                 self.last_calls.append((setter("grad"), register, self.build(tensor.grad)))
         self._fill_attributes(register, tensor)

@@ -323,6 +323,9 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     case WS_DO_USE:
         if (extra != Py_None) ws_guard_probes(watch, extra);
         break;
+    case WS_DO_UNBIND:
+        if (PyMethod_Check(operands[0])) ws_use_operand(watch, operands[0], WS_WHOLE);
+        break;
     case WS_DO_CALL: ws_watch_callee(watch, operands[0], operands + 1, count - 1); break;
     case WS_DO_CALL_UNPACKED: ws_watch_unpacked_call(watch, operands, count); break;
     case WS_DO_CONSTRUCT:

@@ -40,6 +40,7 @@ static bool bind_scalars(ws_plan *plan)
         const ws_variable *variable = &plan->variables.items[i];
         double number = PyFloat_AS_DOUBLE(plan->registers[variable->source]);
         if (!(fabs(number) <= FLT_MAX || isinf(number))) return false;
+        if (plan->has_fixed_scalars && number != plan->scalars.items[variable->slot]) return false;
         plan->scalars.items[variable->slot] = number;
     }
     return true;

@@ -160,7 +160,8 @@ static inline PyObject *fetch(const ws_plan *plan, const ws_guard *guard, PyObje
 
 static bool is_skipped(const ws_guard *guard, const PyObject *value)
 {
-    return value && skipped == (guard->fetch == WS_FETCH_PROBE ? WS_IS_AMBIENT : guard->check);
+    return (value || guard->check == WS_IS_PRESENT) &&
+           skipped == (guard->fetch == WS_FETCH_PROBE ? WS_IS_AMBIENT : guard->check);
 }
 
 static bool overlap_as_they_did(ws_plan *plan)

@@ -50,7 +50,7 @@ PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_
     ws_let_go(watch);
     PyObject *result = handle(call);
     if (result) {
-        if (ws_tell(watch, "after", PyTuple_Pack(3, call->function, call->args, result)) == Py_True)
+        if (ws_tell(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) == Py_True)
             ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
     } else {
         ws_exception raised = ws_set_aside();

@@ -138,9 +138,10 @@ int ws_plan_complete(ws_plan *plan, PyObject *script)
 {
     PyObject *constants = NULL, *stages = NULL, *slots = NULL, *clusters = NULL;
     Py_ssize_t count = 0;
+    int has_fixed_scalars = 0;
     if (PyList_Append(plan->held, script) ||
-        !PyArg_ParseTuple(script, "nO!O!O!O!i", &count, &PyDict_Type, &constants, &PyTuple_Type, &stages,
-                          &PyList_Type, &slots, &PyList_Type, &clusters, &plan->result))
+        !PyArg_ParseTuple(script, "nO!O!O!O!ip", &count, &PyDict_Type, &constants, &PyTuple_Type, &stages,
+                          &PyList_Type, &slots, &PyList_Type, &clusters, &plan->result, &has_fixed_scalars))
         return -1;
     for (int stage = 0; stage < WS_STAGE_COUNT; stage++) {
         PyObject *effects = PyTuple_GET_ITEM(stages, stage);
@@ -148,6 +149,7 @@ int ws_plan_complete(ws_plan *plan, PyObject *script)
             if (add_effect(plan, (ws_stage)stage, PyList_GET_ITEM(effects, i))) return -1;
     }
     keep(plan, plan->result);
+    plan->has_fixed_scalars = has_fixed_scalars;
     plan->runs_python |= plan->delegates.count > 0;
     if (add_each(plan, slots, add_slot) || add_each(plan, clusters, add_cluster) ||
         keep_what_guards_read(plan))

@@ -106,6 +106,7 @@ typedef struct {
     WS_ARRAY(ws_address) slots;
     WS_ARRAY(double) scalars;
     WS_ARRAY(ws_variable) variables;
+    bool has_fixed_scalars; /* since its effects have copies of them */
     WS_ARRAY(ws_id) checks;
     WS_ARRAY(ws_hazard) delegates; /* `held` owns their objects */
     PyObject *delegated;           /* for the step's figures; or NULL */

@@ -1,5 +1,6 @@
 #include "capture/replay/replay.h"
 
+#include "capture/replay/history.h"
 #include "capture/replay/hooks.h"
 #include "capture/replay/watch.h"
 
@@ -119,6 +120,8 @@ PyObject *ws_learn_from_watch(ws_user_step *step, ws_watch *watch, PyObject *res
 
 static PyMethodDef functions[] = {
     {"recycle", (PyCFunction)(void (*)(void))ws_recycle, METH_FASTCALL, NULL},
+    {"retape", (PyCFunction)(void (*)(void))ws_retape, METH_FASTCALL, NULL},
+    {"describe_entry", ws_describe_entry, METH_O, NULL},
     {"skip_check", ws_skip_check, METH_O, NULL},
     {0},
 };

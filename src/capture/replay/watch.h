@@ -30,7 +30,7 @@
 /* What an instruction or a C function does with its operands. */
 #define WS_ACTIONS(X) \
     X(USE)             /* no more than its uses say */ \
-    X(CALL) X(CALL_UNPACKED) X(CONSTRUCT) X(MAKE_FUNCTION) X(IMPORT) X(RESUME) X(OPERATE) \
+    X(UNBIND) X(CALL) X(CALL_UNPACKED) X(CONSTRUCT) X(MAKE_FUNCTION) X(IMPORT) X(RESUME) X(OPERATE) \
     X(GET) X(GET_PLAINLY) X(GET_SUPER) X(SET_ATTRIBUTE) X(SET_PLAINLY) X(VARS) \
     X(GET_GLOBAL) X(SET_GLOBAL) X(GET_CELL) X(SET_CELL) X(GET_ITEM) X(SET_ITEM) X(CONTAINS) \
     X(TORCH)           /* it must come to our function mode, which sees to its arguments */ \

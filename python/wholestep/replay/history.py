@@ -1,0 +1,203 @@
+"""Writes the effects that give a replay's results their autograd history.
+
+A result that backward has already been through gets one node, which raises as eager's graph would. For any
+other the graph is built again: a placeholder for each recorded call, and a real call for each view.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep import _core
+from wholestep.learn.arguments import tensors_in
+from wholestep.replay.memory import Layout, Memory, Window
+from wholestep.replay.rules import Refusal
+from wholestep.replay.script import Script
+from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, empty_on_cpu, is_released
+
+Edge = tuple[Any, int]  # a node, and one of its outputs
+UNFOLLOWED_HISTORY = "a tensor that outlives the step has a history that is not followed; detach it"
+
+
+class Wholestep(torch.autograd.Function):
+    """The history of a result that backward has already been through."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, hidden: tuple[Tensor]) -> Tensor:
+        return hidden[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, but what it saved has been freed. "
+            "Pass retain_graph=True to the first call of backward() or autograd.grad()."
+        )
+
+
+@functools.cache
+def _anchor(requires_grad: bool) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty((), requires_grad=requires_grad, device="cpu")
+
+
+def _spend_with_grad_enabled(anchor: Tensor, hidden: tuple[Tensor]) -> None:
+    with torch.enable_grad():
+        Wholestep.apply(anchor, hidden)  # type: ignore[no-untyped-call]
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+class _View(NamedTuple):
+    make: Callable[[Tensor], Any]
+    source: Edge | Tensor  # a leaf stands for itself
+    index: int | None  # among the call's results
+
+
+class _Output(NamedTuple):
+    """Kept in a node's metadata, which unlike a table of ours lets the node die."""
+
+    tensor: weakref.ref[Tensor]
+    layout: Layout
+    view: _View | None
+
+
+def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
+    return function(tensor, *args, **kwargs)
+
+
+def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """For each call of PyTorch's that a watched step makes."""
+    for index, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
+        node = tensor.grad_fn if isinstance(tensor, Tensor) and tensor.is_cpu else None
+        if node is None or (_Output, tensor.output_nr) in node.metadata:
+            continue
+        view, given = None, tensors_in((args, kwargs))
+        if base_of(tensor) is not None and len(given) == 1 and args and given[0] is args[0] is not tensor:
+            source = args[0] if args[0].is_leaf else edge_of(args[0])
+            make = functools.partial(_call_on, function, args[1:], kwargs or {})
+            view = _View(make, source, None if tensor is result else index)
+        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
+        node.metadata[_Output, tensor.output_nr] = _Output(weakref.ref(tensor), layout, view)
+
+
+class History:
+    def __init__(
+        self, script: Script, memory: Memory, build: Callable[[Any], int], old: dict[Edge, int]
+    ) -> None:
+        """`old` has the registers of the tensors whose history began before the step."""
+        self._script, self._memory, self._build = script, memory, build
+        self._registers = dict(old)
+        self._old_nodes = {node for node, _ in old}
+        self._spent: set[object] = set()
+        self._views: dict[object, int] = {}
+        self.is_rebuilt = False
+
+    def _is_spent(self, node: Any) -> bool:
+        """Whether backward from here would raise before it reached any leaf."""
+        seen, waiting = set(), [node]
+        while waiting:
+            if isinstance(node := waiting.pop(), AccumulateGrad) or node in self._old_nodes:
+                return False
+            if node is not None and node not in seen and node not in self._spent:
+                seen.add(node)
+                waiting += [] if is_released(node) else [following for following, _ in node.next_functions]
+        self._spent |= seen
+        return True
+
+    def _spend(self, register: int) -> int:
+        spend = bare_apply(Wholestep) if torch.is_grad_enabled() else _spend_with_grad_enabled
+        self._script.call(spend, self._script.constant(_anchor(True)), self._script.call(None, register))
+        return register
+
+    def tensor(self, tensor: Tensor) -> int:
+        """For a new tensor that has a `grad_fn`."""
+        if self._is_spent(tensor.grad_fn):
+            if edge_of(tensor) not in self._registers:
+                self._registers[edge_of(tensor)] = self._spend(self._memory.tensor_at(Window.of(tensor)))
+        elif self._output(edge_of(tensor)).tensor() is not tensor or not torch.is_grad_enabled():
+            raise Refusal(UNFOLLOWED_HISTORY)
+        base = base_of(tensor)
+        if base is not None and not self._is_spent(tensor.grad_fn):
+            self._build(base)  # which must be what the view is taken of
+        return self._carrier(edge_of(tensor))
+
+    def _output(self, edge: Edge) -> _Output:
+        if (found := edge[0].metadata.get((_Output, edge[1]))) is None:
+            raise Refusal(UNFOLLOWED_HISTORY)
+        return found  # type: ignore[no-any-return]
+
+    def _without_history(self, edge: Edge, saved: Tensor | None = None) -> int:
+        """The output itself if it lives, and otherwise a stand-in that nothing reads."""
+        output = self._output(edge)
+        tensor = output.tensor()
+        if tensor is None or edge_of(tensor) != edge:
+            tensor = saved
+        if tensor is None:
+            return self._script.call(empty_on_cpu, *map(self._script.constant, output.layout))
+        return self._memory.tensor_at(Window.of(tensor))
+
+    def _carrier(self, edge: Edge) -> int:
+        """The register of a tensor that leads to this edge."""
+        node = edge[0]
+        if node is None:
+            return self._script.constant(_anchor(False))
+        if isinstance(node, AccumulateGrad):
+            return self._leaf(node.variable)
+        if edge in self._registers:
+            return self._registers[edge]
+        self.is_rebuilt = True
+        if node in self._old_nodes:
+            raise Refusal(UNFOLLOWED_HISTORY)
+        if self._is_spent(node):
+            self._registers[edge] = self._spend(self._without_history(edge))
+        elif hasattr(node, "entry"):
+            self._placeholder(node)
+        elif view := self._output(edge).view:
+            self._registers[edge] = self._view(node, view)
+        else:
+            raise Refusal(UNFOLLOWED_HISTORY)
+        return self._registers[edge]
+
+    def _leaf(self, leaf: Tensor) -> int:
+        if not (leaf.requires_grad and leaf.is_leaf):
+            raise Refusal(UNFOLLOWED_HISTORY)
+        return self._build(leaf)
+
+    def _view(self, node: Any, view: _View) -> int:
+        script = self._script
+        if node not in self._views:
+            source = (
+                self._leaf(view.source) if isinstance(view.source, Tensor) else self._carrier(view.source)
+            )
+            self._views[node] = script.call(view.make, source)
+        made = self._views[node]
+        return (
+            made if view.index is None else script.call(operator.getitem, made, script.constant(view.index))
+        )
+
+    def _placeholder(self, node: Any) -> None:
+        script = self._script
+        held, roles, entry, is_stale = _core.describe_entry(node.entry)
+        if is_stale:
+            raise Refusal(UNFOLLOWED_HISTORY)
+        inputs = [self._carrier(edge) for edge in node.next_functions]
+        sources = script.call(None, *map(self._build, held))
+        saved, outputs, edges = iter(node.saved_tensors), [], {}
+        for is_differentiable, is_saved in roles:
+            kept = next(saved) if is_saved else None
+            if is_differentiable:
+                edge = node, len(edges)
+                outputs.append(edges.setdefault(edge, self._without_history(edge, kept)))
+            else:
+                outputs.append(self._build(kept))
+        script.call(_core.retape, sources, script.call(None, *outputs), script.constant(entry), *inputs)
+        self._registers |= edges
