@@ -73,11 +73,13 @@ static bool is_singleton(PyObject *object)
     return false;
 }
 
-/* "cuda" means whichever GPU is current. */
+/* "cuda" and `.cuda()` mean whichever GPU is current. A forked child has none. */
 static int put_current_gpu(ws_arguments *out)
 {
     PyObject *ordinal = PyObject_CallNoArgs(ws_host.current_gpu);
-    int status = ordinal ? put_integer(out, 'c', PyLong_AsLong(ordinal)) : -1;
+    if (!ordinal && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return -1;
+    PyErr_Clear();
+    int status = put_integer(out, 'c', ordinal ? PyLong_AsLong(ordinal) : -1);
     Py_XDECREF(ordinal);
     return status;
 }
@@ -103,8 +105,6 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
         return put(out, 'F', &number, sizeof number);
     }
     PyObject *type = (PyObject *)Py_TYPE(object);
-    if (ws_gpus_in_use && (type == ws_host.Device || PyUnicode_CheckExact(object)) && put_current_gpu(out))
-        return -1;
     if (PyUnicode_CheckExact(object)) return put_text(out, object);
     if (type == ws_host.Device) return put_integer(out, 'd', PyObject_Hash(object)); /* its type and index */
     if (type == ws_host.Generator && !out->generator) {
@@ -145,6 +145,7 @@ int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwarg
     PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
     if (ws_discard(dtype) || put(arguments, (char)tracks_grad, (const void *)&dtype, sizeof(PyObject *)))
         return -1;
+    if (ws_gpus_in_use && put_current_gpu(arguments)) return -1;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); i++)
         if (put_object(&how, PyTuple_GET_ITEM(args, i), 0)) return -1;
     PyObject *name = NULL, *value = NULL;

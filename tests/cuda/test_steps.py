@@ -22,7 +22,7 @@ class Training:
         *,
         layers=None,
         optimizer=torch.optim.Adam,
-        around=contextlib.nullcontext,
+        around=lambda function: function,
         device="cuda",
     ):
         torch.manual_seed(0)
@@ -30,9 +30,11 @@ class Training:
         self.optimizer, self.around, self.device = optimizer(self.model.parameters(), lr=0.01), around, device
         self.step, self.losses, self.batches = compiler(self.update), [], []
 
+    def loss(self, x, y):
+        return F.cross_entropy(self.model(x), y)
+
     def update(self, x, y):
-        with self.around():
-            loss = F.cross_entropy(self.model(x.to(self.device)), y)
+        loss = self.around(self.loss)(x.to(self.device), y)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -66,7 +68,13 @@ def default_layers():
 
 
 DROPOUT = {
-    "layers": lambda: (nn.Linear(16, 32, bias=False), nn.BatchNorm1d(32), nn.Dropout(0.3), nn.Linear(32, 4)),
+    "layers": lambda: (
+        nn.Unflatten(1, (4, 4)),
+        nn.BatchNorm1d(4),
+        nn.Flatten(),
+        nn.Dropout(0.3),
+        nn.Linear(16, 4),
+    ),
     "optimizer": lambda parameters, lr: torch.optim.AdamW(parameters, lr, fused=True),
 }
 
@@ -132,13 +140,30 @@ def test_convolution_is_delegated_between_graphs():
     assert stats.graphs == 1 and "convolution" in " ".join(stats.delegated) and training.report().replays
 
 
+def test_delegated_batch_norm_updates_its_statistics(monkeypatch):
+    """Under autocast, cuDNN's own backward needs results that the native form lacks."""
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+    training = compare(lambda x: x.run(2), 4e-2, **DROPOUT, around=torch.autocast("cuda", torch.bfloat16))
+    assert "cudnn_batch_norm" in " ".join(wholestep.stats(training.step).delegated)
+
+
+def test_a_call_means_the_gpu_that_is_current(doubles):
+    step, x = (
+        wholestep.compile(lambda x: (x + 1).cuda() + torch.ones(2, device="cuda")),
+        torch.ones(2, device="cuda:0"),
+    )
+    for index in range(2):
+        with torch.cuda.device(index):
+            assert (result := step(x)).tolist() == [3, 3] and result.device.index == index
+
+
 def test_autocast_multiplies_in_bfloat16(doubles):
     before = doubles.half_gemms
     compare(
         lambda x: x.run(5),
         4e-2,
         optimizer=torch.optim.SGD,
-        around=lambda: torch.autocast("cuda", torch.bfloat16),
+        around=torch.autocast("cuda", torch.bfloat16),
     )
     assert doubles.half_gemms > before
 
@@ -190,7 +215,7 @@ def test_a_step_that_changes_stream_waits_for_both(doubles):
         yield
         doubles.stream = 0
 
-    training = compare(lambda x: x.run(5), around=side_stream)
+    training = compare(lambda x: x.run(5), around=side_stream())
     before = doubles.synchronizations
     assert training.run(1) and doubles.synchronizations == before + 2
 

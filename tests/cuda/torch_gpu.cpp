@@ -86,6 +86,22 @@ struct Hooks : at::CUDAHooksInterface {
     {
         return true;
     }
+    bool compiledWithCuDNN() const override
+    {
+        return true;
+    }
+    long versionCuDNN() const override
+    {
+        return 91000;
+    }
+    long versionRuntimeCuDNN() const override
+    {
+        return versionCuDNN();
+    }
+    double batchnormMinEpsilonCuDNN() const override
+    {
+        return 0;
+    }
     bool isBuilt() const override
     {
         return true;

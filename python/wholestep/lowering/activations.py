@@ -181,7 +181,8 @@ def log_sigmoid(x: Value) -> Value:
 @rule("log_sigmoid_forward")
 def log_sigmoid_forward(call: Call, x: Value) -> tuple[Value, Value]:
     (x,) = call.promote(x)
-    return log_sigmoid(x), (-abs(x)).exp().detach()
+    has_buffer = call.result(1).shape == x.shape  # a GPU's is empty
+    return log_sigmoid(x), (-abs(x)).exp().detach() if has_buffer else x.scalar(0)
 
 
 @rule("glu")
