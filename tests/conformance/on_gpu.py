@@ -17,6 +17,9 @@ _FACTORIES = (
 _PLACED = str(Path(__file__).parent / "cases"), str(Path(__file__).parent / "models.py")
 _LIBRARIES = "torch.nn.modules.", "transformers."
 
+# Eager has no one answer to these on a GPU: its multi-tensor kernel updates both entries at once.
+RACING = {"optimizers.a_parameter_listed_twice_is_updated_twice"}
+
 
 def _placing(factory):
     @functools.wraps(factory)

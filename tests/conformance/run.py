@@ -182,7 +182,8 @@ def main() -> int:
     cases = [case for case in CASES if options.k in case.name]
     for case in random.Random(0).sample(cases, options.sample) if options.sample else cases:
         has_modules = all(importlib.util.find_spec(module) for module in case.needs)
-        problem = isolated(case, options) if has_modules else SKIPPED
+        races = options.device == "cuda" and case.name in on_gpu.RACING
+        problem = isolated(case, options) if has_modules and not races else SKIPPED
         if problem == SKIPPED:
             skipped += 1
         elif problem:

@@ -7,7 +7,7 @@
 #include "kernels/code.h"
 #include "runtime/cache.h"
 
-enum { OPTION_COUNT = 3 };
+enum { OPTION_COUNT = 4 };
 
 static char *read_entry(const ws_path *entry)
 {
@@ -63,7 +63,7 @@ char *ws_cubin_for(const char *source, int architecture, ws_outcome *outcome)
 {
     /* Without fused multiplications, a value that two kernels compute is the same in both. */
     ws_code target = ws_code_of("--gpu-architecture=sm_%d", architecture);
-    const char *options[OPTION_COUNT] = {target.text, "--std=c++17", "--fmad=false"};
+    const char *options[OPTION_COUNT] = {target.text, "--std=c++17", "--fmad=false", "--disable-warnings"};
     int version[2] = {0};
     if (!WS_CALL(outcome, nvrtcVersion, &version[0], &version[1])) return NULL;
     ws_sha256 hash = ws_sha256_start();
