@@ -3,6 +3,8 @@
 
 #include <errno.h>
 #include <link.h>
+#include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +15,8 @@
 #include "runtime/process.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+
+enum { MOST_PARTS = 8, PIECES_IN_A_PART = 16 };
 
 static const char *const flags[] = {
     "-O2",
@@ -144,7 +148,7 @@ static bool write_file(const ws_path *path, const char *text)
 }
 
 /* The exit status can be lost, so the file must vouch for itself: its section table comes last. */
-static bool is_whole_library(const ws_path *path)
+static bool is_whole_object(const ws_path *path)
 {
     FILE *file = fopen(path->text, "rbe");
     if (!file) return false;
@@ -167,23 +171,23 @@ static const char *first_error(const char *output)
     return line;
 }
 
-/* Returns WS_INVALID if the compiler ran to its end and refused. */
-static ws_status compile(const ws_compiler *compiler, const char *source, bool openmp,
-                         const ws_path *workshop, const ws_path *library, ws_error *error)
+/* Runs the compiler with our flags and then `ending`, to make `output`. Returns WS_INVALID if it ran to its
+ * end and refused. */
+static ws_status invoke(const ws_compiler *compiler, const char *const *ending, const ws_path *workshop,
+                        const ws_path *output, ws_error *error)
 {
-    ws_path file;
-    if (!ws_path_join(&file, workshop->text, "step.c") || !write_file(&file, source))
-        return ws_fail(error, WS_UNSUPPORTED, "cannot write in %s: %s", workshop->text, strerror(errno));
-    (void)unlink(library->text); /* an earlier attempt's output must not pass for this one's */
-
-    const char *const ending[] = {"-o", library->text, file.text, "-lm", openmp ? "-fopenmp" : NULL, NULL};
-    const char *arguments[WS_MAX_COMPILER_WORDS + COUNT(flags) + COUNT(ending)];
+    (void)unlink(output->text); /* an earlier attempt's output must not pass for this one's */
+    const char *arguments[WS_MAX_COMPILER_WORDS + COUNT(flags) + MOST_PARTS + 8];
     const char *name = compiler->program.text, *word = compiler->words;
     arguments[0] = name;
     for (int i = 1; i < compiler->word_count; i++)
         arguments[i] = word += strlen(word) + 1;
     memcpy(arguments + compiler->word_count, flags, sizeof flags);
-    memcpy(arguments + compiler->word_count + COUNT(flags), ending, sizeof ending);
+    const char **next = arguments + compiler->word_count + COUNT(flags);
+    *next++ = "-o";
+    *next++ = output->text;
+    while ((*next++ = *ending))
+        ending++;
 
     ws_process_result result;
     int failure = ws_process_run(name, arguments, workshop->text, &result);
@@ -194,13 +198,104 @@ static ws_status compile(const ws_compiler *compiler, const char *source, bool o
         return ws_fail(error, status, "cannot run %s: %s", name, strerror(failure));
     }
     bool unknown = result.end == WS_PROCESS_UNKNOWN;
-    if ((result.end == WS_PROCESS_SUCCEEDED || unknown) && is_whole_library(library)) return WS_OK;
+    if ((result.end == WS_PROCESS_SUCCEEDED || unknown) && is_whole_object(output)) return WS_OK;
     if (result.end == WS_PROCESS_KILLED || (unknown && !*result.output))
         return ws_fail(error, WS_BUILD_FAILED, "%s was interrupted", name);
     if (strstr(result.output, "No space left on device") || strstr(result.output, "Disk quota exceeded"))
         return ws_fail(error, WS_UNSUPPORTED, "no space is left in %s", workshop->text);
     return ws_fail(error, WS_INVALID, "%s failed: %s", name,
                    *result.output ? first_error(result.output) : "it made no library");
+}
+
+static ws_status write_source(const char *source, const ws_path *workshop, ws_path *file, ws_error *error)
+{
+    if (ws_path_join(file, workshop->text, "step.c") && write_file(file, source)) return WS_OK;
+    return ws_fail(error, WS_UNSUPPORTED, "cannot write in %s: %s", workshop->text, strerror(errno));
+}
+
+static ws_status compile(const ws_compiler *compiler, const char *source, bool openmp,
+                         const ws_path *workshop, const ws_path *library, ws_error *error)
+{
+    ws_path file;
+    ws_status status = write_source(source, workshop, &file, error);
+    if (status != WS_OK) return status;
+    return invoke(compiler, (const char *[]){file.text, "-lm", openmp ? "-fopenmp" : NULL, NULL}, workshop,
+                  library, error);
+}
+
+/* Building in parts, one for each processor. */
+
+typedef struct {
+    const ws_compiler *compiler;
+    const ws_path *workshop, *file;
+    int number, count;
+    ws_path object;
+    pthread_t thread;
+    bool started;
+    ws_status status;
+    ws_error error;
+} part;
+
+int ws_processors(void)
+{
+    cpu_set_t allowed;
+    long count =
+        sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+    return count > 1 ? (int)count : 1;
+}
+
+static int count_parts(const char *source)
+{
+    int pieces = 0, processors = ws_processors();
+    while (pieces < MOST_PARTS * PIECES_IN_A_PART && (source = strstr(source, "\n#if WS_IN_PART("))) {
+        source++;
+        pieces++;
+    }
+    return pieces / PIECES_IN_A_PART < processors ? pieces / PIECES_IN_A_PART : processors;
+}
+
+static void *compile_part(void *argument)
+{
+    part *own = argument;
+    char name[32], number[32], count[32];
+    (void)snprintf(name, sizeof name, "part%d.o", own->number);
+    (void)snprintf(number, sizeof number, "-DWS_PART=%d", own->number);
+    (void)snprintf(count, sizeof count, "-DWS_PARTS=%d", own->count);
+    const char *const ending[] = {own->file->text, "-c", "-fopenmp", number, count, NULL};
+    own->status = ws_path_join(&own->object, own->workshop->text, name)
+                      ? invoke(own->compiler, ending, own->workshop, &own->object, &own->error)
+                      : WS_INVALID;
+    return NULL;
+}
+
+/* Returns WS_INVALID if the source should be compiled whole instead. */
+static ws_status compile_in_parts(const ws_compiler *compiler, const char *source, const ws_path *workshop,
+                                  const ws_path *library, ws_error *error)
+{
+    ws_path file;
+    int count = count_parts(source);
+    part *parts = count > 1 && write_source(source, workshop, &file, NULL) == WS_OK
+                      ? calloc((size_t)count, sizeof *parts)
+                      : NULL;
+    if (!parts) return WS_INVALID;
+    for (int i = 0; i < count; i++) {
+        parts[i] = (part){compiler, workshop, &file, i, .count = count};
+        parts[i].started = i + 1 < count && !pthread_create(&parts[i].thread, NULL, compile_part, &parts[i]);
+        if (!parts[i].started) compile_part(&parts[i]);
+    }
+    const char *ending[MOST_PARTS + 3] = {NULL};
+    ws_status status = WS_OK;
+    for (int i = 0; i < count; i++) {
+        if (parts[i].started) pthread_join(parts[i].thread, NULL);
+        ending[i] = parts[i].object.text;
+        if (parts[i].status != WS_OK && (status == WS_OK || status == WS_INVALID))
+            status = ws_fail(error, parts[i].status, "%s", parts[i].error.message);
+    }
+    ending[count] = "-lm";
+    ending[count + 1] = "-fopenmp";
+    if (status == WS_OK) status = invoke(compiler, ending, workshop, library, error);
+    free(parts);
+    return status;
 }
 
 ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, const ws_path *workshop,
@@ -211,7 +306,8 @@ ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, con
                                 "double probe(double x) { return exp(x); }\n";
     if (!ws_path_join(library, workshop->text, "step.so"))
         return ws_fail(error, WS_UNSUPPORTED, "the path of %s is too long", workshop->text);
-    ws_status status = compile(compiler, source, true, workshop, library, error);
+    ws_status status = compile_in_parts(compiler, source, workshop, library, error);
+    if (status == WS_INVALID) status = compile(compiler, source, true, workshop, library, error);
     if (status != WS_INVALID) return status;
 
     /* Only a refusal pays for finding what is at fault: the source, OpenMP or the whole compiler. */

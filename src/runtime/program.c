@@ -5,7 +5,6 @@
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +17,7 @@
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/prelude/run.h"
 #include "passes/cost.h"
+#include "runtime/compiler.h"
 #include "runtime/library.h"
 
 enum {
@@ -48,16 +48,12 @@ struct ws_program {
 
 ws_status ws_host_target(ws_target *target, ws_error *error)
 {
-    cpu_set_t processors;
     long cache = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
     cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
-    long threads = sched_getaffinity(0, sizeof processors, &processors) ? sysconf(_SC_NPROCESSORS_ONLN)
-                                                                        : CPU_COUNT(&processors);
     /* The rest of the cache is for what tiles share, such as weights. */
-    *target = (ws_target){threads > 1 ? (int)threads : 1, (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8,
-                          BARRIER_COST, 0};
+    *target = (ws_target){ws_processors(), (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8, BARRIER_COST, 0};
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
 }
 

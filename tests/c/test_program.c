@@ -97,6 +97,42 @@ static void sums_long_runs_accurately(void)
     check_and_free(&test, host());
 }
 
+static void reduces_long_rows_and_wide_columns(void)
+{
+    trial test = {.seed = 7, .exact = true};
+    ws_graph *graph = &test.graph;
+    for (ws_dtype dtype = WS_F32; dtype <= WS_F64; dtype++) {
+        ws_id x = trial_input(&test, dtype, SHAPE(7, 301)), y = trial_input(&test, dtype, SHAPE(2, 9001));
+        x = ws_binary(graph, WS_MUL, x,
+                      ws_cast(graph, ws_shaped(graph, WS_IOTA, WS_I64, SHAPE(301), 0, NULL, NULL), dtype));
+        for (ws_op op = WS_SUM; op <= WS_MIN; op++)
+            trial_output(&test, ws_reduce(graph, op, x, 1 + op % 2), WS_FRESH);
+        trial_output(&test, ws_reduce(graph, WS_SUM, y, 2), WS_FRESH);
+        trial_output(&test, ws_reduce(graph, WS_MAX, trial_input(&test, dtype, SHAPE(3, 259)), 2), WS_FRESH);
+    }
+    check_and_free(&test, host());
+}
+
+/* Some indices are out of range, and there are more than one list holds. */
+static void scatters_into_tiles(void)
+{
+    trial test = {.seed = 8, .exact = true};
+    ws_graph *graph = &test.graph;
+    ws_id place =
+        ws_reshape(graph, ws_shaped(graph, WS_IOTA, WS_I64, SHAPE(1100), 0, NULL, NULL), SHAPE(1100, 1));
+    ws_id index = ws_binary(graph, WS_MUL, place, trial_input(&test, WS_I64, SHAPE(1100, 1)));
+    for (ws_op op = WS_SCATTER; op <= WS_SCATTER_ADD; op++) {
+        ws_id rows = trial_input(&test, WS_F32, SHAPE(1100, 12)),
+              zeros = ws_full(graph, WS_F32, SHAPE(3001, 12), 0);
+        trial_output(&test, ws_unary(graph, WS_ABS, ws_scatter(graph, op, zeros, index, rows, 0)), WS_FRESH);
+    }
+    ws_program *program =
+        trial_compile(&test, &(ws_target){.threads = 2, .cache_bytes = 16384, .barrier_cost = 100});
+    CU_ASSERT_PTR_NOT_NULL(strstr(ws_program_source(program), "listed["));
+    ws_program_free(program);
+    ws_graph_free(graph);
+}
+
 static void runs_random_graphs(void)
 {
     for (uint64_t seed = 0; seed < 6; seed++) {
@@ -163,12 +199,30 @@ static void refuses_a_bad_graph_and_an_unknown_fusion(void)
     ws_graph_free(&test.graph);
 }
 
+/* Each loop has a constant of its own, and so a function. */
+static void builds_a_long_program_in_parts(void)
+{
+    trial test = {.seed = 6};
+    for (int i = 0; i < 40; i++)
+        trial_output(&test,
+                     ws_binary(&test.graph, WS_ADD, trial_input(&test, WS_F32, SHAPE(16)),
+                               ws_const(&test.graph, WS_F32, i + 1)),
+                     WS_FRESH);
+    ws_target target = host();
+    ws_program *program = trial_compile(&test, &target);
+    CU_ASSERT_PTR_NOT_NULL(strstr(ws_program_source(program), "#if WS_IN_PART(39)"));
+    ws_program_free(program);
+    ws_graph_free(&test.graph);
+}
+
 static void runs_an_empty_graph(void)
 {
     check_and_free(&(trial){0}, host());
 }
 
 WS_SUITE("program", WS_TEST(computes_every_operator_in_every_dtype), WS_TEST(reduces_and_indexes_every_dtype),
-         WS_TEST(keeps_special_values), WS_TEST(sums_long_runs_accurately), WS_TEST(runs_random_graphs),
-         WS_TEST(runs_on_several_threads_at_once), WS_TEST(refuses_a_bad_graph_and_an_unknown_fusion),
+         WS_TEST(keeps_special_values), WS_TEST(sums_long_runs_accurately),
+         WS_TEST(reduces_long_rows_and_wide_columns), WS_TEST(scatters_into_tiles),
+         WS_TEST(runs_random_graphs), WS_TEST(runs_on_several_threads_at_once),
+         WS_TEST(refuses_a_bad_graph_and_an_unknown_fusion), WS_TEST(builds_a_long_program_in_parts),
          WS_TEST(runs_an_empty_graph))

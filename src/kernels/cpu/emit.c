@@ -84,7 +84,8 @@ static int require_function(emitter *emit, const ws_step *step, int64_t length)
     if (found < 0) {
         emit->functions.failed = true;
     } else if (found == number) {
-        ws_print(&emit->functions, "static int step_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n\n",
+        ws_print(&emit->functions, "WS_LINKAGE ws_function step_%d;\n#if WS_IN_PART(%d)\n", number, number);
+        ws_print(&emit->functions, "int step_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n#endif\n\n",
                  number, emit->bodies.bytes.items + start);
     } else {
         emit->distinct.count--;
@@ -175,12 +176,14 @@ void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scra
     ws_line(source, "#define WS_MOST_ARGUMENTS %d", emit.most_arguments);
     ws_line(source, "#define WS_SUM_COUNT %d", emit.sum_count);
     ws_print(source, "\n%s\n%s\n%s", ws_prelude_run, ws_prelude_driver, ws_text_string(&emit.functions));
+    ws_line(source, "#if WS_IN_PART(0)");
     paste_table(source, "ws_argument arguments", &emit.arguments);
     paste_table(source, "ws_call calls", &emit.calls);
     paste_table(source, "ws_sum sums", &emit.sums);
     paste_table(source, "ws_stage stages", &emit.stages);
     ws_line(source, "int wholestep_run(const ws_run *run)\n{");
-    ws_line(source, "    return ws_drive(&(ws_tables){stages, calls, arguments, sums, %zu, %zu}, run);\n}",
+    ws_line(source,
+            "    return ws_drive(&(ws_tables){stages, calls, arguments, sums, %zu, %zu}, run);\n}\n#endif",
             schedule->kernels.count, schedule->steps.count);
 
     source->failed |= emit.functions.failed;

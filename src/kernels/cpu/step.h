@@ -1,6 +1,6 @@
 /* What the emitters of steps share. Each prints the body of a function
  *
- *     static int step_N(char *const *at, const ws_piece *piece)
+ *     int step_N(char *const *at, const ws_piece *piece)
  *
  * in which pK already points at the first element that access K touches in this tile, and `n` is the length
  * of the variable axis. Equal bodies become one function, so a body should hold nothing that tells its step

@@ -8,6 +8,15 @@
 #include <time.h>
 #endif
 
+/* A long program is built in parts, side by side. Each takes some of the steps, and the first the tables. */
+#ifdef WS_PARTS
+#define WS_IN_PART(step) ((step) % WS_PARTS == WS_PART)
+#define WS_LINKAGE __attribute__((visibility("hidden")))
+#else
+#define WS_IN_PART(step) 1
+#define WS_LINKAGE static
+#endif
+
 enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3, WS_SHARED_SUM = 8192, WS_SPINS = 8192 };
 
 /* The piece of its cut axis that a step is to do. */
