@@ -516,7 +516,7 @@ def one_function_serves_models_on_different_groups():
 
     step, found = run(wholestep.compile)
     torch.testing.assert_close(found, run(lambda step: step)[1])
-    assert wholestep.stats(step).replays > 20
+    assert wholestep.stats(step).replays > 20, wholestep.explain(step)
 
 
 @scenario

@@ -19,7 +19,7 @@ _LONGEST_LINGER = 0.01  # seconds
 
 
 class Collective:
-    """Runs once in a call. A graph that fails is run again to find where, and no other rank may hear of that."""
+    """Runs once in a call: a graph that fails is run again to find where, unknown to the other ranks."""
 
     _inherited: ClassVar[list[Exception]] = []
 

@@ -35,7 +35,7 @@ def _step_aside(reason: str) -> None:
     found = reports.locate(f"the rest of the step runs eagerly, because {reason}")
     if reason != _LEARNING:
         reports.note_fallback(_core.active_step(), found)
-    _core.forbid_replay(reason)
+    _core.forbid_replay(None if reason == _LEARNING else reason)
     _core.stop_recording(found)
 
 
@@ -46,7 +46,7 @@ def _forget(model: DistributedDataParallel) -> None:
 
 def _obstacle_in(model: DistributedDataParallel, has_final_buckets: bool) -> str | None:
     if (replica := _replicas.get(model)) is None or replica.group is not model.process_group:
-        _core.forbid_replay("DistributedDataParallel is new")
+        _core.forbid_replay(None)
         with internals.plain_torch():
             if feature := internals.ddp_lasting_feature(model):
                 return f"DistributedDataParallel has {feature}"

@@ -223,7 +223,8 @@ static bool copy_bindings(ws_plan *plan, const ws_session *session, PyObject *de
 
 void ws_watch_objection(PyObject *reason)
 {
-    if (ws_watching) ws_refuse(ws_watching, "%S", reason);
+    if (ws_watching && reason == Py_None) ws_abandon(ws_watching);
+    if (ws_watching && reason != Py_None) ws_refuse(ws_watching, "%S", reason);
 }
 
 /* A replay that fails is run again in Python, so it must fail before it has communicated. */

@@ -23,7 +23,7 @@ void ws_watch_input(PyObject *tensor, PyObject *source, PyObject *from);
 /* The scalar `slot` is group[key], or item `index` of that unless WS_NONE. With no slot, its truth matters.
  */
 void ws_watch_setting(PyObject *group, PyObject *key, int index, int slot);
-/* The call does something that a replay would leave out. */
+/* The call does something that a replay would leave out. With None for a reason, later calls will not. */
 void ws_watch_objection(PyObject *reason);
 /* The graph is about to run. `compiled` may be NULL. */
 void ws_watch_graph(const ws_session *session, ws_compiled *compiled);
