@@ -20,6 +20,7 @@ from wholestep import (
     ir,
     kernels,
     learn,
+    loaded,
     modes,
     onednn,
     optimizers,
@@ -64,6 +65,7 @@ def install() -> None:
             "untyped_storage": Tensor.untyped_storage,
             "is_neg": Tensor.is_neg,
             "is_unshared": internals.is_unshared,
+            "is_private": loaded.is_private,
             "may_be_frozen_leaf": internals.may_be_frozen_leaf,
             "is_grad_enabled": torch.is_grad_enabled,
             "get_default_dtype": torch.get_default_dtype,
@@ -107,6 +109,7 @@ def install() -> None:
         }
     )
     optimizers.install()
+    loaded.install()
     wrappers.install()
     forking.install()
     _choose_onednn()

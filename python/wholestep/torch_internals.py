@@ -132,6 +132,12 @@ def is_unshared(tensor: Tensor) -> bool:
     )
 
 
+def has_storage_to_itself(tensor: Tensor) -> bool:
+    """Apart from its base. An array that `numpy()` gave would hold another tensor."""
+    storage = tensor.untyped_storage()
+    return bool(_storage_use_count(storage._cdata) == 2 + tensor._is_view())
+
+
 def may_be_frozen_leaf(tensor: Tensor) -> bool:
     """For one that does not require grad. A graph that leads to it holds it."""
     return tensor.grad is not None or tensor._use_count() > 1  # type: ignore[attr-defined]

@@ -24,10 +24,11 @@ static PyObject *storage_object(const ws_tracked_storage *storage)
     return object == Py_None ? NULL : object;
 }
 
-static int add_storage(ws_memory *memory, PyObject *object, bool fresh)
+static int add_storage(ws_memory *memory, PyObject *tensor, PyObject *object, bool fresh)
 {
-    int resizable = fresh ? 1 : ws_truth(PyObject_CallMethodNoArgs(object, ws_names.resizable));
-    PyObject *weak = resizable < 0 ? NULL : PyWeakref_NewRef(object, NULL);
+    int is_private = fresh ? 1 : ws_truth(PyObject_CallMethodNoArgs(object, ws_names.resizable));
+    if (!is_private) is_private = ws_truth(PyObject_CallOneArg(ws_host.is_private, tensor));
+    PyObject *weak = is_private < 0 ? NULL : PyWeakref_NewRef(object, NULL);
     if (!weak) return -1;
     int number = (int)memory->storages.count;
     if (!WS_RESERVE(memory->storages, 1) || !ws_map_put(&memory->index, object, number)) {
@@ -35,7 +36,7 @@ static int add_storage(ws_memory *memory, PyObject *object, bool fresh)
         return ws_no_memory();
     }
     memory->storages.items[memory->storages.count++] =
-        (ws_tracked_storage){weak, WS_NONE, WS_NONE, 0, fresh, !resizable};
+        (ws_tracked_storage){weak, WS_NONE, WS_NONE, 0, fresh, !is_private};
     return number;
 }
 
@@ -45,7 +46,7 @@ static int find_storage(ws_memory *memory, PyObject *tensor, bool fresh)
     if (!object) return -1;
     int number = fresh ? WS_NONE : ws_map_get(&memory->index, object);
     if (number == WS_NONE || !storage_object(&memory->storages.items[number]))
-        number = add_storage(memory, object, fresh);
+        number = add_storage(memory, tensor, object, fresh);
     Py_DECREF(object);
     return number;
 }

@@ -312,7 +312,7 @@ int ws_entry_unpack(ws_entry *entry)
 /* A second derivative reaches an unsaved source through the tensor, whose history must be the one it had. */
 static int require_same_history(const ws_held *held)
 {
-    if (held->edge.leaf || ws_version(held->tensor) == held->version) return 0;
+    if (held->edge.leaf || (held->tensor && ws_version(held->tensor) == held->version)) return 0;
     PyErr_SetString(PyExc_RuntimeError,
                     "wholestep cannot create a graph through a call whose argument was changed "
                     "in place afterwards. Change a copy of it instead.");
@@ -450,6 +450,10 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
          i++) {
         const ws_source *source = &entry->template->sources[i];
         ws_held *held = &entry->held[i];
+        /* Its new history may lead back here, in a cycle that no collector can see. */
+        if (held->tensor && !source->saved && !source->object && !held->edge.leaf &&
+            ws_version(held->tensor) != held->version)
+            Py_CLEAR(held->tensor);
         if (source->needed && !held->values &&
             !(held->values = ws_new_pending(session, &source->layout, held->value)))
             return -1;

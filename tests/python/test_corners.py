@@ -1,5 +1,7 @@
 """Corners of autograd, indexing and random draws in which capture once differed from eager."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -181,3 +183,43 @@ def test_draws_from_computed_distributions_follow_eagers_stream(jit):
 def test_a_computed_distribution_is_still_checked(draw, bad):
     with pytest.raises(RuntimeError):
         wholestep.compile(lambda x: draw(x * 1))(torch.tensor([0.5, bad]))
+
+
+def test_a_result_written_in_place_with_a_function_of_itself_is_freed():
+    def step(x):
+        y = x * 2
+        return y.sub_(1 / y)
+
+    storage = weakref.ref(wholestep.compile(step)(leaf(3)).untyped_storage())
+    assert storage() is None
+
+
+def through_torch(tensors, path):
+    torch.save(tensors, path)
+    return torch.load(path)
+
+
+def through_safetensors(tensors, path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_file(tensors, path)
+    return safetensors.load_file(path)
+
+
+@pytest.mark.parametrize("reload", [through_torch, through_safetensors])
+def test_weights_from_a_checkpoint_break_the_graph_only_while_numpy_shares_them(
+    reload, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+    norm = nn.BatchNorm1d(3)
+    norm.load_state_dict(reload(norm.state_dict(), tmp_path / "weights"), assign=True)
+    optimizer = torch.optim.RMSprop(norm.parameters())
+
+    @wholestep.compile
+    def step(array=None):
+        norm(torch.randn(4, 3)).exp().sum().backward()
+        optimizer.step()
+        return array is None or array.tolist()
+
+    assert step() and step()
+    assert wholestep.stats(step).graphs == 1
+    assert step(norm.bias.detach().numpy()) == norm.bias.tolist()
