@@ -169,5 +169,5 @@ $(VENV): requirements-dev.txt
 .venv-%/.installed: requirements-dev.txt
 	[ -x .venv-$*/bin/pip ] || python$* -m venv .venv-$*
 	sed '/^torch==/d; /^# Linters/,$$d' $< > .venv-$*/requirements.txt
-	.venv-$*/bin/python -m pip install --quiet --no-compile --upgrade '$(TORCH_$*)' -r .venv-$*/requirements.txt
+	.venv-$*/bin/python -m pip install --quiet --upgrade '$(TORCH_$*)' -r .venv-$*/requirements.txt
 	@touch $@
