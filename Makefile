@@ -11,10 +11,9 @@
 #   make fuzz     compare 20,000 random steps with eager, then more under ASan (FUZZ=--help)
 #   make fuzz-graph   fuzz the reader of saved graphs with libFuzzer, which needs clang (FUZZ=-help=1)
 #
-# ONLY=test_cache picks one C test; PYTEST="-k adam" passes arguments to pytest.
+# ONLY=test_cache picks one C test; PYTEST="-k adam" and CONFORMANCE="-k adam" pass arguments on.
 
 PYTHON ?= python3
-CONFORMANCE ?= --no-replay tests/conformance/cases/core.py
 MATRIX ?= 3.11 3.12 3.13
 TORCH_3.11 := torch==2.13.0
 TORCH_3.12 := torch==2.11.*
@@ -25,6 +24,7 @@ GPU_PYTHON := $(shell command -v $(PYTHON))
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 VENV := .venv/.installed
+NVIDIA := build/nvidia/.installed
 C_FILES = $(shell find src tests/c tests/cuda -name '*.[ch]' -o -name '*.cpp')
 JOBS = $(shell nproc)
 
@@ -51,7 +51,10 @@ place_extension = for built in build/dev/_core*.so; do \
 demo: dev
 	.venv/bin/python examples/digits_attack.py
 
-test: test-c test-sanitize test-python conformance test-cuda lint
+# The parts run side by side, the longest first, so their idle threads must sleep.
+test: dev cunit $(NVIDIA)
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs $(JOBS) --output-sync --keep-going \
+		test-python conformance test-cuda test-sanitize test-c lint
 
 dev: $(VENV)
 	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
@@ -68,7 +71,6 @@ test-python: dev
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
 
-NVIDIA := build/nvidia/.installed
 DOUBLES := $(CUNIT) -DWHOLESTEP_NVIDIA='$(CURDIR)/build/nvidia/nvidia/cu13' \
 	-DWHOLESTEP_TORCH="$$(echo '$(CURDIR)'/.venv/lib/python*/site-packages/torch)"
 SIMULATED := .venv/bin/python tests/cuda/simulated_gpu.py
