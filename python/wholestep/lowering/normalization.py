@@ -103,11 +103,26 @@ def group_norm(
     groups: int,
     eps: Scalar,
 ) -> tuple[Value, ...]:
-    grouped = x.reshape((batch, groups, channels // groups, *x.shape[2:]))
-    normalized = _normalize(grouped, range(2, grouped.rank), eps)
-    x = normalized.value.reshape(x.shape)
-    result = _affine(x, _per_channel(x, weight), _per_channel(x, bias))
-    return result, normalized.mean, normalized.inverse_deviation  # these two have derivatives in eager
+    if not x.elements:
+        raise Unsupported("normalising no elements")
+    x, grouped = widened(x), (batch, groups, channels // groups)
+
+    # The large passes go channel by channel, which fills vectors however few channels a group has.
+    def mean_of_groups(value: Value) -> Value:
+        return value.mean(range(2, x.rank)).reshape(grouped).mean([2])
+
+    def for_channels(statistic: Value) -> Value:
+        return statistic.expand(grouped).reshape((batch, channels, *[1] * (x.rank - 2)))
+
+    mean = mean_of_groups(x)
+    centred = x - for_channels(mean)
+    inverse = (mean_of_groups(centred * centred) + x.scalar(eps)).apply("rsqrt")
+    scale = _affine(for_channels(inverse), _per_channel(x, weight), None)
+    return (
+        _affine(centred, scale, _per_channel(x, bias)),
+        mean,
+        inverse,
+    )  # these two have derivatives in eager
 
 
 @rule("native_group_norm_backward")
