@@ -58,7 +58,7 @@ def libraries() -> list[str]:
     """The driver, NVRTC, cuBLAS and cuBLASLt: from NVIDIA's wheels, where torch takes them, or the system."""
     major = str(torch.version.cuda).partition(".")[0]
     for path in _in_wheels(f"libnvrtc-builtins.so.{major}.*"):
-        ctypes.CDLL(path)  # NVRTC asks the loader for it by name
+        ctypes.CDLL(str(path))  # NVRTC asks the loader for it by name
     names = [f"lib{name}.so.{major}" for name in ("nvrtc", "cublas", "cublasLt")]
     return ["libcuda.so.1", *(next(map(str, _in_wheels(name)), name) for name in names)]
 
@@ -102,14 +102,14 @@ _blocks = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"  # CUDA too reads it onl
 
 
 def settings() -> int:
-    """What a program is specialised on. src/capture/device.c reads the first three bits; a replay needs the rest."""
+    """What a program is specialised on. The core reads the first three bits; a replay needs the rest."""
     options = uses_tf32() | torch.are_deterministic_algorithms_enabled() << 1 | _blocks << 2
     return options | is_capturing() << 3 | torch.cuda.current_device() << 4
 
 
 def is_capturing() -> bool:
     """Whether the user is capturing a CUDA graph of their own."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def generators() -> tuple[torch.Generator, ...]:

@@ -327,7 +327,8 @@ class Trace(DispatchMode):
         twin, start = gpu.NATIVE_TWINS.get(operator, operator), len(self.graph.nodes)
         shared = len(results if twin is operator else schema(twin).returns)
         try:
-            lowered = lowering.lower(self.graph, twin, *map_leaves(symbol, (args, kwargs)), shapes[:shared])
+            symbols, keywords = map_leaves(symbol, (args, kwargs))
+            lowered = lowering.lower(self.graph, twin, symbols, keywords, shapes[:shared])
         except (ir.Unsupported, ir.NeedsValue):
             raise
         except Exception as error:
