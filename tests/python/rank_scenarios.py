@@ -136,7 +136,7 @@ def clipping(dtype=torch.float64):
 
 @scenario
 def clipping_and_a_reduced_metric():
-    assert_one_graph(compare(clipping, fullgraph), False)
+    assert_one_graph(compare(clipping, fullgraph))
 
 
 @scenario
@@ -155,7 +155,7 @@ def accumulation_in_one_call():
 
         return step, model
 
-    assert_one_graph(compare(build, fullgraph), False)
+    assert_one_graph(compare(build, fullgraph))
 
 
 def accumulation(module, eager_calls=(), **options):

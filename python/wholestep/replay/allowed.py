@@ -244,7 +244,10 @@ _FUNCTIONS: dict[Any, Rule] = {
     _defaultdict: uses("cp"),
     itertools.chain.from_iterable: uses("w"),
     _core.is_recording: uses("-"),
-    **_each(uses("w"), (method for kind in _GROUPS for method in _named(kind, "size rank"))),
+    **_each(
+        uses("w"),
+        (getattr(method, "__func__", method) for kind in _GROUPS for method in _named(kind, "size rank")),
+    ),
     **_each(Rule(Action.OPTIMIZE), [_core.update, _core.zero_grad]),
     **{function: uses(letters, probes) for function, (letters, probes) in internals.UNDISPATCHED.items()},
 }

@@ -230,11 +230,8 @@ class Recording:
             ):
                 continue
             is_free = old.register not in needed and not memory.is_used(old.window)
-            if (
-                is_free
-                and old.window.bytes >= _WORTH_RECYCLING
-                and old.window.layout == Window.of(new).layout
-            ):
+            is_like_leaf = self._old[id(leaf)].window.layout == Window.of(new).layout
+            if is_free and is_like_leaf and old.window.bytes >= _WORTH_RECYCLING:
                 effect = allocations.pop(results.build(new))
                 needed.add(old.register)
                 operands = results.build(leaf), old.register, *effect.operands

@@ -91,7 +91,10 @@ static void require_python(ws_watch *watch, PyObject *object, PyObject *name, Py
 static void bind(ws_watch *watch, PyTypeObject *type, PyObject *object, PyObject *name, PyObject *attribute)
 {
     guard_class_attribute(watch, type, name, attribute);
-    if (!object || !Py_TYPE(attribute)->tp_descr_get || holds_a_function(attribute)) return;
+    PyTypeObject *kind = Py_TYPE(attribute);
+    if (!kind->tp_descr_get || holds_a_function(attribute) || PyInstanceMethod_Check(attribute)) return;
+    if (!object && (is_c_accessor(attribute) || ws_base_in_c(kind) == &PyProperty_Type)) return;
+    if (!object) object = (PyObject *)type;
     if (is_c_accessor(attribute))
         get_by_c_accessor(watch, object, name, attribute);
     else if (PyObject_TypeCheck(attribute, &PyProperty_Type))
@@ -160,6 +163,12 @@ static void get_from_super(ws_watch *watch, PyObject *proxy, PyObject *name)
         refuse_attribute(watch, proxy, name);
 }
 
+/* Its metaclass finds attributes where `type` does. */
+static bool is_from_pybind11(PyObject *method)
+{
+    return wrapped_by(method) && !strcmp(PyDescr_TYPE(method)->tp_name, "pybind11_type");
+}
+
 void ws_get_attribute(ws_watch *watch, PyObject *object, PyObject *name, bool plainly)
 {
     (void)ws_old(watch, object);
@@ -170,7 +179,8 @@ void ws_get_attribute(ws_watch *watch, PyObject *object, PyObject *name, bool pl
     if (fallback && !PyFunction_Check(fallback))
         ws_watch_callee(watch, fallback, (PyObject *[]){object, name}, 2);
     void *get = wrapped_by(method);
-    if (PyType_Check(object) && (plainly || get == (void *)PyType_Type.tp_getattro)) {
+    if (PyType_Check(object) &&
+        (plainly || get == (void *)PyType_Type.tp_getattro || is_from_pybind11(method))) {
         get_from_class(watch, (PyTypeObject *)object, name);
     } else if (plainly || get == (void *)PyObject_GenericGetAttr ||
                get == (void *)PyModule_Type.tp_getattro) {

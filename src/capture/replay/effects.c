@@ -115,7 +115,14 @@ PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count)
         return PyErr_Format(PyExc_TypeError, "expected (leaf, old_gradient, shape, strides, dtype)");
     if (PyObject_SetAttr(args[0], ws_names.grad, Py_None)) return NULL;
     /* The one reference is its register's. */
-    int is_ours = Py_REFCNT(args[1]) == 1 ? ws_truth(PyObject_CallOneArg(ws_host.is_unshared, args[1])) : 0;
+    ws_tensor leaf, old;
+    bool fits = Py_REFCNT(args[1]) == 1 && ws_describe(args[0], &leaf) && ws_describe(args[1], &old) &&
+                ws_is_dense(&old.layout);
+    if (fits) {
+        leaf.layout.data = old.layout.data;
+        fits = ws_same_layout(&leaf.layout, &old.layout);
+    }
+    int is_ours = fits ? ws_truth(PyObject_CallOneArg(ws_host.is_unshared, args[1])) : 0;
     if (is_ours) return is_ours < 0 ? NULL : Py_NewRef(args[1]);
     return PyObject_Vectorcall(ws_host.empty_on_cpu, args + 2, 3, NULL);
 }

@@ -1,5 +1,6 @@
 /* Checks a plan's guards. No code of the user's runs here. */
 #include "capture/replay/plan.h"
+#include "capture/replay/version.h"
 
 static int skipped = WS_NONE;
 
@@ -76,11 +77,12 @@ int ws_is_unhooked(PyObject *leaf)
 
 static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
 {
-    if (Py_TYPE(object)->tp_version_tag != tensor->version ||
-        !ws_has_layout(object, &tensor->layout, pointer))
-        return false;
-    if (ws_truth(call_getter(ws_host.requires_grad_getter, object)) != tensor->requires_grad) return false;
-    if (tensor->requires_grad && ws_truth(call_getter(ws_host.is_leaf_getter, object)) != tensor->is_leaf)
+    if (Py_TYPE(object)->tp_version_tag != tensor->version) return false;
+    if (!tensor->is_used && !tensor->is_argument) return true;
+    if (!ws_has_layout(object, &tensor->layout, pointer)) return false;
+    if (tensor->is_argument &&
+        (ws_truth(call_getter(ws_host.requires_grad_getter, object)) != tensor->requires_grad ||
+         (tensor->requires_grad && ws_truth(call_getter(ws_host.is_leaf_getter, object)) != tensor->is_leaf)))
         return false;
     /* DLPack drops the negation bit. Asking is slow, so weights and state that stay in place are asked once.
      */
@@ -92,12 +94,13 @@ static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
     return true;
 }
 
+/* The commonest checks come first: a jump table would be mispredicted. */
 static inline bool holds(ws_plan *plan, const ws_guard *guard, PyObject *value, char **pointer)
 {
     if (!value) return guard->check == WS_IS_ABSENT;
+    if (guard->check == WS_IS_TYPE) return Py_TYPE(value)->tp_version_tag == guard->number;
+    if (guard->check == WS_IS_EQUAL) return value == guard->expected || ws_same_value(value, guard->expected);
     switch ((ws_check)guard->check) {
-    case WS_IS_EQUAL: return value == guard->expected || ws_same_value(value, guard->expected);
-    case WS_IS_TYPE: return Py_TYPE(value)->tp_version_tag == guard->number;
     case WS_IS_SAME: return value == plan->registers[guard->number];
     case WS_IS_SAME_NUMBER: return ws_same_value(value, plan->registers[guard->number]);
     case WS_IS_CLASS: return PyType_Check(value) && ((PyTypeObject *)value)->tp_version_tag == guard->number;
@@ -107,55 +110,47 @@ static inline bool holds(ws_plan *plan, const ws_guard *guard, PyObject *value, 
     }
 }
 
+/* Where entry `index` of a dict is. */
 typedef struct {
-    Py_ssize_t position;
-    PyObject *value;
+    const PyObject *dict;
+    Py_ssize_t index, position;
 } dict_cursor;
 
-static PyObject *next_key(PyObject *dict, const ws_guard *guard, dict_cursor *cursor)
+static PyObject *look_up(PyObject *dict, const ws_guard *guard, dict_cursor *cursor)
 {
-    PyObject *key = NULL;
-    if (!guard->place) cursor->position = 0;
-    if (!PyDict_Next(dict, &cursor->position, &key, &cursor->value)) cursor->value = NULL;
-    return key;
-}
-
-static PyObject *entry_value(PyObject *dict, const ws_guard *guard, dict_cursor *cursor)
-{
-    PyObject *key = next_key(dict, guard, cursor);
-    return key && (key == guard->key || ws_same_value(key, guard->key)) ? cursor->value : NULL;
+    if (guard->fetch == WS_FETCH_ITEM)
+        return PyDict_GET_SIZE(dict) ? PyDict_GetItemWithError(dict, guard->key) : NULL;
+    if (cursor->dict != dict || cursor->index > guard->place) *cursor = (dict_cursor){dict, 0, 0};
+    while (cursor->index < guard->place && PyDict_Next(dict, &cursor->position, NULL, NULL))
+        cursor->index++;
+    PyObject *key = NULL, *value = NULL;
+    Py_ssize_t after = cursor->position;
+    if (!PyDict_Next(dict, &after, &key, &value) || guard->fetch == WS_FETCH_ENTRY_KEY) return key;
+    *cursor = (dict_cursor){dict, cursor->index + 1, after};
+    return guard->fetch == WS_FETCH_ENTRY_VALUE || ws_same_value(key, guard->key) ? value : NULL;
 }
 
 /* Earlier guards have shown that `from` is of the class that this one needs. */
-static inline PyObject *fetch(const ws_plan *plan, const ws_guard *guard, PyObject *const *roots,
-                              dict_cursor *cursor)
+static inline PyObject *fetch(const ws_plan *plan, const ws_guard *guard, PyObject *from,
+                              PyObject *const *roots)
 {
-    PyObject *from = plan->registers[guard->from];
+    if (guard->fetch == WS_FETCH_FIELD) return Py_XNewRef(*(PyObject **)((char *)from + guard->place));
     switch ((ws_fetch)guard->fetch) {
     case WS_FETCH_ROOT: return Py_XNewRef(roots[guard->place]);
     case WS_FETCH_HELD: return Py_NewRef(guard->key);
     case WS_FETCH_WEAK: return Py_NewRef(((PyWeakReference *)guard->key)->wr_object);
     case WS_FETCH_PROBE: return ws_probe(guard->key);
-    case WS_FETCH_AGAIN: return Py_NewRef(from);
-    case WS_FETCH_FIELD: return Py_XNewRef(*(PyObject **)((char *)from + guard->place));
     case WS_FETCH_GETTER: return call_getter(guard->key, from);
     case WS_FETCH_DICT: return PyObject_GenericGetDict(from, NULL);
     case WS_FETCH_CLASS_ATTRIBUTE: return Py_XNewRef(_PyType_Lookup((PyTypeObject *)from, guard->key));
-    case WS_FETCH_ITEM:
-        return PyDict_GET_SIZE(from) ? Py_XNewRef(PyDict_GetItemWithError(from, guard->key)) : NULL;
     case WS_FETCH_INDEX:
         return guard->place < Py_SIZE(from) ? Py_NewRef(PySequence_Fast_GET_ITEM(from, guard->place)) : NULL;
-    case WS_FETCH_ENTRY: return Py_XNewRef(entry_value(from, guard, cursor));
-    case WS_FETCH_ENTRY_KEY: return Py_XNewRef(next_key(from, guard, cursor));
-    case WS_FETCH_ENTRY_VALUE:
-        cursor->position--; /* read again, since checking the key may have let another thread run */
-        return Py_XNewRef(next_key(from, &(ws_guard){.place = 1}, cursor) ? cursor->value : NULL);
     case WS_FETCH_ORDER: return ws_order_of(from);
     case WS_FETCH_ARITHMETIC:
         return PyObject_CallFunctionObjArgs(
             guard->key, from, guard->place == WS_NONE ? NULL : plan->registers[guard->place], NULL);
+    default: return Py_NewRef(from);
     }
-    return NULL;
 }
 
 static bool is_skipped(const ws_guard *guard, const PyObject *value)
@@ -191,8 +186,16 @@ int ws_check_guards(ws_plan *plan, PyObject *const *roots)
 {
     dict_cursor cursor = {0};
     for (size_t i = 0; i < plan->guards.count; i++) {
-        const ws_guard *guard = &plan->guards.items[i];
-        PyObject *value = fetch(plan, guard, roots, &cursor);
+        ws_guard *guard = &plan->guards.items[i];
+        PyObject *from = plan->registers[guard->from], *value = NULL;
+        uint64_t version = guard->fetch >= WS_FETCH_ITEM ? ws_dict_version(from) : 0;
+        if (version && version == guard->version) {
+            if (guard->check <= WS_IS_EQUAL && !guard->kept) continue;
+            value = Py_XNewRef(guard->value);
+        } else {
+            value = guard->fetch >= WS_FETCH_ITEM ? Py_XNewRef(look_up(from, guard, &cursor))
+                                                  : fetch(plan, guard, from, roots);
+        }
         bool passes = holds(plan, guard, value, &plan->pointers[i]) || is_skipped(guard, value);
         if (passes && guard->length != WS_NONE)
             passes = ws_length_of(value) == guard->length || skipped == WS_IS_LENGTH;
@@ -204,6 +207,8 @@ int ws_check_guards(ws_plan *plan, PyObject *const *roots)
         else
             Py_XDECREF(value);
         if (!passes) return fail(plan, (int)i);
+        guard->version = version;
+        guard->value = value;
     }
     bool are_distinct = (ws_spans_lie_apart(&plan->objects) && ws_spans_lie_apart(&plan->tensor_objects)) ||
                         skipped == WS_IS_DISTINCT;

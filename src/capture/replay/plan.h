@@ -20,19 +20,20 @@ typedef enum {
     WS_FETCH_GETTER,          /* what the C descriptor `key` gives for it */
     WS_FETCH_DICT,            /* its __dict__ */
     WS_FETCH_CLASS_ATTRIBUTE, /* `key`, in a class */
-    WS_FETCH_ITEM,            /* the string `key`, in a dict */
     WS_FETCH_INDEX,           /* item `place` of a list or tuple */
-    WS_FETCH_ENTRY,           /* the value of a dict's entry `place`, whose key must be the string `key` */
-    WS_FETCH_ENTRY_KEY,       /* or its key. Entries are fetched in order */
-    WS_FETCH_ENTRY_VALUE,     /* the value that goes with that key */
     WS_FETCH_ORDER,           /* a tuple of the members of a set, or the keys of an OrderedDict */
     WS_FETCH_ARITHMETIC,      /* the function `key` of it, and of register `place` unless that is WS_NONE */
+    /* The rest read a dict. */
+    WS_FETCH_ITEM,        /* the string `key`, in a dict */
+    WS_FETCH_ENTRY,       /* the value of a dict's entry `place`, whose key must be the string `key` */
+    WS_FETCH_ENTRY_KEY,   /* or its key. Entries are best fetched in order */
+    WS_FETCH_ENTRY_VALUE, /* the value that goes with that key */
 } ws_fetch;
 
 /* What must hold of the value. The last four are no guard's check, but what else a replay depends on. */
 /* clang-format off */
 #define WS_CHECKS(X) \
-    X(PRESENT) X(ABSENT) \
+    X(PRESENT) X(ABSENT) /* these and EQUAL ask nothing of the value's own state */ \
     X(EQUAL)       /* to `expected`, and of the same type */ \
     X(SAME)        /* object as register `number` */ \
     X(SAME_NUMBER) /* as register `number` */ \
@@ -58,6 +59,10 @@ typedef struct {
     unsigned number;
     Py_ssize_t place;
     PyObject *key, *expected; /* the plan's `held` owns them */
+    /* The version of the dict that last passed, and the value that it held, and so holds while it has that.
+     */
+    uint64_t version;
+    PyObject *value;
 } ws_guard;
 
 typedef struct {
@@ -66,6 +71,7 @@ typedef struct {
     unsigned version; /* of its class */
     bool requires_grad, is_leaf;
     bool is_used, is_written; /* by the program */
+    bool is_argument; /* of a call of PyTorch's. Otherwise only an optimizer or backward has looked at it */
 } ws_tensor_guard;
 
 /* An address: this many bytes from the first element of the tensor in a register. */

@@ -71,6 +71,8 @@ static bool can_change(PyTypeObject *type)
 static bool is_value(ws_watch *watch, PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
 {
     if (PyType_Check(object)) return !can_change((PyTypeObject *)object);
+    if (PyInstanceMethod_Check(object))
+        object = PyInstanceMethod_GET_FUNCTION(object); /* pybind11's method */
     if (PyCFunction_Check(object)) {
         PyObject *self = ((PyCFunctionObject *)object)->m_self;
         return !self || PyModule_Check(self) || PyType_Check(self) ||
@@ -131,6 +133,7 @@ static bool add_tensor(ws_watch *watch, PyObject *object, unsigned *number)
     *number = (unsigned)watch->plan->tensors.count;
     ws_tensor_guard guard = {.layout = tensor.layout,
                              .version = version_of(watch, Py_TYPE(object)),
+                             .is_used = !ws_span(&tensor.layout), /* no slot would show it */
                              .requires_grad = requires_grad,
                              .is_leaf = is_leaf};
     return !ws_out_of_memory(watch, WS_PUSH(watch->plan->tensors, guard)) &&

@@ -79,6 +79,8 @@ static int read_whole(PyObject *object, void *context)
                      object);
     } else if (is_container(kind)) {
         read_items(&how, object, kind);
+    } else if (known && kind == WS_KIND_TENSOR) {
+        watch->plan->tensors.items[watch->plan->guards.items[known->guard].number].is_argument = true;
     } else if (known && kind == WS_KIND_FLOAT && how.use == WS_ARGUMENT) {
         known->loose_uses++;
     } else if (known && (kind == WS_KIND_FLOAT || kind == WS_KIND_COMPUTED)) {

@@ -12,6 +12,21 @@ typedef struct {
     PyObject **locals; /* its variables, then its stack */
 } ws_frame;
 
+/* A number that no other dict, and no other state of this one, has had; or 0. */
+static inline uint64_t ws_dict_version(PyObject *dict)
+{
+#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+    return 0;
+#else
+    /* 3.13 does not count writes to the attributes that an object holds inline. */
+    if (PY_VERSION_HEX >= 0x030D0000 && ((PyDictObject *)dict)->ma_values) return 0;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    return ((PyDictObject *)dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+#endif
+}
+
 /* False while a debugger, coverage tool or profiler is following Python. */
 bool ws_can_trace(void);
 int ws_start_tracing(void);

@@ -13,7 +13,7 @@ import wholestep
 from .compare import difference
 from .generate import Writer, write
 from .phrases import CHANGES, STATEMENTS
-from .program import CALLS, load
+from .program import load
 
 WARM_CALLS = 26
 SETUP = """\
@@ -70,7 +70,7 @@ shift = state.scale
 def source_of(seed):
     chooser = random.Random(seed)
     features = chooser.sample(sorted(set(STATEMENTS) - {"halves", "extremes"}), 2)
-    program = write(seed, features, chooser.randrange(1, 5), 0, chooser.random() < 0.7)
+    program = write(seed, features, chooser.randrange(1, 5), 0, chooser.random() < 0.7, WARM_CALLS)
     blanks = Writer(seed, features)
     changes = []
     for call in range(5, WARM_CALLS - 1, 4):  # long enough apart for a new plan
@@ -83,7 +83,7 @@ def source_of(seed):
         returned=tuple(name if chooser.random() < 0.3 else f"{name}.detach()" for name in program.returned),
         before_calls=(*program.before_calls, *changes),
     )
-    return str(program).replace(f"in range({CALLS}):", f"in range({WARM_CALLS}):")
+    return str(program)
 
 
 def check(seed):
