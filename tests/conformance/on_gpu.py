@@ -8,6 +8,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import models
 import torch
 
 _FACTORIES = (
@@ -15,6 +16,7 @@ _FACTORIES = (
     "tril_indices triu_indices zeros"
 ).split()
 _PLACED = str(Path(__file__).parent / "cases"), str(Path(__file__).parent / "models.py")
+_HOST = models.device
 _LIBRARIES = "torch.nn.modules.", "transformers."
 
 # Eager has no one answer to these on a GPU: its multi-tensor kernel updates both entries at once.
@@ -36,6 +38,9 @@ def _placing(factory):
 
 
 def move_cases():
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("device") is _HOST:
+            module.device = torch.device("cuda")
     for name in _FACTORIES:
         setattr(torch, name, _placing(getattr(torch, name)))
     torch.backends.cudnn.allow_tf32 = False  # the cases' tolerances are float32's

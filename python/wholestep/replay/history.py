@@ -20,7 +20,7 @@ from wholestep.learn.arguments import tensors_in
 from wholestep.replay.memory import Layout, Memory, Window
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script
-from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, empty_on_cpu, is_released
+from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, is_released
 
 Edge = tuple[Any, int]  # a node, and one of its outputs
 UNFOLLOWED_HISTORY = "a tensor that outlives the step has a history that is not followed; detach it"
@@ -67,6 +67,7 @@ class _Output(NamedTuple):
 
     tensor: weakref.ref[Tensor]
     layout: Layout
+    device: torch.device
     view: _View | None
 
 
@@ -77,7 +78,7 @@ def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
 def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
     """For each call of PyTorch's that a watched step makes."""
     for index, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
-        node = tensor.grad_fn if isinstance(tensor, Tensor) and tensor.is_cpu else None
+        node = tensor.grad_fn if isinstance(tensor, Tensor) and (tensor.is_cpu or tensor.is_cuda) else None
         if node is None or (_Output, tensor.output_nr) in node.metadata:
             continue
         view, given = None, tensors_in((args, kwargs))
@@ -86,7 +87,7 @@ def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
             make = functools.partial(_call_on, function, args[1:], kwargs or {})
             view = _View(make, source, None if tensor is result else index)
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
-        node.metadata[_Output, tensor.output_nr] = _Output(weakref.ref(tensor), layout, view)
+        node.metadata[_Output, tensor.output_nr] = _Output(weakref.ref(tensor), layout, tensor.device, view)
 
 
 class History:
@@ -142,7 +143,7 @@ class History:
         if tensor is None or edge_of(tensor) != edge:
             tensor = saved
         if tensor is None:
-            return self._script.call(empty_on_cpu, *map(self._script.constant, output.layout))
+            return self._memory.allocate(output.layout, output.device)
         return self._memory.tensor_at(Window.of(tensor))
 
     def _carrier(self, edge: Edge) -> int:

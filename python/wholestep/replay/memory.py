@@ -160,7 +160,7 @@ class Memory:
     def is_written(self, window: Window) -> bool:
         return bool((cluster := self._cluster_at(window.address, window.bytes)) and cluster.is_written)
 
-    def _allocate(self, layout: Layout, device: torch.device) -> int:
+    def allocate(self, layout: Layout, device: torch.device) -> int:
         if device.type == "cuda":
             return self._script.make_tensor(
                 functools.partial(torch.empty_strided, *layout[:2], dtype=layout[2], device=device)
@@ -188,7 +188,7 @@ class Memory:
         dtype = wanted.dtype if wanted else torch.uint8
         flat = (storage.nbytes() // dtype.itemsize,), (1,), dtype
         layout = wanted.layout if wanted and wanted.fills_storage else flat
-        return Base(self._allocate(layout, storage.device), storage.data_ptr(), layout)
+        return Base(self.allocate(layout, storage.device), storage.data_ptr(), layout)
 
     def _old_base(self, window: Window) -> Base:
         for register, old in self._use_cluster(window.address, window.bytes).members:
@@ -201,7 +201,7 @@ class Memory:
         """A tensor object of its own with no history, or else a view of an old tensor that has none."""
         script, key = self._script, id(window.storage)
         if not window.bytes:
-            return self._allocate(window.layout, window.storage.device)
+            return self.allocate(window.layout, window.storage.device)
         if key in self._old_storages:
             base = self._old_base(window)
         elif key in self._bases:

@@ -103,8 +103,8 @@ class Results:
 
     def _tensor(self, tensor: Tensor) -> int:
         script, base = self._script, base_of(tensor)
-        if not tensor.is_cpu or tensor.retains_grad:
-            raise Refusal("a result is not on the CPU, or retains its gradient")
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad:
+            raise Refusal("a result is not on the CPU or a GPU, or retains its gradient")
         if tensor.grad_fn is not None:
             register = self._registers[id(tensor)] = self.history.tensor(tensor)
         elif base is not None and base.requires_grad:
