@@ -62,16 +62,20 @@ def _run_backward(
     inputs: tuple[Any, ...],
     allow_unreachable: bool,
     accumulate_grad: bool,
+    **options: Any,
 ) -> Any:
+    """Newer versions of torch have `options`, which are the engine's to honour if any is on."""
     call = tuple(outputs), tuple(gradients), keep_graph, create_graph, tuple(inputs)
     with torch.enable_grad() if create_graph and not torch.is_grad_enabled() else contextlib.nullcontext():
-        results = _core.walk(*call, accumulate_grad)
+        results = NotImplemented if any(options.values()) else _core.walk(*call, accumulate_grad)
     if results is NotImplemented:
         if accumulate_grad and _core.may_fail():
             _journal_grads(outputs)
         reduces = accumulate_grad and wrappers.prepare_for_engine()
         with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread would not be recorded
-            results = run_engine(*call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad)
+            results = run_engine(
+                *call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad, **options
+            )
         if reduces and _core.is_recording():
             _core.keep_in_step()
         return results

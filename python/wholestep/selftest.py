@@ -22,10 +22,11 @@ def _trainer() -> Callable[[], list[Tensor]]:
         optimizer.zero_grad()
         scores = torch.nn.functional.linear(inputs, weight).tanh()
         loss = torch.nn.functional.cross_entropy(scores[:, 1:], torch.arange(4))
+        (slope,) = torch.autograd.grad(loss, scores, retain_graph=True)
         loss.backward()
         optimizer.step()
         assert weight.grad is not None
-        return [loss.detach(), weight.detach(), weight.grad, *optimizer.state[weight].values()]
+        return [loss.detach(), slope, weight.detach(), weight.grad, *optimizer.state[weight].values()]
 
     return step
 
