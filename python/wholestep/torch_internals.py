@@ -393,7 +393,7 @@ def _is_node_held(leaf: Tensor) -> bool:
     """Whether Python holds the leaf's AccumulateGrad node, as it must for a hook on that to last."""
     with torch.inference_mode(False), torch.enable_grad():
         view: Any = leaf.view_as(leaf)
-    edges = view.grad_fn.next_functions if view.grad_fn else ()
+    edges: Any = view.grad_fn.next_functions if view.grad_fn else ()
     return bool(edges) and sys.getrefcount(edges[0][0]) - 1 > _UNHELD_NODE_REFERENCES
 
 

@@ -123,6 +123,14 @@ READS = {
     "the sign of zero": ("[0.0]", "math.copysign(2, s[0])", "s[0] = -0.0"),
     "a comparison": ("[0.5]", "2 if s[0] * 2 > 1.5 else 3", "s[0] = 0.9"),
     "one float in two places": ("[0.25] * 2", "s[0] - 3 * s[1]", "s[1] = 4.0"),
+    "a large integer": ("[1000]", "s[0] + 1", "s[0] = 2000"),
+    "a large integer becomes small": ("[1000]", "1 + (s[0] - 1 > 500)", "s[0] = 2"),
+    "a large count": (
+        "[1000]",
+        "len([0] * s[0]) + len(list(itertools.islice(range(9999), s[0])))",
+        "s[0] = 2000",
+    ),
+    "a large bound": ("(k := [1000], range(k[0]))", "(s[0][0] - s[1].stop) * 0.5 + 1", "k[0] = 2000"),
     "an enum": ("[Level.LOW]", "s[0] + s[0].value", "s[0] = Level.HIGH"),
     "a namespace": ("types.SimpleNamespace(a=1)", "1 + (s == types.SimpleNamespace(a=1))", "s.a = 2"),
     "an absent attribute": ("Scale(1)", "getattr(s, 'extra', 2)", "s.extra = 5"),
@@ -140,6 +148,11 @@ READS = {
     "a bound method": ("[Scale(2).__call__]", "s[0]()", "s[0].__self__.factor = 3"),
     "a bound builtin": ("[{'a': 1}.get]", "s[0]('a')", "s[0].__self__['a'] = 3"),
     "a partial": ("functools.partial(Scale(2), value=1)", "s()", "s.keywords['value'] = 4"),
+    "a partial of a partial": (
+        "functools.partial(max, 1)",
+        "functools.partial(s, 2)()",
+        "s = functools.partial(max, 3)",
+    ),
     "a partial of a builtin": ("functools.partial(sum, [1])", "s()", "s.args[0].append(2)"),
     "an iterable": ("Scale(2)", "min(s)[0]", "s.factor = 3"),
     "a named tuple": ("[Pair(1, [2])]", "s[0].second[0]", "s[0] = Pair(1, [3])"),
@@ -181,7 +194,7 @@ UNFOLLOWED = {
 
 def reading(made, read, change):
     def body(jit):
-        names = globals() | {"needs": (abc, functools, itertools, math, operator, weakref)}
+        names = globals() | {"np": np} | {x.__name__: x for x in (abc, itertools, math, operator, weakref)}
         exec(f"s = {made}\ndef step():\n    return X * float({read})", names)
         return around(jit(names["step"]), lambda: exec(change, names))
 

@@ -67,6 +67,23 @@ def test_a_float_argument_needs_no_new_watch():
     assert step._watches == 1
 
 
+def test_a_counter_replays_once_it_is_large():
+    def body(jit):
+        module = nn.Module()
+        module.calls = 0
+
+        @jit
+        def step():
+            module.calls += 1
+            return X * (module.calls / 1000 if module.calls < 500 else 2.0)
+
+        return [step() for _ in range(520)], module.calls
+
+    problem, (step,) = compare(body)
+    assert problem is None
+    assert step._replays > 150
+
+
 def test_a_step_whose_guards_keep_failing_stops_being_watched():
     tag, watches = "", []
     step = wholestep.compile(lambda: X * len(tag[:1]))

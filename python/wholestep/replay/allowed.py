@@ -1,4 +1,4 @@
-"""The allow-lists of C classes, C functions and trusted Python functions. Whatever is missing means no replay."""
+"""The allow-lists of C classes, C functions and trusted Python. Whatever is missing means no replay."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import sys
 import types
 import typing
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -43,7 +43,7 @@ _NUMBERS_AND_TEXT = int, bool, float, complex, str, bytes, range
 _DESCRIPTORS = (
     *_named(types, "MethodDescriptorType WrapperDescriptorType ClassMethodDescriptorType"),
     *_named(types, "GetSetDescriptorType MemberDescriptorType"),
-    type(collections.namedtuple("Pair", "first").first),
+    type(vars(Rule)["action"]),
 )
 _GROUPS = _named(torch.distributed, "ProcessGroup") if torch.distributed.is_available() else []
 _KINDS: dict[type, int] = {
@@ -58,7 +58,7 @@ _KINDS: dict[type, int] = {
     **dict.fromkeys(
         (*_GROUPS, *_named(getattr(torch.distributed, "ReduceOp", None), "RedOpType")), Kind.VALUE
     ),
-    float: Kind.FLOAT,
+    float: Kind.NUMBER,
     list: Kind.LIST,
     slice: Kind.SLICE,
     types.SimpleNamespace: Kind.NAMESPACE,
@@ -76,7 +76,8 @@ _KINDS_OF_SUBCLASSES = {
 }
 # The watcher follows the first three whatever they are, and no instance calls the rest.
 _FOLLOWED = frozenset(
-    "__call__ __getattr__ __setattr__ __class__ __class_getitem__ __orig_class__ __objclass__ __wrapped__".split()
+    """__call__ __getattr__ __setattr__
+    __class__ __class_getitem__ __orig_class__ __objclass__ __wrapped__""".split()
 )
 
 
@@ -108,9 +109,9 @@ _kinds_by_version: dict[int, int] = {}
 
 def _kind_of_base(base: type) -> int:
     if base in _numpy("float64"):
-        return Kind.FLOAT  # type: ignore[no-any-return]
+        return Kind.NUMBER
     if base in _numpy("ufunc"):
-        return Kind.VALUE  # type: ignore[no-any-return]
+        return Kind.VALUE
     inherited = (kind for owner, kind in _KINDS_OF_SUBCLASSES.items() if issubclass(base, owner))
     return _KINDS[base] if base in _KINDS else next(inherited, Kind.FOREIGN)
 
@@ -121,7 +122,7 @@ def kind_of(kind: type, base: type, version: int) -> int:
         if len(_kinds_by_version) > 4096:
             _kinds_by_version.clear()
         found = _kind_of_base(base)
-        if kind is not base and (found == Kind.FLOAT or _calls_unseen(kind, base)):
+        if kind is not base and (found == Kind.NUMBER or _calls_unseen(kind, base)):
             found = Kind.FOREIGN
         _kinds_by_version[version] = Kind.MEMBER if found == Kind.VALUE and kind is not base else found
     return _kinds_by_version[version]
@@ -129,7 +130,7 @@ def kind_of(kind: type, base: type, version: int) -> int:
 
 def is_constant(value: object) -> bool:
     """Whether every call's result may hold this very object."""
-    return not issubclass(type(value), type) and _kind_of_base(type(value)) in (Kind.VALUE, Kind.FLOAT)
+    return not issubclass(type(value), type) and _kind_of_base(type(value)) in (Kind.VALUE, Kind.NUMBER)
 
 
 # The descriptors by which the watcher looks inside objects.
@@ -217,14 +218,14 @@ _METHODS: dict[type, dict[str, Rule]] = {
 _FUNCTIONS: dict[Any, Rule] = {
     **_each(
         uses("-"),
-        [callable, object, super, slice, functools.partial, types.SimpleNamespace, types.MethodType],
+        [callable, object, super, slice, types.MethodType],
     ),
     **_each(uses("-w"), [isinstance, issubclass]),
     **_each(uses("n"), [len, bool, operator.not_, operator.truth]),
     **_each(
         uses("o"), [list, tuple, enumerate, zip, reversed], _named(itertools, "islice pairwise zip_longest")
     ),
-    **_each(uses("p"), [dict, _OrderedDict]),
+    **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
     **_each(
         uses("w"), _named(builtins, "abs all any divmod pow round sum int float complex range set frozenset")
     ),
@@ -236,6 +237,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(uses("c"), [map, filter, min, max, sorted, functools.reduce, itertools.accumulate]),
     **_each(uses("t"), [str, repr, format, hash, ord, chr]),
     **_each(Rule(Action.GET), [getattr, hasattr]),
+    functools.partial: uses("w-"),  # which takes another apart
     type: uses("-!"),
     iter: uses("o!"),
     next: Rule(Action.RESUME, b"o-"),
@@ -282,7 +284,7 @@ def _rule_of_class(kind: type, base: type) -> Rule | None:
 def _owner_of(function: Any) -> type | None:
     """The class that defines this method."""
     if hasattr(function, "__objclass__"):
-        return function.__objclass__  # type: ignore[no-any-return]
+        return function.__objclass__
     self = function.__self__
     if self is None or isinstance(self, types.ModuleType):
         return None
@@ -298,7 +300,7 @@ def _rule_of_c_function(function: Any) -> Rule | None:
         return None
     if function in _FUNCTIONS:
         return _FUNCTIONS[function]
-    owner, name = _owner_of(function), function.__name__
+    owner, name = _owner_of(function), cast(Any, function).__name__
     if internals.is_dispatched(function, owner):
         return Rule(Action.TORCH)
     if owner is not None and name in _ATTRIBUTES and name != "__init__" and owner not in _METHODS:

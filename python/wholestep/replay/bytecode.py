@@ -36,7 +36,8 @@ _USES = {
     name: letters
     for letters, names in {
         "n": "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP UNARY_NOT TO_BOOL",
-        "o": "GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND DICT_UPDATE DICT_MERGE BEFORE_WITH",
+        "o": """GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND DICT_UPDATE DICT_MERGE
+            BEFORE_WITH""",
         "w": "SET_ADD SET_UPDATE UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE",
         "t": "FORMAT_SIMPLE CONVERT_VALUE",
         "tt": "FORMAT_WITH_SPEC",
@@ -49,11 +50,14 @@ _USES = {
     }.items()
     for name in names.split()
 }
-_NAME = object()  # among the operands, the name that the instruction carries
+_NAME, _CELL = object(), object()  # among the operands, what the instruction itself carries
 # Operands count down from the top of the stack, which is 1.
 _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "LOAD_GLOBAL": (Rule(Action.GET_GLOBAL), (_NAME,)),
     "STORE_GLOBAL": (Rule(Action.SET_GLOBAL), (_NAME,)),
+    "LOAD_DEREF": (Rule(Action.GET_CELL), (_CELL,)),
+    "STORE_DEREF": (Rule(Action.SET_CELL), (_CELL,)),
+    "DELETE_DEREF": (uses("m"), (_CELL,)),
     "LOAD_ATTR": (Rule(Action.GET), (1, _NAME)),
     "LOAD_METHOD": (Rule(Action.GET), (1, _NAME)),
     "IMPORT_FROM": (Rule(Action.GET), (1, _NAME)),
@@ -67,11 +71,6 @@ _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "MAKE_FUNCTION": (Rule(Action.MAKE_FUNCTION), ()),
     "IMPORT_NAME": (Rule(Action.IMPORT), ()),
 }
-_CELLS = {
-    "LOAD_DEREF": Rule(Action.GET_CELL),
-    "STORE_DEREF": Rule(Action.SET_CELL),
-    "DELETE_DEREF": uses("m"),
-}
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _COMPARISONS = {
     "<": operator.lt,
@@ -82,7 +81,8 @@ _COMPARISONS = {
     ">=": operator.ge,
 }
 _ENDS = frozenset(
-    "RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT".split()
+    """RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE
+    JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT""".split()
 )
 
 
@@ -188,11 +188,9 @@ def _rows(code: CodeType) -> list[Row | None]:
             continue
         if instruction.offset in depths:
             top = stack + depths[instruction.offset]
-            if instruction.opname in _CELLS:
-                rule, operands = _CELLS[instruction.opname], (instruction.arg,)
-            else:
-                rule, places = _rule(instruction)
-                operands = tuple(top - x if isinstance(x, int) else instruction.argval for x in places)
+            rule, places = _rule(instruction)
+            carried = {_NAME: instruction.argval, _CELL: instruction.arg}
+            operands = tuple(top - x if isinstance(x, int) else carried[x] for x in places)
             falls_through = after and instruction.opcode not in dis.hasjrel and after.opname != "RESUME"
             row = Row(
                 rule,

@@ -49,7 +49,7 @@ def _anchor(requires_grad: bool) -> Tensor:
 
 def _spend_with_grad_enabled(anchor: Tensor, hidden: tuple[Tensor]) -> None:
     with torch.enable_grad():
-        Wholestep.apply(anchor, hidden)  # type: ignore[no-untyped-call]
+        Wholestep.apply(anchor, hidden)
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -59,7 +59,7 @@ def edge_of(tensor: Tensor) -> Edge:
 class _View(NamedTuple):
     make: Callable[[Tensor], Any]
     source: Edge | Tensor  # a leaf stands for itself
-    index: int | None  # among the call's results
+    position: int | None  # among the call's results
 
 
 class _Output(NamedTuple):
@@ -78,7 +78,9 @@ def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
 def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
     """For each call of PyTorch's that a watched step makes."""
     for index, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
-        node = tensor.grad_fn if isinstance(tensor, Tensor) and (tensor.is_cpu or tensor.is_cuda) else None
+        node: Any = (
+            tensor.grad_fn if isinstance(tensor, Tensor) and (tensor.is_cpu or tensor.is_cuda) else None
+        )
         if node is None or (_Output, tensor.output_nr) in node.metadata:
             continue
         view, given = None, tensors_in((args, kwargs))
@@ -134,7 +136,7 @@ class History:
     def _output(self, edge: Edge) -> _Output:
         if (found := edge[0].metadata.get((_Output, edge[1]))) is None:
             raise Refusal(UNFOLLOWED_HISTORY)
-        return found  # type: ignore[no-any-return]
+        return found
 
     def _without_history(self, edge: Edge, saved: Tensor | None = None) -> int:
         """The output itself if it lives, and otherwise a stand-in that nothing reads."""
@@ -182,7 +184,9 @@ class History:
             self._views[node] = script.call(view.make, source)
         made = self._views[node]
         return (
-            made if view.index is None else script.call(operator.getitem, made, script.constant(view.index))
+            made
+            if view.position is None
+            else script.call(operator.getitem, made, script.constant(view.position))
         )
 
     def _placeholder(self, node: Any) -> None:
@@ -192,7 +196,8 @@ class History:
             raise Refusal(UNFOLLOWED_HISTORY)
         inputs = [self._carrier(edge) for edge in node.next_functions]
         sources = script.call(None, *map(self._build, held))
-        saved, outputs, edges = iter(node.saved_tensors), [], {}
+        saved, outputs = iter(node.saved_tensors), []
+        edges: dict[Edge, int] = {}
         for is_differentiable, is_saved in roles:
             kept = next(saved) if is_saved else None
             if is_differentiable:

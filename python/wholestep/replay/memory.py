@@ -192,9 +192,9 @@ class Memory:
 
     def _old_base(self, window: Window) -> Base:
         for register, old in self._use_cluster(window.address, window.bytes).members:
-            if old.storage is window.storage and old.dtype == window.dtype and old.address <= window.address:
-                if window.address + window.bytes <= old.address + old.bytes:
-                    return Base(register, old.address, old.layout)
+            is_inside = old.address <= window.address <= old.address + old.bytes - window.bytes
+            if is_inside and old.storage is window.storage and old.dtype == window.dtype:
+                return Base(register, old.address, old.layout)
         raise Refusal("the step views a tensor under another dtype, or reaches outside it")
 
     def tensor_at(self, window: Window, stage: Stage = Stage.FINISH, *, as_view: bool = False) -> int:

@@ -1,7 +1,7 @@
 """Follows the tensors of one watched call, and at its end writes the effects of its plan.
 
-src/capture/replay calls each public method, with our modes hidden. None may hold a new tensor before the graph
-has run, since that would make the graph store it.
+src/capture/replay calls each public method, with our modes hidden. None may hold a new tensor before the
+graph has run, since that would make the graph store it.
 """
 
 from __future__ import annotations
@@ -29,10 +29,11 @@ from wholestep.reports import VALID
 
 # What a tensor's guard settles. Its address, offset, version and base are not among them.
 _METADATA = frozenset(
-    """size dim ndimension ndim shape numel nelement stride element_size itemsize nbytes __len__ dim_order dtype
-    device get_device layout result_type requires_grad requires_grad_ is_leaf grad _grad grad_fn names has_names
-    is_contiguous is_floating_point is_complex is_signed is_conj is_same_size is_cpu is_cuda is_xpu is_mps is_meta
-    is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn _set_grad_enabled""".split()
+    """size dim ndimension ndim shape numel nelement stride element_size itemsize nbytes __len__ dim_order
+    dtype device get_device layout result_type requires_grad requires_grad_ is_leaf grad _grad grad_fn
+    names has_names is_contiguous is_floating_point is_complex is_signed is_conj is_same_size is_cpu
+    is_cuda is_xpu is_mps is_meta is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn
+    _set_grad_enabled""".split()
 )
 _RECORDED = {_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.LITERAL, _core.VALIDATE}
 _RECORDED |= {_core.GET_ITEM, _core.SET_ITEM}
@@ -93,6 +94,8 @@ class Recording:
         if internals.is_profiler_operator(function):
             return None
         name, handling = _vet(function)
+        if name == "grad_fn" and id(args[0]) in self._old and args[0].grad_fn:
+            raise Refusal("the step looks at a graph that was made before it")
         if name == "data" and function.__name__ == "__set__":
             self._rebound.add(id(args[0]))
         if handling not in _BACKWARD:

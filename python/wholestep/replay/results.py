@@ -25,7 +25,7 @@ Computation = Window | tuple[Callable[..., float], list[object]]
 
 
 def setter(name: str) -> Callable[..., None]:
-    return vars(Tensor.__base__)[name].__set__  # type: ignore[no-any-return]
+    return vars(Tensor.__base__)[name].__set__
 
 
 def item_setter(container: object) -> Callable[..., None]:

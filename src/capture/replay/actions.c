@@ -227,7 +227,7 @@ static int register_of(ws_watch *watch, PyObject *number)
                : ws_add_guard(watch, ws_guard_from(0, WS_FETCH_HELD, number, 0), WS_IS_PRESENT, NULL);
 }
 
-/* Arithmetic on a float that may change is done again by each replay. A comparison must come out as it did.
+/* Arithmetic on a number that may change is done again by each replay. A comparison must come out as it did.
  */
 static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {

@@ -42,7 +42,7 @@ static void guard_class_attribute(ws_watch *watch, PyTypeObject *type, PyObject 
             refuse_attribute(watch, (PyObject *)type, name);
     } else if (PyFunction_Check(attribute)) {
         ws_root(watch, attribute);
-    } else if (PyFloat_Check(attribute)) {
+    } else if (ws_kind_of(watch, attribute) == WS_KIND_NUMBER) {
         ws_note_constant(watch, attribute);
     } else if (!Py_IS_TYPE(attribute, &PyProperty_Type) && !ws_is_value(watch, attribute)) {
         ws_known *owner = ws_old(watch, (PyObject *)type);
@@ -68,7 +68,7 @@ static void get_by_c_accessor(ws_watch *watch, PyObject *object, PyObject *name,
         ws_read_attributes(watch, object);
     } else if (kind == WS_KIND_TENSOR) {
         ws_top_frame(watch)->awaits_torch = true;
-    } else if (kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_FLOAT) {
+    } else if (kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_NUMBER) {
         ws_use_operand(watch, object, WS_WHOLE);
     } else if (kind == WS_KIND_CLASS) {
         if (PySet_Contains(ws_host.class_attributes, name) != 1) refuse_attribute(watch, object, name);

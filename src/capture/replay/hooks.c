@@ -88,7 +88,7 @@ void ws_watch_scalars(const ws_session *session, const ws_template *template)
     /* Beneath autograd, or in a call of our own, numbers are not the step's objects. */
     for (size_t k = 0; watch && !session->general_depth && k < session->arguments.numbers.count; k++) {
         ws_known *old = ws_old(watch, session->arguments.numbers.items[k].object);
-        if (!old) continue;
+        if (!old || !PyFloat_Check(old->object)) continue;
         old->loose_uses--;
         for (int i = 0; i < template->scalar_count; i++)
             if (template->scalars[i].argument == (int)k) bind_scalar(watch, first + i, old->guard);
@@ -153,8 +153,7 @@ static int source_of(ws_watch *watch, PyObject *owner, PyObject *key, PyObject *
 {
     const ws_known *old = ws_old(watch, owner);
     const ws_place *place = old ? ws_find_place(watch, old, key) : NULL;
-    ws_kind kind = ws_kind_of(watch, value);
-    if (kind != WS_KIND_FLOAT) {
+    if (ws_kind_of(watch, value) != WS_KIND_NUMBER || !PyFloat_Check(value)) {
         ws_use_operand(watch, value, WS_WHOLE);
         return WS_NONE;
     }

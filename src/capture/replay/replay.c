@@ -6,7 +6,7 @@
 
 /* In replays, each of which earns one. */
 enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
-enum { MOST_PLANS = 12, FIRST_TRIAL = 1024 };
+enum { MOST_PLANS = 12, FIRST_TRIAL = 256 }; /* by which a counter has outgrown Python's small integers */
 
 static bool may_skip_python(const ws_user_step *step)
 {

@@ -42,12 +42,25 @@ static unsigned version_of(ws_watch *watch, PyTypeObject *type)
     return type->tp_version_tag;
 }
 
+/* Python has one object for each small integer, so its address does not tell where it came from. */
+static bool is_shared_integer(PyObject *integer)
+{
+    Py_ssize_t value = PyNumber_AsSsize_t(integer, NULL);
+    PyObject *first = PyLong_FromSsize_t(value), *second = PyLong_FromSsize_t(value);
+    bool is_shared = first == second || !first || !second;
+    PyErr_Clear();
+    Py_XDECREF(first);
+    Py_XDECREF(second);
+    return is_shared;
+}
+
 static ws_kind kind_by_class(ws_watch *watch, PyObject *object)
 {
     PyTypeObject *type = Py_TYPE(object);
     if (ws_is_tensor(object))
         return (PyObject *)type == ws_host.Tensor || (PyObject *)type == ws_host.Parameter ? WS_KIND_TENSOR
                                                                                            : WS_KIND_FOREIGN;
+    if (PyLong_CheckExact(object) && !is_shared_integer(object)) return WS_KIND_NUMBER;
     int kind = ws_map_get(&watch->kinds, type);
     if (kind >= 0 || watch->is_refused) return kind < 0 ? WS_KIND_FOREIGN : (ws_kind)kind;
     PyObject *found = ws_hold(watch, PyObject_CallFunction(ws_host.kind_of, "OOI", type, ws_base_in_c(type),
@@ -165,7 +178,7 @@ static int admit_object(ws_watch *watch, ws_guard guard, PyObject *object)
     return number;
 }
 
-/* Makes the float in this register known by its address, which other places and constants may share. */
+/* Makes the number in this register known by its address, which other places and constants may share. */
 static void reveal(ws_watch *watch, PyObject *number, int guard)
 {
     const ws_known *known = ws_find_known(watch, number);
@@ -183,7 +196,12 @@ static void reveal(ws_watch *watch, PyObject *number, int guard)
 static int admit(ws_watch *watch, ws_guard guard, PyObject *value, bool hides_floats)
 {
     if (!value) return ws_add_guard(watch, guard, WS_IS_ABSENT, NULL);
-    if (PyFloat_Check(value) && (PyFloat_CheckExact(value) || kind_by_class(watch, value) == WS_KIND_FLOAT)) {
+    for (int i = 0; PyRange_Check(value) && i < 3; i++) {
+        PyObject *bound =
+            ws_hold(watch, PyObject_GetAttrString(value, (const char *[]){"start", "stop", "step"}[i]));
+        if (bound) ws_note_constant(watch, bound);
+    }
+    if (kind_by_class(watch, value) == WS_KIND_NUMBER) {
         guard.number = version_of(watch, Py_TYPE(value));
         int number = ws_add_guard(watch, guard, WS_IS_TYPE, NULL);
         if (!hides_floats) reveal(watch, value, number);
@@ -235,13 +253,13 @@ void ws_pin(ws_watch *watch, ws_known *number)
 void ws_note_constant(ws_watch *watch, PyObject *constant) /* NOLINT(misc-no-recursion) */
 {
     bool is_tuple = PyTuple_CheckExact(constant);
-    if (!PyFloat_Check(constant) && !is_tuple) return;
+    if (!is_tuple && kind_by_class(watch, constant) != WS_KIND_NUMBER) return;
     for (Py_ssize_t i = 0; is_tuple && i < PyTuple_GET_SIZE(constant); i++)
         ws_note_constant(watch, PyTuple_GET_ITEM(constant, i));
     if (ws_find_known(watch, constant))
         ws_use_operand(watch, constant, WS_WHOLE);
     else
-        ws_add_known(watch, constant, is_tuple ? WS_KIND_TUPLE : WS_KIND_FLOAT, WS_NONE);
+        ws_add_known(watch, constant, is_tuple ? WS_KIND_TUPLE : WS_KIND_NUMBER, WS_NONE);
 }
 
 void ws_guard_probes(ws_watch *watch, PyObject *probes)
@@ -306,11 +324,11 @@ static ws_place *read_place(ws_watch *watch, ws_known *owner, PyObject *name, Py
     ws_place *place = ws_out_of_memory(watch, name) ? NULL : place_named(watch, owner, name);
     if (!place && !watch->is_refused && (place = add_place(watch, owner, name, key, value))) {
         place->guard = admit(watch, guard, value, true);
-        place->is_hidden = value && PyFloat_Check(value) && kind_by_class(watch, value) == WS_KIND_FLOAT;
+        place->is_hidden = value && kind_by_class(watch, value) == WS_KIND_NUMBER;
     }
     Py_XDECREF(name);
     if (place && place->value != value && !owner->is_written) ws_abandon(watch); /* another thread's doing */
-    if (place && place->is_hidden && !hides_floats) {
+    if (place && place->is_hidden && !(hides_floats && PyFloat_Check(place->value))) {
         place->is_hidden = false;
         reveal(watch, place->value, place->guard);
     }

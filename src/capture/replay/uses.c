@@ -55,7 +55,7 @@ static bool is_acceptable(ws_use use, ws_kind kind, PyObject *object)
 {
     if (use != WS_TEXT && use != WS_ARGUMENT) return true;
     if (kind == WS_KIND_SET) return false; /* its order may depend on addresses */
-    return is_container(kind) || kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_FLOAT ||
+    return is_container(kind) || kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_NUMBER ||
            kind == WS_KIND_COMPUTED || kind == WS_KIND_CLASS || kind == WS_KIND_SLICE ||
            (use == WS_TEXT ? kind == WS_KIND_ITERATOR || PyGen_Check(object)
                            : kind == WS_KIND_TENSOR || (PyObject *)Py_TYPE(object) == ws_host.Generator);
@@ -81,9 +81,9 @@ static int read_whole(PyObject *object, void *context)
         read_items(&how, object, kind);
     } else if (known && kind == WS_KIND_TENSOR) {
         watch->plan->tensors.items[watch->plan->guards.items[known->guard].number].is_argument = true;
-    } else if (known && kind == WS_KIND_FLOAT && how.use == WS_ARGUMENT) {
+    } else if (known && kind == WS_KIND_NUMBER && how.use == WS_ARGUMENT) {
         known->loose_uses++;
-    } else if (known && (kind == WS_KIND_FLOAT || kind == WS_KIND_COMPUTED)) {
+    } else if (known && (kind == WS_KIND_NUMBER || kind == WS_KIND_COMPUTED)) {
         ws_pin(watch, known);
     } else if (kind == WS_KIND_NAMESPACE) {
         read_whole(known ? ws_read_attributes(watch, object)
@@ -91,6 +91,8 @@ static int read_whole(PyObject *object, void *context)
                    &how);
     } else if (kind == WS_KIND_SLICE) {
         read_members(&how, object, (const char *[]){"start", "stop", "step", NULL});
+    } else if (kind == WS_KIND_PARTIAL) {
+        read_members(&how, object, (const char *[]){"func", "args", "keywords", NULL});
     } else if (kind == WS_KIND_METHOD) {
         ws_read_member(watch, object, "__func__");
         ws_read_member(watch, object, "__self__");
@@ -124,14 +126,14 @@ void ws_use_operand(ws_watch *watch, PyObject *operand, ws_use use)
     ws_kind kind = ws_kind_of(watch, operand);
     if (use == WS_PAIRED)
         use =
-            kind == WS_KIND_DICT || kind == WS_KIND_FLOAT || kind == WS_KIND_COMPUTED ? WS_OPENED : WS_WHOLE;
+            kind == WS_KIND_DICT || kind == WS_KIND_NUMBER || kind == WS_KIND_COMPUTED ? WS_OPENED : WS_WHOLE;
     if (use == WS_CALLED && PyCallable_Check(operand)) {
         ws_watch_callback(watch, operand);
     } else if (use == WS_UPDATED || use == WS_APPENDED || use == WS_MUTATED) {
         if (old) change(watch, old, use);
     } else if (use == WS_SIZED && is_container(kind)) {
         if (old) ws_guard_length(watch, old);
-    } else if (use == WS_OPENED) {
+    } else if (use == WS_OPENED && !PyLong_Check(operand)) { /* an integer may say how many */
         if (kind == WS_KIND_FOREIGN) refuse_foreign(watch, operand);
         if (is_container(kind)) ws_guard_items(watch, operand, false);
     } else if (use != WS_SIZED || !is_always_true(Py_TYPE(operand))) {

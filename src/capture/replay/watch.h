@@ -19,7 +19,7 @@
     X(FOREIGN)   /* anything, so it may only be passed along */ \
     X(VALUE)     /* it cannot change, and its guard compares it */ \
     X(MEMBER)    /* a value with attributes, such as an IntEnum's */ \
-    X(FLOAT)     /* a variable, unless something depends on its value */ \
+    X(NUMBER)    /* a float or an integer with an address of its own: a variable, unless its value is read */ \
     X(COMPUTED)  /* a float that the program gives */ \
     X(PLAIN)     /* nothing: all that it does is Python */ \
     X(TUPLE) X(LIST) X(DICT) X(SET) X(NAMESPACE) X(SLICE) X(TENSOR) \
@@ -59,7 +59,7 @@ typedef enum {
     WS_FORBIDDEN = '!',
 } ws_use;
 
-/* An old object, or a float or tuple whose origin matters. */
+/* An old object, or a number or tuple whose origin matters. */
 typedef struct {
     PyObject *object;
     ws_kind kind;

@@ -1,6 +1,6 @@
 """Random steps that are called until they replay, while the Python state around them keeps changing.
 
-    python -m fuzz.warm FIRST_SEED COUNT
+python -m fuzz.warm FIRST_SEED COUNT
 """
 
 import dataclasses
@@ -29,7 +29,8 @@ settings, table, stages, shift = Derived(), {"a": 0.5, "b": 2}, [torch.tanh], 0.
 alias = table
 seeing = observe
 def observe(*call, names):  # each run has classes of its own
-    return seeing(*call, names={k: v for k, v in names.items() if k.lower() not in ("settings", "derived")})"""
+    names = {k: v for k, v in names.items() if k.lower() not in ("settings", "derived")}
+    return seeing(*call, names=names)"""
 # Each makes the first argument depend on Python state.
 READS = """\
 x = x * settings.gain
@@ -75,7 +76,9 @@ def source_of(seed):
     changes = []
     for call in range(5, WARM_CALLS - 1, 4):  # long enough apart for a new plan
         for phrases in chooser.choices([PYTHON_CHANGES, CHANGES], [3, 1], k=chooser.choice([1, 2])):
-            changes.append(f"if call == {call}:\n" + textwrap.indent(blanks.fill(chooser.choice(phrases)), "    "))
+            changes.append(
+                f"if call == {call}:\n" + textwrap.indent(blanks.fill(chooser.choice(phrases)), "    ")
+            )
     program = dataclasses.replace(
         program,
         setup=(*program.setup, SETUP),
