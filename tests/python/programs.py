@@ -12,7 +12,7 @@ from torch import nn, optim
 
 import wholestep
 
-CALLS = 4
+CALLS = 7 if os.environ.get("WHOLESTEP_FUZZ") else 4
 
 
 def run(build, jit):

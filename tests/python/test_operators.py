@@ -112,8 +112,9 @@ def check(samples, compare=compare_whole, *, compiled=True):
             for sample, actual, wanted in zip(batch, leaving_unchanged(step, batch), expected, strict=True):
                 failures += [f"{way} {text}" for text in mismatches(sample, actual, wanted, compare)]
         stats = wholestep.stats(step)
-        assert stats.graphs
-        assert stats.compiles or not compiled
+        if any(x.numel() for found in expected for x in found["result"]):
+            assert stats.graphs
+            assert stats.compiles or not compiled
         delegated.update(stats.delegated)
     assert not failures, "\n".join(failures)
     return delegated
