@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from run import Runner
 from torch import nn
 from workloads import WORKLOADS, Decoder, labelled, mlp, supervised_zeroing_last
@@ -37,18 +38,26 @@ def long_attention() -> Any:
     )
 
 
+def soft_assignment() -> Any:
+    """Optimises logits directly, so its time goes into reductions rather than products."""
+    logits = torch.randn(4096, 1024, requires_grad=True)
+    optimizer = torch.optim.SGD([logits], lr=1.0)
+    step = supervised_zeroing_last(lambda _: F.layer_norm(logits, (1024,)), optimizer)
+    return step, labelled(4096, classes=1024)
+
+
 BUILDERS: dict[str, Callable[..., Any]] = {name: build for name, (_, build) in WORKLOADS.items()}
-BUILDERS |= {"clipped_mlp": clipped_mlp, "long_attention": long_attention}
+BUILDERS |= {build.__name__: build for build in (clipped_mlp, long_attention, soft_assignment)}
 
 # A step that each is meant for.
 SHOWN_ON = {
     "loops": "mnist_mlp",
-    "recompute": "resnet20",
+    "recompute": "soft_assignment",
     "rebuild": "clipped_mlp",
     "in_place": "long_attention",
     "small_steps": "ppo",
     "winograd": "resnet20",
-    "rows": "long_attention",
+    "rows": "soft_assignment",
     "epilogue": "long_attention",
     "chain": "pinn",
     "running_sum": "pinn",

@@ -9,7 +9,12 @@
 #include "passes/loop.h"
 #include "passes/passes.h"
 
-enum { BARRIERS_TO_WAKE = 88, MOST_WAITS = 6, WAITING_CACHES = 8 };
+enum {
+    BARRIERS_TO_WAKE = 88,
+    MOST_WAITS = 6,
+    WAITING_CACHES = 8,
+    NEGLIGIBLE = 64 /* times quicker than the group */
+};
 
 typedef struct {
     ws_schedule *schedule;
@@ -106,9 +111,9 @@ static double time_with_next(former *form, ws_group *group, const ws_offer *offe
 
 /* Looks one step ahead: two products may pay for sharing a kernel only once the update that follows has
  * joined too, and a step may have more to hand to the next than to take from the group. */
-static bool pays_to_join(former *form, const ws_offer *joined, const ws_offer *alone)
+static bool pays_to_join(former *form, const ws_offer *joined, const ws_offer *alone, double allowance)
 {
-    double before = time_of(form, &form->open.plans) + 1, after = time_of(form, &joined->plans);
+    double before = time_of(form, &form->open.plans) + allowance, after = time_of(form, &joined->plans);
     if (isinf(after)) return false;
     const ws_step *next = form->pending.count ? &form->schedule->steps.items[next_step(form)] : NULL;
     double apart = next && !ws_step_is_fence(form->schedule, next)
@@ -128,23 +133,34 @@ static bool may_wait(const former *form, int32_t number, double cost, double byt
             form->waiting_bytes <= WAITING_CACHES * cache);
 }
 
-/* Returns false if the step must end the open group. */
-static bool fit_around_group(former *form, const ws_offer *alone)
+static bool join(former *form, const ws_offer *alone, double allowance)
 {
     int32_t number = alone->member.step;
     ws_step *step = &form->schedule->steps.items[number];
-    double cost = ws_step_cost(form->schedule, step), bytes = ws_step_bytes(form->schedule, step);
-    bool waits = must_wait(form, step);
-    bool split = !waits && ws_group_reshapes(&form->open, step);
-    ws_offer joined = waits ? (ws_offer){0} : ws_offer_joined(&form->open, number);
-    ws_offer apart = split ? ws_offer_alone(&form->open, number) : *alone;
-    if (pays_to_join(form, &joined, &apart)) {
+    bool split = ws_group_reshapes(&form->open, step);
+    ws_offer joined = ws_offer_joined(&form->open, number),
+             apart = split ? ws_offer_alone(&form->open, number) : *alone;
+    bool pays = pays_to_join(form, &joined, &apart, allowance);
+    if (pays)
         admit(form, &form->open, joined);
+    else if (split)
+        ws_loop_tidy(step);
+    return pays;
+}
+
+/* Returns false if the step must end the open group. One that costs next to nothing gets out of the way or
+ * else joins at a small loss, so that the steps that need it can join too. */
+static bool fit_around_group(former *form, const ws_offer *alone)
+{
+    int32_t number = alone->member.step;
+    const ws_step *step = &form->schedule->steps.items[number];
+    double cost = ws_step_cost(form->schedule, step), bytes = ws_step_bytes(form->schedule, step);
+    double slack = time_of(form, &form->open.plans) / NEGLIGIBLE;
+    bool waits = must_wait(form, step), is_free = !waits && !ws_group_precedes(&form->open, step),
+         negligible = cost < slack;
+    if (!waits && !(is_free && negligible) && join(form, alone, negligible ? slack / 4 : 1)) {
         form->open_cost += cost;
-        return true;
-    }
-    if (split) ws_loop_tidy(step);
-    if (cost < form->target.barrier_cost && !waits && !ws_group_precedes(&form->open, step)) {
+    } else if (is_free && (negligible || cost < form->target.barrier_cost)) {
         place(form, &alone->member, 1, 0, (ws_kernel){.units = 1, .tile = 1});
     } else if (may_wait(form, number, cost, bytes)) {
         admit(form, &form->waiting, *alone);

@@ -77,10 +77,12 @@ static int32_t readable_from(const ws_schedule *schedule, int32_t at, int32_t ep
     return epoch;
 }
 
-/* A delegate without results, such as an all-reduce, works in the background while later steps run. */
-static bool only_starts_work(const ws_schedule *schedule, const ws_step *step)
+/* Updates wait for a check. A delegate without results, such as an all-reduce, works in the background while
+ * later steps run. */
+static bool is_urgent(const ws_schedule *schedule, const ws_step *step)
 {
-    return step->kind == WS_STEP_DELEGATE && !ws_attrs(&schedule->graph, step->node)[1];
+    return step->kind == WS_STEP_CHECK ||
+           (step->kind == WS_STEP_DELEGATE && !ws_attrs(&schedule->graph, step->node)[1]);
 }
 
 static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
@@ -89,7 +91,7 @@ static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
     for (int32_t at = 0; at < (int32_t)schedule->steps.count; at++) {
         const ws_step *step = &schedule->steps.items[at];
         bool is_fence = ws_step_is_fence(schedule, step);
-        bool early = only_starts_work(schedule, step);
+        bool early = is_urgent(schedule, step);
         int32_t epoch = !early && (step->kind != WS_STEP_LOOP || is_fence) ? epoch_opened_by(at) : 0;
         if (early || ws_step_overwrites(schedule, step)) epoch = later(epoch, fence);
         WS_EACH (access, step->accesses) {

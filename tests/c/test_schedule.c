@@ -226,6 +226,19 @@ static void starts_background_work_early(void)
     ws_graph_free(graph);
 }
 
+/* As cross entropy does, with the labels' check and count between its forward and backward loops. */
+static void keeps_a_kernel_whole_around_a_check_and_a_count(void)
+{
+    trial test = {.seed = 15};
+    ws_graph *graph = &test.graph;
+    ws_id x = trial_input(&test, WS_F32, SHAPE(128, 256)), labels = trial_input(&test, WS_I64, SHAPE(128, 1));
+    ws_id raised = softmax(graph, x);
+    ws_append(graph, &(ws_spec){WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &labels, (int64_t[]){0, 4, -1}});
+    ws_id count = ws_reduce(graph, WS_SUM, ws_cast(graph, labels, WS_F32), 1);
+    trial_output(&test, ws_binary(graph, WS_SUB, x, ws_binary(graph, WS_DIV, raised, count)), x);
+    CU_ASSERT(finish(&test).bytes < WEIGHT_BYTES / 2);
+}
+
 static void recomputes_a_cheap_value(void)
 {
     trial test = {.seed = 6};
@@ -286,8 +299,8 @@ WS_SUITE("schedule", WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_
          WS_TEST(reads_and_updates_a_weight_in_one_sweep), WS_TEST(keeps_an_embedding_gradient_as_rows),
          WS_TEST(never_stores_all_the_attention_scores), WS_TEST(runs_dependent_reductions_row_by_row),
          WS_TEST(sums_a_norm_as_the_gradient_is_produced), WS_TEST(recomputes_a_cheap_value),
-         WS_TEST(starts_background_work_early), WS_TEST(builds_a_gradient_again_after_its_norm),
-         WS_TEST(adds_up_micro_batches_in_the_panel), WS_TEST(updates_small_parameters_in_one_kernel),
-         WS_TEST(cuts_long_attention_by_heads), WS_TEST(follows_the_layout_of_its_inputs),
-         WS_TEST(keeps_a_small_program_on_one_thread), WS_TEST(fills_slices_in_place),
-         WS_TEST(schedules_a_very_deep_graph))
+         WS_TEST(keeps_a_kernel_whole_around_a_check_and_a_count), WS_TEST(starts_background_work_early),
+         WS_TEST(builds_a_gradient_again_after_its_norm), WS_TEST(adds_up_micro_batches_in_the_panel),
+         WS_TEST(updates_small_parameters_in_one_kernel), WS_TEST(cuts_long_attention_by_heads),
+         WS_TEST(follows_the_layout_of_its_inputs), WS_TEST(keeps_a_small_program_on_one_thread),
+         WS_TEST(fills_slices_in_place), WS_TEST(schedules_a_very_deep_graph))
