@@ -240,6 +240,31 @@ def the_step_writes_to_every_kind_of_place(jit):
 
 
 @scenario
+def a_buffer_is_assigned_to(jit):
+    module = nn.Module()
+    module.register_buffer("average", torch.zeros(4))
+
+    @jit
+    def step(x):
+        module.average = 0.5 * module.average + x
+
+    return warm(step, X, calls=WARM + 2), state(module)
+
+
+@scenario
+def a_set_starts_to_change(jit):
+    names = {"a"}
+    step = jit(lambda: (names.add("a"), X * 2))
+    return around(step, names.clear, lambda: names.symmetric_difference_update("ab")), sorted(names)
+
+
+@scenario
+def a_distribution_has_lazy_properties(jit):
+    step = jit(lambda x: torch.distributions.Categorical(logits=x).entropy())
+    return warm(step, X), raised(step, X * torch.nan)
+
+
+@scenario
 def new_keys_keep_their_order(jit):
     @jit
     def step(table):

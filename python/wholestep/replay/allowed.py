@@ -179,7 +179,7 @@ _SET = {
     **_each(
         uses("w"), "union intersection difference issubset issuperset isdisjoint copy __contains__".split()
     ),
-    **_each(uses("mw"), "add update discard remove difference_update".split()),
+    **_each(uses("uw"), "add update discard remove difference_update".split()),
 }
 _ATTRIBUTES = {
     "__getattribute__": Rule(Action.GET_PLAINLY),
@@ -211,6 +211,7 @@ _METHODS: dict[type, dict[str, Rule]] = {
     set: _SET,
     frozenset: _SET,
     slice: {"indices": uses("w")},
+    property: {"__init__": uses("m-")},
     types.FunctionType: {"__get__": uses("-")},
     types.GeneratorType: _each(Rule(Action.RESUME, b"o-"), ["send", "throw", "close", "__next__"]),
 }
@@ -218,7 +219,7 @@ _METHODS: dict[type, dict[str, Rule]] = {
 _FUNCTIONS: dict[Any, Rule] = {
     **_each(
         uses("-"),
-        [callable, object, super, slice, types.MethodType],
+        [callable, object, property, super, slice, types.MethodType],
     ),
     **_each(uses("-w"), [isinstance, issubclass]),
     **_each(uses("n"), [len, bool, operator.not_, operator.truth]),

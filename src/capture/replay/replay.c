@@ -6,7 +6,8 @@
 
 /* In replays, each of which earns one. */
 enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
-enum { MOST_PLANS = 12, FIRST_TRIAL = 256 }; /* by which a counter has outgrown Python's small integers */
+enum { MOST_PLANS = 12, SUSPICIOUS_PLANS = 3 };
+enum { FIRST_TRIAL = 256 }; /* by which a counter has outgrown Python's small integers */
 
 static bool may_skip_python(const ws_user_step *step)
 {
@@ -90,11 +91,13 @@ static int add_plan(ws_user_step *step, ws_plan *plan)
     ws_replayer *replayer = &step->replayer;
     if (!replayer->plans && !(replayer->plans = PyList_New(0))) return -1;
     Py_CLEAR(replayer->refusal);
-    if (replayer->spent >= ALLOWANCE && PyList_GET_SIZE(replayer->plans)) {
+    bool is_spent = replayer->spent >= ALLOWANCE;
+    if (PyList_GET_SIZE(replayer->plans) >= (is_spent ? 1 : SUSPICIOUS_PLANS) &&
+        (is_spent || !step->replays)) {
         replayer->refusal = describe_failure(step, (ws_plan *)PyList_GET_ITEM(replayer->plans, 0));
         if (!replayer->refusal) return -1;
         /* Guards that never hold are not worth checking. */
-        for (Py_ssize_t i = PyList_GET_SIZE(replayer->plans); i--;)
+        for (Py_ssize_t i = PyList_GET_SIZE(replayer->plans); is_spent && i--;)
             if (i < PyList_GET_SIZE(replayer->plans) &&
                 !((ws_plan *)PyList_GET_ITEM(replayer->plans, i))->last_call &&
                 PyList_SetSlice(replayer->plans, i, i + 1, NULL))

@@ -111,7 +111,9 @@ static bool is_always_true(const PyTypeObject *type)
 
 static void change(ws_watch *watch, ws_known *old, ws_use use)
 {
-    if (use == WS_UPDATED && old->kind == WS_KIND_DICT)
+    if (old->kind == WS_KIND_SET && !old->members)
+        old->members = ws_keep(watch, PyFrozenSet_New(old->object));
+    if (use == WS_UPDATED && (old->kind == WS_KIND_DICT || old->kind == WS_KIND_SET))
         ws_guard_items(watch, old->object, false);
     else if (use != WS_APPENDED || old->kind != WS_KIND_LIST)
         refuse_class(watch, "this change to a %s that outlives the step is not followed", old->object);

@@ -53,7 +53,7 @@ typedef enum {
     WS_CALLED = 'c',   /* the same, and it may be called */
     WS_TEXT = 't',     /* the same, and it must hold only values, which print alike in every call */
     WS_ARGUMENT = 'g', /* the same, by PyTorch: only values and tensors, and floats may be data */
-    WS_UPDATED = 'u',  /* a dict, which may get new values and keys */
+    WS_UPDATED = 'u',  /* a dict, which may get new values and keys; or a set, which must end as it began */
     WS_APPENDED = 'a', /* a list, which is not read */
     WS_MUTATED = 'm',  /* it must be new */
     WS_FORBIDDEN = '!',
@@ -67,6 +67,7 @@ typedef struct {
     Py_ssize_t length;    /* when it became known */
     PyObject *places;     /* a dict from keys to numbers in the watch's `places`; or NULL */
     PyObject *attributes; /* its __dict__, once that has a guard */
+    PyObject *members;    /* a copy of a set, from before the step changed it */
     int loose_uses;       /* of a float: as an argument of PyTorch's that did not become a scalar */
     bool is_open, hides_floats, is_written, is_pinned, is_rooted, is_entered, is_unhooked;
 } ws_known;

@@ -44,6 +44,9 @@ PyObject *ws_find_writes(ws_watch *watch)
         compare_place(watch, writes, watch->places.items[i]);
     for (size_t i = 0; !watch->is_refused && i < watch->known.count; i++) {
         const ws_known *owner = watch->known.items[i];
+        if (owner->members &&
+            ws_hold(watch, PyFrozenSet_Type.tp_richcompare(owner->members, owner->object, Py_EQ)) != Py_True)
+            ws_refuse(watch, "the step changes a set that outlives it");
         if (owner->is_written && PyDict_Check(owner->object)) compare_dict(watch, writes, owner);
         for (Py_ssize_t k = owner->length;
              owner->is_written && PyList_Check(owner->object) && k < Py_SIZE(owner->object); k++)
