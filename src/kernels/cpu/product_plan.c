@@ -109,7 +109,7 @@ static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
 {
     const ws_product *p = &plan->product;
     const int64_t bytes = (int64_t)ws_dtypes[p->dtype].bytes;
-    const int64_t block_bytes = BLOCK_VECTORS * unit.lanes * bytes;
+    const int64_t block_bytes = bytes * unit.lanes * BLOCK_VECTORS;
     const bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan->tile_columns;
     plan->pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
     plan->streams_b = !plan->pack_b && b_is_far && p->n * bytes >= STREAM_BYTES;

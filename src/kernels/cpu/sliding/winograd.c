@@ -7,8 +7,8 @@ extern const char ws_prelude_winograd[];
 
 enum {
     PLANES = 16,
-    NEAR_BYTES = 32 << 10,
-    FAR_BYTES = 1 << 20,
+    NEAR_BYTES = 32 << 10, /* a larger plane of weights is cut into panels */
+    FAR_BYTES = 1 << 20,   /* and larger weights into bands */
     NARROWEST_BAND = 64,
     FEWEST_PATCHES = 12, /* in a product; with fewer, loading the weights shows */
     MOST_PATCHES = 128,
@@ -234,7 +234,7 @@ static void emit_images(emitter *e)
 static void emit_weight_gradient(emitter *e)
 {
     ws_writer *w = e->w;
-    choose_chunk(e, 2 * FEWEST_PATCHES);
+    choose_chunk(e, 2 * (int64_t)FEWEST_PATCHES);
     const int64_t *to = e->kernel->strides[2], patches = e->chunk * e->across;
     const int64_t xs = plane_for(patches * e->depth), ys = plane_for(patches * e->width),
                   sums = plane_for(e->depth * e->width);
@@ -273,7 +273,8 @@ static int64_t count_bands(const emitter *e)
 {
     int64_t bands = 1;
     while (PLANES * e->depth * (e->width / bands) * e->w->bytes > FAR_BYTES &&
-           e->width / bands % (2 * (int64_t)e->w->unit.lanes) == 0 && e->width / bands >= 2 * NARROWEST_BAND)
+           e->width / bands % (2 * (int64_t)e->w->unit.lanes) == 0 &&
+           e->width / bands >= 2 * (int64_t)NARROWEST_BAND)
         bands *= 2;
     return bands;
 }
