@@ -250,7 +250,7 @@ void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
         ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
     if (!compiled || (compiled->gpu && !compiled->gpu->checked)) ws_abandon(watch);
-    PyObject *delegates = watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
+    PyObject *delegates = !compiled || watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
     if (!delegates || ws_out_of_memory(watch, copy_bindings(watch->plan, session, delegates))) return;
     watch->plan->compiled = (ws_compiled *)Py_NewRef(compiled);
     ws_tell(watch, "run",

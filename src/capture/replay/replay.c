@@ -31,7 +31,8 @@ static void note_replay(ws_user_step *step, ws_plan *plan)
     Py_CLEAR(replayer->refusal);
     step->replays++;
     step->graphs = 1;
-    step->interpreted = step->rested = 0;
+    step->interpreted = 0;
+    step->rested = false;
     Py_CLEAR(step->breaks);
     Py_XSETREF(step->delegated, Py_XNewRef(plan->delegated));
 }

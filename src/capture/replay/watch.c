@@ -66,14 +66,6 @@ bool ws_failed(ws_watch *watch, PyObject *result)
     return true;
 }
 
-bool ws_out_of_memory(ws_watch *watch, bool succeeded)
-{
-    if (succeeded) return false;
-    PyErr_Clear();
-    ws_abandon(watch);
-    return true;
-}
-
 static PyObject *add_to(ws_watch *watch, PyObject *list, PyObject *object)
 {
     if (object && PyList_Append(list, object)) Py_CLEAR(object);

@@ -122,7 +122,15 @@ void ws_refuse(ws_watch *watch, const char *format, ...);
 void ws_abandon(ws_watch *watch);
 /* Whether `result`, which is stolen, is NULL. Its exception then becomes the refusal. */
 bool ws_failed(ws_watch *watch, PyObject *result);
-bool ws_out_of_memory(ws_watch *watch, bool succeeded);
+
+static inline bool ws_out_of_memory(ws_watch *watch, bool succeeded)
+{
+    if (succeeded) return false;
+    PyErr_Clear();
+    ws_abandon(watch);
+    return true;
+}
+
 /* Each steals `object` and returns it, or NULL. The first keeps it until the watch ends. The second only
  * until the step goes on, since holding a new tensor would make the graph store it. */
 PyObject *ws_keep(ws_watch *watch, PyObject *object);
