@@ -97,6 +97,7 @@ static void note_need(const former *form, needs *found, const use *earlier, cons
 static needs needs_of(const former *form, int32_t number)
 {
     needs found = {.launch = WS_NONE, .aligned = true};
+    if (!form->uses.items) return found;
     WS_EACH (access, form->plan->schedule.steps.items[number].accesses) {
         if (access->buffer == WS_NONE) continue;
         const history *buffer = &form->buffers[access->buffer];
@@ -271,7 +272,7 @@ static bool lay_out(former *form)
     ws_cuda_plan *plan = form->plan;
     ws_schedule *schedule = &plan->schedule;
     int32_t count = (int32_t)schedule->steps.count, at = 0;
-    ws_step *sorted = malloc(((size_t)count + 1) * sizeof *sorted);
+    ws_step *sorted = calloc((size_t)count + 1, sizeof *sorted);
     if (!sorted) return false;
     for (int32_t i = count - 1; i >= 0; i--)
         form->members[i].chain = form->chains[i].joined = root_of(form, i);

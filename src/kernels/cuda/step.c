@@ -344,7 +344,7 @@ static int choose_packed_axis(const printer *print)
     if (step->kind != WS_STEP_LOOP || ws_step_points(step) < LEAST_PACKED_POINTS) return WS_NONE;
     const ws_cuda_axes *fastest = walk->along_rows ? &walk->inner : &walk->kept;
     int axis = fastest->axes[fastest->count - 1];
-    bool suits = walk->along_rows ? walk->inner.points >= WS_CUDA_LANES * print->team
+    bool suits = walk->along_rows ? walk->inner.points >= (int64_t)WS_CUDA_LANES * print->team
                                   : !step->reduced && print->block_items % WS_CUDA_LANES == 0;
     return suits && step->sizes[axis] % WS_CUDA_LANES == 0 ? axis : WS_NONE;
 }

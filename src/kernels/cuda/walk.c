@@ -62,8 +62,8 @@ int ws_cuda_team_size(const ws_cuda_walk *walk, int64_t block_items)
     /* Idle threads join the teams. Along rows, teams are also large enough to read whole lines of the cache.
      */
     while (!walk->in_order && size < WS_CUDA_THREADS && size < walk->inner.points &&
-           (2 * items * size <= WS_CUDA_THREADS ||
-            (walk->along_rows && size < WS_CUDA_WARP && 2 * size * WS_CUDA_LANES <= walk->inner.points)))
+           (2 * items * size <= WS_CUDA_THREADS || (walk->along_rows && size < WS_CUDA_WARP &&
+                                                    (int64_t)2 * size * WS_CUDA_LANES <= walk->inner.points)))
         size *= 2;
     return size;
 }
