@@ -144,7 +144,7 @@ WS_INLINE void ws_fetch(ws_ahead *ahead, int count, int64_t lines_in_run, int64_
 /* Transposes a whole square, if this machine has a shortcut. With AVX2, loads can cross the two halves of a
  * vector for nothing, which leaves four shuffles for each pair of rows. */
 #define ws_quick_square_f64(...) 0
-#if WS_TILE_BYTES == 32 && defined(__AVX2__)
+#if WS_TILE_BYTES == 32 && WS_LANES == 8
 #define WS_MIX(a, b, p, q, r, s) WS_PICK(a, b, p, q, r, s, (p) + 4, (q) + 4, (r) + 4, (s) + 4)
 #ifdef __clang__
 #define WS_PICK __builtin_shufflevector
