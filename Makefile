@@ -139,12 +139,13 @@ fuzz-graph: $(VENV)
 	build/fuzzer/read_graph -max_total_time=300 -timeout=20 -artifact_prefix=build/fuzzer/ \
 		-dict=tests/c/fuzz/graph.dict $(FUZZ) build/fuzzer/corpus tests/c/fuzz/seeds tests/python/format_1
 
-lint: dev
+lint: dev cuda-doubles
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	find src -name '*.c' | xargs -n 4 -P $(JOBS) clang-tidy -p build/dev --quiet
+	find tests -name '*.c' -o -name '*.cpp' | xargs -n 1 -P $(JOBS) clang-tidy -p build/cuda --quiet
 
 format: $(VENV)
 	@.venv/bin/clang-format -i $(C_FILES)

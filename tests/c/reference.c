@@ -220,7 +220,7 @@ static number reduce_at(const machine *run, ws_id id, position where)
     for (int64_t i = 0; i < count; i++) {
         int64_t rest = i;
         for (int axis = folded.rank - 1; axis >= 0; axis--) {
-            if (axes >> axis & 1) where.at[axis] = rest % folded.sizes[axis];
+            if (axis < WS_MAX_RANK && axes >> axis & 1) where.at[axis] = rest % folded.sizes[axis];
             rest /= folded.sizes[axis];
         }
         number x = *element(run, source, &where, folded.rank);
@@ -361,6 +361,7 @@ static bool delegate(const machine *run, ws_id id)
     for (int i = 0; i < operands + results; i++) {
         ws_id value = id + 1 + i - operands;
         for (int64_t at = 0; i >= operands && at < ws_elements(graph, value); at++)
+            /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): results are allocated with their node */
             run->values[value][at] = load(buffers[i].data, buffers[i].dtype, at);
         free(buffers[i].data);
     }

@@ -23,8 +23,8 @@ ws_path scratch_file(const ws_path *folder, const char *name, const char *text)
     ws_path path = scratch_path(folder, name);
     FILE *file = fopen(path.text, "w");
     CU_ASSERT_PTR_NOT_NULL_FATAL(file);
-    CU_ASSERT(fputs(text, file) >= 0);
-    CU_ASSERT_EQUAL(fclose(file), 0);
+    CU_ASSERT(file && fputs(text, file) >= 0);
+    CU_ASSERT(file && fclose(file) == 0);
     return path;
 }
 
@@ -32,6 +32,7 @@ int scratch_count(const ws_path *folder)
 {
     DIR *listing = opendir(folder->text);
     CU_ASSERT_PTR_NOT_NULL_FATAL(listing);
+    if (!listing) return -1;
     int count = 0;
     while (readdir(listing))
         count++;

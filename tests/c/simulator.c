@@ -65,6 +65,7 @@ static void run_body(const machine *run)
 {
     const ws_instruction *body = run->step->body.items;
     double values[run->step->body.count];
+    memset(values, 0, sizeof values);
     WS_EACH (line, run->step->body) {
         double operands[3] = {0}, *value = &values[line - body];
         for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++)

@@ -6,6 +6,6 @@
 
 #include "runtime/program.h"
 
-ws_status simulator_run(const void *schedule, const ws_bindings *bindings); /* a trial_runner */
+ws_status simulator_run(const void *subject, const ws_bindings *bindings); /* a trial_runner, of a schedule */
 
 #endif

@@ -241,7 +241,8 @@ static void what_a_killed_process_leaves_is_swept(void)
 
     ws_path abandoned = {{0}};
     FILE *file = fopen(scratch_path(&user.home, "workshop").text, "r");
-    CU_ASSERT_FATAL(file && fgets(abandoned.text, sizeof abandoned.text, file) && fclose(file) == 0);
+    CU_ASSERT(file && fgets(abandoned.text, sizeof abandoned.text, file));
+    CU_ASSERT_FATAL(file && fclose(file) == 0);
     set_age(&abandoned, 7200);
     ws_cache_trim(&user.cache);
     CU_ASSERT_EQUAL(scratch_count(&user.cache), 1);
@@ -294,7 +295,8 @@ static void a_missing_or_broken_compiler_is_named(void)
     setenv("CC", "no-such-compiler", 1);
     CU_ASSERT(load(1, &error) == WS_NO_COMPILER && strstr(error.message, "no-such-compiler"));
 
-    char *path = strdup(getenv("PATH"));
+    const char *original = getenv("PATH");
+    char *path = strdup(original ? original : "");
     unsetenv("CC");
     setenv("PATH", user.temporary.text, 1);
     CU_ASSERT_EQUAL(load(1, &error), WS_NO_COMPILER);

@@ -123,7 +123,7 @@ static void keeps_an_embedding_gradient_as_rows(void)
 
 static ws_id softmax(ws_graph *graph, ws_id x)
 {
-    int64_t last = 1 << (ws_at(graph, x)->rank - 1);
+    int64_t last = (1 << ws_at(graph, x)->rank) / 2;
     ws_id raised = ws_unary(graph, WS_EXP, ws_binary(graph, WS_SUB, x, ws_reduce(graph, WS_MAX, x, last)));
     return ws_binary(graph, WS_DIV, raised, ws_reduce(graph, WS_SUM, raised, last));
 }
@@ -209,7 +209,7 @@ static void cuts_long_attention_by_heads(void)
     ws_id q = ws_permute(graph, trial_input(&test, WS_F32, SHAPE(2, 48, 8, 4)), (int[]){0, 2, 1, 3});
     trial_output(&test, ws_matmul(graph, softmax(graph, ws_matmul(graph, q, ws_transpose(graph, q))), q),
                  WS_FRESH);
-    CU_ASSERT(finish(&test).bytes < 8 * 48 * 48 * 4);
+    CU_ASSERT(finish(&test).bytes < 8L * 48 * 48 * 4);
 }
 
 static void starts_background_work_early(void)

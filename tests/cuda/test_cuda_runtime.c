@@ -138,7 +138,7 @@ static void multiplies_every_layout_and_dtype(void)
     }
     gpu_trial_check(&gpu);
     CU_ASSERT_EQUAL(GROWTH(half_gemms, check_run(&gpu)), 2);
-    CU_ASSERT_EQUAL(GROWTH(batched_gemms, check_run(&gpu)), 2 * LAYOUTS);
+    CU_ASSERT_EQUAL(GROWTH(batched_gemms, check_run(&gpu)), 2L * LAYOUTS);
     CU_ASSERT_EQUAL(GROWTH(tf32_gemms, check_run(&gpu)), 2 * LAYOUTS + 1);
     gpu_trial_free(&gpu);
 }

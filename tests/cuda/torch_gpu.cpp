@@ -17,7 +17,7 @@ namespace
 {
 
 constexpr int GPUS = 2;
-const c10::DispatchKeySet CUDA_KEY(c10::DispatchKey::CUDA), CPU_KEY(c10::DispatchKey::CPU);
+constexpr c10::DispatchKeySet CUDA_KEY(c10::DispatchKey::CUDA), CPU_KEY(c10::DispatchKey::CPU);
 thread_local c10::DeviceIndex current = 0;
 at::Generator generators[GPUS];
 
@@ -151,7 +151,8 @@ at::Tensor tensor_on(c10::Storage storage, const at::Tensor &like)
 
 c10::Storage copy_to_gpu(const c10::Storage &storage)
 {
-    c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(), &allocator, true);
+    c10::Storage copy(c10::Storage::use_byte_size_t(), static_cast<int64_t>(storage.nbytes()), &allocator,
+                      true);
     std::memcpy(bytes_of(copy), bytes_of(storage), storage.nbytes());
     return copy;
 }
@@ -228,7 +229,8 @@ void run_on_host(const c10::OperatorHandle &op, torch::jit::Stack *stack)
     if ((aliasing && !aliasing->isWrite()) || name == "aten::set_" || name == "aten::is_set_to")
         return op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack); // these touch no element
     Call call;
-    for (auto argument = stack->end() - schema.arguments().size(); argument != stack->end(); ++argument) {
+    for (auto argument = stack->end() - std::ssize(schema.arguments()); argument != stack->end();
+         ++argument) {
         *argument = map_tensors(*argument, [&](const at::Tensor &x) { return call.to_host(x); });
         if (!argument->isDevice()) continue;
         call.device = argument->toDevice();
@@ -250,7 +252,8 @@ void run_on_host(const c10::OperatorHandle &op, torch::jit::Stack *stack)
     }
     call.follow_twins();
     bool to_host = copies && !call.twins.front().second.is_same(target);
-    for (auto result = stack->end() - schema.returns().size(); !to_host && result != stack->end(); ++result)
+    for (auto result = stack->end() - std::ssize(schema.returns()); !to_host && result != stack->end();
+         ++result)
         *result = map_tensors(*result, [&](const at::Tensor &x) { return call.to_gpu(x); });
 }
 

@@ -64,8 +64,7 @@ bool doubles_is_capturing(void);
 /* Runs `work` on a copy of `arguments`: now, or whenever the graph that `stream` is capturing is launched. */
 void doubles_enqueue(void *stream, void (*work)(const void *arguments, bool in_graph), const void *arguments,
                      size_t bytes);
-void doubles_run_grid(void (*kernel)(const void *table), const void *table, doubles_dim grid,
-                      unsigned threads);
+void doubles_run_grid(void (*kernel)(const void *table), const void *table, doubles_dim grid, unsigned count);
 
 #ifdef __cplusplus
 }

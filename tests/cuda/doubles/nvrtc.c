@@ -50,7 +50,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char *c
 {
     NVRTC_MAY_FAIL;
     REQUIRE(numOptions <= MOST_OPTIONS);
-    const char *changed[MOST_OPTIONS];
+    const char *changed[MOST_OPTIONS] = {0};
     for (int i = 0; i < numOptions; i++)
         changed[i] = strcmp(options[i], "--gpu-architecture=sm_80") ? options[i] : "--gpu-architecture=sm_90";
     REQUIRE(memcmp((const void *)changed, (const void *)options, (size_t)numOptions * sizeof *options) != 0);
