@@ -227,7 +227,9 @@ def test_ctrl_c_at_any_line_leaves_a_prefix_of_the_step(interpret, monkeypatch):
     assert interrupts > 5
 
 
-def test_a_large_gradient_is_refilled_only_if_nothing_else_holds_it():
+@pytest.mark.parametrize("replays", [False, True])
+def test_a_large_gradient_is_refilled_only_if_nothing_else_holds_it(replays, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_REPLAY", str(int(replays)))
     layer = nn.Linear(256, 256)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
 
@@ -242,6 +244,9 @@ def test_a_large_gradient_is_refilled_only_if_nothing_else_holds_it():
         assert layer.weight.grad.eq(2 * value).all()
         return layer.weight.grad.data_ptr()
 
+    for _ in range(5 if replays else 0):  # a watch holds the old gradient
+        address_after(0.0)
+    assert bool(wholestep.stats(step).replays) == replays
     assert len({address_after(float(value)) for value in range(6)}) == 1
     for keep in (lambda grad: grad, lambda grad: grad[1], lambda grad: grad.detach().numpy()):
         address_after(1.0)
