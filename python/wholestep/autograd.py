@@ -24,7 +24,7 @@ class Wholestep(torch.autograd.Function):
     """Stands in PyTorch's graph for one recorded call. Its name is what a tensor's `grad_fn` shows."""
 
     forward = staticmethod(_core.placeholder_forward)
-    backward = staticmethod(_core.placeholder_backward)
+    backward: Any = staticmethod(_core.placeholder_backward)
 
 
 def plain_gradient(gradient: Tensor) -> Tensor:

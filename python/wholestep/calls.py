@@ -68,6 +68,7 @@ _ARITHMETIC = frozenset(
     "rtruediv itruediv addcmul addcdiv lerp clamp clip clamp_min clamp_max fill full full_like new_full "
     "masked_fill scalar_tensor where eq ne lt le gt ge".split()
 )
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _PURE_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"})
 _AUTOGRAD = {
     torch.Tensor.backward: _core.BACKWARD,
@@ -96,7 +97,7 @@ def classify(function: Any, is_operator: bool) -> int:
         if not is_operator:
             return _learned(name)
         # In inference mode the composite views arrive whole, and some of them may copy.
-        is_view = function.is_view and not function.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+        is_view = function.is_view and not function.has_kernel_for_dispatch_key(_COMPOSITE)
         return _core.DIRECT if is_view else _OPERATORS.get(name, _learned(name))
     if is_operator:
         return _core.OPAQUE

@@ -77,7 +77,7 @@ def _compiled_class(kind: type) -> type:
 def _compile_module(module: nn.Module, fullgraph: bool) -> Any:
     if isinstance(module, CompiledModule):
         module = cast(nn.Module, module._wholestep._function)
-    handle: Any = object.__new__(_compiled_class(type(module)))
+    handle: Any = object.__new__(_compiled_class(cast(type, type(module))))
     object.__setattr__(handle, "__dict__", vars(module))
     object.__setattr__(handle, "_wholestep", CompiledFunction(module, fullgraph))
     return handle

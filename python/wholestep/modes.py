@@ -6,11 +6,11 @@ from wholestep import _core
 from wholestep import torch_internals as internals
 
 
-class FunctionMode(_core.Mode, TorchFunctionMode):  # type: ignore[misc]
+class FunctionMode(_core.Mode, TorchFunctionMode):
     pass
 
 
-class DispatchMode(_core.Mode, internals.DispatchMode):  # type: ignore[misc]
+class DispatchMode(_core.Mode, internals.DispatchMode):
     pass
 
 

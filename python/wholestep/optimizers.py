@@ -1,7 +1,7 @@
 """Sends the steps of Adam, AdamW and SGD, and zero_grad, to src/capture/optimizer.c while a step is recorded.
 
-No mode sees these methods, so they are wrapped. Outside a compiled step a wrapper only calls through. Any other
-optimizer, and these in a form that the core declines, is recorded operator by operator.
+No mode sees these methods, so they are wrapped. Outside a compiled step a wrapper only calls through.
+Any other optimizer, and these in a form that the core declines, is recorded operator by operator.
 """
 
 from __future__ import annotations

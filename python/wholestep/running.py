@@ -1,4 +1,4 @@
-"""What a flush asks of Python: interpreting a graph, and running a delegated operator, on the core's memory."""
+"""What a flush asks of Python: to interpret a graph, or run a delegated operator, on the core's memory."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ def _count_references_to_an_unheld_node() -> int:
 FOR_CAPTURE: dict[str, object] = {
     "AccumulateGrad": AccumulateGrad,
     "unheld_node_references": _count_references_to_an_unheld_node(),
-    "dlpack_api": Tensor.__dlpack_c_exchange_api__,  # type: ignore[attr-defined]
+    "dlpack_api": Tensor.__dlpack_c_exchange_api__,
     "is_view": Tensor._is_view,
     "increment_version": _C._increment_version,
     "is_autocast_enabled": _C._is_any_autocast_enabled,
@@ -186,12 +186,12 @@ def remove_modes(*unwanted: object) -> None:
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:
-    return function._backward_cls  # type: ignore[attr-defined,no-any-return]
+    return function._backward_cls
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python that prepares for functorch."""
-    return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
 def saves_a_number(node: object) -> bool:

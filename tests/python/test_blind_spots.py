@@ -171,7 +171,12 @@ def test_copying_and_saving_inside_the_step(jit):
         file = io.BytesIO()
         torch.save(x * 2, file)
         file.seek(0)
-        return torch.load(file) + 1, copy.deepcopy(x * 3), pickle.loads(pickle.dumps(x * 4)), (x * 5).apply_(abs)
+        return (
+            torch.load(file) + 1,
+            copy.deepcopy(x * 3),
+            pickle.loads(pickle.dumps(x * 4)),
+            (x * 5).apply_(abs),
+        )
 
     return calls(step)
 
@@ -200,7 +205,9 @@ def test_a_hook_on_a_grad_fn(jit):
 @agrees(breaks=0)
 def test_saved_tensor_hooks_change_what_backward_reads(jit):
     def between(hidden):
-        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().round(), lambda saved: saved):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: saved.detach().round(), lambda saved: saved
+        ):
             return hidden.sin() * hidden
 
     return trained(jit, between)
@@ -304,7 +311,9 @@ def test_a_delegated_operator_that_fails_late_leaves_what_came_before(jit):
         (factor @ weight).sum().backward()
         optimizer.step()
 
-    return [(raised(step, torch.randn(3), sign), state(count, weight, optimizer)) for sign in (0.0, 1.0, 0.0, 2.0)]
+    return [
+        (raised(step, torch.randn(3), sign), state(count, weight, optimizer)) for sign in (0.0, 1.0, 0.0, 2.0)
+    ]
 
 
 @agrees(breaks=0)

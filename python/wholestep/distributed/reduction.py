@@ -66,7 +66,7 @@ class Reduction:
         self._waits.append((start_all_reduce(replica.group, gradients, 1 / replica.group.size()), gradients))
         if replica.finds_unused and len(self._waits) == len(replica.buckets):
             flags = [id(p) in replica.used and p.grad is not None for p in replica.parameters]
-            users = [torch.tensor(flags, dtype=torch.int32, device=gradient.device)]
+            users = [torch.tensor(flags, dtype=torch.int32, device=gradients[0].device)]
             self._waits.append((start_all_reduce(replica.group, users, 1), users))
 
     def finish(self) -> None:

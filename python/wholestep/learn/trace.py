@@ -83,7 +83,7 @@ def _needs_values(operator: Operator, args: Any, kwargs: Any, result: Any) -> bo
 
 class Trace(DispatchMode):
     def __init__(self, scratch: Scratch, *, delegates: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.graph = ir.Graph()
         self.inputs: list[ir.Value] = []
         self.own_sources: list[Tensor | Draw] = []
