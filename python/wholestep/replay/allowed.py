@@ -24,6 +24,7 @@ from wholestep.distributed import wrappers
 from wholestep.replay.rules import Action, Kind, Probe, Refusal, Rule, uses
 
 _OrderedDict, _defaultdict = collections.OrderedDict, collections.defaultdict
+_GENERIC: Any = typing.Generic  # which some Pythons write in C
 
 
 def _named(owner: object, names: str) -> list[Any]:
@@ -50,7 +51,7 @@ _KINDS: dict[type, int] = {
     **dict.fromkeys((*_NUMBERS_AND_TEXT, *_DESCRIPTORS), Kind.VALUE),
     **dict.fromkeys(_named(types, "NoneType EllipsisType NotImplementedType CodeType UnionType"), Kind.VALUE),
     **dict.fromkeys(_named(torch, "dtype device layout memory_format finfo iinfo"), Kind.VALUE),
-    **dict.fromkeys((object, types.ModuleType, types.CellType, torch.Generator), Kind.PLAIN),
+    **dict.fromkeys((object, _GENERIC, types.ModuleType, types.CellType, torch.Generator), Kind.PLAIN),
     **dict.fromkeys((dict, _OrderedDict, _defaultdict), Kind.DICT),
     **dict.fromkeys((set, frozenset), Kind.SET),
     **dict.fromkeys(_iterators(), Kind.ITERATOR),
@@ -77,7 +78,7 @@ _KINDS_OF_SUBCLASSES = {
 # The watcher follows the first three whatever they are, and no instance calls the rest.
 _FOLLOWED = frozenset(
     """__call__ __getattr__ __setattr__
-    __class__ __class_getitem__ __orig_class__ __objclass__ __wrapped__""".split()
+    __class__ __class_getitem__ __init_subclass__ __orig_class__ __objclass__ __wrapped__""".split()
 )
 
 
@@ -219,7 +220,7 @@ _METHODS: dict[type, dict[str, Rule]] = {
 _FUNCTIONS: dict[Any, Rule] = {
     **_each(
         uses("-"),
-        [callable, object, property, super, slice, types.MethodType],
+        [callable, object, _GENERIC, property, super, slice, types.MethodType],
     ),
     **_each(uses("-w"), [isinstance, issubclass]),
     **_each(uses("n"), [len, bool, operator.not_, operator.truth]),

@@ -309,7 +309,7 @@ static ws_place *add_place(ws_watch *watch, ws_known *owner, PyObject *name, PyO
                  (owner->places || (owner->places = PyDict_New())) &&
                  !PyDict_SetItem(owner->places, name, number);
     Py_XDECREF(number);
-    if (ws_out_of_memory(watch, added)) {
+    if (ws_out_of_memory(watch, added) || !place) {
         PyMem_Free(place);
         return NULL;
     }
