@@ -98,8 +98,8 @@ def pytorch_samples(family, dtype, count):
         samples = [
             Sample(info.full_name, info.op, (x.input, *x.args), x.kwargs, orders, info.inplace_variant)
             for x in info.sample_inputs_func(info, "cpu", dtype, orders > 0)
-            # Normalising a single element magnifies eager's own rounding by 1 / sqrt(eps).
-            if family != "normalization" or x.input.numel() != 1
+            # Normalising one or two elements magnifies eager's own rounding by up to 1 / sqrt(eps).
+            if family != "normalization" or x.input.numel() not in (1, 2)
         ]
         yield from _few(samples, count)
 

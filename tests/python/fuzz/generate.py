@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import textwrap
 import warnings
 
@@ -14,6 +15,9 @@ from .program import GLOBALS, Program
 MAX_ELEMENTS = 50_000
 WEIGHTS = ("w0", "w1", "w2")
 RARE = ("halves", "extremes")
+# A known difference: a write that autograd does not see, after a call whose intermediates eager saves.
+UNSEEN_WRITE = re.compile(r"\.data\.mul_|\.data = |numpy\(\)\[")
+SAVES_INTERMEDIATES = re.compile(r"max\(\)|amax|amin|norm|logsigmoid|logsumexp|prod")
 
 
 def is_usable(value):
@@ -197,6 +201,8 @@ class Writer:
         try:
             line = self.fill(phrase)
         except (IndexError, TypeError):
+            return False
+        if UNSEEN_WRITE.search(line) and any(map(SAVES_INTERMEDIATES.search, self.body)):
             return False
         known = dict(self.names)
         try:
