@@ -284,6 +284,18 @@ int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *s
     return status;
 }
 
+static int require_still_attached(const ws_held *held, const ws_source *source)
+{
+    if (!held->tensor || held->edge.leaf || !source->saved || source->aliased || !source->differentiable)
+        return 0;
+    int is_leaf = ws_truth(PyObject_GetAttr(held->tensor, ws_names.is_leaf));
+    if (is_leaf > 0)
+        PyErr_SetString(
+            PyExc_RuntimeError,
+            "Trying to use a saved tensor that has been detached in-place. Use detach() instead.");
+    return is_leaf ? -1 : 0;
+}
+
 int ws_entry_unpack(ws_entry *entry)
 {
     if (entry->released) {
@@ -295,6 +307,7 @@ int ws_entry_unpack(ws_entry *entry)
     }
     for (int i = 0; i < entry->template->source_count; i++) {
         const ws_held *held = &entry->held[i];
+        if (require_still_attached(held, &entry->template->sources[i])) return -1;
         int64_t version =
             held->tensor && entry->template->sources[i].saved ? ws_version(held->tensor) : held->version;
         if (version == held->version) continue;

@@ -223,3 +223,15 @@ def test_weights_from_a_checkpoint_break_the_graph_only_while_numpy_shares_them(
     assert step() and step()
     assert wholestep.stats(step).graphs == 1
     assert step(norm.bias.detach().numpy()) == norm.bias.tolist()
+
+
+@agrees(breaks=0)
+def test_a_saved_tensor_is_detached_in_place(jit):
+    @jit
+    def step(weight, function):
+        hidden = weight * 2
+        loss = function(hidden, weight).sum()
+        hidden.detach_()
+        return raised(loss.backward), weight.grad
+
+    return [step(leaf(3, 3), function) for function in (torch.mul, torch.add, F.linear, F.cross_entropy)]

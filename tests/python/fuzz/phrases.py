@@ -33,7 +33,7 @@ STATEMENTS = {
             {new} = torch.add({t}, {u}, alpha={number})
             {new} = torch.addcmul({t}, {u}, {t}, value={number})
             {new} = torch.lerp({t}, {u}, {number})
-            {new} = torch.atan2({t}, {u}.square() + 1.0)
+            {new} = torch.atan2({t} * 1.0, {u}.square() + 1.0)
         """),
     ],
     "kinks": [
@@ -210,7 +210,7 @@ STATEMENTS = {
         {new} = {t} + ({u} - {t}).detach()
         {local}.detach_()
         with torch.no_grad(): >> {new} = {t} * {u}
-        with torch.no_grad(): >> {new} = {t}[0]
+        with torch.no_grad(): >> {other} = {t}[0] << {new} = {other} * w0.sum() << del {other}
         with torch.no_grad(), torch.enable_grad(): >> {new} = {t} * {u}
         with torch.inference_mode(): >> {new} = {t} * {u}
     """),
