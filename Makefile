@@ -37,7 +37,8 @@ locked = mkdir -p build && (flock 9 && $2) 9>build/$1.lock
 DEV := -DCMAKE_C_FLAGS='-O2 -g' -DWHOLESTEP_LTO=OFF -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python'
 CUNIT := -DCMAKE_C_FLAGS='-O1 -g' -DWHOLESTEP_EXTENSION=OFF -DWHOLESTEP_TESTS=ON
 ctest = $(call locked,$1,$(call build,$1,$(CUNIT) $2,$(ONLY))) && \
-	ctest --test-dir build/$1 -j $(JOBS) --output-on-failure --no-tests=error $(if $(ONLY),-R '^$(ONLY)$$')
+	ctest --test-dir build/$1 -j $(JOBS) --output-on-failure --no-tests=error $(if $(ONLY),-R '^$(ONLY)$$') \
+	$(if $(SKIP_$1),-E '^($(SKIP_$1))$$')
 
 # The extension is replaced by rename, since writing over it would crash a Python that has it loaded.
 place_extension = for built in build/dev/_core*.so; do \
@@ -51,10 +52,13 @@ place_extension = for built in build/dev/_core*.so; do \
 demo: dev
 	.venv/bin/python examples/digits_attack.py
 
-# The parts run side by side, the longest first, so their idle threads must sleep.
-test: dev cunit $(NVIDIA)
+# The parts run side by side, the longest first, so their idle threads must sleep. The C suites that spend
+# minutes in the compiler run once each, with or without the sanitizers.
+test: dev cuda-doubles
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs $(JOBS) --output-sync --keep-going \
-		test-python conformance test-cuda test-sanitize test-c lint
+		$(addprefix --assume-old=,dev cuda-doubles cunit) \
+		SKIP_test='test_program|test_sliding_programs' SKIP_sanitize='test_convolution|test_product' \
+		test-python conformance test-sanitize lint test-cuda test-c
 
 dev: $(VENV)
 	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
