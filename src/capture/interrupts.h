@@ -1,5 +1,5 @@
-/* Holds Ctrl-C back while our own Python code runs, where it could land between two stores of a flush or leave
- * one of torch's modes switched on. */
+/* Holds Ctrl-C back while our own Python code runs, where it could land between two stores of a flush or
+ * leave one of torch's modes switched on. */
 #ifndef WS_CAPTURE_INTERRUPTS_H
 #define WS_CAPTURE_INTERRUPTS_H
 

@@ -16,7 +16,8 @@ bool ws_array_grow(void *items_address, size_t *capacity, size_t needed, size_t 
 /* Both are false, with the array unchanged, if memory runs out. */
 #define WS_RESERVE(array, extra) \
     ((array).count + (extra) <= (array).capacity || \
-     ws_array_grow((void *)&(array).items, &(array).capacity, (array).count + (extra), sizeof *(array).items))
+     ws_array_grow((void *)&(array).items, &(array).capacity, (array).count + (extra), \
+                   sizeof *(array).items))
 #define WS_PUSH(array, ...) (WS_RESERVE(array, 1) && ((array).items[(array).count++] = (__VA_ARGS__), true))
 
 #endif

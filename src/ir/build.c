@@ -5,11 +5,12 @@
 ws_id ws_shaped(ws_graph *graph, ws_op op, ws_dtype dtype, const ws_shape *shape, int operand_count,
                 const ws_id *operands, const int64_t *attr)
 {
-    return ws_append(graph,
-                     &(ws_spec){op, dtype, shape->rank, operand_count, attr != NULL, shape->sizes, operands, attr});
+    return ws_append(
+        graph, &(ws_spec){op, dtype, shape->rank, operand_count, attr != NULL, shape->sizes, operands, attr});
 }
 
-/* Writes the strides of `shape` to `out`. Those that address nothing are 0, so that equal nodes look equal. */
+/* Writes the strides of `shape` to `out`. Those that address nothing are 0, so that equal nodes look equal.
+ */
 static void write_strides(const ws_shape *shape, const int64_t *strides, int64_t *out)
 {
     if (!strides) ws_row_major(shape, out);
@@ -21,7 +22,8 @@ ws_id ws_input(ws_graph *graph, int64_t slot, ws_dtype dtype, const ws_shape *sh
 {
     int64_t attrs[1 + WS_MAX_RANK] = {slot};
     write_strides(shape, strides, attrs + 1);
-    return ws_append(graph, &(ws_spec){WS_INPUT, dtype, shape->rank, 0, 1 + shape->rank, shape->sizes, NULL, attrs});
+    return ws_append(graph,
+                     &(ws_spec){WS_INPUT, dtype, shape->rank, 0, 1 + shape->rank, shape->sizes, NULL, attrs});
 }
 
 ws_id ws_output(ws_graph *graph, int64_t slot, ws_id value, ws_id overwrites, const int64_t *strides)
@@ -192,7 +194,8 @@ ws_id ws_gather(ws_graph *graph, ws_id source, ws_id index, int64_t axis)
 {
     ws_shape shape = ws_shape_of(graph, source);
     shape.sizes[axis] = ws_shape_of(graph, index).sizes[axis];
-    return ws_shaped(graph, WS_GATHER, ws_dtype_of(graph, source), &shape, 2, (ws_id[]){source, index}, &axis);
+    return ws_shaped(graph, WS_GATHER, ws_dtype_of(graph, source), &shape, 2, (ws_id[]){source, index},
+                     &axis);
 }
 
 ws_id ws_scatter(ws_graph *graph, ws_op op, ws_id base, ws_id index, ws_id source, int64_t axis)

@@ -181,6 +181,15 @@ def test_a_long_loop_does_not_hold_every_batch(monkeypatch):
     assert "dropped" in wholestep.stats(step).breaks[0].reason
 
 
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("interpret", ["0", "1"])
 def test_ctrl_c_at_any_line_leaves_a_prefix_of_the_step(interpret, monkeypatch):
     monkeypatch.setenv("WHOLESTEP_INTERPRET", interpret)
