@@ -8,8 +8,10 @@
 /* A storage's regions are searched in turn, so there must not be too many. */
 enum { REGION_LIMIT = 4096 };
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `region` */
 #define EACH_REGION(region, memory, first) \
     for (ws_region *region = region_at(memory, first); (region); (region) = region_at(memory, (region)->next))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static ws_region *region_at(const ws_memory *memory, int number)
 {

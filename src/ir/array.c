@@ -10,8 +10,9 @@ bool ws_array_grow(void *items_address, size_t *capacity, size_t needed, size_t 
     size_t grown = needed < 2 * *capacity ? 2 * *capacity : needed + 3;
     void *items = NULL;
     memcpy((void *)&items, items_address, sizeof items);
-    if (!(items = realloc(items, grown * item_size))) return false;
-    memcpy(items_address, (const void *)&items, sizeof items);
+    void *moved = realloc(items, grown * item_size);
+    if (!moved) return false;
+    memcpy(items_address, (const void *)&moved, sizeof moved);
     *capacity = grown;
     return true;
 }

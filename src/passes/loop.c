@@ -180,7 +180,8 @@ static bool append_body(ws_step *into, const ws_step *loop, const domain *axes, 
         for (int i = 0; i < 3 && line.operands[i] != WS_NONE; i++)
             line.operands[i] = renamed[line.operands[i]];
         ws_access access = {0};
-        if ((size_t)line.access < loop->accesses.count) access = loop->accesses.items[line.access];
+        if (loop->accesses.items && (size_t)line.access < loop->accesses.count)
+            access = loop->accesses.items[line.access];
         if (axes) access = access_over(axes, &access);
         renamed[at] = ws_loop_add(into, line, line.access == WS_NONE ? NULL : &access);
         appended = renamed[at] != WS_NONE;

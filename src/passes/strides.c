@@ -111,7 +111,7 @@ bool ws_layout_repeats(const ws_shape *shape, const ws_layout *layout)
 
 bool ws_layout_distinct(const ws_shape *shape, const ws_layout *layout)
 {
-    int order[WS_MAX_RANK];
+    int order[WS_MAX_RANK] = {0};
     ws_sort_axes(shape->rank, layout->strides, order);
     int64_t reach = 0;
     for (int at = shape->rank - 1; at >= 0; at--) {

@@ -235,3 +235,12 @@ def test_a_saved_tensor_is_detached_in_place(jit):
         return raised(loss.backward), weight.grad
 
     return [step(leaf(3, 3), function) for function in (torch.mul, torch.add, F.linear, F.cross_entropy)]
+
+
+@agrees(breaks=0)
+def test_alpha_counts_only_as_true_or_false_when_booleans_are_added(jit):
+    @jit
+    def step(x, alpha):
+        return torch.add(x > 0, x > -0.5, alpha=alpha)
+
+    return [step(torch.linspace(-1, 1, 6), alpha) for alpha in (-1, 0, 2, 256, True)]

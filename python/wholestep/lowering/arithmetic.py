@@ -16,7 +16,7 @@ _LARGEST_DOUBLE_IN_I64 = 2.0**63 - 1024
 @rule("add.Tensor add.Scalar _foreach_add")
 def add(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
     x, y = call.promote(x, y)
-    return x + scaled(y, alpha)
+    return x + scaled(y, int(bool(known(alpha))) if call.dtype == torch.bool else alpha)
 
 
 @rule("sub.Tensor sub.Scalar _foreach_sub")
