@@ -11,7 +11,7 @@
 #   make fuzz     compare 20,000 random steps with eager, then more under ASan (FUZZ=--help)
 #   make fuzz-graph   fuzz the reader of saved graphs with libFuzzer, which needs clang (FUZZ=-help=1)
 #
-# ONLY=test_cache picks one C test; PYTEST="-k adam" and CONFORMANCE="-k adam" pass arguments on.
+# ONLY=test_verify picks one C test; PYTEST="-k adam" and CONFORMANCE="-k adam" pass arguments on.
 
 PYTHON ?= python3
 MATRIX ?= 3.11 3.12 3.13

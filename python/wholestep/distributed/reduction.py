@@ -26,7 +26,7 @@ class Replica:
         self.reducer, self.group = model.reducer, model.process_group
         self.finds_unused: bool = model.find_unused_parameters
         self.buckets, self.parameters = internals.ddp_buckets(model)
-        self.bucket_of = {id(p): number for number, bucket in enumerate(self.buckets) for p in bucket}
+        self.parameter_ids = frozenset(map(id, self.parameters))
         self.axis_orders = {id(p): p.dim_order() for p in self.parameters if not p.is_contiguous()}
         # Either we or the reducer know which parameters have had a gradient since the last reduction.
         self.used: set[int] = set()
@@ -52,9 +52,8 @@ class Reduction:
         self.awaits_backward = self.reduces = False  # under no_sync(), only the first becomes true
         self.output_nodes: list[Any] = []
         self._waits: list[tuple[Callable[[list[Tensor]], None], list[Tensor]]] = []
-        self._unused: list[
-            tuple[Tensor, Tensor]
-        ] = []  # parameters without a gradient, and where theirs would go
+        # Parameters without a gradient, and where theirs would go.
+        self._unused: list[tuple[Tensor, Tensor]] = []
 
     def start_bucket(self) -> None:
         replica, gradients = self.replica, []
@@ -91,9 +90,8 @@ class Reduction:
         if not replica.finds_unused:
             replica.reducer.prepare_for_backward([])
             return
-        waiting = [
-            replica
-        ]  # eager's own node behind the outputs is missing, so ask the engine what it will reach
+        # Eager's own node behind the outputs is missing, so ask the engine, once, what it will reach.
+        waiting = [replica]
 
         def prepare(_: object) -> None:
             while waiting:
@@ -117,7 +115,7 @@ class Reductions(dict[Replica, Reduction]):
         starts: list[tuple[int, Reduction]] = []
         reached: list[tuple[Reduction, list[int]]] = []
         for replica, reduction in self.items():
-            times = {key: time for time, key in enumerate(arrivals) if key in replica.bucket_of}
+            times = {key: time for time, key in enumerate(arrivals) if key in replica.parameter_ids}
             if not times:
                 continue
             reached.append((reduction, list(times)))
