@@ -75,8 +75,9 @@ class Template:
         container: type,
         is_view: bool,
         frees: bool,
-        saves_intermediates: bool,
+        saved_intermediates: tuple[int, ...] | None,
         elementwise: bool,
+        passage: Callable[..., object] | None,
         /,
     ) -> Self: ...
 

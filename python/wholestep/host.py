@@ -64,6 +64,8 @@ def install() -> None:
             "detach": Tensor.detach,
             "untyped_storage": Tensor.untyped_storage,
             "is_neg": Tensor.is_neg,
+            "is_inference": Tensor.is_inference,
+            "is_inference_mode_enabled": torch.is_inference_mode_enabled,
             "is_unshared": internals.is_unshared,
             "is_private": loaded.is_private,
             "may_be_frozen_leaf": internals.may_be_frozen_leaf,

@@ -44,6 +44,14 @@ static void mark_wanted(ws_sums *sums, int input_count, const ws_id *inputs)
     }
 }
 
+/* Its zeros do not depend on the gradient that reaches it, so they have no derivative, as in eager. */
+static bool is_shut_gate(const ws_graph *graph, ws_id id)
+{
+    if (ws_op_of(graph, id) != WS_WITH_GATE) return false;
+    ws_id condition = ws_operand(graph, id, 2);
+    return ws_op_of(graph, condition) == WS_CONST && !ws_const_value(graph, condition);
+}
+
 static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
 {
     ws_graph *graph = sums->graph;
@@ -51,8 +59,9 @@ static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
         ws_id operand = ws_operand(graph, id, i);
         if (!ws_is_wanted(sums, operand) || !ws_has_formula(ws_op_of(graph, id), i)) continue;
         ws_shape shape = ws_shape_of(graph, id);
-        ws_id term = ws_broadcast_with(graph, ws_apply_formula(graph, id, i, gradient), &shape);
-        ws_add_term(sums, operand, term);
+        ws_id term =
+            is_shut_gate(graph, id) ? ws_zeros(graph, id, &shape) : ws_apply_formula(graph, id, i, gradient);
+        ws_add_term(sums, operand, ws_broadcast_with(graph, term, &shape));
     }
 }
 

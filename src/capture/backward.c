@@ -108,6 +108,9 @@ static int add_root(walk *plan, PyObject *object, PyObject *gradient)
                        !ws_shape_equal(&seed.layout.shape, &root.layout.shape)
                  : ws_shape_elements(&root.layout.shape) != 1)
         return DECLINED;
+    int may_be_returned =
+        gradient && !plan->create_graph && !plan->accumulate ? ws_requires_grad(gradient) : 0;
+    if (may_be_returned) return may_be_returned < 0 ? -1 : DECLINED; /* with its history */
     root.gradient.tensor = gradient;
     if (!WS_PUSH(plan->roots, root)) return ws_no_memory();
     Py_XINCREF(gradient);
@@ -383,6 +386,20 @@ static PyObject *pack_gradients(const ws_template *template, const ws_given *gra
     return list;
 }
 
+/* Steals `gradients`. Without create_graph, only a cotangent that eager passes on can give one a history. */
+static PyObject *pass_on_history(const ws_template *template, PyObject *const *given, Py_ssize_t count,
+                                 PyObject *gradients)
+{
+    int tracked = 0;
+    for (Py_ssize_t i = 0; template->passage && !tracked && i < count; i++)
+        tracked = given[i] == Py_None ? 0 : ws_requires_grad(given[i]);
+    if (!tracked) return gradients;
+    PyObject *cotangents = tracked < 0 ? NULL : PyTuple_New(count);
+    for (Py_ssize_t i = 0; cotangents && i < count; i++)
+        PyTuple_SET_ITEM(cotangents, i, Py_NewRef(given[i]));
+    return PyObject_CallFunction(template->passage, "NN", cotangents, gradients);
+}
+
 static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
                                 Py_ssize_t count)
 {
@@ -398,6 +415,7 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
     if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
         !ws_entry_reverse(session, entry, request, create_graph, true, gradients))
         results = pack_gradients(template, gradients);
+    if (results && !create_graph) results = pass_on_history(template, given, count, results);
     ws_entry_end_walk(entry);
     for (int i = 0; i < template->source_count; i++)
         Py_XDECREF(gradients[i].tensor);

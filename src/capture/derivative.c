@@ -46,6 +46,11 @@ PyObject *ws_differentiate_nodes(PyObject *module, PyObject *args)
     return result;
 }
 
+static bool is_wanted(const reversal *work, int source)
+{
+    return work->request[source] & WS_WANTED;
+}
+
 /* Eager gives zeros, not None, to a source that an output depends on in a way that has no slope. */
 static int fill_with_zeros(reversal *work)
 {
@@ -60,7 +65,7 @@ static int fill_with_zeros(reversal *work)
     ws_mark_operands(&call->graph, reached);
     for (int i = 0; i < call->source_count; i++) {
         const ws_source *source = &call->sources[i];
-        if (work->request[i] && work->gradients[i] == WS_NONE &&
+        if (is_wanted(work, i) && work->gradients[i] == WS_NONE &&
             (differentiable == 1 || reached[source->node]))
             work->gradients[i] = ws_full(&work->graph, source->layout.dtype, &source->layout.shape, 0);
     }
@@ -82,33 +87,64 @@ static int reverse(reversal *work)
                 : ws_input(&work->graph, sources + outputs + i, layout->dtype, &layout->shape, NULL);
     }
     for (int i = 0; i < sources; i++)
-        if (work->request[i]) work->inputs[wanted++] = call->sources[i].node;
+        if (is_wanted(work, i)) work->inputs[wanted++] = call->sources[i].node;
     if (differentiate(&work->graph, outputs, work->outputs, work->cotangents, wanted, work->inputs,
                       work->gradients))
         return -1;
     for (int i = sources - 1; i >= 0; i--)
-        work->gradients[i] = work->request[i] ? work->gradients[--wanted] : WS_NONE;
+        work->gradients[i] = is_wanted(work, i) ? work->gradients[--wanted] : WS_NONE;
     return fill_with_zeros(work);
 }
 
 typedef struct {
     int origin; /* if the derivative takes this node as a source; else WS_NONE */
-    bool live, tracked;
+    bool live, tracked, follows_output;
 } node_fact;
 
-/* Eager saves a norm's statistics, and all the activations of attention or a recurrent layer. */
+/* Whether the node has the elements of its first operand, in their order. */
+static bool only_renames(const ws_graph *graph, ws_id id)
+{
+    ws_op op = ws_op_of(graph, id);
+    if (op != WS_VIEW) return ws_ops[op].kind == WS_KIND_MARKER;
+    ws_shape shape = ws_shape_of(graph, id);
+    int64_t strides[WS_MAX_RANK];
+    ws_row_major(&shape, strides);
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (shape.sizes[axis] > 1 && ws_attrs(graph, id)[1 + axis] != strides[axis]) return false;
+    return ws_elements(graph, id) == ws_elements(graph, ws_operand(graph, id, 0));
+}
+
+/* A saved output also stands for the nodes that it renames, such as a reduction before its axes are dropped.
+ */
+static void read_through_outputs(const ws_template *call, node_fact *facts)
+{
+    for (int i = 0; i < call->output_count; i++) {
+        ws_id id = call->outputs[i].node;
+        while (call->outputs[i].saved && only_renames(&call->graph, id)) {
+            id = ws_operand(&call->graph, id, 0);
+            if (facts[id].origin != WS_NONE) break;
+            facts[id] = (node_fact){.origin = call->source_count + i, .follows_output = true};
+        }
+    }
+}
+
+/* Besides what it is seen to save, eager's fused operators save a norm's statistics, and all the activations
+ * of attention or a recurrent layer. */
 static void keep_intermediates(const ws_template *call, node_fact *facts)
 {
     const ws_graph *graph = &call->graph;
     bool after_product = false;
+    read_through_outputs(call, facts);
     for (ws_id id = 0, origin = call->source_count + 2 * call->output_count; id < ws_count(graph); id++) {
         ws_op op = ws_op_of(graph, id);
         if (op == WS_INPUT || op == WS_SCALAR) continue;
         after_product |= op == WS_MATMUL;
         bool is_reduction = op == WS_SUM || op == WS_MAX || op == WS_MIN;
         bool only_moves = op == WS_VIEW || op == WS_CAST || op == WS_CONST || op == WS_DETACH;
-        if (facts[id].origin == WS_NONE && (is_reduction || (after_product && !only_moves)))
-            facts[id].origin = origin;
+        for (uint32_t i = 0; i < ws_at(graph, id)->operand_count; i++) /* then only backward needs it */
+            facts[id].follows_output |= facts[ws_operand(graph, id, (int)i)].follows_output;
+        bool is_inner = !facts[id].follows_output && (is_reduction || (after_product && !only_moves));
+        if (facts[id].origin == WS_NONE && (is_inner || call->saved_nodes[id])) facts[id].origin = origin;
         origin++;
     }
 }
@@ -128,7 +164,7 @@ static int find_live_nodes(const reversal *work, node_fact *facts)
     for (int i = 0; i < call->output_count; i++)
         if (call->outputs[i].saved && facts[work->outputs[i]].origin == WS_NONE)
             facts[work->outputs[i]].origin = call->source_count + i;
-    if (call->saves_intermediates && manner_of(work) == WS_IN_THE_SAME_GRAPH) keep_intermediates(call, facts);
+    if (call->saved_nodes && manner_of(work) == WS_IN_THE_SAME_GRAPH) keep_intermediates(call, facts);
     for (int i = 0; i < call->source_count; i++)
         if (work->gradients[i] != WS_NONE) facts[work->gradients[i]].live = true;
     int sources = 0;
@@ -148,7 +184,8 @@ static ws_source source_from(const reversal *work, ws_id id, int origin)
     ws_source source = {.origin = origin};
     if (origin < sources) {
         source.layout = call->sources[origin].layout;
-        source.differentiable = call->sources[origin].differentiable && !call->sources[origin].written;
+        source.differentiable = (call->sources[origin].differentiable && !call->sources[origin].written) ||
+                                work->request[origin] & WS_TRACKED_SINCE;
     } else if (origin >= sources + 2 * outputs) {
         source.layout =
             (ws_layout){.dtype = ws_dtype_of(&call->graph, id), .shape = ws_shape_of(&call->graph, id)};
@@ -177,8 +214,10 @@ static void extract(const reversal *work, node_fact *facts, ws_id *renamed, ws_t
             continue;
         }
         ws_source source = source_from(work, id, facts[id].origin);
-        renamed[id] = source.node =
+        source.node =
             ws_input(graph, derivative->source_count, source.layout.dtype, &source.layout.shape, NULL);
+        ws_shape shape = ws_shape_of(from, id);
+        renamed[id] = ws_reshape(graph, source.node, &shape);
         facts[id].tracked = source.differentiable;
         derivative->sources[derivative->source_count++] = source;
     }

@@ -12,7 +12,7 @@
 #include "capture/template.h"
 
 /* A request has a byte for each source, then one for each output, then one for the manner. */
-enum { WS_UNWANTED, WS_WANTED };
+enum { WS_UNWANTED = 0, WS_WANTED = 1, WS_TRACKED_SINCE = 2 }; /* the last is added to either */
 enum { WS_NO_COTANGENT, WS_COTANGENT, WS_DIFFERENTIABLE_COTANGENT };
 enum { WS_IN_ANOTHER_GRAPH, WS_IN_THE_SAME_GRAPH, WS_CREATING_A_GRAPH };
 

@@ -14,7 +14,7 @@
     X(Tensor) X(Parameter) X(Generator) X(Device) X(AccumulateGrad) X(unheld_node_references) X(singleton_types) X(dtypes) \
     X(dlpack_api) X(empty_strided) X(plain_empty_strided) X(add) X(copy_) X(fill_) X(detach) X(untyped_storage) X(is_neg) X(is_view) X(increment_version) \
     X(is_grad_enabled) X(get_default_dtype) X(get_num_threads) X(is_autocast_enabled) \
-    X(is_functorch_active) X(forward_ad_globals) X(saved_tensor_hooks) X(engine_keeps_graph) \
+    X(is_inference) X(is_inference_mode_enabled) X(is_functorch_active) X(forward_ad_globals) X(saved_tensor_hooks) X(engine_keeps_graph) \
     X(is_unshared) X(may_be_frozen_leaf) X(is_private) X(dropped_bytes) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
     X(DisableTorchFunction) X(function_mode) X(push_function_mode) X(pop_function_mode) \
     X(dispatch_mode) X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) \

@@ -135,9 +135,24 @@ static int writes_to_view_or_leaf(const ws_template *template, const ws_argument
     return 0;
 }
 
+/* Eager raises rather than save one for backward, or write to one outside inference mode. */
+static int misuses_inference_tensor(const ws_template *template, const ws_arguments *arguments)
+{
+    for (size_t i = 0; i < arguments->tensors.count; i++) {
+        if (!template->sources[i].saved && !template->sources[i].written) continue;
+        int is_inference =
+            ws_truth(PyObject_CallOneArg(ws_host.is_inference, arguments->tensors.items[i].tensor.object));
+        if (!is_inference) continue;
+        int may = is_inference < 0 ? -1 : ws_truth(PyObject_CallNoArgs(ws_host.is_inference_mode_enabled));
+        return may < 0 ? -1 : !may;
+    }
+    return 0;
+}
+
 static int needs_general_path(const ws_template *template, const ws_call *call, const ws_arguments *arguments)
 {
     int needs = call->is_operator ? 0 : is_ambient_state_unusual(template);
+    if (!needs && !call->is_operator) needs = misuses_inference_tensor(template, arguments);
     if (needs || !template->writes) return needs;
     return writes_what_it_reads(template, arguments) ? 1 : writes_to_view_or_leaf(template, arguments);
 }

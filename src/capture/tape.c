@@ -368,11 +368,26 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
     return (given->value = ws_read(session, &tensor)) == WS_NONE ? -1 : 0;
 }
 
+/* Eager saves the argument itself, so one that was frozen during the call and is no longer takes part in a
+ * second derivative. */
+static int note_sources_tracked_since(const ws_entry *entry, char *request)
+{
+    for (int i = 0; i < entry->template->source_count; i++) {
+        const ws_source *source = &entry->template->sources[i];
+        if (source->differentiable || !source->saved || source->aliased || !entry->held[i].tensor) continue;
+        int tracked = ws_requires_grad(entry->held[i].tensor);
+        if (tracked < 0) return -1;
+        if (tracked) request[i] |= WS_TRACKED_SINCE;
+    }
+    return 0;
+}
+
 static ws_template *choose_derivative(const ws_session *session, ws_entry *entry, char *request,
                                       bool create_graph)
 {
     ws_template *call = entry->template;
     char *cotangents = request + call->source_count;
+    if (create_graph && note_sources_tracked_since(entry, request)) return NULL;
     for (int i = 0; i < call->output_count; i++) {
         const ws_given *given = &entry->cotangents[i];
         int tracked = create_graph && given->tensor ? ws_requires_grad(given->tensor) : 0;
@@ -382,9 +397,9 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
                                                                           : WS_NO_COTANGENT);
     }
     cotangents[call->output_count] =
-        (char)(create_graph                                                  ? WS_CREATING_A_GRAPH
-               : call->saves_intermediates && entry->epoch == session->epoch ? WS_IN_THE_SAME_GRAPH
-                                                                             : WS_IN_ANOTHER_GRAPH);
+        (char)(create_graph                                          ? WS_CREATING_A_GRAPH
+               : call->saved_nodes && entry->epoch == session->epoch ? WS_IN_THE_SAME_GRAPH
+                                                                     : WS_IN_ANOTHER_GRAPH);
     return ws_derivative(call, request);
 }
 

@@ -29,6 +29,8 @@ static void template_dealloc(ws_template *template)
     PyMem_Free(template->sources);
     PyMem_Free(template->outputs);
     PyMem_Free(template->scalars);
+    PyMem_Free(template->saved_nodes);
+    Py_XDECREF(template->passage);
     Py_XDECREF(template->hazards);
     Py_XDECREF(template->returns);
     Py_XDECREF(template->container);
@@ -89,16 +91,27 @@ static int find_unread_sources(ws_template *template)
     return 0;
 }
 
+static int parse_saved_nodes(ws_template *template, PyObject *nodes)
+{
+    if (nodes == Py_None) return 0;
+    if (!(template->saved_nodes = ws_allocate(template->graph.nodes.count, sizeof(bool)))) return -1;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(nodes); i++) {
+        long id = PyLong_AsLong(PyTuple_GET_ITEM(nodes, i));
+        if (id >= 0 && id < ws_count(&template->graph)) template->saved_nodes[id] = true;
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 /* The fields are those of python/wholestep/learn/template.py. */
 static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
     (void)type, (void)kwargs;
     PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *hazards = NULL;
-    PyObject *returns = NULL, *container = NULL;
-    int is_view = 0, frees = 0, saves_intermediates = 0, elementwise = 0;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOpppp", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
+    PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *passage = NULL;
+    int is_view = 0, frees = 0, elementwise = 0;
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppOpO", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
                           &PyList_Type, &scalars, &PyTuple_Type, &hazards, &returns, &container, &is_view,
-                          &frees, &saves_intermediates, &elementwise))
+                          &frees, &saved_nodes, &elementwise, &passage))
         return NULL;
     ws_template *template = ws_template_new((int)PyList_GET_SIZE(sources), (int)PyList_GET_SIZE(outputs),
                                             (int)PyList_GET_SIZE(scalars));
@@ -108,7 +121,7 @@ static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObje
     template->container = Py_NewRef(container);
     template->is_view = is_view;
     template->frees = frees;
-    template->saves_intermediates = saves_intermediates;
+    template->passage = passage == Py_None ? NULL : Py_NewRef(passage);
     template->elementwise = elementwise;
     int status = ws_parse_nodes(nodes, &template->graph);
     for (int i = 0; !status && i < template->source_count; i++)
@@ -118,7 +131,7 @@ static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObje
     for (int i = 0; !status && i < template->scalar_count; i++)
         status = !PyArg_ParseTuple(PyList_GET_ITEM(scalars, i), "di", &template->scalars[i].value,
                                    &template->scalars[i].argument);
-    if (status || find_unread_sources(template) ||
+    if (status || parse_saved_nodes(template, saved_nodes) || find_unread_sources(template) ||
         (template->differentiable && ws_prepare_derivative(template)))
         Py_CLEAR(template);
     return (PyObject *)template;

@@ -44,12 +44,13 @@ typedef struct ws_template {
     /* What the call returns: None, an index, or a tuple of both, to be passed to `container`. An index counts
      * the outputs and then the sources. */
     PyObject *returns, *container;
-    bool is_view;             /* the real call only makes views, and the graph serves for their derivative */
-    bool differentiable;      /* some output is */
-    bool frees;               /* eager's backward can run only once without retain_graph */
-    bool saves_intermediates; /* eager saves more than the call's arguments */
+    bool is_view;        /* the real call only makes views, and the graph serves for their derivative */
+    bool differentiable; /* some output is */
+    bool frees;          /* eager's backward can run only once without retain_graph */
+    bool *saved_nodes;   /* by node, or NULL if eager saves nothing but the call's arguments */
     bool writes;
     bool elementwise;      /* a single operator, which may write to a tensor that it also reads */
+    PyObject *passage;     /* see python/wholestep/learn/passage.py; or NULL */
     PyObject *derivatives; /* a dict, or NULL */
 } ws_template;
 

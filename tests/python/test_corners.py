@@ -244,3 +244,78 @@ def test_alpha_counts_only_as_true_or_false_when_booleans_are_added(jit):
         return torch.add(x > 0, x > -0.5, alpha=alpha)
 
     return [step(torch.linspace(-1, 1, 6), alpha) for alpha in (-1, 0, 2, 256, True)]
+
+
+@agrees(breaks=0)
+def test_an_inference_tensor_is_neither_saved_nor_written(jit):
+    weight = leaf(3)
+    with torch.inference_mode():
+        frozen = torch.randn(3)
+
+    @jit
+    def step():
+        with torch.inference_mode():
+            frozen.add_(1)
+        refused = raised(lambda: F.mse_loss(frozen, weight)), raised(lambda: frozen.mul_(2))
+        return refused, frozen + weight, frozen
+
+    return step()
+
+
+@agrees(breaks=0)
+def test_gradients_that_pass_through_keep_their_history(jit):
+    x, other = leaf(2, 3), leaf(2, 3)
+    passing = [lambda x: x, lambda x: x + other, torch.clone, torch.sum, lambda x: torch.cat([other, x])]
+    computing = [lambda x: x * 1, torch.mean, torch.fliplr, lambda x: other - x]
+
+    @jit
+    def step():
+        outputs = [function(x) for function in passing + computing]
+        found = [torch.autograd.grad(y, x, y.cos(), retain_graph=True)[0] for y in outputs]
+        found[1].sum().backward()
+        return [(gradient.requires_grad, gradient.is_leaf, gradient * 1) for gradient in found], other.grad
+
+    return step()
+
+
+@agrees(breaks=0)
+def test_a_tensor_unfrozen_after_the_forward_gets_a_second_order_gradient(jit):
+    critic, x = torch.randn(3), leaf(3)
+
+    @jit
+    def step():
+        score = (critic * x).sin().sum()
+        critic.requires_grad_()
+        torch.autograd.grad(score, x, create_graph=True)[0].square().sum().backward()
+        return critic.grad, x.grad
+
+    return step()
+
+
+@agrees(breaks=0)
+def test_which_constant_gradients_have_a_history(jit):
+    x, layer = leaf(3), nn.Linear(3, 2)
+
+    @jit
+    def step():
+        outputs = [x**0, x**1, x.clone().zero_(), x.div(2, rounding_mode="floor")]
+        found = [torch.autograd.grad(y.sin().sum(), x, create_graph=True)[0] for y in outputs]
+        found += torch.autograd.grad(layer(torch.ones(0, 3)).sin().sum(), layer.weight, create_graph=True)
+        return [(gradient.requires_grad, gradient.detach()) for gradient in found]
+
+    return step()
+
+
+@agrees(breaks=0)
+def test_a_write_through_data_meets_what_eager_saved(jit):
+    x, tokens = leaf(2, 2), leaf(3, 3)
+
+    @jit
+    def step():
+        greatest, attended = x.max(), F.scaled_dot_product_attention(tokens, tokens, tokens)
+        greatest.data.zero_()
+        tokens.data.mul_(3)
+        (greatest + attended.sin().sum()).backward()
+        return x.grad, tokens.grad
+
+    return step()

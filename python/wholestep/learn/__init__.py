@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import math
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -113,15 +114,16 @@ def _noting_saved() -> Iterator[list[Tensor]]:
     """Autograd keeps the hook, so one that kept the tensors would close a cycle that is never collected."""
     saved: list[Tensor] = []
     reachable = [saved]
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        reachable[0].append(tensor)
+        return functools.partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
     try:
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: reachable[0].append(x), _never_unpacked):
+        with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
             yield saved
     finally:
         reachable.clear()
-
-
-def _never_unpacked(_: None) -> Tensor:
-    raise RuntimeError("a scratch graph is never run backward")
 
 
 def _lists_a_tensor(tree: Any) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from wholestep import _core, ir
 from wholestep.autograd import nodes_behind
 from wholestep.learn.arguments import Scratch, is_dense, is_representable, tensors_in
+from wholestep.learn.passage import Passage
 from wholestep.learn.trace import Trace, Untraceable
 from wholestep.torch_internals import saves_a_number, storage_id, version
 
@@ -112,6 +114,21 @@ class _Builder:
             for x, own in zip(own_inputs, self.trace.own_sources, strict=True)
         ]
 
+    def saved_intermediates(self) -> tuple[int, ...] | None:
+        """The nodes of what eager saves besides the arguments, as far as they have any."""
+        storages = self.saved_storages - set(map(storage_id, self.scratch.tensors))
+        buffers = [buffer for storage, buffer in self.trace.buffers.items() if storage in storages]
+        return tuple(buffer.value.id for buffer in buffers if buffer.value is not None) if storages else None
+
+    def passage(self, sources: list[Source], tracked: list[Tensor]) -> Passage:
+        written = {output.argument for output in self.outputs}
+        inputs = [
+            GradientEdge(self.scratch.nodes[number], 0) if source.differentiable else None
+            for number, source in enumerate(sources)
+            if source.differentiable or number in written
+        ]
+        return Passage(list(map(get_gradient_edge, tracked)), [None, *inputs])
+
     def index_of(self, item: Tensor | None) -> int | None:
         if item is None:
             return None
@@ -146,10 +163,14 @@ def build(
     reached = nodes_behind((x.grad_fn for x in tracked), scratch.nodes)
     if any(node.name().endswith("NotImplemented") for node in reached - set(scratch.nodes)):
         raise Untraceable("eager's backward raises")
+    sources = builder.sources(reached)
+    followed = [x for x, source in zip(scratch.tensors, sources, strict=False) if source.differentiable]
+    if not is_view and not all(x.numel() for x in tracked + followed):
+        raise Untraceable("the gradient of an empty tensor has eager's history only in eager's own nodes")
     scalars = [(0.0, x.position) if isinstance(x, ir.Number) else (x, -1) for x in trace.graph.scalars]
     return _core.Template(
         trace.graph.nodes,
-        builder.sources(reached),
+        sources,
         builder.outputs,
         scalars,
         (trace.delegate,) if trace.delegate else tuple(trace.graph.checks),
@@ -157,8 +178,9 @@ def build(
         type(result),
         is_view,
         bool(saved) or any(map(saves_a_number, reached)),
-        bool(builder.saved_storages - set(map(storage_id, scratch.tensors))),
+        builder.saved_intermediates(),
         trace.operators == 1
         and sum(output.argument >= 0 for output in builder.outputs) == 1
         and trace.is_elementwise,
+        builder.passage(sources, tracked) if tracked and not is_view else None,
     )

@@ -69,7 +69,7 @@ class Observer:
             self.seen[f"call {len(self.results)}: exception"] = Raised(None)
         when = f"call {len(self.results)}: "
         self.results.append(result)
-        self.objects, self.storages = {}, {}
+        self.objects, self.storages, self.gradients = {}, {}, {}
         for name, value in sorted(names.items()):
             if name != "result":
                 self.look(when + name, value)
@@ -109,13 +109,27 @@ class Observer:
             self.seen[at + " strides"] = [
                 s for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1
             ]
-            owner = self.storages.setdefault(tensor.untyped_storage().data_ptr(), name)
-            self.seen[at + " storage"] = owner, tensor.storage_offset()
+            self.seen[at + " storage"] = self.place_of(tensor, name)
         if name in ("w0", "w1", "w2", "buffer"):
             self.seen[at + " version moved"] = tensor._version != self.versions.get(name, 0)
             self.versions[name] = tensor._version
         if tensor.is_leaf or tensor.retains_grad:
             self.look(at + ".grad", tensor.grad)
+
+    def place_of(self, tensor, name):
+        """Whose memory it is in, and where.
+
+        Eager may keep a slice of a larger gradient as a `.grad`. Nothing else is left in that storage but
+        other slices, so such a gradient is taken to own just its elements.
+        """
+        start, storage = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
+        for owner, span in self.gradients.items():
+            if start in span:
+                return owner, (start - span.start) // tensor.element_size()
+        if name.endswith(".grad") and storage not in self.storages:
+            self.gradients[name] = range(start, start + tensor.nbytes)
+            return name, 0
+        return self.storages.setdefault(storage, name), tensor.storage_offset()
 
 
 class Raised:
