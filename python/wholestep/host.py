@@ -46,6 +46,8 @@ def _choose_onednn() -> None:
 
 def install() -> None:
     singletons = type(None), bool, type(Ellipsis), torch.dtype, torch.layout, torch.memory_format
+    placeholder_node = internals.derive_node_class(autograd.Wholestep)
+    _core.unwind_iteratively(placeholder_node)
     _core.bind(
         internals.FOR_CAPTURE
         | replay.FOR_CAPTURE
@@ -79,7 +81,7 @@ def install() -> None:
             "function_mode": modes.FUNCTION_MODE,
             "dispatch_mode": modes.DISPATCH_MODE,
             "remove_modes": modes.remove,
-            "PlaceholderNode": internals.node_class(autograd.Wholestep),
+            "PlaceholderNode": placeholder_node,
             "apply_placeholder": internals.bare_apply(autograd.Wholestep),
             "id": id,
             "dropped_bytes": internals.dropped_bytes,

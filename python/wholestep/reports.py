@@ -65,6 +65,8 @@ def validation_failure() -> tuple[type[Exception], str] | None:
         frame = frame.f_back
     if not frame.f_code.co_filename.startswith(_DISTRIBUTIONS + "distribution.py"):
         return None
+    if "self" not in frame.f_locals and frame.f_back:  # newer versions ask through a helper
+        frame = frame.f_back
     names = frame.f_locals
     what = f"parameter {names['param']}" if "param" in names else "value argument"
     return ValueError, f"Expected the {what} of {type(names.get('self')).__name__} to satisfy its constraint"

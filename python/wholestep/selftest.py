@@ -12,10 +12,19 @@ from wholestep import compiled
 _STEPS = 2
 
 
+def _kinked(x: Tensor) -> Tensor:
+    """Subgradients are conventions, which a new torch may change."""
+    zero, functional = torch.zeros_like(x), torch.nn.functional
+    parts = [x.relu(), x.abs(), x.clamp(0, 1), x.clamp(zero, zero + 1), x.maximum(zero), x.max(), x.amax()]
+    parts += [functional.leaky_relu(x), functional.hardtanh(x)]
+    return torch.stack([part.sum() * (number + 1) for number, part in enumerate(parts)]).sum()
+
+
 def _trainer() -> Callable[[], list[Tensor]]:
     """It draws no random number, since the user's stream must not move."""
     inputs = torch.arange(32, dtype=torch.float32).sin().view(4, 8)
     weight = torch.arange(40, dtype=torch.float32).cos().view(5, 8).requires_grad_()
+    kinks = torch.tensor([-1, 0, 0, 1, 1], dtype=torch.float32, requires_grad=True)
     optimizer = torch.optim.Adam([weight], lr=0.1)
 
     def step() -> list[Tensor]:
@@ -23,10 +32,12 @@ def _trainer() -> Callable[[], list[Tensor]]:
         scores = torch.nn.functional.linear(inputs, weight).tanh()
         loss = torch.nn.functional.cross_entropy(scores[:, 1:], torch.arange(4))
         (slope,) = torch.autograd.grad(loss, scores, retain_graph=True)
+        (slopes_at_kinks,) = torch.autograd.grad(_kinked(kinks), kinks)
         loss.backward()
         optimizer.step()
         assert weight.grad is not None
-        return [loss.detach(), slope, weight.detach(), weight.grad, *optimizer.state[weight].values()]
+        state = optimizer.state[weight].values()
+        return [loss.detach(), slope, slopes_at_kinks, weight.detach(), weight.grad, *state]
 
     return step
 

@@ -185,7 +185,10 @@ def remove_modes(*unwanted: object) -> None:
                 push(mode)
 
 
-def node_class(function: type[torch.autograd.Function]) -> type:
+def derive_node_class(function: type[torch.autograd.Function]) -> type:
+    """Makes the function's nodes from a new, empty subclass of their class."""
+    base = function._backward_cls
+    function._backward_cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__})
     return function._backward_cls
 
 
@@ -374,6 +377,18 @@ def is_profiler_operator(function: Any) -> bool:
 
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+def turn_of(node: Any) -> int:
+    """Of the autograd nodes that are ready, the engine runs the one with the highest turn."""
+    return int(node._sequence_nr())
+
+
+def order_nodes(*tensors: Any) -> None:
+    """Deals the turns of these tensors' nodes out again, from the lowest."""
+    nodes = [tensor.grad_fn for tensor in tensors]
+    for node, turn in zip(nodes, sorted(map(turn_of, nodes)), strict=True):
+        node._set_sequence_nr(turn)
 
 
 def is_released(node: Any) -> bool:

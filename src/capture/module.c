@@ -10,6 +10,7 @@
 #include "capture/saved.h"
 #include "capture/step.h"
 #include "capture/tape.h"
+#include "capture/unwinding.h"
 #include "kernels/cpu/onednn.h"
 
 static PyObject *bind(PyObject *module, PyObject *objects)
@@ -62,6 +63,7 @@ static PyMethodDef functions[] = {
     {"choose_onednn", choose_onednn, METH_O, NULL},
     {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
     {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
+    {"unwind_iteratively", ws_unwind_iteratively, METH_O, NULL},
     {"walk", ws_walk, METH_VARARGS, NULL},
     {"differentiate", ws_differentiate_nodes, METH_VARARGS, NULL},
     {"update", ws_update, METH_VARARGS, NULL},

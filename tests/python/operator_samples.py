@@ -288,7 +288,13 @@ def _pointwise_functions():
     }
     unary |= {"gelu": F.gelu, "gelu tanh": partial(F.gelu, approximate="tanh"), "leaky_relu": F.leaky_relu}
     unary |= {"hardswish": F.hardswish, "clamp": partial(torch.clamp, min=-1, max=2)}
+    unary |= {"clamp from": partial(torch.clamp, min=1), "clamp to": partial(torch.clamp, max=1)}
     binary |= {"clamp": lambda x, y: x.clamp(y, torch.ones_like(y))}
+    binary |= {"clamp above": lambda x, y: x.clamp(torch.ones_like(y), y)}
+    for name in ("maximum", "minimum", "clamp_min", "clamp_max"):
+        foreach = getattr(torch, f"_foreach_{name}")
+        unary[f"foreach {name}"] = lambda x, foreach=foreach: foreach([x], 1)[0]
+        binary[f"foreach {name}"] = lambda x, y, foreach=foreach: foreach([x], [y])[0]
     binary |= {
         loss.__name__: partial(loss, reduction="none")
         for loss in (F.huber_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits)

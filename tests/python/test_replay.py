@@ -525,6 +525,23 @@ def python_uses_most_of_its_syntax(jit):
     return around(step, lambda: options.update(scale=3), args=[X])
 
 
+@scenario
+def a_second_backward_stops_where_eager_does(jit):
+    weight, earlier, later = (torch.ones(4, requires_grad=True) for _ in range(3))
+
+    @jit
+    def step(x):
+        before = earlier * x
+        loss = (weight * x).square().sum()
+        loss.backward()
+        return later * x, loss, before
+
+    after, loss, before = warm(step, X, calls=12)[-1]
+    outcomes = raised(lambda: (loss + weight.sum()).backward(inputs=[weight]))
+    outcomes = outcomes, raised((before.sum() + loss + after.sum() + weight.sum()).backward)
+    return outcomes, weight.grad, earlier.grad, later.grad
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_replays_and_agrees(name):
     problem, steps = compare(SCENARIOS[name])

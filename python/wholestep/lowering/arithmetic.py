@@ -7,6 +7,7 @@ import math
 import torch
 
 from wholestep.ir import HALVES, Failure, Unsupported, Value
+from wholestep.lowering import conventions
 from wholestep.lowering.table import Call, Operand, Scalar, common_dtype, known, rule, scaled
 
 _LONGEST_PRODUCT = 8
@@ -153,40 +154,67 @@ def constant_power(x: Value, exponent: float) -> Value:
 # Bounds
 
 
-@rule("maximum")
-def maximum(call: Call, x: Value, y: Value) -> Value:
+@rule("maximum _foreach_maximum")
+def maximum(call: Call, x: Value, y: Operand) -> Value:
     x, y = call.promote(x, y)
     return x.apply("maximum", y)
 
 
-@rule("minimum")
-def minimum(call: Call, x: Value, y: Value) -> Value:
+@rule("minimum _foreach_minimum")
+def minimum(call: Call, x: Value, y: Operand) -> Value:
     x, y = call.promote(x, y)
     return x.apply("minimum", y)
+
+
+def _share(x: Value, whole: Value, half: Value) -> Value:
+    """A term of a stand-in, which gives `x` half of the gradient, or else all of it, or none."""
+    return half.where(x * 0.5, whole.where(x, 0))
+
+
+def _choice(takes_x: Value, x: Value, y: Value) -> Value:
+    result = takes_x.where(x, y)
+    if not conventions.FMAX_SHARES_TIES or not x.dtype.is_floating_point:
+        return result
+    return result.differentiated_as(_share(x, takes_x, x.eq(y)) + _share(y, ~takes_x, x.eq(y)))
 
 
 @rule("fmax")
 def fmax(call: Call, x: Value, y: Value) -> Value:
     x, y = call.promote(x, y)
-    return ((x >= y) | y.is_nan()).where(x, y)
+    return _choice((x >= y) | y.is_nan(), x, y)
 
 
 @rule("fmin")
 def fmin(call: Call, x: Value, y: Value) -> Value:
     x, y = call.promote(x, y)
-    return ((x <= y) | y.is_nan()).where(x, y)
+    return _choice((x <= y) | y.is_nan(), x, y)
 
 
-@rule("clamp_min clamp_min.Tensor _foreach_clamp_min _foreach_maximum")
-def clamp_min(call: Call, x: Value, low: Operand) -> Value:
-    x, low = call.promote(x, low)
-    return x.apply("maximum", low).differentiated_as((x >= low).where(x, (x < low).where(low, 0)))
+def _passes(lesser: Value, greater: Value) -> Value:
+    """Whether the gradient gets past a bound that is a number."""
+    return lesser < greater if conventions.CLAMP_IS_FLAT_AT_NUMBERS else lesser <= greater
 
 
-@rule("clamp_max clamp_max.Tensor _foreach_clamp_max _foreach_minimum")
-def clamp_max(call: Call, x: Value, high: Operand) -> Value:
-    x, high = call.promote(x, high)
-    return x.apply("minimum", high).differentiated_as((x <= high).where(x, (x > high).where(high, 0)))
+@rule("clamp_min clamp_min.Tensor _foreach_clamp_min")
+def clamp_min(call: Call, x: Value, bound: Operand) -> Value:
+    x, low = call.promote(x, bound)
+    result = x.apply("maximum", low)
+    if not isinstance(bound, Value):
+        return result.with_gate(x, _passes(low, x))
+    if conventions.CLAMP_SHARES_TIES:
+        return result
+    return result.differentiated_as((x >= low).where(x, (x < low).where(low, 0)))
+
+
+@rule("clamp_max clamp_max.Tensor _foreach_clamp_max")
+def clamp_max(call: Call, x: Value, bound: Operand) -> Value:
+    x, high = call.promote(x, bound)
+    result = x.apply("minimum", high)
+    if not isinstance(bound, Value):
+        return result.with_gate(x, _passes(x, high))
+    if conventions.CLAMP_SHARES_TIES:
+        return result
+    return result.differentiated_as((x <= high).where(x, (x > high).where(high, 0)))
 
 
 @rule("clamp clamp.Tensor")
@@ -197,11 +225,18 @@ def clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Va
         return clamp_min(call, x, low)
     has_tensor_bounds = isinstance(low, Value)
     x, low, high = call.promote(x, low, high)
-    result, inside = clamped(x, low, high), (x >= low) & (x <= high)
-    if not has_tensor_bounds:
-        return result.with_gate(x, inside)
+    result = clamped(x, low, high)
+    if not has_tensor_bounds or not x.dtype.is_floating_point:
+        return result.with_gate(x, _passes(low, x) & _passes(x, high))
+    if conventions.CLAMP_SHARES_TIES:
+        at_low, at_high = x.eq(low) & (low < high), x.eq(high) & (low < high)
+        return result.differentiated_as(
+            _share(x, ~((x < low) | (x > high)), at_low | at_high)
+            + _share(low, (x < low) & (low <= high), at_low)
+            + _share(high, (high < low) | ((x > high) & (low <= high)), at_high)
+        )
     bounds = ((x < low) & (low < high)).where(low, 0) + ((x > high) | (high < low)).where(high, 0)
-    return result.differentiated_as(inside.where(x, bounds))
+    return result.differentiated_as(((x >= low) & (x <= high)).where(x, bounds))
 
 
 def clamped(x: Value, low: Value | float, high: Value | float) -> Value:

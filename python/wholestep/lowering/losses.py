@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from wholestep.ir import Failure, Value
+from wholestep.lowering import conventions
 from wholestep.lowering.activations import log1p_exp, log_sigmoid
 from wholestep.lowering.arithmetic import constant_power
 from wholestep.lowering.table import Call, Scalar, as_float32, known, rule, widened
@@ -81,14 +82,16 @@ def binary_cross_entropy_with_logits(
     x, target = call.floats(x, target)
     log_yes = log_sigmoid(x)
     if positive_weight is None:
-        losses = ((1 - target) * x - log_yes).with_slopes((x, x.sigmoid() - target), (target, -x))
+        losses, boosted = (1 - target) * x - log_yes, target
+        slope, target_slope = x.sigmoid() - target, -x
     else:
         boost = positive_weight.cast(x.dtype)
         emphasis = (boost - 1) * target + 1
-        losses = ((1 - target) * x - emphasis * log_yes).with_slopes(
-            (x, emphasis * x.sigmoid() - boost * target), (target, (1 - boost) * log_yes - x)
-        )
-    return _reduced(losses, reduction, weight)
+        losses, boosted = (1 - target) * x - emphasis * log_yes, boost * target
+        slope, target_slope = emphasis * x.sigmoid() - boosted, (1 - boost) * log_yes - x
+    if conventions.LOGIT_LOSS_AVOIDS_CANCELLING:
+        slope = (1 - target) * x.sigmoid() - boosted * (-x).sigmoid()
+    return _reduced(losses.with_slopes((x, slope), (target, target_slope)), reduction, weight)
 
 
 def _targeted(x: Value, target: Value, weight: Value | None, ignored: int) -> tuple[Value, Value, int]:

@@ -1,7 +1,7 @@
 """Writes the effects that give a replay's results their autograd history.
 
-A result that backward has already been through gets one node, which raises as eager's graph would. For any
-other the graph is built again: a placeholder for each recorded call, and a real call for each view.
+A result that backward has already been through gets one node, which leads to its leaves and raises as eager's
+graph would. For any other the graph is built again: a placeholder for each recorded call, and a real call for each view.
 """
 
 from __future__ import annotations
@@ -9,18 +9,19 @@ from __future__ import annotations
 import functools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from wholestep import _core
+from wholestep.autograd import nodes_behind
 from wholestep.learn.arguments import tensors_in
 from wholestep.replay.memory import Layout, Memory, Window
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script
-from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, is_released
+from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, is_released, order_nodes, turn_of
 
 Edge = tuple[Any, int]  # a node, and one of its outputs
 UNFOLLOWED_HISTORY = "a tensor that outlives the step has a history that is not followed; detach it"
@@ -30,7 +31,7 @@ class Wholestep(torch.autograd.Function):
     """The history of a result that backward has already been through."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, hidden: tuple[Tensor]) -> Tensor:
+    def forward(ctx: Any, hidden: tuple[Tensor], *ends: Tensor) -> Tensor:
         return hidden[0]
 
     @staticmethod
@@ -47,9 +48,9 @@ def _anchor(requires_grad: bool) -> Tensor:
         return torch.empty((), requires_grad=requires_grad, device="cpu")
 
 
-def _spend_with_grad_enabled(anchor: Tensor, hidden: tuple[Tensor]) -> None:
+def _spend_with_grad_enabled(hidden: tuple[Tensor], *ends: Tensor) -> None:
     with torch.enable_grad():
-        Wholestep.apply(anchor, hidden)
+        Wholestep.apply(hidden, *ends)
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -94,9 +95,16 @@ def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
 
 class History:
     def __init__(
-        self, script: Script, memory: Memory, build: Callable[[Any], int], old: dict[Edge, int]
+        self,
+        script: Script,
+        memory: Memory,
+        build: Callable[[Any], int],
+        old_objects: Container[int],
+        old: dict[Edge, int],
     ) -> None:
         """`old` has the registers of the tensors whose history began before the step."""
+        self._old_objects = old_objects
+        self._turns: dict[int, int] = {}  # for a register of each node, when the engine would run it
         self._script, self._memory, self._build = script, memory, build
         self._registers = dict(old)
         self._old_nodes = {node for node, _ in old}
@@ -116,16 +124,33 @@ class History:
         self._spent |= seen
         return True
 
-    def _spend(self, register: int) -> int:
+    def _spend(self, node: Any, register: int) -> int:
+        """With edges to the leaves, a backward that needs them raises here, before it gives them anything."""
+        script, behind = self._script, nodes_behind([node], self._old_nodes)
+        leaves = [each.variable for each in behind if isinstance(each, AccumulateGrad)]
+        ends = [
+            self._build(leaf)
+            for leaf in leaves
+            if leaf.requires_grad and leaf.is_leaf and (id(leaf) in self._old_objects or type(leaf) is Tensor)
+        ]
         spend = bare_apply(Wholestep) if torch.is_grad_enabled() else _spend_with_grad_enabled
-        self._script.call(spend, self._script.constant(_anchor(True)), self._script.call(None, register))
+        script.call(spend, script.call(None, register), *ends or [script.constant(_anchor(True))])
+        self._turns[register] = max(map(turn_of, filter(is_released, behind - self._old_nodes)), default=0)
         return register
+
+    def restore_order(self) -> None:
+        """The engine runs newer nodes first. That decides which leaves have a gradient when a spent one raises."""
+        registers = sorted(self._turns, key=self._turns.__getitem__)
+        if self._spent and self.is_rebuilt and registers != list(self._turns):
+            self._script.call(order_nodes, *registers)
 
     def tensor(self, tensor: Tensor) -> int:
         """For a new tensor that has a `grad_fn`."""
         if self._is_spent(tensor.grad_fn):
             if edge_of(tensor) not in self._registers:
-                self._registers[edge_of(tensor)] = self._spend(self._memory.tensor_at(Window.of(tensor)))
+                self._registers[edge_of(tensor)] = self._spend(
+                    tensor.grad_fn, self._memory.tensor_at(Window.of(tensor))
+                )
         elif self._output(edge_of(tensor)).tensor() is not tensor or not torch.is_grad_enabled():
             raise Refusal(UNFOLLOWED_HISTORY)
         base = base_of(tensor)
@@ -161,7 +186,7 @@ class History:
         if node in self._old_nodes:
             raise Refusal(UNFOLLOWED_HISTORY)
         if self._is_spent(node):
-            self._registers[edge] = self._spend(self._without_history(edge))
+            self._registers[edge] = self._spend(node, self._without_history(edge))
         elif hasattr(node, "entry"):
             self._placeholder(node)
         elif view := self._output(edge).view:
@@ -207,3 +232,4 @@ class History:
                 outputs.append(self._build(kept))
         script.call(_core.retape, sources, script.call(None, *outputs), script.constant(entry), *inputs)
         self._registers |= edges
+        self._turns[edges[node, 0]] = turn_of(node)

@@ -187,6 +187,7 @@ class Recording:
         stores = [_store(results, *write[:3]) for write in writes]
         if (rebindings or self._collectives) and results.history.is_rebuilt:
             raise Refusal(UNFOLLOWED_HISTORY)
+        results.history.restore_order()
         slots = memory.bind_slots()
         for function, *operands in rebindings + results.last_calls + stores:
             script.call(function, *operands)

@@ -45,7 +45,7 @@ class Results:
         self._script, self._memory, self._computed = script, memory, computed
         self._registers = dict(registers)  # by the address of an object
         self._old = registers
-        self.history = History(script, memory, self.build, old_edges)
+        self.history = History(script, memory, self.build, registers, old_edges)
         self._built: list[object] = []  # keeps those addresses from being used again
         self.last_calls: list[tuple[Any, ...]] = []  # functions and their operands
 

@@ -37,7 +37,7 @@ PyTypeObject *ws_base_in_c(PyTypeObject *type)
 
 static unsigned version_of(ws_watch *watch, PyTypeObject *type)
 {
-    (void)_PyType_Lookup(type, ws_names.__call__); /* which assigns one */
+    if (!type->tp_version_tag) ws_tag_class(type);
     if (!type->tp_version_tag) ws_refuse(watch, "the class %s has been changed too often", type->tp_name);
     return type->tp_version_tag;
 }

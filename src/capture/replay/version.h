@@ -27,6 +27,20 @@ static inline uint64_t ws_dict_version(PyObject *dict)
 #endif
 }
 
+/* Makes sure that the class has a version tag, unless the process has run out of them. */
+static inline void ws_tag_class(PyTypeObject *type)
+{
+#if PY_VERSION_HEX >= 0x030D0000
+    /* 3.13 gives a class only so many, and each eager forward of DistributedDataParallel uses some. */
+    enum { TAGS_A_CLASS = 1000 };
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(type->tp_mro); i++) {
+        PyTypeObject *base = (PyTypeObject *)PyTuple_GET_ITEM(type->tp_mro, i);
+        if (base->tp_versions_used == TAGS_A_CLASS) base->tp_versions_used = 0;
+    }
+#endif
+    (void)_PyType_Lookup(type, ws_names.__call__);
+}
+
 /* False while a debugger, coverage tool or profiler is following Python. */
 bool ws_can_trace(void);
 int ws_start_tracing(void);

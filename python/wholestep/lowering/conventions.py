@@ -1,0 +1,26 @@
+"""Where eager's derivatives differ between versions of torch. Each is found by asking the installed one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wholestep.torch_internals import plain_torch
+
+
+def _slope(function: Callable[[Tensor, Tensor], Any], at: float) -> float:
+    """Of `function(x, 1)`. The node is called by hand, since a process that starts the engine cannot fork."""
+    with plain_torch(), torch.inference_mode(False), torch.enable_grad():
+        x, one = (torch.tensor(number, dtype=torch.float32, device="cpu") for number in (at, 1))
+        found = function(x.requires_grad_(), one).grad_fn(one)
+        return float((found[0] if isinstance(found, tuple) else found).detach())
+
+
+CLAMP_IS_FLAT_AT_NUMBERS = _slope(lambda x, _: x.clamp_min(1), 1) == 0
+CLAMP_SHARES_TIES = _slope(torch.clamp_min, 1) == 0.5
+FMAX_SHARES_TIES = _slope(torch.fmax, 1) == 0.5
+LOGIT_LOSS_AVOIDS_CANCELLING = _slope(F.binary_cross_entropy_with_logits, 30) != 0
