@@ -122,6 +122,8 @@ def foreach_samples(dtype):
         ]
     calls += [("copy", tensors(), tensors()), ("pow", 0.9, tensors()), ("norm", tensors(), math.inf)]
     for name, *args in calls:
+        if not hasattr(aten, f"_foreach_{name}"):  # in an older torch
+            continue
         in_place = getattr(torch, f"_foreach_{name}_", None) if isinstance(args[0], list) else None
         function = getattr(torch, f"_foreach_{name}", None) or getattr(aten, f"_foreach_{name}")
         orders = 0 if name in ("copy", "zero", "max", "addcdiv") else 1  # eager has none, or a faulty one
@@ -330,14 +332,15 @@ def edge_samples(dtype):
     reductions |= {
         f"norm {order}": partial(torch.linalg.vector_norm, ord=order, dim=1) for order in (1, 2, 3, math.inf)
     }
+    lacking = {info.name for info in pytorch.op_db if not info.supports_autograd} & {"aminmax"}  # in 2.11
     for name, function in reductions.items():
-        yield Sample(name, function, (pairs.clone().requires_grad_(),))
+        yield Sample(name, function, (pairs.clone().requires_grad_(name not in lacking),))
     for function in (torch.max, torch.min, torch.aminmax, torch.prod):
         for row in ([1, 2, 2, 1], [0, 3, 0, 2], [math.nan, 1, math.nan]):
             yield Sample(
                 f"{function.__name__} of {row}",
                 function,
-                (torch.tensor(row, dtype=dtype, requires_grad=True),),
+                (torch.tensor(row, dtype=dtype, requires_grad=function.__name__ not in lacking),),
             )
     shares = torch.tensor([0, 0.25, 1], dtype=dtype)
     shares = torch.cartesian_prod(shares, shares)

@@ -61,7 +61,9 @@ def test_rules_give_eagers_results(group, dtype):
 
 def test_every_rule_is_compared_with_eager():
     compared = set().union(*(compared_entries(*group) for group in GROUPS))
-    assert sorted(RULES.keys() - compared) == []
+    installed = {name for name in RULES if hasattr(torch.ops.aten, name.partition(".")[0])}
+    assert sorted(installed - compared) == []
+    assert RULES.keys() - installed <= {"_foreach_clone"}  # which torch 2.11 lacks
 
 
 @pytest.mark.parametrize(
