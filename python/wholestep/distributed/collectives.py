@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,17 +17,16 @@ from wholestep.torch_internals import is_coalescing_collectives
 
 IN_PLACE = frozenset({dist.all_reduce, dist.broadcast} if dist.is_available() else ())
 _LONGEST_LINGER = 0.01  # seconds
+_failed_replay = threading.local()
 
 
 class Collective:
     """Runs once in a call: a graph that fails is run again to find where, unknown to the other ranks."""
 
-    _inherited: ClassVar[list[Exception]] = []
-
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
         self.__name__ = function.__name__
         self._function = function
-        self._outcome: list[Tensor] | Exception | None = self._inherited.pop() if self._inherited else None
+        self._outcome: list[Tensor] | Exception | None = vars(_failed_replay).pop("error", None)
 
     def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
         if self._outcome is None:
@@ -45,7 +45,7 @@ class Collective:
     def bequeath_failure(self) -> None:
         """A replay that fails is run again in Python, whose first collective must then raise this at once."""
         if isinstance(self._outcome, Exception):
-            self._inherited.append(self._outcome)
+            _failed_replay.error = self._outcome
 
 
 def _linger_for(work: Any) -> None:

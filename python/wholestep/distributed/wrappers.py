@@ -78,15 +78,16 @@ def _broadcast(model: DistributedDataParallel, buffers: list[torch.Tensor]) -> N
 
 def _await_backward(model: DistributedDataParallel, reduces: bool, output: object) -> None:
     replica, reductions = _replicas[model], _core.reductions(Reductions)
-    is_recording = reductions is not None  # unless something inside the model stepped aside
-    reduction = (reductions if is_recording else {}).setdefault(replica, Reduction(replica))
+    reduction = Reduction(replica)
+    if reductions is not None:
+        reduction = reductions.setdefault(replica, reduction)
     reduction.awaits_backward = True
     reduction.reduces |= reduces
     if replica.finds_unused:
         _core.forbid_replay("DistributedDataParallel looks for unused parameters")
         with internals.hidden_from_function_modes():
             reduction.output_nodes = [t.grad_fn for t in internals.tensors_in(output) if t.grad_fn]
-    if not is_recording:
+    if reductions is None:  # something inside the model stepped aside
         reduction.hand_over()
 
 
