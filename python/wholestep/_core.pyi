@@ -77,7 +77,7 @@ class Template:
         frees: bool,
         saved_intermediates: tuple[int, ...] | None,
         elementwise: bool,
-        passage: Callable[..., object] | None,
+        eager_nodes: object,
         /,
     ) -> Self: ...
 

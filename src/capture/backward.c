@@ -386,18 +386,26 @@ static PyObject *pack_gradients(const ws_template *template, const ws_given *gra
     return list;
 }
 
-/* Steals `gradients`. Without create_graph, only a cotangent that eager passes on can give one a history. */
-static PyObject *pass_on_history(const ws_template *template, PyObject *const *given, Py_ssize_t count,
-                                 PyObject *gradients)
+/* Without create_graph, only a cotangent that eager passes on can give a gradient a history. */
+static int pass_on_history(const ws_template *template, PyObject *const *given, Py_ssize_t count,
+                           ws_given *gradients)
 {
     int tracked = 0;
-    for (Py_ssize_t i = 0; template->passage && !tracked && i < count; i++)
+    for (Py_ssize_t i = 0; template->eager_nodes && !tracked && i < count; i++)
         tracked = given[i] == Py_None ? 0 : ws_requires_grad(given[i]);
-    if (!tracked) return gradients;
-    PyObject *cotangents = tracked < 0 ? NULL : PyTuple_New(count);
-    for (Py_ssize_t i = 0; cotangents && i < count; i++)
+    if (tracked <= 0) return tracked;
+    PyObject *cotangents = PyTuple_New(count);
+    int status = cotangents ? 0 : -1;
+    for (Py_ssize_t i = 0; !status && i < count; i++)
         PyTuple_SET_ITEM(cotangents, i, Py_NewRef(given[i]));
-    return PyObject_CallFunction(template->passage, "NN", cotangents, gradients);
+    for (int i = 0; !status && i < template->source_count; i++) {
+        if (!gradients[i].tensor) continue;
+        PyObject *found = PyObject_CallMethod(template->eager_nodes, "passed_through", "iO", i, cotangents);
+        if (found && found != Py_None) Py_SETREF(gradients[i].tensor, Py_NewRef(found));
+        status = ws_discard(found);
+    }
+    Py_XDECREF(cotangents);
+    return status;
 }
 
 static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
@@ -413,9 +421,9 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
         request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
     PyObject *results = NULL;
     if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
-        !ws_entry_reverse(session, entry, request, create_graph, true, gradients))
+        !ws_entry_reverse(session, entry, request, create_graph, true, gradients) &&
+        (create_graph || !pass_on_history(template, given, count, gradients)))
         results = pack_gradients(template, gradients);
-    if (results && !create_graph) results = pass_on_history(template, given, count, results);
     ws_entry_end_walk(entry);
     for (int i = 0; i < template->source_count; i++)
         Py_XDECREF(gradients[i].tensor);

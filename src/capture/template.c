@@ -30,7 +30,7 @@ static void template_dealloc(ws_template *template)
     PyMem_Free(template->outputs);
     PyMem_Free(template->scalars);
     PyMem_Free(template->saved_nodes);
-    Py_XDECREF(template->passage);
+    Py_XDECREF(template->eager_nodes);
     Py_XDECREF(template->hazards);
     Py_XDECREF(template->returns);
     Py_XDECREF(template->container);
@@ -107,11 +107,11 @@ static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObje
 {
     (void)type, (void)kwargs;
     PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *hazards = NULL;
-    PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *passage = NULL;
+    PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *eager_nodes = NULL;
     int is_view = 0, frees = 0, elementwise = 0;
     if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppOpO", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
                           &PyList_Type, &scalars, &PyTuple_Type, &hazards, &returns, &container, &is_view,
-                          &frees, &saved_nodes, &elementwise, &passage))
+                          &frees, &saved_nodes, &elementwise, &eager_nodes))
         return NULL;
     ws_template *template = ws_template_new((int)PyList_GET_SIZE(sources), (int)PyList_GET_SIZE(outputs),
                                             (int)PyList_GET_SIZE(scalars));
@@ -121,7 +121,7 @@ static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObje
     template->container = Py_NewRef(container);
     template->is_view = is_view;
     template->frees = frees;
-    template->passage = passage == Py_None ? NULL : Py_NewRef(passage);
+    template->eager_nodes = eager_nodes == Py_None ? NULL : Py_NewRef(eager_nodes);
     template->elementwise = elementwise;
     int status = ws_parse_nodes(nodes, &template->graph);
     for (int i = 0; !status && i < template->source_count; i++)

@@ -50,7 +50,7 @@ typedef struct ws_template {
     bool *saved_nodes;   /* by node, or NULL if eager saves nothing but the call's arguments */
     bool writes;
     bool elementwise;      /* a single operator, which may write to a tensor that it also reads */
-    PyObject *passage;     /* see python/wholestep/learn/passage.py; or NULL */
+    PyObject *eager_nodes; /* see python/wholestep/learn/eager_nodes.py; or NULL */
     PyObject *derivatives; /* a dict, or NULL */
 } ws_template;
 

@@ -319,3 +319,16 @@ def test_a_write_through_data_meets_what_eager_saved(jit):
         return x.grad, tokens.grad
 
     return step()
+
+
+@agrees(breaks=0)
+def test_a_gradients_graph_notices_a_write_to_what_it_saved(jit):
+    weight = leaf(3)
+
+    def second_backward(function):
+        x = weight.exp() + 1
+        (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        x.mul_(2)
+        return raised(slope.sum().backward)
+
+    return jit(lambda: (second_backward(torch.sin), second_backward(torch.log1p), weight.grad))()

@@ -6,13 +6,11 @@ code here. A call that raises on scratch data is not learned: the real call then
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
-import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from wholestep import _core, ir
 from wholestep.calls import name_of
 from wholestep.learn import template
 from wholestep.learn.arguments import Scratch, tensors_in
+from wholestep.learn.eager_nodes import noting_saved
 from wholestep.learn.trace import NeedsValues, Resizes, Trace, Untraceable
 from wholestep.torch_internals import schema, without_autocast
 
@@ -83,7 +82,7 @@ def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:
     trace = Trace(scratch, delegates=is_operator)
     if function is torch.nn.functional.one_hot:
         function = functools.partial(_one_hot, trace)
-    with _noting_saved() as saved:
+    with noting_saved() as saved:
         if is_operator:
             result = trace.run(function, scratch.args, scratch.kwargs)
         else:
@@ -107,23 +106,6 @@ def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:
             "the native form of %s is malformed, so PyTorch will run it: %s", name_of(function), error
         )
         raise Untraceable(str(error)) from None
-
-
-@contextlib.contextmanager
-def _noting_saved() -> Iterator[list[Tensor]]:
-    """Autograd keeps the hook, so one that kept the tensors would close a cycle that is never collected."""
-    saved: list[Tensor] = []
-    reachable = [saved]
-
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        reachable[0].append(tensor)
-        return functools.partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
-            yield saved
-    finally:
-        reachable.clear()
 
 
 def _lists_a_tensor(tree: Any) -> bool:

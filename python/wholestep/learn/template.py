@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from wholestep import _core, ir
 from wholestep.autograd import nodes_behind
 from wholestep.learn.arguments import Scratch, is_dense, is_representable, tensors_in
-from wholestep.learn.passage import Passage
+from wholestep.learn.eager_nodes import EagerNodes
 from wholestep.learn.trace import Trace, Untraceable
 from wholestep.torch_internals import saves_a_number, storage_id, version
 
@@ -120,14 +120,12 @@ class _Builder:
         buffers = [buffer for storage, buffer in self.trace.buffers.items() if storage in storages]
         return tuple(buffer.value.id for buffer in buffers if buffer.value is not None) if storages else None
 
-    def passage(self, sources: list[Source], tracked: list[Tensor]) -> Passage:
-        written = {output.argument for output in self.outputs}
-        inputs = [
-            GradientEdge(self.scratch.nodes[number], 0) if source.differentiable else None
-            for number, source in enumerate(sources)
-            if source.differentiable or number in written
+    def eager_nodes(self, sources: list[Source], tracked: list[Tensor]) -> EagerNodes:
+        edges = [
+            GradientEdge(node, 0) if node and source.differentiable else None
+            for node, source in zip(self.scratch.nodes, sources, strict=False)
         ]
-        return Passage(list(map(get_gradient_edge, tracked)), [None, *inputs])
+        return EagerNodes(edges, tracked, [self.arguments.get(id(tensor)) for tensor in self.saved])
 
     def index_of(self, item: Tensor | None) -> int | None:
         if item is None:
@@ -182,5 +180,5 @@ def build(
         trace.operators == 1
         and sum(output.argument >= 0 for output in builder.outputs) == 1
         and trace.is_elementwise,
-        builder.passage(sources, tracked) if tracked and not is_view else None,
+        builder.eager_nodes(sources, tracked) if tracked and not is_view else None,
     )

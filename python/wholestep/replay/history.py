@@ -1,7 +1,8 @@
 """Writes the effects that give a replay's results their autograd history.
 
 A result that backward has already been through gets one node, which leads to its leaves and raises as eager's
-graph would. For any other the graph is built again: a placeholder for each recorded call, and a real call for each view.
+graph would. For any other the graph is built again: a placeholder for each recorded call, and a real call for
+each view.
 """
 
 from __future__ import annotations
@@ -139,7 +140,7 @@ class History:
         return register
 
     def restore_order(self) -> None:
-        """The engine runs newer nodes first. That decides which leaves have a gradient when a spent one raises."""
+        """The engine runs newer nodes first. That decides which leaves get a gradient before one raises."""
         registers = sorted(self._turns, key=self._turns.__getitem__)
         if self._spent and self.is_rebuilt and registers != list(self._turns):
             self._script.call(order_nodes, *registers)
