@@ -80,6 +80,10 @@ class Level(enum.IntEnum):
     HIGH = 3
 
 
+class Metric(float):
+    pass
+
+
 class Attributes(dict):
     __getattr__ = dict.__getitem__
 
@@ -555,6 +559,25 @@ def test_refuses_and_agrees(name):
     assert problem is None
     assert not step._replays
     assert step._replay_refusal[1:] == ("<string>", 3)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        math.exp,
+        lambda loss: math.fsum([loss]),
+        lambda loss: sum(map(float, [loss, loss])),
+        lambda loss: sum(map(torch.Tensor.item, [loss, loss])),
+        lambda loss: sorted([2 * loss, loss], key=float)[0],
+        lambda loss: Metric(loss).real,
+    ],
+)
+def test_a_value_that_c_code_reads_is_never_stale(use):
+    def body(jit):
+        step = jit(lambda x: use(x.sin().sum()))
+        return [step(torch.randn(4)) for _ in range(12)]
+
+    assert compare(body)[0] is None
 
 
 NEEDED_BY = {

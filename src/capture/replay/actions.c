@@ -68,6 +68,8 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
     if (!rule) return;
     ws_top_frame(watch)->passes =
         PyType_Check(function) && !strcmp(uses_of(rule), "-"); /* from its __new__ */
+    ws_top_frame(watch)->converts = function == (PyObject *)&PyFloat_Type && PyList_GET_SIZE(args) == 1 &&
+                                    ws_is_tensor(PyList_GET_ITEM(args, 0));
     ws_perform(watch, rule, PySequence_Fast_ITEMS(args), PyList_GET_SIZE(args));
 }
 

@@ -37,21 +37,31 @@ static void guard_arguments(ws_watch *watch, const ws_call *call, PyObject *need
         guard_leaf(watch, PyList_GET_ITEM(leaves, i));
 }
 
+static void note_result(ws_watch *watch, const ws_call *call, PyObject *result)
+{
+    PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
+    if (ws_tell(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) != Py_True)
+        return;
+    ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
+    if (!watch->answers_python) ws_use_operand(watch, result, WS_WHOLE); /* as in math.exp(loss) */
+}
+
 PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_call *))
 {
     ws_watch *watch = ws_watching;
     if (watch->handler_depth || !watch->is_tracing) return handle(call);
     watch->handler_depth++;
     PyThreadState_EnterTracing(PyThreadState_Get());
-    ws_top_frame(watch)->awaits_torch = false;
+    ws_watched_frame *frame = ws_top_frame(watch);
+    watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
+    frame->awaits_torch = frame->converts = false;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
     guard_arguments(watch, call,
                     ws_tell(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
     ws_let_go(watch);
     PyObject *result = handle(call);
     if (result) {
-        if (ws_tell(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) == Py_True)
-            ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
+        note_result(watch, call, result);
     } else {
         ws_exception raised = ws_set_aside();
         ws_refuse(watch, "the step catches an error of PyTorch's");

@@ -192,7 +192,7 @@ void ws_on_enter(const ws_frame *frame)
 static void end_instruction(ws_watch *watch, ws_watched_frame *frame)
 {
     if (frame->awaits_torch) ws_refuse(watch, "capture does not see this call of PyTorch's");
-    frame->passes = frame->trusts = frame->hides_operands = false;
+    frame->passes = frame->trusts = frame->converts = frame->hides_operands = false;
     frame->awaited = WS_DO_USE;
     frame->computation = NULL;
 }

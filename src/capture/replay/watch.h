@@ -91,6 +91,7 @@ typedef struct {
     bool passes;         /* what a Python callee returns goes straight to the stack */
     bool hides_operands; /* it unpacks an iterator into a call */
     bool trusts;         /* its Python callees are ours */
+    bool converts;       /* it is float() of a tensor */
     bool awaits_torch;   /* our function mode has yet to hear of it */
     ws_action awaited;   /* what to do with its result; or WS_DO_USE */
     ws_guard arithmetic;
@@ -110,6 +111,7 @@ typedef struct ws_watch {
     WS_ARRAY(ws_watched_frame) frames;
     int trusted_depth; /* of frames that are not followed */
     int handler_depth;
+    bool answers_python; /* the outermost of those calls gives its result to the instruction, not to C code */
     int64_t effort;
     bool is_tracing, collected_garbage, is_refused;
     PyObject *refusal;      /* a Break; or NULL, if a later call may do better */
