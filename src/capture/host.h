@@ -26,6 +26,7 @@
     X(FirstRun) X(OutOfMemoryError) X(gpu_generators) \
     X(kernel_ranges) X(profiler_globals) \
     X(Recording) X(kind_of) X(rule_of) X(members) X(class_attributes) X(decode) X(ambient_probes) \
+    X(conversions) X(number_operators) X(item) \
     X(locate_refusal) X(truth) X(watch_errors) X(grad_getter) X(requires_grad_getter) X(is_leaf_getter) \
     X(backward_hooks_getter) X(accumulate_hooks_getter) X(use_count) X(is_node_held) X(empty_on_cpu)
 

@@ -1,33 +1,27 @@
 #include "capture/reads.h"
 
+#include "capture/counters.h"
 #include "capture/device.h"
 #include "capture/flush.h"
 #include "capture/hazards.h"
 #include "capture/step.h"
 
-enum { LARGEST_CONE = 200 };
-
-typedef struct {
-    ws_id ids[LARGEST_CONE]; /* ascending */
-    int count;
-} cone;
-
-static bool include(cone *found, ws_id id)
+static bool include(ws_cone *found, ws_id id)
 {
     int at = 0;
     while (at < found->count && found->ids[at] < id)
         at++;
     if (at < found->count && found->ids[at] == id) return true;
-    if (found->count == LARGEST_CONE) return false;
+    if (found->count == WS_LARGEST_CONE) return false;
     memmove(found->ids + at + 1, found->ids + at, (size_t)(found->count++ - at) * sizeof id);
     found->ids[at] = id;
     return true;
 }
 
 /* Finds what `value` depends on, unless that takes arithmetic on the step's data. */
-static bool find_cheap_cone(const ws_graph *graph, ws_id value, bool constants_only, cone *found)
+static bool find_cheap_cone(const ws_graph *graph, ws_id value, bool constants_only, ws_cone *found)
 {
-    *found = (cone){{value}, 1};
+    *found = (ws_cone){{value}, 1};
     bool has_inputs = false, has_floats = false;
     for (int done = 0; done < found->count; done++) {
         ws_id id = found->ids[found->count - 1 - done];
@@ -49,7 +43,7 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
     if (value == WS_NONE) return NULL;
     if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
         return PyErr_NoMemory();
-    cone found;
+    ws_cone found;
     if (!find_cheap_cone(&session->graph, value, session->step->rehearses, &found)) Py_RETURN_NONE;
     ws_graph part = {0};
     for (int i = 0; i < found.count; i++)
@@ -102,7 +96,26 @@ static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pend
     return replaced;
 }
 
-PyObject *ws_call_reading(ws_session *session, const ws_call *call)
+/* The call's result if it converts a pending counter to a number, and otherwise None. */
+static PyObject *read_counter(ws_session *session, const ws_call *call)
+{
+    PyObject *conversion = PyDict_GetItem(ws_host.conversions, call->function);
+    ws_tensor tensor;
+    if (!conversion || PyTuple_GET_SIZE(call->args) != 1 || (call->kwargs && PyDict_GET_SIZE(call->kwargs)) ||
+        !ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor))
+        Py_RETURN_NONE;
+    int standing = ws_standing_of(session, &tensor);
+    if (standing != WS_PENDING) return standing < 0 ? NULL : Py_NewRef(Py_None);
+    ws_id value = ws_read(session, &tensor);
+    if (value == WS_NONE) return NULL;
+    if (session->graph.failed) return PyErr_NoMemory();
+    ws_cone found;
+    return find_cheap_cone(&session->graph, value, false, &found)
+               ? ws_read_counter(session, &found, conversion)
+               : Py_NewRef(Py_None);
+}
+
+static PyObject *call_on_values(ws_session *session, const ws_call *call)
 {
     /* To a rehearsal every tensor is pending, since the exported step will meet other values. */
     bool rehearses = session->step->rehearses && !(PyTuple_GET_SIZE(call->args) &&
@@ -127,6 +140,13 @@ PyObject *ws_call_reading(ws_session *session, const ws_call *call)
     uint64_t *shapes = &session->step->policy.shapes;
     if (call->is_operator && result && ws_describe(result, &made))
         *shapes = *shapes * 31 + (uint64_t)ws_shape_elements(&made.layout.shape) + 1;
+    return result;
+}
+
+PyObject *ws_call_reading(ws_session *session, const ws_call *call)
+{
+    PyObject *result = session->step->rehearses ? Py_NewRef(Py_None) : read_counter(session, call);
+    if (result == Py_None) Py_SETREF(result, call_on_values(session, call));
     return result;
 }
 

@@ -21,7 +21,7 @@ import torch
 from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.distributed import wrappers
-from wholestep.replay.rules import Action, Kind, Probe, Refusal, Rule, uses
+from wholestep.replay.rules import Action, Kind, Operator, Probe, Refusal, Rule, uses
 
 _OrderedDict, _defaultdict = collections.OrderedDict, collections.defaultdict
 _GENERIC: Any = typing.Generic  # which some Pythons write in C
@@ -234,6 +234,10 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(
         uses("w"), _public(math), _named(operator, "add sub mul truediv floordiv neg eq ne lt le gt ge index")
     ),
+    **{
+        f: Rule(Action.OPERATE, extra=Operator(f, harmless=0))
+        for f in _named(math, "sqrt exp log pow sin cos")
+    },
     **_each(uses("w"), _named(itertools, "chain count cycle repeat product combinations permutations")),
     **_each(uses("w"), _named(torch, "Size device finfo iinfo")),
     **_each(uses("c"), [map, filter, min, max, sorted, functools.reduce, itertools.accumulate]),

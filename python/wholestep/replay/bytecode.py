@@ -10,12 +10,11 @@ import dis
 import functools
 import itertools
 import operator
-from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
 from wholestep.replay.allowed import TRUSTED
-from wholestep.replay.rules import Action, Probe, Rule, uses
+from wholestep.replay.rules import Action, Operator, Probe, Rule, uses
 from wholestep.reports import LIBRARIES
 
 _LIBRARIES = (*LIBRARIES, "<frozen ", contextlib.__file__, functools.__file__)
@@ -71,7 +70,13 @@ _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "MAKE_FUNCTION": (Rule(Action.MAKE_FUNCTION), ()),
     "IMPORT_NAME": (Rule(Action.IMPORT), ()),
 }
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "**": operator.pow,
+}
 _COMPARISONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -84,13 +89,6 @@ _ENDS = frozenset(
     """RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT""".split()
 )
-
-
-class Operator(NamedTuple):
-    of_numbers: Callable[..., Any] | None
-    compares: bool = False
-    divides: bool = False
-    in_place: bool = False
 
 
 class Row(NamedTuple):
@@ -115,7 +113,8 @@ def _name_of(instruction: dis.Instruction) -> str:
 def _operator(instruction: dis.Instruction) -> tuple[Operator, int] | None:
     if instruction.opname == "BINARY_OP":
         symbol = instruction.argrepr.removesuffix("=")
-        return Operator(_ARITHMETIC.get(symbol), False, symbol == "/", symbol != instruction.argrepr), 2
+        harmless = {"/": 1, "**": 0}.get(symbol, 2)
+        return Operator(_ARITHMETIC.get(symbol), False, harmless, symbol != instruction.argrepr), 2
     if instruction.opname == "COMPARE_OP":
         return Operator(_COMPARISONS[instruction.argval], compares=True), 2
     return (Operator(operator.neg), 1) if instruction.opname == "UNARY_NEGATIVE" else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wholestep import _core
@@ -25,6 +26,13 @@ class Rule(NamedTuple):
     action: int
     uses: bytes = b"-"
     extra: object = None  # probes for USE, an operator for OPERATE, a reason for REFUSE
+
+
+class Operator(NamedTuple):
+    of_numbers: Callable[..., Any] | None
+    compares: bool = False
+    harmless: int = 2  # how many of the first operands cannot make it raise
+    in_place: bool = False
 
 
 def uses(letters: str, probes: tuple[Probe, ...] | None = None) -> Rule:

@@ -129,7 +129,7 @@ void ws_watch_callback(ws_watch *watch, PyObject *callable)
     if (!rule) return;
     bool only_reads = action_of(rule) == WS_DO_USE && !uses_of(rule)[strspn(uses_of(rule), "-nopw")] &&
                       PyTuple_GET_ITEM(rule, 2) == Py_None;
-    if (!only_reads && action_of(rule) != WS_DO_TORCH)
+    if (!only_reads && action_of(rule) != WS_DO_TORCH && action_of(rule) != WS_DO_OPERATE)
         ws_refuse(watch, "%R is called by a C function", callable);
     if (ws_kind_of(watch, callable) == WS_KIND_BUILTIN)
         ws_use_operand(watch, ws_hold(watch, PyObject_GetAttrString(callable, "__self__")), WS_WHOLE);
@@ -251,7 +251,8 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
     }
     if (is_computed) {
         /* It comes after the program has run, so it must not raise. */
-        if (count == 2 && PyTuple_GET_ITEM(how, 2) == Py_True) ws_use_operand(watch, operands[1], WS_WHOLE);
+        for (Py_ssize_t i = PyLong_AsSsize_t(PyTuple_GET_ITEM(how, 2)); i < count; i++)
+            ws_use_operand(watch, operands[i], WS_WHOLE);
         frame->computation = ws_keep(watch, Py_BuildValue("ON", function, list_of(operands, count)));
     } else {
         int first = register_of(watch, operands[0]);
@@ -266,7 +267,7 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
     return true;
 }
 
-/* `how` is (function of numbers or None, whether it compares, whether it divides, whether it is in place). */
+/* `how` is an Operator of python/wholestep/replay/rules.py. */
 static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
     if (operate_on_numbers(watch, how, operands, count)) return;
@@ -305,10 +306,10 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result)
 }
 
 static const int fewest_operands[] = {
-    [WS_DO_CALL] = 1,     [WS_DO_CALL_UNPACKED] = 2, [WS_DO_CONSTRUCT] = 1,     [WS_DO_RESUME] = 1,
-    [WS_DO_GET] = 2,      [WS_DO_GET_PLAINLY] = 2,   [WS_DO_SET_ATTRIBUTE] = 2, [WS_DO_SET_PLAINLY] = 2,
-    [WS_DO_VARS] = 1,     [WS_DO_GET_ITEM] = 2,      [WS_DO_SET_ITEM] = 3,      [WS_DO_CONTAINS] = 2,
-    [WS_DO_OPTIMIZE] = 1, [WS_DO_REFUSE] = 0,
+    [WS_DO_CALL] = 1,    [WS_DO_CALL_UNPACKED] = 2, [WS_DO_CONSTRUCT] = 1,     [WS_DO_RESUME] = 1,
+    [WS_DO_GET] = 2,     [WS_DO_GET_PLAINLY] = 2,   [WS_DO_SET_ATTRIBUTE] = 2, [WS_DO_SET_PLAINLY] = 2,
+    [WS_DO_VARS] = 1,    [WS_DO_GET_ITEM] = 2,      [WS_DO_SET_ITEM] = 3,      [WS_DO_CONTAINS] = 2,
+    [WS_DO_OPERATE] = 1, [WS_DO_OPTIMIZE] = 1,      [WS_DO_REFUSE] = 0,
 };
 
 void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_ssize_t count)

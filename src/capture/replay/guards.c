@@ -177,7 +177,8 @@ static int fail(ws_plan *plan, int guard)
 {
     plan->failed_guard = guard;
     if (!PyErr_Occurred()) return 0;
-    if (!PyErr_ExceptionMatches(PyExc_ArithmeticError)) return -1;
+    if (!PyErr_ExceptionMatches(PyExc_ArithmeticError) && !PyErr_ExceptionMatches(PyExc_ValueError))
+        return -1;
     PyErr_Clear();
     return 0;
 }

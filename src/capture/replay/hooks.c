@@ -54,14 +54,14 @@ PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_
     PyThreadState_EnterTracing(PyThreadState_Get());
     ws_watched_frame *frame = ws_top_frame(watch);
     watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
-    frame->awaits_torch = frame->converts = false;
+    frame->awaits_torch = frame->converts = watch->has_read_counter = false;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
     guard_arguments(watch, call,
                     ws_tell(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
     ws_let_go(watch);
     PyObject *result = handle(call);
     if (result) {
-        note_result(watch, call, result);
+        if (!watch->has_read_counter) note_result(watch, call, result);
     } else {
         ws_exception raised = ws_set_aside();
         ws_refuse(watch, "the step catches an error of PyTorch's");

@@ -23,6 +23,13 @@ void ws_watch_input(PyObject *tensor, PyObject *source, PyObject *from);
 /* The scalar `slot` is group[key], or item `index` of that unless WS_NONE. With no slot, its truth matters.
  */
 void ws_watch_setting(PyObject *group, PyObject *key, int index, int slot);
+/* For counters.h. The first three give the register of: the element of an old tensor; a constant, or the
+ * scalar `slot`; and a function of one or two registers. The last takes the number that the step then gets.
+ */
+int ws_watch_element(const void *address, ws_dtype dtype);
+int ws_watch_number(PyObject *number, int slot);
+int ws_watch_arithmetic(PyObject *function, int first, int second);
+void ws_watch_reading(PyObject *number, int source);
 /* The call does something that a replay would leave out. With None for a reason, later calls will not. */
 void ws_watch_objection(PyObject *reason);
 /* The graph is about to run. `compiled` may be NULL. */

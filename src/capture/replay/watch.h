@@ -112,6 +112,7 @@ typedef struct ws_watch {
     int trusted_depth; /* of frames that are not followed */
     int handler_depth;
     bool answers_python; /* the outermost of those calls gives its result to the instruction, not to C code */
+    bool has_read_counter; /* and that result has its guards */
     int64_t effort;
     bool is_tracing, collected_garbage, is_refused;
     PyObject *refusal;      /* a Break; or NULL, if a later call may do better */
