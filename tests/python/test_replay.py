@@ -546,6 +546,51 @@ def a_second_backward_stops_where_eager_does(jit):
     return outcomes, weight.grad, earlier.grad, later.grad
 
 
+@scenario
+def counters_are_read_midway(jit):
+    count, product, turns = torch.zeros(()), torch.ones((), dtype=torch.float64), torch.tensor(0)
+
+    @jit
+    def step(x, rate):
+        count.add_(1)
+        turns.add_(1)
+        product.mul_(rate ** count.item())
+        return x * math.sqrt(float(product)) + (math.cos(count.item()) if turns > 6 else 0.5)
+
+    seen = [step(X, 0.9 + call / 100) for call in range(12)]
+    count.fill_(2)
+    turns.zero_()
+    return seen, warm(step, X, 0.8), raised(step, X, -0.5), count, product
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Adamax", "NAdam", "RAdam"])
+def test_optimizers_that_read_their_step_count_replay(name):
+    def body(jit):
+        weight, optimizer, step = learner(getattr(torch.optim, name), weight_decay=0.1)
+        halve = functools.partial(optimizer.param_groups[0].update, lr=0.005)
+        return around(jit(step), halve, *[lambda: None] * 5, args=[X]), state(weight, optimizer)
+
+    problem, (step,) = compare(body)
+    assert problem is None
+    assert step._replays > 20
+
+
+def test_a_home_made_bias_correction_replays():
+    def body(jit):
+        schedule = types.SimpleNamespace(steps=1000)
+
+        @jit
+        def step(x):
+            schedule.steps += 1
+            return x * math.sqrt(1 - 0.999**schedule.steps)
+
+        return warm(step, X, calls=12)
+
+    problem, (step,) = compare(body)
+    assert problem is None
+    assert step._replays > 8
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_replays_and_agrees(name):
     problem, steps = compare(SCENARIOS[name])

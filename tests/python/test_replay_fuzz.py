@@ -1,5 +1,7 @@
+import random
+
 import pytest
-from fuzz import heap, warm
+from fuzz import heap, operands, warm
 
 
 @pytest.mark.parametrize(("generator", "count"), [(warm, 8), (heap, 200)], ids=["tensors", "heap"])
@@ -7,3 +9,9 @@ def test_warm_random_steps_match_eager_as_their_state_changes(generator, count):
     outcomes = [generator.check(seed) for seed in range(count)]
     assert [problem for problem, _ in outcomes if problem] == []
     assert sum(step._replays for _, step in outcomes) > 5 * count
+
+
+def test_no_function_gives_a_stale_result():
+    outcomes = list(map(operands.check, random.Random(0).sample(list(operands.sources()), 600)))
+    assert [problem for problem, _ in outcomes if problem] == []
+    assert sum(was_replayed for _, was_replayed in outcomes) > 10
