@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +14,6 @@ from wholestep import _core
 from wholestep.torch_internals import is_coalescing_collectives
 
 IN_PLACE = frozenset({dist.all_reduce, dist.broadcast} if dist.is_available() else ())
-_LONGEST_LINGER = 0.01  # seconds
 _failed_replay = threading.local()
 
 
@@ -48,13 +45,6 @@ class Collective:
             _failed_replay.error = self._outcome
 
 
-def _linger_for(work: Any) -> None:
-    """Yields to gloo's threads for a while. With every core taken, sleeping often costs a time slice."""
-    deadline = time.perf_counter() + _LONGEST_LINGER
-    while not work.is_completed() and time.perf_counter() < deadline:
-        os.sched_yield()
-
-
 def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callable[[list[Tensor]], None]:
     """Records the start of a sum of `tensors * scale`. The result records the wait, given its targets."""
     message: Any = None  # a copy, since the program reuses its memory while the group's threads are at work
@@ -67,8 +57,6 @@ def start_all_reduce(group: Any, tensors: list[Tensor], scale: float) -> Callabl
         return []
 
     def wait_for_all_reduce(_: Sequence[Tensor]) -> list[Tensor]:
-        if message.is_cpu:
-            _linger_for(work)
         work.wait()
         return [message]
 
