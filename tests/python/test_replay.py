@@ -563,6 +563,23 @@ def counters_are_read_midway(jit):
     return seen, warm(step, X, 0.8), raised(step, X, -0.5), count, product
 
 
+@scenario
+def right_answers_are_counted(jit):
+    meter = types.SimpleNamespace(right=1000, seen=2000)
+
+    @jit
+    def step(x):
+        hits = (x > 0).sum()
+        right = hits.item()
+        meter.right += right
+        meter.seen += len(x)
+        return right, float(hits), meter.right / meter.seen, 2
+
+    seen = [step(torch.randn(4)) for _ in range(12)]
+    meter.right, meter.seen = 0, -4
+    return seen, raised(step, X), [step(torch.randn(4)) for _ in range(4)], vars(meter)
+
+
 @pytest.mark.parametrize("name", ["Adagrad", "Adamax", "NAdam", "RAdam"])
 def test_optimizers_that_read_their_step_count_replay(name):
     def body(jit):

@@ -112,15 +112,15 @@ class Recording:
         return leaves, leaves
 
     def after(self, function: Any, args: Any, kwargs: Any, result: object) -> bool:
-        """Whether the result is a float that the program computed."""
+        """Whether the result is a number that the program computed."""
         if internals.is_profiler_operator(function) or _vet(function)[1] != _core.READ:
             note_results(function, args, kwargs, result)
             return False
         if args[0] is VALID:
             return False
-        if self._slots is None or name_of(function) not in ("item", "__float__") or type(result) is not float:
+        if self._slots is None or name_of(function) not in ("item", "__float__") or type(result) is bool:
             raise Refusal(f"{name_of(function)} gives Python a tensor's value")
-        self._computed[id(result)] = Window.of(args[0])
+        self._computed[id(result)] = function, Window.of(args[0])
         return True
 
     def unrecorded(self, function: Any, only_reads: bool) -> None:

@@ -20,8 +20,8 @@ from wholestep.torch_internals import base_of
 _IMMUTABLE_CLASS = 1 << 8
 _REBUILT = (object, list, dict, collections.OrderedDict, types.SimpleNamespace)
 
-# A float that the program gives: the element that was read, or a function and its operands.
-Computation = Window | tuple[Callable[..., float], list[object]]
+# A number that the program gives: a function, and the element that it reads or else its operands.
+Computation = tuple[Callable[..., float], Window | list[object]]
 
 
 def setter(name: str) -> Callable[..., None]:
@@ -58,11 +58,11 @@ class Results:
 
     def _make(self, value: Any) -> int:
         script, kind = self._script, type(value)
-        computation = self._computed.get(id(value))
-        if isinstance(computation, Window):
-            return script.call(Tensor.item, self._memory.tensor_at(computation))
-        if computation:
-            return script.call(computation[0], *map(self.build, computation[1]))
+        if id(value) in self._computed:
+            function, source = self._computed[id(value)]
+            if isinstance(source, Window):
+                return script.call(function, self._memory.tensor_at(source))
+            return script.call(function, *map(self.build, source))
         if is_constant(value) or (issubclass(kind, type) and value.__flags__ & _IMMUTABLE_CLASS):
             return script.constant(value)
         if kind is Tensor:

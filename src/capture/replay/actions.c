@@ -229,6 +229,15 @@ static int register_of(ws_watch *watch, PyObject *number)
                : ws_add_guard(watch, ws_guard_from(0, WS_FETCH_HELD, number, 0), WS_IS_PRESENT, NULL);
 }
 
+static void guard_against_raising(ws_watch *watch, PyObject *operand, bool is_divisor)
+{
+    const ws_known *old = is_divisor ? ws_old(watch, operand) : NULL;
+    if (old)
+        ws_admit(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_host.truth, WS_NONE), Py_True);
+    else
+        ws_use_operand(watch, operand, WS_WHOLE);
+}
+
 /* Arithmetic on a number that may change is done again by each replay. A comparison must come out as it did.
  */
 static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
@@ -252,7 +261,7 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
     if (is_computed) {
         /* It comes after the program has run, so it must not raise. */
         for (Py_ssize_t i = PyLong_AsSsize_t(PyTuple_GET_ITEM(how, 2)); i < count; i++)
-            ws_use_operand(watch, operands[i], WS_WHOLE);
+            guard_against_raising(watch, operands[i], PyLong_AsLong(PyTuple_GET_ITEM(how, 2)) > 0);
         frame->computation = ws_keep(watch, Py_BuildValue("ON", function, list_of(operands, count)));
     } else {
         int first = register_of(watch, operands[0]);
@@ -300,6 +309,8 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result)
             ws_refuse(watch, "%U is imported by another name", name);
     } else if (!frame->computation) {
         ws_admit(watch, frame->arithmetic, result);
+    } else if (ws_is_shared_integer(result)) {
+        ws_refuse(watch, "a total of integers that the step computes has not passed 256");
     } else if (ws_tell(watch, "compute", PyTuple_Pack(2, result, frame->computation))) {
         ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
     }

@@ -37,6 +37,21 @@ static void guard_arguments(ws_watch *watch, const ws_call *call, PyObject *need
         guard_leaf(watch, PyList_GET_ITEM(leaves, i));
 }
 
+/* A count that the program gives is followed by its address, so it needs one of its own. Steals `result`. */
+static PyObject *set_apart(ws_watch *watch, const ws_call *call, PyObject *result)
+{
+    if (call->function != ws_host.item || watch->is_refused || !ws_is_shared_integer(result)) return result;
+    long count = PyLong_AsLong(result);
+    PyObject *distinct = count < 0 ? NULL : ws_distinct_integer((digit)count);
+    if (distinct)
+        Py_SETREF(result, distinct);
+    else {
+        PyErr_Clear();
+        ws_abandon(watch);
+    }
+    return result;
+}
+
 static void note_result(ws_watch *watch, const ws_call *call, PyObject *result)
 {
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
@@ -61,7 +76,10 @@ PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_
     ws_let_go(watch);
     PyObject *result = handle(call);
     if (result) {
-        if (!watch->has_read_counter) note_result(watch, call, result);
+        if (!watch->has_read_counter) {
+            result = set_apart(watch, call, result);
+            note_result(watch, call, result);
+        }
     } else {
         ws_exception raised = ws_set_aside();
         ws_refuse(watch, "the step catches an error of PyTorch's");

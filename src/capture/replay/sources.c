@@ -43,8 +43,9 @@ static unsigned version_of(ws_watch *watch, PyTypeObject *type)
 }
 
 /* Python has one object for each small integer, so its address does not tell where it came from. */
-static bool is_shared_integer(PyObject *integer)
+bool ws_is_shared_integer(PyObject *integer)
 {
+    if (!PyLong_CheckExact(integer)) return false;
     Py_ssize_t value = PyNumber_AsSsize_t(integer, NULL);
     PyObject *first = PyLong_FromSsize_t(value), *second = PyLong_FromSsize_t(value);
     bool is_shared = first == second || !first || !second;
@@ -60,7 +61,7 @@ static ws_kind kind_by_class(ws_watch *watch, PyObject *object)
     if (ws_is_tensor(object))
         return (PyObject *)type == ws_host.Tensor || (PyObject *)type == ws_host.Parameter ? WS_KIND_TENSOR
                                                                                            : WS_KIND_FOREIGN;
-    if (PyLong_CheckExact(object) && !is_shared_integer(object)) return WS_KIND_NUMBER;
+    if (PyLong_CheckExact(object) && !ws_is_shared_integer(object)) return WS_KIND_NUMBER;
     int kind = ws_map_get(&watch->kinds, type);
     if (kind >= 0 || watch->is_refused) return kind < 0 ? WS_KIND_FOREIGN : (ws_kind)kind;
     PyObject *found = ws_hold(watch, PyObject_CallFunction(ws_host.kind_of, "OOI", type, ws_base_in_c(type),

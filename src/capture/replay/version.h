@@ -41,6 +41,18 @@ static inline void ws_tag_class(PyTypeObject *type)
     (void)_PyType_Lookup(type, ws_names.__call__);
 }
 
+/* An integer from 0 to 256 with an address of its own, where Python would share one object. */
+static inline PyObject *ws_distinct_integer(digit value)
+{
+    PyLongObject *integer = _PyLong_New(value != 0);
+#if PY_VERSION_HEX >= 0x030C0000
+    if (integer) integer->long_value.ob_digit[0] = value;
+#else
+    if (integer) integer->ob_digit[0] = value;
+#endif
+    return (PyObject *)integer;
+}
+
 /* False while a debugger, coverage tool or profiler is following Python. */
 bool ws_can_trace(void);
 int ws_start_tracing(void);

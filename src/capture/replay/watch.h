@@ -20,7 +20,7 @@
     X(VALUE)     /* it cannot change, and its guard compares it */ \
     X(MEMBER)    /* a value with attributes, such as an IntEnum's */ \
     X(NUMBER)    /* a float or an integer with an address of its own: a variable, unless its value is read */ \
-    X(COMPUTED)  /* a float that the program gives */ \
+    X(COMPUTED)  /* a number that the program gives */ \
     X(PLAIN)     /* nothing: all that it does is Python */ \
     X(TUPLE) X(LIST) X(DICT) X(SET) X(NAMESPACE) X(SLICE) X(TENSOR) \
     X(FUNCTION) X(METHOD) X(BUILTIN) X(PARTIAL) X(STEP) X(CLASS) \
@@ -154,6 +154,7 @@ ws_known *ws_old(ws_watch *watch, PyObject *object);
 ws_kind ws_kind_of(ws_watch *watch, PyObject *object);
 /* Whether a guard may hold this object, and compare it with whatever takes its place. */
 bool ws_is_value(ws_watch *watch, PyObject *object);
+bool ws_is_shared_integer(PyObject *integer);
 /* The nearest base that is written in C. */
 PyTypeObject *ws_base_in_c(PyTypeObject *type);
 ws_guard ws_guard_from(int from, ws_fetch fetch, PyObject *key, Py_ssize_t place);

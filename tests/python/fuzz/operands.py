@@ -37,11 +37,14 @@ OPERANDS = {
     "reading": "state.counter.item()",
     "whole": "state.whole",
     "loss": "y.sum()",
+    "hits": "(y > 1).sum()",
     "losses": "[y.sum(), y[0]]",
     "computed": "y.sum().item()",
+    "tally": "(y > 1).sum().item()",
+    "total": "state.count + (y > 1).sum().item()",
     "results": "[y.sum().item(), 0.5]",
 }
-AFTER_THE_GRAPH = "loss", "losses", "computed", "results"
+AFTER_THE_GRAPH = "loss", "hits", "losses", "computed", "tally", "total", "results"
 EXPRESSIONS = """\
 -a; +a; not a; a[b]; a[:b]; [*a]; {a: b}; {a, b}; (a, b) == (b, a); [a] < [b]; f'{a}'; f'{a:.3}'
 '%s' % (a,); '%f' % a; '{}'.format(a); a if a > b else b; a.real; list(map(float, a)); sum(map(abs, a))
