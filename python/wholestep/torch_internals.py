@@ -303,6 +303,14 @@ def mark_used(reducer: Any, parameter_number: int) -> None:
     reducer._autograd_hook(parameter_number)
 
 
+def engine_will_run(node: Any) -> bool:
+    """During a backward: whether a gradient is wanted for this node."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # it is a leaf that `autograd.grad` was asked about
+        return True
+
+
 def engine_will_reach(leaf: Tensor) -> bool:
     return leaf.requires_grad and bool(
         _C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)

@@ -128,6 +128,11 @@ static int by_order(const void *a, const void *b)
     return (*(ws_entry *const *)a)->order < (*(ws_entry *const *)b)->order ? -1 : 1;
 }
 
+static bool may_have_saved_a_changed_tensor(const ws_entry *entry, int source)
+{
+    return entry->template->sources[source].may_be_saved && ws_has_changed(&entry->held[source]);
+}
+
 static int find_entries(walk *plan)
 {
     for (size_t at = 0; at < plan->entries.count; at++) {
@@ -148,6 +153,8 @@ static int find_entries(walk *plan)
         ws_entry *entry = plan->entries.items[at];
         for (int i = 0; i < entry->template->source_count; i++)
             entry->needed |= is_wanted(plan, &entry->held[i].edge);
+        for (int i = 0; entry->needed && i < entry->template->source_count; i++)
+            if (may_have_saved_a_changed_tensor(entry, i)) return DECLINED;
         if (entry->needed && ws_entry_unpack(entry)) {
             PyErr_Clear();
             return DECLINED;
@@ -408,6 +415,22 @@ static int pass_on_history(const ws_template *template, PyObject *const *given, 
     return status;
 }
 
+/* Raises if eager's graph of a gradient that is being differentiated saved a tensor that has changed since.
+ */
+static int check_changes(const ws_entry *entry)
+{
+    const ws_template *template = entry->template;
+    for (int i = 0; i < template->source_count; i++) {
+        for (int k = 0; may_have_saved_a_changed_tensor(entry, i) && k < template->output_count; k++) {
+            if (entry->cotangents[k].tensor &&
+                ws_discard(PyObject_CallFunction(template->check_changes, "Oii", entry->node,
+                                                 template->outputs[k].origin, template->sources[i].origin)))
+                return -1;
+        }
+    }
+    return 0;
+}
+
 static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
                                 Py_ssize_t count)
 {
@@ -421,7 +444,7 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
         request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
     PyObject *results = NULL;
     if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
-        !ws_entry_reverse(session, entry, request, create_graph, true, gradients) &&
+        !check_changes(entry) && !ws_entry_reverse(session, entry, request, create_graph, true, gradients) &&
         (create_graph || !pass_on_history(template, given, count, gradients)))
         results = pack_gradients(template, gradients);
     ws_entry_end_walk(entry);

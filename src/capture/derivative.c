@@ -235,26 +235,6 @@ static void extract(const reversal *work, node_fact *facts, ws_id *renamed, ws_t
     derivative->frees = work->call->frees;
 }
 
-/* A second backward raises if the first one's graph saved an argument that has changed since. Eager's graph
- * has many nodes, and all of them are sure to run only if it leads from one gradient to one tensor. */
-static int note_saved_again(const ws_template *call, ws_template *derivative)
-{
-    ws_source *only = NULL;
-    int count = 0;
-    for (int i = 0; i < derivative->source_count; i++) {
-        if (derivative->sources[i].differentiable) only = &derivative->sources[i];
-        count += derivative->sources[i].differentiable;
-    }
-    if (count != 1 || derivative->output_count != 1 || call->output_count != 1 || !call->eager_nodes ||
-        only->origin >= call->source_count || !call->sources[only->origin].saved ||
-        !call->sources[only->origin].differentiable)
-        return 0;
-    int saves = ws_truth(PyObject_CallMethod(call->eager_nodes, "saves_again", "ii",
-                                             derivative->outputs[0].origin, only->origin));
-    only->saved = saves > 0;
-    return saves < 0 ? -1 : 0;
-}
-
 static ws_template *derive(const ws_template *call, const char *request)
 {
     size_t sources = (size_t)call->source_count, outputs = (size_t)call->output_count;
@@ -281,6 +261,19 @@ static ws_template *derive(const ws_template *call, const char *request)
 }
 
 /* NOLINTBEGIN(misc-no-recursion): one level, since preparing asks for no graph */
+static int prepare_second_order(const ws_template *call, const char *request, ws_template *derivative)
+{
+    if (!call->eager_nodes) return ws_prepare_derivative(derivative);
+    for (int i = 0; i < derivative->source_count; i++) {
+        int origin = derivative->sources[i].origin, output = origin - call->source_count;
+        derivative->sources[i].may_be_saved =
+            output < 0 ? call->sources[origin].saved : output < call->output_count;
+    }
+    derivative->check_changes = PyObject_CallMethod(
+        call->eager_nodes, "checker", "y#", request + call->source_count, (Py_ssize_t)call->output_count);
+    return derivative->check_changes ? ws_prepare_derivative(derivative) : -1;
+}
+
 ws_template *ws_derivative(ws_template *template, const char *request)
 {
     if (!template->derivatives && !(template->derivatives = PyDict_New())) return NULL;
@@ -288,8 +281,8 @@ ws_template *ws_derivative(ws_template *template, const char *request)
     PyObject *found = key ? PyDict_GetItemWithError(template->derivatives, key) : NULL;
     if (!found && !PyErr_Occurred()) {
         ws_template *derivative = derive(template, request);
-        if (derivative && (!derivative->differentiable ||
-                           !(note_saved_again(template, derivative) || ws_prepare_derivative(derivative))))
+        if (derivative &&
+            (!derivative->differentiable || !prepare_second_order(template, request, derivative)))
             found = PyDict_SetDefault(template->derivatives, key, (PyObject *)derivative);
         Py_XDECREF(derivative);
     }

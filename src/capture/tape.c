@@ -173,7 +173,9 @@ static int hold(ws_held *held, const ws_source *source, const ws_given *given)
 {
     held->value = given->value;
     bool is_saved = source->saved || (source->object && source->needed);
-    if (source->written || !(is_saved || (source->needed && source->differentiable))) return 0;
+    bool is_kept =
+        is_saved || (source->needed && source->differentiable) || (source->may_be_saved && given->tensor);
+    if (source->written || !is_kept) return 0;
     held->tensor = Py_NewRef(given->tensor);
     held->version = ws_version(given->tensor);
     if (!is_saved || !source->needed) return 0;
@@ -480,7 +482,7 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
         ws_held *held = &entry->held[i];
         /* Its new history may lead back here, in a cycle that no collector can see. */
         if (held->tensor && !source->saved && !source->object && !held->edge.leaf &&
-            ws_version(held->tensor) != held->version)
+            (held->has_changed = ws_has_changed(held)))
             Py_CLEAR(held->tensor);
         if (source->needed && !held->values &&
             !(held->values = ws_new_pending(session, &source->layout, held->value)))

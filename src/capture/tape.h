@@ -21,6 +21,7 @@ typedef struct {
     ws_edge edge;     /* owns its leaf */
     PyObject *tensor; /* the argument itself */
     int64_t version;
+    bool has_changed; /* and so was let go */
     PyObject *values; /* the tensor that backward reads; while NULL, it reads `value` */
     ws_id value;
 } ws_held;
@@ -61,6 +62,11 @@ int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *s
 ws_entry *ws_entry_like(const ws_entry *model);
 /* The edge's leaf is borrowed. */
 int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge);
+
+static inline bool ws_has_changed(const ws_held *held)
+{
+    return held->has_changed || (held->tensor && ws_version(held->tensor) != held->version);
+}
 
 /* Readies an entry for its derivative. Raises, as eager does, if what it saved is freed or out of date. */
 int ws_entry_unpack(ws_entry *entry);

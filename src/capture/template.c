@@ -31,6 +31,7 @@ static void template_dealloc(ws_template *template)
     PyMem_Free(template->scalars);
     PyMem_Free(template->saved_nodes);
     Py_XDECREF(template->eager_nodes);
+    Py_XDECREF(template->check_changes);
     Py_XDECREF(template->hazards);
     Py_XDECREF(template->returns);
     Py_XDECREF(template->container);

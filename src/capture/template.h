@@ -11,6 +11,7 @@ typedef struct {
     ws_layout layout;    /* of its gradient */
     bool differentiable; /* eager's graph has an edge to it */
     bool saved;          /* eager's backward reads it, and checks its version */
+    bool may_be_saved;   /* in a derivative: eager's formula reads it, and may have saved it again */
     bool aliased;        /* eager saves a view of it, which a later `.data =` leaves alone */
     bool needed;         /* our derivative reads it */
     bool written;
@@ -49,9 +50,10 @@ typedef struct ws_template {
     bool frees;          /* eager's backward can run only once without retain_graph */
     bool *saved_nodes;   /* by node, or NULL if eager saves nothing but the call's arguments */
     bool writes;
-    bool elementwise;      /* a single operator, which may write to a tensor that it also reads */
-    PyObject *eager_nodes; /* see python/wholestep/learn/eager_nodes.py; or NULL */
-    PyObject *derivatives; /* a dict, or NULL */
+    bool elementwise;        /* a single operator, which may write to a tensor that it also reads */
+    PyObject *eager_nodes;   /* see python/wholestep/learn/eager_nodes.py; or NULL */
+    PyObject *check_changes; /* in a derivative: what EagerNodes.checker gave; or NULL */
+    PyObject *derivatives;   /* a dict, or NULL */
 } ws_template;
 
 extern PyTypeObject ws_template_type;

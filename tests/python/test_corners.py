@@ -331,4 +331,18 @@ def test_a_gradients_graph_notices_a_write_to_what_it_saved(jit):
         x.mul_(2)
         return raised(slope.sum().backward)
 
-    return jit(lambda: (second_backward(torch.sin), second_backward(torch.log1p), weight.grad))()
+    def product(side):
+        other, cotangent = leaf(3), leaf(3)
+        slopes = torch.autograd.grad(weight * other, [weight, other], cotangent, create_graph=True)
+        other.detach().mul_(2)
+        return raised(slopes[side].sum().backward), cotangent.grad
+
+    return jit(
+        lambda: (
+            second_backward(torch.sin),
+            second_backward(torch.log1p),
+            product(0),
+            product(1),
+            weight.grad,
+        )
+    )()

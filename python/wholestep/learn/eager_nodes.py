@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from wholestep.learn.effects import Layout
-from wholestep.torch_internals import storage_id, without_autocast
+from wholestep.torch_internals import engine_will_run, storage_id, without_autocast
+
+_NO_COTANGENT, _DIFFERENTIABLE_COTANGENT = 0, 2  # as in src/capture/derivative.h
 
 
 def _zeros_for(number: int, shape: torch.Size, **options: Any) -> Tensor:
@@ -45,28 +47,43 @@ def noting_saved() -> Iterator[list[Tensor]]:
 
 class EagerNodes:
     def __init__(
-        self, sources: Sequence[Any], outputs: Sequence[Tensor], origins: Sequence[int | None]
+        self, sources: Sequence[Any], outputs: Sequence[Tensor | None], origins: Sequence[int | None]
     ) -> None:
-        """An edge or None for each source, the outputs with a history, and each saved tensor's source."""
+        """Sources are edges. They and the outputs are None if they are not differentiable.
+
+        For each saved tensor, `origins` has its number among the sources and then the outputs.
+        """
         self._sources, self._origins = sources, origins
-        self._outputs = list(map(get_gradient_edge, outputs))
-        self._layouts = list(map(Layout.of, outputs))
+        self._outputs = [x if x is None else (get_gradient_edge(x), Layout.of(x)) for x in outputs]
 
     def passed_through(self, source: int, cotangents: Sequence[Tensor | None]) -> Tensor | None:
         """The source's gradient if it is a cotangent or a view of one, and so keeps that one's history."""
-        pairs = [pair for pair in zip(self._outputs, cotangents, strict=True) if pair[1] is not None]
-        edges, given = zip(*pairs, strict=True)
-        (found,) = torch.autograd.grad(
-            edges, self._sources[source], given, retain_graph=True, allow_unused=True
-        )
+        pairs = zip(filter(None, self._outputs), cotangents, strict=True)
+        edges, given = zip(*((output[0], x) for output, x in pairs if x is not None), strict=True)
+        found = self._gradient(source, edges, given, retain_graph=True)
         return found if found is not None and storage_id(found) in map(storage_id, given) else None
 
-    def saves_again(self, wanted: int, source: int) -> bool:
-        """Whether the graph of one source's gradient saves this source."""
-        cotangents = [layout.empty().zero_() for layout in self._layouts]
+    def checker(self, request: bytes) -> Callable[[Any, int, int], None]:
+        """For the derivative that has these cotangents, one byte for each output."""
+        return functools.partial(self._check_change, request)
+
+    def _check_change(self, request: bytes, node: Any, source: int, changed: int) -> None:
+        """Eager's graph of a gradient has many nodes, which are sure to run only if all inputs are wanted."""
+        if not all(following is None or engine_will_run(following) for following, _ in node.next_functions):
+            return
+        edges, cotangents = [], []
+        for output, byte in zip(self._outputs, request, strict=True):
+            if output and byte != _NO_COTANGENT:
+                edges.append(output[0])
+                cotangents.append(output[1].empty().zero_().requires_grad_(byte == _DIFFERENTIABLE_COTANGENT))
         with without_autocast(), noting_saved() as saved:
-            torch.autograd.grad(
-                self._outputs, self._sources[wanted], cotangents, create_graph=True, allow_unused=True
-            )
+            self._gradient(source, edges, cotangents, create_graph=True)
         numbers = [vars(tensor.untyped_storage()).get("saved_as") for tensor in saved]
-        return any(self._origins[number] == source for number in numbers if number is not None)
+        if any(self._origins[number] == changed for number in numbers if number is not None):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                "operation"
+            )
+
+    def _gradient(self, source: int, edges: Any, cotangents: Any, **options: bool) -> Tensor | None:
+        return torch.autograd.grad(edges, self._sources[source], cotangents, allow_unused=True, **options)[0]

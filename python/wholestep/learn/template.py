@@ -120,12 +120,18 @@ class _Builder:
         buffers = [buffer for storage, buffer in self.trace.buffers.items() if storage in storages]
         return tuple(buffer.value.id for buffer in buffers if buffer.value is not None) if storages else None
 
-    def eager_nodes(self, sources: list[Source], tracked: list[Tensor]) -> EagerNodes:
+    def eager_nodes(self, sources: list[Source]) -> EagerNodes:
         edges = [
             GradientEdge(node, 0) if node and source.differentiable else None
             for node, source in zip(self.scratch.nodes, sources, strict=False)
         ]
-        return EagerNodes(edges, tracked, [self.arguments.get(id(tensor)) for tensor in self.saved])
+        outputs = [
+            x if output.differentiable else None
+            for x, output in zip(self.output_tensors, self.outputs, strict=True)
+        ]
+        origins = {storage_id(self.scratch.tensors[number]): number for number in self.arguments.values()}
+        origins |= {storage_id(x): number for number, x in enumerate(self.output_tensors, len(sources))}
+        return EagerNodes(edges, outputs, [origins.get(storage_id(tensor)) for tensor in self.saved])
 
     def index_of(self, item: Tensor | None) -> int | None:
         if item is None:
@@ -180,5 +186,5 @@ def build(
         trace.operators == 1
         and sum(output.argument >= 0 for output in builder.outputs) == 1
         and trace.is_elementwise,
-        builder.eager_nodes(sources, tracked) if tracked and not is_view else None,
+        builder.eager_nodes(sources) if tracked and not is_view else None,
     )

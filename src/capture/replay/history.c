@@ -19,7 +19,8 @@ PyObject *ws_describe_entry(PyObject *module, PyObject *object)
     bool is_stale = false;
     for (Py_ssize_t i = 0; outputs && i < template->source_count; i++) {
         const ws_held *source = &entry->held[i];
-        is_stale |= source->tensor && ws_version(source->tensor) != source->version;
+        is_stale |= template->sources[i].may_be_saved ? ws_has_changed(source)
+                                                      : source->tensor && ws_has_changed(source);
         PyTuple_SET_ITEM(held, 2 * i, or_none(source->tensor));
         PyTuple_SET_ITEM(held, 2 * i + 1, or_none(source->values));
     }
