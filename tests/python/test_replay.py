@@ -564,6 +564,14 @@ def counters_are_read_midway(jit):
 
 
 @scenario
+def a_view_is_taken_of_a_weights_alias(jit):
+    weight, _, train = learner()
+    alias = weight.detach()
+    views = warm(jit(lambda x: (train(x), alias[1:])[1]), X, calls=6)
+    return [(view.requires_grad, view._base is alias) for view in views], views
+
+
+@scenario
 def right_answers_are_counted(jit):
     meter = types.SimpleNamespace(right=1000, seen=2000)
 

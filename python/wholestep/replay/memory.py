@@ -190,20 +190,21 @@ class Memory:
         layout = wanted.layout if wanted and wanted.fills_storage else flat
         return Base(self.allocate(layout, storage.device), storage.data_ptr(), layout)
 
-    def _old_base(self, window: Window) -> Base:
+    def _old_base(self, window: Window, wanted: int | None) -> Base:
         for register, old in self._use_cluster(window.address, window.bytes).members:
             is_inside = old.address <= window.address <= old.address + old.bytes - window.bytes
-            if is_inside and old.storage is window.storage and old.dtype == window.dtype:
+            is_alike = old.storage is window.storage and old.dtype == window.dtype
+            if is_inside and is_alike and wanted in (None, register):
                 return Base(register, old.address, old.layout)
         raise Refusal("the step views a tensor under another dtype, or reaches outside it")
 
-    def tensor_at(self, window: Window, stage: Stage = Stage.FINISH, *, as_view: bool = False) -> int:
-        """A tensor object of its own with no history, or else a view of an old tensor that has none."""
-        script, key = self._script, id(window.storage)
+    def tensor_at(self, window: Window, stage: Stage = Stage.FINISH, *, viewing: int | None = None) -> int:
+        """A tensor object of its own with no history, or else a view of the old tensor in `viewing`."""
+        script, key, as_view = self._script, id(window.storage), viewing is not None
         if not window.bytes:
             return self.allocate(window.layout, window.storage.device)
         if key in self._old_storages:
-            base = self._old_base(window)
+            base = self._old_base(window, viewing)
         elif key in self._bases:
             base = self._bases[key]
         else:

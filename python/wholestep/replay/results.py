@@ -110,9 +110,9 @@ class Results:
         elif base is not None and base.requires_grad:
             raise Refusal("a view that was made without grad outlives the step; detach it")
         else:
-            is_view = base is not None and id(base) in self._old and not tensor.requires_grad
+            viewing = None if base is None or tensor.requires_grad else self._old.get(id(base))
             register = self._registers[id(tensor)] = self._memory.tensor_at(
-                Window.of(tensor), as_view=is_view
+                Window.of(tensor), viewing=viewing
             )
             if tensor.requires_grad:
                 script.call(setter("requires_grad"), register, self.build(True))

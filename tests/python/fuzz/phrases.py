@@ -1,6 +1,7 @@
 """What random programs are made of. `generate.Blanks` defines the blanks, and fills them to fit.
 
-Nothing here is undefined in eager: no NaN becomes an integer, and no write overlaps its own source.
+Nothing here is undefined in eager: no NaN becomes an integer, no write overlaps its own source, and no element
+is left unset.
 """
 
 
@@ -172,7 +173,7 @@ STATEMENTS = {
         {leaf}.grad = None
         {leaf}.grad.mul_({number})
         {local}.data = {local}.data.flip(0)
-        {new} = {t}.detach().clone().resize_(1)
+        {new} = F.pad({t}.detach().flatten(), (0, 1)).resize_(1)
         {new} = {t}.new_zeros(0).set_({t}.detach())
         {leaf}.requires_grad_(False) << {new} = {leaf} * {earlier}.sum() << {leaf}.requires_grad_(True)
     """),
