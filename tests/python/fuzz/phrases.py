@@ -1,7 +1,7 @@
 """What random programs are made of. `generate.Blanks` defines the blanks, and fills them to fit.
 
-Nothing here is undefined in eager: no NaN becomes an integer, no write overlaps its own source, and no element
-is left unset.
+Nothing here is undefined in eager: no NaN becomes an integer, no write overlaps its own source, and no
+element is left unset.
 """
 
 
