@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import math
 import operator
@@ -598,6 +599,18 @@ def test_optimizers_that_read_their_step_count_replay(name):
     problem, (step,) = compare(body)
     assert problem is None
     assert step._replays > 20
+
+
+def test_no_result_waits_for_the_collector():
+    _, _, train = learner()
+    step = wholestep.compile(lambda x: Scale(train(x)))
+    gc.disable()
+    try:
+        results = [weakref.ref(step(X)) for _ in range(WARM + 2)]
+        assert [result() for result in results] == [None] * len(results)
+    finally:
+        gc.enable()
+    assert step._replays
 
 
 def test_a_home_made_bias_correction_replays():

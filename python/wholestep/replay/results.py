@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,9 @@ class Results:
         self._script, self._memory, self._computed = script, memory, computed
         self._registers = dict(registers)  # by the address of an object
         self._old = registers
-        self.history = History(script, memory, self.build, registers, old_edges)
+        # A cycle would keep the watched call's results until the next collection.
+        this = weakref.proxy(self)
+        self.history = History(script, memory, lambda value: this.build(value), registers, old_edges)
         self._built: list[object] = []  # keeps those addresses from being used again
         self.last_calls: list[tuple[Any, ...]] = []  # functions and their operands
 
