@@ -195,26 +195,25 @@ def _passes(lesser: Value, greater: Value) -> Value:
     return lesser < greater if conventions.CLAMP_IS_FLAT_AT_NUMBERS else lesser <= greater
 
 
-@rule("clamp_min clamp_min.Tensor _foreach_clamp_min")
-def clamp_min(call: Call, x: Value, bound: Operand) -> Value:
-    x, low = call.promote(x, bound)
-    result = x.apply("maximum", low)
+def _clamp_one_side(call: Call, op: str, x: Value, bound: Operand) -> Value:
+    x, limit = call.promote(x, bound)
+    result = x.apply(op, limit)
+    lesser, greater = (limit, x) if op == "maximum" else (x, limit)
     if not isinstance(bound, Value):
-        return result.with_gate(x, _passes(low, x))
+        return result.with_gate(x, _passes(lesser, greater))
     if conventions.CLAMP_SHARES_TIES:
         return result
-    return result.differentiated_as((x >= low).where(x, (x < low).where(low, 0)))
+    return result.differentiated_as((lesser <= greater).where(x, (greater < lesser).where(limit, 0)))
+
+
+@rule("clamp_min clamp_min.Tensor _foreach_clamp_min")
+def clamp_min(call: Call, x: Value, low: Operand) -> Value:
+    return _clamp_one_side(call, "maximum", x, low)
 
 
 @rule("clamp_max clamp_max.Tensor _foreach_clamp_max")
-def clamp_max(call: Call, x: Value, bound: Operand) -> Value:
-    x, high = call.promote(x, bound)
-    result = x.apply("minimum", high)
-    if not isinstance(bound, Value):
-        return result.with_gate(x, _passes(x, high))
-    if conventions.CLAMP_SHARES_TIES:
-        return result
-    return result.differentiated_as((x <= high).where(x, (x > high).where(high, 0)))
+def clamp_max(call: Call, x: Value, high: Operand) -> Value:
+    return _clamp_one_side(call, "minimum", x, high)
 
 
 @rule("clamp clamp.Tensor")
