@@ -217,6 +217,7 @@ KERNELS: dict[str, Kernel] = {
     "const": _const,
     "iota": lambda dtype, shape, attrs: torch.arange(shape[0]),
     "cast": lambda dtype, shape, attrs, operand: operand.to(dtype),
+    "bitcast": lambda dtype, shape, attrs, operand: operand.view(dtype),
     "view": _view,
     "concat": lambda dtype, shape, attrs, *parts: torch.cat(parts, attrs[0]),
     "sum": _reduction(torch.sum),

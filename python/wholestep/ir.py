@@ -48,6 +48,7 @@ POINTWISE: dict[str, frozenset[torch.dtype]] = {
         (FLOATS, "div relu floor trunc round sqrt rsqrt reciprocal exp expm1 log log1p"),
         (FLOATS, "sin cos tanh sigmoid erf pow fmod atan2"),
         (BITS, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
+        (INTEGERS, "bitwise_left_shift bitwise_right_shift"),
         (NUMBERS | BITS, "eq ne where"),
     )
     for name in names.split()
@@ -213,6 +214,12 @@ class Graph:
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         return value if value.dtype == dtype else self.append("cast", dtype, value.shape, (value,))
+
+    def bitcast(self, value: Value, dtype: torch.dtype) -> Value:
+        """The same bits, in another dtype of their size."""
+        if torch.bool in (value.dtype, dtype) or value.dtype.itemsize != dtype.itemsize:
+            raise Unsupported(f"{value.dtype} cannot be read as {dtype}")
+        return value if value.dtype == dtype else self.append("bitcast", dtype, value.shape, (value,))
 
     def view(self, value: Value, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Value:
         if tuple(shape) == value.shape and _is_in_order(shape, offset, strides):

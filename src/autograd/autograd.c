@@ -22,7 +22,7 @@ static bool passes_gradient(const ws_sums *sums, ws_id id)
 {
     const ws_graph *graph = sums->graph;
     ws_op op = ws_op_of(graph, id);
-    if (op != WS_DELEGATE && !ws_is_float(ws_dtype_of(graph, id))) return false;
+    if (op == WS_BITCAST || (op != WS_DELEGATE && !ws_is_float(ws_dtype_of(graph, id)))) return false;
     bool by_formula = ws_ops[op].kind != WS_KIND_STRUCTURED || *ws_ops[op].derivative;
     for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++)
         if (ws_is_wanted(sums, ws_operand(graph, id, i)) && (!by_formula || ws_has_formula(op, i)))

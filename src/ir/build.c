@@ -96,6 +96,14 @@ ws_id ws_cast(ws_graph *graph, ws_id a, ws_dtype dtype)
     return ws_shaped(graph, WS_CAST, dtype, &shape, 1, &a, NULL);
 }
 
+ws_id ws_bitcast(ws_graph *graph, ws_id a, ws_dtype dtype)
+{
+    ws_dtype from = ws_dtype_of(graph, a);
+    if (from == dtype || from == WS_BOOL || dtype == WS_BOOL) return ws_cast(graph, a, dtype);
+    ws_shape shape = ws_shape_of(graph, a);
+    return ws_shaped(graph, WS_BITCAST, dtype, &shape, 1, &a, NULL);
+}
+
 static bool covers_in_order(const ws_graph *graph, ws_id a, const ws_shape *shape, const int64_t *attrs)
 {
     ws_shape whole = ws_shape_of(graph, a);

@@ -17,6 +17,8 @@ ws_id ws_unary(ws_graph *graph, ws_op op, ws_id a);
 ws_id ws_binary(ws_graph *graph, ws_op op, ws_id a, ws_id b);
 ws_id ws_where(ws_graph *graph, ws_id condition, ws_id a, ws_id b);
 ws_id ws_cast(ws_graph *graph, ws_id a, ws_dtype dtype);
+/* The dtypes are of one size. A bool is 0 or 1, so any other byte becomes 1 on its way through one. */
+ws_id ws_bitcast(ws_graph *graph, ws_id a, ws_dtype dtype);
 
 ws_id ws_view(ws_graph *graph, ws_id a, const ws_shape *shape, int64_t offset, const int64_t *strides);
 ws_id ws_place(ws_graph *graph, ws_id base, ws_id part, int64_t offset, const int64_t *strides);

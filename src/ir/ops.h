@@ -21,7 +21,7 @@
     X(F16, "f16", 2) X(BF16, "bf16", 2) X(F32, "f32", 4) X(F64, "f64", 8)
 
 /* Operands broadcast to the node's shape by NumPy's rule, and share one dtype (but for WHERE's condition).
- * Accepts: FLOAT f32 and f64; NUMBER those and integers, which wrap; BITS integers and bool; ANY all three.
+ * Accepts: FLOAT f32 and f64; INTEGER, which wrap; NUMBER both; BITS integers and bool; ANY all three.
  * Gives: the operands' SAME dtype, or BOOL. In an expression, $0 to $2 are operands and $T is their dtype. */
 #define WS_POINTWISE(X) /* id, name, operands, accepts, gives, expression, derivative */ \
     X(ADD, "add", 2, NUMBER, SAME, "$0 + $1", "g; g") \
@@ -65,6 +65,8 @@
     X(OR, "bitwise_or", 2, BITS, SAME, "$0 | $1", "") \
     X(XOR, "bitwise_xor", 2, BITS, SAME, "$0 ^ $1", "") \
     X(NOT, "bitwise_not", 1, BITS, SAME, "~$0", "") \
+    X(SHL, "bitwise_left_shift", 2, INTEGER, SAME, "ws_shift_left_$T($0, $1)", "") /* a count that is */ \
+    X(SHR, "bitwise_right_shift", 2, INTEGER, SAME, "ws_shift_right_$T($0, $1)", "") /* negative is huge */ \
     X(WHERE, "where", 3, ANY, SAME, "ws_select_$T($0, $1, $2)", "; where(a, g, 0); where(a, 0, g)")
 
 /* A marker's value is its first operand, which says nothing about its derivative: that comes from the row.
@@ -88,6 +90,7 @@
     X(CONST, "const", 0, "")   /* attrs: [bits of a double for a float dtype, else the integer]. 0-d */ \
     X(IOTA, "iota", 0, "")     /* 1-d i64: 0, 1, 2... */ \
     X(CAST, "cast", 1, "g")    /* to the node's dtype, as PyTorch converts */ \
+    X(BITCAST, "bitcast", 1, "") /* the same bits in another dtype of that size, neither being bool */ \
     X(VIEW, "view", 1, "")     /* attrs: [offset, strides...] into the operand's row-major order; any sign */ \
     X(PLACE, "place", 2, "")   /* attrs as VIEW's, one-to-one: operand 0 with that view set to operand 1 */ \
     X(CONCAT, "concat", -1, "") /* attrs: [axis] */ \
@@ -126,7 +129,13 @@ typedef enum {
 /* clang-format on */
 
 typedef enum { WS_KIND_POINTWISE, WS_KIND_MARKER, WS_KIND_STRUCTURED } ws_op_kind;
-typedef enum { WS_ACCEPTS_ANY, WS_ACCEPTS_NUMBER, WS_ACCEPTS_FLOAT, WS_ACCEPTS_BITS } ws_accepts;
+typedef enum {
+    WS_ACCEPTS_ANY,
+    WS_ACCEPTS_NUMBER,
+    WS_ACCEPTS_FLOAT,
+    WS_ACCEPTS_INTEGER,
+    WS_ACCEPTS_BITS
+} ws_accepts;
 typedef enum { WS_GIVES_SAME, WS_GIVES_BOOL } ws_gives;
 
 typedef struct {

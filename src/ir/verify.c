@@ -20,6 +20,7 @@ static bool accepted(ws_accepts accepts, ws_dtype dtype)
     switch (accepts) {
     case WS_ACCEPTS_NUMBER: return dtype != WS_BOOL;
     case WS_ACCEPTS_FLOAT: return ws_is_float(dtype);
+    case WS_ACCEPTS_INTEGER: return !ws_is_float(dtype) && dtype != WS_BOOL;
     case WS_ACCEPTS_BITS: return !ws_is_float(dtype);
     default: return true;
     }
@@ -173,6 +174,9 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_CONST: return node->attr_count == 1 && !node->shape.rank;
     case WS_IOTA: return node->shape.rank == 1 && node->dtype == WS_I64;
     case WS_CAST: return ws_shape_equal(&node->shape, first);
+    case WS_BITCAST:
+        return ws_shape_equal(&node->shape, first) && node->dtype != WS_BOOL && node->dtypes[0] != WS_BOOL &&
+               ws_dtypes[node->dtype].bytes == ws_dtypes[node->dtypes[0]].bytes;
     case WS_VIEW:
         return node->attr_count == 1 + node->shape.rank && node->dtype == node->dtypes[0] &&
                stays_inside(&node->shape, node->attrs[0], node->attrs + 1, ws_shape_elements(first));

@@ -57,7 +57,7 @@ static inline bool ws_enabled(const ws_target *target, ws_fusion fusion)
 
 static inline bool ws_is_elementwise(ws_op op)
 {
-    return ws_ops[op].kind == WS_KIND_POINTWISE || op == WS_CAST;
+    return ws_ops[op].kind == WS_KIND_POINTWISE || op == WS_CAST || op == WS_BITCAST;
 }
 
 static inline int ws_operand_count(const ws_graph *graph, ws_id id)

@@ -248,6 +248,15 @@ static ws_id cast(builder *build, ws_id source, ws_dtype dtype)
     return expand(build, share(build, ws_cast(graph, source, dtype)), &shape);
 }
 
+static ws_id bitcast(builder *build, ws_id source, ws_dtype dtype)
+{
+    ws_graph *graph = build->graph;
+    ws_shape shape = ws_shape_of(graph, source);
+    source = unexpanded(build, source);
+    if (ws_op_of(graph, source) == WS_BITCAST) source = ws_operand(graph, source, 0);
+    return expand(build, share(build, ws_bitcast(graph, source, dtype)), &shape);
+}
+
 /* The gradient of a slice is that slice placed in zeros. Adding it touches only the slice. */
 static ws_id add_placed(builder *build, ws_id other, ws_id placed, const ws_shape *shape)
 {
@@ -326,6 +335,7 @@ static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id
     switch (op) {
     case WS_CONST: return dtype == WS_F32 ? constant(build, dtype, ws_const_value(from, id)) : WS_NONE;
     case WS_CAST: return cast(build, operands[0], dtype);
+    case WS_BITCAST: return bitcast(build, operands[0], dtype);
     case WS_VIEW: return view(build, operands[0], &shape, ws_window_of(from, id));
     case WS_PLACE: return ws_elements(graph, operands[1]) ? WS_NONE : operands[0];
     case WS_SCATTER:

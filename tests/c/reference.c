@@ -105,6 +105,16 @@ void reference_write(void *data, ws_dtype dtype, int64_t at, double value)
     store(data, dtype, at, converted(value, dtype));
 }
 
+/* Values are held as numbers, so a NaN does not keep its payload. */
+static number reinterpreted(number x, ws_dtype from, ws_dtype to)
+{
+    void *element = calloc(1, sizeof(int64_t));
+    store(element, from, 0, x);
+    number same = load(element, to, 0);
+    free(element);
+    return same;
+}
+
 static position position_of(const ws_graph *graph, ws_id id, int64_t flat)
 {
     position result = {{0}};
@@ -148,6 +158,8 @@ static number wrapped(ws_op op, number a, number b, ws_dtype dtype)
     case WS_AND: return (int64_t)(x & y);
     case WS_OR: return (int64_t)(x | y);
     case WS_XOR: return (int64_t)(x ^ y);
+    case WS_SHL: return y < 8 * ws_dtypes[dtype].bytes ? (int64_t)(x << y) : 0;
+    case WS_SHR: return y < 8 * ws_dtypes[dtype].bytes ? floorl(ldexpl(a, -(int)y)) : -(a < 0);
     default: return dtype == WS_BOOL ? !x : (int64_t)~x;
     }
 }
@@ -286,6 +298,10 @@ static number value_at(const machine *run, ws_id id, int64_t flat)
     case WS_SCALAR: return run->bindings->scalars[attrs[0]];
     case WS_CONST: return ws_is_float(dtype) ? (number)ws_const_value(graph, id) : (number)attrs[0];
     case WS_IOTA: return flat;
+    case WS_BITCAST: {
+        ws_id source = ws_operand(graph, id, 0);
+        return reinterpreted(run->values[source][flat], ws_dtype_of(graph, source), dtype);
+    }
     case WS_VIEW:
         return run->values[ws_operand(graph, id, 0)][attrs[0] + strided(graph, id, flat, attrs + 1)];
     case WS_CONCAT: return concat_at(run, id, where);

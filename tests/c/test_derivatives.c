@@ -34,7 +34,7 @@ static void pointwise_operators(void)
     for (int op = 0; op < WS_OP_COUNT; op++) {
         const ws_op_info *info = &ws_ops[op];
         if (info->kind != WS_KIND_POINTWISE || info->accepts == WS_ACCEPTS_BITS ||
-            info->gives == WS_GIVES_BOOL)
+            info->accepts == WS_ACCEPTS_INTEGER || info->gives == WS_GIVES_BOOL)
             continue;
         bool positive = op == WS_SQRT || op == WS_RSQRT || op == WS_LOG || op == WS_LOG1P || op == WS_POW ||
                         op == WS_DIV || op == WS_RECIPROCAL;

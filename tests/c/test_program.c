@@ -26,6 +26,7 @@ static bool accepts(ws_op op, ws_dtype dtype)
     ws_accepts kind = ws_ops[op].accepts;
     return !ws_is_half(dtype) && (kind != WS_ACCEPTS_NUMBER || dtype != WS_BOOL) &&
            (kind != WS_ACCEPTS_FLOAT || ws_is_float(dtype)) &&
+           (kind != WS_ACCEPTS_INTEGER || (!ws_is_float(dtype) && dtype != WS_BOOL)) &&
            (kind != WS_ACCEPTS_BITS || !ws_is_float(dtype));
 }
 
@@ -40,8 +41,11 @@ static void computes_every_operator_in_every_dtype(void)
             if (accepts(op, dtype))
                 trial_output(&test, op == WS_WHERE ? ws_where(graph, mask, a, b) : ws_binary(graph, op, a, b),
                              WS_FRESH);
-        for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++)
+        for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++) {
             trial_output(&test, ws_cast(graph, a, to), WS_FRESH);
+            if (ws_dtypes[to].bytes == ws_dtypes[dtype].bytes)
+                trial_output(&test, ws_bitcast(graph, a, to), WS_FRESH);
+        }
         trial_output(&test, ws_transpose(graph, b), WS_FRESH);
         trial_output(&test, ws_const(graph, dtype, dtype == WS_BOOL ? 1 : 2.75), WS_FRESH);
     }

@@ -4,6 +4,7 @@ WHOLESTEP_FUZZ=1 takes every sample, where a normal run takes a few of each oper
 """
 
 import math
+import operator
 import os
 import random
 from collections.abc import Callable
@@ -26,7 +27,8 @@ FAMILIES = {
         sinh cosh asinh acosh atanh logit xlogy special.xlog1py logaddexp lgamma digamma asin acos
         atan atan2""",
     "masks": """eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or
-        logical_xor logical_not isnan isinf isfinite isposinf isneginf where masked_fill tril triu""",
+        logical_xor logical_not isnan isinf isfinite isposinf isneginf where masked_fill tril triu
+        bitwise_left_shift bitwise_right_shift""",
     "products": """mm bmm addmm baddbmm addbmm mv addmv dot vdot matmul outer einsum cross nn.linear""",
     "activations": """nn.relu nn.relu6 nn.threshold nn.leaky_relu nn.prelu nn.elu nn.selu nn.celu nn.gelu
         nn.silu nn.softplus nn.mish nn.logsigmoid nn.glu nn.hardtanh nn.hardsigmoid nn.hardswish nn.hardshrink
@@ -171,6 +173,8 @@ def other_samples(dtype):
     big = torch.tensor([2**63 - 1, -(2**63) + 1, 2**53 + 1, -(2**60) - 7, 0, 5, -5])
     divisors = torch.tensor([1, -1, 3, -7, 2**40 + 1, -(2**62) - 1, 2**63 - 1])[:, None]
     rows, mask, bits = torch.tensor([2, -1, 0]), torch.tensor([True, False, True]), torch.arange(6)
+    shifts = torch.bitwise_left_shift, torch.bitwise_right_shift, operator.lshift, operator.rshift
+    counts, patterns = torch.tensor([0, 1, 7, 8, 31, 63, 64, -1])[:, None], torch.arange(1 << 16).short()
     attention, padding = F.scaled_dot_product_attention, torch.tensor([mask.tolist(), [False] * 3])
     calls = [
         *((op, big, divisors) for op in (torch.floor_divide, torch.remainder, torch.fmod)),
@@ -180,6 +184,19 @@ def other_samples(dtype):
         *((op.Scalar, bits, 3) for op in (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.sub)),
         *((op.Scalar_Tensor, 3, bits + 1) for op in (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor)),
         *((op.Scalar, bits, 3) for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)),
+        *(
+            (op, *pair)
+            for op in shifts
+            for pair in ((big, counts), (big.int(), 16), (big.byte(), counts.byte()))
+        ),
+        *((op, -77, counts) for op in shifts[:2]),
+        (lambda a: operator.irshift(operator.ilshift(a.clone(), 3), a % 9), big.short()),
+        *(
+            (lambda a, half=half: aten.view_copy(aten.view_copy(a, half).flip(0), torch.int16), patterns)
+            for half in (torch.float16, torch.bfloat16)
+        ),
+        (lambda a: aten.view_copy(a, torch.bfloat16), patterns.view(torch.float16)),
+        (lambda a: aten.view_copy(a, torch.int32) & -(1 << 16), x(3, 5).detach().float()),
         (aten.remainder.Scalar_Tensor, 7, bits + 1),
         (aten.native_dropout_backward, x(2, 3).detach(), mask.expand(2, 3), 1.25),
         (torch.gt, torch.tensor([1, 200], dtype=torch.uint8), 300),

@@ -59,7 +59,7 @@ def form_of(op: Any) -> Form | None:
     targets = [argument.name for argument in schema.arguments if argument.is_out]
     entry = _entry(name, schema)
     if entry is None and name.endswith("_"):
-        entry = _entry(name.removesuffix("_"), schema)
+        entry = _entry(f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_"), schema)
         targets = [schema.arguments[0].name]
     if entry is None:
         return None

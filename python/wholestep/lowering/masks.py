@@ -47,6 +47,23 @@ _logic("or", operator.or_)
 _logic("xor", operator.xor)
 
 
+def _shift(side: str, method: str) -> None:
+    name = f"bitwise_{side}_shift"
+
+    @rule(f"{name}.Tensor {name}.Tensor_Scalar {name}.Scalar_Tensor {method}.Tensor {method}.Scalar")
+    def shift(call: Call, x: Operand, count: Operand) -> Value:
+        return call.graph.pointwise(name, *_in_common_dtype(call, x, count))
+
+
+_shift("left", "__lshift__")
+_shift("right", "__rshift__")
+
+
+@rule("view_copy.dtype")
+def reinterpret(call: Call, x: Value) -> Value:
+    return call.graph.bitcast(x, call.dtype)
+
+
 def truth(x: Value) -> Value:
     return x if x.dtype == torch.bool else widened(x).ne(0)
 

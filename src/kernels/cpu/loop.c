@@ -205,6 +205,8 @@ static ws_code value_of(const nest *loop, const ws_instruction *line, const char
         operands[i] = ws_code_of("v%d", line->operands[i]);
         dtype = loop->step->body.items[line->operands[i]].dtype;
     }
+    if (line->op == WS_BITCAST)
+        return ws_code_of("(ws_v%s)%s", ws_dtypes[line->dtype].name, operands[0].text);
     if (line->op != WS_CAST) return apply(line->op, dtype, operands);
     return ws_code_of("ws_%s_from_%s(%s)", ws_dtypes[line->dtype].name, ws_dtypes[dtype].name,
                       operands[0].text);

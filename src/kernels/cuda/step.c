@@ -170,6 +170,8 @@ static ws_code value_of(const printer *print, const ws_instruction *line)
         dtype = body[line->operands[i]].dtype;
     }
     if (line->op == WS_CAST) return converted(line->dtype, dtype, operands[0]);
+    if (line->op == WS_BITCAST)
+        return ws_code_of("ws_bits<ws_%s>(%s)", ws_dtypes[line->dtype].name, operands[0].text);
     ws_code value = ws_expression(line->op, dtype, operands);
     return line->op == WS_NOT && dtype == WS_BOOL ? ws_code_of("%s & 1", value.text) : value;
 }

@@ -338,7 +338,21 @@ WS_DEFINE_CAST(bool, bool)
         return combine(v, WS_SHUFFLE(v, v, WS_LANE_XOR_1))[0]; \
     }
 
+/* A count that is negative, or not below the width, shifts every bit out. */
+#define WS_DEFINE_SHIFTS(T) \
+    WS_INLINE ws_v##T ws_shift_left_##T(ws_v##T v, ws_v##T count) \
+    { \
+        const ws_v##T fitting = count & (ws_##T)(8 * sizeof(ws_##T) - 1); \
+        return ws_select_##T(ws_eq_##T(fitting, count), v << fitting, (ws_v##T){0}); \
+    } \
+    WS_INLINE ws_v##T ws_shift_right_##T(ws_v##T v, ws_v##T count) \
+    { \
+        const ws_##T last = 8 * sizeof(ws_##T) - 1; \
+        return ws_select_##T(ws_eq_##T(count & last, count), v >> (count & last), v >> last >> 1); \
+    }
+
 #define WS_DEFINE_INTEGER(T) \
+    WS_DEFINE_SHIFTS(T) \
     WS_DEFINE_ORDER(T) \
     WS_DEFINE_SIGN(T) \
     WS_DEFINE_REDUCTIONS(T) \

@@ -142,7 +142,11 @@ WS_INLINE ws_f16 ws_narrow_f16(ws_f32 x)
     WS_DEFINE_2(T, maximum, a != a || a > b ? a : b) \
     WS_DEFINE_2(T, minimum, a != a || a < b ? a : b)
 
-#define WS_DEFINE_INTEGER(T) WS_DEFINE_NUMBER(T) WS_DEFINE_1(T, abs, a < 0 ? -a : a)
+#define WS_DEFINE_INTEGER(T) \
+    WS_DEFINE_NUMBER(T) \
+    WS_DEFINE_1(T, abs, a < 0 ? -a : a) \
+    WS_DEFINE_2(T, shift_left, (ws_word)b < 8 * sizeof a ? (ws_word)a << b : 0) \
+    WS_DEFINE_2(T, shift_right, (ws_word)b < 8 * sizeof a ? a >> b : -(a < 0))
 
 /* F ends the names of the math library's functions for T. */
 #define WS_DEFINE_FLOAT(T, F) \
