@@ -45,7 +45,7 @@ POINTWISE: dict[str, frozenset[torch.dtype]] = {
     name: accepts
     for accepts, names in (
         (NUMBERS, "add sub mul neg abs sign maximum minimum lt le"),
-        (FLOATS, "div relu floor trunc round sqrt rsqrt reciprocal exp expm1 log log1p"),
+        (FLOATS, "addcmul div relu floor trunc round sqrt rsqrt reciprocal exp expm1 log log1p"),
         (FLOATS, "sin cos tanh sigmoid erf pow fmod atan2"),
         (BITS, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
         (INTEGERS, "bitwise_left_shift bitwise_right_shift"),
@@ -73,7 +73,8 @@ class NeedsValue(Exception):
 class Number:
     """A Python int or float that is data: its value is not known until the graph runs.
 
-    It is not NaN, is infinite or within float32's range, and, if an int, is exact as a double.
+    It is not NaN, is infinite or within bfloat16's range, and, if an int, is exact as a double. It exceeds
+    float16's range only if the number that the call was learned with did.
     """
 
     __slots__ = ("kind", "position")
@@ -416,6 +417,10 @@ class Value:
     def where(self, if_true: Value | float, if_false: Value | float) -> Value:
         """Chooses by this bool value."""
         return self.apply("where", if_true, if_false)
+
+    def plus_product(self, left: Value, right: Value) -> Value:
+        """Fused where the processor can, so only for a product that is not an operator's own result."""
+        return self.apply("addcmul", left, right) if self.dtype in FLOATS else self + left * right
 
     def eq(self, other: Value | float) -> Value:
         return self.apply("eq", other)

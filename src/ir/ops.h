@@ -27,6 +27,8 @@
     X(ADD, "add", 2, NUMBER, SAME, "$0 + $1", "g; g") \
     X(SUB, "sub", 2, NUMBER, SAME, "$0 - $1", "g; neg(g)") \
     X(MUL, "mul", 2, NUMBER, SAME, "$0 * $1", "mul(g, b); mul(g, a)") \
+    X(ADDCMUL, "addcmul", 3, FLOAT, SAME, "ws_fma_$T($1, $2, $0)", /* the only product that may go unrounded */ \
+      "g; mul(g, c); mul(g, b)") \
     X(DIV, "div", 2, FLOAT, SAME, "$0 / $1", "div(g, b); mul(neg(g), div(div(a, b), b))") \
     X(NEG, "neg", 1, NUMBER, SAME, "-$0", "neg(g)") \
     X(ABS, "abs", 1, NUMBER, SAME, "ws_abs_$T($0)", "mul(g, sign(a))") \

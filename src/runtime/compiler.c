@@ -27,8 +27,8 @@ static const char *const flags[] = {
 #endif
     "-fwrapv", /* integers wrap, as PyTorch's do */
     "-fno-math-errno",
-    "-ffp-contract=fast",
-    "-Wno-psabi", /* vectors never cross the library's boundary */
+    "-ffp-contract=off", /* or one reader of a product would see it rounded, and another not */
+    "-Wno-psabi",        /* vectors never cross the library's boundary */
     "-fPIC",
     "-shared",
 #ifdef WS_SANITIZE

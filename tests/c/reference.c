@@ -206,6 +206,7 @@ static number apply(ws_op op, number a, number b, number c, ws_dtype dtype)
     case WS_NE: return a != b;
     case WS_LT: return a < b;
     case WS_LE: return a <= b;
+    case WS_ADDCMUL: return a + b * c;
     case WS_WHERE: return a != 0 ? b : c;
     default: return ws_is_float(dtype) ? real_function(op, (double)a, (double)b) : wrapped(op, a, b, dtype);
     }

@@ -43,7 +43,7 @@ static void pointwise_operators(void)
             ws_id a = sample_random(&test, &shapes[i][0], positive ? 0.5 : -1.5, 1.5);
             ws_id b = sample_random(&test, &shapes[i][1], positive ? 0.5 : -1.5, 1.5);
             ws_id result = op == WS_WHERE ? ws_where(&test.graph, ws_binary(&test.graph, WS_LT, a, b), a, b)
-                                          : ws_pointwise(&test.graph, (ws_op)op, (ws_id[]){a, b});
+                                          : ws_pointwise(&test.graph, (ws_op)op, (ws_id[]){a, b, a});
             bool holds = derivatives_hold(&test, result);
             if (!holds) printf("in %s\n", info->name);
             CU_ASSERT(holds);

@@ -111,7 +111,7 @@ static void builds_at_every_width(void)
 {
     load_library("");
     load_library("#undef __AVX512F__\n");
-    load_library("#undef __AVX512F__\n#undef __AVX2__\n#pragma GCC optimize(\"fp-contract=off\")\n");
+    load_library("#undef __AVX512F__\n#undef __AVX2__\n#undef __FMA__\n#undef __FP_FAST_FMAF\n");
 }
 
 static void map(size_t library, const char *name, const void *x, const void *y, void *out, int64_t count)

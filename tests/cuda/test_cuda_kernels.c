@@ -40,7 +40,7 @@ static void computes_every_operator_in_every_dtype(void)
         ws_id a = trial_input(test, dtype, SHAPE(57)), b = trial_input(test, dtype, SHAPE(57));
         for (ws_op op = 0; ws_ops[op].kind == WS_KIND_POINTWISE; op++)
             if (accepts(op, dtype))
-                trial_output(test, op == WS_WHERE ? ws_where(graph, mask, a, b) : ws_binary(graph, op, a, b),
+                trial_output(test, ws_pointwise(graph, op, (ws_id[]){op == WS_WHERE ? mask : a, b, a}),
                              WS_FRESH);
         for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++) {
             trial_output(test, ws_cast(graph, a, to), WS_FRESH);

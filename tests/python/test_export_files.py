@@ -197,6 +197,16 @@ def build(folder, *options):
     return folder / "example"
 
 
+def test_the_c_project_rounds_products_whatever_it_is_built_with(tmp_path):
+    x = torch.randn(64)
+    wholestep.export(lambda a, b: (a * 255 - b * 255).abs().sum(), x, x.clone()).save(tmp_path, name="net")
+    (tmp_path / "batches").write_bytes(x.numpy().tobytes() * 2)
+    result = run(
+        build(tmp_path, "-O2", "-march=native"), tmp_path / "state.safetensors", 1, tmp_path / "batches"
+    )
+    assert float(result.stdout.partition("=")[2]) == 0
+
+
 def test_the_c_project_trains_as_eager_does_and_checks_its_input(tmp_path):
     name = '*/ "; #error ??/ %n \\ \n mystep @ é'
     weights = {name: torch.randn(4, 3, requires_grad=True)}

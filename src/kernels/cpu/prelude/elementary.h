@@ -19,6 +19,9 @@
 #define WS_LN2_HIGH 0x1.62e4p-1f
 #define WS_LN2_LOW 1.42860677e-6f
 
+/* c0 + x (c1 + x (c2 + x c3)) */
+#define WS_CUBIC(x, c0, c1, c2, c3) ws_fma_f32(x, ws_fma_f32(x, ws_fma_f32(x, c3, c2), c1), c0)
+
 /* Both keep a NaN. */
 WS_INLINE ws_vf32 ws_at_most(ws_vf32 x, float limit)
 {
@@ -59,10 +62,11 @@ typedef struct {
 
 WS_INLINE ws_exp_parts ws_split_exp(ws_vf32 x)
 {
-    ws_vf32 n = (x * 1.44269502f + WS_ROUNDER_F32) - WS_ROUNDER_F32;
-    ws_vf32 r = x - n * WS_LN2_HIGH - n * WS_LN2_LOW;
-    ws_vf32 z = r * r, high = (0.0416664034f + r * 0.00836640317f) + z * 0.00139406533f; /* a short chain */
-    return (ws_exp_parts){r + z * ((0.5f + r * 0.16666545f) + z * high), n};
+    ws_vf32 n = ws_fma_f32(x, 1.44269502f, WS_ROUNDER_F32) - WS_ROUNDER_F32;
+    ws_vf32 r = ws_fma_f32(n, -WS_LN2_LOW, ws_fma_f32(n, -WS_LN2_HIGH, x)), z = r * r;
+    ws_vf32 high = ws_fma_f32(z, 0.00139406533f, ws_fma_f32(r, 0.00836640317f, 0.0416664034f));
+    ws_vf32 low = ws_fma_f32(r, 0.16666545f, 0.5f); /* two short chains */
+    return (ws_exp_parts){ws_fma_f32(z, ws_fma_f32(z, high, low), r), n};
 }
 
 WS_INLINE ws_vf32 ws_exp_f32(ws_vf32 x)
@@ -76,14 +80,14 @@ WS_INLINE ws_vf32 ws_expm1_f32(ws_vf32 x)
 {
     ws_exp_parts e = ws_split_exp(ws_at_most(ws_at_least(x, -20), 89));
     ws_vf32 half = ws_two_to(e.n - 1);
-    return ws_select_f32(ws_abs_f32(x) < 0x1p-25f, x, (half * e.rest + (half - 0.5f)) * 2);
+    return ws_select_f32(ws_abs_f32(x) < 0x1p-25f, x, ws_fma_f32(half, e.rest, half - 0.5f) * 2);
 }
 
 WS_INLINE ws_vf32 ws_tanh_f32(ws_vf32 x)
 {
     ws_exp_parts e = ws_split_exp(2 * ws_at_most(ws_abs_f32(x), 10));
     ws_vf32 power = ws_two_to(e.n);
-    return ws_flip_by_sign((power * e.rest + (power - 1)) / (power * e.rest + (power + 1)), x);
+    return ws_flip_by_sign(ws_fma_f32(power, e.rest, power - 1) / ws_fma_f32(power, e.rest, power + 1), x);
 }
 
 WS_INLINE ws_vf32 ws_sigmoid_f32(ws_vf32 x)
@@ -97,11 +101,11 @@ WS_INLINE ws_vf32 ws_sigmoid_f32(ws_vf32 x)
 WS_INLINE ws_vf32 ws_erf_f32(ws_vf32 x)
 {
     ws_vf32 size = ws_at_most(ws_abs_f32(x), 4), z = size * size, t = size - 1;
-    ws_vf32 near = -0.026855126f + z * (0.00519073382f + z * (-0.000803076138f + z * 7.92036808e-05f));
-    near = size + size * (0.128379166f + z * (-0.376126289f + z * (0.112836182f + z * near)));
-    ws_vf32 far = -0.0413043462f + t * (0.00956046768f + t * (-0.00159273879f + t * 0.000129305452f));
-    ws_exp_parts e = ws_split_exp(-1.84960556f + t * (-2.63896298f + t * (-0.843166173f + t * far)));
-    return ws_flip_by_sign(ws_select_f32(size < 1, near, 1 - (e.rest + 1) * ws_two_to(e.n)), x);
+    ws_vf32 near = WS_CUBIC(z, -0.026855126f, 0.00519073382f, -0.000803076138f, 7.92036808e-05f);
+    near = ws_fma_f32(size, WS_CUBIC(z, 0.128379166f, -0.376126289f, 0.112836182f, near), size);
+    ws_vf32 far = WS_CUBIC(t, -0.0413043462f, 0.00956046768f, -0.00159273879f, 0.000129305452f);
+    ws_exp_parts e = ws_split_exp(WS_CUBIC(t, -1.84960556f, -2.63896298f, -0.843166173f, far));
+    return ws_flip_by_sign(ws_select_f32(size < 1, near, ws_fma_f32(-1 - e.rest, ws_two_to(e.n), 1)), x);
 }
 
 /* A positive finite x is (1 + rest) 2^n, with 1 + rest between the square roots of 1/2 and 2. */
@@ -123,9 +127,11 @@ WS_INLINE ws_vf32 ws_log_plus(ws_vf32 x, ws_vf32 small)
 {
     ws_exp_parts parts = ws_split_float(x);
     ws_vf32 f = parts.rest;
-    ws_vf32 p = 0.141808301f + f * (-0.131285787f + f * (0.128840446f + f * -0.0786285549f));
-    p = -0.5f + f * (0.333333164f + f * (-0.250008106f + f * (0.20002304f + f * (-0.166245461f + f * p))));
-    ws_vf32 result = parts.n * WS_LN2_HIGH + (f + (f * f * p + (parts.n * WS_LN2_LOW + small)));
+    ws_vf32 p = WS_CUBIC(f, 0.141808301f, -0.131285787f, 0.128840446f, -0.0786285549f);
+    p = ws_fma_f32(f, ws_fma_f32(f, p, -0.166245461f), 0.20002304f);
+    p = WS_CUBIC(f, -0.5f, 0.333333164f, -0.250008106f, p);
+    ws_vf32 low = ws_fma_f32(f * f, p, ws_fma_f32(parts.n, WS_LN2_LOW, small));
+    ws_vf32 result = ws_fma_f32(parts.n, WS_LN2_HIGH, f + low);
     return ws_select_f32((x > 0) & (x < WS_INFINITY), result, ws_log_of_special(x));
 }
 
@@ -149,8 +155,8 @@ WS_OUTLINE ws_vf32 ws_shifted_sin(ws_vf32 x, int quarters)
     ws_vu32 odd = __builtin_convertvector((ws_vi64)turns, ws_vu32) << 31;
     turns = (turns - WS_ROUNDER_F64) - 0.5 * quarters;
     ws_vf32 r = ws_f32_from_f64(wide - turns * 0x1.921fb544p1 - turns * 1.2154201013012384e-10), z = r * r;
-    ws_vf32 p = 0.00833335146f + z * (-0.000198432739f + z * (2.7637675e-06f + z * -2.56981441e-08f));
-    ws_vf32 result = ws_select_f32(r == 0, r, r + r * z * (-0.166666672f + z * p));
+    ws_vf32 p = WS_CUBIC(z, 0.00833335146f, -0.000198432739f, 2.7637675e-06f, -2.56981441e-08f);
+    ws_vf32 result = ws_select_f32(r == 0, r, ws_fma_f32(r * z, ws_fma_f32(z, p, -0.166666672f), r));
     result = (ws_vf32)((ws_vu32)result ^ odd);
     ws_vbool huge = ws_abs_f32(x) >= 0x1p20f;
     if (ws_any(huge)) WS_EACH_LANE(i)
@@ -173,7 +179,7 @@ WS_INLINE ws_vf32 ws_pow_of_size(ws_vf32 x, ws_vf32 y)
     ws_vf32 high = ws_at_most(ws_at_least(ws_f32_from_f64(exponent), -105), 89);
     ws_vf32 low = ws_at_most(ws_at_least(ws_f32_from_f64(exponent - ws_f64_from_f32(high)), -1e-4f), 1e-4f);
     ws_exp_parts e = ws_split_exp(high);
-    return ws_scale(1 + (e.rest + (low + low * e.rest)), e.n);
+    return ws_scale(1 + (e.rest + ws_fma_f32(low, e.rest, low)), e.n);
 }
 
 WS_OUTLINE ws_vf32 ws_pow_f32(ws_vf32 x, ws_vf32 y)

@@ -26,10 +26,13 @@
 #endif
 #define WS_KEEP_ADDRESS(p) __asm__ volatile("" : "+r"(p))
 
-/* sum += a * b. Left alone, GCC lets a sum that takes several terms in a loop wander between registers. */
+/* sum += a * b, fused. With a builtin, GCC lets a sum that takes several terms wander between registers. */
 #if defined(__FMA__) && defined(__x86_64__) && WS_TILE_BYTES <= WS_LANES * 4
 #define WS_ADD_PRODUCT_f32(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define WS_ADD_PRODUCT_f64(sum, a, b) __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__aarch64__) && WS_TILE_BYTES == 16
+#define WS_ADD_PRODUCT_f32(sum, a, b) __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b))
+#define WS_ADD_PRODUCT_f64(sum, a, b) __asm__("fmla %0.2d, %1.2d, %2.2d" : "+w"(sum) : "w"(a), "w"(b))
 #else
 #define WS_ADD_PRODUCT_f32(sum, a, b) ((sum) += (a) * (b))
 #define WS_ADD_PRODUCT_f64 WS_ADD_PRODUCT_f32

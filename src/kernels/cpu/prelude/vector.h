@@ -14,6 +14,7 @@
  *   ws_select_T(mask, a, b)         ws_any(mask), ws_all(mask)
  *   ws_T_from_S(v)                  the cast from S, for every pair of dtypes
  *   ws_reduce_sum_T(v), ws_reduce_max_T(v), ws_reduce_min_T(v)   a ws_T; NaN wins
+ *   ws_fma_T(a, b, c)               a * b + c, rounded once if the processor can; f32's takes numbers too
  *   ws_OP_T(...)                    each function that the operator table names
  *
  * Partial loads and stores touch only their n elements; the other lanes load as zero. f32 and f64
@@ -405,6 +406,40 @@ WS_DEFINE_REDUCTIONS(f64)
 WS_DEFINE_BUTTERFLY(sum, WS_ADD)
 WS_DEFINE_BUTTERFLY(max, ws_maximum_f32)
 WS_DEFINE_BUTTERFLY(min, ws_minimum_f32)
+
+/* Generated code is built with -ffp-contract=off, so only what asks is fused. */
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMAF)
+#define WS_HAS_FMA 1
+#else
+#define WS_HAS_FMA 0
+#endif
+
+WS_INLINE ws_vf32 ws_fma_of_vectors(ws_vf32 a, ws_vf32 b, ws_vf32 c)
+{
+#if !WS_HAS_FMA
+    return a * b + c;
+#elif defined(__clang__)
+#pragma clang fp contract(on)
+    return a * b + c;
+#elif WS_LANES == 16
+    return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
+#elif WS_LANES == 8
+    return __builtin_ia32_vfmaddps256(a, b, c);
+#elif defined(__aarch64__)
+    return __builtin_aarch64_fmav4sf(a, b, c);
+#else
+    WS_EACH_LANE(i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+#endif
+}
+
+#define ws_fma_f32(a, b, c) ws_fma_of_vectors((a) - (ws_vf32){0}, (b) - (ws_vf32){0}, (c) - (ws_vf32){0})
+
+WS_INLINE ws_vf64 ws_fma_f64(ws_vf64 a, ws_vf64 b, ws_vf64 c)
+{
+    WS_EACH_LANE(i) c[i] = WS_HAS_FMA ? __builtin_fma(a[i], b[i], c[i]) : a[i] * b[i] + c[i];
+    return c;
+}
 
 /* The compiler vectorises these loops where the processor has the instruction. */
 #define WS_DEFINE_LANEWISE(T, name, function) \

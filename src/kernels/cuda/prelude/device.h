@@ -151,6 +151,10 @@ WS_INLINE ws_f16 ws_narrow_f16(ws_f32 x)
 /* F ends the names of the math library's functions for T. */
 #define WS_DEFINE_FLOAT(T, F) \
     WS_DEFINE_NUMBER(T) \
+    WS_INLINE ws_##T ws_fma_##T(ws_##T a, ws_##T b, ws_##T c) \
+    { \
+        return fma##F(a, b, c); \
+    } \
     WS_DEFINE_1(T, abs, fabs##F(a)) \
     WS_DEFINE_1(T, relu, a < 0 ? 0 : a) \
     WS_DEFINE_1(T, floor, floor##F(a)) \
