@@ -1,6 +1,6 @@
 /* Rebuilds a graph through constructors that rewrite and share as they go. A rewrite keeps dtype and shape,
  * and keeps values bit for bit, except that dropping a sum with padding zeros keeps a -0.0 that it would
- * clear. */
+ * clear, and that very long sums are regrouped. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,13 @@
 #include "passes/passes.h"
 #include "passes/table.h"
 
-enum { PLACES_SEARCHED = 8, VIEWS_COMPOSED = 8 };
+enum {
+    PLACES_SEARCHED = 8,
+    VIEWS_COMPOSED = 8,
+    LONGEST_SUM = 1 << 16,
+    SHORTEST_STAGE = 64,
+    PRODUCT_STAGE = 1 << 13
+};
 
 typedef struct {
     ws_graph *graph;
@@ -280,6 +286,31 @@ static ws_id add(builder *build, const ws_id *operands, const ws_shape *shape)
     return result == WS_NONE ? pointwise(build, WS_ADD, operands, shape) : result;
 }
 
+/* An f32 total stops growing properly once it dwarfs its terms. A GPU, which is not tiled for a cache,
+ * spreads a long sum over many totals anyway. */
+static bool is_long_sum(const builder *build, ws_dtype dtype, int64_t terms)
+{
+    return dtype == WS_F32 && terms > LONGEST_SUM && build->target->cache_bytes;
+}
+
+/* A long sum takes its last axes first, or else is taken in f64. One that gives a single number needs
+ * neither, since the emitter takes that in stretches. */
+static ws_id sum(builder *build, ws_id source, int64_t axes) /* NOLINT(misc-no-recursion): axes run out */
+{
+    ws_graph *graph = build->graph;
+    ws_shape shape = ws_shape_of(graph, source);
+    int64_t terms = 1, first_terms = 1, first_axes = 0;
+    for (int axis = shape.rank - 1; axis >= 0; axis--) {
+        if (!(axes >> axis & 1) || (terms *= shape.sizes[axis]) > LONGEST_SUM) continue;
+        first_terms = terms;
+        first_axes |= 1 << axis;
+    }
+    if (!is_long_sum(build, ws_dtype_of(graph, source), terms) || terms == ws_shape_elements(&shape))
+        return share(build, ws_reduce(graph, WS_SUM, source, axes));
+    if (first_terms >= SHORTEST_STAGE) return sum(build, sum(build, source, first_axes), axes & ~first_axes);
+    return cast(build, sum(build, cast(build, source, WS_F64), axes), WS_F32);
+}
+
 /* Products. */
 
 static ws_id reshape(builder *build, ws_id source, const ws_shape *shape)
@@ -306,6 +337,38 @@ static bool should_flatten_batch(const builder *build, const ws_id *operands, ws
            largest / outermost * (int64_t)ws_dtypes[dtype].bytes > 2 * build->target->cache_bytes;
 }
 
+/* `count` stretches of an operand's summed axis, each `length` long, along a new first axis. */
+static ws_id stretches(builder *build, ws_id operand, int axis, int64_t start, int64_t count, int64_t length)
+{
+    ws_shape whole = ws_shape_of(build->graph, operand), shape = {whole.rank + 1, {count}};
+    ws_layout dense = ws_dense_layout(&whole, NULL);
+    ws_layout window = {start * dense.strides[axis], {count > 1 ? length * dense.strides[axis] : 0}};
+    whole.sizes[axis] = length;
+    for (int at = 0; at < whole.rank; at++) {
+        shape.sizes[at + 1] = whole.sizes[at];
+        window.strides[at + 1] = whole.sizes[at] > 1 ? dense.strides[at] : 0;
+    }
+    return view(build, operand, &shape, window);
+}
+
+static ws_id partial_product(builder *build, const ws_id *operands, const ws_shape *shape, int64_t start,
+                             int64_t count, int64_t length)
+{
+    ws_id a = stretches(build, operands[0], shape->rank - 1, start, count, length);
+    ws_id b = stretches(build, operands[1], shape->rank - 2, start, count, length);
+    return reshape(build, sum(build, share(build, ws_matmul(build->graph, a, b)), 1), shape);
+}
+
+/* A sum of shorter products. */
+static ws_id long_product(builder *build, const ws_id *operands, const ws_shape *shape, int64_t k)
+{
+    int64_t rest = k % PRODUCT_STAGE;
+    ws_id most = partial_product(build, operands, shape, 0, k / PRODUCT_STAGE, PRODUCT_STAGE);
+    if (!rest) return most;
+    ws_id last = partial_product(build, operands, shape, k - rest, 1, rest);
+    return pointwise(build, WS_ADD, (ws_id[]){most, last}, shape);
+}
+
 static ws_id product(builder *build, const ws_id *operands, ws_dtype dtype, const ws_shape *shape)
 {
     int64_t m = shape->sizes[shape->rank - 2], n = shape->sizes[shape->rank - 1];
@@ -313,6 +376,9 @@ static ws_id product(builder *build, const ws_id *operands, ws_dtype dtype, cons
             batch = ws_shape_elements(shape) / m / n;
     if (k == 0) return zeros(build, dtype, shape);
     if (k == 1) return pointwise(build, WS_MUL, operands, shape);
+    if (is_long_sum(build, dtype, k) && shape->rank < WS_MAX_RANK &&
+        m * n <= PRODUCT_STAGE * (m + n) / SHORTEST_STAGE)
+        return long_product(build, operands, shape, k);
     if (!should_flatten_batch(build, operands, dtype, shape)) return WS_NONE;
     ws_id a = reshape(build, operands[0], &(ws_shape){3, {batch, m, k}});
     ws_id b = reshape(build, operands[1], &(ws_shape){3, {batch, k, n}});
@@ -345,6 +411,7 @@ static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id
     case WS_MAX:
     case WS_MIN:
         if (!ws_elements(graph, operands[0])) return zeros(build, dtype, &shape);
+        if (op == WS_SUM) return sum(build, operands[0], ws_attrs(from, id)[0]);
         return share(build, ws_reduce(graph, op, operands[0], ws_attrs(from, id)[0]));
     case WS_MATMUL: return product(build, operands, dtype, &shape);
     default: return WS_NONE;

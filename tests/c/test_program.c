@@ -39,7 +39,7 @@ static void computes_every_operator_in_every_dtype(void)
         ws_id mask = trial_input(&test, WS_BOOL, SHAPE(3, 19));
         for (ws_op op = 0; ws_ops[op].kind == WS_KIND_POINTWISE; op++)
             if (accepts(op, dtype))
-                trial_output(&test, op == WS_WHERE ? ws_where(graph, mask, a, b) : ws_binary(graph, op, a, b),
+                trial_output(&test, ws_pointwise(graph, op, (ws_id[]){op == WS_WHERE ? mask : a, b, a}),
                              WS_FRESH);
         for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++) {
             trial_output(&test, ws_cast(graph, a, to), WS_FRESH);
@@ -98,6 +98,8 @@ static void sums_long_runs_accurately(void)
     ws_id y = ws_binary(graph, WS_MUL, x, trial_input(&test, WS_F32, SHAPE(20)));
     trial_output(&test, ws_reduce(graph, WS_SUM, y, 1), WS_FRESH);
     trial_output(&test, ws_reduce(graph, WS_SUM, ws_unary(graph, WS_SQRT, y), 3), WS_FRESH);
+    ws_id short_rows = ws_slice(graph, trial_input(&test, WS_F32, SHAPE(2000, 13)), 1, 0, 12, 1);
+    trial_output(&test, ws_reduce(graph, WS_SUM, short_rows, 3), WS_FRESH);
     check_and_free(&test, host());
 }
 

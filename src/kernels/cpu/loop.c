@@ -17,6 +17,7 @@ enum {
     WIDE_BLOCK = 4,
     WIDE_ROW_BYTES = 512,
     MOST_BLOCKS = 8192,
+    MOST_RUNS = 256,
     LONG_ROW = 256,
     SUM_LATENCY = 4,
     LONG_RUN = 2048,
@@ -33,6 +34,8 @@ typedef struct {
     int outer[WS_MAX_AXES], outer_count, kept_count;
     bool along_rows; /* the vector axis is reduced */
     int block;       /* how much of the inner axis is done for each vector */
+    bool in_runs;    /* a row is summed a stretch at a time */
+    bool in_double;  /* and so many stretches are added up that f32 would not do */
     int turns;       /* how many accumulators each result of a row has */
     int *levels;     /* for each line, how many loops are around it */
 } nest;
@@ -99,6 +102,16 @@ static int choose_turns(const nest *loop)
         results += ws_is_reduction(line->op);
     double cycles = ws_body_cost(loop->step);
     return cycles > SUM_LATENCY + 1 ? 1 : results > 1 ? 2 : SUM_LATENCY;
+}
+
+static void choose_runs(nest *loop)
+{
+    if (!loop->along_rows) return;
+    int64_t summed = 1, length = loop->emit->sizes[loop->vector];
+    for (int axis = 0; axis < loop->step->rank; axis++)
+        if (loop->step->reduced >> axis & 1) summed *= loop->emit->sizes[axis];
+    loop->in_runs = summed > 4 * (int64_t)LONG_RUN;
+    loop->in_double = loop->in_runs && summed / length * ws_ceil_div(length, LONG_RUN) > MOST_RUNS;
 }
 
 static void find_levels(const nest *loop)
@@ -238,10 +251,17 @@ static ws_code accumulator(const nest *loop, const char *name, const ws_instruct
     return ws_code_of("%s%d", name, (int)(line - loop->step->body.items));
 }
 
+static bool is_widened(const nest *loop, const ws_instruction *line)
+{
+    return loop->in_double && line->op == WS_SUM && line->dtype == WS_F32;
+}
+
 static void declare_accumulators(const nest *loop, const char *name)
 {
     WS_EACH (line, loop->step->body)
-        if (ws_is_reduction(line->op))
+        if (is_widened(loop, line) && !strcmp(name, "sum"))
+            ws_line(loop->out, "ws_vf64 %s = {0};", accumulator(loop, name, line).text);
+        else if (ws_is_reduction(line->op))
             ws_line(loop->out, "ws_v%s %s = %s;", ws_dtypes[line->dtype].name,
                     accumulator(loop, name, line).text, identity(line).text);
 }
@@ -338,7 +358,8 @@ static void finish_rows(const nest *loop)
     WS_EACH (line, loop->step->body)
         if (ws_is_reduction(line->op))
             ws_line(loop->out, "*(%s) %s ws_reduce_%s_%s(%s);", address(loop, line->access).text,
-                    loop->step->accumulates ? "+=" : "=", ws_ops[line->op].name, ws_dtypes[line->dtype].name,
+                    loop->step->accumulates ? "+=" : "=", ws_ops[line->op].name,
+                    ws_dtypes[is_widened(loop, line) ? WS_F64 : line->dtype].name,
                     accumulator(loop, "sum", line).text);
 }
 
@@ -376,7 +397,7 @@ static void emit_vectors(const nest *loop, const char *from, const char *to, con
     int axis = loop->vector;
     bool narrow = axis != loop->emit->variable && loop->emit->sizes[axis] < WIDEST_VECTOR;
     declare_spares(loop);
-    if (narrow) ws_print(loop->out, "#if WS_LANES <= %s\n", to);
+    if (narrow) ws_print(loop->out, "#if WS_LANES <= %" PRId64 "\n", loop->emit->sizes[axis]);
     ws_open(loop->out, "for (int64_t i%d = %s; i%d + WS_LANES <= %s; i%d += WS_LANES)", axis, from, axis, to,
             axis);
     emit_vector(loop, NULL, sums);
@@ -394,19 +415,18 @@ static void emit_vectors(const nest *loop, const char *from, const char *to, con
 static void emit_row(const nest *loop)
 {
     ws_code length = ws_axis_length(loop->emit, loop->vector);
-    int64_t summed = 1;
-    for (int axis = 0; axis < loop->step->rank; axis++)
-        if (loop->step->reduced >> axis & 1) summed *= loop->emit->sizes[axis];
-    if (summed <= 4 * (int64_t)LONG_RUN) {
+    if (!loop->in_runs) {
         emit_vectors(loop, "0", length.text, "sum");
         return;
     }
     open_stretches(loop, "run", length.text, LONG_RUN);
     declare_accumulators(loop, "run");
     emit_vectors(loop, "run", "run_end", "run");
-    WS_EACH (line, loop->step->body)
-        if (ws_is_reduction(line->op))
-            add_in_turn(loop, line, accumulator(loop, "sum", line), accumulator(loop, "run", line), 1);
+    WS_EACH (line, loop->step->body) {
+        ws_code run = accumulator(loop, "run", line);
+        if (is_widened(loop, line)) run = ws_code_of("ws_f64_from_f32(%s)", run.text);
+        if (ws_is_reduction(line->op)) add_in_turn(loop, line, accumulator(loop, "sum", line), run, 1);
+    }
     ws_close(loop->out);
 }
 
@@ -447,6 +467,7 @@ void ws_emit_loop(ws_step_emitter *emit)
     choose_axes(&loop);
     loop.block = choose_block(&loop);
     loop.turns = choose_turns(&loop);
+    choose_runs(&loop);
     find_levels(&loop);
     emit_nest(&loop);
     free(loop.levels);
