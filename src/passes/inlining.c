@@ -8,6 +8,7 @@
 
 enum {
     MANY = -2,
+    SMALL_PART = 8,       /* times smaller than the whole */
     LARGEST_LOOP = 64,    /* nodes */
     NEAR_RECOMPUTE = 2,   /* the most a reader may pay to spare a store that would have stayed in cache */
     FAR_RECOMPUTE = 20,   /* and to spare one that would wait for the backward pass */
@@ -22,11 +23,29 @@ typedef struct {
     int size;         /* a loop's nodes so far */
     double repeated;  /* the cost of the recomputed nodes between it and a loop */
     bool stored;      /* something reads it from memory */
+    bool is_base;     /* of a PLACE */
 } usage;
 
 static bool is_source(ws_op op)
 {
     return op == WS_INPUT || op == WS_CONST || op == WS_SCALAR || op == WS_IOTA;
+}
+
+/* A small view that was read after a later PLACE would make that copy the whole, so it is copied instead. */
+static void find_owners(const ws_graph *graph, ws_value *values, usage *uses)
+{
+    for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
+        ws_op op = ws_op_of(graph, id);
+        values[id].owner = id;
+        if (op != WS_PLACE && op != WS_VIEW) continue;
+        ws_id whole = ws_operand(graph, id, 0);
+        if (op == WS_PLACE)
+            uses[whole].is_base = true;
+        else if (!uses[whole].is_base || SMALL_PART * ws_elements(graph, id) > ws_elements(graph, whole))
+            values[id].owner = whole;
+    }
+    for (ws_id id = 0; id < ws_count(graph); id++)
+        values[id].owner = values[values[id].owner].owner;
 }
 
 static void find_epochs(const ws_graph *graph, ws_value *values, usage *uses)
@@ -39,7 +58,6 @@ static void find_epochs(const ws_graph *graph, ws_value *values, usage *uses)
         for (int i = 0; i < ws_operand_count(graph, id); i++)
             if (uses[ws_operand(graph, id, i)].epoch > uses[id].epoch)
                 uses[id].epoch = uses[ws_operand(graph, id, i)].epoch;
-        values[id].owner = op == WS_VIEW ? values[ws_operand(graph, id, 0)].owner : id;
         values[id].last_read = WS_NONE;
     }
 }
@@ -103,6 +121,7 @@ bool ws_choose_inlining(const ws_graph *graph, const ws_target *target, ws_value
 {
     usage *uses = calloc((size_t)ws_count(graph) + 1, sizeof *uses);
     if (!uses) return false;
+    find_owners(graph, values, uses);
     find_epochs(graph, values, uses);
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
         usage *use = &uses[id];

@@ -282,9 +282,12 @@ static bool look_through(const ws_graph *graph, ws_id id, const location *base, 
 static void lower_view(lowering *lower, ws_id id)
 {
     ws_id source = ws_operand(lower->graph, id, 0);
-    if (look_through(lower->graph, id, &lower->places[source].where, &lower->places[id].where)) return;
-    location dense = dense_copy(lower, id, source);
-    look_through(lower->graph, id, &dense, &lower->places[id].where);
+    location *where = &lower->places[id].where;
+    if (!look_through(lower->graph, id, &lower->places[source].where, where)) {
+        location dense = dense_copy(lower, id, source);
+        look_through(lower->graph, id, &dense, where);
+    }
+    if (lower->values[id].owner == id) *where = dense_copy(lower, id, id);
 }
 
 static bool may_take_over_base(const lowering *lower, ws_id id)
@@ -361,6 +364,8 @@ static void lower_product(lowering *lower, ws_id id)
     int k = step.rank++, n = k - 1, m = k - 2;
     step.sizes[k] = ws_sizes(lower->graph, ws_operand(lower->graph, id, 0))[n];
     step.reduced = 1U << k;
+    step.in_order = lower->values[id].repeated;
+    if (step.in_order) step.whole = step.reduced;
     ws_access a = stored_operand(lower, id, 0), b = stored_operand(lower, id, 1);
     move_axis(&a, n, k);
     move_axis(&b, m, k);

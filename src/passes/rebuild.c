@@ -21,14 +21,13 @@ typedef struct {
     int level; /* the most products on a path to it; a sum to one number counts as LATER of them */
     int nodes; /* in its recipe, or 0 if it has none */
     double cost;
-    ws_id again; /* its second copy, or WS_NONE */
 } recipe;
 
 typedef struct {
     const ws_graph *graph;
     const ws_target *target;
     ws_graph *rebuilt;
-    ws_id *renamed;
+    ws_id *renamed, *again;
     recipe *recipes;
 } rebuilder;
 
@@ -62,14 +61,14 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
     const ws_graph *graph = build->graph;
     ws_op op = ws_op_of(graph, id);
     bool light = ws_is_elementwise(op) || op == WS_VIEW, source = op == WS_MATMUL || op == WS_SCATTER_ADD;
-    recipe none = {.level = level_of_operands(build, id), .again = WS_NONE};
+    recipe none = {.level = level_of_operands(build, id)};
     if (ws_is_reduction(op))
         none.level += ws_elements(graph, id) == 1 && none.level ? LATER : 0;
     else if (!light && ws_operand_count(graph, id))
         none.level++;
     if (!light && !source) return none;
 
-    recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_op_cost(op), WS_NONE};
+    recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_op_cost(op)};
     if (op == WS_MATMUL)
         made.cost = 0.6 * (double)ws_sizes(graph, ws_operand(graph, id, 0))[ws_at(graph, id)->rank - 1];
     for (int i = 0; i < ws_operand_count(graph, id); i++) {
@@ -118,16 +117,19 @@ static ws_id append(const rebuilder *build, ws_id id,
 
 static ws_id build_again(const rebuilder *build, ws_id id) /* NOLINT(misc-no-recursion) */
 {
-    if (build->recipes[id].again == WS_NONE) build->recipes[id].again = append(build, id, true);
-    return build->recipes[id].again;
+    if (build->again[id] == WS_NONE) build->again[id] = append(build, id, true);
+    return build->again[id];
 }
 
-bool ws_rebuild_late_values(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed)
+bool ws_rebuild_late_values(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
+                            ws_id *again)
 {
-    rebuilder build = {graph, target, rebuilt, renamed, calloc((size_t)ws_count(graph) + 1, sizeof(recipe))};
+    rebuilder build = {graph,   target, rebuilt,
+                       renamed, again,  calloc((size_t)ws_count(graph) + 1, sizeof(recipe))};
     if (!build.recipes) return false;
     bool enabled = ws_enabled(target, WS_FUSE_REBUILD) && target->cache_bytes;
     for (ws_id id = 0; id < ws_count(graph) && !rebuilt->failed; id++) {
+        again[id] = WS_NONE;
         if (enabled) build.recipes[id] = find_recipe(&build, id);
         renamed[id] = append(&build, id, false);
     }

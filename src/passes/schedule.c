@@ -19,21 +19,26 @@ static ws_id *new_renaming(const ws_graph *graph)
 static ws_value *rewrite(const ws_graph *graph, const ws_target *target, ws_schedule *schedule)
 {
     ws_graph simple = {0}, rebuilt = {0};
-    ws_id *moved = NULL, *kept = NULL;
+    ws_id *moved = NULL, *again = NULL, *kept = NULL;
     ws_value *values = NULL;
     /* clang-format off */
     if ((schedule->renamed = new_renaming(graph)) && ws_simplify(graph, target, &simple, schedule->renamed) &&
-        (moved = new_renaming(&simple)) && ws_rebuild_late_values(&simple, target, &rebuilt, moved) &&
+        (moved = new_renaming(&simple)) && (again = new_renaming(&simple)) &&
+        ws_rebuild_late_values(&simple, target, &rebuilt, moved, again) &&
         (kept = new_renaming(&rebuilt)) && ws_prune(&rebuilt, &schedule->graph, kept))
         values = calloc((size_t)ws_count(&schedule->graph) + 1, sizeof *values);
     /* clang-format on */
     for (ws_id id = 0; values && id < ws_count(graph); id++)
         schedule->renamed[id] = kept[moved[schedule->renamed[id]]];
-    for (ws_id id = 0; values && id < ws_count(&simple); id++)
-        if (kept[moved[id]] != WS_NONE) values[kept[moved[id]]].original = true;
+    for (ws_id id = 0; values && id < ws_count(&simple); id++) {
+        ws_id first = kept[moved[id]], second = again[id] == WS_NONE ? WS_NONE : kept[again[id]];
+        if (first != WS_NONE) values[first].original = true;
+        if (first != WS_NONE && second != WS_NONE) values[first].repeated = values[second].repeated = true;
+    }
     ws_graph_free(&simple);
     ws_graph_free(&rebuilt);
     free(moved);
+    free(again);
     free(kept);
     return values;
 }

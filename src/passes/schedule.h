@@ -119,6 +119,7 @@ typedef struct {
     unsigned whole;   /* a bit for each axis that cannot be cut */
     int cut;          /* the axis that tiles divide, or WS_NONE in a kernel of one tile */
     bool accumulates; /* its sums add to what their buffers hold */
+    bool in_order;    /* a product that adds its terms one by one, so that no tiling changes a bit of it */
     unsigned fusions; /* a bit for each ws_fusion that shaped it */
     WS_ARRAY(ws_access) accesses;
     WS_ARRAY(ws_instruction) body; /* loops only */

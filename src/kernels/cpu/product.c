@@ -457,8 +457,8 @@ static bool same_strides(ws_matrix_strides x, ws_matrix_strides y)
 static bool same_product(const ws_product *x, const ws_product *y)
 {
     return x->dtype == y->dtype && x->m == y->m && x->n == y->n && x->k == y->k &&
-           x->accumulate == y->accumulate && x->calls == y->calls && same_strides(x->a, y->a) &&
-           same_strides(x->b, y->b) && same_strides(x->c, y->c);
+           x->accumulate == y->accumulate && x->calls == y->calls && x->in_order == y->in_order &&
+           same_strides(x->a, y->a) && same_strides(x->b, y->b) && same_strides(x->c, y->c);
 }
 
 ws_product_function ws_emit_product(ws_text *text, ws_product_set *set, const ws_product *product)

@@ -26,6 +26,7 @@ typedef struct {
     ws_matrix_strides a, b, c;
     bool accumulate; /* add to c; otherwise c is never read */
     int64_t calls;   /* a hint: how often a run calls it, if more than once */
+    bool in_order;   /* add each element's terms one by one, whatever the other sizes and the strides */
 } ws_product;
 
 typedef struct {

@@ -32,10 +32,10 @@ static ws_product_plan start_plan(const ws_product *p, ws_product_method method,
 {
     ws_matrix_strides a = densest(p->a, p->m, p->k), b = densest(p->b, p->k, p->n),
                       c = densest(p->c, p->m, p->n);
-    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate, p->calls};
+    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate, p->calls, p->in_order};
     if (swapped)
-        product = (ws_product){p->dtype,   p->n,       p->m,          p->k,    flipped(b),
-                               flipped(a), flipped(c), p->accumulate, p->calls};
+        product = (ws_product){p->dtype,   p->n,       p->m,          p->k,     flipped(b),
+                               flipped(a), flipped(c), p->accumulate, p->calls, p->in_order};
     return (ws_product_plan){
         .method = method,
         .swapped = swapped,
@@ -120,7 +120,7 @@ static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
                                         : !plan->pack_b && b_is_far ? 2 * STREAMED_ROWS
                                         : c_stays                   ? SHALLOW_BLOCK
                                                                     : DEEP_BLOCK);
-    plan->k_block = ws_least(ws_padded(plan->k_block, unit.lanes), p->k);
+    plan->k_block = p->in_order ? p->k : ws_least(ws_padded(plan->k_block, unit.lanes), p->k);
     const int64_t panels = ws_even_piece(ws_pieces(p->n, plan->tile_columns),
                                          block_bytes / (plan->k_block * plan->tile_columns * bytes));
     plan->n_block = ws_least(panels * plan->tile_columns, p->n);
@@ -171,7 +171,8 @@ ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit)
     const ws_product_plan others[] = {plan_outer_products(product, unit, true),
                                       plan_dot_products(product, unit)};
     for (size_t i = 0; i < sizeof others / sizeof *others; i++)
-        if (others[i].cycles < best.cycles) best = others[i];
+        if (others[i].cycles < best.cycles && !(product->in_order && others[i].method == WS_BY_DOT_PRODUCTS))
+            best = others[i];
     return best;
 }
 
@@ -181,6 +182,6 @@ bool ws_prefers_onednn(const ws_product *p)
     bool dense_a = (p->a.column == 1 && p->a.row >= p->k) || (p->a.row == 1 && p->a.column >= p->m);
     bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);
     bool dense_c = p->c.column == 1 && p->c.row >= p->n;
-    return p->dtype == WS_F32 && dense_a && dense_b && dense_c &&
+    return p->dtype == WS_F32 && !p->in_order && dense_a && dense_b && dense_c &&
            ws_least(ws_least(p->m, p->n), p->k) >= ONEDNN_SIZE;
 }

@@ -52,7 +52,8 @@ void ws_emit_product_step(ws_step_emitter *emit)
                           .a = {a->strides[m], a->strides[k]},
                           .b = {b->strides[k], b->strides[n]},
                           .c = {c->strides[m], c->strides[n]},
-                          .accumulate = emit->step->accumulates};
+                          .accumulate = emit->step->accumulates,
+                          .in_order = emit->step->in_order};
     ws_product_function function = ws_emit_product(emit->file, emit->products, &product);
     emit->scratch_bytes = (int64_t)function.scratch_bytes;
     unsigned batch = (1U << m) - 1;

@@ -65,7 +65,7 @@ void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel)
                                matrix(b, COLUMN, CHANNEL),
                                matrix(result, 1, 0),
                                kernel->accumulate,
-                               calls};
+                               .calls = calls};
     }
     const ws_product_function first = ws_emit_product(w->text, w->set, &product);
     product.accumulate |= s->op == WS_CONV_TO_WEIGHT && calls > 1;
