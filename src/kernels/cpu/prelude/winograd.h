@@ -76,11 +76,20 @@ WS_ROUTINE void ws_spread_source(float *to, int64_t plane, const float *x, const
     }
 }
 
-/* An odd size leaves the last patch half outside. */
-WS_ROUTINE void ws_gather_result(float *y, const float *from, int64_t plane, const ws_patches *patches,
-                                 int64_t strip, int64_t end)
+WS_INLINE int ws_is_finite(ws_tf32 v)
+{
+    int finite = 1;
+    for (int i = 0; i < WS_TILE_LANES_f32; i++)
+        finite &= v[i] - v[i] == 0;
+    return finite;
+}
+
+/* An odd size leaves the last patch half outside. Returns whether the results are surely finite. */
+WS_ROUTINE int ws_gather_result(float *y, const float *from, int64_t plane, const ws_patches *patches,
+                                int64_t strip, int64_t end)
 {
     const ws_patches p = *patches;
+    ws_tf32 total = {0};
     for (; strip < end; strip++) {
         const int is_tall = ws_strip_top(&p, strip) + 1 < p.height;
         float *row = y + ws_strip_offset(&p, strip);
@@ -95,13 +104,19 @@ WS_ROUTINE void ws_gather_result(float *y, const float *from, int64_t plane, con
                     first[i] = WS_AT(m) + (m1 + m2), second[i] = (m1 - m2) - WS_AT(m + 3 * plane);
                 }
                 float *to = row + left * p.column + c;
-                WS_AT(to) = first[0] + (first[1] + first[2]);
-                if (is_tall) WS_AT(to + p.row) = (first[1] - first[2]) - first[3];
+                const ws_tf32 upper[] = {first[0] + (first[1] + first[2]),
+                                         second[0] + (second[1] + second[2])};
+                const ws_tf32 lower[] = {(first[1] - first[2]) - first[3],
+                                         (second[1] - second[2]) - second[3]};
+                total += (upper[0] + upper[1]) + (lower[0] + lower[1]);
+                WS_AT(to) = upper[0];
+                if (is_tall) WS_AT(to + p.row) = lower[0];
                 if (left + 1 == p.width) continue;
-                WS_AT(to + p.column) = second[0] + (second[1] + second[2]);
-                if (is_tall) WS_AT(to + p.column + p.row) = (second[1] - second[2]) - second[3];
+                WS_AT(to + p.column) = upper[1];
+                if (is_tall) WS_AT(to + p.column + p.row) = lower[1];
             }
     }
+    return ws_is_finite(total);
 }
 
 /* The transpose of ws_gather_result, for a weight's gradient. ws_gather_weights supplies the minus signs. */
@@ -164,9 +179,10 @@ WS_INLINE void ws_gather_taps(ws_tf32 *to, ws_tf32 m0, ws_tf32 m1, ws_tf32 m2, w
     to[0] = shared + m0, to[1] = (m1 - m2) * 0.5f, to[2] = shared - m3;
 }
 
-/* Leaves `taps` as [rows][9][width]. */
-WS_ROUTINE void ws_gather_weights(float *taps, const float *from, int64_t plane, int64_t rows, int64_t width)
+/* Leaves `taps` as [rows][9][width]. Returns whether they are surely finite. */
+WS_ROUTINE int ws_gather_weights(float *taps, const float *from, int64_t plane, int64_t rows, int64_t width)
 {
+    ws_tf32 total = {0};
     for (int64_t row = 0; row < rows; row++, from += width, taps += 9 * width)
         WS_EACH_VECTOR(c, width)
         {
@@ -180,8 +196,54 @@ WS_ROUTINE void ws_gather_weights(float *taps, const float *from, int64_t plane,
             {
                 ws_gather_taps(g, v[0][j], v[1][j], v[2][j], v[3][j]);
                 WS_REPEAT(i, 3) WS_AT(taps + (3 * i + j) * width + c) = g[i];
+                total += g[0] + g[1] + g[2];
             }
         }
+    return ws_is_finite(total);
+}
+
+/* The transforms subtract neighbours, which makes NaN of an infinity. So what they do not find finite is done
+ * again by plain sums. */
+
+/* Runs the statement after it for each result pixel of some strips whose window has this tap on the source.
+ * It gets the offsets of the two pixels. */
+#define WS_EACH_PAIR(source, result, xs, ys, first, end, tap) \
+    for (int64_t line = 2 * (first); line < 2 * (end); line++) \
+        if (ws_strip_top(ys, line / 2) + line % 2 < (ys)->height && \
+            (uint64_t)(ws_strip_top(xs, line / 2) + line % 2 + (tap) / 3) < (uint64_t)(xs)->height) \
+            for (int64_t left = (xs)->left + (tap) % 3, j = left < 0 ? -left : 0, \
+                         source = ws_strip_offset(xs, line / 2) + (line % 2 + (tap) / 3) * (xs)->row + \
+                                  (left + j) * (xs)->column, \
+                         result = ws_strip_offset(ys, line / 2) + line % 2 * (ys)->row + j * (ys)->column; \
+                 j < (ys)->width && left + j < (xs)->width; \
+                 j++, source += (xs)->column, result += (ys)->column)
+
+/* The weights' strides are for a source channel, a result channel, a row and a column. */
+WS_ROUTINE void ws_sum_result(float *y, const ws_patches *ys, const float *x, const ws_patches *xs,
+                              const float *weights, const int64_t *strides, int64_t strip, int64_t end)
+{
+    WS_EACH_PAIR(unused, at, ys, ys, strip, end, 0) __builtin_memset(y + at, 0, ys->channels * sizeof *y);
+    for (int64_t row = 0; row < xs->channels; row++)
+        for (int tap = 0; tap < 9; tap++)
+            WS_EACH_VECTOR(c, ys->channels)
+            {
+                ws_tf32 w = {0};
+                for (int i = 0; i < WS_TILE_LANES_f32; i++)
+                    w[i] = weights[row * strides[0] + (c + i) * strides[1] + tap / 3 * strides[2] +
+                                   tap % 3 * strides[3]];
+                WS_EACH_PAIR(from, to, xs, ys, strip, end, tap) WS_AT(y + to + c) += x[from + row] * w;
+            }
+}
+
+WS_ROUTINE void ws_sum_weights(float *taps, const float *x, const ws_patches *xs, const float *y,
+                               const ws_patches *ys, int64_t strips, int64_t rows)
+{
+    __builtin_memset(taps, 0, rows * 9 * ys->channels * sizeof *taps);
+    for (int tap = 0; tap < 9; tap++)
+        WS_EACH_PAIR(from, at, xs, ys, 0, strips, tap)
+    for (int64_t row = 0; row < rows; row++)
+        WS_EACH_VECTOR(c, ys->channels)
+    WS_AT(taps + (row * 9 + tap) * ys->channels + c) += x[from + row] * WS_AT(y + at + c);
 }
 
 #endif

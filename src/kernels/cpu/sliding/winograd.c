@@ -203,6 +203,18 @@ static int64_t choose_panel(const emitter *e)
     return vectors * unit.lanes;
 }
 
+/* The gradient of an input takes the taps in reverse. */
+static void emit_plain_sums(const emitter *e)
+{
+    const bool transposed = e->kernel->sliding.op == WS_CONV_TO_INPUT;
+    const int64_t *from = e->kernel->strides[1], sign = transposed ? -1 : 1;
+    ws_line(e->w->text,
+            "ws_sum_result(result, &result_patches, a, &a_patches, b + " I64 ", (const int64_t[]){" I64
+            ", " I64 ", " I64 ", " I64 "}, strip, end);",
+            transposed ? 2 * (from[2] + from[3]) : 0, from[!transposed], from[transposed], sign * from[2],
+            sign * from[3]);
+}
+
 /* Each plane's product overwrites the plane before it, which halves what must stay in cache. */
 static void emit_images(emitter *e)
 {
@@ -227,7 +239,9 @@ static void emit_images(emitter *e)
             ", planes + number * " I64 " + channel, scratch, 0);",
             multiply.text, plane, weights, e->depth, plane);
     ws_close(w->text);
-    ws_line(w->text, "ws_gather_result(result, planes, " I64 ", &result_patches, strip, end);", plane);
+    ws_line(w->text, "if (ws_gather_result(result, planes, " I64 ", &result_patches, strip, end)) continue;",
+            plane);
+    emit_plain_sums(e);
     ws_close_levels(w, 3);
 }
 
@@ -261,8 +275,10 @@ static void emit_weight_gradient(emitter *e)
                                  {3, NULL, to[2], 3 * e->width},
                                  {3, NULL, to[3], e->width}};
     open_weight_rows(e);
-    ws_line(w->text, "ws_gather_weights(taps, sums + row * " I64 ", " I64 ", rows, " I64 ");", e->width, sums,
-            e->width);
+    ws_open(w->text, "if (!ws_gather_weights(taps, sums + row * " I64 ", " I64 ", rows, " I64 "))", e->width,
+            sums, e->width);
+    ws_line(w->text, "ws_sum_weights(taps, a + row, &a_patches, b, &b_patches, " I64 ", rows);", e->strips);
+    ws_close(w->text);
     ws_emit_box_copy(w, ws_code_of("result + row * " I64, to[1]).text, "taps", axes, 4,
                      e->kernel->accumulate);
     ws_close_levels(w, 3);
