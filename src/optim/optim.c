@@ -5,10 +5,6 @@
 
 #include "ir/build.h"
 
-#define MEAN_MARGIN 0x1p20 /* a mean is multiplied by the learning rate */
-#define SQUARE_MARGIN 4.0
-#define LEAST_HIDING_EPS 1e-16
-
 static ws_id one_minus(ws_graph *graph, ws_id number)
 {
     return ws_binary(graph, WS_SUB, ws_const(graph, WS_F64, 1), number);
@@ -24,8 +20,42 @@ static ws_id add_scaled(ws_graph *graph, ws_id base, ws_id tensor, ws_id number)
     return ws_binary(graph, WS_ADD, base, scaled(graph, tensor, number));
 }
 
+/* SGD does without, since the CUDA back end finds its separate products and sums. */
+static ws_id fused(ws_graph *graph, ws_id base, ws_id tensor, ws_id number)
+{
+    return ws_pointwise(graph, WS_ADDCMUL,
+                        (ws_id[]){base, tensor, ws_cast(graph, number, ws_dtype_of(graph, tensor))});
+}
+
+/* The size below which a number of this dtype, times `factor`, rounds to zero. */
+static ws_id vanishing_size(ws_graph *graph, ws_id factor, ws_dtype dtype)
+{
+    ws_id places = ws_binary(graph, WS_DIV, ws_const(graph, WS_F64, 0.5), factor);
+    places = ws_binary(graph, WS_ADD, places, ws_const(graph, WS_F64, 0.49)); /* so that it is rounded up */
+    ws_id least = ws_const(graph, WS_F64, dtype == WS_F32 ? FLT_TRUE_MIN : DBL_TRUE_MIN);
+    return ws_cast(graph, ws_binary(graph, WS_MUL, places, least), dtype);
+}
+
+/* A moment whose gradient stays zero decays to a subnormal number and sticks there, and multiplying those is
+ * many times slower. This finds the elements whose decay and whose step both round to zero, so that zero can
+ * be multiplied in their place without changing any result. */
+static ws_id is_dormant(ws_graph *graph, ws_id moment, ws_id gradient, ws_id decay, ws_id step_size)
+{
+    ws_dtype dtype = ws_dtype_of(graph, moment);
+    ws_id factor =
+        ws_binary(graph, WS_MAXIMUM, ws_unary(graph, WS_ABS, decay), ws_unary(graph, WS_ABS, step_size));
+    ws_id is_tiny =
+        ws_binary(graph, WS_LT, ws_unary(graph, WS_ABS, moment), vanishing_size(graph, factor, dtype));
+    return ws_binary(graph, WS_AND, is_tiny, ws_binary(graph, WS_EQ, gradient, ws_const(graph, dtype, 0)));
+}
+
+static ws_id unless(ws_graph *graph, ws_id dormant, ws_id tensor)
+{
+    return ws_where(graph, dormant, ws_const(graph, ws_dtype_of(graph, tensor), 0), tensor);
+}
+
 /* Starts from the nearer end, as torch.lerp does, so that a weight of 0 or 1 is exact. */
-static ws_id lerp(ws_graph *graph, ws_id start, ws_id end, ws_id weight)
+static ws_id lerp(ws_graph *graph, ws_id start, ws_id end, ws_id weight, ws_id dormant)
 {
     ws_dtype dtype = ws_dtype_of(graph, start);
     weight = ws_cast(graph, weight, dtype);
@@ -33,31 +63,7 @@ static ws_id lerp(ws_graph *graph, ws_id start, ws_id end, ws_id weight)
     ws_id from_end = ws_binary(graph, WS_SUB, weight, ws_const(graph, dtype, 1));
     ws_id factor = ws_where(graph, near_start, weight, from_end);
     ws_id base = ws_where(graph, near_start, start, end);
-    return add_scaled(graph, base, ws_binary(graph, WS_SUB, end, start), factor);
-}
-
-/* The size below which a moment counts as zero: `margin` times the least normal number, so that scaling it
- * gives no subnormal either. */
-static ws_id negligible(ws_graph *graph, ws_id moment, double margin)
-{
-    ws_dtype dtype = ws_dtype_of(graph, moment);
-    return ws_const(graph, dtype, margin * (dtype == WS_F32 ? FLT_MIN : DBL_MIN));
-}
-
-/* A moment whose gradient stays zero decays to a subnormal number and sticks there, and arithmetic on those
- * is many times slower. Comparing them is not. */
-static ws_id without_residue(ws_graph *graph, ws_id moment, ws_id limit)
-{
-    ws_id is_residue = ws_binary(graph, WS_LT, ws_unary(graph, WS_ABS, moment), limit);
-    return ws_where(graph, is_residue, ws_const(graph, ws_dtype_of(graph, moment), 0), moment);
-}
-
-/* Adam divides one moment by the other, so they are negligible only beside a large enough eps. */
-static ws_id adam_moment(ws_graph *graph, const ws_adam_options *options, ws_id moment, double margin)
-{
-    ws_id hidden = ws_binary(graph, WS_LT, ws_const(graph, WS_F64, LEAST_HIDING_EPS), options->eps);
-    ws_id zero = ws_const(graph, ws_dtype_of(graph, moment), 0);
-    return without_residue(graph, moment, ws_where(graph, hidden, negligible(graph, moment, margin), zero));
+    return fused(graph, base, unless(graph, dormant, ws_binary(graph, WS_SUB, end, start)), factor);
 }
 
 static ws_id bias_correction(ws_graph *graph, ws_id beta, ws_id step)
@@ -65,12 +71,28 @@ static ws_id bias_correction(ws_graph *graph, ws_id beta, ws_id step)
     return one_minus(graph, ws_binary(graph, WS_POW, beta, ws_cast(graph, step, WS_F64)));
 }
 
-static ws_id adam_denominator(ws_graph *graph, const ws_adam_options *options, const ws_adam_state *state)
+/* Updates the second moment, and returns what is to be taken of it. Where the first is dormant this only
+ * divides zero, so it may rest too, unless there is no eps to take its place. */
+static ws_id add_square(ws_graph *graph, const ws_adam_options *options, ws_id gradient, ws_id dormant,
+                        ws_id *moment)
 {
-    ws_id root = ws_unary(graph, WS_SQRT, options->amsgrad ? state->max_exp_avg_sq : state->exp_avg_sq);
+    ws_dtype dtype = ws_dtype_of(graph, gradient);
+    ws_id old = *moment, weight = one_minus(graph, options->beta2), zero = ws_const(graph, dtype, 0);
+    ws_id has_eps = ws_binary(graph, WS_LT, zero, ws_cast(graph, options->eps, dtype));
+    ws_id limit = ws_where(graph, has_eps, vanishing_size(graph, weight, dtype), zero);
+    dormant = ws_binary(graph, WS_AND, dormant, ws_binary(graph, WS_LT, old, limit));
+    ws_id kept = scaled(graph, unless(graph, dormant, old), options->beta2);
+    ws_id taken = fused(graph, kept, scaled(graph, gradient, weight), gradient);
+    *moment = ws_where(graph, dormant, old, taken);
+    return taken;
+}
+
+static ws_id adam_denominator(ws_graph *graph, const ws_adam_options *options, ws_id square, ws_id step)
+{
+    ws_id root = ws_unary(graph, WS_SQRT, square);
     /* Multiplying by the inverse saves a division for each element. */
-    ws_id inverse = ws_unary(graph, WS_RSQRT, bias_correction(graph, options->beta2, state->step));
-    return add_scaled(graph, ws_cast(graph, options->eps, ws_dtype_of(graph, root)), root, inverse);
+    ws_id inverse = ws_unary(graph, WS_RSQRT, bias_correction(graph, options->beta2, step));
+    return fused(graph, ws_cast(graph, options->eps, ws_dtype_of(graph, root)), root, inverse);
 }
 
 void ws_adam_update(ws_graph *graph, const ws_adam_options *options, ws_id gradient, ws_adam_state *state)
@@ -84,20 +106,30 @@ void ws_adam_update(ws_graph *graph, const ws_adam_options *options, ws_id gradi
         gradient = add_scaled(graph, gradient, state->parameter, options->weight_decay);
     }
 
-    state->exp_avg = adam_moment(graph, options, state->exp_avg, MEAN_MARGIN);
-    state->exp_avg_sq = adam_moment(graph, options, state->exp_avg_sq, SQUARE_MARGIN);
-    state->exp_avg = lerp(graph, state->exp_avg, gradient, one_minus(graph, options->beta1));
-    ws_id square =
-        ws_binary(graph, WS_MUL, scaled(graph, gradient, one_minus(graph, options->beta2)), gradient);
-    state->exp_avg_sq = add_scaled(graph, square, state->exp_avg_sq, options->beta2);
-    if (options->amsgrad)
-        state->max_exp_avg_sq = ws_binary(graph, WS_MAXIMUM, state->max_exp_avg_sq, state->exp_avg_sq);
-
     ws_id step_size =
         ws_binary(graph, WS_DIV, options->lr, bias_correction(graph, options->beta1, state->step));
-    ws_id numerator = scaled(graph, state->exp_avg, step_size);
-    ws_id change = ws_binary(graph, WS_DIV, numerator, adam_denominator(graph, options, state));
+    ws_id weight = one_minus(graph, options->beta1);
+    ws_id dormant = is_dormant(graph, state->exp_avg, gradient, weight, step_size);
+    state->exp_avg = lerp(graph, state->exp_avg, gradient, weight, dormant);
+    ws_id square = add_square(graph, options, gradient, dormant, &state->exp_avg_sq);
+    if (options->amsgrad)
+        square = state->max_exp_avg_sq =
+            ws_binary(graph, WS_MAXIMUM, state->max_exp_avg_sq, state->exp_avg_sq);
+
+    ws_id numerator = scaled(graph, unless(graph, dormant, state->exp_avg), step_size);
+    ws_id change = ws_binary(graph, WS_DIV, numerator, adam_denominator(graph, options, square, state->step));
     state->parameter = ws_binary(graph, WS_SUB, state->parameter, change);
+}
+
+/* Updates the buffer, and returns what is to be taken of it. With weight decay no gradient stays zero. */
+static ws_id add_to_momentum(ws_graph *graph, const ws_sgd_options *options, ws_id gradient, ws_id *buffer)
+{
+    ws_id old = *buffer, added = scaled(graph, gradient, one_minus(graph, options->dampening));
+    if (options->has_weight_decay) return *buffer = add_scaled(graph, added, old, options->momentum);
+    ws_id dormant = is_dormant(graph, old, gradient, one_minus(graph, options->momentum), options->lr);
+    ws_id taken = add_scaled(graph, added, unless(graph, dormant, old), options->momentum);
+    *buffer = ws_where(graph, dormant, old, taken);
+    return taken;
 }
 
 void ws_sgd_update(ws_graph *graph, const ws_sgd_options *options, ws_id gradient, ws_sgd_state *state)
@@ -107,13 +139,10 @@ void ws_sgd_update(ws_graph *graph, const ws_sgd_options *options, ws_id gradien
         gradient = add_scaled(graph, gradient, state->parameter, options->weight_decay);
     if (options->has_momentum) {
         ws_id buffer = gradient;
-        if (state->momentum_buffer != WS_NONE) {
-            ws_id limit = negligible(graph, state->momentum_buffer, MEAN_MARGIN);
-            ws_id kept =
-                scaled(graph, without_residue(graph, state->momentum_buffer, limit), options->momentum);
-            buffer = add_scaled(graph, kept, gradient, one_minus(graph, options->dampening));
-        }
-        state->momentum_buffer = buffer;
+        if (state->momentum_buffer == WS_NONE)
+            state->momentum_buffer = gradient;
+        else
+            buffer = add_to_momentum(graph, options, gradient, &state->momentum_buffer);
         gradient = options->nesterov ? add_scaled(graph, gradient, buffer, options->momentum) : buffer;
     }
     state->parameter = add_scaled(graph, state->parameter, gradient, ws_unary(graph, WS_NEG, options->lr));

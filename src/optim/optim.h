@@ -2,8 +2,7 @@
  *
  * They follow torch.optim's single-tensor formulas. Parameters are f32 or f64, and gradients and moments
  * match them. Hyperparameters are 0-d f64 nodes, so a new value changes no graph; those that the flags leave
- * unused are never read. An update replaces the ids in `state` with the new values. A moment that has decayed
- * to almost a subnormal number becomes zero. */
+ * unused are never read. An update replaces the ids in `state` with the new values. */
 #ifndef WS_OPTIM_OPTIM_H
 #define WS_OPTIM_OPTIM_H
 

@@ -223,27 +223,26 @@ def test_two_thousand_steps_follow_eager_in_float64(make_optimizer):
     [lambda p: torch.optim.Adam(p, betas=(0.6, 0.7)), lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.7)],
     ids=["Adam", "SGD"],
 )
-def test_moments_decay_to_zero_without_a_change_of_mode(make_optimizer):
-    weight = nn.Parameter(torch.ones(20))
-    optimizer = make_optimizer([weight])
+def test_moments_come_to_rest_where_eagers_do_without_a_change_of_mode(make_optimizer):
+    def run(jit):
+        weight = nn.Parameter(torch.ones(20))
+        optimizer = make_optimizer([weight])
 
-    @wholestep.compile
-    def step(gradient):
-        (weight * gradient).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return gradient * 1e-20 * 1e-20
+        @jit
+        def step(gradient):
+            (weight * gradient).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return gradient * 1e-20 * 1e-20
 
-    tiny = torch.finfo().tiny
-    moments = []
-    for number in range(300):
-        step(torch.full((20,), float(number == 0)))
-        moments = [moment for moment in optimizer.state[weight].values() if moment.dim()]
-        assert not any(((moment != 0) & (moment.abs() < tiny)).any() for moment in moments)
-    assert moments
-    assert not any(moment.any() for moment in moments)
-    assert (step(torch.ones(20)) > 0).all()
-    assert torch.tensor(tiny) / 2 > 0
+        for number in range(320):
+            step(torch.full((20,), float(number == 0)))
+        moments = [moment.tolist() for moment in optimizer.state[weight].values() if moment.dim()]
+        return moments, step(torch.ones(20)).tolist()
+
+    moments, subnormal = run(wholestep.compile)
+    assert (moments, subnormal) == run(lambda step: step)
+    assert 0 < moments[0][0] < subnormal[0] < torch.finfo().tiny
 
 
 def test_learning_a_call_keeps_none_of_its_scratch_tensors():
