@@ -8,7 +8,7 @@ import torch
 
 from wholestep.ir import Value
 from wholestep.lowering.arithmetic import clamped
-from wholestep.lowering.table import Call, Scalar, as_float32, axis_of, known, rule, scaled
+from wholestep.lowering.table import Call, Scalar, as_float32, axis_of, known, rounded, rule, scaled
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
@@ -92,11 +92,11 @@ def _normal_share(x: Value, bell: Value, density: Value) -> Value:
     """The normal distribution's integral up to x. In float32 it reuses `bell`, which is exp(-x * x / 2)."""
     if x.dtype != torch.float32:
         return (x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5
-    t = (abs(x) * _TAIL_SCALE + 1).apply("reciprocal")
-    ratio = t * _TAIL_POWERS[0]
+    t = x.graph.pointwise("addcmul", 1, abs(x), _TAIL_SCALE).apply("reciprocal")
+    ratio = x.graph.const(_TAIL_POWERS[0], x.dtype)
     for coefficient in _TAIL_POWERS[1:]:
-        ratio = (ratio + coefficient) * t
-    tail = ratio * bell
+        ratio = x.graph.pointwise("addcmul", coefficient, ratio, t)
+    tail = ratio * t * bell
     return (x < 0).where(tail, 1 - tail).with_slope(x, density)
 
 
@@ -110,7 +110,7 @@ def _gelu(x: Value, approximate: str) -> tuple[Value, Value]:
         bell = (square * -0.5).exp()
         density = bell * (1 / math.sqrt(2 * math.pi))
         share = _normal_share(x, bell, density)
-    return share, share + x * density
+    return share, share.plus_product(x, density)
 
 
 @rule("gelu")
@@ -221,8 +221,7 @@ def hardswish(call: Call, x: Value) -> Value:
 
 @rule("hardshrink")
 def hardshrink(call: Call, x: Value, limit: Scalar) -> Value:
-    (x,) = call.promote(x)
-    bound = x.scalar(limit)
+    x, bound = call.promote(x, limit)
     return (abs(x) <= bound).where(0, x).with_gate(x, abs(x) > bound)
 
 
@@ -230,4 +229,5 @@ def hardshrink(call: Call, x: Value, limit: Scalar) -> Value:
 def softshrink(call: Call, x: Value, limit: Scalar) -> Value:
     (x,) = call.promote(x)
     bound = x.scalar(known(limit))
-    return (abs(x) <= bound).where(0, x - (x < 0).where(-bound, bound)).with_gate(x, abs(x) > bound)
+    result = (abs(x) <= bound).where(0, x - (x < 0).where(-bound, bound))
+    return result.with_gate(x, abs(x) > rounded(bound, call.dtype))

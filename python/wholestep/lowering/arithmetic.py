@@ -8,22 +8,34 @@ import torch
 
 from wholestep.ir import HALVES, Failure, Unsupported, Value
 from wholestep.lowering import conventions
-from wholestep.lowering.table import Call, Operand, Scalar, common_dtype, known, rule, scaled
+from wholestep.lowering.table import Call, Operand, Scalar, common_dtype, known, rounded, rule, scaled
 
 _LONGEST_PRODUCT = 8
 _LARGEST_DOUBLE_IN_I64 = 2.0**63 - 1024
 
 
+def _sum(call: Call, x: Operand, y: Operand, alpha: Scalar, *, subtracts: bool) -> Value:
+    """A GPU keeps these numbers in float32, where the CPU rounds them to a half type that they meet."""
+    dtype = common_dtype(x, y)
+    x, y = call.promote(x, y, unrounded=(0, 1) if call.on_gpu else ())
+    if call.on_gpu or (isinstance(alpha, int) and alpha == 1):  # cuBLAS can take over a separate product
+        return x - scaled(y, alpha) if subtracts else x + scaled(y, alpha)
+    factor = rounded(y.scalar(alpha), dtype)
+    return x.plus_product(y, -factor if subtracts else factor)
+
+
+def _unrounded_factors(call: Call) -> tuple[int, ...]:
+    return (0, 1) if call.on_gpu else (1,)
+
+
 @rule("add.Tensor add.Scalar _foreach_add")
 def add(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
-    x, y = call.promote(x, y)
-    return x + scaled(y, int(bool(known(alpha))) if call.dtype == torch.bool else alpha)
+    return _sum(call, x, y, int(bool(known(alpha))) if call.dtype == torch.bool else alpha, subtracts=False)
 
 
 @rule("sub.Tensor sub.Scalar _foreach_sub")
 def sub(call: Call, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
-    x, y = call.promote(x, y)
-    return x - scaled(y, alpha)
+    return _sum(call, x, y, alpha, subtracts=True)
 
 
 @rule("rsub.Tensor rsub.Scalar")
@@ -31,16 +43,24 @@ def rsub(call: Call, x: Operand, y: Operand, alpha: Scalar) -> Value:
     return sub(call, y, x, alpha)
 
 
-@rule("mul.Tensor mul.Scalar _foreach_mul")
+@rule("mul.Tensor mul.Scalar")
 def mul(call: Call, x: Operand, y: Operand) -> Value:
-    x, y = call.promote(x, y)
+    x, y = call.promote(x, y, unrounded=_unrounded_factors(call))
     return x * y
+
+
+@rule("_foreach_mul")
+def mul_each(call: Call, x: Value, y: Operand) -> Value:
+    if call.in_place and not call.on_gpu and not isinstance(y, Value) and conventions.FOREACH_MUL_ROUNDS:
+        x, y = call.promote(x, y)
+        return x * y
+    return mul(call, x, y)
 
 
 @rule("addcmul _foreach_addcmul")
 def addcmul(call: Call, x: Value, y: Value, z: Value, factor: Scalar) -> Value:
     x, y, z = call.promote(x, y, z)
-    return x + scaled(y, factor) * z
+    return x.plus_product(scaled(y, factor), z)
 
 
 @rule("addcdiv _foreach_addcdiv")
@@ -51,9 +71,9 @@ def addcdiv(call: Call, x: Value, y: Value, z: Value, factor: Scalar) -> Value:
 
 @rule("lerp.Scalar lerp.Tensor _foreach_lerp")
 def lerp(call: Call, start: Value, end: Value, weight: Operand) -> Value:
-    start, end, weight = call.promote(start, end, weight)
+    start, end, weight = call.promote(start, end, weight, unrounded=() if isinstance(weight, Value) else (2,))
     near_start = abs(weight) < 0.5  # measuring from the nearer end is exact at both
-    return near_start.where(start, end) + near_start.where(weight, weight - 1) * (end - start)
+    return near_start.where(start, end).plus_product(near_start.where(weight, weight - 1), end - start)
 
 
 @rule("neg _foreach_neg")
@@ -77,7 +97,7 @@ def sign(call: Call, x: Value) -> Value:
 @rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode _foreach_div")
 def div(call: Call, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        x, y = call.floats(x, y)
+        x, y = call.floats(x, y, unrounded=_unrounded_factors(call))
         return x / y
     return _divide(call, x, y, rounding_mode)[0]
 
@@ -106,7 +126,7 @@ def _divide(call: Call, x: Operand, y: Operand, rounding_mode: str) -> tuple[Val
         return _divide_integers(x, y, rounding_mode)
     rest = x.apply("fmod", y)
     if rounding_mode == "trunc":
-        return (x / y).apply("trunc"), rest
+        return (x / y).apply("trunc").flat_in(x + y), rest
     wrong_sign = rest.ne(0) & (rest < 0).ne(y < 0)
     whole = ((x - rest) / y - wrong_sign.cast(x.dtype)).apply("round")
     quotient = y.eq(0).where(x / y, whole).flat_in(x + y)
@@ -135,10 +155,11 @@ def power(call: Call, base: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Value):
         base, exponent = call.promote(base, exponent)
         return base.apply("pow", exponent)
-    return constant_power(call.promote(base, known(exponent))[0], known(exponent))
+    held_in = common_dtype(base, known(exponent))
+    return constant_power(call.promote(base, known(exponent))[0], known(exponent), held_in)
 
 
-def constant_power(x: Value, exponent: float) -> Value:
+def constant_power(x: Value, exponent: float, held_in: torch.dtype | None = None) -> Value:
     if exponent in range(_LONGEST_PRODUCT + 1):
         result = x.filled(1).flat_in(x)
         for count in range(1, int(exponent) + 1):
@@ -148,7 +169,7 @@ def constant_power(x: Value, exponent: float) -> Value:
         return (x * x).apply("reciprocal").with_slope(x, -2 / (x * x * x))
     if op := {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):
         return x.apply(op)
-    return x.apply("pow", x.scalar(exponent))
+    return x.apply("pow", rounded(x.scalar(exponent), held_in or x.dtype))
 
 
 # Bounds

@@ -20,7 +20,9 @@ def _gradients(call: Call, forward: str, grad: Value, tensors: Sequence[Value], 
     tensors = [x.cast(grad.dtype) for x in tensors]
     tensors = [x.differentiated_as(x) for x in tensors]  # a node of its own, which no other argument follows
     result = Result(grad.dtype, grad.shape)
-    values = RULES[forward](Call(graph, [result, result]), *tensors, *rest)  # a second one is ignored
+    values = RULES[forward](
+        Call(graph, [result, result], on_gpu=call.on_gpu), *tensors, *rest
+    )  # a second one is ignored
     output = values if isinstance(values, Value) else values[0]
     assert output is not None
     output = fitted(output, result)

@@ -1,4 +1,4 @@
-"""Where eager's derivatives differ between versions of torch. Each is found by asking the installed one."""
+"""Where eager's results differ between versions of torch. Each is found by asking the installed one."""
 
 from __future__ import annotations
 
@@ -20,6 +20,15 @@ def _slope(function: Callable[[Tensor, Tensor], Any], at: float) -> float:
         return float((found[0] if isinstance(found, tuple) else found).detach())
 
 
+def _foreach_mul_rounds() -> bool:
+    """Whether the CPU's in-place form rounds its number to a half type, unlike `mul_`."""
+    with plain_torch():
+        x = torch.tensor([3], dtype=torch.bfloat16, device="cpu")
+        torch.ops.aten._foreach_mul_([x], 1.0035)
+        return x.item() == 3
+
+
+FOREACH_MUL_ROUNDS = _foreach_mul_rounds()
 CLAMP_IS_FLAT_AT_NUMBERS = _slope(lambda x, _: x.clamp_min(1), 1) == 0
 CLAMP_SHARES_TIES = _slope(torch.clamp_min, 1) == 0.5
 FMAX_SHARES_TIES = _slope(torch.fmax, 1) == 0.5

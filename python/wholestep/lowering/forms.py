@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ import torch
 from wholestep import torch_internals
 from wholestep.ir import Graph, Unsupported, Value
 from wholestep.lowering.table import RULES, Call, Result, Rule, fitted
+
+_Start = Callable[[Sequence[Result | None]], Call]
 
 _RESULT_OPTIONS = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 
@@ -74,7 +76,13 @@ def is_native(op: Any) -> bool:
 
 
 def lower(
-    graph: Graph, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Result | None]
+    graph: Graph,
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: Sequence[Result | None],
+    *,
+    on_gpu: bool = False,
 ) -> Lowered:
     """Appends one ATen call to `graph`, or raises `Unsupported` or `NeedsValue` and may leave stray nodes.
 
@@ -90,13 +98,18 @@ def lower(
     if given.get("device") is not None and torch.device(given["device"]).type not in ("cpu", "cuda"):
         raise Unsupported("only tensors on the CPU or an NVIDIA GPU are native")
     arguments = [given[name] for name in form.passed]
+    start = partial(Call, graph, on_gpu=on_gpu, in_place=bool(form.targets))
     if form.is_foreach:
-        return _lower_each(graph, RULES[form.entry], arguments, results, in_place=bool(form.targets))
-    return _lower_one(graph, RULES[form.entry], arguments, results, [given[name] for name in form.targets])
+        return _lower_each(start, RULES[form.entry], arguments, results, in_place=bool(form.targets))
+    return _lower_one(start, RULES[form.entry], arguments, results, [given[name] for name in form.targets])
 
 
 def _lower_one(
-    graph: Graph, rule: Rule, arguments: Sequence[Any], results: Sequence[Result | None], targets: list[Value]
+    start: _Start,
+    rule: Rule,
+    arguments: Sequence[Any],
+    results: Sequence[Result | None],
+    targets: list[Value],
 ) -> Lowered:
     if targets:
         if any(
@@ -104,7 +117,7 @@ def _lower_one(
         ):
             raise Unsupported("an `out` tensor is resized")
         results = [Result(target.dtype, target.shape) for target in targets]
-    call = Call(graph, results)
+    call = start(results)
     returned = rule(call, *arguments)
     values = [
         None if value is None or result is None else fitted(value, result)
@@ -120,7 +133,7 @@ def _lower_one(
 
 
 def _lower_each(
-    graph: Graph, rule: Rule, arguments: Sequence[Any], results: Sequence[Result | None], *, in_place: bool
+    start: _Start, rule: Rule, arguments: Sequence[Any], results: Sequence[Result | None], *, in_place: bool
 ) -> Lowered:
     count = next(len(argument) for argument in arguments if isinstance(argument, list | tuple))
     values: list[Value | None] = []
@@ -129,7 +142,7 @@ def _lower_each(
         items = [x[number] if isinstance(x, list | tuple) else x for x in arguments]
         current = [written.get(x, x) if isinstance(x, Value) else x for x in items]
         if in_place:
-            written.update(_lower_one(graph, rule, current, (), items[:1]).writes)
+            written.update(_lower_one(start, rule, current, (), items[:1]).writes)
         else:
-            values += _lower_one(graph, rule, current, results[number : number + 1], []).results
+            values += _lower_one(start, rule, current, results[number : number + 1], []).results
     return Lowered(values, list(written.items()))

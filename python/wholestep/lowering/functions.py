@@ -6,7 +6,7 @@ import math
 
 from wholestep.ir import Value
 from wholestep.lowering.arithmetic import clamped
-from wholestep.lowering.table import Call, Operand, Scalar, known, rule
+from wholestep.lowering.table import Call, Operand, Scalar, known, rounded, rule
 
 _PRIMITIVES = "sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh sigmoid erf"
 _HUGE = 1e9  # from here on, x * x + 1 is x * x even in float64
@@ -89,9 +89,12 @@ def logit(call: Call, x: Value, eps: Scalar | None) -> Value:
     slope = 1 / (x * (1 - x))
     if eps is None or known(eps) < 0:
         return (x / (1 - x)).log().with_slope(x, ((x >= 0) & (x <= 1)).where(slope, math.nan))
-    low = x.scalar(eps)
-    bounded = (x < low).where(low, clamped(x, low, 1 - low))
-    return (bounded / (1 - bounded)).log().with_slope(x.with_gate(x, bounded.eq(x)), slope)
+    margin = x.scalar(eps)
+    held_in = x.dtype if call.on_gpu else call.dtype  # where a half type may round 1 - eps to 1
+    low = rounded(margin, held_in)
+    bounded = (x < low).where(low, clamped(x, low, rounded(1 - low, held_in)))
+    follows = (x >= margin) & (x <= 1 - margin)
+    return (bounded / (1 - bounded)).log().with_slope(x.with_gate(x, follows), slope)
 
 
 @rule("tan _foreach_tan")

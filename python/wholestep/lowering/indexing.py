@@ -111,7 +111,7 @@ def index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha
     # Eager hands these calls to scatter_add, which raises another type.
     scatters = x.rank > 1 and axis in (0, x.rank - 1) and index.dtype == torch.int64
     index = _checked(index, x, axis, RuntimeError if scatters and alpha == 1 else IndexError)
-    return _scatter(x, axis, along(index, axis, x.rank), scaled(widened(source), alpha), add=True)
+    return _scatter(x, axis, along(index, axis, x.rank), scaled(widened(source), alpha, call.dtype), add=True)
 
 
 @rule("index_copy")

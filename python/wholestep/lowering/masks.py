@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from wholestep.ir import Value
+from wholestep.ir import Failure, Value
 from wholestep.lowering.table import Call, Operand, as_value, common_dtype, rule, widened
 
 Binary = Callable[[Value, Value], Value]
@@ -115,8 +115,25 @@ def where(call: Call, condition: Value, if_true: Value, if_false: Value) -> Valu
     return choose(truth(condition), *_in_common_dtype(call, if_true, if_false))
 
 
+def _require_fit(number: Value, dtype: torch.dtype) -> None:
+    """Eager reads a 0-d tensor as it does a Python number, and refuses one that the dtype cannot hold."""
+    if dtype == torch.bool or (torch.promote_types(number.dtype, dtype) == dtype and dtype != torch.float16):
+        return
+    wide = number.cast(torch.float64)
+    if dtype.is_floating_point:
+        fits = ~(abs(wide) > torch.finfo(dtype).max) | abs(wide).eq(math.inf)
+    else:
+        limits = torch.iinfo(dtype)
+        wraps = dtype == torch.uint8 and not number.dtype.is_floating_point
+        fits = (wide >= (-limits.max if wraps else limits.min)) & (wide <= limits.max)
+    failure = Failure(RuntimeError, f"value cannot be converted to type {dtype} without overflow")
+    number.graph.check(fits, 1, 2, failure)
+
+
 @rule("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(call: Call, x: Value, mask: Value, filling: Operand) -> Value:
+    if isinstance(filling, Value) and filling.dtype != x.dtype:
+        _require_fit(filling, x.dtype)
     return choose(mask, as_value(call.graph, filling, x.dtype), x)
 
 

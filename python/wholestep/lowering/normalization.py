@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,15 +24,27 @@ class _Normalized(NamedTuple):
         return self.mean.detach(), self.inverse_deviation.detach()
 
 
+def _moments(
+    x: Value,
+    mean_of: Callable[[Value], Value],
+    spread: Callable[[Value], Value] = lambda statistic: statistic,
+) -> tuple[Value, Value]:
+    """The mean and variance. The second pass also finds the first's error, so equal elements centre to 0."""
+    estimate = mean_of(x)
+    centred = x - spread(estimate)
+    error = mean_of(centred).detach()
+    error = (abs(error) < math.inf).where(error, 0)
+    variance = mean_of(centred * centred)
+    return estimate + error, (variance - error * error).apply("relu").differentiated_as(variance)
+
+
 def _normalize(x: Value, axes: Sequence[int], eps: Scalar) -> _Normalized:
     if not x.elements:
         raise Unsupported("normalising no elements")
     x = widened(x)
-    mean = x.mean(axes)
-    centred = x - mean
-    variance = (centred * centred).mean(axes)
+    mean, variance = _moments(x, lambda value: value.mean(axes))
     inverse = (variance + x.scalar(eps)).apply("rsqrt")
-    value = x.graph.marker("as_normalized", centred * inverse, x, inverse, axes=axes)
+    value = x.graph.marker("as_normalized", (x - mean) * inverse, x, inverse, axes=axes)
     return _Normalized(value, mean, variance, inverse)
 
 
@@ -114,9 +127,9 @@ def group_norm(
     def for_channels(statistic: Value) -> Value:
         return statistic.expand(grouped).reshape((batch, channels, *[1] * (x.rank - 2)))
 
-    mean = mean_of_groups(x)
+    mean, variance = _moments(x, mean_of_groups, for_channels)
     centred = x - for_channels(mean)
-    inverse = (mean_of_groups(centred * centred) + x.scalar(eps)).apply("rsqrt")
+    inverse = (variance + x.scalar(eps)).apply("rsqrt")
     scale = _affine(for_channels(inverse), _per_channel(x, weight), None)
     return (
         _affine(centred, scale, _per_channel(x, bias)),
@@ -163,8 +176,10 @@ def batch_norm(
     weight, bias = _per_channel(x, weight), _per_channel(x, bias)
     if not training:
         centred, inverse = _by_running_statistics(x, running_mean, running_variance, eps)
-        nothing = call.graph.const(0, x.dtype)
-        return _affine(centred, _affine(inverse, weight, None), bias), nothing, nothing
+        result = _affine(centred, _affine(inverse, weight, None), bias)
+        if running_mean is None or 0 in call.result(1).shape:
+            return result, *[call.graph.const(0, x.dtype)] * 2
+        return result, running_mean.detach(), inverse  # a GPU returns these, and its backward reads them
     axes = [0, *range(2, x.rank)]
     normalized, count = _normalize(x, axes, eps), count_of(x, axes)
     if count == 1:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -66,33 +67,47 @@ def cumsum(call: Call, x: Value, dim: int) -> Value:
     return call.graph.cumsum(at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim))
 
 
+def _factors(call: Call, x: Value) -> Value:
+    """In float64, so that taking them in another order than eager's does not overflow."""
+    x = _in_result_dtype(call, x)
+    return x.cast(torch.float64) if x.dtype.is_floating_point else x
+
+
+def _keeping_zeros(product: Value, x: Value, zeros: Value, total: Callable[[Value], Value]) -> Value:
+    """Zero times finite factors is zero, even if their own product has overflowed."""
+    if not x.dtype.is_floating_point:
+        return product
+    vanishes = total(zeros.cast(x.dtype) + x * 0) > 0  # which a factor that is not finite makes NaN
+    return (vanishes & product.is_nan()).where(0, product).differentiated_as(product)
+
+
 @rule("cumprod")
 def cumprod(call: Call, x: Value, dim: int) -> Value:
     """Each round doubles the number of factors in every element."""
-    x, axis = at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim)
-    size, reach = x.shape[axis], 1
+    x, axis = at_least_1d(_factors(call, x)), axis_of(x, dim)
+    product, size, reach = x, x.shape[axis], 1
     while reach < size:
-        longer = x.narrow(axis, 0, size - reach) * x.narrow(axis, reach, size - reach)
-        x = call.graph.concat([x.narrow(axis, 0, reach), longer], axis)
+        longer = product.narrow(axis, 0, size - reach) * product.narrow(axis, reach, size - reach)
+        product = call.graph.concat([product.narrow(axis, 0, reach), longer], axis)
         reach *= 2
-    return x
+    return _keeping_zeros(product, x, product.eq(0), lambda terms: call.graph.cumsum(terms, axis))
 
 
 @rule("prod prod.dim_int")
 def prod(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     """Multiplies neighbours until one is left. The derivative of that is right at zeros too."""
-    x = _in_result_dtype(call, x)
+    x = _factors(call, x)
     x, axis = (x.reshape([x.elements]), 0) if dim is None else (at_least_1d(x), axis_of(x, dim))
     if not x.shape[axis]:
         raise Unsupported("a product of no elements")
-    leftovers = []
-    while (size := x.shape[axis]) > 1:
+    product, leftovers = x, []
+    while (size := product.shape[axis]) > 1:
         if size % 2:
-            leftovers.append(x.narrow(axis, size - 1, 1))
-        x = x.narrow(axis, 0, size // 2, 2) * x.narrow(axis, 1, size // 2, 2)
+            leftovers.append(product.narrow(axis, size - 1, 1))
+        product = product.narrow(axis, 0, size // 2, 2) * product.narrow(axis, 1, size // 2, 2)
     for leftover in leftovers:
-        x *= leftover
-    return x
+        product *= leftover
+    return _keeping_zeros(product, x, x.eq(0), lambda terms: terms.sum([axis]))
 
 
 def _count_true(mask: Value, dims: Dims) -> Value:
@@ -184,34 +199,57 @@ def root(x: Value, exponent: float = 0.5) -> Value:
     return vanishes.where(0, constant_power(vanishes.where(1, x), exponent))
 
 
-@rule("var_mean.correction")
-def var_mean(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: bool) -> list[Value]:
+class _Moments(NamedTuple):
+    variance: Value
+    deviation: Value
+    mean: Value
+
+
+def _moments(call: Call, x: Value, dims: Dims, correction: Scalar | None) -> _Moments:
     x, axes = _in_result_dtype(call, x), axes_of(x, dims)
-    freedom = count_of(x, axes) - (1 if correction is None else known(correction))
+    count = count_of(x, axes)
+    freedom = count - (1 if correction is None else known(correction))
     if freedom <= 0 or not x.elements:
         raise Unsupported("a variance with no degrees of freedom")
+    # Eager takes float32 in float64, where no square overflows or vanishes.
+    wide = torch.float64 if call.dtype == torch.float32 else x.dtype
     # Measured from one of them, equal elements have a variance of exactly 0, as in eager.
     first = call.graph.view(x, [1 if axis in axes else n for axis, n in enumerate(x.shape)], 0, x.strides)
-    shifted = x - first.detach()
-    centred = shifted - shifted.mean(axes)
-    variance, average = (centred * centred).sum(axes) / freedom, x.mean(axes)
-    return [variance.with_slope(x, (x - average) * (2 / freedom)), average]
+    first = first.cast(wide).detach()
+    shifted = x.cast(wide) - first
+    offset = shifted.mean(axes)
+    if wide == x.dtype:
+        squares = constant_power(shifted - offset, 2).sum(axes)
+    else:  # there are digits to spare, so one pass will do
+        squares = ((shifted * shifted).sum(axes) - offset * offset * count).apply("relu")
+    exact, average = squares / freedom, x.mean(axes)
+    variance = exact.cast(x.dtype).with_slope(x, (x - average) * (2 / freedom))
+    deviation = root(exact).cast(x.dtype)
+    varies = deviation.ne(0)
+    deviation = deviation.with_slope(variance.with_gate(variance, varies), 0.5 / varies.where(deviation, 1))
+    return _Moments(variance, deviation, (first + offset).cast(x.dtype).differentiated_as(average))
+
+
+@rule("var_mean.correction")
+def var_mean(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: bool) -> list[Value]:
+    moments = _moments(call, x, dims, correction)
+    return [moments.variance, moments.mean]
 
 
 @rule("std_mean.correction")
 def std_mean(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: bool) -> list[Value]:
-    variance, average = var_mean(call, x, dims, correction, keepdim)
-    return [root(variance), average]
+    moments = _moments(call, x, dims, correction)
+    return [moments.deviation, moments.mean]
 
 
 @rule("var.correction")
 def var(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: bool) -> Value:
-    return var_mean(call, x, dims, correction, keepdim)[0]
+    return _moments(call, x, dims, correction).variance
 
 
 @rule("std.correction")
 def std(call: Call, x: Value, dims: Dims, correction: Scalar | None, keepdim: bool) -> Value:
-    return root(var(call, x, dims, correction, keepdim))
+    return _moments(call, x, dims, correction).deviation
 
 
 def norm(x: Value, order: float, axes: Sequence[int]) -> Value:

@@ -8,7 +8,7 @@ returns a value or a sequence of them, which the caller casts, and reshapes or b
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from typing import NamedTuple, TypeVar
 
@@ -49,9 +49,13 @@ def rule(names: str) -> Callable[[_AnyRule], _AnyRule]:
 class Call:
     """One valid call of an operator."""
 
-    def __init__(self, graph: Graph, results: Sequence[Result | None]) -> None:
+    def __init__(
+        self, graph: Graph, results: Sequence[Result | None], *, on_gpu: bool = False, in_place: bool = False
+    ) -> None:
         self.graph = graph
         self.results = results
+        self.on_gpu = on_gpu
+        self.in_place = in_place
         self.writes: list[tuple[Value, Value]] = []
 
     def result(self, number: int = 0) -> Result:
@@ -70,20 +74,33 @@ class Call:
     def write(self, argument: Value, value: Value) -> None:
         self.writes.append((argument, fitted(value, Result(argument.dtype, argument.shape))))
 
-    def promote(self, *operands: Operand) -> list[Value]:
-        """The operands in the dtype that eager computes a pointwise operator in."""
-        return self._computable(operands, common_dtype(*operands))
+    def promote(self, *operands: Operand, unrounded: Container[int] = ()) -> list[Value]:
+        """The operands in the dtype that eager computes a pointwise operator in.
 
-    def floats(self, *operands: Operand) -> list[Value]:
+        Each is first rounded to a half type that it meets, but for a single number at a place in `unrounded`.
+        """
+        return self._computable(operands, common_dtype(*operands), unrounded)
+
+    def floats(self, *operands: Operand, unrounded: Container[int] = ()) -> list[Value]:
         """As `promote`, for an operator that turns integers into floats."""
         common = common_dtype(*operands)
-        return self._computable(operands, common if common.is_floating_point else torch.get_default_dtype())
+        return self._computable(
+            operands, common if common.is_floating_point else torch.get_default_dtype(), unrounded
+        )
 
-    def _computable(self, operands: Sequence[Operand], common: torch.dtype) -> list[Value]:
+    def _computable(
+        self, operands: Sequence[Operand], common: torch.dtype, unrounded: Container[int]
+    ) -> list[Value]:
         dtype = computed_in(common)
         if dtype != common and self.dtype not in (common, torch.bool):
             raise Unsupported(f"a {common} result is stored as {self.dtype}")
-        return [as_value(self.graph, x, dtype) for x in operands]
+        values = []
+        for place, x in enumerate(operands):
+            is_spared = place in unrounded and (not isinstance(x, Value) or x.elements == 1)
+            value = as_value(self.graph, x, dtype)
+            is_exact = is_spared or (isinstance(x, Value) and x.dtype == common)
+            values.append(value if is_exact else rounded(value, common))
+        return values
 
 
 def fitted(value: Value, result: Result) -> Value:
@@ -105,6 +122,11 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 
 def widened(value: Value) -> Value:
     return value.cast(computed_in(value.dtype))
+
+
+def rounded(value: Value, dtype: torch.dtype) -> Value:
+    """A float32 value as a half type would hold it. Other dtypes change nothing."""
+    return value.cast(dtype).cast(value.dtype) if dtype in HALVES else value
 
 
 def widened_float(value: Value) -> Value:
@@ -136,9 +158,11 @@ def common_dtype(*operands: Operand) -> torch.dtype:
     return max((reduce(torch.promote_types, tier) for tier in tiers if tier), key=_category)
 
 
-def scaled(value: Value, factor: Scalar) -> Value:
+def scaled(value: Value, factor: Scalar, held_in: torch.dtype | None = None) -> Value:
     """Skips only the default, an int 1: a float must not change the graph by passing through 1.0."""
-    return value if isinstance(factor, int) and factor == 1 else value * value.scalar(factor)
+    if isinstance(factor, int) and factor == 1:
+        return value
+    return value * rounded(value.scalar(factor), held_in or value.dtype)
 
 
 def known(number: Scalar) -> float:
