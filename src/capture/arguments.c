@@ -2,9 +2,6 @@
 
 #include "capture/device.h"
 
-#include <float.h>
-#include <math.h>
-
 enum { DEEPEST = 6, MOST_COMPARED = 16 };
 
 typedef struct {
@@ -101,7 +98,8 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
     if (is_singleton(object)) return put(out, 'o', (const void *)&object, sizeof(PyObject *));
     if (PyFloat_Check(object)) {
         double number = PyFloat_AS_DOUBLE(object);
-        if (is_data && (fabs(number) <= FLT_MAX || isinf(number))) return put_data(out, 'f', number, object);
+        if (is_data && ws_is_within(number, WS_LARGEST_BF16))
+            return put_data(out, ws_is_within(number, WS_LARGEST_F16) ? 'f' : 'l', number, object);
         return put(out, 'F', &number, sizeof number);
     }
     PyObject *type = (PyObject *)Py_TYPE(object);

@@ -5,6 +5,18 @@
 
 #include "capture/tensor.h"
 
+#include <math.h>
+
+/* Eager may refuse a number that a tensor's dtype cannot hold. So one beyond f16 has templates of its own,
+ * and one beyond bf16 is not data. */
+#define WS_LARGEST_F16 65504.0
+#define WS_LARGEST_BF16 0x1.FEp127
+
+static inline bool ws_is_within(double number, double largest)
+{
+    return fabs(number) <= largest || isinf(number);
+}
+
 typedef enum {
     WS_NUMBERS_IN_KEY,
     WS_NUMBERS_ARE_DATA,        /* those given directly */

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from wholestep import cuda
 from wholestep.ir import DTYPES, MAX_RANK
+from wholestep.learn import heap
 from wholestep.torch_internals import has_plain_bytes, version
 
 _MOST_COMPARED = 16
+_LARGEST_FLOAT16 = 65504
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
@@ -92,6 +95,8 @@ class Scratch:
         if is_data:
             position = len(self.numbers)
             number = 0.31830988618 + position / 1048573 if isinstance(leaf, float) else 104729 + position
+            if isinstance(leaf, float) and _LARGEST_FLOAT16 < abs(leaf) < math.inf:
+                number *= 1e6  # so that eager refuses it wherever it would refuse the call's own
             self.numbers[number] = position
             return number
         if isinstance(leaf, torch.Generator):
@@ -108,6 +113,8 @@ class Scratch:
 
     def _tensor_like(self, leaf: Tensor) -> Tensor:
         tensor = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
+        if tensor.is_cpu:
+            heap.note_allocation(tensor.untyped_storage().nbytes())
         tensor.fill_(0.5 if leaf.is_floating_point() else self._fill)
         if self._tracks_grad and leaf.requires_grad:
             _History.apply(torch.empty((), requires_grad=True), [tensor])

@@ -1,5 +1,4 @@
 /* Runs a plan whose guards hold: its program, and the effects around it. */
-#include <float.h>
 
 #include "capture/device.h"
 #include "capture/flush.h"
@@ -39,7 +38,7 @@ static bool bind_scalars(ws_plan *plan)
     for (size_t i = 0; i < plan->variables.count; i++) {
         const ws_variable *variable = &plan->variables.items[i];
         double number = PyFloat_AS_DOUBLE(plan->registers[variable->source]);
-        if (!(fabs(number) <= FLT_MAX || isinf(number))) return false;
+        if (!ws_is_within(number, variable->largest)) return false;
         if (plan->has_fixed_scalars && number != plan->scalars.items[variable->slot]) return false;
         plan->scalars.items[variable->slot] = number;
     }

@@ -104,9 +104,16 @@ PyObject *ws_watch_result(const ws_call *call, PyObject *result)
     return result;
 }
 
-static void bind_scalar(ws_watch *watch, int slot, int source)
+static void bind_scalar(ws_watch *watch, int slot, int source, double largest)
 {
-    (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->variables, (ws_variable){slot, source}));
+    (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->variables, (ws_variable){slot, source, largest}));
+}
+
+static double largest_for(const ws_template *template, double number)
+{
+    for (ws_id id = 0; ws_is_within(number, WS_LARGEST_F16) && id < ws_count(&template->graph); id++)
+        if (ws_dtype_of(&template->graph, id) == WS_F16) return WS_LARGEST_F16;
+    return WS_LARGEST_BF16;
 }
 
 void ws_watch_scalars(const ws_session *session, const ws_template *template)
@@ -119,7 +126,9 @@ void ws_watch_scalars(const ws_session *session, const ws_template *template)
         if (!old || !PyFloat_Check(old->object)) continue;
         old->loose_uses--;
         for (int i = 0; i < template->scalar_count; i++)
-            if (template->scalars[i].argument == (int)k) bind_scalar(watch, first + i, old->guard);
+            if (template->scalars[i].argument == (int)k)
+                bind_scalar(watch, first + i, old->guard,
+                            largest_for(template, PyFloat_AS_DOUBLE(old->object)));
     }
 }
 
@@ -203,7 +212,7 @@ void ws_watch_setting(PyObject *group, PyObject *key, int index, int slot)
     int source = source_of(watch, group, key, value);
     if (slot == WS_NONE && ws_is_tensor(value)) ws_refuse(watch, "the optimizer's %S is a tensor", key);
     if (source != WS_NONE && slot != WS_NONE)
-        bind_scalar(watch, slot, source);
+        bind_scalar(watch, slot, source, WS_LARGEST_BF16);
     else if (source != WS_NONE)
         ws_admit(watch, ws_guard_from(source, WS_FETCH_ARITHMETIC, ws_host.truth, WS_NONE),
                  PyFloat_AS_DOUBLE(value) != 0 ? Py_True : Py_False);

@@ -97,6 +97,7 @@ typedef enum { WS_PREPARE, WS_RECYCLE, WS_FINISH, WS_UNDO, WS_STAGE_COUNT } ws_s
 
 typedef struct {
     int slot, source;
+    double largest; /* that eager is known to accept */
 } ws_variable;
 
 typedef struct {
