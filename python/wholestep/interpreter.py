@@ -6,15 +6,16 @@ turns grad mode, autocast and every mode off.
 
 from __future__ import annotations
 
+import math
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from wholestep import interpreter_sliding
-from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized
+from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized, row_major
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
 Scalars = Sequence[float] | Mapping[int, float]
@@ -23,6 +24,7 @@ Kernel = Callable[..., Tensor]  # (dtype, shape, attrs, *operands)
 Attrs = tuple[int, ...]
 
 _EFFECTS = frozenset({"check", "delegate", "output"})
+_LARGEST_SHARED = 1 << 16  # elements
 
 
 class NodeFailed(Exception):
@@ -95,27 +97,64 @@ def count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
     return uses
 
 
+def _without_repeats(nodes: Sequence[Node], roots: Sequence[int]) -> tuple[dict[int, Node], dict[int, int]]:
+    """The nodes to run, and the one that stands for each that is needed.
+
+    Markers are skipped, and small equal nodes run once: each parameter's update repeats the same numbers, and
+    backward repeats parts of forward. Sharing a large one would keep it alive for long.
+    """
+    needed = set(roots)
+    for id in range(max(roots, default=-1), -1, -1):
+        if id in needed:
+            needed.update(_reads(nodes[id]))
+    kept: dict[int, Node] = {}
+    renamed: dict[int, int] = {}
+    seen: dict[Node, int] = {}
+    for id in sorted(needed):
+        op, dtype, shape, operands, attrs = nodes[id]
+        if op in MARKERS:
+            renamed[id] = renamed[operands[0]]
+            continue
+        node = op, dtype, shape, tuple([renamed[operand] for operand in operands]), attrs
+        is_shared = op not in _EFFECTS and math.prod(shape) <= _LARGEST_SHARED
+        renamed[id] = seen.setdefault(node, id) if is_shared else id
+        if renamed[id] == id:
+            kept[id] = node
+    return kept, renamed
+
+
 def values_of(
     nodes: Sequence[Node], roots: Iterable[int], buffers: Buffers, scalars: Scalars, delegate: Delegate
 ) -> dict[int, Tensor]:
-    uses = count_uses(nodes, roots)
-    # A chain of writes to one tensor need not copy it for each, if nothing else sees the steps between.
-    private = {id for id, count in uses.items() if count == 1 and nodes[id][0] == "place"}
+    roots = list(roots)
+    kept, renamed = _without_repeats(nodes, roots)
+    uses = Counter([operand for node in kept.values() for operand in node[3]] + [renamed[id] for id in roots])
+    values = _run_nodes(kept, dict(uses), buffers, scalars, delegate)
+    return {id: values[renamed[id]] for id in roots if renamed[id] in values}
+
+
+def _run_nodes(
+    nodes: dict[int, Node], uses: dict[int, int], buffers: Buffers, scalars: Scalars, delegate: Delegate
+) -> dict[int, Tensor]:
+    # A chain of writes to one tensor need not copy it for each, while no other value shares its memory.
+    places = {id for id, node in nodes.items() if node[0] == "place"}
+    private = places & {nodes[id][3][0] for id in places}
     values: dict[int, Tensor] = {}
     gpu = _gpu_among(buffers)
-    for id in sorted(uses):
-        op, dtype, shape, _, attrs = node = nodes[id]
+    for id, (op, dtype, shape, reads, attrs) in nodes.items():
         if op == "result":
             continue
-        reads = _reads(node)
         for operand in reads if gpu else ():
             values[operand] = values[operand].to(gpu)
-        if op == "view":
-            values[reads[0]] = values[reads[0]].contiguous()  # once, for all of its views
         operands = [values[operand] for operand in reads]
         if function := _POINTWISE.get(op):
             value = function(*operands)
             values[id] = value if value.shape == shape else value.expand(shape)
+        elif op == "view":
+            if (window := _rearranged(operands[0], shape, attrs)) is None:
+                values[reads[0]] = operands[0].contiguous()  # once, for all of its views
+                window = _view(values[reads[0]], shape, attrs)
+            values[id] = window
         elif kernel := KERNELS.get(op):
             values[id] = kernel(TORCH_DTYPES[dtype], shape, attrs, *operands)
         elif op == "input":
@@ -123,20 +162,33 @@ def values_of(
         elif op == "scalar":
             values[id] = torch.scalar_tensor(scalars[attrs[0]], dtype=torch.float64)
         elif op == "place":
-            values[id] = _place(attrs, *operands, in_place=reads[0] in private)
+            values[id] = _place(attrs, *operands, in_place=reads[0] in private and uses[reads[0]] == 1)
         elif op == "check":
             _check(id, operands[0], *attrs)
         elif op == "delegate":
+            private.difference_update(reads)  # it may keep them
             values.update(_delegated(id, delegate, attrs[0], operands, uses))
-        elif op == "output" or op in MARKERS:
+        elif op == "output":
             values[id] = operands[0]
         else:
             raise NotImplementedError(f"the interpreter has no {op}")
         for operand in reads:
             uses[operand] -= 1
+            if operand in private and id in values and op != "place":
+                _keep_apart(values, id, operand, private)
             if not uses[operand]:
                 del values[operand]
     return values
+
+
+def _keep_apart(values: dict[int, Tensor], id: int, base: int, private: set[int]) -> None:
+    """Copies a value that shows a part of `base`, or else gives up writing over that."""
+    if _storage(values[id]) != _storage(values[base]):
+        return
+    if values[id].numel() < values[base].numel():
+        values[id] = values[id].clone()
+    else:
+        private.discard(base)
 
 
 def _check(id: int, value: Tensor, low: int, high: int, ignored: int) -> None:
@@ -146,7 +198,7 @@ def _check(id: int, value: Tensor, low: int, high: int, ignored: int) -> None:
 
 
 def _delegated(
-    id: int, delegate: Delegate, slot: int, operands: list[Tensor], uses: Counter[int]
+    id: int, delegate: Delegate, slot: int, operands: list[Tensor], uses: Container[int]
 ) -> dict[int, Tensor]:
     try:
         results = delegate(slot, operands)
@@ -165,7 +217,20 @@ def _window(dense: Tensor, shape: Sequence[int], attrs: Attrs) -> tuple[Tensor, 
     return dense.as_strided(shape, strides, dense.storage_offset() + offset), backwards
 
 
-def _view(dtype: torch.dtype, shape: Shape, attrs: Attrs, dense: Tensor) -> Tensor:
+def _rearranged(source: Tensor, shape: Shape, attrs: Attrs) -> Tensor | None:
+    """A view that only permutes and broadcasts whole axes needs no row-major copy of its source."""
+    if attrs[0] or source.is_contiguous() or not source.numel():
+        return None
+    axes = dict(zip(zip(source.shape, row_major(source.shape), strict=True), source.stride(), strict=True))
+    try:
+        strides = [axes[axis] if axis[1] else 0 for axis in zip(shape, attrs[1:], strict=True)]
+    except KeyError:
+        return None
+    steps = [step for step in attrs[1:] if step]
+    return source.as_strided(shape, strides) if len(set(steps)) == len(steps) else None
+
+
+def _view(dense: Tensor, shape: Shape, attrs: Attrs) -> Tensor:
     window, backwards = _window(dense, shape, attrs)
     return window.flip(backwards) if backwards else window
 
@@ -177,10 +242,10 @@ def _place(attrs: Attrs, base: Tensor, part: Tensor, *, in_place: bool) -> Tenso
     return result
 
 
-def _const(dtype: torch.dtype, shape: Shape, attrs: Attrs) -> Tensor:
+def _const(dtype: torch.dtype, bits: int) -> Tensor:
     if not dtype.is_floating_point:
-        return torch.scalar_tensor(attrs[0], dtype=torch.int64).to(dtype)
-    (number,) = struct.unpack("d", struct.pack("q", attrs[0]))
+        return torch.scalar_tensor(bits, dtype=torch.int64).to(dtype)
+    (number,) = struct.unpack("d", struct.pack("q", bits))
     return torch.scalar_tensor(number, dtype=torch.float64).to(dtype)
 
 
@@ -214,11 +279,10 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for n
 
 KERNELS: dict[str, Kernel] = {
     **interpreter_sliding.KERNELS,
-    "const": _const,
+    "const": lambda dtype, shape, attrs: _const(dtype, attrs[0]),
     "iota": lambda dtype, shape, attrs: torch.arange(shape[0]),
     "cast": lambda dtype, shape, attrs, operand: operand.to(dtype),
     "bitcast": lambda dtype, shape, attrs, operand: operand.view(dtype),
-    "view": _view,
     "concat": lambda dtype, shape, attrs, *parts: torch.cat(parts, attrs[0]),
     "sum": _reduction(torch.sum),
     "max": _reduction(torch.amax),

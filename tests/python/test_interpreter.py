@@ -100,3 +100,31 @@ def test_evaluate_reads_only_what_the_value_needs_and_clamps_indices():
     unbound, index = graph.input(0, F32, (2,)), graph.input(5, torch.int64, (2,))
     picked = graph.gather(graph.iota(3).flip(0).cast(F32), 0, index).flat_in(unbound)
     assert interpreter.evaluate(graph.nodes, {5: torch.tensor([-9, 9])}, [], picked.id).tolist() == [2, 0]
+
+
+def test_a_chain_of_writes_copies_once_although_parts_are_read_between(monkeypatch):
+    graph, rows = ir.Graph(), []
+    table = graph.input(0, F32, (4, 2))
+    for row in range(4):
+        rows.append(table.narrow(0, row, 1))
+        table = table.with_part(graph.full((1, 2), -1, F32), [row, 0])
+    store(graph.concat(rows, 0), 1)
+    store(table, 2)
+    reused, place = [], interpreter._place
+    monkeypatch.setattr(
+        interpreter,
+        "_place",
+        lambda *args, in_place: reused.append(in_place) or place(*args, in_place=in_place),
+    )
+    buffers = [torch.arange(8.0).view(4, 2), torch.empty(4, 2), torch.empty(4, 2)]
+    interpreter.run(graph.nodes, buffers, [], None)
+    assert reused == [False, True, True, True]
+    assert [x.flatten().tolist() for x in buffers] == [[*range(8)], [*range(8)], [-1] * 8]
+
+
+def test_a_convolution_is_not_misled_by_the_stride_of_a_size_of_one():
+    x = torch.randn(2, 16, 17, 17).contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(16 * 56).as_strided((16, 8, 7, 1), (56, 1, 8, 0))
+    found = interpreter.KERNELS["conv"](F32, x.shape, (7, 1, 3, 1, 1, 1, 0, 1, 2), x, weight)
+    expected = torch.conv2d(x.double(), weight.double(), padding=(3, 0), groups=2)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
