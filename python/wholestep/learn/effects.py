@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from wholestep.learn.arguments import is_dense, map_leaves, tensors_in
+from wholestep.learn.arguments import map_leaves, tensors_in
 from wholestep.torch_internals import Operator, operator_name, schema
 
 # What these draw depends on no tensor's values.
@@ -21,6 +22,8 @@ _UPDATES_STATISTICS = frozenset(
     "native_batch_norm cudnn_batch_norm batch_norm_update_stats batch_norm_gather_stats "
     "batch_norm_gather_stats_with_counts".split()
 )
+
+_ALIGNMENT = 16  # in elements: the most that an operator asks of a stride
 
 
 class Layout(NamedTuple):
@@ -35,6 +38,23 @@ class Layout(NamedTuple):
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def compacted(self) -> Layout:
+        """Without overlaps or long gaps. The axes keep their order, their alignment and any broadcasting."""
+        if 0 in self.shape:
+            return self
+        strides, span = list(self.strides), 1
+        for stride, size, axis in sorted(zip(self.strides, self.shape, itertools.count())):
+            if stride and size > 1:
+                strides[axis] = span + (stride - span) % _ALIGNMENT
+                span = strides[axis] * size
+        return self._replace(strides=tuple(strides))
+
+    def holding(self, values: Tensor) -> Tensor:
+        tensor = self.empty()
+        once = tuple(slice(None if stride else 1) for stride in self.strides)
+        tensor[once].copy_(values[once])
+        return tensor
 
 
 def is_random(operator: Operator) -> bool:
@@ -99,8 +119,7 @@ class Delegate:
         self._tree = map_leaves(
             lambda leaf: _Operand(numbers[id(leaf)]) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
         )
-        self._layouts = [Layout.of(tensor) if is_dense(tensor) else None for tensor in self.operands]
-        self._devices = [tensor.device for tensor in self.operands]
+        self._layouts = [Layout.of(tensor).compacted() for tensor in self.operands]
         self._default_dtype = torch.get_default_dtype()
         self._expected = [(tensor.shape, tensor.dtype) for tensor in self.results]
 
@@ -134,14 +153,8 @@ class Delegate:
     def _laid_out(self, operands: Sequence[Tensor]) -> Iterator[Tensor]:
         """As eager had them, since some operators insist. What the operator writes to is always a copy."""
         for number, (operand, layout) in enumerate(zip(operands, self._layouts, strict=True)):
-            operand = operand.to(self._devices[number])  # a graph on a GPU holds every value there
-            if layout and operand.stride() != layout.strides:
-                yield layout.empty().copy_(operand)
+            operand = operand.to(layout.device)  # a graph on a GPU holds every value there
+            if operand.stride() != layout.strides or number in self.written:
+                yield layout.holding(operand)
             else:
-                yield (
-                    operand.clone()
-                    if number in self.written
-                    else operand.contiguous()
-                    if not layout
-                    else operand.detach()
-                )
+                yield operand.detach()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholestep import ir
+from wholestep import ir, lowering
 from wholestep.learn.arguments import tensors_in
 from wholestep.learn.effects import named_arguments, written_tensors
-from wholestep.torch_internals import Operator, operator_name
+from wholestep.torch_internals import Operator, operator_name, schema
 
 # Scratch values would fail an assertion in these, which on a GPU ends the process's use of CUDA.
 _ASSERTING = frozenset({"_assert_async", "_functional_assert_async", "repeat_interleave", "segment_reduce"})
@@ -19,7 +19,7 @@ _TRANSFERS = frozenset({"_to_copy", "copy_", "copy", "_foreach_copy_"})
 _SLIDING = frozenset({"conv", "conv_to_input", "conv_to_weight", "max_pool", "max_unpool"})
 
 # These take the same arguments, and give the same first results.
-NATIVE_TWINS = {torch.ops.aten.cudnn_batch_norm.default: torch.ops.aten.native_batch_norm.default}
+_NATIVE_TWINS = {torch.ops.aten.cudnn_batch_norm.default: torch.ops.aten.native_batch_norm.default}
 
 
 def is_involved(tensors: Sequence[Tensor]) -> bool:
@@ -50,6 +50,19 @@ def changes_device(operator: Operator, args: Any, kwargs: Any, results: list[Ten
     return operator_name(operator)[1] in _TRANSFERS or len({tensor.device for tensor in placed}) > 1
 
 
-def refuse_sliding(nodes: Sequence[ir.Node]) -> None:
-    if any(node[0] in _SLIDING for node in nodes):
+def lower(
+    graph: ir.Graph,
+    operator: Operator,
+    args: Any,
+    kwargs: Any,
+    results: Sequence[Tensor | None],
+    on_gpu: bool,
+) -> lowering.Lowered:
+    """As `lowering.lower`, given eager's results, for a call on either kind of device."""
+    twin, start = _NATIVE_TWINS.get(operator, operator), len(graph.nodes)
+    shared = len(results if twin is operator else schema(twin).returns)
+    shapes = [x if x is None else lowering.Result(x.dtype, tuple(x.shape)) for x in results[:shared]]
+    lowered = lowering.lower(graph, twin, args, kwargs, shapes, on_gpu=on_gpu)
+    if on_gpu and any(node[0] in _SLIDING for node in graph.nodes[start:]):
         raise ir.Unsupported("convolution and pooling on a GPU are left to PyTorch")
+    return lowered._replace(results=lowered.results + [None] * (len(results) - shared))

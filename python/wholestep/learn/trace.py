@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import cuda, ir, lowering
-from wholestep.learn import gpu
+from wholestep import cuda, ir
+from wholestep.learn import crosscheck, gpu
 from wholestep.learn.arguments import Scratch, is_representable, map_leaves, may_overlap_itself, tensors_in
 from wholestep.learn.draws import in_steps
 from wholestep.learn.effects import (
@@ -323,22 +323,20 @@ class Trace(DispatchMode):
                 return ir.Number(self._numbers[leaf], type(leaf))
             return leaf
 
-        shapes = [x if x is None else lowering.Result(x.dtype, tuple(x.shape)) for x in results]
-        twin, start = gpu.NATIVE_TWINS.get(operator, operator), len(self.graph.nodes)
-        shared = len(results if twin is operator else schema(twin).returns)
         try:
             symbols, keywords = map_leaves(symbol, (args, kwargs))
-            lowered = lowering.lower(self.graph, twin, symbols, keywords, shapes[:shared])
+            on_gpu = gpu.is_involved(list(tensors.values()))
+            lowered = gpu.lower(self.graph, operator, symbols, keywords, results, on_gpu)
+            if not crosscheck.agrees(operator, args, kwargs, results):
+                raise ir.Unsupported(f"the native form of {operator} gives other results")
         except (ir.Unsupported, ir.NeedsValue):
             raise
         except Exception as error:
             _log.warning("the native form of %s failed, so PyTorch will run it", operator, exc_info=True)
             raise ir.Unsupported(str(operator)) from error
-        if gpu.is_involved(list(tensors.values())):
-            gpu.refuse_sliding(self.graph.nodes[start:])
         pairs = [
             (x, y)
-            for x, y in zip(results, lowered.results + [None] * (len(results) - shared), strict=True)
+            for x, y in zip(results, lowered.results, strict=True)
             if x is not None and id(x) not in tensors
         ]
         if self._delegates and any(value is None for _, value in pairs):
