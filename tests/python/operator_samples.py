@@ -370,3 +370,51 @@ def edge_samples(dtype):
     masked = torch.tensor([[0, -math.inf, 1], [-math.inf, 2, 2]], dtype=dtype, requires_grad=True)
     yield Sample("masked cross_entropy", F.cross_entropy, (masked, torch.tensor([0, 1])))
     yield Sample("ignored cross_entropy", F.cross_entropy, (masked, torch.tensor([-100, -100])), orders=1)
+
+
+def extreme_samples():
+    """Rows of equal, tied, huge, tiny and far-off elements, in float32."""
+    torch.manual_seed(0)
+    x = torch.randn(3, 38)
+    rows = {
+        "equal": torch.rand(3, 1).add(0.2).expand(3, 38),
+        "tied": x.round(),
+        "huge": x * 1e18,
+        "tiny": x * 1e-25,
+        "masked": x.masked_fill(torch.arange(38) >= torch.tensor([[38], [5], [0]]), -1e9),
+    }
+    along_rows = [
+        torch.amax,
+        torch.sum,
+        torch.mean,
+        torch.cumsum,
+        torch.logsumexp,
+        torch.softmax,
+        torch.log_softmax,
+    ]
+    functions = {function.__name__: partial(function, dim=1) for function in along_rows}
+    functions |= {
+        "norm": partial(torch.norm, dim=1),
+        "scaled softmax": lambda x: (x * (1 / 0.07)).softmax(1),
+        "scaled less its least": lambda x: x * 1.7 - (x * 1.7).amin(1, keepdim=True),
+        "whole quotient": lambda x: x.div(x.flip(1), rounding_mode="trunc"),
+    }
+    # Eager's own gradients of these are noise for equal elements, or overflow.
+    undifferentiated = {
+        function.__name__: partial(function, dim=1)
+        for function in (torch.var_mean, torch.std_mean, torch.cumprod)
+    }
+    undifferentiated["layer_norm"] = partial(F.layer_norm, normalized_shape=(38,), eps=1e-12)
+    undifferentiated["instance_norm"] = lambda x: F.batch_norm(x[None], None, None, training=True, eps=1e-3)
+    for kind, values in rows.items():
+        for orders, group in ((1, functions), (0, undifferentiated)):
+            for name, function in group.items():
+                if (name, kind) == ("instance_norm", "masked"):
+                    continue  # eager scales before it centres, and is off by hundreds
+                yield Sample(
+                    f"{name} of {kind} rows", function, (values.clone().requires_grad_(),), orders=orders
+                )
+    for kind in ("tied", "huge", "tiny"):
+        yield Sample(
+            f"std of {kind} rows", partial(torch.std, dim=1), (rows[kind].clone().requires_grad_(),), orders=1
+        )

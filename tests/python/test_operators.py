@@ -9,6 +9,7 @@ from operator_samples import (
     EXHAUSTIVE,
     FAMILIES,
     edge_samples,
+    extreme_samples,
     foreach_samples,
     other_samples,
     pytorch_samples,
@@ -17,6 +18,7 @@ from shadow import TOLERANCES, assert_same
 from torch.utils._pytree import tree_leaves
 
 import wholestep
+from wholestep.learn import crosscheck
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -77,6 +79,13 @@ def compare_elements(sample, kind, actual, expected, found):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
 
 
+def compare_at_any_scale(sample, kind, actual, expected, found):
+    """A result is measured against its own largest element, however small that is."""
+    scale = expected.nan_to_num(0, 0, 0).abs().max().item()
+    is_noisy = kind == "gradient" or "instance_norm" in sample.name
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * max(scale, is_noisy), equal_nan=True)
+
+
 def mismatches(sample, actual, expected, compare):
     for kind, wanted in expected.items():
         for number, (got, want) in enumerate(zip(actual[kind], wanted, strict=True)):
@@ -116,6 +125,7 @@ def check(samples, compare=compare_whole, *, compiled=True):
             assert stats.graphs
             assert stats.compiles or not compiled
         delegated.update(stats.delegated)
+    assert [call for call, agrees in crosscheck._verdicts.items() if not agrees] == []
     assert not failures, "\n".join(failures)
     return delegated
 
@@ -144,3 +154,7 @@ def test_the_remaining_overloads(samples):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64][: 1 + EXHAUSTIVE], ids=str)
 def test_ties_kinks_and_non_finite_values(dtype):
     assert check(edge_samples(dtype), compare_elements) == set()
+
+
+def test_equal_rows_and_extreme_scales():
+    assert check(extreme_samples(), compare_at_any_scale) == set()

@@ -137,6 +137,16 @@ class Blanks:
     def constant(self):
         return self.random.choice([0, 1, 2, -1, 0.0, 1.0, 0.5, -0.75, 1.5, 0.1])
 
+    @functools.cached_property
+    def inexact(self):
+        """A product with it must be rounded."""
+        return self.random.choice([255, 1.7, 0.3, 1 / 0.07])
+
+    @functools.cached_property
+    def extreme(self):
+        """Its square is beyond float32."""
+        return self.random.choice([1e20, 1e-25])
+
     @property
     def number(self):
         return "state.scale" if self.random.random() < 0.3 else self.constant

@@ -55,6 +55,20 @@ STATEMENTS = {
             {new} = {t}.sort(dim={dim}, stable=True).values
         """),
     ],
+    # Eager gives these exactly, so the least difference shows.
+    "ties": _lines("""
+        {other} = {t} * {inexact} << {new} = ({other} - {other}.amax({dim}, keepdim=True)).sign()
+        {other} = {t} * {inexact} << {new} = ({other} - {other}.amin({dim}, keepdim=True)).sign()
+        {other} = {t} * {inexact} << {new} = ({other} - {other}.min()).detach().sqrt()
+        {new} = ({t} * {inexact} - {t}.flip({dim}).flip({dim}).detach() * {inexact}).abs()
+        {new} = ({t}.masked_fill({t} < 1, -1e9) * {inexact}).softmax({dim})
+        {new} = {t}.narrow({dim}, {place}, 1).expand_as({t}).clone()
+        {new} = F.layer_norm({t}[..., :1].detach().expand_as({t}), {t}.shape[-1:], eps=1e-12)
+        {new} = {t}.narrow({dim}, {place}, 1).expand_as({t}).var({dim}, correction=0) == 0
+        {new} = {t}.relu().mul(30).cumprod({dim}).clamp(max=2).detach()
+        {new} = ({t}.detach() * {extreme}).std(correction=0) / {extreme}
+        {new} = ({t}.detach() * {extreme}).softmax({dim})
+    """),
     "reductions": [
         *_each("{new} = {t}.NAME({dim}, keepdim={flag})", "sum mean logsumexp"),
         *_each("{new} = {t}.NAME({dim})", "softmax log_softmax cumsum"),
@@ -188,11 +202,13 @@ STATEMENTS = {
             {new} = ({t} > 0).any({dim})
             {new} = {t} // 2
             {new} = {t} % 3
+            {new} = ({t} > 0).int().bitwise_left_shift({small}).bitwise_right_shift(1)
         """),
     ],
     "halves": _lines("""
         {new} = {t}.bfloat16()
         {new} = {t}.half()
+        {new} = (torch.full_like({t}, {inexact}).bfloat16() - {inexact}).sign()
         with torch.autocast("cpu", torch.bfloat16): >> {new} = {t} @ {factor}
     """),
     "extremes": _lines("""

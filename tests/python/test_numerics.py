@@ -1,0 +1,215 @@
+"""Where generated code could part from eager by more than rounding: ties, long sums and extreme numbers."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from agreement import raised
+
+import wholestep
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def each_way(function, *args):
+    """What the step gives when it is first seen, and once it is compiled."""
+    step = wholestep.compile(function, fullgraph=True)
+    results = [step(*args) for _ in range(3)]
+    stats = wholestep.stats(step)
+    assert stats.compiles
+    assert not stats.delegated
+    return results[0], results[-1]
+
+
+def fusions_of(step):
+    (graph,) = wholestep.explain(step)._report.graphs
+    return {name for kernel in graph.schedule.kernels for loop in kernel.loops for name in loop.fusions}
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_reader_of_a_product_sees_it_rounded(dtype):
+    def gaps(x, same):
+        scaled = [x * 255, x.square(), F.silu(x), x.exp(), x.addcmul(x, x, value=0.3)]
+        return [(z - z.amin(1, keepdim=True)).amin(1) for z in scaled], x * 0.3 - same * 0.3
+
+    x = torch.randn(16, 37, dtype=dtype)
+    for least, difference in each_way(gaps, x, x.clone()):
+        assert not torch.cat([*least, difference.flatten()]).any()
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(2100, 2100, 40), (513, 20001, 32)])
+def test_a_product_that_is_made_again_has_the_same_maximum(rows, columns, depth):
+    def gradient(x, y, head):
+        x = x.detach().requires_grad_()
+        nearest = (x @ y).amax(1, keepdim=True).expand(-1, 4)
+        return torch.autograd.grad(((nearest @ head).tanh() @ head.T).square().sum(), x)[0]
+
+    arguments = torch.randn(rows, depth), torch.randn(depth, columns), torch.randn(4, 4) / 100
+    step = wholestep.compile(gradient)
+    found, expected = [step(*arguments) for _ in range(2)][-1], gradient(*arguments)
+    assert "rebuild" in fusions_of(step)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-8)
+
+
+LONG_SUMS = {
+    "everything": ((6_000_001,), lambda x: x.sum()),
+    "short rows": ((700_000, 9), lambda x: x[:, :8].sum()),
+    "narrow columns": ((2_000_003, 3), lambda x: x.sum(0)),
+    "wide columns": ((70_001, 130), lambda x: x.mean(0)),
+    "channels": ((300, 3, 90, 90), lambda x: x.sum((0, 2, 3))),
+    "two rows": ((2, 3_000_000), lambda x: x.sum(1)),
+    "running": ((2_000_000,), lambda x: x.cumsum(0)[-1]),
+    "dot": ((3_000_000,), lambda x: x @ x),
+    "product": ((3, 1_000_003), lambda x: x @ x.T),
+    "transposed product": ((2, 500_001, 3), lambda x: x.mT @ x),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_a_long_sum_of_equal_terms_does_not_drift(name):
+    shape, total = LONG_SUMS[name]
+    x = torch.full(shape, 0.1)
+    torch.testing.assert_close(each_way(total, x)[1].double(), total(x.double()), rtol=3e-5, atol=0)
+
+
+def test_norms_of_equal_elements_are_exactly_zero():
+    def norms(x):
+        by_channel = x.transpose(0, 1)
+        return [
+            F.layer_norm(x, x.shape[1:], eps=1e-12),
+            F.group_norm(x, 2, eps=1e-12),
+            F.instance_norm(x, eps=1e-12),
+            F.batch_norm(by_channel, None, None, training=True, eps=1e-12),
+            x.var((1, 2)),
+        ]
+
+    for results in each_way(norms, (torch.rand(9, 1, 1) * 1000).expand(9, 6, 47).contiguous()):
+        assert not any(result.any() for result in results)
+
+
+def test_a_zero_outlasts_factors_that_would_overflow():
+    x = torch.full((3, 900), 3.0)
+    x[:, 0], x[1, 500], x[2, 1] = 0, math.inf, -1
+    for running, whole in each_way(lambda x: (x.cumprod(1), x.prod(1)), x):
+        assert_identical(running, x.cumprod(1))
+        assert_identical(whole, running[:, -1])
+
+
+WITH_A_NUMBER = [
+    lambda x, n: x - n,
+    lambda x, n: n - x,
+    lambda x, n: x * n,
+    lambda x, n: torch.mul(n, x),
+    lambda x, n: x / n,
+    lambda x, n: x.sub(x.flip(0), alpha=n),
+    lambda x, n: x.clamp(-n, n),
+    lambda x, n: x.maximum(torch.as_tensor(n)),
+    lambda x, n: F.hardshrink(x, float(n)),
+    lambda x, n: F.softshrink(x, float(n)),
+    lambda x, n: F.threshold(x, float(n), 0),
+    lambda x, n: (y := x.detach().clone(), torch._foreach_mul_([y], float(n)))[0] + x * 0,
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("number", [0.3, 0.7])
+def test_a_number_is_rounded_to_a_half_type_where_eager_rounds_it(dtype, number, monkeypatch):
+    def apply_all(x, single):
+        x = x.detach().requires_grad_()
+        results = [function(x, number) for function in WITH_A_NUMBER] + [x + single, single * x, x * single]
+        slopes = [torch.autograd.grad(y.sum(), x)[0] != 0 for y in results]
+        return [y.detach() for y in results], slopes
+
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+    x = torch.arange(1 << 16).short().view(dtype)
+    x = x[(x.abs() >= 0.25) & (x.abs() < 4)]
+    single = torch.tensor(number)
+    assert_identical(wholestep.compile(apply_all)(x, single), apply_all(x, single))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [
+        (torch.float16, [1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 1e6, math.inf, -7e4, 1.5]),
+        (torch.bfloat16, [1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 1e6, 3.4e38, 1.5]),
+        (torch.int8, [2] * 6 + [3, 300, -300, 2]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x.clamp(max=n),
+        lambda x, n: x.add(x, alpha=n),
+        lambda x, n: x.masked_fill(x > 2, n),
+        lambda x, n: x.masked_fill(x > 2, torch.scalar_tensor(n, dtype=torch.float64)),
+        lambda x, n: x * n,
+    ],
+)
+def test_a_warm_call_refuses_the_numbers_that_eager_refuses(function, dtype, numbers):
+    step, x = wholestep.compile(lambda x, n: function(x, n)), torch.arange(5).to(dtype)
+    assert [raised(step, x, n) for n in numbers] == [raised(function, x, n) for n in numbers]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda weights: torch.optim.Adam(weights, eps=1e-15),
+        lambda weights: torch.optim.Adam(weights, eps=0, betas=(0.8, 0.9)),
+        lambda weights: torch.optim.AdamW(weights, lr=0.9, amsgrad=True),
+        lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+        lambda weights: torch.optim.SGD(weights, 1e6, momentum=0.9, nesterov=True),
+    ],
+)
+def test_moments_decay_through_the_subnormal_numbers_as_eagers_do(make):
+    def run(jit):
+        weight = torch.zeros(48, requires_grad=True)
+        weight.grad = torch.ones(48)
+        optimizer = make([weight])
+        optimizer.step()
+        weight.detach().zero_(), weight.grad.zero_()
+        moments = [x for x in optimizer.state[weight].values() if x.dim()]
+        for moment in moments:
+            moment.copy_(torch.cat([torch.arange(1, 13) * 2.0**-149, torch.logspace(-44, -30, 36)]))
+        step = jit(optimizer.step)
+        for _ in range(6):
+            step()
+        return weight.detach(), moments
+
+    (weight, moments), (eager_weight, eager_moments) = run(wholestep.compile), run(lambda step: step)
+    torch.testing.assert_close(moments, eager_moments, rtol=1e-5, atol=2.0**-148)
+    assert_identical([x[:3] for x in moments], [x[:3] for x in eager_moments])
+    torch.testing.assert_close(weight[24:], eager_weight[24:], rtol=1e-3, atol=2.0**-146)
+    assert_identical(weight.isnan(), eager_weight.isnan())
+
+
+@pytest.mark.parametrize(("size", "padding"), [(16, 1), (15, 0), (13, 2)])
+def test_winograd_gives_infinities_where_plain_sums_do(size, padding):
+    def convolve(x, weight, incoming):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = F.conv2d(x, weight, padding=padding)
+        return y.detach(), *torch.autograd.grad(y, (x, weight), incoming)
+
+    side = size + 2 * padding - 2
+    x, incoming = (
+        torch.randn(4, channels, n, n).contiguous(memory_format=torch.channels_last)
+        for channels, n in ((16, size), (32, side))
+    )
+    weight, step = torch.randn(32, 16, 3, 3), wholestep.compile(convolve)
+    for _ in range(2):
+        step(x, weight, incoming)
+    assert "winograd" in fusions_of(step)
+    x[1, 3, 5, 6], x[3, 0, -1, 0], incoming[2, 7, 4, 4] = math.inf, -math.inf, math.inf
+    expected = [y.float() for y in convolve(x.double(), weight.double(), incoming.double())]
+    assert all(y.isinf().any() for y in expected)
+    torch.testing.assert_close(
+        list(step(x, weight, incoming)), expected, rtol=1e-4, atol=1e-3, equal_nan=True
+    )
