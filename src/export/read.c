@@ -277,8 +277,6 @@ ws_status ws_saved_read(const char *bytes, size_t length, ws_saved *saved, ws_er
     reader in = {.next = bytes, .end = bytes + length, .saved = saved};
     int64_t version = 0;
     bool starts_well = take(&in, "wholestep graph ") && take_integer(&in, &version) && version >= 1;
-    if (starts_well && take(&in, "\r"))
-        return ws_fail(error, WS_INVALID, "its line ends have been changed to CR LF, as Git does on Windows");
     if (!starts_well || !take(&in, "\n"))
         return ws_fail(error, WS_INVALID, "it does not start as a wholestep graph does");
     if (version > WS_FORMAT_VERSION)

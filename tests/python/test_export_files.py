@@ -118,7 +118,7 @@ def test_a_malformed_graph_is_refused(folder, pattern, replacement, message):
 @pytest.mark.parametrize("name", ["graph.txt", "state.safetensors"])
 def test_a_truncated_edited_or_missing_file_is_refused(folder, name):
     whole = (folder / name).read_bytes()
-    for length in [*range(0, len(whole), len(whole) // 50), len(whole) - 1]:
+    for length in [*range(0, len(whole), len(whole) // 50), len(whole) - 2]:
         (folder / name).write_bytes(whole[:length])
         with pytest.raises(ValueError, match=f"{name}: it (is truncated|does not start)"):
             wholestep.load(folder)
@@ -130,10 +130,19 @@ def test_a_truncated_edited_or_missing_file_is_refused(folder, name):
         wholestep.load(folder)
 
 
-def test_a_graph_with_windows_line_ends_says_so(folder):
-    (folder / "graph.txt").write_bytes((folder / "graph.txt").read_bytes().replace(b"\n", b"\r\n"))
-    with pytest.raises(ValueError, match="line ends"):
-        wholestep.load(folder)
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: b"\xef\xbb\xbf" + text,
+        lambda text: text + b"\n",
+        lambda text: text[:-1],
+    ],
+)
+def test_a_graph_loads_as_editors_save_it(folder, resave):
+    before = str(wholestep.load(folder))
+    (folder / "graph.txt").write_bytes(resave((folder / "graph.txt").read_bytes()))
+    assert str(wholestep.load(folder)) == before
 
 
 def test_a_huge_graph_is_refused_unread(folder):
@@ -170,6 +179,26 @@ def test_saving_replaces_an_export_whole_and_keeps_other_files(folder, monkeypat
     step.save(folder)
     assert wholestep.load(folder).state_dict() == {}
     assert (folder / "notes.txt").read_text() == "mine" and list(folder.parent.iterdir()) == [folder]
+
+
+def test_saving_under_a_new_name_leaves_no_old_sources(folder):
+    wholestep.load(folder).save(folder)
+    (folder / "copy.h").write_bytes((folder / "step.h").read_bytes())
+    (folder / "mine.c").write_text("mine")
+    wholestep.load(folder).save(folder, name="net")
+    assert {path.name for path in folder.glob("*.[ch]")} == {
+        "net.h",
+        "net.c",
+        "example.c",
+        "copy.h",
+        "mine.c",
+    }
+
+
+def test_a_path_may_start_at_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    wholestep.load(f"~/{folder.name}").save("~/again")
+    assert (folder.parent / "again" / "graph.txt").is_file()
 
 
 def test_saving_refuses_a_foreign_folder_and_a_bad_name(tmp_path):

@@ -27,7 +27,7 @@ class Explanation(str):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained HTML page, with a picture of each graph's kernels and its code."""
-        Path(path).write_text(write_page(self._report), encoding="utf-8")
+        Path(path).expanduser().write_text(write_page(self._report), encoding="utf-8")
 
 
 def explain(compiled: object) -> Explanation:

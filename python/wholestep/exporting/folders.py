@@ -15,6 +15,7 @@ from wholestep import _core
 from wholestep.exporting.regions import bytes_of
 
 GRAPH, STATE = "graph.txt", "state.safetensors"
+_HEADER_START = b"/* A step exported by wholestep."
 
 
 def _checksum(tensors: Iterable[Tensor]) -> str:
@@ -34,13 +35,24 @@ def _holds_a_step(folder: Path) -> bool:
     return (folder / GRAPH).is_file() and read_graph(folder).startswith(b"wholestep graph ")
 
 
+def _sources_in(folder: Path) -> set[str]:
+    """The files that an export named after its step. A copy under another name has the wrong guard."""
+    texts = {path.stem: path.read_bytes() for path in folder.glob("*.h") if path.is_file()}
+    return {
+        name + suffix
+        for name, text in texts.items()
+        if text.startswith(_HEADER_START) and os.fsencode(f"#define {name.upper()}_H") in text
+        for suffix in (".h", ".c")
+    }
+
+
 def write(
     folder: str | os.PathLike[str], graph: bytes, state: dict[str, Tensor], project: Mapping[str, bytes]
 ) -> None:
     """Builds it alongside, then swaps it in. Other files in an earlier export are moved to the new one."""
     import safetensors.torch
 
-    target = Path(folder).resolve()
+    target = Path(folder).expanduser().resolve()
     if target.exists() and any(target.iterdir()) and not _holds_a_step(target):
         raise FileExistsError(f"{folder} is not empty, and holds no saved step")
     if Path.cwd() == target:
@@ -64,8 +76,9 @@ def write(
     except OSError:  # after an interrupt, the workspace might hold the user's files
         shutil.rmtree(workspace)
         raise
+    outdated = _sources_in(draft)
     for path in list(draft.glob("*")):
-        if not os.path.lexists(target / path.name):
+        if path.name not in outdated and not os.path.lexists(target / path.name):
             path.rename(target / path.name)
     _sync(target.parent)
     shutil.rmtree(workspace)
@@ -80,16 +93,17 @@ def _swap(draft: Path, target: Path) -> None:
 
 
 def _file(folder: str | os.PathLike[str], name: str) -> Path:
-    path = Path(folder, name)
+    path = Path(folder, name).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no saved step: there is no file {path}")
     return path
 
 
 def read_graph(folder: str | os.PathLike[str]) -> bytes:
-    """One byte past the limit is enough for the reader to refuse it."""
-    with _file(folder, GRAPH).open("rb") as file:
-        return file.read(_core.MOST_FILE_BYTES + 1)
+    """As it was saved, whatever an editor did to its start, its end and its line ends."""
+    with _file(folder, GRAPH).open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(_core.MOST_FILE_BYTES + 1)  # enough for the reader to refuse it
+    return f"{text.rstrip()}\n".encode(errors="surrogateescape")
 
 
 def read_state(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
