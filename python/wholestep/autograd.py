@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from wholestep import _core
+from wholestep import torch_internals as internals
 from wholestep.distributed import wrappers
 from wholestep.torch_internals import (
     AccumulateGrad,
@@ -31,6 +32,17 @@ def plain_gradient(gradient: Tensor) -> Tensor:
     """For what the engine may hand a placeholder: a subclass, a sparse gradient or an unstored zero."""
     gradient = gradient.to_dense() if gradient.layout != torch.strided else gradient
     return gradient.as_subclass(Tensor) if has_plain_bytes(gradient) else gradient.clone()
+
+
+def batched_backward(node: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A placeholder cannot read vmap's tensors, so it goes through their rows."""
+    with hidden_from_function_modes(), internals.outside_vmap(gradients) as (size, unbatch, batch):
+        stacks = [x if x is None else unbatch(x) for x in gradients]
+        rows = [
+            _core.repeat_backward(node, *(x if x is None else x[row] for x in stacks)) for row in range(size)
+        ]
+        results = [None if parts[0] is None else torch.stack(parts) for parts in zip(*rows, strict=True)]
+    return tuple(x if x is None else batch(x) for x in results)
 
 
 def nodes_behind(nodes: Iterable[Any], boundary: Iterable[Any] = ()) -> set[Any]:

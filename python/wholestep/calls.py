@@ -14,7 +14,13 @@ import torch
 
 from wholestep import _core
 from wholestep.distributed.collectives import IN_PLACE
-from wholestep.torch_internals import Operator, OperatorPacket, operator_name
+from wholestep.torch_internals import (
+    NUMBER_FUNCTIONS,
+    Operator,
+    OperatorPacket,
+    attention_settings,
+    operator_name,
+)
 
 
 def _table(*rows: tuple[int, str]) -> dict[str, int]:
@@ -69,12 +75,17 @@ _ARITHMETIC = frozenset(
     "masked_fill scalar_tensor where eq ne lt le gt ge".split()
 )
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
-_PURE_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"})
+PURE_MODULES = frozenset({"torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.init"})
 _AUTOGRAD = {
     torch.Tensor.backward: _core.BACKWARD,
     torch.autograd.backward: _core.AUTOGRAD,
     torch.autograd.grad: _core.AUTOGRAD,
 }
+# What a call's template depends on, besides its arguments.
+SETTINGS = dict.fromkeys(
+    (torch.nn.functional.scaled_dot_product_attention, torch.nn.functional.multi_head_attention_forward),
+    attention_settings,
+)
 
 
 def name_of(function: Any) -> str:
@@ -108,7 +119,9 @@ def classify(function: Any, is_operator: bool) -> int:
     if function in _AUTOGRAD:
         return _AUTOGRAD[function]
     if isinstance(function, types.FunctionType):
-        if function.__module__ not in _PURE_MODULES:
+        if function in NUMBER_FUNCTIONS:
+            return _core.METADATA
+        if function.__module__ not in PURE_MODULES:
             return _core.OPAQUE
     elif not isinstance(
         function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType

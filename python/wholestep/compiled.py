@@ -14,6 +14,7 @@ from torch import nn
 
 from wholestep import _core, cuda, modes, observing, reports, verifying
 from wholestep import torch_internals as internals
+from wholestep.capture import threads
 from wholestep.distributed import wrappers
 from wholestep.records import Break, Stats
 
@@ -114,19 +115,24 @@ def find_step(compiled: object) -> CompiledFunction:
     raise TypeError(f"expected what wholestep.compile returned, not {type(compiled).__name__}")
 
 
+def _why_eager(step: CompiledFunction) -> str:
+    if step._disabled:
+        return "WHOLESTEP_DISABLE is 1"
+    if step._prefers_eager and (step._is_cold or not step._recorded_seconds):
+        return "its graph does not repeat often enough to repay compiling"
+    return (
+        "that is faster than recording it" if step._prefers_eager else "it is being timed against recording"
+    )
+
+
 def stats(compiled: object) -> Stats:
     """Totals for a compiled step, and what its latest call did."""
     step = find_step(compiled)
     breaks = tuple(step._breaks or ())
-    if step._rested or step._disabled:
+    if step._ran_eagerly or step._disabled:
         code = getattr(step._function, "__code__", None)
         place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
-        why = (
-            "its graph does not repeat often enough to repay compiling"
-            if step._rested
-            else "WHOLESTEP_DISABLE is 1"
-        )
-        breaks = (Break(f"ran eagerly, since {why}", *place),)
+        breaks = (Break(f"ran eagerly, since {_why_eager(step)}", *place),)
     delegated = tuple(dict.fromkeys(place.reason for place in step._delegated or ()))
     return Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
 
@@ -140,7 +146,7 @@ def _why_not_recorded() -> str | None:
         return "anomaly detection is on"
     if cuda.is_capturing():
         return "a CUDA graph is being captured"
-    return wrappers.obstacle()
+    return wrappers.obstacle() or threads.obstacle()
 
 
 def obstacle(step: CompiledFunction) -> Break | None:
@@ -150,3 +156,9 @@ def obstacle(step: CompiledFunction) -> Break | None:
     found = reports.locate(f"the step runs eagerly, because {reason}")
     reports.note_fallback(step, found)
     return found
+
+
+def must_be_reproducible() -> bool:
+    """Whether the user, or other ranks, rely on the same bits from the same calls."""
+    has_replicas = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return has_replicas or torch.are_deterministic_algorithms_enabled()

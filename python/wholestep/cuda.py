@@ -43,9 +43,9 @@ class GpuMemory(NamedTuple):
         storage = internals.borrow_storage(self.address, self.device, self.nbytes)
         return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, shape, strides)
 
-    def zero(self) -> None:
+    def fill(self, byte: int) -> None:
         with internals.plain_torch():
-            self.tensor(torch.uint8, [self.nbytes], [1]).zero_()
+            self.tensor(torch.uint8, [self.nbytes], [1]).fill_(byte)
 
 
 def _in_wheels(pattern: str) -> list[Path]:

@@ -16,7 +16,6 @@ from wholestep import (
     compiled,
     cuda,
     first_run,
-    forking,
     ir,
     kernels,
     learn,
@@ -30,6 +29,7 @@ from wholestep import (
     running,
 )
 from wholestep import torch_internals as internals
+from wholestep.capture import causes, extensions, fast_paths, forking, signals, threads
 from wholestep.distributed import collectives, wrappers
 
 _log = logging.getLogger("wholestep")
@@ -78,6 +78,7 @@ def install() -> None:
             "is_inference_mode_enabled": torch.is_inference_mode_enabled,
             "is_unshared": internals.is_unshared,
             "is_private": loaded.is_private,
+            "align": loaded.align,
             "may_be_frozen_leaf": internals.may_be_frozen_leaf,
             "is_grad_enabled": torch.is_grad_enabled,
             "get_default_dtype": torch.get_default_dtype,
@@ -94,9 +95,13 @@ def install() -> None:
             "id": id,
             "dropped_bytes": internals.dropped_bytes,
             "plain_gradient": autograd.plain_gradient,
+            "twin_of": internals.twin_of,
+            "is_batched": internals.is_batched,
+            "batched_backward": autograd.batched_backward,
             "run_autograd": autograd.run_autograd,
             "record_collective": collectives.record_call,
             "classify": calls.classify,
+            "settings_of": calls.SETTINGS,
             "learn": learn.learn,
             "private_copy": running.private_copy,
             "interpret": running.interpret,
@@ -104,10 +109,16 @@ def install() -> None:
             "run_delegate": running.run_delegate,
             "validation_failure": reports.validation_failure,
             "locate": reports.locate,
+            "locate_break": causes.locate_break,
             "refuse": reports.refuse,
             "report_build": reports.report_build,
             "announce_build": progress.announce_build,
             "kernel_ranges": kernels.profiler_ranges,
+            "interrupt_threads": threads.interrupt_others,
+            "start_waiting": threads.start_waiting,
+            "stop_waiting": threads.stop_waiting,
+            "wrap_signal_handlers": signals.wrap_handlers,
+            "must_be_reproducible": compiled.must_be_reproducible,
             "obstacle": compiled.obstacle,
             "open_cuda": cuda.is_usable,
             "gpu_settings": cuda.settings,
@@ -123,5 +134,6 @@ def install() -> None:
     optimizers.install()
     loaded.install()
     wrappers.install()
-    forking.install()
+    for module in (forking, threads, signals, extensions, fast_paths):
+        module.install()
     _choose_onednn()

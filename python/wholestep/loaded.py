@@ -6,12 +6,13 @@ Capture copies such memory to read it and breaks the graph to write it, unless i
 from __future__ import annotations
 
 import weakref
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from wholestep.torch_internals import has_storage_to_itself
+from wholestep.capture import mappings
+from wholestep.learn.arguments import is_dense
+from wholestep.torch_internals import base_of, has_storage_to_itself, plain_torch
 
 # None for one that has been met once, and not looked up.
 _is_loaded: weakref.WeakKeyDictionary[torch.UntypedStorage, bool | None] = weakref.WeakKeyDictionary()
@@ -28,16 +29,7 @@ def install() -> None:
 
 def _is_private_copy_of_a_file(address: int) -> bool:
     """As safetensors makes, and so `from_pretrained`."""
-    try:
-        mappings = Path("/proc/self/maps").read_bytes().splitlines()
-    except OSError:
-        return False
-    for mapping in mappings:
-        span, permissions, _, _, inode = mapping.split()[:5]
-        start, end = (int(bound, 16) for bound in span.split(b"-"))
-        if start <= address < end:
-            return permissions.endswith(b"p") and inode != b"0"
-    return False
+    return any(address in x.addresses and x.permissions.endswith("p") and x.path for x in mappings.read())
 
 
 def is_private(tensor: Tensor) -> bool:
@@ -47,3 +39,10 @@ def is_private(tensor: Tensor) -> bool:
         lasts = storage in _is_loaded or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         _is_loaded[storage] = _is_private_copy_of_a_file(storage.data_ptr()) if lasts else None
     return bool(_is_loaded[storage]) and not storage.is_shared() and has_storage_to_itself(tensor)
+
+
+def align(tensor: Tensor) -> None:
+    """A mapped file may start its weights at any byte. They are moved, unless something else is on them."""
+    with plain_torch(), torch.inference_mode(tensor.is_inference()):
+        if base_of(tensor) is None and is_dense(tensor) and is_private(tensor):
+            tensor.data = tensor.detach().clone()

@@ -14,18 +14,18 @@ import torch
 from wholestep.calls import name_of
 from wholestep.records import Break, GraphBreakError
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-LIBRARIES = (_TORCH, os.path.dirname(__file__) + os.sep)
-_DISTRIBUTIONS = _TORCH + "distributions" + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
+LIBRARIES = (TORCH, os.path.dirname(__file__) + os.sep)
+_DISTRIBUTIONS = TORCH + "distributions" + os.sep
 
 
 with torch.inference_mode(False):
     VALID = torch.tensor(True, device="cpu")  # our answer to torch.distributions, whose check the graph makes
 
 
-def locate(reason: str, function: Any = None) -> Break:
-    """`reason` has braces for the function's name."""
-    return Break(reason.format(name_of(function)), *place_of(sys._getframe(1)))
+def locate(reason: str, function: Any = None, cause: str = "") -> Break:
+    """In `reason`, {} stands for the function's name, and {cause} for the cause."""
+    return Break(reason.format(name_of(function), cause=cause), *place_of(sys._getframe(1)))
 
 
 def library_frames(frame: FrameType) -> Iterator[FrameType]:

@@ -24,10 +24,20 @@ Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
+# Python that asks the function mode even about plain numbers and truths.
+NUMBER_FUNCTIONS = frozenset(
+    function
+    for name, function in vars(torch).items()
+    if isinstance(function, types.FunctionType) and (name == "_assert" or name.lstrip("_").startswith("sym_"))
+)
+DLPACK_EXPORTERS = _C._to_dlpack, _C._to_dlpack_versioned
+SHARING_METHODS = "_share_fd_cpu_", "_share_filename_cpu_"  # of a storage
+BINDINGS_SYMBOL = "THPVariableClass"  # in libtorch_python
 MODULE_MEMBERS = "_parameters", "_buffers", "_modules"
 
 hidden_from_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+are_function_modes_enabled: Callable[[], bool] = _C._is_torch_function_mode_enabled
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
@@ -117,6 +127,10 @@ def has_plain_bytes(tensor: Tensor) -> bool:
     return not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_nested)
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return bool(_C._has_storage(tensor))
+
+
 def is_unshared(tensor: Tensor) -> bool:
     """Whether this Python object, and it alone, can reach the tensor and its memory."""
     storage = tensor.untyped_storage()
@@ -172,6 +186,17 @@ def plain_torch_for_modes() -> Iterator[None]:
         yield
 
 
+def function_modes() -> list[object]:
+    """From the bottom up."""
+    return [_C._get_function_stack_at(place) for place in range(function_mode_count())]
+
+
+def put_beneath_function_modes(mode: object) -> None:
+    others = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
+    for each in (mode, *reversed(others)):
+        _C._push_on_torch_function_stack(each)
+
+
 def remove_modes(*unwanted: object) -> None:
     """Takes these modes off their stacks, wherever they lie."""
     functions = [_C._pop_torch_function_stack() for _ in range(function_mode_count())]
@@ -195,6 +220,60 @@ def derive_node_class(function: type[torch.autograd.Function]) -> type:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python that prepares for functorch."""
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
+
+
+_functorch: Any = _C._functorch
+
+
+def is_batched(tensor: Tensor) -> bool:
+    return bool(_functorch.is_batchedtensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
+
+
+@contextlib.contextmanager
+def outside_vmap(
+    tensors: Iterable[Tensor | None],
+) -> Iterator[tuple[int, Callable[..., Tensor], Callable[..., Tensor]]]:
+    """Leaves the innermost vmap, which has batched some of these.
+
+    Gives its size, and the functions that turn its batch into a first axis and back.
+    """
+    batched = [x for x in tensors if x is not None and is_batched(x)]
+    if _functorch.is_batchedtensor(batched[0]):
+        interpreter = torch._functorch.pyfunctorch.retrieve_current_functorch_interpreter()
+        level, size = interpreter.level(), interpreter.batch_size()  # type: ignore[attr-defined]
+        with interpreter.lower():
+            yield (
+                size,
+                lambda x: _functorch._remove_batch_dim(x, level, size, 0),
+                lambda x: _functorch._add_batch_dim(x, 0, level),
+            )
+        return
+    level = _C._vmapmode_decrement_nesting() + 1  # the older vmap, which `is_grads_batched` uses
+    try:
+        size = max(len(torch._remove_batch_dim(x, level, 1, 0)) for x in batched)
+        yield (
+            size,
+            lambda x: torch._remove_batch_dim(x, level, size, 0),
+            lambda x: torch._add_batch_dim(x, 0, level),
+        )
+    finally:
+        _C._vmapmode_increment_nesting()
+
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def twin_of(tensor: Tensor) -> Tensor:
+    """An alias whose history leads to the tensor's, and stays as it is if that is written to."""
+    return _unsafe_view(tensor, tensor.shape)
+
+
+def attention_settings() -> bytes:
+    """Those that `sdpa_kernel` changes. They choose the kernel, and so the strides of its result."""
+    backends = _C._get_flash_sdp_enabled, _C._get_mem_efficient_sdp_enabled, _C._get_math_sdp_enabled
+    return bytes(
+        [*(is_on() for is_on in (*backends, _C._get_cudnn_sdp_enabled)), *_C._get_sdp_priority_order()]
+    )
 
 
 def saves_a_number(node: object) -> bool:

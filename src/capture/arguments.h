@@ -17,6 +17,11 @@ static inline bool ws_is_within(double number, double largest)
     return fabs(number) <= largest || isinf(number);
 }
 
+typedef struct {
+    PyObject *function, *args, *kwargs; /* borrowed; kwargs may be NULL */
+    bool is_operator;                   /* it came to the dispatch mode, beneath autograd */
+} ws_call;
+
 typedef enum {
     WS_NUMBERS_IN_KEY,
     WS_NUMBERS_ARE_DATA,        /* those given directly */
@@ -50,6 +55,12 @@ typedef struct {
 /* `kwargs` may be NULL. With `tracks_grad` false, no tensor counts as requiring grad. */
 int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwargs, ws_number_rule rule,
                         bool tracks_grad);
+/* The one that the call draws from. Borrowed. */
+static inline PyObject *ws_generator_of(const ws_arguments *arguments)
+{
+    return arguments->generator ? arguments->generator : ws_host.default_generator;
+}
+
 void ws_arguments_free(ws_arguments *arguments);
 
 #endif

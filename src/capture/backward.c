@@ -5,6 +5,7 @@
 #include "capture/modes.h"
 #include "capture/record.h"
 #include "capture/step.h"
+#include "capture/strides.h"
 #include "capture/tape.h"
 #include "ir/build.h"
 
@@ -12,6 +13,7 @@ typedef struct {
     ws_edge edge;
     ws_layout layout;
     ws_given gradient; /* owns its tensor */
+    PyObject *strides; /* of the gradient, if the walk returns any: owned, or NULL */
 } endpoint;
 
 typedef struct {
@@ -64,7 +66,7 @@ static int add_target(walk *plan, ws_edge edge, const ws_layout *layout)
     } else if (!edge.entry || plan->accumulate) {
         return DECLINED;
     }
-    return WS_PUSH(plan->targets, (endpoint){edge, *layout, {WS_NONE, NULL}}) ? FINE : ws_no_memory();
+    return WS_PUSH(plan->targets, (endpoint){edge, *layout, {WS_NONE, NULL}, NULL}) ? FINE : ws_no_memory();
 }
 
 static int follow(walk *plan, ws_edge edge, const ws_layout *layout)
@@ -112,6 +114,7 @@ static int add_root(walk *plan, PyObject *object, PyObject *gradient)
         gradient && !plan->create_graph && !plan->accumulate ? ws_requires_grad(gradient) : 0;
     if (may_be_returned) return may_be_returned < 0 ? -1 : DECLINED; /* with its history */
     root.gradient.tensor = gradient;
+    if (gradient) memcpy(root.layout.strides, seed.layout.strides, sizeof seed.layout.strides);
     if (!WS_PUSH(plan->roots, root)) return ws_no_memory();
     Py_XINCREF(gradient);
     return follow(plan, root.edge, &root.layout);
@@ -182,6 +185,30 @@ static int add_to(walk *plan, ws_given *sum, ws_given gradient)
     return 0;
 }
 
+static PyObject *new_list_of_none(int count)
+{
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++)
+        PyList_SET_ITEM(list, i, Py_NewRef(Py_None));
+    return list;
+}
+
+/* Goes with `send`, in a walk that returns gradients. Steals `strides`, which may be NULL. */
+static int send_strides(walk *plan, const ws_edge *edge, PyObject *strides, const ws_shape *shape)
+{
+    if (!strides || !is_wanted(plan, edge)) return ws_discard(strides);
+    ws_entry *entry = edge->leaf ? NULL : edge->entry;
+    if (entry && !entry->strides && !(entry->strides = new_list_of_none(entry->template->output_count))) {
+        Py_DECREF(strides);
+        return -1;
+    }
+    PyObject **sum = entry ? &PySequence_Fast_ITEMS(entry->strides)[edge->output]
+                           : &plan->targets.items[ws_map_get(&plan->leaves, edge->leaf)].strides;
+    if (*sum && *sum != Py_None) Py_SETREF(strides, ws_strides_of_sum(*sum, strides, shape));
+    if (strides) Py_XSETREF(*sum, strides);
+    return strides ? 0 : -1;
+}
+
 static int send(walk *plan, const ws_edge *edge, ws_given gradient)
 {
     if (!is_present(&gradient) || !is_wanted(plan, edge)) {
@@ -197,6 +224,10 @@ static int send(walk *plan, const ws_edge *edge, ws_given gradient)
 static int seed(walk *plan, endpoint *root)
 {
     ws_given gradient = root->gradient;
+    const ws_layout *layout = &root->layout;
+    if (!plan->accumulate &&
+        send_strides(plan, &root->edge, ws_integers(layout->strides, layout->shape.rank), &layout->shape))
+        return -1;
     root->gradient.tensor = NULL;
     if (!gradient.tensor) {
         gradient.value = ws_full(&plan->session->graph, root->layout.dtype, &root->layout.shape, 1);
@@ -216,6 +247,13 @@ static ws_given *allocate_gradients(const ws_template *template, char **request)
     return gradients;
 }
 
+static PyObject *ask_for_strides(const ws_entry *entry)
+{
+    PyObject *given = entry->strides ? PyList_AsTuple(entry->strides) : Py_NewRef(Py_None);
+    if (given && entry->strides) Py_SETREF(given, ws_ask_gradient_strides(entry->template, given));
+    return given;
+}
+
 static int visit(walk *plan, ws_entry *entry)
 {
     for (size_t i = 0; entry->is_target && i < plan->targets.count; i++) {
@@ -223,25 +261,43 @@ static int visit(walk *plan, ws_entry *entry)
         if (target->edge.entry != entry) continue;
         target->gradient = entry->cotangents[target->edge.output];
         Py_XINCREF(target->gradient.tensor);
+        if (entry->strides) target->strides = Py_NewRef(PyList_GET_ITEM(entry->strides, target->edge.output));
     }
     if (!entry->needed) return 0;
     int sources = entry->template->source_count;
     char *request = NULL;
-    ws_given *gradients = allocate_gradients(entry->template, &request);
-    if (!gradients) return -1;
+    PyObject *strides = ask_for_strides(entry);
+    ws_given *gradients = strides ? allocate_gradients(entry->template, &request) : NULL;
+    if (!gradients) {
+        Py_XDECREF(strides);
+        return -1;
+    }
     for (int i = 0; i < sources; i++)
         request[i] = is_wanted(plan, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
-    int status =
-        ws_entry_reverse(plan->session, entry, request, plan->create_graph, plan->create_graph, gradients);
+    int status = ws_entry_reverse(plan->session, entry, request, plan->create_graph,
+                                  plan->create_graph ? strides : NULL, gradients);
     for (int i = 0; i < sources; i++) {
+        const ws_edge *edge = &entry->held[i].edge;
+        if (!status && !plan->accumulate && is_present(&gradients[i]))
+            status = send_strides(plan, edge, ws_gradient_strides(entry->template, strides, i),
+                                  &entry->template->sources[i].layout.shape);
         if (status)
             Py_XDECREF(gradients[i].tensor);
         else
-            status = send(plan, &entry->held[i].edge, gradients[i]);
+            status = send(plan, edge, gradients[i]);
     }
+    Py_DECREF(strides);
     PyMem_Free(gradients);
     if (!plan->keep_graph) ws_entry_release(entry);
     return status;
+}
+
+static PyObject *new_gradient(ws_session *session, const endpoint *target)
+{
+    ws_layout layout = target->layout;
+    if (ws_lay_out_gradient(&layout, target->strides)) return NULL;
+    return ws_expand_gradient(ws_new_pending(session, &layout, target->gradient.value), &layout,
+                              target->strides);
 }
 
 static PyObject *deliver(walk *plan)
@@ -255,10 +311,9 @@ static PyObject *deliver(walk *plan)
                 Py_CLEAR(results);
             continue;
         }
-        PyObject *result = gradient->tensor ? Py_NewRef(gradient->tensor)
-                           : is_present(gradient)
-                               ? ws_new_pending(plan->session, &target->layout, gradient->value)
-                               : Py_NewRef(Py_None);
+        PyObject *result = gradient->tensor       ? Py_NewRef(gradient->tensor)
+                           : is_present(gradient) ? new_gradient(plan->session, target)
+                                                  : Py_NewRef(Py_None);
         if (result)
             PyTuple_SET_ITEM(results, i, result);
         else
@@ -317,8 +372,10 @@ static PyObject *finish(walk *plan, int status)
     }
     for (size_t i = 0; i < plan->roots.count; i++)
         Py_XDECREF(plan->roots.items[i].gradient.tensor);
-    for (size_t i = 0; i < plan->targets.count; i++)
+    for (size_t i = 0; i < plan->targets.count; i++) {
         Py_XDECREF(plan->targets.items[i].gradient.tensor);
+        Py_XDECREF(plan->targets.items[i].strides);
+    }
     for (size_t i = 0; i < plan->entries.count; i++) {
         ws_entry_end_walk(plan->entries.items[i]);
         Py_DECREF(plan->entries.items[i]);
@@ -431,8 +488,35 @@ static int check_changes(const ws_entry *entry)
     return 0;
 }
 
+static PyObject *ask_for_strides_of_cotangents(ws_entry *entry)
+{
+    for (int i = 0; i < entry->template->output_count; i++) {
+        ws_tensor tensor;
+        if (!entry->cotangents[i].tensor) continue;
+        if ((!entry->strides && !(entry->strides = new_list_of_none(entry->template->output_count))) ||
+            ws_require_tensor(entry->cotangents[i].tensor, &tensor))
+            return NULL;
+        PyObject *strides = ws_integers(tensor.layout.strides, tensor.layout.shape.rank);
+        if (!strides || PyList_SetItem(entry->strides, i, strides)) return NULL;
+    }
+    return ask_for_strides(entry);
+}
+
+static int expand_gradients(const ws_template *template, PyObject *answer, ws_given *gradients)
+{
+    for (int i = 0; i < template->source_count; i++) {
+        if (!gradients[i].tensor) continue;
+        PyObject *strides = ws_gradient_strides(template, answer, i);
+        if (strides)
+            gradients[i].tensor =
+                ws_expand_gradient(gradients[i].tensor, &template->sources[i].layout, strides);
+        if (ws_discard(strides) || !gradients[i].tensor) return -1;
+    }
+    return 0;
+}
+
 static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
-                                Py_ssize_t count)
+                                Py_ssize_t count, bool is_repeated)
 {
     const ws_template *template = entry->template;
     int create_graph = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
@@ -442,16 +526,19 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
     if (!gradients) return NULL;
     for (int i = 0; i < template->source_count; i++)
         request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
-    PyObject *results = NULL;
+    PyObject *results = NULL, *strides = NULL;
     if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
-        !check_changes(entry) && !ws_entry_reverse(session, entry, request, create_graph, true, gradients) &&
-        (create_graph || !pass_on_history(template, given, count, gradients)))
+        !check_changes(entry) && (strides = ask_for_strides_of_cotangents(entry)) &&
+        !ws_entry_reverse(session, entry, request, create_graph, strides, gradients) &&
+        (create_graph || (!expand_gradients(template, strides, gradients) &&
+                          !pass_on_history(template, given, count, gradients))))
         results = pack_gradients(template, gradients);
+    Py_XDECREF(strides);
     ws_entry_end_walk(entry);
     for (int i = 0; i < template->source_count; i++)
         Py_XDECREF(gradients[i].tensor);
     PyMem_Free(gradients);
-    if (results && !keep_graph) {
+    if (results && !keep_graph && !is_repeated) {
         ws_entry_release(entry);
         entry->saves_outputs &= !entry->released; /* the engine frees those itself */
     }
@@ -459,20 +546,49 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
     return results;
 }
 
-PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+/* As under vmap. It may set an exception. */
+static bool has_batched_gradient(PyObject *const *given, Py_ssize_t count)
 {
-    (void)module;
+    int found = 0;
+    ws_layout layout;
+    for (Py_ssize_t i = 0; !found && i < count; i++)
+        if (given[i] != Py_None && !ws_read_layout(given[i], &layout))
+            found = ws_truth(PyObject_CallOneArg(ws_host.is_batched, given[i]));
+    return found > 0;
+}
+
+static PyObject *backward_for_engine(PyObject *const *args, Py_ssize_t count, bool is_repeated)
+{
     PyObject *entry = count ? PyObject_GetAttr(args[0], ws_names.entry) : NULL, *results = NULL;
     ws_hiding hiding;
     if (!entry || !Py_IS_TYPE(entry, &ws_entry_type)) {
         PyErr_SetString(PyExc_TypeError, "expected a placeholder node");
-    } else if (!ws_hide_modes(&hiding)) {
+    } else if (has_batched_gradient(args + 1, count - 1)) {
+        PyObject *arguments = PyTuple_New(count);
+        for (Py_ssize_t i = 0; arguments && i < count; i++)
+            PyTuple_SET_ITEM(arguments, i, Py_NewRef(args[i]));
+        if (arguments) results = PyObject_Call(ws_host.batched_backward, arguments, NULL);
+        Py_XDECREF(arguments);
+    } else if (!PyErr_Occurred() && !ws_hide_modes(&hiding)) {
         /* Outside any step, each derivative is a graph of its own. */
         ws_session *own = ws_active ? NULL : ws_session_begin((ws_user_step *)ws_host.orphans);
-        if (ws_active) results = run_for_engine(ws_active, (ws_entry *)entry, args + 1, count - 1);
-        if (own && ws_session_end(own)) Py_CLEAR(results);
+        if (ws_active)
+            results = run_for_engine(ws_active, (ws_entry *)entry, args + 1, count - 1, is_repeated);
+        if (own && ws_session_end(own, &(ws_call_costs){0})) Py_CLEAR(results);
         results = ws_show_modes(&hiding, results);
     }
     Py_XDECREF(entry);
     return results;
+}
+
+PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    return backward_for_engine(args, count, false);
+}
+
+PyObject *ws_repeat_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    return backward_for_engine(args, count, true);
 }

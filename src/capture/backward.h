@@ -16,5 +16,7 @@ int ws_plain_backward(ws_session *session, PyObject *loss);
 PyObject *ws_walk(PyObject *module, PyObject *args);
 /* The placeholder's backward(ctx, *gradients). */
 PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count);
+/* The same for one row of a batch. It frees nothing that the call saved. */
+PyObject *ws_repeat_backward(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 #endif

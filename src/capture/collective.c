@@ -2,6 +2,7 @@
 
 #include "capture/flush.h"
 #include "capture/hazards.h"
+#include "capture/recorder.h"
 #include "capture/replay/hooks.h"
 #include "capture/step.h"
 #include "ir/build.h"
@@ -97,8 +98,8 @@ static ws_id append_collective(ws_session *session, PyObject *function, PyObject
     }
     PyMem_Free(operands);
     if (node == WS_NONE) return WS_NONE;
-    return (session->graph.failed ? ws_no_memory() : ws_add_delegate(session, node, function)) ? WS_NONE
-                                                                                               : node;
+    return (session->graph.failed ? ws_no_memory() : ws_add_delegate(session, node, function, true)) ? WS_NONE
+                                                                                                     : node;
 }
 
 static PyObject *communicate(PyObject *module, PyObject *args)
@@ -129,7 +130,7 @@ static PyObject *is_plain(PyObject *module, PyObject *object)
 {
     (void)module;
     ws_tensor tensor;
-    return PyBool_FromLong(ws_describe(object, &tensor) &&
+    return PyBool_FromLong(ws_describe(object, &tensor) && ws_is_aligned(&tensor.layout) &&
                            (ws_is_dense(&tensor.layout) || !ws_span(&tensor.layout)));
 }
 
@@ -141,7 +142,7 @@ static PyObject *keep_in_step(PyObject *module, PyObject *unused)
     ws_session *session = active_session();
     if (!session) return NULL;
     if (!session->in_step && !session->step->interpret_only &&
-        !ws_should_compile_with_update(&session->step->policy, session->habit, &session->graph) &&
+        !ws_should_compile_with_update(&session->step->policy, session->signature, &session->graph) &&
         ws_flush(session))
         return NULL;
     session->in_step = true;
@@ -202,15 +203,28 @@ static PyObject *active_step(PyObject *module, PyObject *unused)
     return active_session() ? Py_NewRef(ws_active->step) : NULL;
 }
 
+#define INSIDE_CAPTURE(function) \
+    static PyObject *function##_inside(PyObject *module, PyObject *argument) \
+    { \
+        ws_enter_capture(); \
+        PyObject *result = function(module, argument); \
+        ws_leave_capture(); \
+        return result; \
+    }
+INSIDE_CAPTURE(communicate)
+INSIDE_CAPTURE(keep_in_step)
+INSIDE_CAPTURE(break_graph)
+INSIDE_CAPTURE(stop_recording)
+
 PyMethodDef ws_collective_functions[] = {
-    {"communicate", communicate, METH_VARARGS, NULL},
+    {"communicate", communicate_inside, METH_VARARGS, NULL},
     {"is_plain", is_plain, METH_O, NULL},
-    {"keep_in_step", keep_in_step, METH_NOARGS, NULL},
+    {"keep_in_step", keep_in_step_inside, METH_NOARGS, NULL},
     {"reductions", reductions, METH_O, NULL},
     {"leave_backward_to_engine", leave_backward_to_engine, METH_NOARGS, NULL},
     {"forbid_replay", forbid_replay, METH_O, NULL},
-    {"break_graph", break_graph, METH_O, NULL},
-    {"stop_recording", stop_recording, METH_O, NULL},
+    {"break_graph", break_graph_inside, METH_O, NULL},
+    {"stop_recording", stop_recording_inside, METH_O, NULL},
     {"active_step", active_step, METH_NOARGS, NULL},
     {0},
 };

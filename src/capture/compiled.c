@@ -34,10 +34,10 @@ PyTypeObject ws_compiled_type = {
 };
 
 /* Borrowed. */
-static ws_compiled *find(ws_user_step *step, const ws_graph *graph)
+static ws_compiled *find(PyObject *programs, const ws_graph *graph)
 {
-    PyObject **items = PySequence_Fast_ITEMS(step->programs);
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(step->programs); i++) {
+    PyObject **items = PySequence_Fast_ITEMS(programs);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(programs); i++) {
         PyObject *found = items[i];
         if (!ws_graph_equal(&((ws_compiled *)found)->graph, graph)) continue;
         memmove((void *)(items + 1), (void *)items, (size_t)i * sizeof *items);
@@ -46,9 +46,9 @@ static ws_compiled *find(ws_user_step *step, const ws_graph *graph)
     return NULL;
 }
 
-ws_compiled *ws_find_compiled(ws_user_step *step, const ws_graph *graph)
+ws_compiled *ws_find_compiled(PyObject *programs, const ws_graph *graph)
 {
-    ws_compiled *found = find(step, graph);
+    ws_compiled *found = find(programs, graph);
     return found && (found->program || found->gpu) ? (ws_compiled *)Py_NewRef(found) : NULL;
 }
 
@@ -61,7 +61,7 @@ static int thread_count(void)
     return count;
 }
 
-static int build(const ws_session *session, ws_compiled *compiled)
+static int build(ws_session *session, PyObject *programs, ws_compiled *compiled)
 {
     ws_user_step *step = session->step;
     ws_error error = {0};
@@ -83,34 +83,50 @@ static int build(const ws_session *session, ws_compiled *compiled)
         Py_DECREF(announcement);
         return -1;
     }
-    step->policy.builds++;
-    step->policy.build_seconds = ws_seconds() - start;
-    if (status == WS_OK)
-        step->compiles++;
-    else
-        compiled->program = NULL;
+    double seconds = ws_seconds() - start;
+    ws_note_build(&step->policy, &compiled->graph, seconds);
+    session->costs.builds++;
+    session->costs.building += seconds;
+    step->compile_seconds += seconds;
+    step->compiles += status == WS_OK && programs == step->programs;
+    if (status != WS_OK) compiled->program = NULL;
     int failed = ws_discard(PyObject_CallOneArg(announcement, status == WS_OK ? Py_True : Py_False));
     Py_DECREF(announcement);
-    if (failed || PyList_Insert(step->programs, 0, (PyObject *)compiled) ||
-        PyList_SetSlice(step->programs, MOST_PROGRAMS, PY_SSIZE_T_MAX, NULL))
+    if (failed || PyList_Insert(programs, 0, (PyObject *)compiled) ||
+        PyList_SetSlice(programs, MOST_PROGRAMS, PY_SSIZE_T_MAX, NULL))
         return -1;
     return ws_discard(PyObject_CallFunction(ws_host.report_build, "Oiiy", step, status == WS_OK,
                                             status == WS_NO_COMPILER, error.message));
 }
 
-ws_compiled *ws_compile_if_worthwhile(const ws_session *session)
+static ws_compiled *compile(ws_session *session, PyObject *programs, const ws_graph *graph)
+{
+    ws_compiled *compiled = (ws_compiled *)PyType_GenericAlloc(&ws_compiled_type, 0);
+    if (compiled &&
+        ((ws_graph_copy(&compiled->graph, graph) ? build(session, programs, compiled) : ws_no_memory()) ||
+         !(compiled->program || compiled->gpu)))
+        Py_CLEAR(compiled);
+    return compiled;
+}
+
+ws_compiled *ws_compile_if_worthwhile(ws_session *session)
 {
     ws_user_step *step = session->step;
     const ws_graph *graph = &session->graph;
     bool at_once = step->impatient || (session->in_step && ws_may_compile_update(&step->policy));
-    if (step->interpret_only || find(step, graph) ||
-        !(at_once || ws_should_compile(&step->policy, session->habit, graph)))
+    if (step->interpret_only || find(step->programs, graph) ||
+        !(at_once || ws_should_compile(&step->policy, session->signature, graph, false)))
         return NULL;
-    ws_compiled *compiled = (ws_compiled *)PyType_GenericAlloc(&ws_compiled_type, 0);
-    if (compiled && ((ws_graph_copy(&compiled->graph, graph) ? build(session, compiled) : ws_no_memory()) ||
-                     !(compiled->program || compiled->gpu)))
-        Py_CLEAR(compiled);
-    return compiled;
+    return compile(session, step->programs, graph);
+}
+
+ws_compiled *ws_compile_side_graph(ws_session *session, const ws_graph *graph)
+{
+    ws_user_step *step = session->step;
+    if (step->interpret_only || find(step->side_programs, graph) ||
+        !ws_should_compile(&step->policy, session->signature, graph, true))
+        return NULL;
+    return compile(session, step->side_programs, graph);
 }
 
 int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome)

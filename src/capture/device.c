@@ -34,15 +34,16 @@ PyObject *ws_memory_object(void *data, size_t bytes, int device)
                                  ws_device_object(device));
 }
 
-void ws_zero_memory(const ws_layout *layout)
+void ws_spoil_memory(const ws_layout *layout)
 {
+    int byte = ws_is_float(layout->dtype) ? 0xFF : 0;
     if (!layout->device) {
-        memset(layout->data, 0, ws_span(layout));
+        memset(layout->data, byte, ws_span(layout));
         return;
     }
     ws_exception raised = ws_set_aside();
     PyObject *memory = ws_memory_object(layout->data, ws_span(layout), layout->device);
-    if (!memory || ws_discard(PyObject_CallMethod(memory, "zero", NULL))) PyErr_Clear();
+    if (!memory || ws_discard(PyObject_CallMethod(memory, "fill", "i", byte))) PyErr_Clear();
     Py_XDECREF(memory);
     ws_raise_again(raised);
 }

@@ -26,8 +26,8 @@ PyObject *ws_device_object(int device);
 
 /* Bytes, as python/wholestep/running.py takes them. */
 PyObject *ws_memory_object(void *data, size_t bytes, int device);
-/* It may be called with an exception set, and does what it can. */
-void ws_zero_memory(const ws_layout *layout);
+/* Fills it with NaN, or with zero if it is not of floats. It may be called with an exception set. */
+void ws_spoil_memory(const ws_layout *layout);
 
 /* After each call that is recorded into a graph on a GPU, since the user may have changed the stream. */
 int ws_note_stream(ws_session *session);

@@ -149,11 +149,44 @@ static int run_compiled(ws_session *session, ws_compiled *compiled, ws_status *o
     return status;
 }
 
+static void note_interpreted(ws_session *session, const ws_graph *graph, double start)
+{
+    double seconds = ws_seconds() - start;
+    session->costs.interpreting += seconds;
+    ws_note_interpreted(&session->step->policy, graph, seconds);
+}
+
+int ws_run_aside(ws_session *session, ws_session *side)
+{
+    ws_session *active = ws_active;
+    ws_active = NULL;
+    ws_compiled *compiled = ws_find_compiled(session->step->side_programs, &side->graph);
+    bool runs_python = !compiled || side->delegates.count;
+    ws_exception signalled = runs_python ? ws_defer_interrupts() : (ws_exception){0};
+    if (!compiled && !side->placement.device) compiled = ws_compile_side_graph(session, &side->graph);
+    int passed = PyErr_Occurred() ? -1 : 0;
+    double start = ws_seconds();
+    ws_status outcome = WS_OK;
+    if (!passed && compiled) {
+        passed = run_compiled(side, compiled, &outcome) ? -1 : outcome == WS_OK;
+        session->costs.running += ws_seconds() - start;
+    } else if (!passed) {
+        PyObject *failure = call_interpreter(ws_host.interpret, side, &side->graph);
+        passed = ws_discard(failure) ? -1 : failure == Py_None;
+        note_interpreted(session, &side->graph, start);
+    }
+    Py_XDECREF(compiled);
+    if (runs_python) ws_allow_interrupts();
+    ws_raise_again(signalled);
+    ws_active = active;
+    return PyErr_Occurred() ? -1 : passed;
+}
+
 static int run(ws_session *session)
 {
     if (session->step->rehearses) return ws_rehearse(session);
     ws_exception signalled = {0};
-    ws_compiled *compiled = ws_find_compiled(session->step, &session->graph);
+    ws_compiled *compiled = ws_find_compiled(session->step->programs, &session->graph);
     bool was_found = compiled, runs_python = !compiled || session->delegates.count || session->origins;
     if (runs_python) signalled = ws_defer_interrupts();
     ws_exception reported = {0};
@@ -164,8 +197,9 @@ static int run(ws_session *session)
     PyObject *reply = ws_announce_run(session, compiled, compiled && !was_found);
     ws_exception observed = ws_set_aside();
     ws_watch_graph(session, compiled);
-    session->graphs++;
-    session->interpreted += !compiled;
+    session->costs.graphs++;
+    session->costs.interpreted += !compiled;
+    double start = ws_seconds();
     ws_status outcome = WS_NODE_FAILED;
     int status = compiled ? run_compiled(session, compiled, &outcome) : 0;
     if (!status && outcome != WS_OK && outcome != WS_NODE_FAILED) status = ws_no_memory();
@@ -178,6 +212,10 @@ static int run(ws_session *session)
                      ? interpret_and_check(session, compiled, &reported)
                      : interpret(session, ws_host.interpret);
     }
+    if (compiled)
+        session->costs.running += ws_seconds() - start;
+    else
+        note_interpreted(session, &session->graph, start);
     Py_XDECREF(compiled);
     if (reply && reply != Py_None) {
         ws_exception raised = ws_set_aside();

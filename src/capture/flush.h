@@ -8,6 +8,9 @@
  * exception is raised. */
 int ws_flush(ws_session *session);
 
+/* Runs `side`, which holds a graph of precheck.h, for `session`. 1 if no node failed. */
+int ws_run_aside(ws_session *session, ws_session *side);
+
 typedef struct {
     const ws_hazard *delegates;
     int device;

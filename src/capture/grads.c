@@ -9,8 +9,8 @@ enum { WORTH_REUSING = 64 * 1024, MOST_SEARCHED = 64 };
 
 static bool fits(PyObject *object, const ws_layout *gradient, ws_tensor *tensor)
 {
-    return ws_describe(object, tensor) && tensor->layout.dtype == gradient->dtype &&
-           ws_shape_equal(&tensor->layout.shape, &gradient->shape);
+    return ws_describe(object, tensor) && ws_is_aligned(&tensor->layout) &&
+           tensor->layout.dtype == gradient->dtype && ws_shape_equal(&tensor->layout.shape, &gradient->shape);
 }
 
 int ws_can_accumulate(PyObject *leaf, const ws_layout *gradient)

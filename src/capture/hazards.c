@@ -48,25 +48,43 @@ static void note_possible_failure(ws_session *session)
     ws_map_clear(&session->journaled);
 }
 
-int ws_add_delegate(ws_session *session, ws_id node, PyObject *function)
+int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool communicates)
 {
     const ws_node *at = ws_at(&session->graph, node);
     session->graph.numbers.items[at->numbers_at + at->rank] =
         (int64_t)session->delegates.count; /* its slot */
-    if (!WS_PUSH(session->delegates, (ws_hazard){node, function})) return ws_no_memory();
+    if (!WS_PUSH(session->delegates, (ws_hazard){node, function, communicates})) return ws_no_memory();
     Py_INCREF(function);
     note_possible_failure(session);
     return 0;
 }
 
+static int await_precheck(ws_session *session, ws_id node)
+{
+    return session->step->rehearses || WS_PUSH(session->prechecks.waiting, node) ? 0 : ws_no_memory();
+}
+
+static int add_check(ws_session *session, ws_id node, PyObject *failure, bool waits)
+{
+    if (!WS_PUSH(session->checks, (ws_hazard){node, failure, false})) return ws_no_memory();
+    Py_INCREF(failure);
+    if (is_known_to_hold(session, node)) return 0;
+    note_possible_failure(session);
+    return waits ? await_precheck(session, node) : 0;
+}
+
+int ws_add_host_check(ws_session *session, ws_id node, PyObject *failure)
+{
+    return add_check(session, node, failure, true);
+}
+
 int ws_add_hazard(ws_session *session, ws_id node, PyObject *object)
 {
-    if (ws_op_of(&session->graph, node) != WS_CHECK)
-        return ws_add_delegate(session, node, object) ? -1 : ws_note_delegated(session, object);
-    if (!WS_PUSH(session->checks, (ws_hazard){node, object})) return ws_no_memory();
-    Py_INCREF(object);
-    if (!is_known_to_hold(session, node)) note_possible_failure(session);
-    return 0;
+    if (ws_op_of(&session->graph, node) == WS_CHECK)
+        return add_check(session, node, object, !session->placement.device);
+    if (ws_add_delegate(session, node, object, false) || ws_note_delegated(session, object)) return -1;
+    int can_fail = ws_truth(PyObject_GetAttr(object, ws_names.can_fail));
+    return can_fail > 0 ? await_precheck(session, node) : can_fail;
 }
 
 /* Only an object's first change after a hazard needs an entry. Later ones would keep pending tensors alive.
@@ -87,12 +105,20 @@ static int add_entry(ws_session *session, PyObject *object, PyObject *undo)
     return !object || ws_map_put(&session->journaled, object, 0) ? 0 : ws_no_memory();
 }
 
-static int journal_state(ws_session *session, PyObject *generator)
+int ws_journal_undo(ws_session *session, PyObject *undo)
+{
+    return add_entry(session, NULL, Py_NewRef(undo));
+}
+
+PyObject *ws_rewinding(PyObject *generator)
 {
     PyObject *state = PyObject_CallMethodNoArgs(generator, ws_names.get_state);
-    if (!state) return -1;
-    return add_entry(session, generator,
-                     Py_BuildValue("NN", PyObject_GetAttr(generator, ws_names.set_state), state));
+    return state ? Py_BuildValue("NN", PyObject_GetAttr(generator, ws_names.set_state), state) : NULL;
+}
+
+static int journal_state(ws_session *session, PyObject *generator)
+{
+    return add_entry(session, generator, ws_rewinding(generator));
 }
 
 int ws_journal_generator(ws_session *session, PyObject *generator)

@@ -4,11 +4,13 @@
 
 #include "capture/session.h"
 
-/* Registers a CHECK with its ir.Failure, or a DELEGATE with its function. A check of data that is already
- * there is tried at once, so that it raises at its own line. */
+/* Registers a CHECK with its ir.Failure, or a DELEGATE with its function. One that values can make fail is
+ * tried before the call returns, so that it raises at its own line: see precheck.h. */
 int ws_add_hazard(ws_session *session, ws_id node, PyObject *object);
 /* The same for a DELEGATE that stands for no operator, and so is not reported. */
-int ws_add_delegate(ws_session *session, ws_id node, PyObject *function);
+int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool communicates);
+/* On a GPU eager's own checks do not wait for their values either, apart from those registered here. */
+int ws_add_host_check(ws_session *session, ws_id node, PyObject *failure);
 
 /* The node whose elements a CHECK looks at, through any views. */
 ws_id ws_checked_source(const ws_graph *graph, ws_id check);
@@ -19,6 +21,11 @@ bool ws_holds_for_all(const ws_graph *graph, ws_id input, const void *data, cons
 int ws_journal_generator(ws_session *session, PyObject *generator);
 int ws_journal_new_key(ws_session *session, PyObject *dict, PyObject *key);
 int ws_journal_grad(ws_session *session, PyObject *tensor);
+
+/* For a change made just before the latest nodes, which eager makes after them. `undo` is a function and its
+ * arguments, as ws_rewinding gives one that takes a generator back to where it is now. */
+int ws_journal_undo(ws_session *session, PyObject *undo);
+PyObject *ws_rewinding(PyObject *generator);
 
 /* Undoes the changes made after this node was recorded. */
 int ws_roll_back(ws_session *session, ws_id failed);

@@ -15,23 +15,23 @@
     X(dlpack_api) X(empty_strided) X(plain_empty_strided) X(add) X(copy_) X(fill_) X(detach) X(untyped_storage) X(is_neg) X(is_view) X(increment_version) \
     X(is_grad_enabled) X(get_default_dtype) X(get_num_threads) X(is_autocast_enabled) \
     X(is_inference) X(is_inference_mode_enabled) X(is_functorch_active) X(forward_ad_globals) X(saved_tensor_hooks) X(engine_keeps_graph) \
-    X(is_unshared) X(may_be_frozen_leaf) X(is_private) X(dropped_bytes) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
+    X(is_unshared) X(may_be_frozen_leaf) X(is_private) X(align) X(dropped_bytes) X(default_generator) X(true_tensor) X(setattr) X(delitem) \
     X(DisableTorchFunction) X(function_mode) X(push_function_mode) X(pop_function_mode) \
     X(dispatch_mode) X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) \
-    X(PlaceholderNode) X(apply_placeholder) X(id) X(plain_gradient) X(private_copy) \
-    X(classify) X(learn) X(interpret) X(evaluate) X(run_delegate) X(validation_failure) \
-    X(run_autograd) X(record_collective) X(obstacle) X(locate) X(refuse) X(report_build) X(orphans) \
-    X(announce_build) \
+    X(PlaceholderNode) X(apply_placeholder) X(id) X(twin_of) X(plain_gradient) X(is_batched) X(batched_backward) X(private_copy) \
+    X(classify) X(settings_of) X(learn) X(interpret) X(evaluate) X(run_delegate) X(validation_failure) \
+    X(run_autograd) X(record_collective) X(obstacle) X(locate) X(locate_break) X(refuse) X(report_build) X(orphans) \
+    X(announce_build) X(interrupt_threads) X(wrap_signal_handlers) X(start_waiting) X(stop_waiting) X(must_be_reproducible) \
     X(open_cuda) X(gpu_settings) X(gpu_workspace) X(current_stream) X(current_gpu) X(synchronize) X(GpuMemory) \
     X(FirstRun) X(OutOfMemoryError) X(gpu_generators) \
     X(kernel_ranges) X(profiler_globals) \
-    X(Recording) X(kind_of) X(rule_of) X(members) X(class_attributes) X(decode) X(ambient_probes) \
+    X(Recording) X(kind_of) X(rule_of) X(trusted) X(members) X(class_attributes) X(decode) X(ambient_probes) \
     X(conversions) X(number_operators) X(item) \
     X(locate_refusal) X(truth) X(watch_errors) X(grad_getter) X(requires_grad_getter) X(is_leaf_getter) \
     X(backward_hooks_getter) X(accumulate_hooks_getter) X(use_count) X(is_node_held) X(empty_on_cpu)
 
 #define WS_NAMES(X) \
-    X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
+    X(can_fail) X(gradient_strides) X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
     X(_post_accumulate_grad_hooks) X(resizable) X(next_functions) X(saved_tensors) X(entry) X(to_save) \
     X(dirty_tensors) X(materialize_grads) X(_current_level) X(__enter__) X(__exit__) X(get_state) \
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \

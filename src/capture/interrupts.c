@@ -28,3 +28,16 @@ void ws_allow_interrupts(void)
         (void)raise(SIGINT);
     }
 }
+
+PyObject *ws_keep_signal_action(PyObject *module, PyObject *args)
+{
+    (void)module;
+    int number = 0;
+    PyObject *function = NULL;
+    struct sigaction action;
+    if (!PyArg_ParseTuple(args, "iO", &number, &function)) return NULL;
+    if (sigaction(number, NULL, &action)) return PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *result = PyObject_CallNoArgs(function);
+    sigaction(number, &action, NULL);
+    return result;
+}

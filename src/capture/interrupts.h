@@ -9,4 +9,7 @@
 ws_exception ws_defer_interrupts(void);
 void ws_allow_interrupts(void);
 
+/* keep_signal_action(number, function): calls it, and then puts back the action that the system had. */
+PyObject *ws_keep_signal_action(PyObject *module, PyObject *args);
+
 #endif

@@ -40,6 +40,11 @@ bool ws_is_dense(const ws_layout *layout)
     return true;
 }
 
+bool ws_is_aligned(const ws_layout *layout)
+{
+    return ((uintptr_t)layout->data & (ws_dtypes[layout->dtype].bytes - 1)) == 0;
+}
+
 bool ws_same_layout(const ws_layout *a, const ws_layout *b)
 {
     if (a->data != b->data || a->device != b->device || a->dtype != b->dtype ||

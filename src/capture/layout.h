@@ -10,6 +10,8 @@ typedef ws_buffer ws_layout;
 size_t ws_span(const ws_layout *layout);
 /* Whether the elements fill the span, each once, with the axes in any order. */
 bool ws_is_dense(const ws_layout *layout);
+/* To its element's size. A graph can read a copy of memory that is not, and cannot write to it. */
+bool ws_is_aligned(const ws_layout *layout);
 bool ws_same_layout(const ws_layout *a, const ws_layout *b);
 bool ws_spans_overlap(const ws_layout *a, const ws_layout *b);
 bool ws_span_contains(const ws_layout *outer, const ws_layout *inner);

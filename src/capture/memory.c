@@ -77,6 +77,21 @@ static bool is_written_through_another(const ws_memory *memory, int number, cons
     return false;
 }
 
+/* Whether the elements of one are those of the other, perhaps under another dtype. */
+static bool can_bitcast(const ws_layout *written, const ws_layout *read)
+{
+    return ws_is_aligned(read) && ws_dtypes[written->dtype].bytes == ws_dtypes[read->dtype].bytes &&
+           (read->dtype != WS_BOOL || written->dtype == WS_BOOL);
+}
+
+static ws_region region_as(ws_graph *graph, const ws_region *region, ws_dtype dtype)
+{
+    ws_region cast = *region;
+    cast.layout.dtype = dtype;
+    cast.value = ws_bitcast(graph, region->value, dtype);
+    return cast;
+}
+
 static ws_standing standing_of(const ws_memory *memory, int number, const ws_layout *layout)
 {
     const ws_tracked_storage *storage = &memory->storages.items[number];
@@ -85,7 +100,7 @@ static ws_standing standing_of(const ws_memory *memory, int number, const ws_lay
     EACH_REGION(region, memory, storage->writes)
     {
         if (!ws_spans_overlap(&region->layout, layout)) continue;
-        if (region->layout.dtype != layout->dtype) return WS_TANGLED;
+        if (!can_bitcast(&region->layout, layout)) return WS_TANGLED;
         standing = WS_PENDING;
     }
     return standing;
@@ -95,6 +110,14 @@ int ws_standing_of(ws_session *session, const ws_tensor *tensor)
 {
     int number = find_storage(&session->memory, tensor->object, false);
     return number < 0 ? -1 : (int)standing_of(&session->memory, number, &tensor->layout);
+}
+
+bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_layout *layout, bool only_fresh)
+{
+    int number = ws_map_get(&memory->index, storage);
+    const ws_tracked_storage *tracked = number == WS_NONE ? NULL : &memory->storages.items[number];
+    if (tracked && tracked->region_count && storage_object(tracked)) return tracked->fresh || !only_fresh;
+    return !only_fresh && is_written_through_another(memory, WS_NONE, layout);
 }
 
 int ws_expose(ws_session *session, const ws_tensor *tensor)
@@ -107,8 +130,9 @@ int ws_expose(ws_session *session, const ws_tensor *tensor)
 
 static int refuse_tangled(void)
 {
-    PyErr_SetString(PyExc_BufferError, "wholestep cannot follow memory that one step uses under two dtypes, "
-                                       "or through DLPack, in a backward pass or an optimizer's update");
+    PyErr_SetString(PyExc_BufferError,
+                    "wholestep cannot follow memory that one step uses under dtypes of two sizes, "
+                    "or through DLPack, in a backward pass or an optimizer's update");
     return -1;
 }
 
@@ -176,8 +200,11 @@ static ws_region *region_around(ws_session *session, int number, const ws_layout
     ws_id value = read_bytes(session, number, &flat);
     if (value == WS_NONE) return NULL;
     EACH_REGION(region, memory, memory->storages.items[number].writes)
-    if (ws_spans_overlap(&region->layout, &flat))
-        value = ws_write_part(&session->graph, &flat, value, &region->layout, region->value);
+    {
+        if (!ws_spans_overlap(&region->layout, &flat)) continue;
+        ws_region part = region_as(&session->graph, region, flat.dtype);
+        value = ws_write_part(&session->graph, &flat, value, &part.layout, part.value);
+    }
     if (replace_regions(session, number, &flat, value)) return NULL;
     return region_at(memory, memory->storages.items[number].writes);
 }
@@ -201,10 +228,13 @@ ws_id ws_read(ws_session *session, const ws_tensor *tensor)
     ws_standing standing = standing_of(memory, number, layout);
     if (standing == WS_TANGLED) return refuse_tangled();
     if (standing != WS_PENDING)
-        return memory->storages.items[number].shared ? read_copy(session, tensor)
-                                                     : read_bytes(session, number, layout);
+        return memory->storages.items[number].shared || !ws_is_aligned(layout)
+                   ? read_copy(session, tensor)
+                   : read_bytes(session, number, layout);
     const ws_region *region = region_around(session, number, layout);
-    return region ? ws_read_part(&session->graph, &region->layout, region->value, layout) : WS_NONE;
+    if (!region) return WS_NONE;
+    ws_region whole = region_as(&session->graph, region, layout->dtype);
+    return ws_read_part(&session->graph, &whole.layout, whole.value, layout);
 }
 
 ws_id ws_read_object(ws_session *session, PyObject *object)
@@ -227,16 +257,16 @@ int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
     ws_memory *memory = &session->memory;
     int number = find_storage(memory, tensor->object, false);
     if (number < 0) return -1;
-    if (standing_of(memory, number, layout) == WS_TANGLED) return refuse_tangled();
+    if (standing_of(memory, number, layout) == WS_TANGLED || !ws_is_aligned(layout)) return refuse_tangled();
     if (memory->storages.items[number].shared)
         session->flush_soon = "a write to memory that is shared with NumPy, a file or another process";
     if (covers_all_it_overlaps(memory, number, layout))
         return replace_regions(session, number, layout, value);
     const ws_region *region = region_around(session, number, layout);
     if (!region) return -1;
-    ws_layout whole = region->layout;
-    return replace_regions(session, number, &whole,
-                           ws_write_part(&session->graph, &whole, region->value, layout, value));
+    ws_region whole = region_as(&session->graph, region, layout->dtype);
+    return replace_regions(session, number, &whole.layout,
+                           ws_write_part(&session->graph, &whole.layout, whole.value, layout, value));
 }
 
 int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value)
@@ -307,7 +337,7 @@ int ws_append_outputs_before(ws_session *session, ws_id failed, ws_graph *prefix
         if (!owner) continue;
         if (region->position > failed) {
             /* Eager would never have made this tensor. It must not show whatever the allocator left. */
-            if (storage->fresh) ws_zero_memory(&region->layout);
+            if (storage->fresh) ws_spoil_memory(&region->layout);
             continue;
         }
         int slot = ws_add_slot(session, &region->layout, owner);

@@ -38,11 +38,16 @@ typedef enum {
     WS_UNTOUCHED,
     WS_WAS_READ,
     WS_PENDING,
-    WS_TANGLED, /* pending, through another dtype or storage, so that only a flush can give its value */
+    WS_TANGLED, /* pending, through another element size or storage, so that only a flush can give its value
+                 */
 } ws_standing;
 
 /* A ws_standing, or -1. */
 int ws_standing_of(ws_session *session, const ws_tensor *tensor);
+
+/* Whether the graph reads or writes a tensor with this storage and layout, or with `only_fresh` makes it. It
+ * changes nothing, so that another thread may ask. */
+bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_layout *layout, bool only_fresh);
 
 /* Treats the storage as shared from now on. It must be untouched. */
 int ws_expose(ws_session *session, const ws_tensor *tensor);

@@ -5,6 +5,7 @@
 #include "capture/hazards.h"
 #include "capture/observer.h"
 #include "capture/reads.h"
+#include "capture/recorder.h"
 #include "capture/replay/hooks.h"
 #include "ir/build.h"
 
@@ -61,6 +62,7 @@ static int disable_function_modes(ws_hiding *hiding)
     *hiding = (ws_hiding){PyObject_CallNoArgs(ws_host.DisableTorchFunction), false};
     if (hiding->guard && ws_discard(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__enter__)))
         Py_CLEAR(hiding->guard);
+    if (hiding->guard) ws_enter_capture();
     return hiding->guard ? 0 : -1;
 }
 
@@ -80,6 +82,7 @@ PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result)
         if (ws_discard(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__exit__))) Py_CLEAR(result);
         Py_CLEAR(hiding->guard);
         ws_raise_again(raised);
+        ws_leave_capture();
     }
     return result;
 }
@@ -89,15 +92,24 @@ static PyObject *call_for_real(const ws_call *call)
     return PyObject_Call(call->function, call->args, call->kwargs);
 }
 
+static PyObject *call_users_code(const ws_call *call)
+{
+    int depth = ws_suspend_capture();
+    PyObject *result = call_for_real(call);
+    ws_resume_capture(depth);
+    return result;
+}
+
 /* The call may run any Python, even another compiled function, which then starts a session of its own. */
 static PyObject *call_unrecorded(ws_session *session, const ws_call *call, const char *reason, bool tentative)
 {
-    if (ws_break(session, reason, call->function, tentative)) return NULL;
+    if (ws_break(session, reason, call, tentative)) return NULL;
+    session->costs.unrecorded += !tentative;
     ws_active = NULL;
     ws_handling handling = session->reductions ? ws_classify(call) : WS_OPAQUE;
     bool is_backward = handling == WS_BACKWARD || handling == WS_AUTOGRAD;
     bool failed = handling == WS_FAILED || (is_backward && ws_hand_over_reductions(session));
-    PyObject *result = failed ? NULL : call_for_real(call);
+    PyObject *result = failed ? NULL : call_users_code(call);
     ws_active = session;
     return result;
 }
@@ -105,7 +117,7 @@ static PyObject *call_unrecorded(ws_session *session, const ws_call *call, const
 static PyObject *call_in_general(ws_session *session, const ws_call *call)
 {
     session->general_depth++;
-    PyObject *result = call_for_real(call);
+    PyObject *result = call_users_code(call);
     session->general_depth--;
     return result;
 }
@@ -144,7 +156,8 @@ static ws_handling validate_late(ws_session *session, const ws_call *call, PyObj
     if (!failure || failure == Py_None) return ws_discard(failure) ? WS_FAILED : WS_GENERAL;
     ws_id value = ws_before_recording(session) ? WS_NONE : ws_read(session, &valid);
     ws_spec check = {WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &value, (const int64_t[]){1, 2, 1}};
-    int status = value == WS_NONE ? -1 : ws_add_hazard(session, ws_append(&session->graph, &check), failure);
+    int status =
+        value == WS_NONE ? -1 : ws_add_host_check(session, ws_append(&session->graph, &check), failure);
     Py_DECREF(failure);
     if (status) return WS_FAILED;
     *result = Py_NewRef(ws_host.true_tensor);
@@ -209,7 +222,12 @@ static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling
     case WS_READ: return ws_call_reading(session, call);
     case WS_EXPOSE: return ws_call_exposing(session, call);
     case WS_SERIALISE: return call_unrecorded(session, call, "{} needs the values of tensors", true);
-    default: return call_unrecorded(session, call, "{} cannot be recorded with these arguments", false);
+    case WS_ALIASED:
+        return call_unrecorded(session, call,
+                               "{} uses memory that the step has written through a view whose dtype has "
+                               "another size, or through DLPack",
+                               false);
+    default: return call_unrecorded(session, call, "{} cannot be recorded, because {cause}", false);
     }
 }
 
@@ -264,7 +282,32 @@ static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_
     (void)mode;
     ws_call call;
     if (parse_call(args, count, false, &call)) return NULL;
-    return ws_watching ? ws_watch_torch_call(&call, answer) : answer(&call);
+    ws_enter_capture();
+    PyObject *result = ws_watching ? ws_watch_torch_call(&call, answer) : answer(&call);
+    ws_leave_capture();
+    return result;
+}
+
+PyObject *ws_call_outside_graph(PyObject *module, PyObject *args)
+{
+    (void)module;
+    const char *reason = NULL;
+    ws_call call = {0};
+    if (!PyArg_ParseTuple(args, "sOO!O!", &reason, &call.function, &PyTuple_Type, &call.args, &PyDict_Type,
+                          &call.kwargs))
+        return NULL;
+    ws_session *session = ws_active;
+    ws_hiding hiding;
+    if (!session || ws_is_inside_capture()) return call_for_real(&call);
+    if (ws_hide_modes(&hiding)) return NULL;
+    ws_watch_handling(&call, WS_OPAQUE);
+    PyObject *result = call_unrecorded(session, &call, reason, true);
+    for (Py_ssize_t i = 0; result && i < PyTuple_GET_SIZE(call.args); i++) {
+        ws_tensor tensor; /* whose memory the callee may go on using */
+        if (ws_describe(PyTuple_GET_ITEM(call.args, i), &tensor) && ws_expose(session, &tensor))
+            Py_CLEAR(result);
+    }
+    return ws_show_modes(&hiding, result);
 }
 
 /* The function mode did not see this operator's caller, which may use the result's bytes directly. */

@@ -23,4 +23,8 @@ typedef struct {
 int ws_hide_modes(ws_hiding *hiding);
 PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result);
 
+/* call_outside_graph(reason, function, args, kwargs): a break, and then the real call with our modes hidden.
+ */
+PyObject *ws_call_outside_graph(PyObject *module, PyObject *args);
+
 #endif

@@ -4,12 +4,16 @@
 #include "capture/derivative.h"
 #include "capture/device.h"
 #include "capture/inspect.h"
+#include "capture/intercept.h"
+#include "capture/interrupts.h"
 #include "capture/modes.h"
 #include "capture/optimizer.h"
 #include "capture/record.h"
+#include "capture/recorder.h"
 #include "capture/saved.h"
 #include "capture/step.h"
 #include "capture/tape.h"
+#include "capture/threads.h"
 #include "capture/unwinding.h"
 #include "kernels/cpu/onednn.h"
 
@@ -63,7 +67,12 @@ static PyMethodDef functions[] = {
     {"choose_onednn", choose_onednn, METH_O, NULL},
     {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
     {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
+    {"repeat_backward", FAST(ws_repeat_backward), NULL},
     {"unwind_iteratively", ws_unwind_iteratively, METH_O, NULL},
+    {"call_outside_graph", ws_call_outside_graph, METH_VARARGS, NULL},
+    {"interrupt_threads", ws_interrupt_threads, METH_O, NULL},
+    {"interrupt_frame", ws_interrupt_frame, METH_VARARGS, NULL},
+    {"keep_signal_action", ws_keep_signal_action, METH_VARARGS, NULL},
     {"walk", ws_walk, METH_VARARGS, NULL},
     {"differentiate", ws_differentiate_nodes, METH_VARARGS, NULL},
     {"update", ws_update, METH_VARARGS, NULL},
@@ -81,9 +90,10 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
-    if (module && PyModule_AddFunctions(module, ws_collective_functions)) Py_CLEAR(module);
-    if (module && PyModule_AddFunctions(module, ws_inspect_functions)) Py_CLEAR(module);
-    if (module && PyModule_AddFunctions(module, ws_device_functions)) Py_CLEAR(module);
+    PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions, ws_device_functions,
+                             ws_recorder_functions, ws_intercept_functions};
+    for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
+        if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
     if (module && (ws_add_saved_graphs(module) || ws_add_replay(module))) Py_CLEAR(module);
 #define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
     if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);

@@ -5,8 +5,8 @@
 int ws_observe_if_wanted(ws_session *session, bool is_watched)
 {
     ws_user_step *step = session->step;
-    bool is_warm =
-        !step->interpreted && session->habit >= 0 && step->policy.habits.items[session->habit].is_compiled;
+    bool is_warm = !step->interpreted && session->signature >= 0 &&
+                   step->policy.signatures.items[session->signature].is_compiled;
     if (!step->observer || (is_warm && !is_watched && !step->has_listeners && !step->curiosity)) return 0;
     step->curiosity -= step->curiosity > 0;
     return (session->origins = PyList_New(0)) ? 0 : -1;
@@ -63,7 +63,7 @@ PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_ne
             : Py_NewRef(Py_None);
     return PyObject_CallMethod(
         step->observer, "running", "OOiiKNN", step, compiled ? (PyObject *)compiled : Py_None, is_new,
-        session->graphs, (unsigned long long)session->epoch,
+        session->costs.graphs, (unsigned long long)session->epoch,
         session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
 }
 

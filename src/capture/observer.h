@@ -8,7 +8,8 @@
 
 #include "capture/step.h"
 
-/* For a session that has just begun, and has its habit. A call that replay watches may be its graph's last.
+/* For a session that has just begun, and has its signature. A call that replay watches may be its graph's
+ * last.
  */
 int ws_observe_if_wanted(ws_session *session, bool is_watched);
 

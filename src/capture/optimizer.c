@@ -3,7 +3,9 @@
 #include "capture/grads.h"
 #include "capture/hazards.h"
 #include "capture/modes.h"
+#include "capture/recorder.h"
 #include "capture/replay/hooks.h"
+#include "capture/step.h"
 #include "ir/build.h"
 #include "optim/optim.h"
 
@@ -107,7 +109,7 @@ static bool is_writable(const ws_layout *layout)
 {
     for (int axis = 0; axis < layout->shape.rank; axis++)
         if (!layout->strides[axis] && layout->shape.sizes[axis] > 1) return false;
-    return layout->dtype == WS_F32 || layout->dtype == WS_F64;
+    return (layout->dtype == WS_F32 || layout->dtype == WS_F64) && ws_is_aligned(layout);
 }
 
 /* Looked up afresh for each update, since a parameter may be listed twice. */
@@ -389,9 +391,26 @@ static PyObject *clear_all(PyObject *optimizer)
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 
+/* Our modes cannot leave their stacks during a call of theirs, so a loop gives up here, between its turns. */
+static int retreat_if_too_broken(ws_session *session)
+{
+    const ws_user_step *step = session->step;
+    if (session->general_depth || session->reductions || step->interpret_only || step->has_listeners ||
+        !ws_should_retreat(&step->policy, &session->costs))
+        return 0;
+    ws_enter_capture();
+    PyObject *found = PyObject_CallFunction(
+        ws_host.locate, "s", "the rest of the call ran eagerly, since it breaks too often to gain");
+    int status = found ? ws_stop_recording(session, found) : -1;
+    Py_XDECREF(found);
+    ws_leave_capture();
+    return status;
+}
+
 PyObject *ws_zero_grad(PyObject *module, PyObject *optimizer)
 {
     (void)module;
+    if (ws_active && retreat_if_too_broken(ws_active)) return NULL;
     if (!ws_active) Py_RETURN_FALSE;
     ws_hiding hiding;
     return ws_hide_modes(&hiding) ? NULL : ws_show_modes(&hiding, clear_all(optimizer));

@@ -1,13 +1,14 @@
 /* Decides which calls are worth recording, and which graphs are worth compiling.
  *
- * A graph is interpreted when first seen and compiled when seen again. Both cost many eager steps, so a step
- * gets only a fixed allowance of each. Beyond it, calls run eagerly, and calls with the same argument shapes
- * (a habit) earn another try once they have run for five times what it would cost.
+ * Calls are grouped by their signature, the shapes of their arguments. A graph is interpreted when it is
+ * first seen. The first few that repeat are compiled at once; any more must be paid for, out of the time that
+ * has gone into interpreting them or out of the step's budget, which is a share of all the time that it has
+ * run and all that it has saved.
  *
- * Two more kinds of call do not repay: those whose shapes depend on values, which are compiled only while the
- * shapes hold still, and those that keep meeting new calls to learn, which are timed against eager.
+ * A signature whose Python keeps running is compared with eager: now and then a few calls go the other way,
+ * and the faster way stays. A step with many signatures runs each eagerly until it has earned such a trial.
  *
- * Interpreting needs about twice eager's memory, so a step's first few large graphs are compiled at once. */
+ * Where results must repeat bit for bit, the same rules run on nominal times, which depend only on counts. */
 #ifndef WS_CAPTURE_POLICY_H
 #define WS_CAPTURE_POLICY_H
 
@@ -16,44 +17,80 @@
 #include "capture/map.h"
 #include "ir/graph.h"
 
-enum { WS_SIGHTINGS = 256 };
+enum { WS_GRAPH_HITS = 256 };
 
+/* What one call did, and where its time went. */
 typedef struct {
-    double seconds; /* spent without compiled code, and not yet paid out */
-    int trials;     /* calls that may still be interpreted */
-    bool may_compile, is_compiled;
-    uint64_t shapes; /* of its latest recorded call */
-    bool shapes_moved;
-    int learning_calls, eager_calls;        /* in a row */
-    double learning_seconds, eager_seconds; /* the least of each */
-} ws_habit;
-
-typedef struct {
-    WS_ARRAY(ws_habit) habits;
-    ws_map index;
-    uint64_t sightings[WS_SIGHTINGS]; /* the latest hashes of graphs that have no code */
-    unsigned sighting_count;
-    ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */
-    bool is_replicated;   /* other ranks must get the same bits, so no call rests */
-    int builds;
-    /* Of the call in progress. */
+    double seconds, building, learning, interpreting, running;
+    int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
+    int graphs, interpreted, builds, learned;
     uint64_t shapes; /* a hash of those that depended on values */
-    bool has_learned;
+    bool is_eager, is_watched;
+    bool is_forced; /* it is recorded whatever that costs */
+} ws_call_costs;
 
-    double build_seconds, trial_seconds; /* the latest of each */
+/* Some calls in a row that went the same way. */
+typedef struct {
+    int calls;
+    double seconds, longest;
+    double avoidable; /* what compiling would save of them, at most */
+} ws_sample;
+
+typedef struct {
+    int64_t calls;
+    double age, unpaid; /* seconds: of all its calls, and of those since it last compiled */
+    double eager, recorded,
+        at_best; /* seconds a call, or 0 if unknown. The last is with every graph compiled */
+    ws_sample sample;
+    double next_trial, trial_spacing; /* in its age */
+    bool prefers_eager, is_on_trial, may_compile;
+    bool is_compiled, is_cold; /* some call ran only compiled code; its latest recorded call did not */
+    bool is_unpromising;   /* that call broke so often, or left so much to PyTorch, that no build is free */
+    int interpreted_calls; /* in a row, that ran no compiled code */
+    uint64_t shapes;
+    bool shapes_moved;
+} ws_signature;
+
+/* A graph that has been interpreted. */
+typedef struct {
+    uint64_t hash;
+    int64_t call; /* in which it was first seen */
+    double seconds;
+} ws_graph_hit;
+
+typedef struct {
+    WS_ARRAY(ws_signature) signatures;
+    ws_map index;
+    ws_graph_hit hits[WS_GRAPH_HITS]; /* the latest */
+    unsigned hit_count;
+    ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */
+    bool is_replicated;   /* other ranks must get the same bits, so no call runs eagerly */
+    bool is_nominal;      /* no choice may depend on a clock */
+    bool is_crowded;      /* it has more signatures than are recorded unasked */
+    int64_t calls;
+    int builds;
+    double build_nodes; /* of a graph that takes `build_seconds` */
+    double budget, build_seconds,
+        cold_seconds; /* the last two are estimates, for one build and one cold call */
+    double exploring; /* the seconds of all its signatures' first calls but one */
 } ws_policy;
 
 /* -1 if there is no room for another. */
-int ws_find_habit(ws_policy *policy, uint64_t signature);
-bool ws_should_record(ws_policy *policy, int habit);
-bool ws_should_compile(ws_policy *policy, int habit, const ws_graph *graph);
+int ws_find_signature(ws_policy *policy, uint64_t hash, bool is_nominal);
+bool ws_should_record(ws_policy *policy, int signature);
+/* Whether a call in progress breaks so often that the rest of it had better run eagerly. */
+bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs);
+
+/* A side graph is never compiled at once, since a step that goes on to replay soon stops running it. */
+bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, bool is_side_graph);
 /* For a graph recorded as far as a reduction across ranks. What follows that is compiled at first sight, as
  * long as ws_may_compile_update allows. */
-bool ws_should_compile_with_update(ws_policy *policy, int habit, const ws_graph *graph);
+bool ws_should_compile_with_update(ws_policy *policy, int signature, const ws_graph *graph);
 bool ws_may_compile_update(const ws_policy *policy);
 
-typedef enum { WS_RAN_EAGERLY, WS_RAN_INTERPRETED, WS_RAN_COMPILED } ws_call_outcome;
-void ws_note_call(ws_policy *policy, int habit, ws_call_outcome outcome, double seconds);
+void ws_note_build(ws_policy *policy, const ws_graph *graph, double seconds);
+void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds);
+void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *costs);
 
 double ws_seconds(void);
 void ws_policy_free(ws_policy *policy);

@@ -122,8 +122,7 @@ static PyObject *call_on_values(ws_session *session, const ws_call *call)
                                                    PyTuple_GET_ITEM(call->args, 0) == ws_host.true_tensor);
     int pending = count_tensors(session, call, rehearses ? WS_UNTOUCHED : WS_PENDING);
     if (pending < 0) return NULL;
-    PyObject *generator =
-        session->arguments.generator ? session->arguments.generator : ws_host.default_generator;
+    PyObject *generator = ws_generator_of(&session->arguments);
     if (call->is_operator && ws_journal_generator(session, generator)) return NULL; /* it may be a draw */
     PyObject *args = pending ? peek_at_arguments(session, call->args, pending) : Py_NewRef(call->args);
     if (args == Py_None && rehearses) {
@@ -131,13 +130,13 @@ static PyObject *call_on_values(ws_session *session, const ws_call *call)
         return PyObject_CallMethod(session->step->observer, "read", "OO", call->function, call->args);
     }
     if (args == Py_None)
-        Py_SETREF(args, ws_break(session, "{} needs a value that the step computes", call->function, true)
+        Py_SETREF(args, ws_break(session, "{} needs a value that the step computes", call, true)
                             ? NULL
                             : Py_NewRef(call->args));
     PyObject *result = args ? PyObject_Call(call->function, args, call->kwargs) : NULL;
     Py_XDECREF(args);
     ws_tensor made;
-    uint64_t *shapes = &session->step->policy.shapes;
+    uint64_t *shapes = &session->costs.shapes;
     if (call->is_operator && result && ws_describe(result, &made))
         *shapes = *shapes * 31 + (uint64_t)ws_shape_elements(&made.layout.shape) + 1;
     return result;
@@ -153,7 +152,7 @@ PyObject *ws_call_reading(ws_session *session, const ws_call *call)
 PyObject *ws_call_exposing(ws_session *session, const ws_call *call)
 {
     int touches = ws_touches_graph(session, call);
-    if (touches < 0 || (touches && ws_break(session, "{} hands out a tensor's memory", call->function, true)))
+    if (touches < 0 || (touches && ws_break(session, "{} hands out a tensor's memory", call, true)))
         return NULL;
     ws_tensor tensor;
     if (PyTuple_GET_SIZE(call->args) && ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor) &&

@@ -12,8 +12,9 @@ enum { MOST_REMEMBERED = 128 << 20, BYTES_A_PLAN = 4096, BYTES_A_NODE = 256 };
 /* A list of so many indices is more likely a batch than a constant. */
 enum { LONG_LIST = 16 };
 
-/* For functions, then for operators: function -> (handling, {key: plan}). A plan is a template, a handling,
- * or a function that resizes an `out=` argument. */
+/* For functions, then for operators: function -> (handling, {key: plan}, settings). A plan is a template, a
+ * handling, or a function that resizes an `out=` argument. The last is None, or gives more bytes for the key.
+ */
 static PyObject *sites[2];
 static size_t remembered;
 
@@ -33,9 +34,12 @@ static PyObject *find_site(const ws_call *call)
     PyObject *site = PyDict_GetItemWithError(*table, call->function);
     if (site || PyErr_Occurred()) return site;
     count_remembered(0);
+    PyObject *settings = PyDict_GetItem(ws_host.settings_of, call->function);
     PyObject *fresh =
-        Py_BuildValue("N{}", PyObject_CallFunctionObjArgs(ws_host.classify, call->function,
-                                                          call->is_operator ? Py_True : Py_False, NULL));
+        Py_BuildValue("N{}O",
+                      PyObject_CallFunctionObjArgs(ws_host.classify, call->function,
+                                                   call->is_operator ? Py_True : Py_False, NULL),
+                      settings ? settings : Py_None);
     site = fresh ? PyDict_SetDefault(*table, call->function, fresh) : NULL;
     Py_XDECREF(fresh);
     return site;
@@ -47,8 +51,10 @@ ws_handling ws_classify(const ws_call *call)
     return site ? (ws_handling)PyLong_AsLong(PyTuple_GET_ITEM(site, 0)) : WS_FAILED;
 }
 
-static PyObject *learn(const ws_arguments *arguments, const ws_call *call, bool tracks_grad)
+static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_grad)
 {
+    const ws_arguments *arguments = &session->arguments;
+    double start = ws_seconds();
     PyObject *leaves = PyTuple_New((Py_ssize_t)arguments->numbers.count);
     for (size_t i = 0; leaves && i < arguments->numbers.count; i++) {
         PyObject *leaf = PyLong_FromLong(arguments->numbers.items[i].leaf);
@@ -63,12 +69,14 @@ static PyObject *learn(const ws_arguments *arguments, const ws_call *call, bool 
         PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
                               call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
     ws_allow_interrupts();
+    session->costs.learned++;
+    session->costs.learning += ws_seconds() - start;
     if (signalled.type) Py_CLEAR(plan);
     ws_raise_again(signalled);
     return plan;
 }
 
-static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *plans, ws_number_rule rule,
+static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *site, ws_number_rule rule,
                            bool tracks_grad)
 {
     ws_arguments *arguments = &session->arguments;
@@ -76,10 +84,11 @@ static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *p
     if (arguments->foreign_tensor) return PyLong_FromLong(WS_OPAQUE);
     if (arguments->foreign_object) return PyLong_FromLong(WS_GENERAL);
     PyObject *key = PyBytes_FromStringAndSize(arguments->key.items, (Py_ssize_t)arguments->key.count);
+    PyObject *plans = PyTuple_GET_ITEM(site, 1), *settings = PyTuple_GET_ITEM(site, 2);
+    if (key && settings != Py_None) PyBytes_ConcatAndDel(&key, PyObject_CallNoArgs(settings));
     if (!key) return NULL;
     PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(plans, key));
-    if (!plan && !PyErr_Occurred() && (plan = learn(arguments, call, tracks_grad))) {
-        session->step->policy.has_learned = true;
+    if (!plan && !PyErr_Occurred() && (plan = learn(session, call, tracks_grad))) {
         size_t nodes = Py_IS_TYPE(plan, &ws_template_type) ? ((ws_template *)plan)->graph.nodes.count : 0;
         if (PyDict_SetItem(plans, key, plan)) Py_CLEAR(plan);
         /* A list of indices is in the key, and again in the template. */
@@ -149,6 +158,14 @@ static int misuses_inference_tensor(const ws_template *template, const ws_argume
     return 0;
 }
 
+static bool writes_unaligned(const ws_template *template, const ws_arguments *arguments)
+{
+    for (size_t i = 0; template->writes && i < arguments->tensors.count; i++)
+        if (template->sources[i].written && !ws_is_aligned(&arguments->tensors.items[i].tensor.layout))
+            return true;
+    return false;
+}
+
 static int needs_general_path(const ws_template *template, const ws_call *call, const ws_arguments *arguments)
 {
     int needs = call->is_operator ? 0 : is_ambient_state_unusual(template);
@@ -196,7 +213,7 @@ static int gather_sources(ws_session *session, const ws_template *template, ws_g
             if (template->sources[i].unread) continue;
             sources[i].value = ws_read(session, tensor);
         } else {
-            PyObject *generator = arguments->generator ? arguments->generator : ws_host.default_generator;
+            PyObject *generator = ws_generator_of(arguments);
             if (!ws_is_tensor(own) && ws_journal_generator(session, generator)) return -1;
             sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : draw(session, own, generator);
             ws_watch_input(sources[i].tensor, own, generator);
@@ -205,6 +222,19 @@ static int gather_sources(ws_session *session, const ws_template *template, ws_g
         if (sources[i].value == WS_NONE) return -1;
     }
     return 0;
+}
+
+/* As in `multinomial`. Our draws come first, so a failed check must take them back. */
+static bool checks_before_drawing(const ws_template *template)
+{
+    bool has_checked = false;
+    for (ws_id id = 0; PyTuple_GET_SIZE(template->hazards) && id < ws_count(&template->graph); id++) {
+        ws_op op = ws_op_of(&template->graph, id);
+        has_checked |= op == WS_CHECK;
+        PyObject *own = op == WS_INPUT ? template->sources[ws_attrs(&template->graph, id)[0]].object : NULL;
+        if (own && !ws_is_tensor(own)) return has_checked;
+    }
+    return false;
 }
 
 static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
@@ -225,9 +255,13 @@ static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
         scalars[i] = (ws_given_scalar){ws_add_scalar(session, number), number};
     }
     ws_watch_scalars(session, template);
-    if (!gather_sources(session, template, sources) &&
-        !ws_apply(session, template, sources, scalars, outputs))
+    PyObject *rewind = checks_before_drawing(template) ? ws_rewinding(ws_generator_of(&session->arguments))
+                                                       : Py_NewRef(Py_None);
+    if (rewind && !gather_sources(session, template, sources) &&
+        !ws_apply(session, template, sources, scalars, NULL, outputs) &&
+        (rewind == Py_None || !ws_journal_undo(session, rewind)))
         result = build_result(template, outputs, sources);
+    Py_XDECREF(rewind);
     for (size_t i = 0; i < source_count; i++)
         Py_XDECREF(sources[i].tensor);
     for (size_t i = 0; i < output_count; i++)
@@ -260,6 +294,7 @@ static PyObject *make_views(ws_session *session, ws_template *template, const ws
 static ws_handling use_template(ws_session *session, ws_template *template, const ws_call *call,
                                 PyObject **result)
 {
+    if (writes_unaligned(template, &session->arguments)) return WS_OPAQUE;
     int general = needs_general_path(template, call, &session->arguments);
     if (general) return general < 0 ? WS_FAILED : WS_GENERAL;
     if (template->is_view) return (*result = make_views(session, template, call)) ? WS_RECORDED : WS_FAILED;
@@ -267,7 +302,7 @@ static ws_handling use_template(ws_session *session, ws_template *template, cons
     if ((*result = apply_to_arguments(session, template))) return WS_RECORDED;
     if (!PyErr_ExceptionMatches(PyExc_BufferError)) return WS_FAILED;
     PyErr_Clear();
-    return WS_OPAQUE;
+    return WS_ALIASED;
 }
 
 static bool is_handling(PyObject *plan, ws_handling handling)
@@ -286,13 +321,13 @@ ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **resul
     int tracks_grad = call->is_operator ? 0 : ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
     PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
     if (!site) return WS_FAILED;
-    PyObject *plans = PyTuple_GET_ITEM(site, 1), *kind = PyTuple_GET_ITEM(site, 0);
+    PyObject *kind = PyTuple_GET_ITEM(site, 0);
     ws_number_rule rule = is_handling(kind, WS_FOREACH)      ? WS_LISTED_NUMBERS_ARE_DATA
                           : is_handling(kind, WS_ARITHMETIC) ? WS_NUMBERS_ARE_DATA
                                                              : WS_NUMBERS_IN_KEY;
     ws_handling handling = WS_PER_VALUE;
     while (handling == WS_PER_VALUE) {
-        PyObject *plan = find_plan(session, call, plans, rule, tracks_grad);
+        PyObject *plan = find_plan(session, call, site, rule, tracks_grad);
         if (!plan)
             handling = WS_FAILED;
         else if (Py_IS_TYPE(plan, &ws_template_type))
@@ -369,8 +404,7 @@ PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)
 {
     ws_call call = {ws_host.add, PyTuple_Pack(2, a, b), NULL, false};
     PyObject *site = call.args ? Py_XNewRef(find_site(&call)) : NULL, *result = NULL;
-    PyObject *plan =
-        site ? find_plan(session, &call, PyTuple_GET_ITEM(site, 1), WS_NUMBERS_IN_KEY, true) : NULL;
+    PyObject *plan = site ? find_plan(session, &call, site, WS_NUMBERS_IN_KEY, true) : NULL;
     if (plan && Py_IS_TYPE(plan, &ws_template_type))
         result = apply_to_arguments(session, (ws_template *)plan);
     else if (plan)

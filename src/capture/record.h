@@ -19,6 +19,7 @@
     X(EXPOSE)      /* hands out a tensor's memory */ \
     X(SERIALISE)   /* may read any tensor, and writes to none */ \
     X(OPAQUE)      /* flush, then make the real call */ \
+    X(ALIASED)     /* the same, since it meets pending memory in a way that the graph cannot follow */ \
     X(LITERAL)     /* makes a tensor from Python data */ \
     X(COLLECTIVE)  /* exchanges a tensor with other ranks */ \
     X(BACKWARD) X(AUTOGRAD) X(SET_GRAD) X(HOOK) X(GRAD_FN) X(VALIDATE)
@@ -31,11 +32,6 @@ typedef enum {
     WS_RECORDED,
 } ws_handling;
 /* clang-format on */
-
-typedef struct {
-    PyObject *function, *args, *kwargs; /* borrowed; kwargs may be NULL */
-    bool is_operator;                   /* it came to the dispatch mode, beneath autograd */
-} ws_call;
 
 ws_handling ws_classify(const ws_call *call);
 

@@ -24,8 +24,8 @@ ws_session *ws_session_begin(ws_user_step *step)
     session->outer = ws_active;
     session->serial = session->epoch = ++last_serial;
     session->hooked = session->communicates = session->in_step = false;
-    session->habit = WS_NONE;
-    session->graphs = session->interpreted = 0;
+    session->signature = WS_NONE;
+    session->costs = (ws_call_costs){0};
     return ws_active = session;
 }
 
@@ -40,6 +40,7 @@ void ws_session_reset(ws_session *session)
     ws_graph_clear(&session->graph);
     ws_memory_clear(&session->memory);
     ws_map_clear(&session->journaled);
+    ws_prechecks_clear(&session->prechecks);
     session->scalars.count = session->unweighed_bytes = 0;
     while (session->slots.count)
         Py_DECREF(session->slots.items[--session->slots.count].owner);
@@ -51,8 +52,9 @@ void ws_session_reset(ws_session *session)
         Py_DECREF(session->journal.items[--session->journal.count].undo);
 }
 
-static void session_free(ws_session *session)
+void ws_session_free(ws_session *session)
 {
+    ws_prechecks_free(&session->prechecks);
     ws_graph_free(&session->graph);
     ws_memory_free(&session->memory);
     ws_arguments_free(&session->arguments);
@@ -69,7 +71,7 @@ static void session_free(ws_session *session)
     PyMem_Free(session);
 }
 
-int ws_session_end(ws_session *session)
+int ws_session_end(ws_session *session, ws_call_costs *costs)
 {
     ws_exception raised = ws_set_aside();
     ws_active = NULL;
@@ -83,13 +85,14 @@ int ws_session_end(ws_session *session)
     Py_CLEAR(session->tentative);
     Py_CLEAR(session->origins);
     ws_user_step *step = session->step;
-    step->graphs = session->graphs;
-    step->interpreted = session->interpreted;
+    *costs = session->costs;
+    step->graphs = costs->graphs;
+    step->interpreted = costs->interpreted;
     Py_XSETREF(step->breaks, session->breaks);
     Py_XSETREF(step->delegated, session->delegated);
     session->breaks = session->delegated = NULL;
     if (spare || session->graph.nodes.capacity > LARGEST_SPARE)
-        session_free(session);
+        ws_session_free(session);
     else
         spare = session;
     ws_raise_again(raised);
@@ -148,23 +151,32 @@ static int weigh_dropped_inputs(ws_session *session)
 int ws_after_recording(ws_session *session)
 {
     if (session->graph.failed) return ws_no_memory();
+    session->costs.operators++;
     if (session->placement.device && ws_note_stream(session)) return -1;
     if (session->placement.device && session->step->rehearses) session->flush_soon = "a tensor is on a GPU";
     if (session->unweighed_bytes >= MOST_DROPPED_BYTES / 2 && weigh_dropped_inputs(session)) return -1;
     if (session->origins && ws_note_origin(session, NULL)) return -1;
     if (ws_count(&session->graph) > WS_NODE_LIMIT) session->flush_soon = "the graph reached its size limit";
+    if (session->prechecks.waiting.count && !session->flush_soon && ws_precheck(session)) return -1;
     return session->flush_soon ? ws_break(session, session->flush_soon, NULL, true) : 0;
 }
 
-int ws_break(ws_session *session, const char *reason, PyObject *function, bool tentative)
+static PyObject *locate_break(const char *reason, const ws_call *call)
+{
+    if (!call) return PyObject_CallFunction(ws_host.locate, "s", reason);
+    return PyObject_CallFunction(ws_host.locate_break, "sOOO", reason, call->function, call->args,
+                                 call->kwargs ? call->kwargs : Py_None);
+}
+
+int ws_break(ws_session *session, const char *reason, const ws_call *call, bool tentative)
 {
     if (session->step->rehearses)
-        return ws_discard(PyObject_CallMethod(session->step->observer, "refuse", "sO", reason,
-                                              function ? function : Py_None));
-    int graphs = session->graphs;
+        return ws_discard(
+            PyObject_CallMethod(session->step->observer, "refuse", "(N)", locate_break(reason, call)));
+    int graphs = session->costs.graphs;
     if (ws_flush(session)) return -1;
-    if (session->graphs == graphs) return 0;
-    PyObject *found = PyObject_CallFunction(ws_host.locate, "sO", reason, function ? function : Py_None);
+    if (session->costs.graphs == graphs) return 0;
+    PyObject *found = locate_break(reason, call);
     if (!found) return -1;
     Py_XSETREF(session->tentative, found);
     return tentative ? 0 : settle_break(session);
@@ -181,6 +193,7 @@ int ws_stop_recording(ws_session *session, PyObject *found)
 
 int ws_note_delegated(ws_session *session, PyObject *delegate)
 {
+    session->costs.delegates++;
     PyObject *found = PyObject_CallFunction(ws_host.locate, "sO", "{}", delegate);
     int status = found ? append(&session->delegated, found) : -1;
     Py_XDECREF(found);

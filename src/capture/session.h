@@ -8,6 +8,8 @@
 #include "capture/arguments.h"
 #include "capture/map.h"
 #include "capture/memory.h"
+#include "capture/policy.h"
+#include "capture/precheck.h"
 
 typedef struct ws_user_step ws_user_step;
 typedef struct ws_entry ws_entry;
@@ -25,6 +27,7 @@ typedef struct {
 typedef struct {
     ws_id node;
     PyObject *object; /* a CHECK's ir.Failure, or the function that a DELEGATE calls */
+    bool communicates;
 } ws_hazard;
 
 typedef struct {
@@ -58,6 +61,8 @@ typedef struct ws_session {
     WS_ARRAY(ws_hazard) checks, delegates;
     ws_memory memory;
 
+    ws_prechecks prechecks;
+
     /* What to undo if a node fails when the graph runs. */
     bool may_fail;
     WS_ARRAY(ws_change) journal;
@@ -79,8 +84,8 @@ typedef struct ws_session {
     const char *flush_soon;       /* why the graph must run as soon as this call is recorded, or NULL */
     PyObject *tentative;          /* a break, which counts only if something is recorded after it */
     PyObject *breaks, *delegated; /* lists, or NULL while empty */
-    int graphs, interpreted;
-    int habit; /* in the step's policy */
+    ws_call_costs costs;
+    int signature; /* in the step's policy */
 
     PyObject *origins; /* a list of the observer's notes on this graph, or NULL if it is not observed */
     ws_id noted;       /* the nodes that they cover */
@@ -96,9 +101,10 @@ extern _Thread_local ws_session *ws_active;
 
 /* Makes a new session the active one. The modes are the caller's to push. */
 ws_session *ws_session_begin(ws_user_step *step);
-/* Flushes, hands the call's figures to the step and frees the session. It keeps an exception that is set,
- * unless the flush raises an earlier one. */
-int ws_session_end(ws_session *session);
+/* Flushes, hands the call's figures to the step and to `costs`, and frees the session. It keeps an exception
+ * that is set, unless the flush raises an earlier one. */
+int ws_session_end(ws_session *session, ws_call_costs *costs);
+void ws_session_free(ws_session *session);
 /* Forgets the graph, once it has run. */
 void ws_session_reset(ws_session *session);
 
@@ -111,9 +117,10 @@ int ws_add_slot(ws_session *session, const ws_layout *layout, PyObject *owner);
 int ws_before_recording(ws_session *session);
 int ws_after_recording(ws_session *session);
 
-/* Flushes because of `function`, which may be NULL, and reports it. A tentative break is forgotten if the
- * step records nothing more. */
-int ws_break(ws_session *session, const char *reason, PyObject *function, bool tentative);
+/* Flushes because of `call`, which may be NULL, and reports it. In `reason`, {} stands for the call's name
+ * and {cause} for what keeps it out of the graph. A tentative break is forgotten if the step records nothing
+ * more. */
+int ws_break(ws_session *session, const char *reason, const ws_call *call, bool tentative);
 /* Flushes, and leaves the rest of the call to eager PyTorch. `found` is the Break to report. */
 int ws_stop_recording(ws_session *session, PyObject *found);
 int ws_note_delegated(ws_session *session, PyObject *delegate);

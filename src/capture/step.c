@@ -2,12 +2,15 @@
 
 #include <structmember.h>
 
+#include "capture/device.h"
 #include "capture/modes.h"
 #include "capture/observer.h"
+#include "capture/recorder.h"
+#include "capture/threads.h"
 
 _Thread_local bool ws_paused;
 
-enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32 };
+enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32, TIMED_REPLAYS = 64 };
 
 /* Hashes the shapes of the tensors among the arguments, whatever the order of the keywords. */
 static uint64_t signature_of(PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
@@ -16,7 +19,7 @@ static uint64_t signature_of(PyObject *object, int depth) /* NOLINT(misc-no-recu
     ws_tensor tensor;
     if (ws_is_tensor(object)) {
         const ws_shape *shape = &tensor.layout.shape;
-        if (ws_describe(object, &tensor))
+        if (ws_read_layout(object, &tensor.layout))
             hash = ws_hash_bytes(1, shape->sizes, (size_t)shape->rank * sizeof(int64_t));
     } else if (depth < DEEPEST_ARGUMENT && (PyTuple_Check(object) || PyList_Check(object))) {
         for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object) && i < MOST_ITEMS; i++)
@@ -29,45 +32,138 @@ static uint64_t signature_of(PyObject *object, int depth) /* NOLINT(misc-no-recu
     return hash;
 }
 
-/* `reason` is a Break, or NULL if the policy chose this. */
+/* Gives this thread the mode that waits for another's graph, or takes it away. Keeps an exception. */
+static int make_thread_wait(bool waits)
+{
+    if (waits == ws_thread_waits) return 0;
+    ws_exception raised = ws_set_aside();
+    int status = ws_discard(PyObject_CallNoArgs(waits ? ws_host.start_waiting : ws_host.stop_waiting));
+    ws_raise_again(raised);
+    return status;
+}
+
+/* `reason` is a Break, which is stolen, or None if the policy chose this. */
 static PyObject *call_eagerly(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject *reason)
 {
+    if (!reason) return NULL;
     step->graphs = step->interpreted = 0;
-    step->rested = (char)!reason;
+    step->ran_eagerly = (char)(reason == Py_None);
     Py_CLEAR(step->delegated);
-    Py_XSETREF(step->breaks, reason ? Py_BuildValue("[O]", reason) : NULL);
-    return reason && !step->breaks ? NULL : PyObject_Call(step->function, args, kwargs);
+    Py_XSETREF(step->breaks, step->ran_eagerly ? NULL : Py_BuildValue("[O]", reason));
+    Py_DECREF(reason);
+    if (PyErr_Occurred() || make_thread_wait(ws_is_another_recording())) return NULL;
+    return PyObject_Call(step->function, args, kwargs);
 }
 
-static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kwargs, int habit)
+/* Readies other threads and signals' handlers for pending tensors. Gives None, or a function to call after.
+ */
+static PyObject *warn_the_process(void)
 {
-    ws_watch *watch = ws_watch_if_worthwhile(step, habit);
-    ws_session *session = PyErr_Occurred() ? NULL : ws_session_begin(step);
-    if (!session) return watch ? ws_learn_from_watch(step, watch, NULL) : NULL;
-    session->habit = habit;
-    step->rested = false;
+    if (ws_has_other_threads() && ws_discard(PyObject_CallNoArgs(ws_host.interrupt_threads))) return NULL;
+    return PyObject_CallNoArgs(ws_host.wrap_signal_handlers);
+}
+
+static PyObject *call_in_modes(ws_session *session, ws_watch *watch, PyObject *args, PyObject *kwargs)
+{
     PyObject *result = ws_push_modes() || ws_observe_if_wanted(session, watch) ? NULL
                        : watch ? ws_watch_function(watch, args, kwargs)
-                               : PyObject_Call(step->function, args, kwargs);
+                               : PyObject_Call(session->step->function, args, kwargs);
+    ws_enter_capture();
     if (ws_pop_modes()) Py_CLEAR(result);
-    if (ws_session_end(session)) Py_CLEAR(result);
-    return watch ? ws_learn_from_watch(step, watch, result) : result;
+    return result;
 }
 
-static PyObject *call_by_policy(ws_user_step *step, PyObject *args, PyObject *kwargs)
+static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kwargs, int signature,
+                                ws_call_costs *costs)
 {
-    uint64_t signature = signature_of(args, 0) + (kwargs ? signature_of(kwargs, 0) : 0);
-    int habit = ws_find_habit(&step->policy, signature << 1);
-    bool records = step->fullgraph || step->interpret_only || step->has_listeners ||
-                   ws_should_record(&step->policy, habit);
+    ws_session *session = ws_session_begin(step);
+    if (!session) return NULL;
+    session->signature = signature;
+    step->ran_eagerly = false;
+    ws_session *outer = ws_set_recorded(session);
+    PyObject *finish = outer ? Py_NewRef(Py_None) : warn_the_process();
+    ws_watch *watch = finish ? ws_watch_if_worthwhile(step, signature) : NULL;
+    PyObject *result = NULL;
+    if (PyErr_Occurred())
+        ws_enter_capture();
+    else
+        result = call_in_modes(session, watch, args, kwargs);
+    if (ws_session_end(session, costs)) Py_CLEAR(result);
+    ws_leave_capture();
+    ws_set_recorded(outer);
+    if ((costs->is_watched = watch)) result = ws_learn_from_watch(step, watch, result);
+    if (finish && finish != Py_None) {
+        ws_exception raised = ws_set_aside();
+        if (ws_discard(PyObject_CallNoArgs(finish))) Py_CLEAR(result);
+        ws_raise_again(raised);
+    }
+    Py_XDECREF(finish);
+    return result;
+}
+
+/* Sets `is_typical` false if something other than the policy keeps the call out of a graph. */
+static PyObject *call_compiled(ws_user_step *step, PyObject *args, PyObject *kwargs, int signature,
+                               ws_call_costs *costs, bool *is_typical)
+{
+    PyObject *obstacle = PyObject_CallOneArg(ws_host.obstacle, (PyObject *)step), *result = NULL;
+    bool must_wait = ws_is_another_recording();
+    if (obstacle == Py_None && !ws_await_turn())
+        Py_SETREF(obstacle, PyObject_CallFunction(ws_host.locate, "s",
+                                                  "ran eagerly, since another thread is recording a step"));
+    if (!(*is_typical = obstacle == Py_None)) return call_eagerly(step, args, kwargs, obstacle);
+    Py_DECREF(obstacle);
+    if (must_wait && ws_try_replay(step, args, kwargs, &result, costs)) return result;
+    /* That replay may have let yet another thread in. */
+    if (ws_is_another_recording()) return call_eagerly(step, args, kwargs, Py_NewRef(Py_None));
+    return call_recording(step, args, kwargs, signature, costs);
+}
+
+static void note_times(ws_user_step *step, const ws_call_costs *costs)
+{
+    if (costs->builds || costs->is_watched) return;
+    step->call_seconds = costs->seconds;
+    step->program_seconds = costs->running + costs->interpreting;
+}
+
+static PyObject *call_by_policy(ws_user_step *step, PyObject *args, PyObject *kwargs, bool tries_replay)
+{
+    ws_policy *policy = &step->policy;
+    /* A GPU's work is not done when a call returns, so its calls cannot be timed. */
+    int is_nominal = ws_gpus_in_use ? 1 : ws_truth(PyObject_CallNoArgs(ws_host.must_be_reproducible));
+    if (is_nominal < 0) return NULL;
+    uint64_t shapes = signature_of(args, 0) + (kwargs ? signature_of(kwargs, 0) : 0);
+    int signature = ws_find_signature(policy, shapes << 1, is_nominal);
+    bool is_typical = true, must_record = step->fullgraph || step->interpret_only || step->has_listeners;
+    bool records = must_record || ws_should_record(policy, signature);
+    ws_call_costs costs = {.is_eager = !records};
     double start = ws_seconds();
-    PyObject *result =
-        records ? call_recording(step, args, kwargs, habit) : call_eagerly(step, args, kwargs, NULL);
-    ws_note_call(&step->policy, habit,
-                 !records            ? WS_RAN_EAGERLY
-                 : step->interpreted ? WS_RAN_INTERPRETED
-                                     : WS_RAN_COMPILED,
-                 ws_seconds() - start);
+    PyObject *result = NULL;
+    if (!records)
+        result = call_eagerly(step, args, kwargs, Py_NewRef(Py_None));
+    else if (!tries_replay || !ws_try_replay(step, args, kwargs, &result, &costs))
+        result = call_compiled(step, args, kwargs, signature, &costs, &is_typical);
+    costs.seconds = ws_seconds() - start;
+    costs.is_forced = must_record;
+    note_times(step, &costs);
+    if (is_typical) ws_note_call(policy, signature, &costs);
+    step->latest_signature = signature < 0 ? (ws_signature){0} : policy->signatures.items[signature];
+    return result;
+}
+
+/* A replay of native code alone is not compared with eager. A few are timed, for `explain`. */
+static PyObject *call_by_replay(ws_user_step *step, PyObject *args, PyObject *kwargs)
+{
+    bool is_timed = step->replays < TIMED_REPLAYS || step->replays % TIMED_REPLAYS == 0;
+    ws_call_costs costs = {0};
+    double start = is_timed ? ws_seconds() : 0;
+    PyObject *result = NULL;
+    if (!ws_try_replay(step, args, kwargs, &result, is_timed ? &costs : NULL))
+        return call_by_policy(step, args, kwargs, false);
+    if (is_timed) {
+        costs.seconds = ws_seconds() - start;
+        note_times(step, &costs);
+    }
+    step->policy.budget += step->latest_signature.eager / 2; /* what it saved, at a guess */
     return result;
 }
 
@@ -79,13 +175,10 @@ static PyObject *step_call(ws_user_step *step, PyObject *args, PyObject *kwargs)
     if ((step->disabled || ws_paused) && !step->rehearses) return PyObject_Call(step->function, args, kwargs);
     if (ws_active) return PyObject_Call(step->function, args, kwargs); /* the outer step records it */
     if (kwargs && !PyDict_GET_SIZE(kwargs)) kwargs = NULL;
-    PyObject *result = NULL;
-    if (ws_try_replay(step, args, kwargs, &result)) return result;
-    PyObject *obstacle = PyObject_CallOneArg(ws_host.obstacle, (PyObject *)step);
-    if (!obstacle) return NULL;
-    result =
-        obstacle == Py_None ? call_by_policy(step, args, kwargs) : call_eagerly(step, args, kwargs, obstacle);
-    Py_DECREF(obstacle);
+    if (make_thread_wait(false)) return NULL;
+    PyObject *result = step->replayer.has_delegates ? call_by_policy(step, args, kwargs, true)
+                                                    : call_by_replay(step, args, kwargs);
+    if (ws_is_another_recording() && make_thread_wait(true)) Py_CLEAR(result);
     return result;
 }
 
@@ -101,7 +194,7 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     step->function = Py_NewRef(function);
     step->fullgraph = (char)fullgraph;
     step->interpret_only = (char)interpret_only;
-    if (!(step->programs = PyList_New(0))) Py_CLEAR(step);
+    if (!(step->programs = PyList_New(0)) || !(step->side_programs = PyList_New(0))) Py_CLEAR(step);
     return (PyObject *)step;
 }
 
@@ -132,6 +225,7 @@ static void step_dealloc(ws_user_step *step)
     PyObject_GC_UnTrack(step);
     step_clear(step);
     Py_XDECREF(step->programs);
+    Py_XDECREF(step->side_programs);
     ws_policy_free(&step->policy);
     Py_TYPE(step)->tp_free(step);
 }
@@ -156,7 +250,15 @@ static PyMemberDef members[] = {
     MEMBER(graphs, T_INT),
     MEMBER(breaks, T_OBJECT),
     MEMBER(delegated, T_OBJECT),
-    MEMBER(rested, T_BOOL),
+    MEMBER(ran_eagerly, T_BOOL),
+    MEMBER(compile_seconds, T_DOUBLE),
+    MEMBER(call_seconds, T_DOUBLE),
+    MEMBER(program_seconds, T_DOUBLE),
+    {"_eager_seconds", T_DOUBLE, offsetof(ws_user_step, latest_signature.eager), READONLY, NULL},
+    {"_recorded_seconds", T_DOUBLE, offsetof(ws_user_step, latest_signature.recorded), READONLY, NULL},
+    {"_prefers_eager", T_BOOL, offsetof(ws_user_step, latest_signature.prefers_eager), READONLY, NULL},
+    {"_is_cold", T_BOOL, offsetof(ws_user_step, latest_signature.is_cold), READONLY, NULL},
+    {"_is_nominal", T_BOOL, offsetof(ws_user_step, policy.is_nominal), READONLY, NULL},
     {0},
 };
 

@@ -4,6 +4,7 @@
 
 #include "capture/derivative.h"
 #include "capture/observer.h"
+#include "capture/strides.h"
 
 static uint64_t last_order;
 
@@ -22,6 +23,7 @@ void ws_entry_end_walk(ws_entry *entry)
         Py_CLEAR(entry->cotangents[i].tensor);
     }
     Py_CLEAR(entry->unpacked);
+    Py_CLEAR(entry->strides);
     entry->visited = entry->needed = entry->is_target = false;
 }
 
@@ -29,6 +31,7 @@ static void drop_tensors(ws_entry *entry)
 {
     for (int i = 0; i < entry->template->source_count; i++) {
         Py_CLEAR(entry->held[i].tensor);
+        Py_CLEAR(entry->held[i].twin);
         Py_CLEAR(entry->held[i].values);
     }
 }
@@ -184,6 +187,18 @@ static int hold(ws_held *held, const ws_source *source, const ws_given *given)
     return held->values ? 0 : -1;
 }
 
+/* Eager lets the step overwrite an argument that it does not save, though a second derivative of ours leads
+ * back to it. */
+int ws_keep_history(ws_entry *entry, int source)
+{
+    ws_held *held = &entry->held[source];
+    const ws_source *known = &entry->template->sources[source];
+    if (!held->tensor || held->edge.leaf || known->saved || !known->differentiable ||
+        !entry->template->eager_nodes)
+        return 0;
+    return (held->twin = PyObject_CallOneArg(ws_host.twin_of, held->tensor)) ? 0 : -1;
+}
+
 int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sources,
                  const ws_given_scalar *scalars, PyObject *const *outputs)
 {
@@ -198,6 +213,7 @@ int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sou
         status = hold(&entry->held[i], source, &sources[i]);
         if (!status && source->differentiable)
             status = connect(session, &entry->held[i], sources[i].tensor, &meets_leaf);
+        if (!status) status = ws_keep_history(entry, i);
     }
     if (!status) {
         memcpy(entry->scalars, scalars, (size_t)template->scalar_count * sizeof *scalars);
@@ -324,10 +340,11 @@ int ws_entry_unpack(ws_entry *entry)
     return !entry->saves_outputs || entry->unpacked ? 0 : -1;
 }
 
-/* A second derivative reaches an unsaved source through the tensor, whose history must be the one it had. */
-static int require_same_history(const ws_held *held)
+/* A second derivative reaches an unsaved source through a tensor, whose history must be the one it had. */
+static int find_history(const ws_held *held, ws_given *given)
 {
     if (held->edge.leaf || (held->tensor && ws_version(held->tensor) == held->version)) return 0;
+    if ((given->tensor = held->twin)) return 0;
     PyErr_SetString(PyExc_RuntimeError,
                     "wholestep cannot create a graph through a call whose argument was changed "
                     "in place afterwards. Change a copy of it instead.");
@@ -353,7 +370,7 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
         const ws_held *held = &entry->held[source->origin];
         *given = (ws_given){held->value, held->tensor};
         values = held->values;
-        if (source->differentiable && require_same_history(held)) return -1;
+        if (source->differentiable && find_history(held, given)) return -1;
         if (!values && entry->epoch != session->epoch) {
             PyErr_SetString(PyExc_RuntimeError, "backward reached a forward pass that did not finish");
             return -1;
@@ -405,17 +422,31 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
     return ws_derivative(call, request);
 }
 
-static int record_derivative(ws_session *session, ws_entry *entry, ws_template *derivative, bool as_tensors,
+static int lay_out_gradients(const ws_template *call, const ws_template *derivative, PyObject *answer,
+                             ws_layout *layouts)
+{
+    int status = 0;
+    for (int i = 0; !status && i < derivative->output_count; i++) {
+        PyObject *strides = ws_gradient_strides(call, answer, derivative->outputs[i].origin);
+        layouts[i] = derivative->outputs[i].layout;
+        status = strides ? ws_lay_out_gradient(&layouts[i], strides) : -1;
+        Py_XDECREF(strides);
+    }
+    return status;
+}
+
+static int record_derivative(ws_session *session, ws_entry *entry, ws_template *derivative, PyObject *strides,
                              ws_given *gradients)
 {
     size_t sources = (size_t)derivative->source_count, scalars = (size_t)derivative->scalar_count;
     size_t outputs = (size_t)derivative->output_count;
     ws_given *given = ws_allocate(1, sources * sizeof *given + scalars * sizeof(ws_given_scalar) +
-                                         outputs * sizeof(void *));
+                                         outputs * (sizeof(void *) + (strides ? sizeof(ws_layout) : 0)));
     if (!given) return -1;
     ws_given_scalar *numbers = (void *)(given + sources);
     PyObject **tensors = (void *)(numbers + scalars);
-    int status = 0;
+    ws_layout *layouts = (void *)(tensors + outputs);
+    int status = strides ? lay_out_gradients(entry->template, derivative, strides, layouts) : 0;
     for (size_t i = 0; !status && i < sources; i++)
         status = fetch_source(session, entry, &derivative->sources[i], &given[i]);
     for (size_t i = 0; i < scalars; i++) {
@@ -423,22 +454,22 @@ static int record_derivative(ws_session *session, ws_entry *entry, ws_template *
         if (entry->epoch != session->epoch) numbers[i].value = ws_add_scalar(session, numbers[i].number);
     }
     if (!status)
-        status = as_tensors ? ws_apply(session, derivative, given, numbers, tensors)
-                            : ws_paste(session, derivative, given, numbers);
+        status = strides ? ws_apply(session, derivative, given, numbers, layouts, tensors)
+                         : ws_paste(session, derivative, given, numbers);
     for (size_t i = 0; i < outputs; i++) {
         const ws_product *output = &derivative->outputs[i];
         if (status)
             Py_XDECREF(tensors[i]);
         else
             gradients[output->origin] =
-                (ws_given){as_tensors ? WS_NONE : session->renamed.items[output->node], tensors[i]};
+                (ws_given){strides ? WS_NONE : session->renamed.items[output->node], tensors[i]};
     }
     PyMem_Free(given);
     return status;
 }
 
-int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph, bool as_tensors,
-                     ws_given *gradients)
+int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph,
+                     PyObject *strides, ws_given *gradients)
 {
     bool flows = false;
     for (int i = 0; i < entry->template->source_count; i++)
@@ -448,7 +479,7 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
     int status = 0;
     if (flows) {
         ws_template *derivative = choose_derivative(session, entry, request, create_graph);
-        status = derivative ? record_derivative(session, entry, derivative, as_tensors, gradients) : -1;
+        status = derivative ? record_derivative(session, entry, derivative, strides, gradients) : -1;
         if (!status && session->origins) status = ws_note_derivative(session, entry->epoch, entry->length);
     }
     ws_entry_end_walk(entry);

@@ -22,6 +22,7 @@ typedef struct {
     PyObject *tensor; /* the argument itself */
     int64_t version;
     bool has_changed; /* and so was let go */
+    PyObject *twin;   /* another tensor with the history that the argument had, if a write could lose that */
     PyObject *values; /* the tensor that backward reads; while NULL, it reads `value` */
     ws_id value;
 } ws_held;
@@ -40,6 +41,7 @@ struct ws_entry {
 
     /* The state of a walk. */
     ws_given *cotangents; /* by output; owns the tensors */
+    PyObject *strides;    /* a list of theirs, or NULL: see strides.h */
     PyObject *unpacked;   /* the saved outputs */
     bool visited, needed, is_target;
 };
@@ -60,6 +62,8 @@ int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *s
 /* An entry of no session, with the same template and numbers, that holds nothing yet and writes to nothing.
  */
 ws_entry *ws_entry_like(const ws_entry *model);
+/* Once the source's tensor and edge are held. */
+int ws_keep_history(ws_entry *entry, int source);
 /* The edge's leaf is borrowed. */
 int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge);
 
@@ -71,9 +75,10 @@ static inline bool ws_has_changed(const ws_held *held)
 /* Readies an entry for its derivative. Raises, as eager does, if what it saved is freed or out of date. */
 int ws_entry_unpack(ws_entry *entry);
 /* Records the derivative of an unpacked entry, from its cotangents, and drops both. `request` needs only its
- * bytes for sources. With `as_tensors`, each gradient is a new tensor. Absent ones are {WS_NONE, NULL}. */
-int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph, bool as_tensors,
-                     ws_given *gradients);
+ * bytes for sources. Given `strides`, an answer of strides.h, each gradient is a new tensor. Absent ones are
+ * {WS_NONE, NULL}. */
+int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph,
+                     PyObject *strides, ws_given *gradients);
 void ws_entry_end_walk(ws_entry *entry);
 void ws_entry_release(ws_entry *entry);
 

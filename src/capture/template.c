@@ -182,14 +182,15 @@ static int write_output(ws_session *session, const ws_product *output, PyObject 
 }
 
 int ws_apply(ws_session *session, ws_template *template, const ws_given *sources,
-             const ws_given_scalar *scalars, PyObject **outputs)
+             const ws_given_scalar *scalars, const ws_layout *layouts, PyObject **outputs)
 {
     PyObject *bumped = NULL;
     int status = ws_paste(session, template, sources, scalars);
     for (int i = 0; !status && i < template->output_count; i++) {
         const ws_product *output = &template->outputs[i];
         if (output->argument == WS_NONE) {
-            outputs[i] = ws_new_pending(session, &output->layout, session->renamed.items[output->node]);
+            outputs[i] = ws_new_pending(session, layouts ? &layouts[i] : &output->layout,
+                                        session->renamed.items[output->node]);
             status = outputs[i] ? 0 : -1;
         } else {
             outputs[i] = Py_NewRef(sources[output->argument].tensor);

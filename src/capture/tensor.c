@@ -12,12 +12,6 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-typedef struct {
-    uint32_t major, minor;
-    void *previous, *allocator, *to_managed, *from_managed;
-    int (*describe)(void *object, dl_tensor *tensor);
-} dl_exchange;
-
 enum { DL_CPU = 1, DL_CUDA = 2, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
 static const uint8_t codes[WS_DTYPE_COUNT] = {
@@ -25,7 +19,7 @@ static const uint8_t codes[WS_DTYPE_COUNT] = {
     [WS_I64] = DL_INT,   [WS_F16] = DL_FLOAT, [WS_BF16] = DL_BFLOAT, [WS_F32] = DL_FLOAT, [WS_F64] = DL_FLOAT,
 };
 
-static const dl_exchange *exchange;
+static const ws_dl_exchange *exchange;
 static PyObject *dtype_keyword, *placing_keywords;
 
 int ws_bind_dlpack(void)
@@ -41,7 +35,12 @@ int ws_bind_dlpack(void)
     return dtype_keyword && placing_keywords ? 0 : -1;
 }
 
-static bool read_layout(PyObject *object, ws_layout *layout)
+const ws_dl_exchange *ws_dlpack_exchange(void)
+{
+    return exchange;
+}
+
+bool ws_read_layout(PyObject *object, ws_layout *layout)
 {
     dl_tensor seen;
     if (exchange->describe(object, &seen) != 0) {
@@ -61,7 +60,7 @@ static bool read_layout(PyObject *object, ws_layout *layout)
     }
     if (!seen.data) return !ws_span(layout);
     layout->data = (char *)seen.data + seen.byte_offset;
-    return ((uintptr_t)layout->data & (ws_dtypes[dtype].bytes - 1)) == 0;
+    return true;
 }
 
 bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data)
@@ -89,8 +88,12 @@ bool ws_describe(PyObject *object, ws_tensor *tensor)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);
     tensor->object = object;
-    if ((type != ws_host.Tensor && type != ws_host.Parameter) || !read_layout(object, &tensor->layout))
+    if ((type != ws_host.Tensor && type != ws_host.Parameter) || !ws_read_layout(object, &tensor->layout))
         return false;
+    if (!ws_is_aligned(&tensor->layout)) {
+        if (ws_discard(PyObject_CallOneArg(ws_host.align, object))) PyErr_Clear();
+        if (!ws_read_layout(object, &tensor->layout)) return false;
+    }
     int negated = ws_truth(PyObject_CallOneArg(ws_host.is_neg, object)); /* DLPack drops this bit */
     if (negated < 0) PyErr_Clear();
     return !negated;
@@ -115,12 +118,12 @@ PyObject *ws_new_tensor(ws_layout *layout)
     if (device) {
         PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype), device};
         object = PyObject_Vectorcall(ws_host.empty_strided, arguments, 2, keywords);
-        if (object && !(is_plain = read_layout(object, layout))) /* a transform or a mode wrapped it */
+        if (object && !(is_plain = ws_read_layout(object, layout))) /* a transform or a mode wrapped it */
             Py_SETREF(object, PyObject_Vectorcall(ws_host.plain_empty_strided, arguments, 2, keywords));
     }
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
-    if (object && !is_plain && !read_layout(object, layout)) {
+    if (object && !is_plain && !ws_read_layout(object, layout)) {
         PyErr_SetString(PyExc_RuntimeError, "wholestep cannot allocate a tensor under the active mode");
         Py_CLEAR(object);
     }

@@ -10,7 +10,19 @@ typedef struct {
     ws_layout layout;
 } ws_tensor;
 
+/* DLPack's DLPackExchangeAPI, as of this minor version. */
+enum { WS_DLPACK_MINOR = 3 };
+typedef struct {
+    uint32_t major, minor;
+    void *previous, *allocator;
+    int (*to_managed)(void *object, void *managed_tensor);
+    void *from_managed;
+    int (*describe)(void *object, void *tensor);
+    void *current_stream;
+} ws_dl_exchange;
+
 int ws_bind_dlpack(void);
+const ws_dl_exchange *ws_dlpack_exchange(void);
 
 static inline bool ws_is_tensor(PyObject *object)
 {
@@ -18,9 +30,11 @@ static inline bool ws_is_tensor(PyObject *object)
 }
 
 /* False, with no exception, for all but a strided Tensor or Parameter, on the CPU or a GPU, whose dtype and
- * rank the IR has. */
+ * rank the IR has. It moves a checkpoint's weight to aligned memory if that is needed. */
 bool ws_describe(PyObject *object, ws_tensor *tensor);
-/* The same for an object that must be such a tensor: 0, or -1 with an exception. */
+/* Only its layout, which a subclass has too. It runs no Python. */
+bool ws_read_layout(PyObject *object, ws_layout *layout);
+/* ws_describe for an object that must be such a tensor: 0, or -1 with an exception. */
 int ws_require_tensor(PyObject *object, ws_tensor *tensor);
 /* Whether the tensor is on the CPU, and laid out like `layout` unless that is NULL. `data` is then set. */
 bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data);

@@ -12,6 +12,8 @@ from torch import nn
 
 import wholestep
 
+SPARSE, COMPLEX, DEEP = torch.eye(3).to_sparse(), torch.ones(3, dtype=torch.cfloat), torch.ones([1] * 9)
+
 
 def test_a_break_names_its_reason_and_line():
     def step(x):
@@ -25,6 +27,26 @@ def test_a_break_names_its_reason_and_line():
     assert stats.breaks == (
         ("item needs a value that the step computes", __file__, step.__code__.co_firstlineno + 2),
     )
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda x: torch.mm(SPARSE, x), "its argument 1 has the layout torch.sparse_coo"),
+        (
+            lambda x: x * COMPLEX,
+            "its argument 2 has the dtype torch.complex64",
+        ),
+        (lambda x: torch.add(x, other=DEEP), "its argument other has 9 dimensions"),
+        (lambda x: torch.vmap(torch.sin)(x), "it is called under torch.func"),
+        (lambda x: x.view(torch.uint8) + 1, "a view whose dtype has another size"),
+        (lambda x: x.resize_(2), "it works on a tensor's memory directly"),
+    ],
+)
+def test_a_call_that_cannot_be_recorded_says_why(call, reason):
+    step = wholestep.compile(lambda x: call(x * 2))
+    step(torch.ones(3, 3))
+    assert reason in wholestep.stats(step).breaks[0].reason
 
 
 def test_fullgraph_refuses_a_break_but_not_a_last_read():
@@ -97,48 +119,12 @@ def test_bad_arguments_are_named():
         wholestep.stats(len)
 
 
-def test_a_step_whose_shapes_never_repeat_settles_on_eager():
-    step = wholestep.compile(lambda x: x.tanh().sum())
-    for size in [*range(1, 40)] * 3:
-        x = torch.randn(size)
-        torch.testing.assert_close(step(x), x.tanh().sum())
-    stats = wholestep.stats(step)
-    assert (stats.compiles, stats.graphs) == (0, 0)
-    assert "eagerly" in stats.breaks[0].reason
-
-
-def test_shapes_that_depend_on_values_are_compiled_only_once_they_hold_still():
-    step = wholestep.compile(lambda x, count: (x.tanh() < 0)[x.cumsum(0) <= count].sum())
-    for count in range(1, 8):
-        step(torch.ones(9), torch.tensor(count))
-    assert wholestep.stats(step).compiles == 0
-    for _ in range(3):
-        step(torch.ones(9), torch.tensor(7))
-    assert wholestep.stats(step).compiles == 2
-
-
-def test_a_step_that_learns_a_new_call_each_time_is_tried_eagerly():
-    step = wholestep.compile(lambda x, rate: F.dropout(x, rate))
-    graphs = []
-    for call in range(1, 67):
-        step(torch.ones(3), call / 101)
-        graphs.append(wholestep.stats(step).graphs)
-    assert graphs == [1] * 64 + [0] * 2
-
-
 def test_a_long_list_of_indices_is_data():
     data, step = torch.randn(40, 2), wholestep.compile(lambda x, rows: x[rows] * 2)
     for _ in range(70):
         rows = torch.randperm(40)[:20].tolist()
         torch.testing.assert_close(step(data, rows), data[rows] * 2)
     assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
-
-
-def test_a_handful_of_shapes_are_all_compiled():
-    step = wholestep.compile(lambda x: x * 2)
-    for size in [*range(1, 6)] * 3:
-        step(torch.randn(size))
-    assert wholestep.stats(step).compiles == 5
 
 
 def test_another_mode_means_one_warning_and_eager():

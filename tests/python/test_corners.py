@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from agreement import agrees, raised, state
+from agreement import agrees, difference, raised, state
 from torch import nn
 
 import wholestep
@@ -346,3 +346,114 @@ def test_a_gradients_graph_notices_a_write_to_what_it_saved(jit):
             weight.grad,
         )
     )()
+
+
+LAYERS = nn.Linear(6, 2), nn.Conv2d(4, 4, 1)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda x: LAYERS[0](x).square().sum(),
+        lambda x: LAYERS[1](x).sum(),
+        lambda x: x.sum(),
+        lambda x: x.relu().sum(),
+        lambda x: (x * 2 + x.sin()).mean(),
+        lambda x: x.sum(1).square().sum(),
+        lambda x: x[:, 1:].exp().sum(),
+        lambda x: x.flatten(1).softmax(1)[:, 0].sum(),
+    ],
+)
+def test_gradients_have_eagers_strides(loss_of, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+
+    def step(x):
+        x, seen = x.permute(0, 3, 1, 2).requires_grad_(), []
+        seen += torch.autograd.grad(loss_of(x), x)
+        seen += torch.autograd.grad(loss_of(x).square() + x.square().sum(), x, create_graph=True)
+        hidden = x * 1
+        hidden.register_hook(seen.append)
+        loss_of(hidden).backward()
+        return [(gradient.stride(), gradient.detach()) for gradient in seen]
+
+    x = torch.randn(2, 5, 6, 4)
+    assert difference(step(x), wholestep.compile(step)(x)) is None
+
+
+@agrees(breaks=0)
+def test_create_graph_after_a_write_to_an_argument_that_eager_does_not_save(jit):
+    @jit
+    def step(function, is_tracked):
+        weight = leaf(3, 3)
+        hidden = weight * 2
+        loss = function(hidden).sin().sum()
+        with torch.set_grad_enabled(is_tracked):
+            hidden.add_(1)
+        (slope,) = torch.autograd.grad(loss + hidden.sum(), weight, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)
+
+    functions = lambda x: F.cross_entropy(x, torch.arange(3)), lambda x: x.max(1).values, lambda x: 2 / x
+    return [step(function, is_tracked) for function in functions for is_tracked in (True, False)]
+
+
+@agrees(breaks=0)
+def test_a_vectorised_backward_outside_the_step(jit):
+    model, x = jit(nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))), leaf(3)
+    y = model(x)
+    return (
+        torch.autograd.functional.jacobian(model, x, vectorize=True),
+        torch.autograd.functional.hessian(lambda x: model(x).square().sum(), x, vectorize=True),
+        torch.vmap(lambda row: torch.autograd.grad(y, x, row, retain_graph=True))(torch.eye(2)),
+    )
+
+
+@agrees(breaks=0)
+def test_the_choice_of_attentions_kernel_decides_its_strides(jit):
+    @jit
+    def step(x):
+        usual = F.scaled_dot_product_attention(x, x, x)
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return [(y, y.stride()) for y in (usual, F.scaled_dot_product_attention(x, x, x))]
+
+    return step(torch.randn(2, 5, 3, 4).transpose(1, 2))
+
+
+@agrees(breaks=0)
+def test_memory_is_read_and_written_under_dtypes_of_one_size(jit):
+    kept = torch.randn(4, 6)
+
+    @jit
+    def step():
+        kept.mul_(-2)
+        kept.view(torch.int32)[1:3].bitwise_and_(0x7FFFFFFF)
+        return kept + 1, (kept > 0).view(torch.uint8) * 3, kept.half().view(torch.int16)[:, ::2] + 1
+
+    return step(), step(), kept
+
+
+def misaligned(tensor):
+    memory = bytearray(b"-" + tensor.detach().numpy().tobytes())
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@agrees()
+def test_unaligned_memory_that_others_can_see_is_trained_in_place(jit):
+    weight = misaligned(torch.randn(5)).requires_grad_()
+    address, optimizer = weight.data_ptr(), torch.optim.Adam([weight])
+    step = jit(lambda: (weight.sin().sum().backward(), optimizer.step()))
+    return step(), step(), state(weight), weight.data_ptr() == address
+
+
+def test_unaligned_weights_of_a_mapped_file_are_trained_in_one_graph(tmp_path):
+    values = torch.randn(5)
+    (tmp_path / "weights").write_bytes(b"-" + values.numpy().tobytes())
+    storage = torch.UntypedStorage.from_file(str(tmp_path / "weights"), False, 21)[1:]
+    weight = nn.Parameter(torch.empty(0).set_(storage))
+    optimizer = torch.optim.SGD([weight], lr=1)
+    step = wholestep.compile(
+        lambda: (optimizer.zero_grad(), weight.sum().backward(), optimizer.step()), fullgraph=True
+    )
+    for _ in range(5):
+        step()
+    torch.testing.assert_close(weight.detach(), values - 5)
+    assert wholestep.stats(step).replays

@@ -113,6 +113,8 @@ READS = {
     "unpacked values": ("{'a': [1], 'b': [2]}", "sum(next(zip(*s.values())))", "s['b'][0] = 7"),
     "a key function": ("[[1], [2, 3]]", "max(s, key=len)[0]", "s[0] += [0, 0]"),
     "what a mapped function returns": ("[1.0]", "max(map(lambda i: s[i], [0]))", "s[0] = 4.0"),
+    "the larger of two floats": ("[0.5, 0.25]", "max(s[0], s[1] * 3)", "s[0] = 4.0"),
+    "the smaller of two equals": ("[2.0, 2.0]", "len(str(min(s[0], 2)))", "s[0] = 2.5"),
     "a chain": ("[[1], [2]]", "sum(itertools.chain.from_iterable(s))", "s[0][0] = 9"),
     "nested equality": ("{'a': [1, (2, [3])]}", "1 + (s == {'a': [1, (2, [3])]})", "s['a'][1][1][0] = 0"),
     "a negative index": ("[1, 2]", "s[-1]", "s.append(5)"),

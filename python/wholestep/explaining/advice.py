@@ -7,9 +7,20 @@ _BY_PHRASE = {
     ),
     "hands out a tensor's memory": "Move this out of the step, or after its last tensor operation.",
     "needs the values of tensors": "Copy and save outside the step. Join tensors with torch.stack.",
-    "cannot be recorded with these arguments": (
+    "a view whose dtype": "View it as a dtype of the same size, and use shifts and masks.",
+    "cannot be recorded": (
         "Use dense, real, plain tensors and PyTorch's own operators here, or move the call out of the step."
     ),
+    "reads tensors directly": "Register it as an operator, or call it after the step's last tensor operation.",
+    "another thread needs": "Hand tensors to other threads last, or do their work on this one.",
+    "another thread is recording": "Call compiled steps from one thread.",
+    "handler runs": "Nothing: it happens only when a signal comes.",
+    "moved to shared memory": "Share it before training.",
+    "a check of values fails": "Correct the values: eager raises here too.",
+    "breaks too often": "Remove the other breaks. An optimizer that tests its own progress has many.",
+    "faster than recording": "Remove its breaks and delegated operators. It is tried again now and then.",
+    "being timed": "Nothing: a few calls run eagerly now and then, and the faster way stays.",
+    "a check of values needs": "Check the tensor before it is sent.",
     "was called from outside Python": "Call the Python function, not its TorchScript or C++ form.",
     "pending mutation": "Nothing: it happens only while the optimizer has no state.",
     "shared with NumPy": "Clone that tensor once, before training.",

@@ -35,7 +35,27 @@ def gather(target: object) -> Report:
     graphs = [
         _graph(version) for version in versions if version.program or not _is_superseded(version, versions)
     ]
-    return Report(progress.name_of_step(step), _totals(stats), sections, graphs)
+    return Report(progress.name_of_step(step), _verdict(step) + _totals(stats), sections, graphs)
+
+
+def _verdict(step: compiled.CompiledFunction) -> list[tuple[str, str]]:
+    if not step._call_seconds:
+        return []
+    call, programs = step._call_seconds, min(step._program_seconds, step._call_seconds)
+    eager, recorded = (0, 0) if step._is_nominal else (step._eager_seconds, step._recorded_seconds)
+    if not step._graphs:
+        verdict = (
+            f"{duration(call)} a call, run eagerly"
+            + f"; recorded, it took {duration(recorded)}" * bool(recorded)
+        )
+    else:
+        verdict = f"{duration(call)} a call: {duration(call - programs)} in Python, {duration(programs)} in programs"
+    rows = [("Verdict", verdict)]
+    if step._graphs:
+        rows += [
+            ("Eager", f"{duration(eager)} a call, {eager / call:.2g} times as long" if eager else "not timed")
+        ]
+    return [*rows, ("Compiling", duration(step._compile_seconds) if step._compile_seconds else "none yet")]
 
 
 def _totals(stats: Stats) -> list[tuple[str, str]]:

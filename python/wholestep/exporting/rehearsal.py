@@ -64,16 +64,12 @@ class Rehearsal(Observer):
             if self._refusal:  # even if the step caught it
                 raise self._refusal from None
         for name, *place in step._delegated or ():
-            self._refuse(Break(f"{name} has no native form", *place))  # type: ignore[arg-type]
+            self.refuse(Break(f"{name} has no native form", *place))  # type: ignore[arg-type]
         returned = [x for x in trees.leaves("", self.result).values() if isinstance(x, Reading)]
         for read in sorted(self._reads.difference(*(reading.sources for reading in returned))):
-            self._refuse(read)
+            self.refuse(read)
         if any(_state_of(generator) != state for generator, state in self._states.items()):
-            self._refuse(Break("it seeds or rewinds a random generator", *home))
-
-    def _refuse(self, found: Break) -> NoReturn:
-        self._refusal = self._refusal or refusal(found if found.filename else reports.locate(found.reason))
-        raise self._refusal
+            self.refuse(Break("it seeds or rewinds a random generator", *home))
 
     def take_reading(self, tensor: Tensor) -> Any:
         self._takes_reading = True
@@ -86,16 +82,17 @@ class Rehearsal(Observer):
         is_optimizers = any(frame.f_code.co_filename.startswith(_OPTIMIZERS) for frame in frames)
         sources = frozenset(() if is_optimizers else [reports.locate(_NEEDS_VALUE, Tensor.item)])
         self._reads |= sources
-        return Reading(tensor.detach().reshape(()).clone(), sources, self._refuse)
+        return Reading(tensor.detach().reshape(()).clone(), sources, self.refuse)
 
     # The core calls the rest.
 
-    def refuse(self, reason: str, function: Any) -> NoReturn:
-        self._refuse(reports.locate(reason, function))
+    def refuse(self, found: Break) -> NoReturn:
+        self._refusal = self._refusal or refusal(found if found.filename else reports.locate(found.reason))
+        raise self._refusal
 
     def read(self, function: Any, args: Any) -> object:
         if not self._takes_reading:
-            self.refuse(_NEEDS_VALUE, function)
+            self.refuse(reports.locate(_NEEDS_VALUE, function))
         return _UNKNOWN
 
     def draw(self, draw: Draw, generator: torch.Generator) -> Tensor:
@@ -103,12 +100,14 @@ class Rehearsal(Observer):
         with plain_torch():
             state, drawn = _state_of(generator), draw(generator)
             if (distribution := distribution_of(draw, drawn)) is None:
-                self.refuse("this form of {} has no native generator", draw.operator)
+                self.refuse(reports.locate("this form of {} has no native generator", draw.operator))
             key = state, distribution, drawn.stride()
             if key in self._drawn and self._drawn[key].shape == drawn.shape:
                 return self._drawn[key]
             if state != self._states.get(generator):
-                self.refuse("{} draws from a generator that the step has seeded", draw.operator)
+                self.refuse(
+                    reports.locate("{} draws from a generator that the step has seeded", draw.operator)
+                )
             self._states[generator] = _state_of(generator)
             if drawn.numel():
                 self._drawn[key] = drawn
@@ -124,7 +123,9 @@ class Rehearsal(Observer):
                     continue
                 storage, address = storages[attrs[0]]
                 if storage.device.type != "cpu":
-                    self.refuse(f"it uses a tensor on {storage.device}, and export is for the CPU", None)
+                    self.refuse(
+                        reports.locate(f"it uses a tensor on {storage.device}, and export is for the CPU")
+                    )
                 window = self.windows[attrs[0]] = torch.empty(0, dtype=ir.TORCH_DTYPES[dtype])
                 offset = (address - storage.data_ptr()) // window.itemsize
                 window.set_(storage, offset, shape, attrs[len(attrs) - len(shape) :])

@@ -34,12 +34,20 @@ _READ_INTEGERS = frozenset(
 )
 
 
+failures: dict[str, str] = {}  # by a function's name, why it was last found to break the graph
+
+
+def _opaque(function: Any, cause: object) -> int:
+    failures[name_of(function)] = str(cause).partition("\n")[0]
+    return _core.OPAQUE
+
+
 def learn(
     function: Any, args: Any, kwargs: Any, data_leaves: tuple[int, ...], is_operator: bool, tracks_grad: bool
 ) -> Plan:
     kwargs = kwargs or {}
     if not is_operator and _reads_integers_unseen(function, args, kwargs):
-        return _core.OPAQUE
+        return _opaque(function, "it reads the elements of its integer argument to find its shapes")
     failure: Exception | None = None
     with torch.inference_mode(False), torch.set_grad_enabled(bool(tracks_grad)), without_autocast():
         for fill in (0, 1):  # an index must be in range, and a divisor must not be zero
@@ -56,9 +64,12 @@ def learn(
     if not is_operator:
         return _core.GENERAL
     if isinstance(failure, Resizes):
+        _opaque(function, "its argument out must grow into new memory")
         return functools.partial(_resize, failure.argument, failure.layout)
-    return (
-        _core.READ if isinstance(failure, NeedsValues) and not schema(function).is_mutable else _core.OPAQUE
+    if isinstance(failure, NeedsValues) and not schema(function).is_mutable:
+        return _core.READ
+    return _opaque(
+        function, "what it writes depends on values" if isinstance(failure, NeedsValues) else failure
     )
 
 
@@ -89,7 +100,7 @@ def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:
             with trace:
                 result = function(*scratch.args, **scratch.kwargs)
     if trace.has_constants and _lists_a_tensor(scratch.args):
-        return _core.OPAQUE  # the constant may have been read from it
+        return _opaque(function, "it may read the tensors in its list argument as numbers")
     if not trace.operators and not scratch.numbers and not _has_new_history(result, scratch):
         gives_value = not tensors_in(result) and not isinstance(result, tuple | list | str)
         return _core.SERIALISE if gives_value and scratch.tensors else _core.DIRECT

@@ -15,16 +15,35 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from wholestep.learn.arguments import is_dense
 from wholestep.learn.effects import Layout
 from wholestep.torch_internals import engine_will_run, storage_id, without_autocast
 
 _NO_COTANGENT, _DIFFERENTIABLE_COTANGENT = 0, 2  # as in src/capture/derivative.h
 
 
-def _zeros_for(number: int, shape: torch.Size, **options: Any) -> Tensor:
-    zeros = torch.zeros(shape, **options)
+Strides = tuple[int, ...]
+
+
+def _zeros(layout: Layout) -> Tensor:
+    zeros = layout.empty()
+    zeros.untyped_storage().fill_(0)  # which, unlike the tensor, never overlaps itself
+    return zeros
+
+
+def _zeros_for(number: int, layout: Layout) -> Tensor:
+    zeros = _zeros(layout)
     vars(zeros.untyped_storage())["saved_as"] = number
     return zeros
+
+
+def _without_gaps(tensor: Tensor) -> Strides:
+    """Strides with the same order of axes, and the same axes expanded."""
+    strides, step = list(tensor.stride()), 1
+    for axis in () if is_dense(tensor) else sorted(range(tensor.dim()), key=lambda x: (strides[x], -x)):
+        if strides[axis]:
+            strides[axis], step = step, step * tensor.size(axis)
+    return tuple(strides)
 
 
 @contextlib.contextmanager
@@ -36,7 +55,7 @@ def noting_saved() -> Iterator[list[Tensor]]:
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         reachable[0].append(tensor)
         number = len(reachable[0]) - 1
-        return functools.partial(_zeros_for, number, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return functools.partial(_zeros_for, number, Layout.of(tensor))
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, operator.call):
@@ -55,6 +74,29 @@ class EagerNodes:
         """
         self._sources, self._origins = sources, origins
         self._outputs = [x if x is None else (get_gradient_edge(x), Layout.of(x)) for x in outputs]
+        self._strides: dict[tuple[Strides | None, ...], tuple[Strides | None, ...]] = {}
+
+    def gradient_strides(self, given: tuple[Strides | None, ...]) -> tuple[Strides | None, ...]:
+        """Those of each source's gradient, when the outputs' cotangents have these strides."""
+        if given not in self._strides:
+            pairs = [
+                (x, strides)
+                for x, strides in zip(self._outputs, given, strict=True)
+                if x and strides is not None
+            ]
+            with without_autocast():
+                found = iter(
+                    torch.autograd.grad(
+                        [output[0] for output, _ in pairs],
+                        list(filter(None, self._sources)),
+                        [_zeros(output[1]._replace(strides=strides)) for output, strides in pairs],
+                        retain_graph=True,
+                        allow_unused=True,
+                    )
+                )
+            gradients = [source and next(found) for source in self._sources]
+            self._strides[given] = tuple(x if x is None else _without_gaps(x) for x in gradients)
+        return self._strides[given]
 
     def passed_through(self, source: int, cotangents: Sequence[Tensor | None]) -> Tensor | None:
         """The source's gradient if it is a cotangent or a view of one, and so keeps that one's history."""

@@ -131,7 +131,7 @@ class Trace(DispatchMode):
             if self.failure:
                 pass
             elif not plain:
-                raise Untraceable(f"{operator} involves a tensor that the graph cannot hold")
+                raise Untraceable(f"{operator} makes a sparse, complex or other unusual tensor")
             elif is_view:
                 self._view(operator, args, kwargs, before[0], results)
             elif is_empty:

@@ -36,6 +36,7 @@ FOR_CAPTURE: dict[str, object] = internals.FOR_REPLAY | {
     "Recording": Recording,
     "kind_of": allowed.kind_of,
     "rule_of": allowed.rule_of,
+    "trusted": allowed.TRUSTED,
     "members": allowed.MEMBERS,
     "class_attributes": allowed.CLASS_ATTRIBUTES,
     "decode": bytecode.decode,

@@ -240,7 +240,8 @@ _FUNCTIONS: dict[Any, Rule] = {
     },
     **_each(uses("w"), _named(itertools, "chain count cycle repeat product combinations permutations")),
     **_each(uses("w"), _named(torch, "Size device finfo iinfo")),
-    **_each(uses("c"), [map, filter, min, max, sorted, functools.reduce, itertools.accumulate]),
+    **_each(Rule(Action.CHOOSE, extra=Operator(operator.lt, compares=True)), [min, max]),
+    **_each(uses("c"), [map, filter, sorted, functools.reduce, itertools.accumulate]),
     **_each(uses("t"), [str, repr, format, hash, ord, chr]),
     **_each(Rule(Action.GET), [getattr, hasattr]),
     functools.partial: uses("w-"),  # which takes another apart
@@ -261,16 +262,28 @@ _FUNCTIONS: dict[Any, Rule] = {
 }
 
 _importing: Any = importlib.import_module("importlib._bootstrap")
-# Python that is not followed. It reads only its arguments and these settings, and changes nothing.
-TRUSTED: dict[types.CodeType, tuple[Probe, ...]] = {
-    function.__code__: probes
+_TYPING_CACHE = type(typing.ClassVar).__getitem__.__code__
+
+
+def _typing_subscripts() -> Iterator[types.FunctionType]:
+    for kind in vars(typing).values():
+        for method in vars(kind).values() if isinstance(kind, type) else [kind]:
+            function = method.__func__ if isinstance(method, classmethod) else method
+            if isinstance(function, types.FunctionType) and function.__code__ is _TYPING_CACHE:
+                yield function
+
+
+# Python that is not followed, with its code. It reads only its arguments and these settings, and changes
+# nothing. Trust goes to the function, since all that one decorator wraps share the wrapper's code.
+TRUSTED: dict[types.FunctionType, tuple[types.CodeType, tuple[Probe, ...]]] = {
+    function: (function.__code__, probes)
     for probes, functions in {
         ((abc.get_cache_token,),): [abc.ABCMeta.__instancecheck__, abc.ABCMeta.__subclasscheck__],
         (): [
             torch.overrides.handle_torch_function,
             torch.Tensor.__hash__,
             *internals.CUDA_GRAPH_CHECKS,
-            type(typing.ClassVar).__getitem__,  # the cache behind every subscript of `typing`
+            *_typing_subscripts(),
             *wrappers.UNFOLLOWED,
             *_named(torch.autograd.profiler.record_function, "__init__ __enter__ __exit__"),
             *_named(_importing, "_handle_fromlist _lock_unlock_module"),

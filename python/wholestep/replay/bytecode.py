@@ -13,8 +13,7 @@ import operator
 from types import CodeType
 from typing import Any, NamedTuple
 
-from wholestep.replay.allowed import TRUSTED
-from wholestep.replay.rules import Action, Operator, Probe, Rule, uses
+from wholestep.replay.rules import Action, Operator, Rule, uses
 from wholestep.reports import LIBRARIES
 
 _LIBRARIES = (*LIBRARIES, "<frozen ", contextlib.__file__, functools.__file__)
@@ -205,8 +204,6 @@ def _rows(code: CodeType) -> list[Row | None]:
     return rows
 
 
-def decode(code: CodeType) -> tuple[list[Row | None], bool] | tuple[None, tuple[Probe, ...]]:
-    """Its rows and whether it is a library's; or for a trusted function, the settings that it depends on."""
-    return (
-        (None, TRUSTED[code]) if code in TRUSTED else (_rows(code), code.co_filename.startswith(_LIBRARIES))
-    )
+def decode(code: CodeType) -> tuple[list[Row | None], bool]:
+    """Its rows, and whether it is a library's."""
+    return _rows(code), code.co_filename.startswith(_LIBRARIES)

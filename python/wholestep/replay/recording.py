@@ -61,6 +61,7 @@ def _version(tensor: Tensor) -> int | None:
 def _vet(function: Any) -> tuple[str, int]:
     name, handling = name_of(function), classify(function, False)
     is_known = handling in (*_RECORDED, *_BACKWARD, _core.READ, _core.COLLECTIVE) or name in _METADATA
+    is_known |= function in internals.NUMBER_FUNCTIONS
     if not is_known or handling == _core.OPAQUE or name.startswith("as_strided"):
         raise Refusal(f"the step uses {name}, which is not followed")
     return name, handling

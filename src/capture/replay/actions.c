@@ -296,6 +296,15 @@ static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, P
     }
 }
 
+/* Of two numbers, min and max give back one or the other, so it is enough that they stay in the same order.
+ */
+static void choose(ws_watch *watch, PyObject *less, PyObject *const *operands, Py_ssize_t count)
+{
+    if (count != 2 || !operate_on_numbers(watch, less, operands, 2) ||
+        !operate_on_numbers(watch, less, (PyObject *[]){operands[1], operands[0]}, 2))
+        use_all(watch, "c", operands, count);
+}
+
 void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result)
 {
     if (frame->awaited == WS_DO_MAKE_FUNCTION) {
@@ -328,7 +337,8 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     ws_action action = action_of(rule);
     PyObject *extra = PyTuple_GET_ITEM(rule, 2);
     ws_watched_frame *frame = ws_top_frame(watch);
-    bool is_uniform = action == WS_DO_TORCH || (action == WS_DO_USE && !uses_of(rule)[1]);
+    bool is_uniform =
+        action == WS_DO_TORCH || action == WS_DO_CHOOSE || (action == WS_DO_USE && !uses_of(rule)[1]);
     if (count < fewest_operands[action] || (frame->hides_operands && !is_uniform))
         ws_refuse(watch, "a builtin is called in a way that is not followed");
     use_all(watch, uses_of(rule), operands, count);
@@ -354,6 +364,7 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     case WS_DO_IMPORT: frame->awaited = action; break;
     case WS_DO_RESUME: frame->passes = PyGen_Check(operands[0]); break;
     case WS_DO_OPERATE: operate(watch, extra, operands, count); break;
+    case WS_DO_CHOOSE: choose(watch, extra, operands, count); break;
     case WS_DO_GET:
     case WS_DO_GET_PLAINLY:
         ws_get_attribute(watch, operands[0], operands[1], action == WS_DO_GET_PLAINLY);

@@ -68,7 +68,7 @@ static bool checks_hold(const ws_plan *plan)
     return true;
 }
 
-static int run(ws_plan *plan, PyObject **result)
+static int run(ws_plan *plan, PyObject **result, double *seconds)
 {
     if (apply(plan, WS_PREPARE)) return -1;
     bind_buffers(plan);
@@ -83,19 +83,21 @@ static int run(ws_plan *plan, PyObject **result)
                             .host = &(ws_delegation){plan->delegates.items,
                                                      plan->compiled->gpu ? plan->compiled->gpu->device : 0}};
     ws_status outcome = WS_OK;
+    double start = seconds ? ws_seconds() : 0;
     if (ws_run_compiled(plan->compiled, &bindings, &outcome)) return -1;
+    if (seconds) *seconds = ws_seconds() - start;
     if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? apply(plan, WS_UNDO) : ws_no_memory();
     if (apply(plan, WS_FINISH)) return -1;
     *result = Py_NewRef(plan->registers[plan->result]);
     return 1;
 }
 
-int ws_run_plan(ws_plan *plan, PyObject **result)
+int ws_run_plan(ws_plan *plan, PyObject **result, double *seconds)
 {
     if (!bind_scalars(plan)) return 0;
-    if (!plan->runs_python) return run(plan, result);
+    if (!plan->runs_python) return run(plan, result, seconds);
     ws_exception signalled = ws_defer_interrupts();
-    int status = signalled.type ? -1 : run(plan, result);
+    int status = signalled.type ? -1 : run(plan, result, seconds);
     ws_allow_interrupts();
     ws_raise_again(signalled);
     return status;

@@ -58,8 +58,9 @@ PyObject *ws_retape(PyObject *module, PyObject *const *args, Py_ssize_t count)
         if (!held->tensor) continue;
         held->version = ws_version(tensor);
         if (ws_truth(PyObject_GetAttr(tensor, ws_names.is_leaf)) > 0) held->edge.leaf = Py_NewRef(tensor);
+        if (ws_keep_history(entry, (int)i)) break;
     }
-    if (inputs) {
+    if (inputs && !PyErr_Occurred()) {
         memcpy((void *)inputs, (const void *)(args + 2), (size_t)(count - 2) * sizeof(PyObject *));
         inputs[0] = (PyObject *)entry;
         entry->outputs = PySequence_Fast_ITEMS(args[1]);

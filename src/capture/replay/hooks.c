@@ -282,7 +282,8 @@ void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
 {
     ws_watch *watch = ws_watching;
     if (!watch) return;
-    if (session->graphs || session->step != watch->step) ws_refuse(watch, "the step's graph has a break");
+    if (session->costs.graphs || session->step != watch->step)
+        ws_refuse(watch, "the step's graph has a break");
     if (session->communicates && checks_need_a_delegate(watch, session))
         ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");

@@ -142,8 +142,9 @@ int ws_plan_complete(ws_plan *plan, PyObject *script);
 
 /* Fills the guards' registers, until one fails. 1 if all hold, 0 if not, or -1. */
 int ws_check_guards(ws_plan *plan, PyObject *const *roots);
-/* Once the guards hold: 1 with the step's result, 0 if nothing has changed and Python must run, or -1. */
-int ws_run_plan(ws_plan *plan, PyObject **result);
+/* Once the guards hold: 1 with the step's result, 0 if nothing has changed and Python must run, or -1. The
+ * program's time goes to `seconds`, unless that is NULL. */
+int ws_run_plan(ws_plan *plan, PyObject **result, double *seconds);
 void ws_clear_registers(ws_plan *plan);
 
 /* What guards and the watcher both ask. */

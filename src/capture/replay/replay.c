@@ -1,5 +1,6 @@
 #include "capture/replay/replay.h"
 
+#include "capture/recorder.h"
 #include "capture/replay/history.h"
 #include "capture/replay/hooks.h"
 #include "capture/replay/watch.h"
@@ -17,8 +18,22 @@ static bool may_skip_python(const ws_user_step *step)
            ws_can_trace();
 }
 
-static void note_replay(ws_user_step *step, ws_plan *plan)
+/* Whether the plan's tensors are no part of the graph that another thread is recording. */
+static int is_clear_of_recorder(const ws_plan *plan)
 {
+    int awaited = 0;
+    for (size_t i = 0; !awaited && i < plan->guards.count; i++)
+        if (plan->guards.items[i].check == WS_IS_TENSOR) awaited = ws_is_awaited(plan->registers[i]);
+    return awaited < 0 ? -1 : !awaited;
+}
+
+static void note_replay(ws_user_step *step, ws_plan *plan, ws_call_costs *costs)
+{
+    if (costs) {
+        costs->graphs = 1;
+        costs->delegates = (int)plan->delegates.count;
+        costs->operators = ws_count(&plan->compiled->graph);
+    }
     ws_replayer *replayer = &step->replayer;
     PyObject **plans = PySequence_Fast_ITEMS(replayer->plans);
     for (Py_ssize_t i = 1; i < PyList_GET_SIZE(replayer->plans); i++) {
@@ -27,17 +42,19 @@ static void note_replay(ws_user_step *step, ws_plan *plan)
         plans[0] = (PyObject *)plan;
     }
     plan->last_call = step->calls;
+    replayer->has_delegates |= plan->delegated != NULL;
     replayer->spent -= replayer->spent > 0;
     Py_CLEAR(replayer->refusal);
     step->replays++;
     step->graphs = 1;
     step->interpreted = 0;
-    step->rested = false;
+    step->ran_eagerly = false;
     Py_CLEAR(step->breaks);
     Py_XSETREF(step->delegated, Py_XNewRef(plan->delegated));
 }
 
-int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result)
+int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result,
+                  ws_call_costs *costs)
 {
     PyObject *plans = step->replayer.plans, *roots[] = {step->function, args, kwargs};
     if (!plans || !PyList_GET_SIZE(plans) || !may_skip_python(step)) return 0;
@@ -49,7 +66,10 @@ int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject
         Py_INCREF(plan);
         plan->busy = true;
         status = ws_check_guards(plan, roots);
-        if ((matched = status > 0) && (status = ws_run_plan(plan, result)) > 0) note_replay(step, plan);
+        matched = status > 0;
+        if (matched && ws_is_another_recording()) status = is_clear_of_recorder(plan);
+        if (status > 0 && (status = ws_run_plan(plan, result, costs ? &costs->running : NULL)) > 0)
+            note_replay(step, plan, costs);
         ws_clear_registers(plan);
         plan->busy = false;
         Py_DECREF(plan);
@@ -57,11 +77,11 @@ int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject
     return status;
 }
 
-ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int habit)
+ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int signature)
 {
     ws_replayer *replayer = &step->replayer;
     bool is_affordable = replayer->spent < ALLOWANCE;
-    if (habit < 0 || !step->policy.habits.items[habit].is_compiled ||
+    if (signature < 0 || !step->policy.signatures.items[signature].is_compiled ||
         (!is_affordable && step->calls < replayer->next_trial) || !may_skip_python(step))
         return NULL;
     replayer->next_trial = 2 * step->calls + FIRST_TRIAL;

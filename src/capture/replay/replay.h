@@ -5,6 +5,7 @@
 #define WS_CAPTURE_REPLAY_REPLAY_H
 
 #include "capture/host.h"
+#include "capture/policy.h"
 
 typedef struct ws_user_step ws_user_step;
 typedef struct ws_watch ws_watch;
@@ -17,13 +18,16 @@ typedef struct {
     long long spent;      /* of the allowance */
     long long next_trial; /* the call from which a step with none left is watched once more */
     char enabled;
+    bool has_delegates; /* some replay had, and so may be slower than eager */
 } ws_replayer;
 
-/* 1 with the step's result, 0 if its Python must run, or -1. `kwargs` is NULL unless it has a keyword. */
-int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result);
+/* 1 with the step's result, 0 if its Python must run, or -1. `kwargs` is NULL unless it has a keyword, and
+ * `costs` may be NULL. */
+int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result,
+                  ws_call_costs *costs);
 
 /* A watch for the call that is about to be recorded; or NULL, perhaps with an exception. */
-ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int habit);
+ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int signature);
 /* Calls the step's function, once our modes are pushed. */
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Once the session has ended. Frees the watch, and passes `result`, which may be NULL, through. */

@@ -109,7 +109,8 @@ bool ws_can_trace(void)
     bool is_free = get_tool && !has_trace_function();
     for (int tool = 0; is_free && tool < TOOL_COUNT; tool++) {
         PyObject *number = PyLong_FromLong(tool), *name = PyObject_CallOneArg(get_tool, number);
-        is_free = name == Py_None;
+        is_free = name == Py_None || (name && PyUnicode_Check(name) &&
+                                      !PyUnicode_CompareWithASCIIString(name, "wholestep threads"));
         Py_XDECREF(name);
         Py_DECREF(number);
     }

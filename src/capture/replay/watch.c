@@ -116,7 +116,7 @@ static int field(PyObject *row, int which)
     return (int)PyLong_AsLong(PyTuple_GET_ITEM(row, which));
 }
 
-/* (rows, is_library), or for a trusted function (None, probes). Borrowed. */
+/* (rows, is_library). Borrowed. */
 static PyObject *decode(ws_watch *watch, PyCodeObject *code)
 {
     int number = ws_map_get(&watch->codes, code);
@@ -126,7 +126,6 @@ static PyObject *decode(ws_watch *watch, PyCodeObject *code)
     if (!decoded ||
         ws_out_of_memory(watch, ws_map_put(&watch->codes, code, (int)PyList_GET_SIZE(watch->kept) - 1)))
         return NULL;
-    if (PyTuple_GET_ITEM(decoded, 0) == Py_None) ws_guard_probes(watch, PyTuple_GET_ITEM(decoded, 1));
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(code->co_consts); i++)
         ws_note_constant(watch, PyTuple_GET_ITEM(code->co_consts, i));
     return decoded;
@@ -146,6 +145,18 @@ static void guard_function(ws_watch *watch, PyObject *function)
         if (!*(PyObject **)((char *)function + opened[i])) continue;
         ws_use_operand(watch, ws_read_field(watch, function, opened[i]), WS_OPENED);
     }
+}
+
+/* Whether the frame is that of a function that is not followed. A replay must then meet the very same one. */
+static bool enter_trusted(ws_watch *watch, const ws_frame *frame)
+{
+    PyObject *trust = PyDict_GetItem(ws_host.trusted, frame->function);
+    if (!trust || PyTuple_GET_ITEM(trust, 0) != (PyObject *)frame->code) return false;
+    watch->trusted_depth++;
+    ws_guard_probes(watch, PyTuple_GET_ITEM(trust, 1));
+    ws_root(watch, frame->function);
+    ws_read_field(watch, frame->function, offsetof(PyFunctionObject, func_code));
+    return true;
 }
 
 /* Python gives a signal's handler the frame that it interrupts. */
@@ -173,11 +184,8 @@ void ws_on_enter(const ws_frame *frame)
     }
     ws_exception thrown = ws_set_aside();
     if (handles_a_signal(frame)) ws_abandon(watch);
-    PyObject *decoded = watch->is_refused ? NULL : decode(watch, frame->code);
-    if (decoded && PyTuple_GET_ITEM(decoded, 0) == Py_None) {
-        watch->trusted_depth++;
-        ws_read_field(watch, frame->function, offsetof(PyFunctionObject, func_code));
-    } else if (decoded) {
+    PyObject *decoded = watch->is_refused || enter_trusted(watch, frame) ? NULL : decode(watch, frame->code);
+    if (decoded) {
         guard_function(watch, frame->function);
         ws_watched_frame watched = {.frame = *frame,
                                     .rows = PyTuple_GET_ITEM(decoded, 0),

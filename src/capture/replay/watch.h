@@ -33,6 +33,7 @@
     X(UNBIND) X(CALL) X(CALL_UNPACKED) X(CONSTRUCT) X(MAKE_FUNCTION) X(IMPORT) X(RESUME) X(OPERATE) \
     X(GET) X(GET_PLAINLY) X(GET_SUPER) X(SET_ATTRIBUTE) X(SET_PLAINLY) X(VARS) \
     X(GET_GLOBAL) X(SET_GLOBAL) X(GET_CELL) X(SET_CELL) X(GET_ITEM) X(SET_ITEM) X(CONTAINS) \
+    X(CHOOSE)          /* min or max */ \
     X(TORCH)           /* it must come to our function mode, which sees to its arguments */ \
     X(OPTIMIZE)        /* a function of src/capture/optimizer.c */ \
     X(REFUSE)

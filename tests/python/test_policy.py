@@ -1,0 +1,136 @@
+"""Which calls are recorded, and which graphs compiled.
+
+The policy reads no clock under deterministic algorithms, so these tests can say exactly what it does.
+"""
+
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import descend
+
+import wholestep
+
+
+@pytest.fixture(autouse=True)
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def graphs_of(step, arguments):
+    return [(step(*args), wholestep.stats(step).graphs)[1] for args in arguments]
+
+
+def test_a_step_whose_shapes_never_repeat_settles_on_eager():
+    step = wholestep.compile(lambda x: x.tanh().sum())
+    for size in [*range(1, 40)] * 3:
+        x = torch.randn(size)
+        torch.testing.assert_close(step(x), x.tanh().sum())
+    stats = wholestep.stats(step)
+    assert (stats.compiles, stats.graphs) == (0, 0)
+    assert "eagerly" in stats.breaks[0].reason
+
+
+def test_one_of_many_shapes_is_compiled_once_it_has_come_often_enough():
+    step = wholestep.compile(lambda x: x.tanh().sum())
+    graphs_of(step, [(torch.ones(size),) for size in range(1, 40)])
+    assert not any(graphs_of(step, [(torch.ones(20),)] * 200))
+    graphs_of(step, [(torch.ones(20),)] * 2000)
+    assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
+
+
+def test_a_handful_of_shapes_are_all_compiled():
+    step = wholestep.compile(lambda x: x * 2)
+    for size in [*range(1, 6)] * 3:
+        step(torch.randn(size))
+    assert wholestep.stats(step).compiles == 5
+
+
+def test_shapes_that_depend_on_values_are_compiled_only_once_they_hold_still():
+    step = wholestep.compile(lambda x, count: (x.tanh() < 0)[x.cumsum(0) <= count].sum())
+    for count in range(1, 8):
+        step(torch.ones(9), torch.tensor(count))
+    assert wholestep.stats(step).compiles == 0
+    for _ in range(3):
+        step(torch.ones(9), torch.tensor(7))
+    assert wholestep.stats(step).compiles == 2
+
+
+def test_a_step_that_learns_a_new_call_each_time_settles_on_eager():
+    step = wholestep.compile(lambda x, rate: F.dropout(x, rate))
+    graphs = graphs_of(step, [(torch.ones(3), call / 101) for call in range(1, 100)])
+    assert all(graphs[:12]) and not any(graphs[40:])
+    assert "faster than recording" in wholestep.stats(step).breaks[0].reason
+
+
+def broken(x):
+    for _ in range(3):
+        x = x * x.sin().sum().item()
+    return x
+
+
+def test_a_step_that_settled_on_eager_is_tried_again_less_and_less_often():
+    graphs = graphs_of(wholestep.compile(broken), [(torch.ones(3),)] * 4000)
+    trials = [call for call in range(1, len(graphs)) if graphs[call] and not graphs[call - 1]]
+    assert len(trials) >= 3 and trials[-1] - trials[-2] > trials[-2] - trials[-3]
+    assert sum(map(bool, graphs)) < 0.03 * len(graphs)
+
+
+def test_choices_do_not_depend_on_the_clock():
+    def run(pause):
+        def step(x):
+            time.sleep(pause if wholestep._core.is_recording() else 0.002 - pause)
+            return broken(x)
+
+        return graphs_of(wholestep.compile(step), [(torch.ones(3),)] * 100)
+
+    assert run(0) == run(0.002)
+
+
+def test_the_faster_way_stays():
+    """Only this test times anything, and one way sleeps ten times as long as the other."""
+    torch.use_deterministic_algorithms(False)
+
+    def settles_on_eager(slow_when_recorded):
+        def function(x):
+            time.sleep(0.05 if wholestep._core.is_recording() == slow_when_recorded else 0.005)
+            return x * 2
+
+        step = wholestep.compile(function)
+        graphs = graphs_of(step, [(torch.ones(3),)] * 110)
+        assert not all(graphs)
+        return not any(graphs[-10:]), wholestep.explain(step)
+
+    is_eager, text = settles_on_eager(True)
+    assert is_eager and "run eagerly; recorded, it took" in text
+    is_eager, text = settles_on_eager(False)
+    assert not is_eager and "times as long" in text
+
+
+def test_a_call_that_breaks_all_the_time_finishes_eagerly():
+    def run(jit):
+        weight = torch.linspace(-1, 2, 6, dtype=torch.float64, requires_grad=True)
+        optimizer = torch.optim.LBFGS([weight], lr=0.1, max_iter=100)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := (weight.sin() + weight.square()).sum()).backward()
+            return loss
+
+        (step := jit(lambda: optimizer.step(closure)))()
+        return weight, step
+
+    (want, _), (got, step) = run(lambda step: step), run(wholestep.compile)
+    torch.testing.assert_close(got, want)
+    assert wholestep.stats(step).graphs < 64
+    assert "breaks too often" in wholestep.stats(step).breaks[-1].reason
+
+
+def test_a_large_first_step_is_not_compiled():
+    weight = torch.ones(3 << 20, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    step = wholestep.compile(lambda: descend(optimizer, weight.square().sum()))
+    assert [(step(), wholestep.stats(step).compiles)[1] for _ in range(4)] == [0, 1, 1, 1]
