@@ -37,10 +37,20 @@ class NodeFailed(Exception):
 
 
 def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Delegate) -> None:
-    """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure and stores nothing."""
+    """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure.
+
+    By then only fresh outputs may have been stored. Large ones are stored at once, so as not to be held twice.
+    """
     effects = [id for id, node in enumerate(nodes) if node[0] in _EFFECTS]
-    values = values_of(nodes, effects, buffers, scalars, delegate)
-    outputs = [id for id in effects if nodes[id][0] == "output"]
+    homes = {
+        operands[0]: buffers[attrs[0]]
+        for op, _, shape, operands, attrs in map(nodes.__getitem__, effects)
+        if op == "output" and attrs[1] == FRESH and math.prod(shape) > _LARGEST_SHARED
+    }
+    values = values_of(nodes, effects, buffers, scalars, delegate, homes)
+    outputs = [
+        id for id in effects if nodes[id][0] == "output" and values[id] is not buffers[nodes[id][4][0]]
+    ]
     if not outputs:
         return
     sources = [values[id] for id in outputs]
@@ -124,17 +134,30 @@ def _without_repeats(nodes: Sequence[Node], roots: Sequence[int]) -> tuple[dict[
 
 
 def values_of(
-    nodes: Sequence[Node], roots: Iterable[int], buffers: Buffers, scalars: Scalars, delegate: Delegate
+    nodes: Sequence[Node],
+    roots: Iterable[int],
+    buffers: Buffers,
+    scalars: Scalars,
+    delegate: Delegate,
+    homes: Mapping[int, Tensor] | None = None,
 ) -> dict[int, Tensor]:
+    """The value of a node that has a home is moved there as soon as it is known."""
     roots = list(roots)
     kept, renamed = _without_repeats(nodes, roots)
     uses = Counter([operand for node in kept.values() for operand in node[3]] + [renamed[id] for id in roots])
-    values = _run_nodes(kept, dict(uses), buffers, scalars, delegate)
+    values = _run_nodes(
+        kept, dict(uses), buffers, scalars, delegate, {renamed[id]: x for id, x in (homes or {}).items()}
+    )
     return {id: values[renamed[id]] for id in roots if renamed[id] in values}
 
 
 def _run_nodes(
-    nodes: dict[int, Node], uses: dict[int, int], buffers: Buffers, scalars: Scalars, delegate: Delegate
+    nodes: dict[int, Node],
+    uses: dict[int, int],
+    buffers: Buffers,
+    scalars: Scalars,
+    delegate: Delegate,
+    homes: Mapping[int, Tensor],
 ) -> dict[int, Tensor]:
     # A chain of writes to one tensor need not copy it for each, while no other value shares its memory.
     places = {id for id, node in nodes.items() if node[0] == "place"}
@@ -172,6 +195,9 @@ def _run_nodes(
             values[id] = operands[0]
         else:
             raise NotImplementedError(f"the interpreter has no {op}")
+        if id in homes:
+            homes[id].data.copy_(values[id])
+            values[id] = homes[id]
         for operand in reads:
             uses[operand] -= 1
             if operand in private and id in values and op != "place":

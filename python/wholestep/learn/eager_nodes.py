@@ -25,14 +25,8 @@ _NO_COTANGENT, _DIFFERENTIABLE_COTANGENT = 0, 2  # as in src/capture/derivative.
 Strides = tuple[int, ...]
 
 
-def _zeros(layout: Layout) -> Tensor:
-    zeros = layout.empty()
-    zeros.untyped_storage().fill_(0)  # which, unlike the tensor, never overlaps itself
-    return zeros
-
-
 def _zeros_for(number: int, layout: Layout) -> Tensor:
-    zeros = _zeros(layout)
+    zeros = layout.empty().zero_()
     vars(zeros.untyped_storage())["saved_as"] = number
     return zeros
 
@@ -89,7 +83,7 @@ class EagerNodes:
                     torch.autograd.grad(
                         [output[0] for output, _ in pairs],
                         list(filter(None, self._sources)),
-                        [_zeros(output[1]._replace(strides=strides)) for output, strides in pairs],
+                        [output[1]._replace(strides=strides).empty().zero_() for output, strides in pairs],
                         retain_graph=True,
                         allow_unused=True,
                     )

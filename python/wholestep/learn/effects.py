@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from wholestep.learn.arguments import map_leaves, tensors_in
+from wholestep.learn.fallible import can_fail
 from wholestep.torch_internals import Operator, operator_name, schema
 
 # What these draw depends on no tensor's values.
@@ -111,6 +112,7 @@ class Delegate:
     def __init__(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         self.operator = operator
         self.__name__ = str(operator)
+        self.can_fail = can_fail(operator, tensors_in((args, kwargs)))
         self.operands = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
         numbers = {id(tensor): number for number, tensor in enumerate(self.operands)}
         self.written = sorted({numbers[id(tensor)] for tensor in written_tensors(operator, args, kwargs)})

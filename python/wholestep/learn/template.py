@@ -11,7 +11,6 @@ from wholestep import _core, ir
 from wholestep.autograd import nodes_behind
 from wholestep.learn.arguments import Scratch, is_dense, is_representable, tensors_in
 from wholestep.learn.eager_nodes import EagerNodes
-from wholestep.learn.fallible import can_fail
 from wholestep.learn.trace import Trace, Untraceable
 from wholestep.torch_internals import saves_a_number, storage_id, version
 
@@ -172,8 +171,6 @@ def build(
     followed = [x for x, source in zip(scratch.tensors, sources, strict=False) if source.differentiable]
     if not is_view and not all(x.numel() for x in tracked + followed):
         raise Untraceable("the gradient of an empty tensor has eager's history only in eager's own nodes")
-    if trace.delegate:
-        trace.delegate.can_fail = can_fail(trace.delegate.operator, scratch.tensors)
     scalars = [(0.0, x.position) if isinstance(x, ir.Number) else (x, -1) for x in trace.graph.scalars]
     return _core.Template(
         trace.graph.nodes,
