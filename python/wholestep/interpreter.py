@@ -39,7 +39,7 @@ class NodeFailed(Exception):
 def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Delegate) -> None:
     """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure.
 
-    By then only fresh outputs may have been stored. Large ones are stored at once, so as not to be held twice.
+    By then only fresh outputs may have been stored. Large ones are stored at once, to save memory.
     """
     effects = [id for id, node in enumerate(nodes) if node[0] in _EFFECTS]
     homes = {

@@ -239,7 +239,8 @@ def test_a_forked_child_can_start_threads_that_eager_had_not():
             return x
         for _ in range(5):
             step(torch.randn(3, 80, 80))
-        child = multiprocessing.get_context("fork").Process(target=lambda: torch.ones(1 << 20).sin(), daemon=True)
+        context = multiprocessing.get_context("fork")
+        child = context.Process(target=lambda: torch.ones(1 << 20).sin(), daemon=True)
         child.start()
         child.join(30)
         assert child.exitcode == 0

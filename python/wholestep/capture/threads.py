@@ -56,7 +56,7 @@ def _wait_to_call(function: Any, args: Any, kwargs: Any) -> None:
 
 
 class _Owner:
-    """Dies with its thread's Python state. A mode that outlived that would need the GIL at the thread's end."""
+    """Dies with its thread's Python state. A mode that outlived that would need the GIL to be freed."""
 
     def __init__(self) -> None:
         self.mode, self._thread = _WaitingMode(), threading.get_ident()

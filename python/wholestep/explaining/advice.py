@@ -11,7 +11,7 @@ _BY_PHRASE = {
     "cannot be recorded": (
         "Use dense, real, plain tensors and PyTorch's own operators here, or move the call out of the step."
     ),
-    "reads tensors directly": "Register it as an operator, or call it after the step's last tensor operation.",
+    "reads tensors directly": "Call it after the step's last tensor operation, or outside the step.",
     "another thread needs": "Hand tensors to other threads last, or do their work on this one.",
     "another thread is recording": "Call compiled steps from one thread.",
     "handler runs": "Nothing: it happens only when a signal comes.",

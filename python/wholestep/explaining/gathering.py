@@ -43,18 +43,13 @@ def _verdict(step: compiled.CompiledFunction) -> list[tuple[str, str]]:
         return []
     call, programs = step._call_seconds, min(step._program_seconds, step._call_seconds)
     eager, recorded = (0, 0) if step._is_nominal else (step._eager_seconds, step._recorded_seconds)
-    if not step._graphs:
-        verdict = (
-            f"{duration(call)} a call, run eagerly"
-            + f"; recorded, it took {duration(recorded)}" * bool(recorded)
-        )
-    else:
-        verdict = f"{duration(call)} a call: {duration(call - programs)} in Python, {duration(programs)} in programs"
-    rows = [("Verdict", verdict)]
     if step._graphs:
-        rows += [
-            ("Eager", f"{duration(eager)} a call, {eager / call:.2g} times as long" if eager else "not timed")
-        ]
+        parts = f"{duration(call - programs)} in Python, {duration(programs)} in programs"
+        comparison = f"{duration(eager)} a call, {eager / call:.2g} times as long" if eager else "not timed"
+        rows = [("Verdict", f"{duration(call)} a call: {parts}"), ("Eager", comparison)]
+    else:
+        comparison = f"; recorded, it took {duration(recorded)}" if recorded else ""
+        rows = [("Verdict", f"{duration(call)} a call, run eagerly{comparison}")]
     return [*rows, ("Compiling", duration(step._compile_seconds) if step._compile_seconds else "none yet")]
 
 
