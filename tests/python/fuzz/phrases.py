@@ -64,7 +64,7 @@ STATEMENTS = {
         {new} = ({t}.masked_fill({t} < 1, -1e9) * {inexact}).softmax({dim})
         {new} = {t}.narrow({dim}, {place}, 1).expand_as({t}).clone()
         {new} = F.layer_norm({t}[..., :1].detach().expand_as({t}), {t}.shape[-1:], eps=1e-12)
-        {new} = {t}.narrow({dim}, {place}, 1).expand_as({t}).var({dim}, correction=0) == 0
+        {new} = torch.stack([{t}, {t}])[..., None].expand(2, *{t}.shape, 13).var(-1, correction=0) == 0
         {new} = {t}.relu().mul(30).cumprod({dim}).clamp(max=2).detach()
         {new} = ({t}.detach() * {extreme}).std(correction=0) / {extreme}
         {new} = ({t}.detach() * {extreme}).softmax({dim})
