@@ -32,7 +32,7 @@ endif()
 
 # The core: everything that does not include Python.h.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c)
-list(FILTER core_sources EXCLUDE REGEX "^src/capture/")
+list(FILTER core_sources EXCLUDE REGEX "^src/(capture|replay|module)/")
 
 # Generated code is compiled far from this tree, so the headers it starts with travel as strings.
 # So do the fixed parts of an exported project. FOLDER/NAME.* becomes ws_FOLDER_NAME.
@@ -63,9 +63,9 @@ if(ONEDNN_INCLUDE_DIR)
     target_compile_definitions(wholestep_core PUBLIC WS_HAVE_ONEDNN_HEADERS)
 endif()
 
-file(GLOB_RECURSE capture_sources CONFIGURE_DEPENDS src/capture/*.c)
-if(WHOLESTEP_EXTENSION AND capture_sources)
-    Python_add_library(_core MODULE WITH_SOABI ${capture_sources})
+file(GLOB_RECURSE extension_sources CONFIGURE_DEPENDS src/capture/*.c src/replay/*.c src/module/*.c)
+if(WHOLESTEP_EXTENSION)
+    Python_add_library(_core MODULE WITH_SOABI ${extension_sources})
     target_link_libraries(_core PRIVATE wholestep_core)
     install(TARGETS _core LIBRARY DESTINATION wholestep)
 endif()

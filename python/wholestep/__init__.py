@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import torch  # noqa: F401  (first, so that our code shares its OpenMP threads)
 
-from wholestep import support, testing
+from wholestep import startup, testing
+from wholestep.api_types import Break, GraphBreakError, Stats, VerifyError
 from wholestep.explaining import Explanation, explain
-from wholestep.records import Break, GraphBreakError, Stats, VerifyError
 
 __all__ = [
     "Break",
@@ -22,10 +22,10 @@ __all__ = [
     "testing",
 ]
 
-if TYPE_CHECKING or support.start():
+if TYPE_CHECKING or startup.start():
     from wholestep.compiled import compile, stats
     from wholestep.exporting import export, load
 else:
-    from wholestep.support import compile, stats
+    from wholestep.startup import compile, stats
 
-    export = load = support.refuse
+    export = load = startup.refuse

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from wholestep import doctor
+from wholestep.checking import doctor
 from wholestep.explaining.report import printable
 
 

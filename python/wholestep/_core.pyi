@@ -5,9 +5,9 @@ from typing import Any, Self
 from torch import Tensor
 from torch.optim import Optimizer
 
+from wholestep.api_types import Break
+from wholestep.explaining.observing import Observer, Sighting
 from wholestep.ir import Node
-from wholestep.observing import Observer, Sighting
-from wholestep.records import Break
 
 METADATA: int
 DIRECT: int

@@ -12,11 +12,14 @@ from typing import Any, TypeVar, cast, overload
 import torch
 from torch import nn
 
-from wholestep import _core, cuda, modes, observing, reports, verifying
+from wholestep import _core
 from wholestep import torch_internals as internals
-from wholestep.capture import threads
+from wholestep.api_types import Break, Stats
+from wholestep.backends import cuda
+from wholestep.capture import modes, reports, threads
+from wholestep.checking import verifying
 from wholestep.distributed import wrappers
-from wholestep.records import Break, Stats
+from wholestep.explaining import observing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -53,7 +53,7 @@ def _count_references_to_an_unheld_node() -> int:
     return sys.getrefcount(edges[0][0]) - 1
 
 
-# The entries of src/capture/host.h that come from torch.
+# The entries of src/capture/torch/host.h that come from torch.
 FOR_CAPTURE: dict[str, object] = {
     "AccumulateGrad": AccumulateGrad,
     "unheld_node_references": _count_references_to_an_unheld_node(),
@@ -426,7 +426,7 @@ _AUTOCAST = (
     ),
 )
 # C functions that no mode sees and that a replayed step may call, with how they read their arguments (see
-# src/capture/replay/watch.h) and the further settings that they read or write.
+# src/replay/watch/watch.h) and the further settings that they read or write.
 UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     **{probe[0]: ("w", None) for probe in AMBIENT[:-2]},
     **{probe[0]: ("w", _AUTOCAST) for probe in _AUTOCAST},

@@ -3,7 +3,7 @@
 #define WS_EXPORT_PROJECT_H
 
 #include "export/saved.h"
-#include "passes/schedule.h"
+#include "passes/schedule/schedule.h"
 
 typedef struct {
     ws_text header, source, example, build; /* NAME.h, NAME.c, example.c and CMakeLists.txt */

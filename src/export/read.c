@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "export/saved.h"
-#include "runtime/sha256.h"
+#include "support/sha256.h"
 
 enum { MOST_ATTRS = 16, SEAL_BYTES = sizeof "sha256 \n" - 1 + 64 };
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/sha256.h"
+#include "support/sha256.h"
 
 #define ROLE_ROW(id, name, read, written) {name, read, written},
 const ws_role_info ws_roles[WS_ROLE_COUNT] = {WS_ROLES(ROLE_ROW)};

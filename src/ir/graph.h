@@ -14,10 +14,10 @@
 
 #include <stdint.h>
 
-#include "ir/array.h"
 #include "ir/ops.h"
-#include "ir/status.h"
-#include "ir/text.h"
+#include "support/array.h"
+#include "support/status.h"
+#include "support/text.h"
 
 enum { WS_MAX_RANK = 8, WS_NONE = -1, WS_FRESH = -1, WS_OVERLAPS = -2 };
 

@@ -2,8 +2,8 @@
 #ifndef WS_PASSES_PASSES_H
 #define WS_PASSES_PASSES_H
 
-#include "passes/schedule.h"
-#include "passes/strides.h"
+#include "ir/strides.h"
+#include "passes/schedule/schedule.h"
 
 /* Drops markers, folds and shares equal nodes. `renamed` gets each node's replacement. */
 bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simple, ws_id *renamed);

@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "ir/array.h"
+#include "support/array.h"
 
 #define ENTRY_SUFFIX ".so"
 

@@ -8,8 +8,8 @@
 #ifndef WS_RUNTIME_CACHE_H
 #define WS_RUNTIME_CACHE_H
 
-#include "runtime/folder.h"
-#include "runtime/sha256.h"
+#include "support/folder.h"
+#include "support/sha256.h"
 
 typedef struct {
     uint64_t entries, bytes, limit_bytes;

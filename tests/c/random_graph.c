@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "ir/build.h"
-#include "passes/strides.h"
+#include "ir/strides.h"
 
 enum { MOST_ELEMENTS = 3000, MOST_VALUES = 4096, LARGEST = 1 << 20, INPUT_BOUND = 3 };
 

@@ -2,7 +2,7 @@
 #ifndef WS_TESTS_REFERENCE_H
 #define WS_TESTS_REFERENCE_H
 
-#include "runtime/program.h"
+#include "runtime/cpu/program.h"
 
 /* Runs a verified graph as ws_program_run would. Outputs are written last, and none if a node fails. */
 ws_status reference_run(const ws_graph *graph, const ws_bindings *bindings);

@@ -2,7 +2,7 @@
 #ifndef WS_TESTS_SCRATCH_H
 #define WS_TESTS_SCRATCH_H
 
-#include "runtime/folder.h"
+#include "support/folder.h"
 
 ws_path scratch_folder(void); /* remove it with ws_workshop_remove */
 ws_path scratch_path(const ws_path *folder, const char *name);

@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/conv/writer.h"
 #include "kernels/cpu/prelude.h"
-#include "kernels/cpu/sliding/writer.h"
 #include "reference.h"
 #include "reference_sliding.h"
-#include "runtime/library.h"
+#include "runtime/cpu/library.h"
 #include "suite.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))

@@ -11,8 +11,8 @@
 #include <unistd.h>
 
 #include "runtime/cache.h"
-#include "runtime/compiler.h"
-#include "runtime/library.h"
+#include "runtime/cpu/compiler.h"
+#include "runtime/cpu/library.h"
 #include "scratch.h"
 #include "suite.h"
 

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/prelude.h"
 #include "kernels/cpu/tile.h"
-#include "runtime/library.h"
+#include "runtime/cpu/library.h"
 #include "suite.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/gemm/blocking.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/prelude.h"
-#include "kernels/cpu/product_plan.h"
-#include "runtime/library.h"
+#include "runtime/cpu/library.h"
 #include "suite.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))

@@ -1,7 +1,7 @@
 #include <string.h>
 
-#include "runtime/sha256.h"
 #include "suite.h"
+#include "support/sha256.h"
 
 static void check(const char *piece, int repeats, const char *expected)
 {

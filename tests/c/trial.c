@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "ir/build.h"
-#include "passes/strides.h"
+#include "ir/strides.h"
 #include "reference.h"
 
 enum { SCALARS = 64, MARGIN = 4 };

@@ -3,7 +3,7 @@
 #ifndef WS_TESTS_TRIAL_H
 #define WS_TESTS_TRIAL_H
 
-#include "runtime/program.h"
+#include "runtime/cpu/program.h"
 
 /* Start it zeroed, with a seed. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/strides.h"
+#include "ir/strides.h"
 #include "reference.h"
 
 ws_status gpu_trial_try_compiling(gpu_trial *gpu)

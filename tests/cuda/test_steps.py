@@ -10,7 +10,8 @@ from harness import difference, state
 from torch import nn
 
 import wholestep
-from wholestep import _core, cuda
+from wholestep import _core
+from wholestep.backends import cuda
 
 
 class Training:
@@ -221,7 +222,7 @@ def test_a_step_that_changes_stream_waits_for_both(doubles):
 
 
 def test_a_graph_on_two_gpus_is_left_to_pytorch(doubles, monkeypatch):
-    monkeypatch.setattr(wholestep.reports, "_told", set())
+    monkeypatch.setattr(wholestep.capture.reports, "_told", set())
     step, a, b = (
         wholestep.compile(lambda a, b: (a + 1, b * 2)),
         torch.ones(3, device="cuda:0"),

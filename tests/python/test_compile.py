@@ -100,7 +100,7 @@ def test_a_scheduler_can_be_attached_to_a_compiled_optimizer_step():
 
 
 def test_a_plain_backward_does_not_need_the_engine(monkeypatch):
-    monkeypatch.setattr(wholestep.autograd, "run_engine", None)
+    monkeypatch.setattr(wholestep.capture.autograd, "run_engine", None)
     layer = nn.Linear(3, 2)
 
     @wholestep.compile

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import wholestep
-from wholestep import interpreter, ir, lowering
-from wholestep.learn import crosscheck
-from wholestep.learn.effects import Delegate
+from wholestep import ir, lowering
+from wholestep.backends import interpreter
+from wholestep.capture.learn import crosscheck
+from wholestep.capture.learn.effects import Delegate
 from wholestep.lowering.table import RULES
 
 aten = torch.ops.aten

@@ -67,10 +67,12 @@ def test_the_step_goes_on_from_an_error_as_eager_does(name, surround, replay, mo
 
 
 def test_a_loop_with_a_check_in_each_turn_is_not_run_from_the_start_each_time(monkeypatch):
-    sizes, run = [], wholestep.interpreter.run
+    sizes, run = [], wholestep.backends.interpreter.run
     monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
     monkeypatch.setattr(
-        wholestep.interpreter, "run", lambda nodes, *rest: (sizes.append(len(nodes)), run(nodes, *rest))
+        wholestep.backends.interpreter,
+        "run",
+        lambda nodes, *rest: (sizes.append(len(nodes)), run(nodes, *rest)),
     )
 
     def function(x):

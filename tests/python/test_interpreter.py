@@ -5,7 +5,8 @@ import weakref
 import pytest
 import torch
 
-from wholestep import interpreter, ir
+from wholestep import ir
+from wholestep.backends import interpreter
 
 FRESH, OVERLAPS = -1, -2
 F32 = torch.float32

@@ -9,7 +9,8 @@ from operator_samples import FAMILIES, edge_samples, foreach_samples, other_samp
 from shadow import Lowering, Shadow
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from wholestep import interpreter, ir, lowering
+from wholestep import ir, lowering
+from wholestep.backends import interpreter
 from wholestep.lowering.table import RULES
 
 aten = torch.ops.aten

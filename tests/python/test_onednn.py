@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from wholestep import onednn
+from wholestep.backends import onednn
 
 
 @pytest.fixture

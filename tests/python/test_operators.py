@@ -18,7 +18,7 @@ from shadow import TOLERANCES, assert_same
 from torch.utils._pytree import tree_leaves
 
 import wholestep
-from wholestep.learn import crosscheck
+from wholestep.capture.learn import crosscheck
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -15,9 +15,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import wholestep
-from wholestep import progress
 from wholestep.__main__ import main
-from wholestep.explaining import advice
+from wholestep.explaining import advice, progress
 
 
 def place(function, text):
@@ -85,7 +84,7 @@ def test_explain_gives_each_break_and_delegate_with_its_line_and_a_remedy():
 
 
 def test_every_cause_of_a_break_has_a_remedy():
-    sources = "".join(path.read_text() for path in Path(__file__).parents[2].glob("src/capture/*.c"))
+    sources = "".join(path.read_text() for path in Path(__file__).parents[2].glob("src/capture/*/*.c"))
     causes = re.findall(r'(?:ws_break\([^";]*|call_unrecorded\([^";]*|flush_soon =\s*)"([^"]+)"', sources)
     assert len(causes) > 8
     assert [

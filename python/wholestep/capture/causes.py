@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholestep import _core, calls, cuda, learn, reports
+from wholestep import _core
 from wholestep import torch_internals as internals
+from wholestep.api_types import Break
+from wholestep.backends import cuda
+from wholestep.capture import calls, learn, reports
+from wholestep.capture.learn.arguments import tensors_in
+from wholestep.capture.learn.effects import named_arguments
 from wholestep.ir import DTYPES, MAX_RANK
-from wholestep.learn.arguments import tensors_in
-from wholestep.learn.effects import named_arguments
-from wholestep.records import Break
 
 
 def _oddity_of(tensor: Tensor) -> str | None:

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholestep import _core, reports
+from wholestep import _core
 from wholestep import torch_internals as internals
-from wholestep.capture import mappings
+from wholestep.capture import mappings, reports
 
 
 def _call_on_real_values(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

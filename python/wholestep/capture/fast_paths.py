@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from wholestep import _core, modes
+from wholestep import _core
 from wholestep import torch_internals as internals
+from wholestep.capture import modes
 
 _MASKS = {
     nn.TransformerEncoder.forward.__code__: ("src_key_padding_mask",),

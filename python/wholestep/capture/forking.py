@@ -6,8 +6,8 @@ import contextlib
 import ctypes
 import os
 
-from wholestep import _core, reports
-from wholestep.capture import threads
+from wholestep import _core
+from wholestep.capture import reports, threads
 from wholestep.torch_internals import plain_torch
 
 _REASON = "the process forks"

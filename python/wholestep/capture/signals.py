@@ -14,7 +14,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from wholestep import _core, modes
+from wholestep import _core
+from wholestep.capture import modes
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -36,7 +37,7 @@ class _Wrapped:
 
 
 def _needs_wrapping(handler: object) -> bool:
-    """Ctrl-C's own reads nothing, and src/capture/interrupts.h sees to it."""
+    """Ctrl-C's own reads nothing, and src/capture/torch/interrupts.h sees to it."""
     return (
         callable(handler) and handler is not _signal.default_int_handler and not isinstance(handler, _Wrapped)
     )

@@ -1,4 +1,4 @@
-"""Makes other threads wait for a graph before they use its tensors. src/capture/recorder.h has the rules.
+"""Makes other threads wait for a graph before they use its tensors. src/capture/torch/recorder.h has the rules.
 
 Modes belong to a thread, so each must push its own. When a call begins to be recorded, every other thread is
 set to do that before its next instruction. One that sleeps through the call costs nothing.
@@ -18,9 +18,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
-from wholestep import _core, calls, modes
+from wholestep import _core
 from wholestep import torch_internals as internals
-from wholestep.learn.arguments import tensors_in
+from wholestep.capture import calls, modes
+from wholestep.capture.learn.arguments import tensors_in
 
 _IDLE_CALLS = 100  # after which a thread drops its mode, if nothing is being recorded
 _TOUCH_NOTHING = _core.METADATA, _core.SET_GRAD, _core.HOOK, _core.GRAD_FN
@@ -106,7 +107,7 @@ class _ByTracing:
 class _ByMonitoring:
     """From Python 3.12, tracing one thread slows them all. So only the code that each is in gets an event."""
 
-    _NAME = "wholestep threads"  # which src/capture/replay/version.c knows
+    _NAME = "wholestep threads"  # which src/replay/cpython.c knows
 
     def __init__(self, monitoring: Any) -> None:
         self._monitoring = monitoring

@@ -104,7 +104,7 @@ class Reduction:
 
 
 class Reductions(dict[Replica, Reduction]):
-    """Those of one call of a step. src/capture/collective.h says when the core calls these methods."""
+    """Those of one call of a step. src/capture/record/collective.h says when the core calls these methods."""
 
     def plan(self, leaves: list[Tensor]) -> Callable[[], None] | None:
         """What to do once a walk has reached these leaves, or None if the engine must do it.

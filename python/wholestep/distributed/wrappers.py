@@ -16,8 +16,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from wholestep import _core, reports
+from wholestep import _core
 from wholestep import torch_internals as internals
+from wholestep.capture import reports
 from wholestep.distributed.collectives import record_in_place
 from wholestep.distributed.reduction import Reduction, Reductions, Replica
 

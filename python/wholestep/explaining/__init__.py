@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from wholestep import support
+from wholestep import startup
 from wholestep.explaining.page import write_page
 from wholestep.explaining.report import Report
 from wholestep.explaining.text import write_text
@@ -35,8 +35,8 @@ def explain(compiled: object) -> Explanation:
 
     It runs nothing, so call the step a few times first.
     """
-    if support.problem:
-        return Explanation.of(Report("every step runs eagerly", [("Cause", support.problem)], {}, []))
+    if startup.problem:
+        return Explanation.of(Report("every step runs eagerly", [("Cause", startup.problem)], {}, []))
     from wholestep.explaining.gathering import gather  # which an unsupported torch cannot import
 
     return Explanation.of(gather(compiled))

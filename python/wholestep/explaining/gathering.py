@@ -7,11 +7,11 @@ import linecache
 import math
 from collections.abc import Callable, Iterable
 
-from wholestep import changes, compiled, ir, kernels, progress
-from wholestep.explaining import advice
+from wholestep import compiled, ir
+from wholestep.api_types import Break, Stats
+from wholestep.explaining import advice, changes, kernels, progress
+from wholestep.explaining.observing import FORWARD, PHASES, Origin, Origins
 from wholestep.explaining.report import Cost, Finding, Graph, Report, counted, duration, size
-from wholestep.observing import FORWARD, PHASES, Origin, Origins
-from wholestep.records import Break, Stats
 
 _WORTH_NOT_STORING = 1 << 20
 _LONGEST_SOURCE = 160

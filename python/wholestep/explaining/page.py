@@ -14,7 +14,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from wholestep.explaining.report import Cost, Finding, Graph, Report, counted, duration, printable
 
 if TYPE_CHECKING:
-    from wholestep.kernels import Kernel, Loop, Schedule
+    from wholestep.explaining.kernels import Kernel, Loop, Schedule
 
 _LANES = "forward", "backward", "update"
 _MOST_KERNELS_DRAWN = 1000

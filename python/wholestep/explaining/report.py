@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from wholestep.kernels import Schedule
+    from wholestep.explaining.kernels import Schedule
 
 
 class Finding(NamedTuple):

@@ -17,18 +17,18 @@ import torch
 from torch import Tensor, nn
 
 from wholestep import _core, ir
+from wholestep.api_types import Break
+from wholestep.capture.learn.arguments import is_representable
+from wholestep.explaining.progress import name_of_step
 from wholestep.exporting import joining, settings, trees
 from wholestep.exporting.draws import Distribution
+from wholestep.exporting.dry_run import Rehearsal, refusal
 from wholestep.exporting.interface import Interface, default_for
 from wholestep.exporting.joining import Call, Effects, JointGraph, Key, Unexportable
 from wholestep.exporting.owners import Owners
 from wholestep.exporting.readings import Reading
-from wholestep.exporting.rehearsal import Rehearsal, refusal
 from wholestep.exporting.snapshots import Snapshot, escaped
 from wholestep.exporting.trees import Held, Slot
-from wholestep.learn.arguments import is_representable
-from wholestep.progress import name_of_step
-from wholestep.records import Break
 
 _CALLS = 3
 _SEED = 8_191_524_287  # that no step sets itself, so that its seeding shows

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wholestep import ir
-from wholestep.learn.effects import Draw
+from wholestep.capture.learn.effects import Draw
 from wholestep.torch_internals import operator_name, schema
 
 # Each real distribution, with the names and defaults of its operator's parameters.

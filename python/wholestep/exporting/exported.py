@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import _core, interpreter, ir
+from wholestep import _core, ir
+from wholestep.backends import interpreter
 from wholestep.exporting import draws, folders, regions, trees
 from wholestep.exporting.interface import FIRST_CALL, Interface, default_for
 from wholestep.exporting.trees import Slot

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import interpreter, ir
+from wholestep import ir
+from wholestep.backends import interpreter
 from wholestep.exporting import regions
+from wholestep.exporting.dry_run import Rehearsal
 from wholestep.exporting.interface import FIRST_CALL
 from wholestep.exporting.regions import Piece
-from wholestep.exporting.rehearsal import Rehearsal
 from wholestep.exporting.settings import Uses
 from wholestep.exporting.snapshots import Snapshot
 from wholestep.torch_internals import storage_id

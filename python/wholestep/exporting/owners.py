@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from wholestep.exporting import regions, trees
-from wholestep.exporting.rehearsal import Rehearsal
+from wholestep.exporting.dry_run import Rehearsal
 from wholestep.exporting.settings import Setting, settings_of
 from wholestep.exporting.snapshots import Snapshot
 from wholestep.exporting.trees import Slot

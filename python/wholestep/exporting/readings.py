@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from wholestep.learn.arguments import map_leaves, tensors_in
-from wholestep.records import Break
+from wholestep.api_types import Break
+from wholestep.capture.learn.arguments import map_leaves, tensors_in
 
 # The keyword by which each of these scales its second operand.
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}

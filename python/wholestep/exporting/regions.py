@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from wholestep import ir
-from wholestep.learn.arguments import is_dense, may_overlap_itself
+from wholestep.capture.learn.arguments import is_dense, may_overlap_itself
 
 
 class Piece(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from wholestep.backends.interpreter import count_uses
 from wholestep.exporting import trees
+from wholestep.exporting.dry_run import Rehearsal
 from wholestep.exporting.regions import bytes_of
-from wholestep.exporting.rehearsal import Rehearsal
-from wholestep.interpreter import count_uses
 from wholestep.torch_internals import storage_id
 
 _LARGEST_LITERAL = 1024

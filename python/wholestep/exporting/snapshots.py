@@ -26,9 +26,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wholestep import _core
+from wholestep.capture.learn.arguments import is_representable
 from wholestep.exporting import regions, trees
 from wholestep.exporting.readings import Reading
-from wholestep.learn.arguments import is_representable
 from wholestep.torch_internals import MODULE_MEMBERS, hooks_of, set_version, storage_id, version
 
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))

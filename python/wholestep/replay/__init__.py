@@ -1,4 +1,4 @@
-"""What the watcher in src/capture/replay asks of Python. None of it runs once a step is replayed."""
+"""What the watcher in src/replay asks of Python. None of it runs once a step is replayed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from wholestep import torch_internals as internals
-from wholestep.records import Break
+from wholestep.api_types import Break
 from wholestep.replay import allowed, bytecode
 from wholestep.replay.recording import Recording
 from wholestep.replay.rules import Probe, Refusal
@@ -31,7 +31,7 @@ def locate_refusal(step: Any, reason: str, place: tuple[types.CodeType, int] | N
     return Break(reason, code.co_filename, code.co_firstlineno) if code else Break(reason, "<unknown>", 0)
 
 
-# The entries of src/capture/host.h that are replay's.
+# The entries of src/capture/torch/host.h that are replay's.
 FOR_CAPTURE: dict[str, object] = internals.FOR_REPLAY | {
     "Recording": Recording,
     "kind_of": allowed.kind_of,

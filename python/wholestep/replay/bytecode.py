@@ -13,8 +13,8 @@ import operator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from wholestep.capture.reports import LIBRARIES
 from wholestep.replay.rules import Action, Operator, Rule, uses
-from wholestep.reports import LIBRARIES
 
 _LIBRARIES = (*LIBRARIES, "<frozen ", contextlib.__file__, functools.__file__)
 

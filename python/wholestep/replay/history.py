@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from wholestep import _core
-from wholestep.autograd import nodes_behind
-from wholestep.learn.arguments import tensors_in
+from wholestep.capture.autograd import nodes_behind
+from wholestep.capture.learn.arguments import tensors_in
 from wholestep.replay.memory import Layout, Memory, Window
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script

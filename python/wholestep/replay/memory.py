@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from wholestep import cuda
-from wholestep.learn.arguments import is_dense
+from wholestep.backends import cuda
+from wholestep.backends.running import private_copy
+from wholestep.capture.learn.arguments import is_dense
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script, Stage
-from wholestep.running import private_copy
 from wholestep.torch_internals import empty_on_cpu
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and dtype

@@ -1,6 +1,6 @@
 """Follows the tensors of one watched call, and at its end writes the effects of its plan.
 
-src/capture/replay calls each public method, with our modes hidden. None may hold a new tensor before the
+src/replay calls each public method, with our modes hidden. None may hold a new tensor before the
 graph has run, since that would make the graph store it.
 """
 
@@ -16,16 +16,16 @@ from torch import Tensor
 
 from wholestep import _core
 from wholestep import torch_internals as internals
-from wholestep.autograd import nodes_behind
-from wholestep.calls import classify, name_of
+from wholestep.capture.autograd import nodes_behind
+from wholestep.capture.calls import classify, name_of
+from wholestep.capture.learn.arguments import tensors_in
+from wholestep.capture.reports import VALID
 from wholestep.distributed.collectives import Collective
-from wholestep.learn.arguments import tensors_in
 from wholestep.replay.history import UNFOLLOWED_HISTORY, edge_of, note_results
 from wholestep.replay.memory import Memory, Origins, Slot, Window
 from wholestep.replay.results import Computation, Results, item_setter, setter
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Effect, Script, Stage
-from wholestep.reports import VALID
 
 # What a tensor's guard settles. Its address, offset, version and base are not among them.
 _METADATA = frozenset(

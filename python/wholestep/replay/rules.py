@@ -1,4 +1,4 @@
-"""The terms in which the allow-lists speak to the watcher. src/capture/replay/watch.h explains each."""
+"""The terms in which the allow-lists speak to the watcher. src/replay/watch/watch.h explains each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The effects of a plan, as calls on registers. src/capture/replay/plan.c reads them."""
+"""The effects of a plan, as calls on registers. src/replay/plan/plan.c reads them."""
 
 from __future__ import annotations
 

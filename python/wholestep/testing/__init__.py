@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from wholestep import support
+from wholestep import startup
 
 __all__ = ["Build", "assert_matches_eager"]
 
@@ -31,8 +31,8 @@ def assert_matches_eager(
         raise ValueError(f"steps must be at least 1, not {steps}")
     if not all(given is None or given >= 0 for given in (rtol, atol)):
         raise ValueError("rtol and atol must not be negative")
-    if support.problem:
-        return _warn(f"nothing was compared, because {support.problem}")
+    if startup.problem:
+        return _warn(f"nothing was compared, because {startup.problem}")
     from wholestep.testing.trial import Trial  # which an unsupported torch cannot import
 
     trial = Trial(build, rtol, atol)

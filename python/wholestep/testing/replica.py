@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import _core, compiled, rounding
+from wholestep import _core, compiled
+from wholestep.checking import rounding
 from wholestep.testing import Build
 from wholestep.testing.finding import Leaf, find_leaves
 

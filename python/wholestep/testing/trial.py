@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from wholestep import compiled, rounding
+from wholestep import compiled
+from wholestep.checking import rounding
 from wholestep.testing import Build
 from wholestep.testing.replica import Reading, Replica, Snapshot
 

@@ -7,7 +7,7 @@
 
 #include "kernels/cpu/prelude.h"
 #include "kernels/cpu/step.h"
-#include "passes/table.h"
+#include "support/table.h"
 
 extern const char ws_prelude_run[], ws_prelude_driver[];
 

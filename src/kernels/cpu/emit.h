@@ -3,7 +3,7 @@
 #ifndef WS_KERNELS_CPU_EMIT_H
 #define WS_KERNELS_CPU_EMIT_H
 
-#include "passes/schedule.h"
+#include "passes/schedule/schedule.h"
 
 /* `scratch_bytes` gets what each thread needs, which may exceed the schedule's. Failure shows in `source`. */
 void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scratch_bytes);

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "kernels/cpu/step.h"
-#include "passes/cost.h"
+#include "passes/schedule/cost.h"
 
 enum {
     BLOCK = 32,

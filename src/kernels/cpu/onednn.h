@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "ir/status.h"
+#include "support/status.h"
 
 /* The entry points, which generated code receives by pointer. `sgemm` is dnnl_sgemm (row-major, zero on
  * success), kept to the calling thread. */

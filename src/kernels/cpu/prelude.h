@@ -3,7 +3,7 @@
 #ifndef WS_KERNELS_CPU_PRELUDE_H
 #define WS_KERNELS_CPU_PRELUDE_H
 
-#include "ir/text.h"
+#include "support/text.h"
 
 /* Parts besides vector.h, which is always pasted. */
 enum {

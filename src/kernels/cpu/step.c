@@ -1,9 +1,9 @@
 /* The steps that need no vectors of their own: products, which product.c computes, and indexing and scans. */
 #include "kernels/cpu/step.h"
 
-#include "kernels/cpu/sliding/sliding.h"
-#include "passes/sliding.h"
-#include "passes/strides.h"
+#include "ir/strides.h"
+#include "kernels/cpu/conv/sliding.h"
+#include "passes/schedule/sliding.h"
 
 enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
 

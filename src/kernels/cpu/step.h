@@ -10,9 +10,9 @@
 
 #include <inttypes.h>
 
-#include "kernels/cpu/product.h"
+#include "kernels/cpu/gemm/gemm.h"
 #include "kernels/cpu/tile.h"
-#include "passes/schedule.h"
+#include "passes/schedule/schedule.h"
 
 typedef struct {
     const ws_schedule *schedule;

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 
 #include "kernels/code.h"
-#include "kernels/cpu/product.h"
+#include "kernels/cpu/gemm/gemm.h"
 
 #define I64 "%" PRId64
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/table.h"
+#include "support/table.h"
 
 extern const char ws_prelude_device[];
 

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "kernels/cuda/walk.h"
-#include "passes/loop.h"
 #include "passes/passes.h"
+#include "passes/schedule/loop.h"
 
 enum { WANTED_BLOCKS = 512, LEAST_SPLIT_POINTS = 8192, SMALL_UPDATE = 16384, SPARSEST_COPIED = 4 };
 

@@ -1,4 +1,4 @@
-/* A graph planned for a GPU: the steps of passes/schedule.h, regrouped into launches.
+/* A graph planned for a GPU: the steps of passes/schedule/schedule.h, regrouped into launches.
  *
  * A kernel's LAUNCH runs independent JOBS side by side, each on blocks of its own. A job is a chain of steps
  * in which a block needs only what the same block wrote, so a barrier within the block is enough between
@@ -11,7 +11,7 @@
 #ifndef WS_KERNELS_CUDA_PLAN_H
 #define WS_KERNELS_CUDA_PLAN_H
 
-#include "passes/schedule.h"
+#include "passes/schedule/schedule.h"
 
 enum { WS_CUDA_THREADS = 256, WS_CUDA_WARP = 32, WS_CUDA_LANES = 4, WS_CUDA_ALIGNMENT = 16 };
 

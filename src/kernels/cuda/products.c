@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/loop.h"
 #include "passes/passes.h"
+#include "passes/schedule/loop.h"
 
 enum { FARTHEST_READER = 32 };
 

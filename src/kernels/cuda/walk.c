@@ -1,6 +1,6 @@
 #include "kernels/cuda/walk.h"
 
-#include "passes/strides.h"
+#include "ir/strides.h"
 
 enum { BLOCK_POINTS = WS_CUDA_THREADS * WS_CUDA_LANES, SHORT_AXIS = 16 };
 

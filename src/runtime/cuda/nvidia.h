@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "ir/status.h"
+#include "support/status.h"
 
 typedef unsigned long long ws_device_address;
 typedef struct CUctx_st *ws_context;

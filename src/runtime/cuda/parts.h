@@ -6,7 +6,7 @@
 #ifndef WS_RUNTIME_CUDA_PARTS_H
 #define WS_RUNTIME_CUDA_PARTS_H
 
-#include "kernels/cuda/divide.h"
+#include "kernels/cuda/partition.h"
 #include "runtime/cuda/product.h"
 #include "runtime/cuda/program.h"
 

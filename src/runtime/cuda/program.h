@@ -9,8 +9,8 @@
 #ifndef WS_RUNTIME_CUDA_PROGRAM_H
 #define WS_RUNTIME_CUDA_PROGRAM_H
 
+#include "runtime/cpu/program.h"
 #include "runtime/cuda/nvidia.h"
-#include "runtime/program.h"
 
 typedef struct ws_gpu_program ws_gpu_program;
 

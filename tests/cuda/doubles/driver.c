@@ -8,9 +8,9 @@
 #include <unistd.h>
 
 #include "doubles.h"
-#include "ir/text.h"
-#include "runtime/process.h"
-#include "runtime/sha256.h"
+#include "support/process.h"
+#include "support/sha256.h"
+#include "support/text.h"
 
 enum { GPUS = 2, DEEPEST_CONTEXT = 8, LARGEST_ARGUMENTS = 256 };
 

@@ -1,0 +1,140 @@
+"""What src/capture/execute/cuda.c asks of PyTorch for graphs on NVIDIA GPUs: libraries, settings and memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from wholestep import _core
+from wholestep import torch_internals as internals
+
+# PyTorch's allocator gives a larger request a block of its own, so that the workspace pins no other memory.
+_GRAIN = 2 << 20
+
+
+class Report(NamedTuple):
+    """Of one program. src/runtime/cuda/program.h explains the fields."""
+
+    kernels: int
+    products: int
+    captures: int
+    replays: int
+    copied_slots: int
+    capture_failure: str
+
+
+class GpuMemory(NamedTuple):
+    address: int
+    nbytes: int
+    device: torch.device
+
+    def tensor(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+        storage = internals.borrow_storage(self.address, self.device, self.nbytes)
+        return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, shape, strides)
+
+    def fill(self, byte: int) -> None:
+        with internals.plain_torch():
+            self.tensor(torch.uint8, [self.nbytes], [1]).fill_(byte)
+
+
+def _in_wheels(pattern: str) -> list[Path]:
+    package = importlib.util.find_spec("nvidia")
+    folders = package.submodule_search_locations or () if package else ()
+    return [path for folder in folders for path in sorted(Path(folder).glob(f"*/lib/{pattern}"))]
+
+
+def libraries() -> list[str]:
+    """The driver, NVRTC, cuBLAS and cuBLASLt: from NVIDIA's wheels, where torch takes them, or the system."""
+    major = str(torch.version.cuda).partition(".")[0]
+    for path in _in_wheels(f"libnvrtc-builtins.so.{major}.*"):
+        ctypes.CDLL(str(path))  # NVRTC asks the loader for it by name
+    names = [f"lib{name}.so.{major}" for name in ("nvrtc", "cublas", "cublasLt")]
+    return ["libcuda.so.1", *(next(map(str, _in_wheels(name)), name) for name in names)]
+
+
+@functools.cache
+def _problem() -> str | None:
+    if os.environ.get("WHOLESTEP_CUDA") == "0":
+        return "WHOLESTEP_CUDA is 0"
+    if not torch.version.cuda:
+        return "this torch was built without CUDA"
+    try:
+        _core.open_nvidia(*map(os.fsencode, libraries()))
+    except OSError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def is_usable() -> bool:
+    """Asked when a step first meets a tensor on a GPU."""
+    if problem := _problem():
+        warnings.warn(f"wholestep: PyTorch will run what is on a GPU, since {problem}", RuntimeWarning, 2)
+    return not problem
+
+
+def describe() -> str:
+    """One line, for the doctor. It raises `OSError` if there is a GPU that cannot be used."""
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    if problem := _problem():
+        raise OSError(problem)
+    name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    return f"{name} (sm_{major}{minor}), with NVRTC and cuBLAS for CUDA {torch.version.cuda}"
+
+
+def uses_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+_blocks = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"  # CUDA too reads it only once
+
+
+def settings() -> int:
+    """What a program is specialised on. The core reads the first three bits; a replay needs the rest."""
+    options = uses_tf32() | torch.are_deterministic_algorithms_enabled() << 1 | _blocks << 2
+    return options | is_capturing() << 3 | torch.cuda.current_device() << 4
+
+
+def is_capturing() -> bool:
+    """Whether the user is capturing a CUDA graph of their own."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def generators() -> tuple[torch.Generator, ...]:
+    """The default of each GPU. There are none until torch first uses one."""
+    return tuple(torch.cuda.default_generators)
+
+
+class _Workspace:
+    """Shared by the programs of one thread and stream, which run in turn. It lives as long as any of them."""
+
+    memory: Tensor | None = None
+    size = address = 0
+
+
+_workspaces: weakref.WeakValueDictionary[tuple[int, int, int], _Workspace] = weakref.WeakValueDictionary()
+
+
+def workspace(ordinal: int, stream: int, size: int) -> tuple[object, int]:
+    """Its keeper and its address. `stream` is the current one, to which the allocator ties the memory."""
+    key = threading.get_ident(), ordinal, stream
+    if (found := _workspaces.get(key)) is None:
+        found = _workspaces[key] = _Workspace()
+    if found.size < size:
+        found.memory, found.size = None, 0  # so that its block can be part of the new one
+        with internals.plain_torch():
+            found.memory = torch.empty(size + -size % _GRAIN, dtype=torch.uint8, device=f"cuda:{ordinal}")
+            found.size, found.address = found.memory.numel(), found.memory.data_ptr()
+    return found, found.address

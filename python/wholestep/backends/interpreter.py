@@ -1,0 +1,322 @@
+"""Runs a graph with ATen calls: for its first sighting, and where there is no C compiler.
+
+Values are tensors of any strides, which may share memory with each other and with the inputs. The caller
+turns grad mode, autocast and every mode off.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from wholestep.backends import interpreter_sliding
+from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized, row_major
+
+Buffers = Sequence[Tensor] | Mapping[int, Tensor]
+Scalars = Sequence[float] | Mapping[int, float]
+Delegate = Callable[[int, list[Tensor]], Sequence[Tensor]]
+Kernel = Callable[..., Tensor]  # (dtype, shape, attrs, *operands)
+Attrs = tuple[int, ...]
+
+_EFFECTS = frozenset({"check", "delegate", "output"})
+_LARGEST_SHARED = 1 << 16  # elements
+
+
+class NodeFailed(Exception):
+    """A CHECK did not hold (`cause` is None), or a DELEGATE raised `cause`."""
+
+    def __init__(self, node_id: int, cause: Exception | None) -> None:
+        super().__init__(node_id, cause)
+        self.node_id = node_id
+        self.cause = cause
+
+
+def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Delegate) -> None:
+    """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure.
+
+    By then only fresh outputs may have been stored. Large ones are stored at once, to save memory.
+    """
+    effects = [id for id, node in enumerate(nodes) if node[0] in _EFFECTS]
+    homes = {
+        operands[0]: buffers[attrs[0]]
+        for op, _, shape, operands, attrs in map(nodes.__getitem__, effects)
+        if op == "output" and attrs[1] == FRESH and math.prod(shape) > _LARGEST_SHARED
+    }
+    values = values_of(nodes, effects, buffers, scalars, delegate, homes)
+    outputs = [
+        id for id in effects if nodes[id][0] == "output" and values[id] is not buffers[nodes[id][4][0]]
+    ]
+    if not outputs:
+        return
+    sources = [values[id] for id in outputs]
+    if any(nodes[id][4][1] != FRESH for id in outputs):
+        inputs = {_storage(buffers[node[4][0]]) for node in nodes if node[0] == "input"}
+        sources = [source.clone() if _storage(source) in inputs else source for source in sources]
+    targets = [buffers[nodes[id][4][0]].data for id in outputs]  # `.data` has a version counter of its own
+    for number, target in enumerate(targets):
+        if 0 in target.stride():
+            once = tuple(slice(None if stride else 1) for stride in target.stride())
+            targets[number], sources[number] = target[once], sources[number][once]
+    with torch.inference_mode():  # which may write to every kind of tensor
+        if _gpu_among(buffers):  # where one call would store overlapping outputs in any order
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+            return
+        torch.ops.aten._foreach_copy_(
+            targets, sources
+        )  # one call, so that Ctrl-C finds all or nothing stored
+
+
+def evaluate(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, id: int) -> Tensor:
+    """The value of one node that depends on no DELEGATE. It may share memory with an input."""
+    return values_of(nodes, [id], buffers, scalars, _no_delegate)[id]
+
+
+def _no_delegate(slot: int, operands: list[Tensor]) -> Sequence[Tensor]:
+    raise ValueError("only a whole run can call a delegate")
+
+
+def _gpu_among(buffers: Buffers) -> torch.device | None:
+    """If there is one, every value is computed there."""
+    tensors = buffers.values() if isinstance(buffers, Mapping) else buffers
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _reads(node: Node) -> tuple[int, ...]:
+    return node[3][:1] if node[0] in MARKERS else node[3]
+
+
+def count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
+    """Has an entry for each node that the roots need. A root has a use that never ends."""
+    uses = Counter(roots)
+    waiting = list(uses)
+    while waiting:
+        for operand in _reads(nodes[waiting.pop()]):
+            if operand not in uses:
+                waiting.append(operand)
+            uses[operand] += 1
+    return uses
+
+
+def _without_repeats(nodes: Sequence[Node], roots: Sequence[int]) -> tuple[dict[int, Node], dict[int, int]]:
+    """The nodes to run, and the one that stands for each that is needed.
+
+    Markers are skipped, and small equal nodes run once: each parameter's update repeats the same numbers, and
+    backward repeats parts of forward. Sharing a large one would keep it alive for long.
+    """
+    needed = set(roots)
+    for id in range(max(roots, default=-1), -1, -1):
+        if id in needed:
+            needed.update(_reads(nodes[id]))
+    kept: dict[int, Node] = {}
+    renamed: dict[int, int] = {}
+    seen: dict[Node, int] = {}
+    for id in sorted(needed):
+        op, dtype, shape, operands, attrs = nodes[id]
+        if op in MARKERS:
+            renamed[id] = renamed[operands[0]]
+            continue
+        node = op, dtype, shape, tuple([renamed[operand] for operand in operands]), attrs
+        is_shared = op not in _EFFECTS and math.prod(shape) <= _LARGEST_SHARED
+        renamed[id] = seen.setdefault(node, id) if is_shared else id
+        if renamed[id] == id:
+            kept[id] = node
+    return kept, renamed
+
+
+def values_of(
+    nodes: Sequence[Node],
+    roots: Iterable[int],
+    buffers: Buffers,
+    scalars: Scalars,
+    delegate: Delegate,
+    homes: Mapping[int, Tensor] | None = None,
+) -> dict[int, Tensor]:
+    """The value of a node that has a home is moved there as soon as it is known."""
+    roots = list(roots)
+    kept, renamed = _without_repeats(nodes, roots)
+    uses = Counter([operand for node in kept.values() for operand in node[3]] + [renamed[id] for id in roots])
+    values = _run_nodes(
+        kept, dict(uses), buffers, scalars, delegate, {renamed[id]: x for id, x in (homes or {}).items()}
+    )
+    return {id: values[renamed[id]] for id in roots if renamed[id] in values}
+
+
+def _run_nodes(
+    nodes: dict[int, Node],
+    uses: dict[int, int],
+    buffers: Buffers,
+    scalars: Scalars,
+    delegate: Delegate,
+    homes: Mapping[int, Tensor],
+) -> dict[int, Tensor]:
+    # A chain of writes to one tensor need not copy it for each, while no other value shares its memory.
+    places = {id for id, node in nodes.items() if node[0] == "place"}
+    private = places & {nodes[id][3][0] for id in places}
+    values: dict[int, Tensor] = {}
+    gpu = _gpu_among(buffers)
+    for id, (op, dtype, shape, reads, attrs) in nodes.items():
+        if op == "result":
+            continue
+        for operand in reads if gpu else ():
+            values[operand] = values[operand].to(gpu)
+        operands = [values[operand] for operand in reads]
+        if function := _POINTWISE.get(op):
+            value = function(*operands)
+            values[id] = value if value.shape == shape else value.expand(shape)
+        elif op == "view":
+            if (window := _rearranged(operands[0], shape, attrs)) is None:
+                values[reads[0]] = operands[0].contiguous()  # once, for all of its views
+                window = _view(values[reads[0]], shape, attrs)
+            values[id] = window
+        elif kernel := KERNELS.get(op):
+            values[id] = kernel(TORCH_DTYPES[dtype], shape, attrs, *operands)
+        elif op == "input":
+            values[id] = buffers[attrs[0]]
+        elif op == "scalar":
+            values[id] = torch.scalar_tensor(scalars[attrs[0]], dtype=torch.float64)
+        elif op == "place":
+            values[id] = _place(attrs, *operands, in_place=reads[0] in private and uses[reads[0]] == 1)
+        elif op == "check":
+            _check(id, operands[0], *attrs)
+        elif op == "delegate":
+            private.difference_update(reads)  # it may keep them
+            values.update(_delegated(id, delegate, attrs[0], operands, uses))
+        elif op == "output":
+            values[id] = operands[0]
+        else:
+            raise NotImplementedError(f"the interpreter has no {op}")
+        if id in homes:
+            homes[id].data.copy_(values[id])
+            values[id] = homes[id]
+        for operand in reads:
+            uses[operand] -= 1
+            if operand in private and id in values and op != "place":
+                _keep_apart(values, id, operand, private)
+            if not uses[operand]:
+                del values[operand]
+    return values
+
+
+def _keep_apart(values: dict[int, Tensor], id: int, base: int, private: set[int]) -> None:
+    """Copies a value that shows a part of `base`, or else gives up writing over that."""
+    if _storage(values[id]) != _storage(values[base]):
+        return
+    if values[id].numel() < values[base].numel():
+        values[id] = values[id].clone()
+    else:
+        private.discard(base)
+
+
+def _check(id: int, value: Tensor, low: int, high: int, ignored: int) -> None:
+    value = value.long()
+    if (((value < low) | (value >= high)) & (value != ignored)).any():
+        raise NodeFailed(id, None)
+
+
+def _delegated(
+    id: int, delegate: Delegate, slot: int, operands: list[Tensor], uses: Container[int]
+) -> dict[int, Tensor]:
+    try:
+        results = delegate(slot, operands)
+    except Exception as error:
+        raise NodeFailed(id, error) from error
+    return {result_id: result for result_id, result in enumerate(results, id + 1) if result_id in uses}
+
+
+def _window(dense: Tensor, shape: Sequence[int], attrs: Attrs) -> tuple[Tensor, list[int]]:
+    """The elements that a view selects, and the axes to reverse, since ATen has no negative strides."""
+    offset, *strides = attrs
+    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
+    for axis in backwards:
+        offset += (shape[axis] - 1) * strides[axis]
+        strides[axis] = -strides[axis]
+    return dense.as_strided(shape, strides, dense.storage_offset() + offset), backwards
+
+
+def _rearranged(source: Tensor, shape: Shape, attrs: Attrs) -> Tensor | None:
+    """A view that only permutes and broadcasts whole axes needs no row-major copy of its source."""
+    if attrs[0] or source.is_contiguous() or not source.numel():
+        return None
+    axes = dict(zip(zip(source.shape, row_major(source.shape), strict=True), source.stride(), strict=True))
+    try:
+        strides = [axes[axis] if axis[1] else 0 for axis in zip(shape, attrs[1:], strict=True)]
+    except KeyError:
+        return None
+    steps = [step for step in attrs[1:] if step]
+    return source.as_strided(shape, strides) if len(set(steps)) == len(steps) else None
+
+
+def _view(dense: Tensor, shape: Shape, attrs: Attrs) -> Tensor:
+    window, backwards = _window(dense, shape, attrs)
+    return window.flip(backwards) if backwards else window
+
+
+def _place(attrs: Attrs, base: Tensor, part: Tensor, *, in_place: bool) -> Tensor:
+    result = base if in_place else base.clone(memory_format=torch.contiguous_format)
+    window, backwards = _window(result, part.shape, attrs)
+    window.copy_(part.flip(backwards) if backwards else part)
+    return result
+
+
+def _const(dtype: torch.dtype, bits: int) -> Tensor:
+    if not dtype.is_floating_point:
+        return torch.scalar_tensor(bits, dtype=torch.int64).to(dtype)
+    (number,) = struct.unpack("d", struct.pack("q", bits))
+    return torch.scalar_tensor(number, dtype=torch.float64).to(dtype)
+
+
+def _reduction(function: Callable[..., Tensor]) -> Kernel:
+    def kernel(dtype: torch.dtype, shape: Shape, attrs: Attrs, operand: Tensor) -> Tensor:
+        axes = [axis for axis in range(len(shape)) if attrs[0] >> axis & 1]
+        return function(operand, axes, keepdim=True).to(dtype) if axes else operand
+
+    return kernel
+
+
+def _full_index(index: Tensor, indexed: Tensor, axis: int) -> Tensor:
+    shape = resized(tuple(indexed.shape), axis, index.shape[axis])
+    return index.clamp(0, indexed.shape[axis] - 1).expand(shape)
+
+
+def _gather(dtype: torch.dtype, shape: Shape, attrs: Attrs, source: Tensor, index: Tensor) -> Tensor:
+    return source.gather(attrs[0], _full_index(index, source, attrs[0]))
+
+
+def _scattering(function: Callable[..., Tensor]) -> Kernel:
+    def kernel(
+        dtype: torch.dtype, shape: Shape, attrs: Attrs, base: Tensor, index: Tensor, source: Tensor
+    ) -> Tensor:
+        return function(base, attrs[0], _full_index(index, base, attrs[0]), source)
+
+    return kernel
+
+
+_POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in POINTWISE}
+
+KERNELS: dict[str, Kernel] = {
+    **interpreter_sliding.KERNELS,
+    "const": lambda dtype, shape, attrs: _const(dtype, attrs[0]),
+    "iota": lambda dtype, shape, attrs: torch.arange(shape[0]),
+    "cast": lambda dtype, shape, attrs, operand: operand.to(dtype),
+    "bitcast": lambda dtype, shape, attrs, operand: operand.view(dtype),
+    "concat": lambda dtype, shape, attrs, *parts: torch.cat(parts, attrs[0]),
+    "sum": _reduction(torch.sum),
+    "max": _reduction(torch.amax),
+    "min": _reduction(torch.amin),
+    "argmax": lambda dtype, shape, attrs, operand: operand.argmax(attrs[0], keepdim=True),
+    "cumsum": lambda dtype, shape, attrs, operand: operand.cumsum(attrs[0], dtype=dtype),
+    "matmul": lambda dtype, shape, attrs, left, right: left @ right,
+    "gather": _gather,
+    "scatter": _scattering(torch.scatter),
+    "scatter_add": _scattering(torch.scatter_add),
+}

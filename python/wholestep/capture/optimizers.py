@@ -1,0 +1,66 @@
+"""Sends the steps of Adam, AdamW and SGD, and zero_grad, to src/capture/record/optimizer.c while a step is recorded.
+
+No mode sees these methods, so they are wrapped. Outside a compiled step a wrapper only calls through.
+Any other optimizer, and these in a form that the core declines, is recorded operator by operator.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from wholestep import _core
+from wholestep.torch_internals import has_step_hooks
+
+_IS_ADAM: dict[type, bool] = {Adam: True, AdamW: True, SGD: False}
+
+
+def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(eager)
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not _core.is_recording() or not _is_plain(self, args, kwargs):
+            return eager(self, *args, **kwargs)
+        closure, loss = args[0] if args else kwargs.get("closure"), None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not _core.update(self, _IS_ADAM[type(self)], closure is not None):
+            eager(self)
+        return loss
+
+    return step
+
+
+def _is_plain(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if type(optimizer) not in _IS_ADAM or has_step_hooks(optimizer):
+        return False
+    if (args or kwargs) and len(args) + len(kwargs) > (1 if args else "closure" in kwargs):
+        return False
+    attributes = optimizer.__dict__  # GradScaler leaves these for a fused optimizer
+    return attributes.get("grad_scale") is None and attributes.get("found_inf") is None
+
+
+def install() -> None:
+    """torch wraps a class's `step` when it makes the first instance, so ours is added at that moment."""
+    steps = Adam.step, SGD.step
+    add_hooks, eager_zero_grad = Optimizer.profile_hook_step, Optimizer.zero_grad
+
+    @functools.wraps(add_hooks)
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        return _fusing(add_hooks(func)) if func in steps else add_hooks(func)
+
+    @functools.wraps(eager_zero_grad)
+    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
+        if is_dynamo_compiling() or not (set_to_none and _core.zero_grad(self)):
+            eager_zero_grad(self, set_to_none)
+
+    Optimizer.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign]
+    Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
+    for kind in _IS_ADAM:
+        if getattr(vars(kind).get("step"), "hooked", False):
+            kind.step = _fusing(kind.step)  # type: ignore[attr-defined]

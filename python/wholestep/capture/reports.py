@@ -1,0 +1,88 @@
+"""What wholestep tells its user about a step: breaks, figures and warnings."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from wholestep.api_types import Break, GraphBreakError
+from wholestep.capture.calls import name_of
+
+TORCH = os.path.dirname(torch.__file__) + os.sep
+LIBRARIES = (TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_DISTRIBUTIONS = TORCH + "distributions" + os.sep
+
+
+with torch.inference_mode(False):
+    VALID = torch.tensor(True, device="cpu")  # our answer to torch.distributions, whose check the graph makes
+
+
+def locate(reason: str, function: Any = None, cause: str = "") -> Break:
+    """In `reason`, {} stands for the function's name, and {cause} for the cause."""
+    return Break(reason.format(name_of(function), cause=cause), *place_of(sys._getframe(1)))
+
+
+def library_frames(frame: FrameType) -> Iterator[FrameType]:
+    """This frame and its callers, up to and including the first that is the user's."""
+    yield frame
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        yield (frame := frame.f_back)
+
+
+def place_of(frame: FrameType) -> tuple[str, int]:
+    """The user's file and line behind a frame."""
+    *_, user = library_frames(frame)
+    return user.f_code.co_filename, user.f_lineno
+
+
+def refuse(found: Break) -> NoReturn:
+    raise GraphBreakError(f"{found}. With fullgraph=True, the step must be one graph.")
+
+
+def warn(found: Break) -> None:
+    warnings.warn_explicit(f"wholestep: {found.reason}", RuntimeWarning, found.filename, found.lineno)
+
+
+def note_fallback(step: Any, found: Break) -> None:
+    """A step is about to run eagerly. Its user is warned once for each reason."""
+    if step._fullgraph:
+        refuse(found)
+    if found.reason not in step._warned:
+        step._warned.add(found.reason)
+        warn(found)
+
+
+def validation_failure() -> tuple[type[Exception], str] | None:
+    """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
+    frame = sys._getframe(1)
+    if frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES[1]):  # export's mode lies between
+        frame = frame.f_back
+    if not frame.f_code.co_filename.startswith(_DISTRIBUTIONS + "distribution.py"):
+        return None
+    if "self" not in frame.f_locals and frame.f_back:  # newer versions ask through a helper
+        frame = frame.f_back
+    names = frame.f_locals
+    what = f"parameter {names['param']}" if "param" in names else "value argument"
+    return ValueError, f"Expected the {what} of {type(names.get('self')).__name__} to satisfy its constraint"
+
+
+_told: set[str] = set()
+
+
+def report_build(step: Any, succeeded: bool, lacks_compiler: bool, message: bytes) -> None:
+    if succeeded:
+        return
+    found = locate("")._replace(
+        reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}"
+    )
+    step._observer.failed_build = found
+    problem = "no C compiler" if lacks_compiler else "a failed build"
+    if problem not in _told:
+        _told.add(problem)
+        warn(found)

@@ -1,0 +1,1 @@
+"""Checks of compiled code against PyTorch, and of the installation."""

@@ -1,0 +1,31 @@
+/* Runs what a session has recorded. The caller has hidden our modes. */
+#ifndef WS_CAPTURE_FLUSH_FLUSH_H
+#define WS_CAPTURE_FLUSH_FLUSH_H
+
+#include "capture/session/session.h"
+
+/* Runs the graph and starts a new one. If a node fails, only what came before it takes effect, and eager's
+ * exception is raised. */
+int ws_flush(ws_session *session);
+
+/* Runs `side`, which holds a graph of precheck.h, for `session`. 1 if no node failed. */
+int ws_run_aside(ws_session *session, ws_session *side);
+
+typedef struct {
+    const ws_hazard *delegates;
+    int device;
+} ws_delegation;
+
+/* A ws_delegate. */
+bool ws_call_delegate(void *delegation, int64_t slot, const ws_buffer *operands, int operand_count,
+                      const ws_buffer *results, int result_count);
+
+/* The nodes, and the memories, scalars and delegates by slot, as python/wholestep/backends/running.py takes
+ * them. */
+PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
+/* A delegate's operands or results, likewise. */
+PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device);
+/* The value of the last node of `part`, a graph over the session's slots and scalars. */
+PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
+
+#endif

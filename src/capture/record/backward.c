@@ -1,0 +1,594 @@
+#include "capture/record/backward.h"
+
+#include "capture/record/grads.h"
+#include "capture/record/modes.h"
+#include "capture/record/record.h"
+#include "capture/tape/derivative.h"
+#include "capture/tape/strides.h"
+#include "capture/tape/tape.h"
+#include "ir/build.h"
+#include "module/function.h"
+
+typedef struct {
+    ws_edge edge;
+    ws_layout layout;
+    ws_given gradient; /* owns its tensor */
+    PyObject *strides; /* of the gradient, if the walk returns any: owned, or NULL */
+} endpoint;
+
+typedef struct {
+    ws_session *session;
+    bool keep_graph, create_graph, accumulate, has_inputs;
+    WS_ARRAY(endpoint) roots, targets;
+    WS_ARRAY(ws_entry *) entries; /* owned; oldest first, once sorted */
+    ws_map leaves;                /* to their targets */
+} walk;
+
+/* The planning functions return DECLINED or FINE, or -1. */
+enum { DECLINED, FINE };
+
+static bool is_present(const ws_given *given)
+{
+    return given->tensor || given->value != WS_NONE;
+}
+
+static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)
+{
+    PyObject *value = PyObject_GetAttr(object, name);
+    return ws_discard(value) ? -1 : value == expected;
+}
+
+/* Not if it has hooks, has since gained a history, or takes gradients of another dtype. Nor if it is a view
+ * taken under no_grad, which passes for a leaf but gets no gradient. */
+static int is_plain_leaf(PyObject *leaf, const ws_layout *layout)
+{
+    int hooked = ws_truth(PyObject_GetAttr(leaf, ws_names._backward_hooks));
+    if (hooked) return hooked < 0 ? -1 : DECLINED;
+    int plain = attribute_is(leaf, ws_names.grad_fn, Py_None);
+    if (plain == FINE)
+        plain = attribute_is(leaf, ws_names.grad_dtype, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype));
+    if (plain != FINE) return plain;
+    PyObject *base = PyObject_GetAttr(leaf, ws_names._base);
+    if (!base) return -1;
+    if (base != Py_None) plain = attribute_is(base, ws_names.requires_grad, Py_False);
+    Py_DECREF(base);
+    return plain;
+}
+
+static int add_target(walk *plan, ws_edge edge, const ws_layout *layout)
+{
+    if (edge.leaf) {
+        int can = is_plain_leaf(edge.leaf, layout);
+        if (can == FINE && plan->accumulate) can = ws_can_accumulate(edge.leaf, layout);
+        if (can != FINE) return can;
+        if (ws_map_get(&plan->leaves, edge.leaf) >= 0) return DECLINED;
+        if (!ws_map_put(&plan->leaves, edge.leaf, (int)plan->targets.count)) return ws_no_memory();
+    } else if (!edge.entry || plan->accumulate) {
+        return DECLINED;
+    }
+    return WS_PUSH(plan->targets, (endpoint){edge, *layout, {WS_NONE, NULL}, NULL}) ? FINE : ws_no_memory();
+}
+
+static int follow(walk *plan, ws_edge edge, const ws_layout *layout)
+{
+    if (edge.leaf)
+        return plan->has_inputs || ws_map_get(&plan->leaves, edge.leaf) >= 0 ? FINE
+                                                                             : add_target(plan, edge, layout);
+    if (!edge.entry) return DECLINED;
+    if (edge.entry->visited) return FINE;
+    if (!WS_PUSH(plan->entries, edge.entry)) return ws_no_memory();
+    Py_INCREF(edge.entry);
+    edge.entry->visited = true;
+    return FINE;
+}
+
+static int find_endpoint(walk *plan, PyObject *object, endpoint *found)
+{
+    ws_tensor tensor;
+    if (!ws_describe(object, &tensor)) return DECLINED;
+    int tracked = ws_requires_grad(object);
+    if (tracked != FINE) return tracked;
+    *found = (endpoint){.layout = ws_layout_like(&tensor.layout), .gradient = {WS_NONE, NULL}};
+    return ws_edge_of(plan->session, object, &found->edge) ? -1 : FINE;
+}
+
+static int add_input(walk *plan, PyObject *object)
+{
+    endpoint input;
+    int status = find_endpoint(plan, object, &input);
+    return status == FINE ? add_target(plan, input.edge, &input.layout) : status;
+}
+
+/* A NULL gradient stands for ones. */
+static int add_root(walk *plan, PyObject *object, PyObject *gradient)
+{
+    endpoint root;
+    int status = find_endpoint(plan, object, &root);
+    if (status != FINE) return status;
+    ws_tensor seed;
+    if (gradient ? !ws_describe(gradient, &seed) || seed.layout.dtype != root.layout.dtype ||
+                       !ws_shape_equal(&seed.layout.shape, &root.layout.shape)
+                 : ws_shape_elements(&root.layout.shape) != 1)
+        return DECLINED;
+    int may_be_returned =
+        gradient && !plan->create_graph && !plan->accumulate ? ws_requires_grad(gradient) : 0;
+    if (may_be_returned) return may_be_returned < 0 ? -1 : DECLINED; /* with its history */
+    root.gradient.tensor = gradient;
+    if (gradient) memcpy(root.layout.strides, seed.layout.strides, sizeof seed.layout.strides);
+    if (!WS_PUSH(plan->roots, root)) return ws_no_memory();
+    Py_XINCREF(gradient);
+    return follow(plan, root.edge, &root.layout);
+}
+
+static bool is_wanted(const walk *plan, const ws_edge *edge)
+{
+    if (edge->leaf) return ws_map_get(&plan->leaves, edge->leaf) >= 0;
+    return edge->entry && (edge->entry->needed || edge->entry->is_target);
+}
+
+static int by_order(const void *a, const void *b)
+{
+    return (*(ws_entry *const *)a)->order < (*(ws_entry *const *)b)->order ? -1 : 1;
+}
+
+static bool may_have_saved_a_changed_tensor(const ws_entry *entry, int source)
+{
+    return entry->template->sources[source].may_be_saved && ws_has_changed(&entry->held[source]);
+}
+
+static int find_entries(walk *plan)
+{
+    for (size_t at = 0; at < plan->entries.count; at++) {
+        const ws_entry *entry = plan->entries.items[at];
+        for (int i = 0; i < entry->template->source_count; i++) {
+            const ws_source *source = &entry->template->sources[i];
+            int status = source->differentiable ? follow(plan, entry->held[i].edge, &source->layout) : FINE;
+            if (status != FINE) return status;
+        }
+    }
+    if (plan->entries.count)
+        qsort((void *)plan->entries.items, plan->entries.count, sizeof(ws_entry *), by_order);
+    for (size_t i = 0; i < plan->targets.count; i++) {
+        ws_entry *entry = plan->targets.items[i].edge.entry;
+        if (entry) entry->is_target = entry->visited;
+    }
+    for (size_t at = 0; at < plan->entries.count; at++) {
+        ws_entry *entry = plan->entries.items[at];
+        for (int i = 0; i < entry->template->source_count; i++)
+            entry->needed |= is_wanted(plan, &entry->held[i].edge);
+        for (int i = 0; entry->needed && i < entry->template->source_count; i++)
+            if (may_have_saved_a_changed_tensor(entry, i)) return DECLINED;
+        if (entry->needed && ws_entry_unpack(entry)) {
+            PyErr_Clear();
+            return DECLINED;
+        }
+    }
+    return FINE;
+}
+
+/* Steals the tensor of `gradient`. Under create_graph every gradient is a tensor; otherwise none is. */
+static int add_to(walk *plan, ws_given *sum, ws_given gradient)
+{
+    if (!is_present(sum)) {
+        *sum = gradient;
+    } else if (gradient.tensor) {
+        Py_SETREF(sum->tensor, ws_record_add(plan->session, sum->tensor, gradient.tensor));
+        Py_DECREF(gradient.tensor);
+        if (!sum->tensor) return -1;
+    } else {
+        ws_graph *graph = &plan->session->graph;
+        ws_dtype dtype = ws_dtype_of(graph, sum->value), wide = ws_is_half(dtype) ? WS_F32 : dtype;
+        ws_id total =
+            ws_binary(graph, WS_ADD, ws_cast(graph, sum->value, wide), ws_cast(graph, gradient.value, wide));
+        sum->value = ws_cast(graph, total, dtype);
+    }
+    return 0;
+}
+
+static PyObject *new_list_of_none(int count)
+{
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++)
+        PyList_SET_ITEM(list, i, Py_NewRef(Py_None));
+    return list;
+}
+
+/* Goes with `send`, in a walk that returns gradients. Steals `strides`, which may be NULL. */
+static int send_strides(walk *plan, const ws_edge *edge, PyObject *strides, const ws_shape *shape)
+{
+    if (!strides || !is_wanted(plan, edge)) return ws_discard(strides);
+    ws_entry *entry = edge->leaf ? NULL : edge->entry;
+    if (entry && !entry->strides && !(entry->strides = new_list_of_none(entry->template->output_count))) {
+        Py_DECREF(strides);
+        return -1;
+    }
+    PyObject **sum = entry ? &PySequence_Fast_ITEMS(entry->strides)[edge->output]
+                           : &plan->targets.items[ws_map_get(&plan->leaves, edge->leaf)].strides;
+    if (*sum && *sum != Py_None) Py_SETREF(strides, ws_strides_of_sum(*sum, strides, shape));
+    if (strides) Py_XSETREF(*sum, strides);
+    return strides ? 0 : -1;
+}
+
+static int send(walk *plan, const ws_edge *edge, ws_given gradient)
+{
+    if (!is_present(&gradient) || !is_wanted(plan, edge)) {
+        Py_XDECREF(gradient.tensor);
+        return 0;
+    }
+    return add_to(plan,
+                  edge->leaf ? &plan->targets.items[ws_map_get(&plan->leaves, edge->leaf)].gradient
+                             : &edge->entry->cotangents[edge->output],
+                  gradient);
+}
+
+static int seed(walk *plan, endpoint *root)
+{
+    ws_given gradient = root->gradient;
+    const ws_layout *layout = &root->layout;
+    if (!plan->accumulate &&
+        send_strides(plan, &root->edge, ws_integers(layout->strides, layout->shape.rank), &layout->shape))
+        return -1;
+    root->gradient.tensor = NULL;
+    if (!gradient.tensor) {
+        gradient.value = ws_full(&plan->session->graph, root->layout.dtype, &root->layout.shape, 1);
+    } else if (!plan->create_graph) {
+        gradient.value = ws_read_object(plan->session, gradient.tensor);
+        Py_CLEAR(gradient.tensor);
+        if (gradient.value == WS_NONE) return -1;
+    }
+    return send(plan, &root->edge, gradient);
+}
+
+static ws_given *allocate_gradients(const ws_template *template, char **request)
+{
+    size_t sources = (size_t)template->source_count;
+    ws_given *gradients = ws_allocate(1, sources * sizeof *gradients + ws_request_size(template));
+    *request = gradients ? (char *)(gradients + sources) : NULL;
+    return gradients;
+}
+
+static PyObject *ask_for_strides(const ws_entry *entry)
+{
+    PyObject *given = entry->strides ? PyList_AsTuple(entry->strides) : Py_NewRef(Py_None);
+    if (given && entry->strides) Py_SETREF(given, ws_ask_gradient_strides(entry->template, given));
+    return given;
+}
+
+static int visit(walk *plan, ws_entry *entry)
+{
+    for (size_t i = 0; entry->is_target && i < plan->targets.count; i++) {
+        endpoint *target = &plan->targets.items[i];
+        if (target->edge.entry != entry) continue;
+        target->gradient = entry->cotangents[target->edge.output];
+        Py_XINCREF(target->gradient.tensor);
+        if (entry->strides) target->strides = Py_NewRef(PyList_GET_ITEM(entry->strides, target->edge.output));
+    }
+    if (!entry->needed) return 0;
+    int sources = entry->template->source_count;
+    char *request = NULL;
+    PyObject *strides = ask_for_strides(entry);
+    ws_given *gradients = strides ? allocate_gradients(entry->template, &request) : NULL;
+    if (!gradients) {
+        Py_XDECREF(strides);
+        return -1;
+    }
+    for (int i = 0; i < sources; i++)
+        request[i] = is_wanted(plan, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
+    int status = ws_entry_reverse(plan->session, entry, request, plan->create_graph,
+                                  plan->create_graph ? strides : NULL, gradients);
+    for (int i = 0; i < sources; i++) {
+        const ws_edge *edge = &entry->held[i].edge;
+        if (!status && !plan->accumulate && is_present(&gradients[i]))
+            status = send_strides(plan, edge, ws_gradient_strides(entry->template, strides, i),
+                                  &entry->template->sources[i].layout.shape);
+        if (status)
+            Py_XDECREF(gradients[i].tensor);
+        else
+            status = send(plan, edge, gradients[i]);
+    }
+    Py_DECREF(strides);
+    PyMem_Free(gradients);
+    if (!plan->keep_graph) ws_entry_release(entry);
+    return status;
+}
+
+static PyObject *new_gradient(ws_session *session, const endpoint *target)
+{
+    ws_layout layout = target->layout;
+    if (ws_lay_out_gradient(&layout, target->strides)) return NULL;
+    return ws_expand_gradient(ws_new_pending(session, &layout, target->gradient.value), &layout,
+                              target->strides);
+}
+
+static PyObject *deliver(walk *plan)
+{
+    PyObject *results = PyTuple_New(plan->accumulate ? 0 : (Py_ssize_t)plan->targets.count);
+    for (size_t i = 0; results && i < plan->targets.count; i++) {
+        const endpoint *target = &plan->targets.items[i];
+        const ws_given *gradient = &target->gradient;
+        if (plan->accumulate) {
+            if (is_present(gradient) && ws_accumulate(plan->session, target->edge.leaf, gradient->value))
+                Py_CLEAR(results);
+            continue;
+        }
+        PyObject *result = gradient->tensor       ? Py_NewRef(gradient->tensor)
+                           : is_present(gradient) ? new_gradient(plan->session, target)
+                                                  : Py_NewRef(Py_None);
+        if (result)
+            PyTuple_SET_ITEM(results, i, result);
+        else
+            Py_CLEAR(results);
+    }
+    return results;
+}
+
+static int list_if_wanted(const walk *plan, const ws_edge *edge, PyObject *leaves)
+{
+    return edge->leaf && is_wanted(plan, edge) ? PyList_Append(leaves, edge->leaf) : 0;
+}
+
+/* Sets `reduce` to what averages this walk's gradients across ranks. */
+static int plan_reductions(const walk *plan, PyObject **reduce)
+{
+    PyObject *leaves = PyList_New(0);
+    int status = leaves ? 0 : -1;
+    for (size_t at = 0; !status && at < plan->entries.count; at++) {
+        const ws_entry *entry = plan->entries.items[at];
+        for (int i = 0; !status && i < entry->template->source_count; i++)
+            status = list_if_wanted(plan, &entry->held[i].edge, leaves);
+    }
+    for (size_t i = 0; !status && i < plan->roots.count; i++)
+        status = list_if_wanted(plan, &plan->roots.items[i].edge, leaves);
+    *reduce = status ? NULL : PyObject_CallMethod(plan->session->reductions, "plan", "O", leaves);
+    Py_XDECREF(leaves);
+    return !*reduce ? -1 : *reduce == Py_None ? DECLINED : FINE;
+}
+
+/* A walk cannot pause for a flush, but the engine can. A derivative is about twice the size of its call. */
+static bool would_pass_the_limit(const walk *plan)
+{
+    int64_t nodes = ws_count(&plan->session->graph);
+    for (size_t i = 0; i < plan->entries.count; i++)
+        nodes += 2 * (int64_t)ws_count(&plan->entries.items[i]->template->graph);
+    return nodes > WS_NODE_LIMIT;
+}
+
+/* Runs a walk whose inputs and roots were added with this status, and frees it. */
+static PyObject *finish(walk *plan, int status)
+{
+    if (status == FINE) status = plan->session->hooked ? DECLINED : find_entries(plan);
+    if (status == FINE && would_pass_the_limit(plan)) status = DECLINED;
+    PyObject *reduce = NULL;
+    if (status == FINE && plan->accumulate && plan->session->reductions)
+        status = plan_reductions(plan, &reduce);
+    PyObject *results = status == DECLINED ? Py_NewRef(Py_NotImplemented) : NULL;
+    if (status == FINE) {
+        int failed = ws_before_recording(plan->session);
+        for (size_t i = 0; !failed && i < plan->roots.count; i++)
+            failed = seed(plan, &plan->roots.items[i]);
+        for (size_t i = plan->entries.count; !failed && i--;)
+            failed = visit(plan, plan->entries.items[i]);
+        if (!failed) results = deliver(plan);
+    }
+    for (size_t i = 0; i < plan->roots.count; i++)
+        Py_XDECREF(plan->roots.items[i].gradient.tensor);
+    for (size_t i = 0; i < plan->targets.count; i++) {
+        Py_XDECREF(plan->targets.items[i].gradient.tensor);
+        Py_XDECREF(plan->targets.items[i].strides);
+    }
+    for (size_t i = 0; i < plan->entries.count; i++) {
+        ws_entry_end_walk(plan->entries.items[i]);
+        Py_DECREF(plan->entries.items[i]);
+    }
+    free(plan->roots.items);
+    free(plan->targets.items);
+    free((void *)plan->entries.items);
+    ws_map_free(&plan->leaves);
+    if (results && status == FINE && ws_after_recording(plan->session)) Py_CLEAR(results);
+    if (results && status == FINE && reduce && ws_discard(PyObject_CallNoArgs(reduce))) Py_CLEAR(results);
+    Py_XDECREF(reduce);
+    return results;
+}
+
+int ws_plain_backward(ws_session *session, PyObject *loss)
+{
+    walk plan = {.session = session, .accumulate = true};
+    PyObject *results = finish(&plan, add_root(&plan, loss, NULL));
+    return ws_discard(results) ? -1 : results != Py_NotImplemented;
+}
+
+PyObject *ws_walk(PyObject *module, PyObject *args)
+{
+    (void)module;
+    PyObject *outputs = NULL, *gradients = NULL, *inputs = NULL;
+    int keep_graph = 0, create_graph = 0, accumulate = 0;
+    if (!PyArg_ParseTuple(args, "O!O!ppO!p", &PyTuple_Type, &outputs, &PyTuple_Type, &gradients, &keep_graph,
+                          &create_graph, &PyTuple_Type, &inputs, &accumulate))
+        return NULL;
+    if (!ws_active || (create_graph && accumulate) ||
+        PyTuple_GET_SIZE(outputs) != PyTuple_GET_SIZE(gradients))
+        Py_RETURN_NOTIMPLEMENTED;
+    ws_hiding hiding;
+    if (ws_hide_modes(&hiding)) return NULL;
+    walk plan = {.session = ws_active,
+                 .keep_graph = keep_graph,
+                 .create_graph = create_graph,
+                 .accumulate = accumulate,
+                 .has_inputs = !accumulate || PyTuple_GET_SIZE(inputs)};
+    int status = hiding.dispatch ? FINE : DECLINED;
+    for (Py_ssize_t i = 0; status == FINE && i < PyTuple_GET_SIZE(inputs); i++)
+        status = add_input(&plan, PyTuple_GET_ITEM(inputs, i));
+    for (Py_ssize_t i = 0; status == FINE && i < PyTuple_GET_SIZE(outputs); i++)
+        status = add_root(&plan, PyTuple_GET_ITEM(outputs, i), PyTuple_GET_ITEM(gradients, i));
+    return ws_show_modes(&hiding, finish(&plan, status));
+}
+
+static int take_cotangents(ws_entry *entry, PyObject *const *given, Py_ssize_t count)
+{
+    for (int i = 0; count && i < entry->template->output_count; i++) {
+        if (!entry->template->outputs[i].differentiable) continue;
+        PyObject *gradient = (count--, *given++);
+        ws_tensor tensor;
+        if (gradient == Py_None) continue;
+        gradient = ws_describe(gradient, &tensor) ? Py_NewRef(gradient)
+                                                  : PyObject_CallOneArg(ws_host.plain_gradient, gradient);
+        if (!gradient) return -1;
+        Py_XSETREF(entry->cotangents[i].tensor, gradient);
+    }
+    return 0;
+}
+
+/* One gradient for each of the placeholder's inputs, of which the first was the entry. */
+static PyObject *pack_gradients(const ws_template *template, const ws_given *gradients)
+{
+    PyObject *list = Py_BuildValue("[O]", Py_None);
+    for (int i = 0; list && i < template->source_count; i++)
+        if (ws_is_placeholder_input(&template->sources[i]) &&
+            PyList_Append(list, gradients[i].tensor ? gradients[i].tensor : Py_None))
+            Py_CLEAR(list);
+    if (list) Py_SETREF(list, PyList_AsTuple(list));
+    return list;
+}
+
+/* Without create_graph, only a cotangent that eager passes on can give a gradient a history. */
+static int pass_on_history(const ws_template *template, PyObject *const *given, Py_ssize_t count,
+                           ws_given *gradients)
+{
+    int tracked = 0;
+    for (Py_ssize_t i = 0; template->eager_nodes && !tracked && i < count; i++)
+        tracked = given[i] == Py_None ? 0 : ws_requires_grad(given[i]);
+    if (tracked <= 0) return tracked;
+    PyObject *cotangents = PyTuple_New(count);
+    int status = cotangents ? 0 : -1;
+    for (Py_ssize_t i = 0; !status && i < count; i++)
+        PyTuple_SET_ITEM(cotangents, i, Py_NewRef(given[i]));
+    for (int i = 0; !status && i < template->source_count; i++) {
+        if (!gradients[i].tensor) continue;
+        PyObject *found = PyObject_CallMethod(template->eager_nodes, "passed_through", "iO", i, cotangents);
+        if (found && found != Py_None) Py_SETREF(gradients[i].tensor, Py_NewRef(found));
+        status = ws_discard(found);
+    }
+    Py_XDECREF(cotangents);
+    return status;
+}
+
+/* Raises if eager's graph of a gradient that is being differentiated saved a tensor that has changed since.
+ */
+static int check_changes(const ws_entry *entry)
+{
+    const ws_template *template = entry->template;
+    for (int i = 0; i < template->source_count; i++) {
+        for (int k = 0; may_have_saved_a_changed_tensor(entry, i) && k < template->output_count; k++) {
+            if (entry->cotangents[k].tensor &&
+                ws_discard(PyObject_CallFunction(template->check_changes, "Oii", entry->node,
+                                                 template->outputs[k].origin, template->sources[i].origin)))
+                return -1;
+        }
+    }
+    return 0;
+}
+
+static PyObject *ask_for_strides_of_cotangents(ws_entry *entry)
+{
+    for (int i = 0; i < entry->template->output_count; i++) {
+        ws_tensor tensor;
+        if (!entry->cotangents[i].tensor) continue;
+        if ((!entry->strides && !(entry->strides = new_list_of_none(entry->template->output_count))) ||
+            ws_require_tensor(entry->cotangents[i].tensor, &tensor))
+            return NULL;
+        PyObject *strides = ws_integers(tensor.layout.strides, tensor.layout.shape.rank);
+        if (!strides || PyList_SetItem(entry->strides, i, strides)) return NULL;
+    }
+    return ask_for_strides(entry);
+}
+
+static int expand_gradients(const ws_template *template, PyObject *answer, ws_given *gradients)
+{
+    for (int i = 0; i < template->source_count; i++) {
+        if (!gradients[i].tensor) continue;
+        PyObject *strides = ws_gradient_strides(template, answer, i);
+        if (strides)
+            gradients[i].tensor =
+                ws_expand_gradient(gradients[i].tensor, &template->sources[i].layout, strides);
+        if (ws_discard(strides) || !gradients[i].tensor) return -1;
+    }
+    return 0;
+}
+
+static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
+                                Py_ssize_t count, bool is_repeated)
+{
+    const ws_template *template = entry->template;
+    int create_graph = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int keep_graph = create_graph < 0 ? -1 : ws_truth(PyObject_CallNoArgs(ws_host.engine_keeps_graph));
+    char *request = NULL;
+    ws_given *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
+    if (!gradients) return NULL;
+    for (int i = 0; i < template->source_count; i++)
+        request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
+    PyObject *results = NULL, *strides = NULL;
+    if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
+        !check_changes(entry) && (strides = ask_for_strides_of_cotangents(entry)) &&
+        !ws_entry_reverse(session, entry, request, create_graph, strides, gradients) &&
+        (create_graph || (!expand_gradients(template, strides, gradients) &&
+                          !pass_on_history(template, given, count, gradients))))
+        results = pack_gradients(template, gradients);
+    Py_XDECREF(strides);
+    ws_entry_end_walk(entry);
+    for (int i = 0; i < template->source_count; i++)
+        Py_XDECREF(gradients[i].tensor);
+    PyMem_Free(gradients);
+    if (results && !keep_graph && !is_repeated) {
+        ws_entry_release(entry);
+        entry->saves_outputs &= !entry->released; /* the engine frees those itself */
+    }
+    if (results && ws_after_recording(session)) Py_CLEAR(results);
+    return results;
+}
+
+/* As under vmap. It may set an exception. */
+static bool has_batched_gradient(PyObject *const *given, Py_ssize_t count)
+{
+    int found = 0;
+    ws_layout layout;
+    for (Py_ssize_t i = 0; !found && i < count; i++)
+        if (given[i] != Py_None && !ws_read_layout(given[i], &layout))
+            found = ws_truth(PyObject_CallOneArg(ws_host.is_batched, given[i]));
+    return found > 0;
+}
+
+static PyObject *backward_for_engine(PyObject *const *args, Py_ssize_t count, bool is_repeated)
+{
+    PyObject *entry = count ? PyObject_GetAttr(args[0], ws_names.entry) : NULL, *results = NULL;
+    ws_hiding hiding;
+    if (!entry || !Py_IS_TYPE(entry, &ws_entry_type)) {
+        PyErr_SetString(PyExc_TypeError, "expected a placeholder node");
+    } else if (has_batched_gradient(args + 1, count - 1)) {
+        PyObject *arguments = PyTuple_New(count);
+        for (Py_ssize_t i = 0; arguments && i < count; i++)
+            PyTuple_SET_ITEM(arguments, i, Py_NewRef(args[i]));
+        if (arguments) results = PyObject_Call(ws_host.batched_backward, arguments, NULL);
+        Py_XDECREF(arguments);
+    } else if (!PyErr_Occurred() && !ws_hide_modes(&hiding)) {
+        /* Outside any step, each derivative is a graph of its own. */
+        ws_session *own = ws_active ? NULL : ws_session_begin((ws_user_step *)ws_host.orphans);
+        if (ws_active)
+            results = run_for_engine(ws_active, (ws_entry *)entry, args + 1, count - 1, is_repeated);
+        if (own && ws_session_end(own, &(ws_call_costs){0})) Py_CLEAR(results);
+        results = ws_show_modes(&hiding, results);
+    }
+    Py_XDECREF(entry);
+    return results;
+}
+
+PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    return backward_for_engine(args, count, false);
+}
+
+PyObject *ws_repeat_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    return backward_for_engine(args, count, true);
+}

@@ -1,0 +1,137 @@
+#include "capture/record/counters.h"
+
+#include "replay/watch/listener.h"
+
+/* A number, and the register in which a replay will find its counterpart. */
+typedef struct {
+    PyObject *number;
+    int source;
+} reading;
+
+static PyObject *to_float32(PyObject *unused, PyObject *number)
+{
+    (void)unused;
+    double value = PyFloat_AsDouble(number);
+    return PyErr_Occurred() ? NULL : PyFloat_FromDouble((float)value);
+}
+
+static PyObject *to_int64(PyObject *unused, PyObject *number)
+{
+    (void)unused;
+    PyObject *whole = PyNumber_Long(number);
+    if (whole) Py_SETREF(whole, PyLong_FromLongLong((long long)PyLong_AsUnsignedLongLongMask(whole)));
+    return whole;
+}
+
+static PyObject *narrowing_to(ws_dtype dtype)
+{
+    static PyMethodDef definitions[WS_DTYPE_COUNT] = {
+        [WS_I64] = {"to_int64", to_int64, METH_O, NULL},
+        [WS_F32] = {"to_float32", to_float32, METH_O, NULL},
+    };
+    if (definitions[dtype].ml_name) return PyCFunction_New(&definitions[dtype], NULL);
+    return Py_NewRef(dtype == WS_BOOL ? ws_host.truth : (PyObject *)&PyFloat_Type);
+}
+
+/* Borrowed, or NULL. */
+static PyObject *operator_for(ws_op op)
+{
+    return PyDict_GetItemString(ws_host.number_operators, ws_ops[op].name);
+}
+
+static bool only_moves(ws_op op)
+{
+    return op == WS_VIEW || op == WS_CAST || ws_ops[op].kind == WS_KIND_MARKER;
+}
+
+static const ws_slot *slot_of(const ws_session *session, ws_id input)
+{
+    return &session->slots.items[ws_attrs(&session->graph, input)[0]];
+}
+
+static bool is_simple(const ws_session *session, ws_id id)
+{
+    const ws_graph *graph = &session->graph;
+    ws_op op = ws_op_of(graph, id);
+    ws_dtype dtype = ws_dtype_of(graph, id);
+    if (ws_elements(graph, id) != 1 ||
+        (dtype != WS_BOOL && dtype != WS_I64 && dtype != WS_F32 && dtype != WS_F64))
+        return false;
+    if (op == WS_INPUT) return !slot_of(session, id)->device;
+    return op == WS_SCALAR || op == WS_CONST || only_moves(op) || operator_for(op);
+}
+
+static PyObject *element_at(const void *address, ws_dtype dtype)
+{
+    if (dtype == WS_BOOL) return PyBool_FromLong(*(const uint8_t *)address);
+    if (dtype == WS_I64) return PyLong_FromLongLong(*(const int64_t *)address);
+    return PyFloat_FromDouble(dtype == WS_F32 ? *(const float *)address : *(const double *)address);
+}
+
+/* `second` may be NULL. */
+static reading apply(PyObject *function, const reading *first, const reading *second)
+{
+    PyObject *number =
+        function && first->number
+            ? PyObject_CallFunctionObjArgs(function, first->number, second ? second->number : NULL, NULL)
+            : NULL;
+    return (reading){
+        number, number ? ws_watch_arithmetic(function, first->source, second ? second->source : WS_NONE) : 0};
+}
+
+/* `readings` are by place in the cone, which `places` gives for each node. */
+static reading read_node(const ws_session *session, ws_id id, const reading *readings, const ws_id *places)
+{
+    const ws_graph *graph = &session->graph;
+    ws_op op = ws_op_of(graph, id);
+    ws_dtype dtype = ws_dtype_of(graph, id);
+    if (op == WS_INPUT) {
+        const void *address = slot_of(session, id)->data;
+        return (reading){element_at(address, dtype), ws_watch_element(address, dtype)};
+    }
+    reading wide;
+    if (op == WS_SCALAR || op == WS_CONST) {
+        int64_t attr = ws_attrs(graph, id)[0];
+        wide.number = op == WS_SCALAR      ? PyFloat_FromDouble(session->scalars.items[attr])
+                      : ws_is_float(dtype) ? PyFloat_FromDouble(ws_const_value(graph, id))
+                                           : PyLong_FromLongLong(attr);
+        wide.source = ws_watch_number(wide.number, op == WS_SCALAR ? (int)attr : WS_NONE);
+    } else if (only_moves(op)) {
+        wide = readings[places[ws_operand(graph, id, 0)]];
+        Py_XINCREF(wide.number);
+    } else {
+        wide = apply(operator_for(op), &readings[places[ws_operand(graph, id, 0)]],
+                     &readings[places[ws_operand(graph, id, 1)]]);
+    }
+    PyObject *narrowing = wide.number ? narrowing_to(dtype) : NULL;
+    reading narrow = apply(narrowing, &wide, NULL);
+    Py_XDECREF(narrowing);
+    Py_XDECREF(wide.number);
+    return narrow;
+}
+
+PyObject *ws_read_counter(ws_session *session, const ws_cone *cone, PyObject *conversion)
+{
+    for (int i = 0; i < cone->count; i++)
+        if (!is_simple(session, cone->ids[i])) Py_RETURN_NONE;
+    if (!WS_RESERVE(session->renamed, session->graph.nodes.count)) return PyErr_NoMemory();
+    reading readings[WS_LARGEST_CONE + 1] = {0};
+    int count = 0;
+    for (; count < cone->count && (!count || readings[count - 1].number); count++) {
+        session->renamed.items[cone->ids[count]] = count;
+        readings[count] = read_node(session, cone->ids[count], readings, session->renamed.items);
+    }
+    if (conversion != Py_None) {
+        readings[count] = apply(conversion, &readings[count - 1], NULL);
+        count++;
+    }
+    reading result = readings[--count];
+    while (count)
+        Py_XDECREF(readings[--count].number);
+    if (result.number) ws_watch_reading(result.number, result.source);
+    if (result.number ||
+        !(PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_OverflowError)))
+        return result.number;
+    PyErr_Clear(); /* NaN or infinity became an integer, which is PyTorch's to judge */
+    Py_RETURN_NONE;
+}

@@ -1,0 +1,380 @@
+#include "capture/record/modes.h"
+
+#include "capture/record/backward.h"
+#include "capture/record/collective.h"
+#include "capture/record/reads.h"
+#include "capture/session/hazards.h"
+#include "capture/torch/recorder.h"
+#include "ir/build.h"
+#include "module/observer.h"
+#include "replay/watch/listener.h"
+
+static int push(PyObject *pusher, PyObject *mode)
+{
+    ws_exception raised = ws_set_aside();
+    int status = ws_discard(PyObject_CallOneArg(pusher, mode));
+    ws_raise_again(raised);
+    return status;
+}
+
+/* 1 if the top of the stack was `mode`. Any other is left where it was. */
+static int pop(PyObject *top, PyObject *pusher, PyObject *mode)
+{
+    if (!top) {
+        PyErr_Clear(); /* the stack is empty */
+        return 0;
+    }
+    int status = top == mode ? 1 : push(pusher, top);
+    Py_DECREF(top);
+    return status;
+}
+
+static int pop_function_mode(void)
+{
+    return pop(PyObject_CallNoArgs(ws_host.pop_function_mode), ws_host.push_function_mode,
+               ws_host.function_mode);
+}
+
+static int pop_dispatch_mode(void)
+{
+    return pop(PyObject_CallOneArg(ws_host.pop_dispatch_mode, Py_None), ws_host.push_dispatch_mode,
+               ws_host.dispatch_mode);
+}
+
+int ws_push_modes(void)
+{
+    return push(ws_host.push_function_mode, ws_host.function_mode)
+               ? -1
+               : push(ws_host.push_dispatch_mode, ws_host.dispatch_mode);
+}
+
+int ws_pop_modes(void)
+{
+    ws_exception raised = ws_set_aside();
+    int status = pop_dispatch_mode() == 1 && pop_function_mode() == 1 ? 0 : -1;
+    if (status && !PyErr_Occurred()) status = ws_discard(PyObject_CallNoArgs(ws_host.remove_modes));
+    ws_raise_again(raised);
+    return status;
+}
+
+static int disable_function_modes(ws_hiding *hiding)
+{
+    *hiding = (ws_hiding){PyObject_CallNoArgs(ws_host.DisableTorchFunction), false};
+    if (hiding->guard && ws_discard(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__enter__)))
+        Py_CLEAR(hiding->guard);
+    if (hiding->guard) ws_enter_capture();
+    return hiding->guard ? 0 : -1;
+}
+
+int ws_hide_modes(ws_hiding *hiding)
+{
+    if (disable_function_modes(hiding)) return -1;
+    int popped = ws_active ? pop_dispatch_mode() : 0;
+    hiding->dispatch = popped == 1;
+    return popped < 0 ? ws_discard(ws_show_modes(hiding, NULL)) : 0;
+}
+
+PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result)
+{
+    if (hiding->dispatch && push(ws_host.push_dispatch_mode, ws_host.dispatch_mode)) Py_CLEAR(result);
+    if (hiding->guard) {
+        ws_exception raised = ws_set_aside();
+        if (ws_discard(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__exit__))) Py_CLEAR(result);
+        Py_CLEAR(hiding->guard);
+        ws_raise_again(raised);
+        ws_leave_capture();
+    }
+    return result;
+}
+
+static PyObject *call_for_real(const ws_call *call)
+{
+    return PyObject_Call(call->function, call->args, call->kwargs);
+}
+
+static PyObject *call_users_code(const ws_call *call)
+{
+    int depth = ws_suspend_capture();
+    PyObject *result = call_for_real(call);
+    ws_resume_capture(depth);
+    return result;
+}
+
+/* The call may run any Python, even another compiled function, which then starts a session of its own. */
+static PyObject *call_unrecorded(ws_session *session, const ws_call *call, const char *reason, bool tentative)
+{
+    if (ws_break(session, reason, call, tentative)) return NULL;
+    session->costs.unrecorded += !tentative;
+    ws_active = NULL;
+    ws_handling handling = session->reductions ? ws_classify(call) : WS_OPAQUE;
+    bool is_backward = handling == WS_BACKWARD || handling == WS_AUTOGRAD;
+    bool failed = handling == WS_FAILED || (is_backward && ws_hand_over_reductions(session));
+    PyObject *result = failed ? NULL : call_users_code(call);
+    ws_active = session;
+    return result;
+}
+
+static PyObject *call_in_general(ws_session *session, const ws_call *call)
+{
+    session->general_depth++;
+    PyObject *result = call_users_code(call);
+    session->general_depth--;
+    return result;
+}
+
+/* PyTorch took our function mode off its stack to call us. Hooks and custom backwards must find it there. */
+static PyObject *call_autograd(ws_session *session, const ws_call *call)
+{
+    if (push(ws_host.push_function_mode, ws_host.function_mode)) return NULL;
+    ws_call through = {ws_host.run_autograd,
+                       PyTuple_Pack(3, call->function, call->args, call->kwargs ? call->kwargs : Py_None),
+                       NULL, false};
+    PyObject *result = through.args ? call_in_general(session, &through) : NULL;
+    Py_XDECREF(through.args);
+    ws_exception raised = ws_set_aside();
+    if (pop_function_mode() < 0) Py_CLEAR(result);
+    ws_raise_again(raised);
+    return result;
+}
+
+static bool has_only_defaults(const ws_call *call)
+{
+    PyObject *value = NULL;
+    for (Py_ssize_t at = 0; call->kwargs && PyDict_Next(call->kwargs, &at, NULL, &value);)
+        if (value != Py_None && value != Py_False) return false;
+    return PyTuple_GET_SIZE(call->args) == 1;
+}
+
+/* torch.distributions raises unless its arguments are all valid. We answer yes, and check in the graph. */
+static ws_handling validate_late(ws_session *session, const ws_call *call, PyObject **result)
+{
+    ws_tensor valid;
+    if (!has_only_defaults(call) || !ws_describe(PyTuple_GET_ITEM(call->args, 0), &valid) ||
+        valid.layout.dtype != WS_BOOL)
+        return WS_GENERAL;
+    PyObject *failure = PyObject_CallNoArgs(ws_host.validation_failure);
+    if (!failure || failure == Py_None) return ws_discard(failure) ? WS_FAILED : WS_GENERAL;
+    ws_id value = ws_before_recording(session) ? WS_NONE : ws_read(session, &valid);
+    ws_spec check = {WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &value, (const int64_t[]){1, 2, 1}};
+    int status =
+        value == WS_NONE ? -1 : ws_add_host_check(session, ws_append(&session->graph, &check), failure);
+    Py_DECREF(failure);
+    if (status) return WS_FAILED;
+    *result = Py_NewRef(ws_host.true_tensor);
+    return WS_RECORDED;
+}
+
+static ws_handling classify_literal(ws_session *session, const ws_call *call)
+{
+    ws_arguments *arguments = &session->arguments;
+    if (ws_gather_arguments(arguments, call->args, call->kwargs, WS_NUMBERS_IN_KEY, false)) return WS_FAILED;
+    size_t direct = 0;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(call->args); i++)
+        direct += ws_is_tensor(PyTuple_GET_ITEM(call->args, i));
+    /* The elements of a list are read with the dispatch mode switched off. */
+    if (arguments->foreign_tensor || arguments->tensors.count > direct) return WS_SERIALISE;
+    return direct ? WS_GENERAL : WS_DIRECT;
+}
+
+/* With our modes hidden: records the call if it can, and otherwise says what it needs. */
+static ws_handling try_recording(ws_session *session, const ws_call *call, ws_handling handling,
+                                 PyObject **result)
+{
+    if (handling == WS_DIRECT || handling == WS_SERIALISE) return handling;
+    int transformed = ws_truth(PyObject_CallNoArgs(ws_host.is_functorch_active));
+    if (transformed) return transformed < 0 ? WS_FAILED : WS_OPAQUE;
+    switch (handling) {
+    case WS_LEARN:
+    case WS_ARITHMETIC:
+    case WS_FOREACH: return ws_record(session, call, result);
+    case WS_GET_ITEM:
+    case WS_SET_ITEM: return ws_record_indexing(session, call, handling, result);
+    case WS_LITERAL: return classify_literal(session, call);
+    case WS_COLLECTIVE: {
+        int done =
+            ws_truth(PyObject_CallFunctionObjArgs(ws_host.record_collective, call->function, call->args,
+                                                  call->kwargs ? call->kwargs : Py_None, NULL));
+        if (done <= 0) return done < 0 ? WS_FAILED : WS_OPAQUE;
+        *result = Py_NewRef(Py_None);
+        return WS_RECORDED;
+    }
+    case WS_VALIDATE: return validate_late(session, call, result);
+    case WS_BACKWARD: {
+        int done = has_only_defaults(call) ? ws_plain_backward(session, PyTuple_GET_ITEM(call->args, 0)) : 0;
+        if (done <= 0) return done < 0 ? WS_FAILED : WS_AUTOGRAD;
+        *result = Py_NewRef(Py_None);
+        return WS_RECORDED;
+    }
+    default: return handling;
+    }
+}
+
+static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling handling, PyObject *recorded)
+{
+    ws_watch_handling(call, handling);
+    switch (handling) {
+    case WS_FAILED: return NULL;
+    case WS_RECORDED:
+        if ((session->origins && ws_note_origin(session, call->function)) || ws_after_recording(session))
+            Py_CLEAR(recorded);
+        return recorded;
+    case WS_DIRECT: return ws_watch_result(call, call_for_real(call));
+    case WS_READ: return ws_call_reading(session, call);
+    case WS_EXPOSE: return ws_call_exposing(session, call);
+    case WS_SERIALISE: return call_unrecorded(session, call, "{} needs the values of tensors", true);
+    case WS_ALIASED:
+        return call_unrecorded(session, call,
+                               "{} uses memory that the step has written through a view whose dtype has "
+                               "another size, or through DLPack",
+                               false);
+    default: return call_unrecorded(session, call, "{} cannot be recorded, because {cause}", false);
+    }
+}
+
+static PyObject *handle_function(ws_session *session, const ws_call *call, ws_handling handling)
+{
+    int popped = pop_dispatch_mode();
+    if (popped < 0) return NULL;
+    ws_hiding hiding = {NULL, popped};
+    PyObject *result = NULL;
+    if (popped)
+        handling = try_recording(session, call, handling, &result);
+    else if (handling != WS_READ && handling != WS_EXPOSE && handling != WS_SERIALISE)
+        handling = WS_OPAQUE; /* another dispatch mode must see real operators on real values */
+    if (handling != WS_GENERAL && handling != WS_AUTOGRAD)
+        return ws_show_modes(&hiding, carry_out(session, call, handling, result));
+    if (push(ws_host.push_dispatch_mode, ws_host.dispatch_mode)) return NULL;
+    return handling == WS_GENERAL ? call_in_general(session, call) : call_autograd(session, call);
+}
+
+static int parse_call(PyObject *const *args, Py_ssize_t count, bool is_operator, ws_call *call)
+{
+    PyObject *kwargs = count == 4 && args[3] != Py_None ? args[3] : NULL;
+    if (count < 3 || count > 4 || !PyTuple_Check(args[2]) || (kwargs && !PyDict_Check(kwargs))) {
+        PyErr_SetString(PyExc_TypeError, "expected (function, types, args, kwargs)");
+        return -1;
+    }
+    *call = (ws_call){args[0], args[2], kwargs, is_operator};
+    return 0;
+}
+
+static PyObject *answer(const ws_call *call)
+{
+    ws_session *session = ws_active;
+    ws_handling handling = session ? ws_classify(call) : WS_METADATA;
+    switch (handling) {
+    case WS_FAILED: return NULL;
+    case WS_METADATA: return call_for_real(call);
+    case WS_SET_GRAD:
+        return ws_journal_grad(session, PyTuple_GET_ITEM(call->args, 0)) ? NULL : call_for_real(call);
+    case WS_HOOK:
+    case WS_GRAD_FN: {
+        PyObject *result = call_for_real(call);
+        session->hooked |= handling == WS_HOOK || result != Py_None;
+        return result;
+    }
+    default: return handle_function(session, call, handling);
+    }
+}
+
+static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_t count)
+{
+    (void)mode;
+    ws_call call;
+    if (parse_call(args, count, false, &call)) return NULL;
+    ws_enter_capture();
+    PyObject *result = ws_watching ? ws_watch_torch_call(&call, answer) : answer(&call);
+    ws_leave_capture();
+    return result;
+}
+
+PyObject *ws_call_outside_graph(PyObject *module, PyObject *args)
+{
+    (void)module;
+    const char *reason = NULL;
+    ws_call call = {0};
+    if (!PyArg_ParseTuple(args, "sOO!O!", &reason, &call.function, &PyTuple_Type, &call.args, &PyDict_Type,
+                          &call.kwargs))
+        return NULL;
+    ws_session *session = ws_active;
+    ws_hiding hiding;
+    if (!session || ws_is_inside_capture()) return call_for_real(&call);
+    if (ws_hide_modes(&hiding)) return NULL;
+    ws_watch_handling(&call, WS_OPAQUE);
+    PyObject *result = call_unrecorded(session, &call, reason, true);
+    for (Py_ssize_t i = 0; result && i < PyTuple_GET_SIZE(call.args); i++) {
+        ws_tensor tensor; /* whose memory the callee may go on using */
+        if (ws_describe(PyTuple_GET_ITEM(call.args, i), &tensor) && ws_expose(session, &tensor))
+            Py_CLEAR(result);
+    }
+    return ws_show_modes(&hiding, result);
+}
+
+/* The function mode did not see this operator's caller, which may use the result's bytes directly. */
+static PyObject *backstop(ws_session *session, const ws_call *call)
+{
+    ws_watch_handling(call, WS_OPAQUE);
+    int touches = ws_touches_graph(session, call);
+    if (touches <= 0) return touches < 0 ? NULL : call_for_real(call);
+    return call_unrecorded(session, call, "{} was called from outside Python", false);
+}
+
+/* An in-place foreach operator leaves the versions to the operators that it calls, which beneath a mode is
+ * too late. */
+static int bump_foreach_versions(const ws_call *call)
+{
+    if (!PyTuple_GET_SIZE(call->args) || !PyList_Check(PyTuple_GET_ITEM(call->args, 0))) return 0;
+    PyObject *name = PyObject_GetAttr(call->function, ws_names.__name__);
+    const char *text = name ? PyUnicode_AsUTF8(name) : NULL;
+    int status = text ? 0 : -1;
+    if (text && !strncmp(text, "_foreach_", strlen("_foreach_")) && strstr(text, "_."))
+        status = ws_bump_versions(PyTuple_GET_ITEM(call->args, 0));
+    Py_XDECREF(name);
+    return status;
+}
+
+static PyObject *torch_dispatch(PyObject *mode, PyObject *const *args, Py_ssize_t count)
+{
+    (void)mode;
+    ws_call call;
+    ws_hiding hiding;
+    if (parse_call(args, count, true, &call) || disable_function_modes(&hiding)) return NULL;
+    ws_session *session = ws_active;
+    ws_handling handling = session ? ws_classify(&call) : WS_DIRECT;
+    bool is_recordable = handling >= WS_LEARN && handling <= WS_FOREACH;
+    PyObject *result = NULL;
+    if (is_recordable && !session->general_depth) {
+        result = backstop(session, &call);
+    } else {
+        if (is_recordable) handling = try_recording(session, &call, handling, &result);
+        result = carry_out(session, &call, handling, result);
+    }
+    if (result == Py_None && bump_foreach_versions(&call)) Py_CLEAR(result);
+    return ws_show_modes(&hiding, result);
+}
+
+static PyMethodDef methods[] = {
+    {"__torch_function__", (PyCFunction)(void (*)(void))torch_function, METH_FASTCALL, NULL},
+    {"__torch_dispatch__", (PyCFunction)(void (*)(void))torch_dispatch, METH_FASTCALL, NULL},
+    {0},
+};
+
+/* torch asks for these by a new string on every call, which defeats the cache of attribute lookups. */
+static PyObject *mode_getattr(PyObject *mode, PyObject *name)
+{
+    if (PyUnicode_CompareWithASCIIString(name, methods[0].ml_name) == 0)
+        return PyCFunction_New(methods, mode);
+    if (PyUnicode_CompareWithASCIIString(name, "_mode_key") != 0) return PyObject_GenericGetAttr(mode, name);
+    PyErr_SetObject(PyExc_AttributeError, name);
+    return NULL;
+}
+
+PyTypeObject ws_mode_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "wholestep._core.Mode",
+    .tp_basicsize = sizeof(PyObject),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .tp_new = PyType_GenericNew,
+    .tp_getattro = mode_getattr,
+    .tp_methods = methods,
+};

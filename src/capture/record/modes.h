@@ -1,0 +1,30 @@
+/* The two modes through which PyTorch hands us a step's calls.
+ *
+ * The function mode sees each call as the user wrote it. The dispatch mode records ATen operators beneath
+ * PyTorch's autograd when the function mode asks it to, and is otherwise a backstop for what that misses. */
+#ifndef WS_CAPTURE_RECORD_MODES_H
+#define WS_CAPTURE_RECORD_MODES_H
+
+#include "capture/torch/host.h"
+
+/* The base of both modes, with __torch_function__ and __torch_dispatch__. */
+extern PyTypeObject ws_mode_type;
+
+int ws_push_modes(void);
+/* Keeps an exception that is set. */
+int ws_pop_modes(void);
+
+typedef struct {
+    PyObject *guard;
+    bool dispatch; /* false if our dispatch mode is absent, or lies under another */
+} ws_hiding;
+
+/* Between these two, PyTorch calls are real. The second passes `result` through, unless it fails. */
+int ws_hide_modes(ws_hiding *hiding);
+PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result);
+
+/* call_outside_graph(reason, function, args, kwargs): a break, and then the real call with our modes hidden.
+ */
+PyObject *ws_call_outside_graph(PyObject *module, PyObject *args);
+
+#endif

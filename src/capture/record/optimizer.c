@@ -1,0 +1,417 @@
+#include "capture/record/optimizer.h"
+
+#include "capture/record/grads.h"
+#include "capture/record/modes.h"
+#include "capture/session/hazards.h"
+#include "capture/torch/recorder.h"
+#include "ir/build.h"
+#include "module/function.h"
+#include "optim/optim.h"
+#include "replay/watch/listener.h"
+
+/* The planning functions return DECLINED or FINE, or -1. */
+enum { DECLINED, FINE };
+
+/* Adam has all four, the last only with amsgrad. SGD has FIRST, its momentum, or none. */
+enum { STEP, FIRST, SECOND, LARGEST, STATE_COUNT };
+enum { LR, WEIGHT_DECAY, BETA1, BETA2, EPS, MOMENTUM = BETA1, DAMPENING = BETA2, SETTING_COUNT = EPS + 1 };
+
+typedef struct {
+    PyObject *settings[SETTING_COUNT]; /* borrowed: numbers or tensors */
+    bool maximize, amsgrad, nesterov, decoupled, fused, has_weight_decay, has_momentum;
+    bool foreach_on_gpus; /* as eager chooses, unless it is told */
+    size_t end;           /* of its updates */
+    PyObject *dict;       /* borrowed */
+} group_plan;
+
+typedef struct {
+    ws_tensor parameter, grad; /* both owned */
+    PyObject *state;           /* borrowed, or NULL */
+    ws_tensor kept[STATE_COUNT];
+    bool is_new;
+} update_plan;
+
+typedef struct {
+    ws_session *session;
+    bool is_adam;
+    PyObject *states, *written;
+    WS_ARRAY(group_plan) groups;
+    WS_ARRAY(update_plan) updates;
+} step_plan;
+
+static PyObject *state_key(const step_plan *plan, const group_plan *group, int which)
+{
+    if (!plan->is_adam) return which == FIRST && group->has_momentum ? ws_names.momentum_buffer : NULL;
+    PyObject *keys[] = {ws_names.step, ws_names.exp_avg, ws_names.exp_avg_sq,
+                        group->amsgrad ? ws_names.max_exp_avg_sq : NULL};
+    return keys[which];
+}
+
+static bool flag(PyObject *group, PyObject *name)
+{
+    ws_watch_setting(group, name, WS_NONE, WS_NONE);
+    PyObject *value = PyDict_GetItem(group, name);
+    return value && value != Py_None && value != Py_False && (value == Py_True || PyObject_IsTrue(value));
+}
+
+static bool is_number(PyObject *object)
+{
+    return object && (PyFloat_Check(object) || PyLong_Check(object));
+}
+
+static bool is_setting(PyObject *object)
+{
+    ws_tensor tensor;
+    return is_number(object) ||
+           (object && ws_describe(object, &tensor) && ws_shape_elements(&tensor.layout.shape) == 1);
+}
+
+static int plan_settings(const step_plan *plan, PyObject *group, group_plan *out)
+{
+    *out = (group_plan){{PyDict_GetItem(group, ws_names.lr), PyDict_GetItem(group, ws_names.weight_decay)},
+                        .maximize = flag(group, ws_names.maximize),
+                        .amsgrad = flag(group, ws_names.amsgrad),
+                        .nesterov = flag(group, ws_names.nesterov),
+                        .decoupled = flag(group, ws_names.decoupled_weight_decay),
+                        .fused = flag(group, ws_names.fused),
+                        .has_weight_decay = flag(group, ws_names.weight_decay),
+                        .has_momentum = flag(group, ws_names.momentum)};
+    out->foreach_on_gpus = !out->fused && PyDict_GetItem(group, ws_names.foreach) == Py_None;
+    PyObject **settings = out->settings, *betas = PyDict_GetItem(group, ws_names.betas);
+    if (!plan->is_adam) {
+        settings[MOMENTUM] = PyDict_GetItem(group, ws_names.momentum);
+        settings[DAMPENING] = PyDict_GetItem(group, ws_names.dampening);
+        /* Eager's foreach form of Nesterov momentum also writes to the gradients. */
+        if (out->nesterov && flag(group, ws_names.foreach)) return DECLINED;
+    } else if (betas && (PyTuple_Check(betas) || PyList_Check(betas)) &&
+               PySequence_Fast_GET_SIZE(betas) == 2) {
+        settings[BETA1] = PySequence_Fast_GET_ITEM(betas, 0);
+        settings[BETA2] = PySequence_Fast_GET_ITEM(betas, 1);
+        settings[EPS] = PyDict_GetItem(group, ws_names.eps);
+    }
+    bool declined = flag(group, ws_names.capturable) || flag(group, ws_names.differentiable);
+    if (PyErr_Occurred()) return -1;
+    for (int i = 0; i < (plan->is_adam ? SETTING_COUNT : EPS); i++) {
+        bool is_structure = i == WEIGHT_DECAY || (!plan->is_adam && i == MOMENTUM);
+        declined |= is_structure ? !is_number(settings[i]) : !is_setting(settings[i]);
+    }
+    return declined ? DECLINED : FINE;
+}
+
+static bool is_shaped_like(const ws_tensor *tensor, const ws_tensor *parameter)
+{
+    return tensor->layout.dtype == parameter->layout.dtype &&
+           tensor->layout.device == parameter->layout.device &&
+           ws_shape_equal(&tensor->layout.shape, &parameter->layout.shape);
+}
+
+static bool is_writable(const ws_layout *layout)
+{
+    for (int axis = 0; axis < layout->shape.rank; axis++)
+        if (!layout->strides[axis] && layout->shape.sizes[axis] > 1) return false;
+    return (layout->dtype == WS_F32 || layout->dtype == WS_F64) && ws_is_aligned(layout);
+}
+
+/* Looked up afresh for each update, since a parameter may be listed twice. */
+static int find_state(const step_plan *plan, const group_plan *group, update_plan *update)
+{
+    PyObject *state = update->state = PyDict_GetItemWithError(plan->states, update->parameter.object);
+    if (!state && PyErr_Occurred()) return -1;
+    if (state && !PyDict_CheckExact(state)) return DECLINED;
+    update->is_new = state_key(plan, group, FIRST) && (!state || !PyDict_GET_SIZE(state));
+    for (int which = 0; !update->is_new && which < STATE_COUNT; which++) {
+        PyObject *key = state_key(plan, group, which), *object = key ? PyDict_GetItem(state, key) : NULL;
+        ws_tensor *kept = &update->kept[which];
+        if (key && !(object && ws_describe(object, kept) && is_writable(&kept->layout) &&
+                     (which == STEP ? !kept->layout.shape.rank : is_shaped_like(kept, &update->parameter))))
+            return DECLINED;
+    }
+    return FINE;
+}
+
+static int plan_update(step_plan *plan, const group_plan *group, PyObject *parameter)
+{
+    PyObject *grad = PyObject_GetAttr(parameter, ws_names.grad);
+    if (!grad || grad == Py_None) return ws_discard(grad) ? -1 : FINE;
+    int status = WS_RESERVE(plan->updates, 1) ? DECLINED : ws_no_memory();
+    update_plan *update = status ? NULL : &plan->updates.items[plan->updates.count];
+    if (update && ws_describe(parameter, &update->parameter) && ws_describe(grad, &update->grad) &&
+        is_writable(&update->parameter.layout) && is_shaped_like(&update->grad, &update->parameter) &&
+        !(group->nesterov && group->foreach_on_gpus && update->parameter.layout.device))
+        status = find_state(plan, group, update);
+    if (status != FINE) {
+        Py_DECREF(grad);
+        return status;
+    }
+    Py_INCREF(parameter);
+    plan->updates.count++;
+    return FINE;
+}
+
+/* Borrowed, or NULL with no exception if the group is not in its usual form. */
+static PyObject *parameters_of(PyObject *group)
+{
+    PyObject *parameters = PyDict_Check(group) ? PyDict_GetItem(group, ws_names.params) : NULL;
+    return parameters && PyList_Check(parameters) ? parameters : NULL;
+}
+
+/* A foreach update reads all of a group's parameters before it writes to any, which shows if they overlap. */
+static bool have_overlap(const step_plan *plan, size_t first)
+{
+    const update_plan *updates = plan->updates.items;
+    for (size_t i = first; i < plan->updates.count; i++) {
+        uintptr_t start = (uintptr_t)updates[i].parameter.layout.data;
+        size_t span = ws_span(&updates[i].parameter.layout);
+        for (size_t j = first; j < plan->updates.count; j++)
+            if (j != i && (uintptr_t)updates[j].parameter.layout.data - start < span) return true;
+    }
+    return false;
+}
+
+static int plan_group(step_plan *plan, PyObject *group)
+{
+    PyObject *parameters = parameters_of(group);
+    group_plan planned;
+    size_t first = plan->updates.count;
+    int status = parameters ? plan_settings(plan, group, &planned) : DECLINED;
+    for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(parameters); i++)
+        status = plan_update(plan, &planned, PyList_GET_ITEM(parameters, i));
+    if (status == FINE && flag(group, ws_names.foreach) && have_overlap(plan, first)) return DECLINED;
+    planned.end = plan->updates.count;
+    planned.dict = group;
+    return status != FINE || WS_PUSH(plan->groups, planned) ? status : ws_no_memory();
+}
+
+/* State is created from the tensors as the closure left them, so its writes to them are committed first. */
+static int break_if_state_is_late(step_plan *plan)
+{
+    for (size_t i = 0; i < plan->updates.count; i++) {
+        const update_plan *update = &plan->updates.items[i];
+        int standing = update->is_new ? ws_standing_of(plan->session, &update->parameter) : WS_UNTOUCHED;
+        if (standing < 0) return -1;
+        if (standing >= WS_PENDING)
+            return ws_break(plan->session,
+                            "optimizer state must be created for a tensor that has a pending mutation", NULL,
+                            false);
+    }
+    return 0;
+}
+
+static ws_id setting_value(ws_session *session, PyObject *setting)
+{
+    if (is_number(setting)) {
+        double number = PyFloat_AsDouble(setting);
+        return number == -1 && PyErr_Occurred() ? WS_NONE : ws_add_scalar(session, number);
+    }
+    ws_id value = ws_read_object(session, setting);
+    if (value == WS_NONE) return WS_NONE;
+    return ws_cast(&session->graph, ws_reshape(&session->graph, value, &(ws_shape){0}), WS_F64);
+}
+
+static int step_dtype(const group_plan *group)
+{
+    PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
+    if (ws_discard(dtype)) return -1;
+    return !group->fused && dtype == PyTuple_GET_ITEM(ws_host.dtypes, WS_F64) ? WS_F64 : WS_F32;
+}
+
+static int load_state(step_plan *plan, const group_plan *group, update_plan *update, ws_id *values)
+{
+    for (int which = 0; which < STATE_COUNT; which++) {
+        ws_layout *layout = &update->kept[which].layout;
+        values[which] = WS_NONE;
+        if (!state_key(plan, group, which)) continue;
+        if (!update->is_new) {
+            if ((values[which] = ws_read(plan->session, &update->kept[which])) == WS_NONE) return -1;
+            continue;
+        }
+        *layout = ws_layout_like(plan->is_adam ? &update->parameter.layout : &update->grad.layout);
+        if (which == STEP) {
+            int dtype = step_dtype(group);
+            if (dtype < 0) return -1;
+            *layout = (ws_layout){.dtype = (ws_dtype)dtype, .device = group->fused ? layout->device : 0};
+        }
+        if (plan->is_adam) values[which] = ws_full(&plan->session->graph, layout->dtype, &layout->shape, 0);
+    }
+    return 0;
+}
+
+static int insert(step_plan *plan, PyObject *dict, PyObject *key, PyObject *stolen)
+{
+    int status =
+        !stolen || ws_journal_new_key(plan->session, dict, key) ? -1 : PyDict_SetItem(dict, key, stolen);
+    Py_XDECREF(stolen);
+    return status;
+}
+
+static int store(step_plan *plan, const ws_tensor *tensor, ws_id value)
+{
+    return ws_write(plan->session, tensor, value) ? -1 : PyList_Append(plan->written, tensor->object);
+}
+
+static int store_state(step_plan *plan, const group_plan *group, update_plan *update, const ws_id *values)
+{
+    if (update->is_new && !update->state &&
+        insert(plan, plan->states, update->parameter.object, update->state = PyDict_New()))
+        return -1;
+    for (int which = 0; which < STATE_COUNT; which++) {
+        PyObject *key = state_key(plan, group, which);
+        const ws_tensor *kept = &update->kept[which];
+        if (key && (update->is_new ? insert(plan, update->state, key,
+                                            ws_new_pending(plan->session, &kept->layout, values[which]))
+                                   : store(plan, kept, values[which])))
+            return -1;
+    }
+    return 0;
+}
+
+static ws_id compute(ws_graph *graph, bool is_adam, const group_plan *group, const ws_id *settings,
+                     ws_id parameter, ws_id gradient, ws_id *values)
+{
+    if (!is_adam) {
+        ws_sgd_options options = {.maximize = group->maximize,
+                                  .nesterov = group->nesterov,
+                                  .has_momentum = group->has_momentum,
+                                  .has_weight_decay = group->has_weight_decay,
+                                  .lr = settings[LR],
+                                  .momentum = settings[MOMENTUM],
+                                  .dampening = settings[DAMPENING],
+                                  .weight_decay = settings[WEIGHT_DECAY]};
+        ws_sgd_state state = {parameter, values[FIRST]};
+        ws_sgd_update(graph, &options, gradient, &state);
+        values[FIRST] = state.momentum_buffer;
+        return state.parameter;
+    }
+    ws_adam_options options = {.amsgrad = group->amsgrad,
+                               .maximize = group->maximize,
+                               .has_weight_decay = group->has_weight_decay,
+                               .decoupled_weight_decay = group->decoupled,
+                               .lr = settings[LR],
+                               .beta1 = settings[BETA1],
+                               .beta2 = settings[BETA2],
+                               .eps = settings[EPS],
+                               .weight_decay = settings[WEIGHT_DECAY]};
+    ws_adam_state state = {parameter, values[STEP], values[FIRST], values[SECOND], values[LARGEST]};
+    ws_adam_update(graph, &options, gradient, &state);
+    values[STEP] = state.step;
+    values[FIRST] = state.exp_avg;
+    values[SECOND] = state.exp_avg_sq;
+    values[LARGEST] = state.max_exp_avg_sq;
+    return state.parameter;
+}
+
+static int record_update(step_plan *plan, const group_plan *group, const ws_id *settings, update_plan *update)
+{
+    ws_session *session = plan->session;
+    ws_id values[STATE_COUNT], parameter = WS_NONE, gradient = WS_NONE;
+    if ((update->is_new && find_state(plan, group, update) < 0) || load_state(plan, group, update, values) ||
+        (parameter = ws_read(session, &update->parameter)) == WS_NONE ||
+        (gradient = ws_read(session, &update->grad)) == WS_NONE)
+        return -1;
+    parameter = compute(&session->graph, plan->is_adam, group, settings, parameter, gradient, values);
+    return store_state(plan, group, update, values) ? -1 : store(plan, &update->parameter, parameter);
+}
+
+/* Tells a watch where the latest scalar came from. */
+static void watch_setting(const step_plan *plan, const group_plan *group, int which)
+{
+    PyObject *of_adam[] = {ws_names.lr, ws_names.weight_decay, ws_names.betas, ws_names.betas, ws_names.eps};
+    PyObject *of_sgd[] = {ws_names.lr, ws_names.weight_decay, ws_names.momentum, ws_names.dampening, NULL};
+    PyObject *key = (plan->is_adam ? of_adam : of_sgd)[which];
+    if (is_number(group->settings[which]))
+        ws_watch_setting(group->dict, key, key == ws_names.betas ? which - BETA1 : WS_NONE,
+                         (int)plan->session->scalars.count - 1);
+}
+
+static int record_step(step_plan *plan)
+{
+    if (ws_before_recording(plan->session) || !(plan->written = PyList_New(0))) return -1;
+    for (size_t g = 0, at = 0; g < plan->groups.count; g++) {
+        const group_plan *group = &plan->groups.items[g];
+        ws_id settings[SETTING_COUNT] = {0};
+        for (int i = 0; at < group->end && i < SETTING_COUNT; i++) {
+            if (!group->settings[i]) continue;
+            if ((settings[i] = setting_value(plan->session, group->settings[i])) == WS_NONE) return -1;
+            watch_setting(plan, group, i);
+        }
+        for (; at < group->end; at++)
+            if (record_update(plan, group, settings, &plan->updates.items[at])) return -1;
+    }
+    return ws_bump_versions(plan->written) ? -1 : ws_after_recording(plan->session);
+}
+
+static PyObject *update_all(PyObject *optimizer, bool is_adam, bool after_closure)
+{
+    step_plan plan = {
+        .session = ws_active, .is_adam = is_adam, .states = PyObject_GetAttr(optimizer, ws_names.state)};
+    PyObject *groups = plan.states ? PyObject_GetAttr(optimizer, ws_names.param_groups) : NULL;
+    int status = groups ? PyList_Check(groups) && PyDict_Check(plan.states) : -1;
+    for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(groups); i++)
+        status = plan_group(&plan, PyList_GET_ITEM(groups, i));
+    if (status == FINE && plan.updates.count &&
+        ((after_closure && break_if_state_is_late(&plan)) || record_step(&plan)))
+        status = -1;
+    for (size_t i = 0; i < plan.updates.count; i++) {
+        Py_DECREF(plan.updates.items[i].parameter.object);
+        Py_DECREF(plan.updates.items[i].grad.object);
+    }
+    free(plan.groups.items);
+    free(plan.updates.items);
+    Py_XDECREF(plan.written);
+    Py_XDECREF(plan.states);
+    Py_XDECREF(groups);
+    return status < 0 ? NULL : PyBool_FromLong(status);
+}
+
+PyObject *ws_update(PyObject *module, PyObject *args)
+{
+    (void)module;
+    PyObject *optimizer = NULL;
+    int is_adam = 0, after_closure = 0;
+    if (!PyArg_ParseTuple(args, "Opp", &optimizer, &is_adam, &after_closure)) return NULL;
+    if (!ws_active) Py_RETURN_FALSE;
+    ws_hiding hiding;
+    if (ws_hide_modes(&hiding)) return NULL;
+    return ws_show_modes(&hiding, hiding.dispatch ? update_all(optimizer, is_adam, after_closure)
+                                                  : Py_NewRef(Py_False));
+}
+
+static PyObject *clear_all(PyObject *optimizer)
+{
+    PyObject *groups = PyObject_GetAttr(optimizer, ws_names.param_groups);
+    int status = groups ? PyList_Check(groups) : -1;
+    for (Py_ssize_t g = 0; status == FINE && g < PyList_GET_SIZE(groups); g++) {
+        PyObject *parameters = Py_XNewRef(parameters_of(PyList_GET_ITEM(groups, g)));
+        status = parameters ? FINE : DECLINED;
+        for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(parameters); i++)
+            if (ws_clear_grad(ws_active, PyList_GET_ITEM(parameters, i))) status = -1;
+        Py_XDECREF(parameters);
+    }
+    Py_XDECREF(groups);
+    return status < 0 ? NULL : PyBool_FromLong(status);
+}
+
+/* Our modes cannot leave their stacks during a call of theirs, so a loop gives up here, between its turns. */
+static int retreat_if_too_broken(ws_session *session)
+{
+    const ws_user_step *step = session->step;
+    if (session->general_depth || session->reductions || step->interpret_only || step->has_listeners ||
+        !ws_should_retreat(&step->policy, &session->costs))
+        return 0;
+    ws_enter_capture();
+    PyObject *found = PyObject_CallFunction(
+        ws_host.locate, "s", "the rest of the call ran eagerly, since it breaks too often to gain");
+    int status = found ? ws_stop_recording(session, found) : -1;
+    Py_XDECREF(found);
+    ws_leave_capture();
+    return status;
+}
+
+PyObject *ws_zero_grad(PyObject *module, PyObject *optimizer)
+{
+    (void)module;
+    if (ws_active && retreat_if_too_broken(ws_active)) return NULL;
+    if (!ws_active) Py_RETURN_FALSE;
+    ws_hiding hiding;
+    return ws_hide_modes(&hiding) ? NULL : ws_show_modes(&hiding, clear_all(optimizer));
+}

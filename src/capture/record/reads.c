@@ -1,0 +1,162 @@
+#include "capture/record/reads.h"
+
+#include "capture/execute/cuda.h"
+#include "capture/flush/flush.h"
+#include "capture/record/counters.h"
+#include "capture/session/hazards.h"
+#include "module/function.h"
+
+static bool include(ws_cone *found, ws_id id)
+{
+    int at = 0;
+    while (at < found->count && found->ids[at] < id)
+        at++;
+    if (at < found->count && found->ids[at] == id) return true;
+    if (found->count == WS_LARGEST_CONE) return false;
+    memmove(found->ids + at + 1, found->ids + at, (size_t)(found->count++ - at) * sizeof id);
+    found->ids[at] = id;
+    return true;
+}
+
+/* Finds what `value` depends on, unless that takes arithmetic on the step's data. */
+static bool find_cheap_cone(const ws_graph *graph, ws_id value, bool constants_only, ws_cone *found)
+{
+    *found = (ws_cone){{value}, 1};
+    bool has_inputs = false, has_floats = false;
+    for (int done = 0; done < found->count; done++) {
+        ws_id id = found->ids[found->count - 1 - done];
+        if (ws_op_of(graph, id) == WS_RESULT) return false;
+        has_inputs |= ws_op_of(graph, id) == WS_INPUT;
+        has_floats |= ws_is_float(ws_dtype_of(graph, id)) && ws_elements(graph, id) > 1;
+        for (uint32_t i = 0; i < ws_at(graph, id)->operand_count; i++)
+            if (!include(found, ws_operand(graph, id, (int)i))) return false;
+    }
+    return !has_inputs || (!has_floats && !constants_only);
+}
+
+/* A real tensor with the pending one's values, or None if only a flush can give them. */
+static PyObject *peek(ws_session *session, const ws_tensor *tensor)
+{
+    int tracked = ws_requires_grad(tensor->object); /* its history would show in a repr */
+    if (tracked) return tracked < 0 ? NULL : Py_NewRef(Py_None);
+    ws_id value = ws_read(session, tensor);
+    if (value == WS_NONE) return NULL;
+    if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
+        return PyErr_NoMemory();
+    ws_cone found;
+    if (!find_cheap_cone(&session->graph, value, session->step->rehearses, &found)) Py_RETURN_NONE;
+    ws_graph part = {0};
+    for (int i = 0; i < found.count; i++)
+        session->renamed.items[found.ids[i]] =
+            ws_append_copy(&part, &session->graph, found.ids[i], session->renamed.items);
+    PyObject *result = part.failed ? PyErr_NoMemory() : ws_evaluate(session, &part);
+    if (result && ws_gpus_in_use)
+        Py_SETREF(result, PyObject_CallMethod(result, "to", "O", ws_device_object(tensor->layout.device)));
+    ws_graph_free(&part);
+    return result;
+}
+
+/* How many of the call's tensors have at least this standing. One that we cannot follow may have any. */
+static int count_tensors(ws_session *session, const ws_call *call, ws_standing least)
+{
+    ws_arguments *arguments = &session->arguments;
+    if (ws_gather_arguments(arguments, call->args, call->kwargs, WS_NUMBERS_IN_KEY, false)) return -1;
+    int count = arguments->foreign_tensor;
+    for (size_t i = 0; i < arguments->tensors.count; i++) {
+        int standing = ws_standing_of(session, &arguments->tensors.items[i].tensor);
+        if (standing < 0) return -1;
+        count += standing >= (int)least;
+    }
+    return count;
+}
+
+int ws_touches_graph(ws_session *session, const ws_call *call)
+{
+    return count_tensors(session, call, session->step->rehearses ? WS_UNTOUCHED : WS_WAS_READ);
+}
+
+/* The arguments with each of the `pending` tensors replaced by its values, or None. */
+static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pending)
+{
+    PyObject *replaced = PySequence_List(args);
+    for (Py_ssize_t i = 0; replaced && pending && i < PyTuple_GET_SIZE(args); i++) {
+        ws_tensor tensor;
+        int standing =
+            ws_describe(PyTuple_GET_ITEM(args, i), &tensor) ? ws_standing_of(session, &tensor) : WS_UNTOUCHED;
+        if (standing >= 0 && standing != WS_PENDING) continue;
+        PyObject *values = standing < 0 ? NULL : peek(session, &tensor);
+        if (!values || values == Py_None) {
+            Py_DECREF(replaced);
+            return values;
+        }
+        PyList_SetItem(replaced, i, values);
+        pending--;
+    }
+    if (replaced) Py_SETREF(replaced, pending ? Py_NewRef(Py_None) : PyList_AsTuple(replaced));
+    return replaced;
+}
+
+/* The call's result if it converts a pending counter to a number, and otherwise None. */
+static PyObject *read_counter(ws_session *session, const ws_call *call)
+{
+    PyObject *conversion = PyDict_GetItem(ws_host.conversions, call->function);
+    ws_tensor tensor;
+    if (!conversion || PyTuple_GET_SIZE(call->args) != 1 || (call->kwargs && PyDict_GET_SIZE(call->kwargs)) ||
+        !ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor))
+        Py_RETURN_NONE;
+    int standing = ws_standing_of(session, &tensor);
+    if (standing != WS_PENDING) return standing < 0 ? NULL : Py_NewRef(Py_None);
+    ws_id value = ws_read(session, &tensor);
+    if (value == WS_NONE) return NULL;
+    if (session->graph.failed) return PyErr_NoMemory();
+    ws_cone found;
+    return find_cheap_cone(&session->graph, value, false, &found)
+               ? ws_read_counter(session, &found, conversion)
+               : Py_NewRef(Py_None);
+}
+
+static PyObject *call_on_values(ws_session *session, const ws_call *call)
+{
+    /* To a rehearsal every tensor is pending, since the exported step will meet other values. */
+    bool rehearses = session->step->rehearses && !(PyTuple_GET_SIZE(call->args) &&
+                                                   PyTuple_GET_ITEM(call->args, 0) == ws_host.true_tensor);
+    int pending = count_tensors(session, call, rehearses ? WS_UNTOUCHED : WS_PENDING);
+    if (pending < 0) return NULL;
+    PyObject *generator = ws_generator_of(&session->arguments);
+    if (call->is_operator && ws_journal_generator(session, generator)) return NULL; /* it may be a draw */
+    PyObject *args = pending ? peek_at_arguments(session, call->args, pending) : Py_NewRef(call->args);
+    if (args == Py_None && rehearses) {
+        Py_DECREF(args);
+        return PyObject_CallMethod(session->step->observer, "read", "OO", call->function, call->args);
+    }
+    if (args == Py_None)
+        Py_SETREF(args, ws_break(session, "{} needs a value that the step computes", call, true)
+                            ? NULL
+                            : Py_NewRef(call->args));
+    PyObject *result = args ? PyObject_Call(call->function, args, call->kwargs) : NULL;
+    Py_XDECREF(args);
+    ws_tensor made;
+    uint64_t *shapes = &session->costs.shapes;
+    if (call->is_operator && result && ws_describe(result, &made))
+        *shapes = *shapes * 31 + (uint64_t)ws_shape_elements(&made.layout.shape) + 1;
+    return result;
+}
+
+PyObject *ws_call_reading(ws_session *session, const ws_call *call)
+{
+    PyObject *result = session->step->rehearses ? Py_NewRef(Py_None) : read_counter(session, call);
+    if (result == Py_None) Py_SETREF(result, call_on_values(session, call));
+    return result;
+}
+
+PyObject *ws_call_exposing(ws_session *session, const ws_call *call)
+{
+    int touches = ws_touches_graph(session, call);
+    if (touches < 0 || (touches && ws_break(session, "{} hands out a tensor's memory", call, true)))
+        return NULL;
+    ws_tensor tensor;
+    if (PyTuple_GET_SIZE(call->args) && ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor) &&
+        ws_expose(session, &tensor))
+        return NULL;
+    return PyObject_Call(call->function, call->args, call->kwargs);
+}

@@ -1,0 +1,416 @@
+#include "capture/record/record.h"
+
+#include "capture/session/hazards.h"
+#include "capture/tape/tape.h"
+#include "capture/torch/interrupts.h"
+#include "module/function.h"
+#include "replay/watch/listener.h"
+
+/* Past about this many bytes of functions and plans, all are forgotten and learned again. */
+enum { MOST_REMEMBERED = 128 << 20, BYTES_A_PLAN = 4096, BYTES_A_NODE = 256 };
+
+/* A list of so many indices is more likely a batch than a constant. */
+enum { LONG_LIST = 16 };
+
+/* For functions, then for operators: function -> (handling, {key: plan}, settings). A plan is a template, a
+ * handling, or a function that resizes an `out=` argument. The last is None, or gives more bytes for the key.
+ */
+static PyObject *sites[2];
+static size_t remembered;
+
+static void count_remembered(size_t bytes)
+{
+    if ((remembered += BYTES_A_PLAN + bytes) < MOST_REMEMBERED) return;
+    remembered = 0;
+    for (int i = 0; i < 2; i++)
+        if (sites[i]) PyDict_Clear(sites[i]);
+}
+
+/* Borrowed. */
+static PyObject *find_site(const ws_call *call)
+{
+    PyObject **table = &sites[call->is_operator];
+    if (!*table && !(*table = PyDict_New())) return NULL;
+    PyObject *site = PyDict_GetItemWithError(*table, call->function);
+    if (site || PyErr_Occurred()) return site;
+    count_remembered(0);
+    PyObject *settings = PyDict_GetItem(ws_host.settings_of, call->function);
+    PyObject *fresh =
+        Py_BuildValue("N{}O",
+                      PyObject_CallFunctionObjArgs(ws_host.classify, call->function,
+                                                   call->is_operator ? Py_True : Py_False, NULL),
+                      settings ? settings : Py_None);
+    site = fresh ? PyDict_SetDefault(*table, call->function, fresh) : NULL;
+    Py_XDECREF(fresh);
+    return site;
+}
+
+ws_handling ws_classify(const ws_call *call)
+{
+    PyObject *site = find_site(call);
+    return site ? (ws_handling)PyLong_AsLong(PyTuple_GET_ITEM(site, 0)) : WS_FAILED;
+}
+
+static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_grad)
+{
+    const ws_arguments *arguments = &session->arguments;
+    double start = ws_seconds();
+    PyObject *leaves = PyTuple_New((Py_ssize_t)arguments->numbers.count);
+    for (size_t i = 0; leaves && i < arguments->numbers.count; i++) {
+        PyObject *leaf = PyLong_FromLong(arguments->numbers.items[i].leaf);
+        if (leaf)
+            PyTuple_SET_ITEM(leaves, i, leaf);
+        else
+            Py_CLEAR(leaves);
+    }
+    if (!leaves) return NULL;
+    ws_exception signalled = ws_defer_interrupts();
+    PyObject *plan =
+        PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
+                              call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
+    ws_allow_interrupts();
+    session->costs.learned++;
+    session->costs.learning += ws_seconds() - start;
+    if (signalled.type) Py_CLEAR(plan);
+    ws_raise_again(signalled);
+    return plan;
+}
+
+static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *site, ws_number_rule rule,
+                           bool tracks_grad)
+{
+    ws_arguments *arguments = &session->arguments;
+    if (ws_gather_arguments(arguments, call->args, call->kwargs, rule, tracks_grad)) return NULL;
+    if (arguments->foreign_tensor) return PyLong_FromLong(WS_OPAQUE);
+    if (arguments->foreign_object) return PyLong_FromLong(WS_GENERAL);
+    PyObject *key = PyBytes_FromStringAndSize(arguments->key.items, (Py_ssize_t)arguments->key.count);
+    PyObject *plans = PyTuple_GET_ITEM(site, 1), *settings = PyTuple_GET_ITEM(site, 2);
+    if (key && settings != Py_None) PyBytes_ConcatAndDel(&key, PyObject_CallNoArgs(settings));
+    if (!key) return NULL;
+    PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(plans, key));
+    if (!plan && !PyErr_Occurred() && (plan = learn(session, call, tracks_grad))) {
+        size_t nodes = Py_IS_TYPE(plan, &ws_template_type) ? ((ws_template *)plan)->graph.nodes.count : 0;
+        if (PyDict_SetItem(plans, key, plan)) Py_CLEAR(plan);
+        /* A list of indices is in the key, and again in the template. */
+        count_remembered(2 * (size_t)PyBytes_GET_SIZE(key) + nodes * BYTES_A_NODE);
+    }
+    Py_DECREF(key);
+    return plan;
+}
+
+/* Whether state that the key leaves out changes what the call does. */
+static int is_ambient_state_unusual(const ws_template *template)
+{
+    PyObject *level = PyDict_GetItemWithError(ws_host.forward_ad_globals, ws_names._current_level);
+    if (!level || PyLong_AsLong(level) >= 0) return PyErr_Occurred() ? -1 : 1;
+    if (template->is_view) return 0;
+    int unusual = ws_truth(PyObject_CallNoArgs(ws_host.is_autocast_enabled));
+    if (unusual || !template->differentiable) return unusual;
+    return ws_truth(PyObject_CallOneArg(ws_host.saved_tensor_hooks, Py_True));
+}
+
+/* A template reads all its arguments before it writes to any, which is eager's order only if they are apart.
+ */
+static bool writes_what_it_reads(const ws_template *template, const ws_arguments *arguments)
+{
+    const ws_tensor_argument *tensors = arguments->tensors.items;
+    for (size_t i = 0; i < arguments->tensors.count; i++) {
+        const ws_layout *written = &tensors[i].tensor.layout;
+        for (size_t j = 0; template->sources[i].written && j < arguments->tensors.count; j++) {
+            const ws_layout *other = &tensors[j].tensor.layout;
+            if (i != j && !tensors[j].repeated && ws_spans_overlap(written, other) &&
+                !(template->elementwise && ws_same_layout(written, other)) &&
+                !ws_are_interleaved(written, other))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* Eager has rules of its own for writing to a view or a leaf under autograd. And a placeholder that writes to
+ * a frozen leaf would drop its `.grad`, and leave any graph that still leads to it unsafe to run. */
+static int writes_to_view_or_leaf(const ws_template *template, const ws_arguments *arguments)
+{
+    for (size_t i = 0; arguments->any_requires_grad && i < arguments->tensors.count; i++) {
+        const ws_tensor_argument *argument = &arguments->tensors.items[i];
+        if (!template->sources[i].written) continue;
+        int special = ws_truth(PyObject_CallOneArg(ws_host.is_view, argument->tensor.object));
+        if (!special && argument->requires_grad)
+            special = ws_truth(PyObject_GetAttr(argument->tensor.object, ws_names.is_leaf));
+        else if (!special && template->differentiable)
+            special = ws_truth(PyObject_CallOneArg(ws_host.may_be_frozen_leaf, argument->tensor.object));
+        if (special) return special;
+    }
+    return 0;
+}
+
+/* Eager raises rather than save one for backward, or write to one outside inference mode. */
+static int misuses_inference_tensor(const ws_template *template, const ws_arguments *arguments)
+{
+    for (size_t i = 0; i < arguments->tensors.count; i++) {
+        if (!template->sources[i].saved && !template->sources[i].written) continue;
+        int is_inference =
+            ws_truth(PyObject_CallOneArg(ws_host.is_inference, arguments->tensors.items[i].tensor.object));
+        if (!is_inference) continue;
+        int may = is_inference < 0 ? -1 : ws_truth(PyObject_CallNoArgs(ws_host.is_inference_mode_enabled));
+        return may < 0 ? -1 : !may;
+    }
+    return 0;
+}
+
+static bool writes_unaligned(const ws_template *template, const ws_arguments *arguments)
+{
+    for (size_t i = 0; template->writes && i < arguments->tensors.count; i++)
+        if (template->sources[i].written && !ws_is_aligned(&arguments->tensors.items[i].tensor.layout))
+            return true;
+    return false;
+}
+
+static int needs_general_path(const ws_template *template, const ws_call *call, const ws_arguments *arguments)
+{
+    int needs = call->is_operator ? 0 : is_ambient_state_unusual(template);
+    if (!needs && !call->is_operator) needs = misuses_inference_tensor(template, arguments);
+    if (needs || !template->writes) return needs;
+    return writes_what_it_reads(template, arguments) ? 1 : writes_to_view_or_leaf(template, arguments);
+}
+
+static PyObject *returned_item(const ws_template *template, PyObject *index, PyObject *const *outputs,
+                               const ws_given *sources)
+{
+    if (index == Py_None) return Py_NewRef(Py_None);
+    long number = PyLong_AsLong(index);
+    return Py_NewRef(number < template->output_count ? outputs[number]
+                                                     : sources[number - template->output_count].tensor);
+}
+
+static PyObject *build_result(const ws_template *template, PyObject *const *outputs, const ws_given *sources)
+{
+    PyObject *returns = template->returns;
+    if (!PyTuple_Check(returns)) return returned_item(template, returns, outputs, sources);
+    PyObject *items = PyTuple_New(PyTuple_GET_SIZE(returns));
+    if (!items) return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(returns); i++)
+        PyTuple_SET_ITEM(items, i, returned_item(template, PyTuple_GET_ITEM(returns, i), outputs, sources));
+    Py_SETREF(items, PyObject_CallOneArg(template->container, items));
+    return items;
+}
+
+static PyObject *draw(const ws_session *session, PyObject *maker, PyObject *generator)
+{
+    if (!session->step->rehearses) return PyObject_CallOneArg(maker, generator);
+    return PyObject_CallMethod(session->step->observer, "draw", "OO", maker, generator);
+}
+
+static int gather_sources(ws_session *session, const ws_template *template, ws_given *sources)
+{
+    const ws_arguments *arguments = &session->arguments;
+    for (int i = 0; i < template->source_count; i++) {
+        PyObject *own = template->sources[i].object;
+        if (!own) {
+            const ws_tensor *tensor = &arguments->tensors.items[i].tensor;
+            sources[i].tensor = Py_NewRef(tensor->object);
+            /* Reading a tensor makes the graph hold it, and so store it. */
+            if (template->sources[i].unread) continue;
+            sources[i].value = ws_read(session, tensor);
+        } else {
+            PyObject *generator = ws_generator_of(arguments);
+            if (!ws_is_tensor(own) && ws_journal_generator(session, generator)) return -1;
+            sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : draw(session, own, generator);
+            ws_watch_input(sources[i].tensor, own, generator);
+            sources[i].value = sources[i].tensor ? ws_read_object(session, sources[i].tensor) : WS_NONE;
+        }
+        if (sources[i].value == WS_NONE) return -1;
+    }
+    return 0;
+}
+
+/* As in `multinomial`. Our draws come first, so a failed check must take them back. */
+static bool checks_before_drawing(const ws_template *template)
+{
+    bool has_checked = false;
+    for (ws_id id = 0; PyTuple_GET_SIZE(template->hazards) && id < ws_count(&template->graph); id++) {
+        ws_op op = ws_op_of(&template->graph, id);
+        has_checked |= op == WS_CHECK;
+        PyObject *own = op == WS_INPUT ? template->sources[ws_attrs(&template->graph, id)[0]].object : NULL;
+        if (own && !ws_is_tensor(own)) return has_checked;
+    }
+    return false;
+}
+
+static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
+{
+    size_t source_count = (size_t)template->source_count, scalar_count = (size_t)template->scalar_count;
+    size_t output_count = (size_t)template->output_count;
+    ws_given *sources =
+        ws_allocate(1, source_count * sizeof *sources + scalar_count * sizeof(ws_given_scalar) +
+                           output_count * sizeof(PyObject *));
+    if (!sources) return NULL;
+    ws_given_scalar *scalars = (void *)(sources + source_count);
+    PyObject **outputs = (void *)(scalars + scalar_count), *result = NULL;
+    for (size_t i = 0; i < scalar_count; i++) {
+        const ws_template_scalar *scalar = &template->scalars[i];
+        double number = scalar->argument == WS_NONE
+                            ? scalar->value
+                            : session->arguments.numbers.items[scalar->argument].value;
+        scalars[i] = (ws_given_scalar){ws_add_scalar(session, number), number};
+    }
+    ws_watch_scalars(session, template);
+    PyObject *rewind = checks_before_drawing(template) ? ws_rewinding(ws_generator_of(&session->arguments))
+                                                       : Py_NewRef(Py_None);
+    if (rewind && !gather_sources(session, template, sources) &&
+        !ws_apply(session, template, sources, scalars, NULL, outputs) &&
+        (rewind == Py_None || !ws_journal_undo(session, rewind)))
+        result = build_result(template, outputs, sources);
+    Py_XDECREF(rewind);
+    for (size_t i = 0; i < source_count; i++)
+        Py_XDECREF(sources[i].tensor);
+    for (size_t i = 0; i < output_count; i++)
+        Py_XDECREF(outputs[i]);
+    PyMem_Free(sources);
+    return result;
+}
+
+static PyObject *make_views(ws_session *session, ws_template *template, const ws_call *call)
+{
+    size_t source_count = (size_t)template->source_count;
+    PyObject **sources = ws_allocate(source_count + (size_t)template->output_count, sizeof *sources);
+    PyObject *result = sources ? PyObject_Call(call->function, call->args, call->kwargs) : NULL;
+    if (result) {
+        PyObject **outputs = sources + source_count, *returns = template->returns;
+        for (size_t i = 0; i < source_count; i++)
+            sources[i] = session->arguments.tensors.items[i].tensor.object;
+        if (!PyTuple_Check(returns)) outputs[0] = result;
+        for (Py_ssize_t i = 0; PyTuple_Check(returns) && i < PyTuple_GET_SIZE(returns); i++) {
+            PyObject *index = PyTuple_GET_ITEM(returns, i);
+            long number = index == Py_None ? template->output_count : PyLong_AsLong(index);
+            if (number < template->output_count) outputs[number] = PySequence_Fast_GET_ITEM(result, i);
+        }
+        if (ws_tape_views(session, template, sources, outputs)) Py_CLEAR(result);
+    }
+    PyMem_Free((void *)sources);
+    return result;
+}
+
+static ws_handling use_template(ws_session *session, ws_template *template, const ws_call *call,
+                                PyObject **result)
+{
+    if (writes_unaligned(template, &session->arguments)) return WS_OPAQUE;
+    int general = needs_general_path(template, call, &session->arguments);
+    if (general) return general < 0 ? WS_FAILED : WS_GENERAL;
+    if (template->is_view) return (*result = make_views(session, template, call)) ? WS_RECORDED : WS_FAILED;
+    if (ws_before_recording(session)) return WS_FAILED;
+    if ((*result = apply_to_arguments(session, template))) return WS_RECORDED;
+    if (!PyErr_ExceptionMatches(PyExc_BufferError)) return WS_FAILED;
+    PyErr_Clear();
+    return WS_ALIASED;
+}
+
+static bool is_handling(PyObject *plan, ws_handling handling)
+{
+    return plan && PyLong_Check(plan) && PyLong_AsLong(plan) == handling;
+}
+
+static ws_handling resize_out(PyObject *plan, const ws_call *call)
+{
+    int resized = ws_truth(PyObject_Call(plan, call->args, call->kwargs));
+    return resized < 0 ? WS_FAILED : resized ? WS_PER_VALUE : WS_OPAQUE;
+}
+
+ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result)
+{
+    int tracks_grad = call->is_operator ? 0 : ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
+    if (!site) return WS_FAILED;
+    PyObject *kind = PyTuple_GET_ITEM(site, 0);
+    ws_number_rule rule = is_handling(kind, WS_FOREACH)      ? WS_LISTED_NUMBERS_ARE_DATA
+                          : is_handling(kind, WS_ARITHMETIC) ? WS_NUMBERS_ARE_DATA
+                                                             : WS_NUMBERS_IN_KEY;
+    ws_handling handling = WS_PER_VALUE;
+    while (handling == WS_PER_VALUE) {
+        PyObject *plan = find_plan(session, call, site, rule, tracks_grad);
+        if (!plan)
+            handling = WS_FAILED;
+        else if (Py_IS_TYPE(plan, &ws_template_type))
+            handling = use_template(session, (ws_template *)plan, call, result);
+        else if (is_handling(plan, WS_PER_VALUE))
+            rule = WS_NUMBERS_IN_KEY;
+        else if (PyLong_Check(plan))
+            handling = (ws_handling)PyLong_AsLong(plan);
+        else
+            handling = resize_out(plan, call);
+        Py_XDECREF(plan);
+    }
+    Py_DECREF(site);
+    return handling;
+}
+
+static bool is_plain_index(PyObject *index)
+{
+    if (!PySlice_Check(index)) return PyLong_CheckExact(index) || index == Py_None || index == Py_Ellipsis;
+    PyObject *parts[] = {((PySliceObject *)index)->start, ((PySliceObject *)index)->stop,
+                         ((PySliceObject *)index)->step};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(parts); i++)
+        if (parts[i] != Py_None && !PyLong_CheckExact(parts[i])) return false;
+    return true;
+}
+
+static bool holds_only_ints(PyObject *list)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++)
+        if (!PyLong_CheckExact(PyList_GET_ITEM(list, i))) return false;
+    return true;
+}
+
+static ws_handling write_to_view(ws_session *session, const ws_call *call, PyObject **result)
+{
+    PyObject *whole = NULL, *index = NULL, *value = NULL, *written = NULL;
+    if (!PyArg_ParseTuple(call->args, "OOO", &whole, &index, &value)) return WS_FAILED;
+    ws_call write = {ws_is_tensor(value) ? ws_host.copy_ : ws_host.fill_,
+                     Py_BuildValue("NO", PyObject_GetItem(whole, index), value), NULL, false};
+    ws_handling handling = write.args ? ws_record(session, &write, &written) : WS_FAILED;
+    Py_XDECREF(write.args);
+    Py_XDECREF(written);
+    if (handling == WS_RECORDED) *result = Py_NewRef(Py_None);
+    return handling;
+}
+
+/* A place in a data set or a replay buffer changes on every call. A template would be learned for each, on a
+ * copy of the whole tensor, and would put the place in the graph. */
+ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_handling handling,
+                               PyObject **result)
+{
+    PyObject *index = PyTuple_GET_SIZE(call->args) > 1 ? PyTuple_GET_ITEM(call->args, 1) : Py_True;
+    bool is_plain = PyTuple_CheckExact(index) || is_plain_index(index);
+    for (Py_ssize_t i = 0; is_plain && PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); i++)
+        is_plain = is_plain_index(PyTuple_GET_ITEM(index, i));
+    if (!is_plain &&
+        !(PyList_CheckExact(index) && PyList_GET_SIZE(index) >= LONG_LIST && holds_only_ints(index)))
+        return ws_record(session, call, result);
+    ws_arguments *arguments = &session->arguments;
+    int tracks_grad = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    if (tracks_grad < 0 || ws_gather_arguments(arguments, call->args, NULL, WS_NUMBERS_IN_KEY, tracks_grad))
+        return WS_FAILED;
+    if (arguments->any_requires_grad || arguments->foreign_tensor || arguments->foreign_object)
+        return ws_record(session, call, result);
+    if (!is_plain) return WS_GENERAL; /* there the list becomes a tensor, and so data */
+    if (handling == WS_GET_ITEM) return WS_DIRECT;
+    /* A loop that fills a tensor row by row is better served by one value than by a region for each row. */
+    int standing = ws_standing_of(session, &arguments->tensors.items[0].tensor);
+    if (standing < 0) return WS_FAILED;
+    return standing >= WS_PENDING ? ws_record(session, call, result) : write_to_view(session, call, result);
+}
+
+PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)
+{
+    ws_call call = {ws_host.add, PyTuple_Pack(2, a, b), NULL, false};
+    PyObject *site = call.args ? Py_XNewRef(find_site(&call)) : NULL, *result = NULL;
+    PyObject *plan = site ? find_plan(session, &call, site, WS_NUMBERS_IN_KEY, true) : NULL;
+    if (plan && Py_IS_TYPE(plan, &ws_template_type))
+        result = apply_to_arguments(session, (ws_template *)plan);
+    else if (plan)
+        PyErr_SetString(PyExc_RuntimeError, "wholestep cannot add these gradients");
+    Py_XDECREF(plan);
+    Py_XDECREF(site);
+    Py_XDECREF(call.args);
+    return result;
+}

@@ -1,0 +1,161 @@
+#include "capture/session/arguments.h"
+
+#include "capture/execute/cuda.h"
+
+enum { DEEPEST = 6, MOST_COMPARED = 16 };
+
+typedef struct {
+    ws_arguments *out;
+    ws_number_rule rule;
+    bool tracks_grad;
+} gathering;
+
+static int put(ws_arguments *out, char tag, const void *bytes, size_t length)
+{
+    if (!WS_RESERVE(out->key, length + 1)) return ws_no_memory();
+    out->key.items[out->key.count] = tag;
+    if (length) memcpy(out->key.items + out->key.count + 1, bytes, length);
+    out->key.count += length + 1;
+    return 0;
+}
+
+static int put_integer(ws_arguments *out, char tag, int64_t number)
+{
+    return put(out, tag, &number, sizeof number);
+}
+
+static int put_text(ws_arguments *out, PyObject *text)
+{
+    Py_ssize_t length = 0;
+    const char *bytes = PyUnicode_AsUTF8AndSize(text, &length);
+    return !bytes || put_integer(out, 's', length) || put(out, '"', bytes, (size_t)length) ? -1 : 0;
+}
+
+static int put_tensor(const gathering *how, PyObject *object)
+{
+    ws_arguments *out = how->out;
+    if (!WS_RESERVE(out->tensors, 1)) return ws_no_memory();
+    size_t count = out->tensors.count;
+    ws_tensor_argument *argument = &out->tensors.items[count];
+    if (!ws_describe(object, &argument->tensor)) {
+        out->foreign_tensor = true;
+        return 0;
+    }
+    int requires_grad = how->tracks_grad ? ws_requires_grad(object) : 0;
+    if (requires_grad < 0) return -1;
+    out->any_requires_grad |= argument->requires_grad = requires_grad;
+    out->tensors.count++;
+    argument->repeated = false;
+    for (size_t i = 0; count < MOST_COMPARED && i < count; i++)
+        if ((argument->repeated = out->tensors.items[i].tensor.object == object))
+            return put_integer(out, '=', (int64_t)i);
+    const ws_layout *layout = &argument->tensor.layout;
+    char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
+                     (char)layout->device};
+    size_t length = (size_t)layout->shape.rank * sizeof(int64_t);
+    if (put(out, 'T', header, sizeof header) || put(out, ',', layout->shape.sizes, length)) return -1;
+    return put(out, ',', layout->strides, length);
+}
+
+static int put_data(ws_arguments *out, char tag, double value, PyObject *object)
+{
+    if (!WS_PUSH(out->numbers, (ws_number_argument){value, out->leaves - 1, object})) return ws_no_memory();
+    return put(out, tag, NULL, 0);
+}
+
+static bool is_singleton(PyObject *object)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(ws_host.singleton_types); i++)
+        if ((PyObject *)Py_TYPE(object) == PyTuple_GET_ITEM(ws_host.singleton_types, i)) return true;
+    return false;
+}
+
+/* "cuda" and `.cuda()` mean whichever GPU is current. A forked child has none. */
+static int put_current_gpu(ws_arguments *out)
+{
+    PyObject *ordinal = PyObject_CallNoArgs(ws_host.current_gpu);
+    if (!ordinal && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return -1;
+    PyErr_Clear();
+    int status = put_integer(out, 'c', ordinal ? PyLong_AsLong(ordinal) : -1);
+    Py_XDECREF(ordinal);
+    return status;
+}
+
+/* A number so large that eager may refuse it stays in the key, where the call is learned for that value. */
+static int put_leaf(const gathering *how, PyObject *object, bool is_data)
+{
+    ws_arguments *out = how->out;
+    out->leaves++;
+    if (PyLong_CheckExact(object)) {
+        int overflow = 0;
+        int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+        out->foreign_object |= overflow != 0;
+        if (is_data && number > INT32_MIN && number < INT32_MAX)
+            return put_data(out, 'i', (double)number, object);
+        return put_integer(out, 'I', number);
+    }
+    if (ws_is_tensor(object)) return put_tensor(how, object);
+    if (is_singleton(object)) return put(out, 'o', (const void *)&object, sizeof(PyObject *));
+    if (PyFloat_Check(object)) {
+        double number = PyFloat_AS_DOUBLE(object);
+        if (is_data && ws_is_within(number, WS_LARGEST_BF16))
+            return put_data(out, ws_is_within(number, WS_LARGEST_F16) ? 'f' : 'l', number, object);
+        return put(out, 'F', &number, sizeof number);
+    }
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (PyUnicode_CheckExact(object)) return put_text(out, object);
+    if (type == ws_host.Device) return put_integer(out, 'd', PyObject_Hash(object)); /* its type and index */
+    if (type == ws_host.Generator && !out->generator) {
+        out->generator = object;
+        return put(out, 'g', NULL, 0);
+    }
+    out->foreign_object = true;
+    return 0;
+}
+
+static int put_object(const gathering *how, PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
+{
+    bool is_sequence = PyTuple_Check(object) || PyList_Check(object);
+    if (!is_sequence && !PySlice_Check(object)) return put_leaf(how, object, depth < (int)how->rule);
+    if (depth == DEEPEST) {
+        how->out->foreign_tensor = true; /* it may hide one */
+        return 0;
+    }
+    if (!is_sequence) {
+        const PySliceObject *slice = (PySliceObject *)object;
+        if (put(how->out, ':', NULL, 0) || put_object(how, slice->start, depth + 1)) return -1;
+        return put_object(how, slice->stop, depth + 1) ? -1 : put_object(how, slice->step, depth + 1);
+    }
+    if (put(how->out, PyList_Check(object) ? '[' : '(', NULL, 0)) return -1;
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); i++)
+        if (put_object(how, PySequence_Fast_GET_ITEM(object, i), depth + 1)) return -1;
+    return put(how->out, ')', NULL, 0);
+}
+
+int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwargs, ws_number_rule rule,
+                        bool tracks_grad)
+{
+    arguments->key.count = arguments->tensors.count = arguments->numbers.count = 0;
+    arguments->generator = NULL;
+    arguments->leaves = 0;
+    arguments->any_requires_grad = arguments->foreign_tensor = arguments->foreign_object = false;
+    gathering how = {arguments, rule, tracks_grad};
+    PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
+    if (ws_discard(dtype) || put(arguments, (char)tracks_grad, (const void *)&dtype, sizeof(PyObject *)))
+        return -1;
+    if (ws_gpus_in_use && put_current_gpu(arguments)) return -1;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); i++)
+        if (put_object(&how, PyTuple_GET_ITEM(args, i), 0)) return -1;
+    PyObject *name = NULL, *value = NULL;
+    for (Py_ssize_t at = 0; kwargs && PyDict_Next(kwargs, &at, &name, &value);)
+        if (put(arguments, 'k', NULL, 0) || put_text(arguments, name) || put_object(&how, value, 0))
+            return -1;
+    return 0;
+}
+
+void ws_arguments_free(ws_arguments *arguments)
+{
+    free(arguments->key.items);
+    free(arguments->tensors.items);
+    free(arguments->numbers.items);
+}

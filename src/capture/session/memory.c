@@ -1,0 +1,364 @@
+#include "capture/session/memory.h"
+
+#include "capture/execute/cuda.h"
+#include "capture/session/session.h"
+#include "ir/build.h"
+#include "replay/watch/listener.h"
+
+/* A storage's regions are searched in turn, so there must not be too many. */
+enum { REGION_LIMIT = 4096 };
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `region` */
+#define EACH_REGION(region, memory, first) \
+    for (ws_region *region = region_at(memory, first); (region); (region) = region_at(memory, (region)->next))
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+static ws_region *region_at(const ws_memory *memory, int number)
+{
+    return number == WS_NONE ? NULL : &memory->regions.items[number];
+}
+
+/* Borrowed, or NULL if the storage has died. Its tensors keep it alive. */
+static PyObject *storage_object(const ws_tracked_storage *storage)
+{
+    PyObject *object = PyObject_CallNoArgs(storage->weak);
+    Py_XDECREF(object);
+    return object == Py_None ? NULL : object;
+}
+
+static int add_storage(ws_memory *memory, PyObject *tensor, PyObject *object, bool fresh)
+{
+    int is_private = fresh ? 1 : ws_truth(PyObject_CallMethodNoArgs(object, ws_names.resizable));
+    if (!is_private) is_private = ws_truth(PyObject_CallOneArg(ws_host.is_private, tensor));
+    PyObject *weak = is_private < 0 ? NULL : PyWeakref_NewRef(object, NULL);
+    if (!weak) return -1;
+    int number = (int)memory->storages.count;
+    if (!WS_RESERVE(memory->storages, 1) || !ws_map_put(&memory->index, object, number)) {
+        Py_DECREF(weak);
+        return ws_no_memory();
+    }
+    memory->storages.items[memory->storages.count++] =
+        (ws_tracked_storage){weak, WS_NONE, WS_NONE, 0, fresh, !is_private};
+    return number;
+}
+
+static int find_storage(ws_memory *memory, PyObject *tensor, bool fresh)
+{
+    PyObject *object = PyObject_CallOneArg(ws_host.untyped_storage, tensor);
+    if (!object) return -1;
+    int number = fresh ? WS_NONE : ws_map_get(&memory->index, object);
+    if (number == WS_NONE || !storage_object(&memory->storages.items[number]))
+        number = add_storage(memory, tensor, object, fresh);
+    Py_DECREF(object);
+    return number;
+}
+
+static int add_region(ws_session *session, int number, const ws_layout *layout, ws_id value, ws_id position)
+{
+    ws_memory *memory = &session->memory;
+    ws_tracked_storage *storage = &memory->storages.items[number];
+    int *list = position == WS_NONE ? &storage->reads : &storage->writes;
+    if (!WS_PUSH(memory->regions, (ws_region){*layout, value, position, number, *list}))
+        return ws_no_memory();
+    *list = (int)memory->regions.count - 1;
+    if (++storage->region_count > REGION_LIMIT)
+        session->flush_soon = "one storage was used in too many pieces";
+    return 0;
+}
+
+static bool is_written_through_another(const ws_memory *memory, int number, const ws_layout *layout)
+{
+    for (size_t i = 0; memory->overwrites && i < memory->storages.count; i++) {
+        const ws_tracked_storage *other = &memory->storages.items[i];
+        if ((int)i == number || other->fresh) continue;
+        EACH_REGION(region, memory, other->writes)
+        if (ws_spans_overlap(&region->layout, layout) && storage_object(other)) return true;
+    }
+    return false;
+}
+
+/* Whether the elements of one are those of the other, perhaps under another dtype. */
+static bool can_bitcast(const ws_layout *written, const ws_layout *read)
+{
+    return ws_is_aligned(read) && ws_dtypes[written->dtype].bytes == ws_dtypes[read->dtype].bytes &&
+           (read->dtype != WS_BOOL || written->dtype == WS_BOOL);
+}
+
+static ws_region region_as(ws_graph *graph, const ws_region *region, ws_dtype dtype)
+{
+    ws_region cast = *region;
+    cast.layout.dtype = dtype;
+    cast.value = ws_bitcast(graph, region->value, dtype);
+    return cast;
+}
+
+static ws_standing standing_of(const ws_memory *memory, int number, const ws_layout *layout)
+{
+    const ws_tracked_storage *storage = &memory->storages.items[number];
+    if (storage->shared && is_written_through_another(memory, number, layout)) return WS_TANGLED;
+    ws_standing standing = storage->region_count ? WS_WAS_READ : WS_UNTOUCHED;
+    EACH_REGION(region, memory, storage->writes)
+    {
+        if (!ws_spans_overlap(&region->layout, layout)) continue;
+        if (!can_bitcast(&region->layout, layout)) return WS_TANGLED;
+        standing = WS_PENDING;
+    }
+    return standing;
+}
+
+int ws_standing_of(ws_session *session, const ws_tensor *tensor)
+{
+    int number = find_storage(&session->memory, tensor->object, false);
+    return number < 0 ? -1 : (int)standing_of(&session->memory, number, &tensor->layout);
+}
+
+bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_layout *layout, bool only_fresh)
+{
+    int number = ws_map_get(&memory->index, storage);
+    const ws_tracked_storage *tracked = number == WS_NONE ? NULL : &memory->storages.items[number];
+    if (tracked && tracked->region_count && storage_object(tracked)) return tracked->fresh || !only_fresh;
+    return !only_fresh && is_written_through_another(memory, WS_NONE, layout);
+}
+
+int ws_expose(ws_session *session, const ws_tensor *tensor)
+{
+    int number = find_storage(&session->memory, tensor->object, false);
+    if (number < 0) return -1;
+    session->memory.storages.items[number].shared = true;
+    return 0;
+}
+
+static int refuse_tangled(void)
+{
+    PyErr_SetString(PyExc_BufferError,
+                    "wholestep cannot follow memory that one step uses under dtypes of two sizes, "
+                    "or through DLPack, in a backward pass or an optimizer's update");
+    return -1;
+}
+
+static ws_id add_input(ws_session *session, int number, const ws_layout *layout)
+{
+    session->unweighed_bytes += ws_span(layout);
+    int slot = ws_add_slot(session, layout, storage_object(&session->memory.storages.items[number]));
+    if (slot < 0) return WS_NONE;
+    return ws_input(&session->graph, slot, layout->dtype, &layout->shape, layout->strides);
+}
+
+static bool covers_exactly(const ws_layout *whole, const ws_layout *part)
+{
+    return whole->data == part->data && whole->dtype == part->dtype && ws_span(whole) == ws_span(part) &&
+           ws_is_dense(whole);
+}
+
+/* A part of an earlier input becomes an input of its own, so that its offset stays out of the graph. */
+static ws_id read_bytes(ws_session *session, int number, const ws_layout *layout)
+{
+    ws_memory *memory = &session->memory;
+    EACH_REGION(region, memory, memory->storages.items[number].reads)
+    if (ws_same_layout(&region->layout, layout) || covers_exactly(&region->layout, layout))
+        return ws_read_part(&session->graph, &region->layout, region->value, layout);
+    ws_id input = add_input(session, number, layout);
+    return input == WS_NONE || add_region(session, number, layout, input, WS_NONE) ? WS_NONE : input;
+}
+
+/* Replaces the pending regions that `layout`, which covers them, overlaps. */
+static int replace_regions(ws_session *session, int number, const ws_layout *layout, ws_id value)
+{
+    ws_memory *memory = &session->memory;
+    ws_tracked_storage *storage = &memory->storages.items[number];
+    for (int *link = &storage->writes; *link != WS_NONE;) {
+        ws_region *region = region_at(memory, *link);
+        if (ws_spans_overlap(&region->layout, layout)) {
+            *link = region->next;
+            storage->region_count--;
+        } else {
+            link = &region->next;
+        }
+    }
+    memory->overwrites |= !storage->fresh;
+    return add_region(session, number, layout, value, ws_count(&session->graph));
+}
+
+/* The pending region that contains `layout`. If there is none, those that it overlaps are merged into one. */
+static ws_region *region_around(ws_session *session, int number, const ws_layout *layout)
+{
+    ws_memory *memory = &session->memory;
+    char *start = layout->data, *end = start + ws_span(layout);
+    EACH_REGION(region, memory, memory->storages.items[number].writes)
+    {
+        if (ws_span_contains(&region->layout, layout)) return region;
+        if (!ws_spans_overlap(&region->layout, layout)) continue;
+        char *first = region->layout.data, *last = first + ws_span(&region->layout);
+        if (first < start) start = first;
+        if (last > end) end = last;
+    }
+    ws_layout flat = {start,
+                      layout->dtype,
+                      {1, {(end - start) / (int64_t)ws_dtypes[layout->dtype].bytes}},
+                      {1},
+                      layout->device};
+    ws_id value = read_bytes(session, number, &flat);
+    if (value == WS_NONE) return NULL;
+    EACH_REGION(region, memory, memory->storages.items[number].writes)
+    {
+        if (!ws_spans_overlap(&region->layout, &flat)) continue;
+        ws_region part = region_as(&session->graph, region, flat.dtype);
+        value = ws_write_part(&session->graph, &flat, value, &part.layout, part.value);
+    }
+    if (replace_regions(session, number, &flat, value)) return NULL;
+    return region_at(memory, memory->storages.items[number].writes);
+}
+
+static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
+{
+    PyObject *copy = PyObject_CallOneArg(ws_host.private_copy, tensor->object);
+    ws_watch_input(copy, tensor->object, NULL);
+    ws_id value = copy ? ws_read_object(session, copy) : WS_NONE;
+    Py_XDECREF(copy);
+    return value;
+}
+
+ws_id ws_read(ws_session *session, const ws_tensor *tensor)
+{
+    const ws_layout *layout = &tensor->layout;
+    if (!ws_span(layout)) return ws_full(&session->graph, layout->dtype, &layout->shape, 0);
+    ws_memory *memory = &session->memory;
+    int number = find_storage(memory, tensor->object, false);
+    if (number < 0) return WS_NONE;
+    ws_standing standing = standing_of(memory, number, layout);
+    if (standing == WS_TANGLED) return refuse_tangled();
+    if (standing != WS_PENDING)
+        return memory->storages.items[number].shared || !ws_is_aligned(layout)
+                   ? read_copy(session, tensor)
+                   : read_bytes(session, number, layout);
+    const ws_region *region = region_around(session, number, layout);
+    if (!region) return WS_NONE;
+    ws_region whole = region_as(&session->graph, region, layout->dtype);
+    return ws_read_part(&session->graph, &whole.layout, whole.value, layout);
+}
+
+ws_id ws_read_object(ws_session *session, PyObject *object)
+{
+    ws_tensor tensor;
+    return ws_require_tensor(object, &tensor) ? WS_NONE : ws_read(session, &tensor);
+}
+
+static bool covers_all_it_overlaps(const ws_memory *memory, int number, const ws_layout *layout)
+{
+    EACH_REGION(region, memory, memory->storages.items[number].writes)
+    if (ws_spans_overlap(&region->layout, layout) && !ws_span_contains(layout, &region->layout)) return false;
+    return ws_is_dense(layout);
+}
+
+int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
+{
+    const ws_layout *layout = &tensor->layout;
+    if (!ws_span(layout)) return 0;
+    ws_memory *memory = &session->memory;
+    int number = find_storage(memory, tensor->object, false);
+    if (number < 0) return -1;
+    if (standing_of(memory, number, layout) == WS_TANGLED || !ws_is_aligned(layout)) return refuse_tangled();
+    if (memory->storages.items[number].shared)
+        session->flush_soon = "a write to memory that is shared with NumPy, a file or another process";
+    if (covers_all_it_overlaps(memory, number, layout))
+        return replace_regions(session, number, layout, value);
+    const ws_region *region = region_around(session, number, layout);
+    if (!region) return -1;
+    ws_region whole = region_as(&session->graph, region, layout->dtype);
+    return replace_regions(session, number, &whole.layout,
+                           ws_write_part(&session->graph, &whole.layout, whole.value, layout, value));
+}
+
+int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value)
+{
+    if (!ws_span(&tensor->layout)) return 0;
+    int number = find_storage(&session->memory, tensor->object, true);
+    return number < 0 ? -1 : add_region(session, number, &tensor->layout, value, value + 1);
+}
+
+PyObject *ws_new_pending(ws_session *session, const ws_layout *layout, ws_id value)
+{
+    ws_tensor tensor = {.layout = *layout};
+    tensor.object = ws_new_tensor(&tensor.layout);
+    if (tensor.object && ws_adopt(session, &tensor, value)) Py_CLEAR(tensor.object);
+    return tensor.object;
+}
+
+static int append_output(ws_session *session, const ws_region *written, PyObject *owner)
+{
+    ws_memory *memory = &session->memory;
+    const ws_tracked_storage *storage = &memory->storages.items[written->storage];
+    const ws_layout *layout = &written->layout;
+    ws_id value = written->value, overwrites = storage->shared ? WS_OVERLAPS : WS_FRESH;
+    const ws_region *read = NULL;
+    EACH_REGION(region, memory, storage->reads)
+    {
+        if (!ws_spans_overlap(&region->layout, layout)) continue;
+        if (read || !covers_exactly(&region->layout, layout)) overwrites = WS_OVERLAPS;
+        read = region;
+    }
+    if (overwrites == WS_FRESH && read) {
+        value = ws_read_part(&session->graph, layout, value, &read->layout);
+        layout = &read->layout;
+        overwrites = read->value;
+    } else if (overwrites == WS_FRESH && !storage->fresh) {
+        /* Nothing reads the old bytes, but they must survive a failed check. */
+        if ((overwrites = add_input(session, written->storage, layout)) == WS_NONE) return -1;
+    }
+    int slot = ws_add_slot(session, layout, owner);
+    if (slot < 0) return -1;
+    ws_output(&session->graph, slot, value, overwrites, layout->strides);
+    return 0;
+}
+
+int ws_append_outputs(ws_session *session)
+{
+    ws_memory *memory = &session->memory;
+    int count = 0;
+    for (size_t i = 0; i < memory->storages.count; i++) {
+        const ws_tracked_storage *storage = &memory->storages.items[i];
+        PyObject *owner = storage->writes == WS_NONE ? NULL : storage_object(storage);
+        EACH_REGION(region, memory, owner ? storage->writes : WS_NONE)
+        {
+            if (append_output(session, region, owner)) return -1;
+            count++;
+        }
+    }
+    return count;
+}
+
+int ws_append_outputs_before(ws_session *session, ws_id failed, ws_graph *prefix)
+{
+    ws_memory *memory = &session->memory;
+    for (size_t i = 0; i < memory->regions.count; i++) {
+        const ws_region *region = &memory->regions.items[i];
+        const ws_tracked_storage *storage = &memory->storages.items[region->storage];
+        PyObject *owner = region->position == WS_NONE ? NULL : storage_object(storage);
+        if (!owner) continue;
+        if (region->position > failed) {
+            /* Eager would never have made this tensor. It must not show whatever the allocator left. */
+            if (storage->fresh) ws_spoil_memory(&region->layout);
+            continue;
+        }
+        int slot = ws_add_slot(session, &region->layout, owner);
+        if (slot < 0) return -1;
+        ws_output(prefix, slot, region->value, WS_OVERLAPS, region->layout.strides);
+    }
+    return 0;
+}
+
+void ws_memory_clear(ws_memory *memory)
+{
+    while (memory->storages.count)
+        Py_DECREF(memory->storages.items[--memory->storages.count].weak);
+    memory->regions.count = 0;
+    memory->overwrites = false;
+    ws_map_clear(&memory->index);
+}
+
+void ws_memory_free(ws_memory *memory)
+{
+    free(memory->storages.items);
+    free(memory->regions.items);
+    ws_map_free(&memory->index);
+}

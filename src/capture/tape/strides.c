@@ -1,0 +1,66 @@
+#include "capture/tape/strides.h"
+
+static PyObject *row_major(const ws_shape *shape)
+{
+    int64_t strides[WS_MAX_RANK];
+    ws_row_major(shape, strides);
+    return ws_integers(strides, shape->rank);
+}
+
+PyObject *ws_ask_gradient_strides(const ws_template *template, PyObject *given)
+{
+    if (!template->eager_nodes) Py_RETURN_NONE;
+    return PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, given);
+}
+
+/* Where eager's nodes cannot be asked, as for a second derivative, it is the layout that most views accept.
+ */
+PyObject *ws_gradient_strides(const ws_template *template, PyObject *answer, int source)
+{
+    bool is_known =
+        answer != Py_None && source < PyTuple_GET_SIZE(answer) && PyTuple_GET_ITEM(answer, source) != Py_None;
+    return is_known ? Py_NewRef(PyTuple_GET_ITEM(answer, source))
+                    : row_major(&template->sources[source].layout.shape);
+}
+
+static bool is_expanded(PyObject *strides, const ws_shape *shape, int axis)
+{
+    return shape->sizes[axis] > 1 && !PyObject_IsTrue(PyTuple_GET_ITEM(strides, axis));
+}
+
+static bool has_expanded_axis(PyObject *strides, const ws_shape *shape)
+{
+    bool found = false;
+    for (int axis = 0; axis < shape->rank; axis++)
+        found |= is_expanded(strides, shape, axis);
+    return found && ws_shape_elements(shape);
+}
+
+PyObject *ws_strides_of_sum(PyObject *first, PyObject *second, const ws_shape *shape)
+{
+    if (!has_expanded_axis(first, shape)) return Py_NewRef(first);
+    return has_expanded_axis(second, shape) ? row_major(shape) : Py_NewRef(second);
+}
+
+int ws_lay_out_gradient(ws_layout *layout, PyObject *strides)
+{
+    if (ws_parse_integers(strides, layout->strides, WS_MAX_RANK) < 0) return -1;
+    if (has_expanded_axis(strides, &layout->shape)) {
+        int64_t step = (int64_t)(ws_span(layout) / ws_dtypes[layout->dtype].bytes);
+        for (int axis = layout->shape.rank - 1; axis >= 0; axis--) {
+            if (!is_expanded(strides, &layout->shape, axis)) continue;
+            layout->strides[axis] = step;
+            step *= layout->shape.sizes[axis];
+        }
+    }
+    *layout = ws_layout_like(layout);
+    return 0;
+}
+
+PyObject *ws_expand_gradient(PyObject *tensor, const ws_layout *layout, PyObject *strides)
+{
+    if (tensor && has_expanded_axis(strides, &layout->shape))
+        Py_SETREF(tensor, PyObject_CallMethod(tensor, "as_strided", "NO",
+                                              ws_integers(layout->shape.sizes, layout->shape.rank), strides));
+    return tensor;
+}

@@ -1,0 +1,94 @@
+/* The tape: an entry for each differentiable call.
+ *
+ * Every call also gets a real node in PyTorch's graph, so grad_fn, hooks and errors behave as in eager. For a
+ * view it is PyTorch's own. For the rest it is a placeholder Function that owns the entry, and whose backward
+ * records the entry's derivative. Our own walk (backward.h) follows the entries' edges instead, which are
+ * valid only in the session that made them, and which PyTorch's graph keeps alive. */
+#ifndef WS_CAPTURE_TAPE_TAPE_H
+#define WS_CAPTURE_TAPE_TAPE_H
+
+#include "capture/tape/template.h"
+
+/* With neither an entry nor a leaf, it leads to a node that only PyTorch's engine can run. */
+typedef struct {
+    ws_entry *entry;
+    int output;
+    PyObject *leaf;
+} ws_edge;
+
+/* What an entry keeps of one source. */
+typedef struct {
+    ws_edge edge;     /* owns its leaf */
+    PyObject *tensor; /* the argument itself */
+    int64_t version;
+    bool has_changed; /* and so was let go */
+    PyObject *twin;   /* another tensor with the history that the argument had, if a write could lose that */
+    PyObject *values; /* the tensor that backward reads; while NULL, it reads `value` */
+    ws_id value;
+} ws_held;
+
+struct ws_entry {
+    PyObject ob_base;
+    ws_template *template;
+    PyObject *node; /* borrowed: the placeholder, or NULL for a view */
+    uint64_t serial, epoch, order;
+    ws_id start, length; /* of its nodes; and of its epoch's graph, once the call was recorded */
+    ws_entry *next, **link;
+    ws_held *held;
+    ws_given_scalar *scalars;
+    bool released, saves_outputs;
+    PyObject *const *outputs; /* while the placeholder is being made */
+
+    /* The state of a walk. */
+    ws_given *cotangents; /* by output; owns the tensors */
+    PyObject *strides;    /* a list of theirs, or NULL: see strides.h */
+    PyObject *unpacked;   /* the saved outputs */
+    bool visited, needed, is_target;
+};
+
+extern PyTypeObject ws_entry_type;
+
+/* A tensor that is written becomes the placeholder's output, so it must be among its inputs. */
+static inline bool ws_is_placeholder_input(const ws_source *source)
+{
+    return source->differentiable || source->written;
+}
+
+int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sources,
+                 const ws_given_scalar *scalars, PyObject *const *outputs);
+/* For a real call that made views. */
+int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *sources,
+                  PyObject *const *outputs);
+/* An entry of no session, with the same template and numbers, that holds nothing yet and writes to nothing.
+ */
+ws_entry *ws_entry_like(const ws_entry *model);
+/* Once the source's tensor and edge are held. */
+int ws_keep_history(ws_entry *entry, int source);
+/* The edge's leaf is borrowed. */
+int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge);
+
+static inline bool ws_has_changed(const ws_held *held)
+{
+    return held->has_changed || (held->tensor && ws_version(held->tensor) != held->version);
+}
+
+/* Readies an entry for its derivative. Raises, as eager does, if what it saved is freed or out of date. */
+int ws_entry_unpack(ws_entry *entry);
+/* Records the derivative of an unpacked entry, from its cotangents, and drops both. `request` needs only its
+ * bytes for sources. Given `strides`, an answer of strides.h, each gradient is a new tensor. Absent ones are
+ * {WS_NONE, NULL}. */
+int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph,
+                     PyObject *strides, ws_given *gradients);
+void ws_entry_end_walk(ws_entry *entry);
+void ws_entry_release(ws_entry *entry);
+
+/* Before a flush: lets go of what released entries saved, and gives the others' values a tensor to live in.
+ */
+int ws_tape_prepare_flush(ws_session *session);
+void ws_tape_drop_views(ws_session *session);
+void ws_tape_close(ws_session *session);
+
+/* The placeholder's forward(ctx, entry, *inputs). */
+PyObject *ws_placeholder_forward(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+#endif

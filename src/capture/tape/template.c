@@ -1,0 +1,204 @@
+#include "capture/tape/template.h"
+
+#include "capture/session/hazards.h"
+#include "capture/tape/derivative.h"
+#include "capture/tape/tape.h"
+#include "capture/torch/nodes.h"
+
+ws_template *ws_template_new(int source_count, int output_count, int scalar_count)
+{
+    ws_template *template = (ws_template *)PyType_GenericAlloc(&ws_template_type, 0);
+    if (!template) return NULL;
+    if (!(template->sources = ws_allocate((size_t)source_count, sizeof *template->sources)) ||
+        !(template->outputs = ws_allocate((size_t)output_count, sizeof *template->outputs)) ||
+        !(template->scalars = ws_allocate((size_t)scalar_count, sizeof *template->scalars))) {
+        Py_DECREF(template);
+        return NULL;
+    }
+    template->source_count = source_count;
+    template->output_count = output_count;
+    template->scalar_count = scalar_count;
+    return template;
+}
+
+static void template_dealloc(ws_template *template)
+{
+    for (int i = 0; i < template->source_count; i++)
+        Py_XDECREF(template->sources[i].object);
+    ws_graph_free(&template->graph);
+    PyMem_Free(template->sources);
+    PyMem_Free(template->outputs);
+    PyMem_Free(template->scalars);
+    PyMem_Free(template->saved_nodes);
+    Py_XDECREF(template->eager_nodes);
+    Py_XDECREF(template->check_changes);
+    Py_XDECREF(template->hazards);
+    Py_XDECREF(template->returns);
+    Py_XDECREF(template->container);
+    Py_XDECREF(template->derivatives);
+    Py_TYPE(template)->tp_free(template);
+}
+
+static int parse_layout(const ws_graph *graph, ws_id node, PyObject *strides, int device, ws_layout *layout)
+{
+    *layout =
+        (ws_layout){.dtype = ws_dtype_of(graph, node), .shape = ws_shape_of(graph, node), .device = device};
+    return ws_parse_integers(strides, layout->strides, WS_MAX_RANK) < 0 ? -1 : 0;
+}
+
+static int parse_source(ws_template *template, PyObject *fields, ws_source *source)
+{
+    PyObject *strides = NULL, *object = NULL;
+    int differentiable = 0, saved = 0, aliased = 0, device = 0;
+    if (!PyArg_ParseTuple(fields, "iOipppO", &source->node, &strides, &device, &differentiable, &saved,
+                          &aliased, &object) ||
+        parse_layout(&template->graph, source->node, strides, device, &source->layout))
+        return -1;
+    source->layout = ws_layout_like(&source->layout);
+    source->differentiable = differentiable;
+    source->saved = saved;
+    source->aliased = aliased;
+    source->object = object == Py_None ? NULL : Py_NewRef(object);
+    return 0;
+}
+
+static int parse_output(ws_template *template, PyObject *fields, ws_product *output)
+{
+    PyObject *strides = NULL;
+    int differentiable = 0, saved = 0, bumps_version = 0, device = 0;
+    if (!PyArg_ParseTuple(fields, "iOiippp", &output->node, &strides, &device, &output->argument,
+                          &differentiable, &saved, &bumps_version) ||
+        parse_layout(&template->graph, output->node, strides, device, &output->layout))
+        return -1;
+    template->differentiable |= output->differentiable = differentiable;
+    output->saved = saved;
+    output->bumps_version = bumps_version;
+    if (output->argument != WS_NONE) template->writes = template->sources[output->argument].written = true;
+    return 0;
+}
+
+static int find_unread_sources(ws_template *template)
+{
+    const ws_graph *graph = &template->graph;
+    bool *read = ws_allocate(graph->nodes.count, sizeof *read);
+    if (!read) return -1;
+    for (size_t i = 0; i < graph->operands.count; i++)
+        read[graph->operands.items[i]] = true;
+    for (int i = 0; i < template->output_count; i++)
+        read[template->outputs[i].node] = true;
+    for (int i = 0; i < template->source_count; i++)
+        template->sources[i].unread = !read[template->sources[i].node];
+    PyMem_Free(read);
+    return 0;
+}
+
+static int parse_saved_nodes(ws_template *template, PyObject *nodes)
+{
+    if (nodes == Py_None) return 0;
+    if (!(template->saved_nodes = ws_allocate(template->graph.nodes.count, sizeof(bool)))) return -1;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(nodes); i++) {
+        long id = PyLong_AsLong(PyTuple_GET_ITEM(nodes, i));
+        if (id >= 0 && id < ws_count(&template->graph)) template->saved_nodes[id] = true;
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+/* The fields are those of python/wholestep/capture/learn/template.py. */
+static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObject *kwargs)
+{
+    (void)type, (void)kwargs;
+    PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *hazards = NULL;
+    PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *eager_nodes = NULL;
+    int is_view = 0, frees = 0, elementwise = 0;
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppOpO", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
+                          &PyList_Type, &scalars, &PyTuple_Type, &hazards, &returns, &container, &is_view,
+                          &frees, &saved_nodes, &elementwise, &eager_nodes))
+        return NULL;
+    ws_template *template = ws_template_new((int)PyList_GET_SIZE(sources), (int)PyList_GET_SIZE(outputs),
+                                            (int)PyList_GET_SIZE(scalars));
+    if (!template) return NULL;
+    template->hazards = Py_NewRef(hazards);
+    template->returns = Py_NewRef(returns);
+    template->container = Py_NewRef(container);
+    template->is_view = is_view;
+    template->frees = frees;
+    template->eager_nodes = eager_nodes == Py_None ? NULL : Py_NewRef(eager_nodes);
+    template->elementwise = elementwise;
+    int status = ws_parse_nodes(nodes, &template->graph);
+    for (int i = 0; !status && i < template->source_count; i++)
+        status = parse_source(template, PyList_GET_ITEM(sources, i), &template->sources[i]);
+    for (int i = 0; !status && i < template->output_count; i++)
+        status = parse_output(template, PyList_GET_ITEM(outputs, i), &template->outputs[i]);
+    for (int i = 0; !status && i < template->scalar_count; i++)
+        status = !PyArg_ParseTuple(PyList_GET_ITEM(scalars, i), "di", &template->scalars[i].value,
+                                   &template->scalars[i].argument);
+    if (status || parse_saved_nodes(template, saved_nodes) || find_unread_sources(template) ||
+        (template->differentiable && ws_prepare_derivative(template)))
+        Py_CLEAR(template);
+    return (PyObject *)template;
+}
+
+PyTypeObject ws_template_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "wholestep._core.Template",
+    .tp_basicsize = sizeof(ws_template),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = template_from_python,
+    .tp_dealloc = (destructor)template_dealloc,
+};
+
+int ws_paste(ws_session *session, const ws_template *template, const ws_given *sources,
+             const ws_given_scalar *scalars)
+{
+    const ws_graph *from = &template->graph;
+    if (!WS_RESERVE(session->renamed, from->nodes.count)) return ws_no_memory();
+    ws_id *renamed = session->renamed.items;
+    Py_ssize_t hazards = 0;
+    session->pasted_at = ws_count(&session->graph);
+    for (ws_id id = 0; id < ws_count(from); id++) {
+        ws_op op = ws_op_of(from, id);
+        if (op == WS_INPUT)
+            renamed[id] = sources[ws_attrs(from, id)[0]].value;
+        else if (op == WS_SCALAR)
+            renamed[id] = scalars[ws_attrs(from, id)[0]].value;
+        else
+            renamed[id] = ws_append_copy(&session->graph, from, id, renamed);
+        if (session->graph.failed) return ws_no_memory();
+        if ((op == WS_CHECK || op == WS_DELEGATE) &&
+            ws_add_hazard(session, renamed[id], PyTuple_GET_ITEM(template->hazards, hazards++)))
+            return -1;
+    }
+    return 0;
+}
+
+static int write_output(ws_session *session, const ws_product *output, PyObject *object, PyObject **bumped)
+{
+    ws_tensor tensor;
+    if (ws_require_tensor(object, &tensor) ||
+        ws_write(session, &tensor, session->renamed.items[output->node]))
+        return -1;
+    if (!output->bumps_version || output->differentiable) return 0; /* the placeholder bumps those */
+    return *bumped || (*bumped = PyList_New(0)) ? PyList_Append(*bumped, object) : -1;
+}
+
+int ws_apply(ws_session *session, ws_template *template, const ws_given *sources,
+             const ws_given_scalar *scalars, const ws_layout *layouts, PyObject **outputs)
+{
+    PyObject *bumped = NULL;
+    int status = ws_paste(session, template, sources, scalars);
+    for (int i = 0; !status && i < template->output_count; i++) {
+        const ws_product *output = &template->outputs[i];
+        if (output->argument == WS_NONE) {
+            outputs[i] = ws_new_pending(session, layouts ? &layouts[i] : &output->layout,
+                                        session->renamed.items[output->node]);
+            status = outputs[i] ? 0 : -1;
+        } else {
+            outputs[i] = Py_NewRef(sources[output->argument].tensor);
+            status = write_output(session, output, outputs[i], &bumped);
+        }
+    }
+    if (!status && bumped) status = ws_bump_versions(bumped);
+    Py_XDECREF(bumped);
+    return !status && template->differentiable ? ws_tape_call(session, template, sources, scalars, outputs)
+                                               : status;
+}

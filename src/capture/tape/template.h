@@ -1,0 +1,82 @@
+/* A template is what one PyTorch call does, for one set of argument layouts, as a small graph that is pasted
+ * into the session's. Python learns it once. The template of its derivative is made from it here. */
+#ifndef WS_CAPTURE_TAPE_TEMPLATE_H
+#define WS_CAPTURE_TAPE_TEMPLATE_H
+
+#include "capture/session/session.h"
+
+/* A tensor that the call reads: its arguments first, then its own constants and random draws. */
+typedef struct {
+    ws_id node;
+    ws_layout layout;    /* of its gradient */
+    bool differentiable; /* eager's graph has an edge to it */
+    bool saved;          /* eager's backward reads it, and checks its version */
+    bool may_be_saved;   /* in a derivative: eager's formula reads it, and may have saved it again */
+    bool aliased;        /* eager saves a view of it, which a later `.data =` leaves alone */
+    bool needed;         /* our derivative reads it */
+    bool written;
+    bool unread;      /* no node takes it */
+    PyObject *object; /* a constant tensor, a function that draws one from a generator, or NULL */
+    int origin; /* in a derivative: which of the call's sources, outputs, cotangents, then pasted nodes */
+} ws_source;
+
+/* A tensor that the call makes or writes to. */
+typedef struct {
+    ws_id node;
+    ws_layout layout;
+    int argument; /* the source that it overwrites, or WS_NONE */
+    bool differentiable, saved, bumps_version;
+    int origin; /* in a derivative: the source whose gradient it is */
+} ws_product;
+
+typedef struct {
+    double value;
+    int argument; /* which of the call's numbers that are data gives the value instead, or WS_NONE */
+} ws_template_scalar;
+
+typedef struct ws_template {
+    PyObject ob_base;
+    ws_graph graph;
+    int source_count, output_count, scalar_count;
+    ws_source *sources;
+    ws_product *outputs;
+    ws_template_scalar *scalars;
+    PyObject *hazards; /* a tuple, with an object for each CHECK and DELEGATE in turn */
+    /* What the call returns: None, an index, or a tuple of both, to be passed to `container`. An index counts
+     * the outputs and then the sources. */
+    PyObject *returns, *container;
+    bool is_view;        /* the real call only makes views, and the graph serves for their derivative */
+    bool differentiable; /* some output is */
+    bool frees;          /* eager's backward can run only once without retain_graph */
+    bool *saved_nodes;   /* by node, or NULL if eager saves nothing but the call's arguments */
+    bool writes;
+    bool elementwise;        /* a single operator, which may write to a tensor that it also reads */
+    PyObject *eager_nodes;   /* see python/wholestep/capture/learn/eager_nodes.py; or NULL */
+    PyObject *check_changes; /* in a derivative: what EagerNodes.checker gave; or NULL */
+    PyObject *derivatives;   /* a dict, or NULL */
+} ws_template;
+
+extern PyTypeObject ws_template_type;
+
+/* The value of a source, and its tensor where one exists. */
+typedef struct {
+    ws_id value;
+    PyObject *tensor;
+} ws_given;
+
+typedef struct {
+    ws_id value;
+    double number;
+} ws_given_scalar;
+
+ws_template *ws_template_new(int source_count, int output_count, int scalar_count);
+
+/* Appends the template's nodes. Until the next call, session->renamed maps its ids to the session's. */
+int ws_paste(ws_session *session, const ws_template *template, const ws_given *sources,
+             const ws_given_scalar *scalars);
+/* Pastes it, makes or writes its outputs, and puts it on the tape. The caller releases `outputs`. New ones
+ * are laid out as `layouts` says, unless that is NULL. */
+int ws_apply(ws_session *session, ws_template *template, const ws_given *sources,
+             const ws_given_scalar *scalars, const ws_layout *layouts, PyObject **outputs);
+
+#endif

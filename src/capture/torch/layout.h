@@ -1,0 +1,29 @@
+/* Arithmetic on where a tensor's elements lie in memory. */
+#ifndef WS_CAPTURE_TORCH_LAYOUT_H
+#define WS_CAPTURE_TORCH_LAYOUT_H
+
+#include "runtime/cpu/program.h"
+
+typedef ws_buffer ws_layout;
+
+/* From the first element to the end of the last. */
+size_t ws_span(const ws_layout *layout);
+/* Whether the elements fill the span, each once, with the axes in any order. */
+bool ws_is_dense(const ws_layout *layout);
+/* To its element's size. A graph can read a copy of memory that is not, and cannot write to it. */
+bool ws_is_aligned(const ws_layout *layout);
+bool ws_same_layout(const ws_layout *a, const ws_layout *b);
+bool ws_spans_overlap(const ws_layout *a, const ws_layout *b);
+bool ws_span_contains(const ws_layout *outer, const ws_layout *inner);
+/* Whether two layouts plainly share no element although their spans overlap, as two columns do. */
+bool ws_are_interleaved(const ws_layout *a, const ws_layout *b);
+/* The layout of a gradient or of zeros_like: the same strides if they are dense, else row-major. */
+ws_layout ws_layout_like(const ws_layout *layout);
+
+/* `value` is that of the dense `whole`. These give the value of `part`, and that of `whole` once `part` is
+ * set, where `part` has the same dtype and lies within `whole`. */
+ws_id ws_read_part(ws_graph *graph, const ws_layout *whole, ws_id value, const ws_layout *part);
+ws_id ws_write_part(ws_graph *graph, const ws_layout *whole, ws_id value, const ws_layout *part,
+                    ws_id written);
+
+#endif

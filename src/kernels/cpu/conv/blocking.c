@@ -1,0 +1,171 @@
+#include "kernels/cpu/conv/blocking.h"
+
+#include "kernels/cpu/conv/microkernel.h"
+
+enum {
+    NEAR_BYTES = 24 << 10,  /* a panel of weights beyond this streams from the second-level cache */
+    FAR_BYTES = 384 << 10,  /* and beyond this, from further away */
+    STAGE_BYTES = 96 << 10, /* grows to FAR_BYTES with the weights, which each piece reads again */
+    MAX_TILE_VECTORS = 6,
+};
+
+ws_grid ws_grid_of(const ws_convolution_axis *axis, int64_t number)
+{
+    const ws_sliding_axis *given = &axis->given;
+    if (!axis->transposed) return (ws_grid){given->y_size, given->taps, -given->padding, 0};
+    ws_grid grid = {.pixels = ws_pieces(given->x_size - number, given->stride)};
+    for (int64_t tap = given->taps - 1; tap >= 0; tap--) {
+        int64_t distance = number + given->padding - tap * given->dilation;
+        if (distance % given->stride || grid.taps++) continue;
+        grid.start = distance / given->stride;
+        grid.weight = tap;
+    }
+    return grid;
+}
+
+static ws_convolution_axis plan_axis(const ws_sliding_axis *given, bool transposed)
+{
+    ws_convolution_axis axis = {*given,          transposed,   {.size = given->x_size, .step = given->stride},
+                                .grids = 1,      .spacing = 1, .tap_step = given->dilation,
+                                .weight_step = 1};
+    if (transposed) {
+        int64_t common = ws_common_divisor(given->stride, given->dilation);
+        axis.reading = (ws_reading){.size = given->y_size, .step = 1};
+        axis.grids = ws_least(given->stride, given->x_size);
+        axis.spacing = given->stride;
+        axis.tap_step = given->dilation / common;
+        axis.weight_step = -given->stride / common;
+    }
+    int64_t end = 1;
+    for (int64_t number = 0; number < axis.grids; number++) {
+        ws_grid grid = ws_grid_of(&axis, number);
+        if (number == 0) axis.reading.pixels = grid.pixels;
+        axis.reading.least_pixels = grid.pixels;
+        if (!grid.taps) continue;
+        int64_t grid_end = grid.start + (grid.taps - 1) * axis.tap_step + 1;
+        axis.reading.start = axis.taps ? ws_least(axis.reading.start, grid.start) : grid.start;
+        end = axis.taps ? ws_greatest(end, grid_end) : grid_end;
+        axis.taps = ws_greatest(axis.taps, grid.taps);
+    }
+    axis.reading.reach = end - axis.reading.start;
+    return axis;
+}
+
+static int64_t panel_bytes(const ws_writer *w, const ws_convolution_plan *p)
+{
+    return p->steps * p->axes[0].given.taps * p->axes[1].given.taps * p->tile_vectors * w->unit.lanes *
+           w->bytes;
+}
+
+/* Completes the plan for the tile that it names. False if that does not fit the registers. */
+static bool estimate(const ws_writer *w, ws_convolution_plan *p, int64_t images)
+{
+    bool along_source = p->vector_axis == WS_ALONG_SOURCE;
+    p->panel_width = along_source ? p->tile_vectors : p->tile_vectors * w->unit.lanes;
+    p->panels = ws_pieces(p->width, p->panel_width);
+    p->steps = along_source ? ws_pieces(p->depth, w->unit.lanes) : p->depth;
+    int64_t sums = p->tile_images * p->tile_vectors, held = p->tile_vectors, streamed = p->tile_images;
+    double tiles = (double)(p->groups * p->panels * ws_pieces(images, p->tile_images)),
+           steps = (double)p->steps;
+    for (const ws_convolution_axis *axis = p->axes; axis < p->axes + 2; axis++) {
+        int64_t taps = axis->unrolled ? axis->taps : 1;
+        if (axis->unrolled && (axis->grids > 1 || taps < 2)) return false;
+        sums *= axis->tile;
+        held *= taps;
+        streamed *= ws_positions_met(axis->tile, axis->reading.step, taps, axis->tap_step);
+        tiles *= (double)(axis->grids * ws_pieces(axis->reading.pixels, axis->tile));
+        if (!axis->unrolled) steps *= (double)axis->given.taps / (double)axis->grids;
+    }
+    int64_t terms = sums * held / p->tile_vectors, bytes = panel_bytes(w, p);
+    if (!ws_step_fits(w, terms, sums, held)) return false;
+    double step = ws_step_cycles(terms, sums, streamed, held);
+    double fetch = (double)held * (bytes > 2 * (int64_t)FAR_BYTES ? 6 : bytes > NEAR_BYTES ? 2.5 : 0);
+    p->cycles = tiles * (steps * (step > fetch ? step + fetch / 20 : fetch) + 20 +
+                         (along_source ? 3 : 1) * (double)sums);
+    return true;
+}
+
+static void try_unrollings(const ws_writer *w, ws_convolution_plan plan, int64_t images,
+                           ws_convolution_plan *best)
+{
+    for (int unrolled = 0; unrolled < 4; unrolled++) {
+        plan.axes[0].unrolled = unrolled & 2;
+        plan.axes[1].unrolled = unrolled & 1;
+        if (estimate(w, &plan, images) && (best->cycles == 0 || plan.cycles < best->cycles)) *best = plan;
+    }
+}
+
+static void try_tiles(const ws_writer *w, ws_convolution_plan p, int64_t images, int64_t most_vectors,
+                      ws_convolution_plan *best)
+{
+    ws_convolution_axis *down = &p.axes[0], *across = &p.axes[1];
+    for (p.tile_vectors = 1; p.tile_vectors <= ws_least(most_vectors, MAX_TILE_VECTORS); p.tile_vectors++) {
+        int64_t most = WS_MAX_SUMS / p.tile_vectors;
+        for (across->tile = ws_least(most, across->reading.least_pixels); across->tile > 0; across->tile--)
+            for (down->tile = ws_least(most / across->tile, down->reading.least_pixels); down->tile > 0;
+                 down->tile--) {
+                int64_t pixels = down->reading.pixels * across->reading.pixels;
+                int64_t fitting =
+                    pixels > 64 ? 1 : ws_greatest(FAR_BYTES / 3 / (pixels * p.depth * w->bytes), 1);
+                p.tile_images = ws_least(most / across->tile / down->tile, ws_least(fitting, images));
+                for (; p.tile_images > 0; p.tile_images--)
+                    try_unrollings(w, p, images, best);
+            }
+    }
+}
+
+static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, const ws_convolution_plan *p)
+{
+    const ws_sliding *s = &kernel->sliding;
+    int64_t channels = s->op == WS_CONV ? s->x_channels : s->y_channels, panels = p->groups * p->panels;
+    int64_t weight_bytes = panels * panel_bytes(w, p);
+    ws_stage_request request = {
+        .images = s->images,
+        .channels = channels,
+        .banded_rows = kernel->banded_rows,
+        .down = p->axes[0].reading,
+        .across = p->axes[1].reading,
+        .by_vectors = p->vector_axis != WS_ALONG_RESULT,
+        .tile_images = p->tile_images,
+        .tile_rows = p->axes[0].tile,
+        .target_bytes = ws_least(ws_greatest(weight_bytes / 4, STAGE_BYTES), FAR_BYTES),
+    };
+    /* A piece's result is prefetched into the same cache. */
+    double growth = (double)(p->groups * p->width * p->axes[0].grids * p->axes[1].grids) /
+                    (double)(channels * request.down.step * request.across.step);
+    if (growth > 2) request.target_bytes = (int64_t)((double)request.target_bytes * 2 / growth) + 1;
+    request.padded_channels = request.by_vectors ? ws_padded(channels, w->unit.lanes) : channels;
+    for (int axis = 0; axis < 4; axis++)
+        request.source[axis] = kernel->strides[0][axis];
+    return ws_plan_stage(w, &request);
+}
+
+ws_convolution_plan ws_plan_convolution(const ws_writer *w, const ws_sliding_kernel *kernel)
+{
+    const ws_sliding *s = &kernel->sliding;
+    const int lanes = w->unit.lanes;
+    bool transposed = s->op == WS_CONV_TO_INPUT;
+    ws_convolution_plan best = {0},
+                        p = {
+                            .axes = {plan_axis(&s->axes[0], transposed), plan_axis(&s->axes[1], transposed)},
+                            .groups = s->groups,
+                            .depth = (transposed ? s->y_channels : s->x_channels) / s->groups,
+                            .width = (transposed ? s->x_channels : s->y_channels) / s->groups,
+                        };
+    if (p.depth == 1 && p.width == 1) {
+        p.vector_axis = WS_ALONG_GROUPS;
+        p.width = p.groups;
+        p.groups = 1;
+        try_tiles(w, p, s->images, 1, &best);
+    } else {
+        try_tiles(w, p, s->images, ws_pieces(p.width, lanes), &best);
+        p.vector_axis = WS_ALONG_SOURCE;
+        /* A vector must not reach into the next group, whose NaNs no zero weight would hide. */
+        if (p.width < lanes && (p.groups == 1 || p.depth % lanes == 0))
+            try_tiles(w, p, s->images, p.width, &best);
+    }
+    best.panels_inside = best.groups * best.panels * panel_bytes(w, &best) <= NEAR_BYTES ||
+                         best.vector_axis == WS_ALONG_GROUPS;
+    best.stage = plan_stage(w, kernel, &best);
+    return best;
+}

@@ -1,0 +1,291 @@
+/* CONV and CONV_TO_INPUT. Every call packs the weights afresh, so no copy can go stale. */
+#include "kernels/cpu/conv/blocking.h"
+#include "kernels/cpu/conv/microkernel.h"
+
+/* Packed weights are [group and panel][step][tap down][tap across][vector of the tile][lane]. A gradient
+ * meets the taps backward, so it packs them backward, and reads memory in order. */
+typedef struct {
+    ws_writer *w;
+    const ws_sliding_kernel *kernel;
+    ws_convolution_plan plan;
+    bool taps_outside; /* of the steps, in memory and in the loops: for a strided gradient */
+    int64_t first_tap, step_elements, panel_elements;
+    int64_t packed_strides[2]; /* from one tap of w to the next, down and across */
+    int64_t panel_channels;    /* in use */
+} emitter;
+
+static void declare_panel(emitter *e)
+{
+    const ws_convolution_plan *p = &e->plan;
+    ws_line(e->w->text,
+            "const int64_t group = panel / " I64 ", channel = ws_clamp(panel %% " I64 " * " I64 ", 0, " I64
+            ");",
+            p->panels, p->panels, p->panel_width, p->width - e->panel_channels);
+    ws_line(e->w->text, "ws_%s *packed = panels + panel * " I64 ";", e->w->type, e->panel_elements);
+}
+
+/* A block of source channels at a time, so that the weights are read in order whichever way they are used. */
+static void emit_packing(emitter *e)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const ws_sliding *s = &e->kernel->sliding;
+    const int64_t *from = e->kernel->strides[1], panels = p->groups * p->panels, lanes = w->unit.lanes;
+    const bool along_source = p->vector_axis == WS_ALONG_SOURCE;
+    const bool result_is_first = s->op == WS_CONV || p->vector_axis == WS_ALONG_GROUPS;
+    const int64_t result_stride = from[result_is_first ? 0 : 1],
+                  source_stride = from[result_is_first ? 1 : 0];
+    const int64_t block =
+        along_source || source_stride > result_stride ? ws_least(lanes, p->depth) : p->depth;
+    const ws_code count =
+        ws_code_of("ws_clamp(" I64 " - block * " I64 ", 0, " I64 ")", p->depth, block, block);
+    const ws_copy_axis axes[] = {{s->axes[0].taps, NULL, e->packed_strides[0], from[2]},
+                                 {s->axes[1].taps, NULL, e->packed_strides[1], from[3]},
+                                 {p->depth % block ? 1 : block, p->depth % block ? count.text : NULL,
+                                  along_source ? 1 : e->step_elements, source_stride},
+                                 {e->panel_channels, NULL, along_source ? lanes : 1, result_stride}};
+
+    ws_declare_scratch(w, "panels", panels * e->panel_elements);
+    if (along_source ? p->depth % lanes : e->panel_channels % lanes)
+        ws_line(w->text, "__builtin_memset(panels, 0, " I64 ");", panels * e->panel_elements * w->bytes);
+    ws_open_count(w, "block", ws_pieces(p->depth, block));
+    ws_open_count(w, "panel", panels);
+    declare_panel(e);
+    ws_emit_box_copy(w,
+                     ws_code_of("packed + " I64 " + block * " I64, e->first_tap,
+                                e->step_elements * (along_source ? 1 : block))
+                         .text,
+                     ws_code_of("b + group * " I64 " + channel * " I64 " + block * " I64,
+                                s->y_channels / s->groups * from[0], result_stride, block * source_stride)
+                         .text,
+                     axes, 4, false);
+    ws_close_levels(w, 2);
+}
+
+static int tile_pixels(const ws_convolution_plan *p)
+{
+    return (int)(p->tile_images * p->axes[0].tile * p->axes[1].tile);
+}
+
+static int64_t pixel_offset(const ws_convolution_plan *p, int pixel, int64_t image, int64_t down,
+                            int64_t across)
+{
+    int64_t row = pixel / p->axes[1].tile;
+    return row / p->axes[0].tile * image + row % p->axes[0].tile * down + pixel % p->axes[1].tile * across;
+}
+
+static int64_t result_offset(const emitter *e, int pixel)
+{
+    const int64_t *to = e->kernel->strides[2];
+    return pixel_offset(&e->plan, pixel, to[IMAGE], to[ROW] * e->plan.axes[0].spacing,
+                        to[COLUMN] * e->plan.axes[1].spacing);
+}
+
+/* A tile as wide as the image knows which of its taps lie beside it. */
+static bool is_always_padding(const ws_convolution_axis *axis, int64_t pixel, int64_t tap)
+{
+    const ws_reading *reading = &axis->reading;
+    int64_t position = reading->start + pixel * reading->step + tap * axis->tap_step;
+    return axis->unrolled && axis->tile == reading->pixels && (position < 0 || position >= reading->size);
+}
+
+static void emit_tile_step(emitter *e)
+{
+    const ws_convolution_plan *p = &e->plan;
+    const ws_convolution_axis *down = &p->axes[0], *across = &p->axes[1];
+    const int64_t *staged = p->stage.strides;
+    ws_step step = {.streams_vectors = p->vector_axis != WS_ALONG_RESULT,
+                    .spread = across->unrolled ? (int)across->taps : 1};
+    for (int pixel = 0; pixel < tile_pixels(p); pixel++) {
+        int64_t origin = pixel_offset(p, pixel, staged[IMAGE], staged[ROW] * down->reading.step,
+                                      staged[COLUMN] * across->reading.step);
+        for (int64_t i = 0; i < (down->unrolled ? down->taps : 1); i++)
+            for (int64_t j = 0; j < (across->unrolled ? across->taps : 1); j++) {
+                if (is_always_padding(across, pixel % across->tile, j)) continue;
+                int64_t source =
+                    origin + i * down->tap_step * staged[ROW] + j * across->tap_step * staged[COLUMN];
+                int64_t weight = i * down->weight_step * e->packed_strides[0] +
+                                 j * across->weight_step * e->packed_strides[1];
+                for (int vector = 0; vector < p->tile_vectors; vector++)
+                    step.terms[step.count++] =
+                        (ws_term){pixel, vector, source, weight + (int64_t)vector * e->w->unit.lanes};
+            }
+    }
+    ws_emit_step(e->w, &step, "x3", "w3");
+}
+
+/* Stores `totals`, which has `width` elements for each pixel. */
+static void emit_scattered_store(emitter *e, int64_t width)
+{
+    const ws_convolution_plan *p = &e->plan;
+    const int64_t *to = e->kernel->strides[2], columns = p->axes[1].tile, rows = p->axes[0].tile;
+    const ws_copy_axis axes[] = {{p->tile_images, NULL, to[IMAGE], rows * columns * width},
+                                 {rows, NULL, to[ROW] * p->axes[0].spacing, columns * width},
+                                 {columns, NULL, to[COLUMN] * p->axes[1].spacing, width},
+                                 {e->panel_channels, NULL, to[CHANNEL], 1}};
+    ws_emit_box_copy(e->w, "y", "totals", axes, 4, false);
+}
+
+static void emit_tile_store(emitter *e, const ws_tile *tile)
+{
+    ws_text *text = e->w->text;
+    if (e->plan.vector_axis == WS_ALONG_SOURCE) {
+        ws_tile_total(text, tile);
+        emit_scattered_store(e, tile->vectors);
+        return;
+    }
+    bool direct = e->kernel->strides[2][CHANNEL] == 1;
+    if (!direct) ws_line(text, "ws_%s totals[" I64 "];", e->w->type, tile->rows * e->plan.panel_width);
+    for (int pixel = 0; pixel < tile->rows; pixel++) {
+        ws_code row = direct ? ws_code_of("y + " I64, result_offset(e, pixel))
+                             : ws_code_of("totals + " I64, pixel * e->plan.panel_width);
+        for (int vector = 0; vector < tile->vectors; vector++)
+            ws_tile_store(text, tile, row.text, vector, ws_code_of("c%d_%d", pixel, vector).text);
+    }
+    if (!direct) emit_scattered_store(e, e->plan.panel_width);
+}
+
+/* The loops of a tile are over steps, taps down and taps across. Counts that vary go outside. */
+static void open_tile_level(emitter *e, int level)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const int i = e->taps_outside ? level : (level + 2) % 3;
+    ws_code count = ws_code_of(I64, p->steps);
+    int64_t source = p->vector_axis == WS_ALONG_SOURCE ? w->unit.lanes : p->stage.strides[CHANNEL];
+    int64_t weight = e->step_elements;
+    if (i < 2) {
+        const ws_convolution_axis *axis = &p->axes[i];
+        count = axis->grids > 1 ? ws_code_of("taps%d", i) : ws_code_of(I64, axis->unrolled ? 1 : axis->taps);
+        source = axis->tap_step * p->stage.strides[ROW + i];
+        weight = axis->weight_step * e->packed_strides[i];
+    }
+    ws_open(w->text, "for (int64_t t%d = 0; t%d < %s; t%d++)", level, level, count.text, level);
+    ws_line(w->text, "const ws_%s *x%d = x%d + t%d * " I64 ", *w%d = w%d + t%d * " I64 ";", w->type,
+            level + 1, level, level, source, level + 1, level, level, weight);
+}
+
+static void emit_tile(emitter *e)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const bool along_source = p->vector_axis == WS_ALONG_SOURCE;
+    const ws_tile tile = ws_tile_of(w->dtype, w->unit.lanes, tile_pixels(p),
+                                    e->panel_channels * (along_source ? w->unit.lanes : 1));
+    ws_open(w->text,
+            "WS_ROUTINE void sliding_%d_tile(const ws_%s *x, const ws_%s *w, ws_%s *y, int64_t taps0, "
+            "int64_t taps1)",
+            w->number, w->type, w->type, w->type);
+    ws_tile_declare(w->text, &tile);
+    ws_line(w->text, "const ws_%s *x0 = x, *w0 = w;", w->type);
+    for (int level = 0; level < 3; level++)
+        open_tile_level(e, level);
+    ws_line(w->text, "WS_KEEP_ADDRESS(x3);");
+    emit_tile_step(e);
+    ws_close_levels(w, 3);
+    emit_tile_store(e, &tile);
+    ws_close(w->text);
+}
+
+/* Opens a loop over an axis's grids, each a row of: pixels, taps, and offsets in the stage, weights and
+ * result. */
+static void open_grids(emitter *e, int i, const char *name)
+{
+    ws_text *text = e->w->text;
+    const ws_convolution_axis *axis = &e->plan.axes[i];
+    ws_open(text, "static const struct { int64_t pixels, taps, x, w, y; } grids%d[] =", i);
+    for (int64_t number = 0; number < axis->grids; number++) {
+        ws_grid grid = ws_grid_of(axis, number);
+        ws_line(text, "{" I64 ", " I64 ", " I64 ", " I64 ", " I64 "},", grid.pixels, grid.taps,
+                grid.taps ? (grid.start - axis->reading.start) * e->plan.stage.strides[ROW + i] : 0,
+                (i ? 0 : e->first_tap) + grid.weight * e->packed_strides[i],
+                number * e->kernel->strides[2][ROW + i]);
+    }
+    text->depth--;
+    ws_line(text, "};");
+    ws_open_count(e->w, ws_code_of("grid%d", i).text, axis->grids);
+    ws_line(text, "const __typeof__(*grids%d) %s = grids%d[grid%d];", i, name, i, i);
+}
+
+static void open_tiles(emitter *e, const char *index, const char *length, int64_t tile)
+{
+    ws_open(e->w->text, "for (int64_t next_%s = 0; next_%s < %s; next_%s += " I64 ")", index, index, length,
+            index, tile);
+    ws_line(e->w->text, "const int64_t %s = next_%s < %s - " I64 " ? next_%s : %s - " I64 ";", index, index,
+            length, tile, index, length, tile);
+}
+
+static void open_panels(emitter *e)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const int64_t *to = e->kernel->strides[2];
+    ws_open_count(w, "panel", p->groups * p->panels);
+    declare_panel(e);
+    ws_line(w->text, "const ws_%s *x = staged + %s * " I64 ";", w->type,
+            p->vector_axis == WS_ALONG_GROUPS ? "channel" : "group", p->depth * p->stage.strides[CHANNEL]);
+    ws_line(w->text,
+            "ws_%s *y = result + image * " I64 " + top * " I64 " + (group * " I64 " + channel) * " I64 ";",
+            w->type, to[IMAGE], p->axes[0].spacing * to[ROW], p->width, to[CHANNEL]);
+}
+
+static int64_t tiles_in_piece(const ws_convolution_plan *p)
+{
+    return p->groups * p->panels * ws_pieces(ws_longest_piece(&p->stage.images), p->tile_images) *
+           p->axes[0].grids * ws_pieces(ws_longest_piece(&p->stage.rows), p->axes[0].tile) *
+           p->axes[1].grids * ws_pieces(p->axes[1].reading.pixels, p->axes[1].tile);
+}
+
+static void emit_piece(emitter *e)
+{
+    ws_writer *w = e->w;
+    const ws_convolution_plan *p = &e->plan;
+    const ws_convolution_axis *down = &p->axes[0], *across = &p->axes[1];
+    const int64_t *staged = p->stage.strides, *to = e->kernel->strides[2];
+    const ws_prefetch source = ws_start_prefetching(w, &p->stage, e->kernel, 0, tiles_in_piece(p));
+    const ws_prefetch result = ws_start_prefetching(w, &p->stage, e->kernel, 2, tiles_in_piece(p));
+    if (!p->panels_inside) open_panels(e);
+    open_grids(e, 0, "down");
+    ws_line(w->text, "const int64_t grid_rows = ws_clamp(down.pixels - top, 0, rows);");
+    open_grids(e, 1, "across");
+    open_tiles(e, "n", "images", p->tile_images);
+    open_tiles(e, "i", "grid_rows", down->tile);
+    open_tiles(e, "j", "across.pixels", across->tile);
+    if (p->panels_inside) open_panels(e);
+    ws_emit_prefetch(w, &source);
+    ws_emit_prefetch(w, &result);
+    ws_line(w->text,
+            "sliding_%d_tile(x + down.x + across.x + n * " I64 " + i * " I64 " + j * " I64
+            ", packed + down.w + across.w,",
+            w->number, staged[IMAGE], down->reading.step * staged[ROW],
+            across->reading.step * staged[COLUMN]);
+    ws_line(w->text,
+            "    y + down.y + across.y + n * " I64 " + i * " I64 " + j * " I64 ", down.taps, across.taps);",
+            to[IMAGE], down->spacing * to[ROW], across->spacing * to[COLUMN]);
+    ws_close_levels(w, 6);
+}
+
+void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
+{
+    emitter e = {w, kernel, .plan = ws_plan_convolution(w, kernel)};
+    const ws_convolution_plan *p = &e.plan;
+    const ws_sliding_axis *axes = kernel->sliding.axes;
+    const int64_t taps = axes[0].taps * axes[1].taps, tile_elements = p->tile_vectors * w->unit.lanes;
+    e.taps_outside = p->axes[0].grids * p->axes[1].grids > 1 && p->steps > 1;
+    const int64_t tap_elements = tile_elements * (e.taps_outside ? p->steps : 1);
+    e.step_elements = tile_elements * (e.taps_outside ? 1 : taps);
+    e.first_tap = p->axes[0].transposed ? (taps - 1) * tap_elements : 0;
+    e.packed_strides[1] = p->axes[0].transposed ? -tap_elements : tap_elements;
+    e.packed_strides[0] = e.packed_strides[1] * axes[1].taps;
+    e.panel_elements = taps * tile_elements * p->steps;
+    e.panel_channels = ws_least(p->panel_width, p->width);
+
+    ws_line(w->text, "/* tiles of " I64 " x " I64 " x " I64 " pixels and " I64 " channels */", p->tile_images,
+            p->axes[0].tile, p->axes[1].tile, e.panel_channels);
+    emit_tile(&e);
+    ws_open_function(w);
+    emit_packing(&e);
+    ws_open_pieces(w, &p->stage);
+    emit_piece(&e);
+    ws_close_levels(w, 2);
+}

@@ -1,0 +1,161 @@
+#include "kernels/cpu/conv/stage.h"
+
+enum {
+    MAX_PLANAR_CHANNELS = 4,    /* so few are staged as they lie, without a transposition */
+    ALIASING_BYTES = 512,       /* pixels that lie a multiple of this apart compete for a few cache sets */
+    PREFETCHED_BYTES = 8 << 10, /* a smaller piece is not worth prefetching */
+    MAX_PREFETCHED_LINES = 128,
+};
+
+static int64_t span(const ws_reading *reading, int64_t pixels)
+{
+    return (pixels - 1) * reading->step + reading->reach;
+}
+
+static bool is_inside(const ws_reading *reading, int64_t pixels)
+{
+    return reading->start >= 0 && reading->start + span(reading, pixels) <= reading->size;
+}
+
+static bool rows_are_inside(const ws_stage_request *r)
+{
+    return is_inside(&r->down, r->banded_rows ? r->banded_rows : r->down.pixels);
+}
+
+static bool needs_no_copy(const ws_writer *w, const ws_stage_request *r)
+{
+    return rows_are_inside(r) && is_inside(&r->across, r->across.pixels) &&
+           r->padded_channels == r->channels && r->source[CHANNEL] == 1 &&
+           r->source[COLUMN] * r->across.step * w->bytes % ALIASING_BYTES;
+}
+
+ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
+{
+    ws_stage stage = {.request = *r};
+    int64_t columns = span(&r->across, r->across.pixels), pixel = r->padded_channels;
+    if (pixel * w->bytes % ALIASING_BYTES == 0) pixel += 64 / w->bytes;
+    bool planar = !r->by_vectors && r->channels <= MAX_PLANAR_CHANNELS && r->source[CHANNEL] != 1;
+    stage.strides[CHANNEL] = planar ? columns : 1;
+    stage.strides[COLUMN] = planar ? 1 : pixel;
+    stage.strides[ROW] = columns * pixel;
+
+    int64_t image_bytes = span(&r->down, r->down.pixels) * stage.strides[ROW] * w->bytes;
+    int64_t pieces = ws_pieces(r->images * image_bytes, r->target_bytes);
+    stage.images = ws_cut_into(r->images, r->images, r->tile_images, pieces);
+    /* Neighbouring bands stage the same rows again, so none is much thinner than their overlap. */
+    int64_t bands = ws_least(ws_pieces(pieces, stage.images.pieces),
+                             ws_pieces(r->down.pixels * r->down.step, r->down.reach));
+    stage.rows = ws_cut_into(r->down.pixels, r->down.least_pixels, r->tile_rows, bands);
+
+    stage.strides[IMAGE] = span(&r->down, ws_longest_piece(&stage.rows)) * stage.strides[ROW];
+    stage.elements = ws_longest_piece(&stage.images) * stage.strides[IMAGE];
+    stage.in_place = needs_no_copy(w, r);
+    for (int axis = 0; stage.in_place && axis < 4; axis++)
+        stage.strides[axis] = r->source[axis];
+    return stage;
+}
+
+static int64_t first_column(const ws_reading *across)
+{
+    return ws_greatest(-across->start, 0);
+}
+
+static int64_t last_column(const ws_reading *across)
+{
+    return ws_least(span(across, across->pixels), across->size - across->start);
+}
+
+/* Nothing else is ever written beside the rows, so those zeros are written once. */
+static void emit_margins(ws_writer *w, const ws_stage *stage)
+{
+    const ws_stage_request *r = &stage->request;
+    const int64_t columns = span(&r->across, r->across.pixels), left = first_column(&r->across),
+                  right = last_column(&r->across);
+    const int64_t pixel = stage->strides[COLUMN];
+    if (r->padded_channels > r->channels || right <= left) {
+        ws_line(w->text, "__builtin_memset(staged, 0, " I64 ");", stage->elements * w->bytes);
+    } else if (right - left < columns) {
+        ws_open(w->text, "for (ws_%s *row = staged; row < staged + " I64 "; row += " I64 ")", w->type,
+                stage->elements, columns * pixel);
+        ws_line(w->text, "__builtin_memset(row, 0, " I64 ");", left * pixel * w->bytes);
+        ws_line(w->text, "__builtin_memset(row + " I64 ", 0, " I64 ");", right * pixel,
+                (columns - right) * pixel * w->bytes);
+        ws_close(w->text);
+    }
+}
+
+static void emit_staging(ws_writer *w, const ws_stage *stage)
+{
+    ws_text *text = w->text;
+    const ws_stage_request *r = &stage->request;
+    const int64_t *to = stage->strides, *from = r->source;
+    const int64_t left = first_column(&r->across), columns = last_column(&r->across) - left;
+    if (columns <= 0) return;
+    ws_line(text, "const int64_t height = (rows - 1) * " I64 " + " I64 ";", r->down.step, r->down.reach);
+    ws_line(text,
+            "const int64_t low = ws_clamp(-start, 0, height), high = ws_clamp(" I64 " - start, low, height);",
+            r->down.size);
+    ws_open(text, "for (int64_t n = 0; n < images; n++)");
+    ws_line(text, "ws_%s *plane = staged + n * " I64 ";", w->type, to[IMAGE]);
+    if (r->down.start < 0) ws_line(text, "__builtin_memset(plane, 0, low * " I64 ");", to[ROW] * w->bytes);
+    if (!rows_are_inside(r))
+        ws_line(text, "__builtin_memset(plane + high * " I64 ", 0, (height - high) * " I64 ");", to[ROW],
+                to[ROW] * w->bytes);
+    const ws_copy_axis axes[] = {{1, "high - low", to[ROW], from[ROW]},
+                                 {columns, NULL, to[COLUMN], from[COLUMN]},
+                                 {r->channels, NULL, to[CHANNEL], from[CHANNEL]}};
+    ws_emit_box_copy(w, ws_code_of("plane + low * " I64 " + " I64, to[ROW], left * to[COLUMN]).text,
+                     ws_code_of("a + (image + n) * " I64 " + (start + low) * " I64 " + " I64, from[IMAGE],
+                                from[ROW], (r->across.start + left) * from[COLUMN])
+                         .text,
+                     axes, 3, false);
+    ws_close(text);
+}
+
+void ws_open_pieces(ws_writer *w, const ws_stage *stage)
+{
+    const ws_stage_request *r = &stage->request;
+    if (!stage->in_place) {
+        ws_declare_scratch(w, "staged", stage->elements);
+        emit_margins(w, stage);
+    }
+    ws_open_count(w, "piece", stage->images.pieces * stage->rows.pieces);
+    ws_line(w->text, "const int64_t chunk = piece / " I64 ", band = piece %% " I64 ";", stage->rows.pieces,
+            stage->rows.pieces);
+    ws_declare_piece(w, &stage->images, "chunk", "image", "images");
+    ws_declare_piece(w, &stage->rows, "band", "top", "rows");
+    ws_line(w->text, "const int64_t start = (%s) * " I64 " + " I64 ";",
+            r->banded_rows ? "first_row + top" : "top", r->down.step, r->down.start);
+    if (stage->in_place)
+        ws_line(w->text, "const ws_%s *staged = a + image * " I64 " + start * " I64 " + " I64 ";", w->type,
+                r->source[IMAGE], r->source[ROW], r->across.start * r->source[COLUMN]);
+    else
+        emit_staging(w, stage);
+}
+
+ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_sliding_kernel *kernel,
+                                 int place, int64_t calls)
+{
+    const char *name = ws_place_name(place);
+    const ws_shape shape = ws_sliding_shape(&kernel->sliding, ws_sliding_role_of(kernel->sliding.op, place));
+    const int64_t *strides = kernel->strides[place], *sizes = shape.sizes;
+    const int64_t row = sizes[COLUMN] * sizes[CHANNEL];
+    bool dense = strides[CHANNEL] == 1 && (sizes[COLUMN] == 1 || strides[COLUMN] == sizes[CHANNEL]) &&
+                 strides[ROW] == row;
+    const ws_reading *down = &stage->request.down;
+    const int64_t step = place == 0 ? down->step : ws_pieces(sizes[ROW], down->pixels);
+    int64_t bytes = ws_longest_piece(&stage->images) * ws_longest_piece(&stage->rows) * step * row * w->bytes;
+    if (!dense || bytes < PREFETCHED_BYTES) return (ws_prefetch){name, 0};
+    ws_line(w->text,
+            "uintptr_t %s_ahead = (uintptr_t)(%s + (image + images - 1) * " I64 " + ws_clamp(%s + rows * " I64
+            ", 0, " I64 ") * " I64 ");",
+            name, name, strides[IMAGE], place == 0 ? "start" : ws_code_of("top * " I64, step).text, step,
+            sizes[ROW], row);
+    return (ws_prefetch){name, ws_least(ws_pieces(bytes / 64, calls), MAX_PREFETCHED_LINES)};
+}
+
+void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor)
+{
+    if (tensor->lines)
+        ws_line(w->text, "ws_prefetch_lines(&%s_ahead, " I64 ");", tensor->name, tensor->lines);
+}

@@ -1,0 +1,51 @@
+/* A stage is a thread's copy of a band of rows from a few images, with zeros around it. Register tiles read
+ * the stage, so they meet no borders and no awkward strides, and find their data in cache. */
+#ifndef WS_KERNELS_CPU_CONV_STAGE_H
+#define WS_KERNELS_CPU_CONV_STAGE_H
+
+#include "kernels/cpu/conv/writer.h"
+
+/* How a grid of result pixels reads the source along one axis. Pixel i reads within the `reach` positions
+ * that start at start + i * step, which may lie outside the source's `size`. */
+typedef struct {
+    int64_t size, start, step, reach;
+    int64_t pixels, least_pixels; /* the grids of a strided gradient differ by one */
+} ws_reading;
+
+typedef struct {
+    int64_t images, channels;
+    int64_t source[4]; /* strides */
+    ws_reading down, across;
+    int64_t banded_rows;     /* as in ws_sliding_kernel */
+    int64_t padded_channels; /* those beyond `channels` are zeros */
+    bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
+    int64_t tile_images, tile_rows;
+    int64_t target_bytes;
+} ws_stage_request;
+
+typedef struct {
+    ws_stage_request request;
+    ws_cut images, rows;
+    int64_t strides[4], elements;
+    bool in_place; /* the source serves as it lies */
+} ws_stage;
+
+ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *request);
+
+/* Declares `staged`, and opens a loop that fills it with each `piece` of operand a: that is `images` from
+ * `image` on, and `rows` of the grid from `top` on. */
+void ws_open_pieces(ws_writer *w, const ws_stage *stage);
+
+/* Fetches a tensor's part in the next piece a few lines at a time, so that memory works while tiles compute.
+ */
+typedef struct {
+    const char *name;
+    int64_t lines; /* at a time */
+} ws_prefetch;
+
+/* Goes at the top of a piece in which the code of ws_emit_prefetch runs about `calls` times. */
+ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_sliding_kernel *kernel,
+                                 int place, int64_t calls);
+void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor);
+
+#endif

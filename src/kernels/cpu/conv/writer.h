@@ -1,0 +1,64 @@
+/* What the emitters of this folder share. */
+#ifndef WS_KERNELS_CPU_CONV_WRITER_H
+#define WS_KERNELS_CPU_CONV_WRITER_H
+
+#include "kernels/cpu/conv/sliding.h"
+#include "kernels/cpu/tile.h"
+
+enum { IMAGE, CHANNEL, ROW, COLUMN }; /* an image tensor's axes */
+
+typedef struct {
+    ws_text *text;
+    int number;
+    ws_dtype dtype;
+    const char *type;
+    int64_t bytes; /* of an element */
+    ws_vector_unit unit;
+    size_t scratch_bytes;
+    ws_product_set *set;
+} ws_writer;
+
+static inline const char *ws_place_name(int place)
+{
+    return place == 0 ? "a" : place == 1 ? "b" : "result";
+}
+
+void ws_open_function(ws_writer *w);
+/* Declares a pointer to the call's next `elements` of scratch memory. */
+void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements);
+/* Opens `for (index = 0; index < count; index++)`. */
+void ws_open_count(ws_writer *w, const char *index, int64_t count);
+void ws_close_levels(ws_writer *w, int levels);
+
+/* Cuts a length into pieces of whole tiles. The last piece also takes what is left over. */
+typedef struct {
+    int64_t length, tile, tiles, pieces;
+} ws_cut;
+
+/* About `wanted` pieces. They hold whole tiles even if the length is only `least_length`. */
+ws_cut ws_cut_into(int64_t length, int64_t least_length, int64_t tile, int64_t wanted);
+int64_t ws_longest_piece(const ws_cut *cut);
+/* Declares where the piece with this number starts, and how long it is. */
+void ws_declare_piece(ws_writer *w, const ws_cut *cut, const char *number, const char *start,
+                      const char *length);
+
+typedef struct {
+    int64_t size;
+    const char *count; /* an expression that multiplies the size, or NULL */
+    int64_t to, from;  /* strides */
+} ws_copy_axis;
+
+/* Copies, or adds, a box of up to four axes, by whole vectors or transposed squares wherever its strides
+ * allow. */
+void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *given, int rank,
+                      bool add);
+
+void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
+void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
+bool ws_is_product(const ws_sliding_kernel *kernel);
+void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel);
+bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
+void ws_emit_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
+void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);
+
+#endif

@@ -1,0 +1,187 @@
+#include "kernels/cpu/gemm/blocking.h"
+
+#include <stdlib.h>
+
+enum {
+    MAX_TILE_ROWS = 8,     /* each row's address takes an integer register */
+    SUMS_IN_FLIGHT = 8,    /* two multiply-adds start in a cycle, and each takes four */
+    NEAR_BYTES = 32 << 10, /* fits the first-level cache */
+    BLOCK_VECTORS = 4096,  /* stay in the second-level cache beside the next block, a and c */
+    SHALLOW_BLOCK = 128,
+    DEEP_BLOCK = 256,
+    STREAM_BYTES = 2048,    /* the processor learns to fetch along a row as long as this */
+    ALIASING_BYTES = 2048,  /* rows that lie a multiple of this apart share a few cache sets */
+    LONG_PRODUCT = 1 << 16, /* multiply-adds */
+    ONEDNN_SIZE = 384,
+    FEW_ROWS = 24,      /* too few to pay for packing b */
+    STREAMED_ROWS = 16, /* of an unpacked b, read side by side */
+};
+
+static ws_matrix_strides flipped(ws_matrix_strides strides)
+{
+    return (ws_matrix_strides){strides.column, strides.row};
+}
+
+/* The stride along a size of one is free to choose. */
+static ws_matrix_strides densest(ws_matrix_strides strides, int64_t rows, int64_t columns)
+{
+    return (ws_matrix_strides){rows == 1 ? 1 : strides.row, columns == 1 ? 1 : strides.column};
+}
+
+static ws_product_plan start_plan(const ws_product *p, ws_product_method method, bool swapped)
+{
+    ws_matrix_strides a = densest(p->a, p->m, p->k), b = densest(p->b, p->k, p->n),
+                      c = densest(p->c, p->m, p->n);
+    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate, p->calls, p->in_order};
+    if (swapped)
+        product = (ws_product){p->dtype,   p->n,       p->m,          p->k,     flipped(b),
+                               flipped(a), flipped(c), p->accumulate, p->calls, p->in_order};
+    return (ws_product_plan){
+        .method = method,
+        .swapped = swapped,
+        .product = product,
+        .tile_rows = 1,
+        .tile_columns = 1,
+        .unrolled =
+            (double)p->m * (double)p->n * (double)p->k * (double)ws_greatest(p->calls, 1) >= LONG_PRODUCT};
+}
+
+static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)
+{
+    double vectors = (double)ws_pieces(columns, lanes);
+    if (from.column == 1) return 1.5 * (double)rows * vectors;
+    if (from.row != 1) return 1.5 * (double)rows * (double)columns;
+    return 4 * (double)ws_padded(rows, lanes) * vectors;
+}
+
+/* One step along k of a tile that holds `sums` vectors. */
+static double step_cycles(int64_t sums, int64_t loads)
+{
+    return (double)ws_greatest(ws_greatest(sums, SUMS_IN_FLIGHT), loads + loads / 4) / 2 +
+           0.1 * (double)loads;
+}
+
+/* Sums step_cycles over the tiles that cover rows x columns, where a column is one register wide. */
+static double sweep_cycles(int64_t rows, int64_t columns, int64_t tile_rows, int64_t tile_columns)
+{
+    const int64_t heights[] = {tile_rows, rows % tile_rows},
+                  widths[] = {tile_columns, columns % tile_columns};
+    const int64_t downs[] = {rows / tile_rows, heights[1] > 0},
+                  acrosses[] = {columns / tile_columns, widths[1] > 0};
+    double cycles = 0;
+    for (int i = 0; i < 2; i++)
+        for (int j = 0; j < 2; j++)
+            cycles += (double)downs[i] * (double)acrosses[j] *
+                      step_cycles(heights[i] * widths[j], heights[i] + widths[j]);
+    return cycles;
+}
+
+/* Sets the tile, in rows and registers, that sweeps fastest, and returns its cycles for one step along k. */
+static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
+{
+    int64_t rows = plan->product.m;
+    double best = 0;
+    for (int64_t height = ws_least(rows, MAX_TILE_ROWS); height > 0; height--) {
+        int64_t widest = ws_least(ws_least(columns, 8), (registers - 1) / (height + 1));
+        for (int64_t width = widest; width > 0; width--) {
+            /* An uneven cover needs more routines, and each takes time to build. */
+            double uneven = 1 + 0.005 * ((rows % height > 0) + (columns % width > 0));
+            double cycles = sweep_cycles(rows, columns, height, width) * uneven;
+            if (plan->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
+                cycles *= 1 + 0.05 * (double)ws_pieces(rows, height); /* each pass reads b where it lies */
+            if (plan->method == WS_BY_OUTER_PRODUCTS && rows > FEW_ROWS)
+                cycles *= 1 + 0.2 / (double)height; /* b comes from the second-level cache */
+            if (best > 0 && cycles >= best) continue;
+            best = cycles;
+            plan->tile_rows = height;
+            plan->tile_columns = width;
+        }
+    }
+    return best;
+}
+
+static bool is_worth_fetching(ws_matrix_strides strides, int64_t bytes)
+{
+    return bytes > NEAR_BYTES && ws_least(strides.row, strides.column) == 1;
+}
+
+static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
+{
+    const ws_product *p = &plan->product;
+    const int64_t bytes = (int64_t)ws_dtypes[p->dtype].bytes;
+    const int64_t block_bytes = bytes * unit.lanes * BLOCK_VECTORS;
+    const bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan->tile_columns;
+    plan->pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
+    plan->streams_b = !plan->pack_b && b_is_far && p->n * bytes >= STREAM_BYTES;
+
+    /* Shallow blocks are on their way sooner, but pass over c more often. */
+    const bool c_stays = p->m * ws_least(p->n * bytes, block_bytes / SHALLOW_BLOCK) <= 2 * block_bytes;
+    plan->k_block = ws_even_piece(p->k, plan->streams_b             ? STREAMED_ROWS
+                                        : !plan->pack_b && b_is_far ? 2 * STREAMED_ROWS
+                                        : c_stays                   ? SHALLOW_BLOCK
+                                                                    : DEEP_BLOCK);
+    plan->k_block = p->in_order ? p->k : ws_least(ws_padded(plan->k_block, unit.lanes), p->k);
+    const int64_t panels = ws_even_piece(ws_pieces(p->n, plan->tile_columns),
+                                         block_bytes / (plan->k_block * plan->tile_columns * bytes));
+    plan->n_block = ws_least(panels * plan->tile_columns, p->n);
+    plan->pack_a =
+        p->a.row == 1 && p->m > 1 && panels > 1 && plan->k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
+    plan->pack_c =
+        p->c.column != 1 || (plan->streams_b && p->m > 2 && p->c.row * bytes % ALIASING_BYTES == 0);
+
+    plan->fetch_b = !plan->streams_b && is_worth_fetching(p->b, p->k * p->n * bytes) &&
+                    (plan->k_block < p->k || plan->n_block < p->n);
+    plan->fetch_a = is_worth_fetching(p->a, p->m * p->k * bytes) && p->m > FEW_ROWS;
+    plan->m_block = ws_least(plan->tile_rows * (p->a.row == 1 || !plan->fetch_a ? 8 : 2), p->m);
+}
+
+static ws_product_plan plan_outer_products(const ws_product *product, ws_vector_unit unit, bool swapped)
+{
+    ws_product_plan plan = start_plan(product, WS_BY_OUTER_PRODUCTS, swapped);
+    const ws_product *p = &plan.product;
+    int64_t vectors = ws_pieces(p->n, unit.lanes);
+    plan.cycles = choose_tile(&plan, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
+    plan.tile_columns *= unit.lanes;
+    choose_blocks(&plan, unit);
+    if (plan.pack_b) plan.cycles += copy_cycles(p->b, p->k, p->n, unit.lanes);
+    if (plan.pack_c) plan.cycles += 1.5 * copy_cycles(p->c, p->m, p->n, unit.lanes);
+    return plan;
+}
+
+/* The columns of b are read once, so a should be the smaller operand. */
+static ws_product_plan plan_dot_products(const ws_product *product, ws_vector_unit unit)
+{
+    ws_product_plan plan = start_plan(product, WS_BY_DOT_PRODUCTS, product->m > product->n);
+    const ws_product *p = &plan.product;
+    double sums = (double)p->m * (double)p->n;
+    plan.cycles = choose_tile(&plan, p->n, unit.registers) * (double)ws_pieces(p->k, unit.lanes);
+    if (p->m * p->k * (int64_t)ws_dtypes[p->dtype].bytes > NEAR_BYTES) plan.cycles *= 1.15;
+    if (p->m > FEW_ROWS) plan.cycles *= 1.15;
+    plan.cycles += 3 * sums;
+    plan.pack_a = p->a.column != 1;
+    plan.pack_b = p->b.row != 1;
+    if (plan.pack_a) plan.cycles += copy_cycles(p->a, p->m, p->k, unit.lanes);
+    if (plan.pack_b) plan.cycles += copy_cycles(flipped(p->b), p->n, p->k, unit.lanes);
+    return plan;
+}
+
+ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit)
+{
+    ws_product_plan best = plan_outer_products(product, unit, false);
+    const ws_product_plan others[] = {plan_outer_products(product, unit, true),
+                                      plan_dot_products(product, unit)};
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        if (others[i].cycles < best.cycles && !(product->in_order && others[i].method == WS_BY_DOT_PRODUCTS))
+            best = others[i];
+    return best;
+}
+
+/* oneDNN is slower on small and narrow products, where its packing shows. */
+bool ws_prefers_onednn(const ws_product *p)
+{
+    bool dense_a = (p->a.column == 1 && p->a.row >= p->k) || (p->a.row == 1 && p->a.column >= p->m);
+    bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);
+    bool dense_c = p->c.column == 1 && p->c.row >= p->n;
+    return p->dtype == WS_F32 && !p->in_order && dense_a && dense_b && dense_c &&
+           ws_least(ws_least(p->m, p->n), p->k) >= ONEDNN_SIZE;
+}

@@ -1,0 +1,32 @@
+/* Decides how a product is computed, from an estimate of each way's cycles. product.c prints the result. */
+#ifndef WS_KERNELS_CPU_GEMM_BLOCKING_H
+#define WS_KERNELS_CPU_GEMM_BLOCKING_H
+
+#include "kernels/cpu/tile.h"
+
+typedef enum {
+    WS_BY_OUTER_PRODUCTS, /* vectors run along n: needs dense rows of b and c */
+    WS_BY_DOT_PRODUCTS,   /* vectors run along k: needs dense rows of a and dense columns of b */
+} ws_product_method;
+
+typedef struct {
+    ws_product_method method;
+    bool swapped;       /* computes c's transpose, with a and b exchanged */
+    ws_product product; /* after any exchange */
+    int64_t tile_rows, tile_columns;
+    int64_t k_block, n_block;    /* the part of b that stays in cache; outer products only */
+    bool pack_a, pack_b, pack_c; /* go through a dense copy in scratch memory */
+    int64_t m_block;             /* the rows of a that are packed, or fetched, at once */
+    bool fetch_a, fetch_b;       /* the operand may be far, so its next block is asked for early */
+    bool streams_b;              /* a few long rows of b are read side by side, where they lie */
+    bool unrolled;               /* long enough to pay for building a longer routine */
+    double cycles;
+} ws_product_plan;
+
+/* No size may be zero. */
+ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit);
+
+/* Whether to try dnnl_sgemm before the plan. */
+bool ws_prefers_onednn(const ws_product *product);
+
+#endif

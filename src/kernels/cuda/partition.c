@@ -1,0 +1,194 @@
+#include "kernels/cuda/partition.h"
+
+#include <stdlib.h>
+
+#include "ir/build.h"
+#include "passes/passes.h"
+
+typedef struct {
+    bool bound;    /* it depends on the GPU's memory or on a delegate */
+    bool varies;   /* it depends on a host input or a scalar */
+    bool single;   /* it and all that it depends on have one element */
+    bool wanted;   /* by the GPU's graph */
+    ws_dtype half; /* what it was widened from, through any views; or WS_DTYPE_COUNT */
+    ws_id narrow;  /* its value in that dtype in the GPU's graph, or WS_NONE */
+} fact;
+
+typedef struct {
+    const ws_graph *graph;
+    const bool *on_host;
+    ws_division *division;
+    fact *facts;
+    bool *hosted; /* what the host's graph computes */
+    ws_id *in_host, *in_device;
+} divider;
+
+static bool is_host_slot(const divider *work, ws_id id)
+{
+    return work->on_host[ws_attrs(work->graph, id)[0]];
+}
+
+static bool crosses(const divider *work, ws_id id)
+{
+    const fact *own = &work->facts[id];
+    return !own->bound && own->varies && (own->single || ws_op_of(work->graph, id) == WS_INPUT);
+}
+
+static void find_facts(const divider *work)
+{
+    const ws_graph *graph = work->graph;
+    for (ws_id id = 0; id < ws_count(graph); id++) {
+        ws_op op = ws_op_of(graph, id);
+        bool is_slot = op == WS_INPUT || op == WS_OUTPUT;
+        fact own = {.bound = op == WS_DELEGATE || (is_slot && !is_host_slot(work, id)),
+                    .varies = op == WS_INPUT || op == WS_SCALAR,
+                    .single = ws_elements(graph, id) == 1,
+                    .half = WS_DTYPE_COUNT,
+                    .narrow = WS_NONE};
+        for (int i = 0; i < ws_operand_count(graph, id); i++) {
+            ws_id operand = ws_operand(graph, id, i);
+            own.bound |= work->facts[operand].bound;
+            own.varies |= work->facts[operand].varies;
+            own.single &= work->facts[operand].single;
+            if (op == WS_VIEW) own.half = work->facts[operand].half;
+            if (op == WS_CAST && ws_dtype_of(graph, id) == WS_F32 && ws_is_half(ws_dtype_of(graph, operand)))
+                own.half = ws_dtype_of(graph, operand);
+        }
+        work->facts[id] = own;
+        if (crosses(work, id)) work->facts[id].half = WS_DTYPE_COUNT;
+    }
+}
+
+static void find_owners(const divider *work)
+{
+    const ws_graph *graph = work->graph;
+    for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
+        ws_op op = ws_op_of(graph, id);
+        fact *own = &work->facts[id];
+        if (op == WS_OUTPUT || op == WS_CHECK || op == WS_DELEGATE || op == WS_RESULT || op == WS_INPUT) {
+            own->wanted |= own->bound;
+            work->hosted[id] = !own->bound && op != WS_INPUT;
+        }
+        if (!own->wanted) continue;
+        work->hosted[id] = crosses(work, id);
+        for (int i = 0; !work->hosted[id] && i < ws_operand_count(graph, id); i++)
+            work->facts[ws_operand(graph, id, i)].wanted = true;
+    }
+    ws_mark_operands(graph, work->hosted);
+}
+
+static int64_t add_parcel(const divider *work, ws_id id, ws_parcel_route route, int64_t output)
+{
+    ws_division *division = work->division;
+    int64_t bytes = ws_elements(work->graph, id) * (int64_t)ws_dtypes[ws_dtype_of(work->graph, id)].bytes;
+    if (!WS_PUSH(division->parcels, (ws_parcel){route, bytes, output})) division->device.failed = true;
+    return division->slot_count + (int64_t)division->parcels.count - 1;
+}
+
+static bool place_output(const divider *work, ws_id id)
+{
+    const int64_t *attrs = ws_attrs(work->graph, id);
+    bool bound = work->facts[id].bound;
+    const ws_id *renamed = bound ? work->in_device : work->in_host;
+    int64_t slot = attrs[0];
+    ws_id overwrites = attrs[1] < 0 ? (ws_id)attrs[1] : renamed[attrs[1]];
+    if (is_host_slot(work, id)) {
+        ws_shape shape = ws_shape_of(work->graph, id);
+        ws_layout layout = ws_slot_layout(work->graph, id);
+        if (!ws_layout_distinct(&shape, &layout) ||
+            ws_layout_reach(&shape, &layout) != ws_shape_elements(&shape))
+            return false;
+        slot = add_parcel(work, id, bound ? WS_PARCEL_DOWN : WS_PARCEL_KEPT, slot);
+        overwrites = WS_FRESH;
+    }
+    work->in_device[id] = ws_output(bound ? &work->division->device : &work->division->host, slot,
+                                    renamed[ws_operand(work->graph, id, 0)], overwrites, attrs + 2);
+    return true;
+}
+
+static void narrow(const divider *work, ws_id id)
+{
+    ws_id operand = ws_operand(work->graph, id, 0);
+    ws_shape shape = ws_shape_of(work->graph, id);
+    const int64_t *attrs = ws_attrs(work->graph, id);
+    work->facts[id].narrow =
+        ws_op_of(work->graph, id) == WS_CAST
+            ? work->in_device[operand]
+            : ws_view(&work->division->device, work->facts[operand].narrow, &shape, attrs[0], attrs + 1);
+}
+
+static ws_id place_on_device(const divider *work, ws_id id)
+{
+    const ws_graph *graph = work->graph;
+    ws_graph *device = &work->division->device;
+    ws_shape shape = ws_shape_of(graph, id);
+    if (crosses(work, id)) {
+        int64_t slot = add_parcel(work, id, WS_PARCEL_UP, WS_NONE);
+        ws_output(&work->division->host, slot, work->in_host[id], WS_FRESH, NULL);
+        return ws_input(device, slot, ws_dtype_of(graph, id), &shape, NULL);
+    }
+    if (work->facts[id].half != WS_DTYPE_COUNT) narrow(work, id);
+    if (ws_op_of(graph, id) == WS_MATMUL) {
+        const fact *a = &work->facts[ws_operand(graph, id, 0)], *b = &work->facts[ws_operand(graph, id, 1)];
+        if (a->half != WS_DTYPE_COUNT && a->half == b->half)
+            return ws_shaped(device, WS_MATMUL, WS_F32, &shape, 2, (ws_id[]){a->narrow, b->narrow}, NULL);
+    }
+    return ws_append_copy(device, graph, id, work->in_device);
+}
+
+static bool place_nodes(const divider *work)
+{
+    for (ws_id id = 0; id < ws_count(work->graph); id++) {
+        if (ws_op_of(work->graph, id) == WS_OUTPUT) {
+            if (!place_output(work, id)) return false;
+            continue;
+        }
+        if (work->hosted[id])
+            work->in_host[id] = ws_append_copy(&work->division->host, work->graph, id, work->in_host);
+        if (work->facts[id].wanted) work->in_device[id] = place_on_device(work, id);
+    }
+    return true;
+}
+
+ws_status ws_divide(const ws_graph *graph, const bool *on_host, int64_t slot_count, ws_division *division,
+                    ws_error *error)
+{
+    *division = (ws_division){.slot_count = slot_count};
+    ws_graph simple = {0};
+    ws_id *renamed = division->renamed = calloc((size_t)ws_count(graph) + 1, sizeof *renamed);
+    bool simplified = renamed && ws_simplify(graph, &(ws_target){.threads = 1}, &simple, renamed);
+    size_t count = (size_t)ws_count(&simple) + 1;
+    divider work = {&simple,
+                    on_host,
+                    division,
+                    calloc(count, sizeof(fact)),
+                    calloc(count, sizeof(bool)),
+                    calloc(count, sizeof(ws_id)),
+                    calloc(count, sizeof(ws_id))};
+    ws_status status = WS_NO_MEMORY;
+    if (simplified && work.facts && work.hosted && work.in_host && work.in_device) {
+        find_facts(&work);
+        find_owners(&work);
+        if (!place_nodes(&work))
+            status = ws_fail(error, WS_UNSUPPORTED, "a graph on a GPU writes a host tensor that has gaps");
+        else if (!division->host.failed && !division->device.failed)
+            status = WS_OK;
+        for (ws_id id = 0; id < ws_count(graph); id++)
+            renamed[id] = work.facts[renamed[id]].wanted ? work.in_device[renamed[id]] : WS_NONE;
+    }
+    free(work.facts);
+    free(work.hosted);
+    free(work.in_host);
+    free(work.in_device);
+    ws_graph_free(&simple);
+    return status == WS_NO_MEMORY ? ws_fail(error, status, "out of memory while dividing a graph") : status;
+}
+
+void ws_division_free(ws_division *division)
+{
+    ws_graph_free(&division->host);
+    ws_graph_free(&division->device);
+    free(division->parcels.items);
+    free(division->renamed);
+    *division = (ws_division){0};
+}

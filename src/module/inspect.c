@@ -1,0 +1,148 @@
+#include "module/inspect.h"
+
+#include "capture/execute/cuda.h"
+#include "capture/torch/nodes.h"
+#include "module/function.h"
+#include "runtime/cache.h"
+#include "runtime/cpu/compiler.h"
+
+/* Appends `item`, which is stolen and may be NULL. On failure the list is dropped. */
+static void append(PyObject **list, PyObject *item)
+{
+    if (!item || PyList_Append(*list, item)) Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
+static PyObject *list_ids(const ws_id *ids, size_t count)
+{
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < count; i++)
+        append(&list, PyLong_FromLong(ids[i]));
+    return list;
+}
+
+static PyObject *list_fusions(unsigned fusions)
+{
+    PyObject *list = PyList_New(0);
+    for (int i = 0; list && i < WS_FUSION_COUNT; i++)
+        if (fusions >> i & 1) append(&list, PyUnicode_FromString(ws_fusion_names[i]));
+    return list;
+}
+
+static PyObject *describe_step(const ws_compiled *compiled, const ws_schedule *schedule, int32_t number)
+{
+    const ws_step *step = &schedule->steps.items[number];
+    return Py_BuildValue("sNNNd", ws_step_names[step->kind], ws_integers(step->sizes, step->rank),
+                         list_fusions(step->fusions), list_ids(step->nodes.items, step->nodes.count),
+                         compiled->seconds ? compiled->seconds[number] : 0);
+}
+
+static PyObject *describe_kernel(const ws_compiled *compiled, const ws_schedule *schedule, size_t number)
+{
+    const ws_kernel *kernel = &schedule->kernels.items[number];
+    PyObject *steps = PyList_New(0);
+    for (int32_t i = 0; steps && i < kernel->step_count; i++)
+        append(&steps, describe_step(compiled, schedule, kernel->first_step + i));
+    return Py_BuildValue("NLNd", steps, (long long)ws_ceil_div(kernel->units, kernel->tile),
+                         PyBool_FromLong(kernel->parallel),
+                         compiled->seconds ? compiled->seconds[schedule->steps.count + number] : 0);
+}
+
+static PyObject *describe_schedule(PyObject *module, PyObject *args)
+{
+    (void)module;
+    const ws_compiled *compiled = NULL;
+    int threads = 0;
+    if (!PyArg_ParseTuple(args, "O!i", &ws_compiled_type, &compiled, &threads)) return NULL;
+    const ws_gpu_report *gpu = compiled->gpu ? ws_gpu_report_of(compiled->gpu->program) : NULL;
+    if (!compiled->program && !gpu) Py_RETURN_NONE;
+    const ws_schedule *schedule = gpu ? gpu->schedule : ws_program_schedule(compiled->program);
+    PyObject *kernels = PyList_New(0);
+    for (size_t i = 0; kernels && i < schedule->kernels.count; i++)
+        append(&kernels, describe_kernel(compiled, schedule, i));
+    return Py_BuildValue(
+        "NNNLs", kernels, ws_nodes_of(&schedule->graph),
+        list_ids(schedule->renamed, compiled->graph.nodes.count),
+        (long long)(gpu ? gpu->workspace_bytes : ws_program_memory(compiled->program, threads)),
+        gpu ? gpu->source : ws_program_source(compiled->program));
+}
+
+static PyObject *nodes_of(PyObject *module, PyObject *args)
+{
+    (void)module;
+    const ws_compiled *compiled = NULL;
+    return PyArg_ParseTuple(args, "O!", &ws_compiled_type, &compiled) ? ws_nodes_of(&compiled->graph) : NULL;
+}
+
+static ws_status build_and_run(const ws_graph *graph, const ws_bindings *bindings, ws_error *error)
+{
+    ws_target target;
+    ws_program *program = NULL;
+    ws_status status = ws_host_target(&target, error);
+    target.threads = bindings->threads;
+    if (status == WS_OK) status = ws_program_compile_for(graph, &target, &program, error);
+    if (status == WS_OK && (status = ws_program_run(program, bindings)) != WS_OK)
+        ws_fail(error, status, "the program did not run to its end");
+    ws_program_free(program);
+    return status;
+}
+
+static PyObject *run_alone(PyObject *module, PyObject *args)
+{
+    (void)module;
+    PyObject *nodes = NULL;
+    const char *addresses = NULL, *scalars = NULL;
+    Py_ssize_t length = 0;
+    int threads = 0;
+    if (!PyArg_ParseTuple(args, "Oy#y#i", &nodes, &addresses, &length, &scalars, &length, &threads))
+        return NULL;
+    ws_graph graph = {0};
+    ws_error error;
+    int status = ws_parse_nodes(nodes, &graph);
+    ws_bindings bindings = {
+        .buffers = (void *const *)addresses, .scalars = (const double *)scalars, .threads = threads};
+    if (!status && (status = build_and_run(&graph, &bindings, &error) != WS_OK))
+        PyErr_Format(PyExc_RuntimeError, "%s", error.message);
+    ws_graph_free(&graph);
+    return status ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *find_compiler(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    ws_compiler compiler;
+    ws_error error;
+    return ws_compiler_find(&compiler, &error) == WS_OK ? PyUnicode_DecodeFSDefault(compiler.program.text)
+                                                        : PyErr_Format(PyExc_OSError, "%s", error.message);
+}
+
+static PyObject *visit_cache(PyObject *module, PyObject *clears)
+{
+    (void)module;
+    ws_path folder;
+    ws_cache_usage usage;
+    ws_error error;
+    if (ws_cache_folder(&folder, &error) != WS_OK || ws_cache_measure(&folder, &usage, &error) != WS_OK ||
+        (clears == Py_True && ws_cache_clear(&folder, &error) != WS_OK))
+        return PyErr_Format(PyExc_OSError, "%s", error.message);
+    return Py_BuildValue("NKKK", PyUnicode_DecodeFSDefault(folder.text), (unsigned long long)usage.entries,
+                         (unsigned long long)usage.bytes, (unsigned long long)usage.limit_bytes);
+}
+
+static PyObject *set_paused(PyObject *module, PyObject *paused)
+{
+    (void)module;
+    bool was_paused = ws_paused;
+    ws_paused = paused == Py_True;
+    return PyBool_FromLong(was_paused);
+}
+
+PyMethodDef ws_inspect_functions[] = {
+    {"describe_schedule", describe_schedule, METH_VARARGS, NULL},
+    {"nodes_of", nodes_of, METH_VARARGS, NULL},
+    {"run_alone", run_alone, METH_VARARGS, NULL},
+    {"find_compiler", find_compiler, METH_NOARGS, NULL},
+    {"visit_cache", visit_cache, METH_O, NULL},
+    {"set_paused", set_paused, METH_O, NULL},
+    {0},
+};

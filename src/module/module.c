@@ -1,0 +1,101 @@
+/* The module wholestep._core. python/wholestep/_core.pyi describes it. */
+#include "capture/execute/cuda.h"
+#include "capture/record/backward.h"
+#include "capture/record/collective.h"
+#include "capture/record/intercept.h"
+#include "capture/record/modes.h"
+#include "capture/record/optimizer.h"
+#include "capture/record/record.h"
+#include "capture/tape/derivative.h"
+#include "capture/tape/tape.h"
+#include "capture/tape/unwinding.h"
+#include "capture/torch/interrupts.h"
+#include "capture/torch/recorder.h"
+#include "capture/torch/threads.h"
+#include "kernels/cpu/onednn.h"
+#include "module/function.h"
+#include "module/inspect.h"
+#include "module/saved.h"
+
+static PyObject *bind(PyObject *module, PyObject *objects)
+{
+    (void)module;
+    if (ws_bind_host(objects) || ws_bind_dlpack()) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_recording(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyBool_FromLong(ws_active != NULL);
+}
+
+static PyObject *may_fail(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return PyBool_FromLong(ws_active && ws_active->may_fail);
+}
+
+static PyObject *open_onednn(PyObject *module, PyObject *path)
+{
+    (void)module;
+    PyObject *encoded = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
+    ws_error error;
+    ws_status status = ws_onednn_open(PyBytes_AS_STRING(encoded), &error);
+    Py_DECREF(encoded);
+    return status == WS_OK ? PyUnicode_FromString(ws_onednn_version())
+                           : PyErr_Format(PyExc_OSError, "%s", error.message);
+}
+
+static PyObject *choose_onednn(PyObject *module, PyObject *path)
+{
+    (void)module;
+    PyObject *encoded = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
+    bool kept = ws_onednn_choose(PyBytes_AS_STRING(encoded));
+    Py_DECREF(encoded);
+    return kept ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+#define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+static PyMethodDef functions[] = {
+    {"bind", bind, METH_O, NULL},
+    {"is_recording", is_recording, METH_NOARGS, NULL},
+    {"may_fail", may_fail, METH_NOARGS, NULL},
+    {"open_onednn", open_onednn, METH_O, NULL},
+    {"choose_onednn", choose_onednn, METH_O, NULL},
+    {"placeholder_forward", FAST(ws_placeholder_forward), NULL},
+    {"placeholder_backward", FAST(ws_placeholder_backward), NULL},
+    {"repeat_backward", FAST(ws_repeat_backward), NULL},
+    {"unwind_iteratively", ws_unwind_iteratively, METH_O, NULL},
+    {"call_outside_graph", ws_call_outside_graph, METH_VARARGS, NULL},
+    {"interrupt_threads", ws_interrupt_threads, METH_O, NULL},
+    {"interrupt_frame", ws_interrupt_frame, METH_VARARGS, NULL},
+    {"keep_signal_action", ws_keep_signal_action, METH_VARARGS, NULL},
+    {"walk", ws_walk, METH_VARARGS, NULL},
+    {"differentiate", ws_differentiate_nodes, METH_VARARGS, NULL},
+    {"update", ws_update, METH_VARARGS, NULL},
+    {"zero_grad", ws_zero_grad, METH_O, NULL},
+    {0},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wholestep._core", .m_size = -1,
+                                        .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    PyTypeObject *types[] = {&ws_step_type, &ws_compiled_type, &ws_template_type, &ws_entry_type,
+                             &ws_mode_type};
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
+        if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
+    PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions, ws_device_functions,
+                             ws_recorder_functions, ws_intercept_functions};
+    for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
+        if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
+    if (module && (ws_add_saved_graphs(module) || ws_add_replay(module))) Py_CLEAR(module);
+#define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
+    if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);
+    return module;
+}

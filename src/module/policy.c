@@ -1,0 +1,296 @@
+#include "module/policy.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    MOST_SIGNATURES = 4096,
+    FEW_SIGNATURES = 3,    /* are always recorded: training, a short last batch and evaluation */
+    CHEAP_SIGNATURES = 12, /* are recorded while that stays within EXPLORING_SECONDS */
+    FREE_BUILDS = 12,
+    FEW_GRAPHS = 8,         /* in a call */
+    FOREIGN_OPERATORS = 20, /* a step with breaks seldom gains if PyTorch runs more than one in this many */
+    MOST_UPDATE_BUILDS = 64,
+    LARGE_BUILDS = 4,
+    LARGE_BYTES = 24 << 20,
+    CALLS_BEFORE_TRIAL = 12,
+    SAMPLE_CALLS = 4,
+    MOST_INTERPRETED_CALLS =
+        16, /* in a row. Interpreting is never faster than eager, so that needs no trial */
+    RETREAT_GRAPHS = 32,
+    RETREAT_OPERATORS = 8, /* in each of those graphs, on average */
+};
+
+static const double EXPLORING_SECONDS = 0.3, SECONDS_BEFORE_TRIAL = 0.4, SAMPLE_SECONDS = 0.04;
+static const double BUDGET_SHARE = 0.08; /* of a step's time, for compiling */
+static const double TRIAL_SHARE = 0.015; /* of a signature's time, for going the slower way */
+static const double LEAST_GAIN = 0.95;   /* of eager's time, which recording must beat */
+static const double LONGEST_SPACING = 60, FIRST_BUILD_SECONDS = 0.5;
+static const double NOMINAL_CALL = 0.01, NOMINAL_BUILD = 1;
+
+double ws_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static const void *key_for(uint64_t hash)
+{
+    return (const void *)(uintptr_t)(hash | 1); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* Drops all that was concluded from real times. */
+static void forget_times(ws_policy *policy)
+{
+    for (size_t i = 0; i < policy->signatures.count; i++)
+        policy->signatures.items[i] = (ws_signature){.is_compiled = policy->signatures.items[i].is_compiled};
+    for (int i = 0; i < WS_GRAPH_HITS; i++)
+        policy->hits[i].seconds = 0;
+    policy->budget = policy->build_seconds = policy->cold_seconds = policy->exploring = 0;
+    policy->is_crowded = policy->signatures.count > CHEAP_SIGNATURES;
+}
+
+int ws_find_signature(ws_policy *policy, uint64_t hash, bool is_nominal)
+{
+    is_nominal |= policy->is_replicated;
+    if (is_nominal && !policy->is_nominal) forget_times(policy);
+    policy->is_nominal = is_nominal;
+    const void *key = key_for(hash);
+    int number = ws_map_get(&policy->index, key);
+    if (number >= 0 || policy->signatures.count == MOST_SIGNATURES) return number;
+    number = (int)policy->signatures.count;
+    policy->is_crowded |=
+        number >= CHEAP_SIGNATURES || (number >= FEW_SIGNATURES && policy->exploring > EXPLORING_SECONDS);
+    return WS_PUSH(policy->signatures, (ws_signature){0}) && ws_map_put(&policy->index, key, number) ? number
+                                                                                                     : -1;
+}
+
+static double build_seconds(const ws_policy *policy)
+{
+    return policy->is_nominal ? NOMINAL_BUILD : policy->builds ? policy->build_seconds : FIRST_BUILD_SECONDS;
+}
+
+static double build_seconds_of(const ws_policy *policy, const ws_graph *graph)
+{
+    return build_seconds(policy) * (policy->builds ? fmax(ws_count(graph) / policy->build_nodes, 0.25) : 1);
+}
+
+/* Recording */
+
+/* Whether compiled code would by now have saved what it costs, and the step can spare that much. */
+static bool has_earned_code(const ws_policy *policy, const ws_signature *seen)
+{
+    double cost = build_seconds(policy) + SAMPLE_CALLS * policy->cold_seconds;
+    double gain = seen->at_best && seen->eager ? 1 - seen->at_best / seen->eager : 0.5;
+    return !seen->shapes_moved && seen->unpaid * gain >= cost && policy->budget >= cost;
+}
+
+static void begin_trial(const ws_policy *policy, ws_signature *seen)
+{
+    seen->is_on_trial = true;
+    seen->sample = (ws_sample){0};
+    seen->may_compile = has_earned_code(policy, seen);
+}
+
+bool ws_should_record(ws_policy *policy, int signature)
+{
+    if (signature < 0 || policy->is_replicated) return policy->is_replicated;
+    ws_signature *seen = &policy->signatures.items[signature];
+    if (policy->is_crowded && !seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
+        seen->prefers_eager = true;
+        if (seen->eager && has_earned_code(policy, seen)) begin_trial(policy, seen);
+    }
+    return seen->prefers_eager == seen->is_on_trial;
+}
+
+bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs)
+{
+    return !policy->is_replicated && costs->graphs >= RETREAT_GRAPHS &&
+           costs->operators < RETREAT_OPERATORS * costs->graphs;
+}
+
+/* Compiling */
+
+static ws_graph_hit *find_hit(ws_policy *policy, uint64_t hash)
+{
+    for (int i = 0; i < WS_GRAPH_HITS; i++)
+        if (policy->hits[i].hash == hash) return &policy->hits[i];
+    return NULL;
+}
+
+/* Interpreting takes about twice eager's memory. So a large graph is compiled at first sight if it is likely
+ * to recur, which one in a signature's first call is not, or if the machine might run out of memory. */
+static bool is_too_large_to_interpret(const ws_policy *policy, const ws_signature *seen,
+                                      const ws_graph *graph)
+{
+    double bytes = policy->builds < LARGE_BUILDS ? ws_peak_bytes(graph) : 0;
+    double memory = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    return bytes > (seen->calls ? LARGE_BYTES : memory / 4);
+}
+
+bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, bool is_side_graph)
+{
+    static const ws_signature unknown = {.calls = 1};
+    const ws_signature *seen = signature < 0 ? &unknown : &policy->signatures.items[signature];
+    uint64_t hash = ws_graph_hash(graph);
+    const ws_graph_hit *hit = find_hit(policy, hash);
+    if (!hit) policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, 0};
+    if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
+    if (seen->shapes_moved) return false;
+    bool is_free =
+        !is_side_graph && !policy->is_crowded && !seen->is_unpromising && policy->builds < FREE_BUILDS;
+    if (!hit) return is_free && is_too_large_to_interpret(policy, seen, graph);
+    return (is_free && (hit->call < policy->calls || signature < 0)) ||
+           (seen->may_compile && policy->budget >= build_seconds_of(policy, graph));
+}
+
+bool ws_should_compile_with_update(ws_policy *policy, int signature, const ws_graph *graph)
+{
+    policy->is_replicated = true;
+    const void *key = key_for(ws_graph_hash(graph));
+    return ws_map_get(&policy->before_update, key) >= 0 ||
+           (ws_may_compile_update(policy) && ws_should_compile(policy, signature, graph, false) &&
+            ws_map_put(&policy->before_update, key, 0));
+}
+
+bool ws_may_compile_update(const ws_policy *policy)
+{
+    return policy->builds < MOST_UPDATE_BUILDS;
+}
+
+void ws_note_build(ws_policy *policy, const ws_graph *graph, double seconds)
+{
+    policy->build_nodes = policy->builds ? (policy->build_nodes + ws_count(graph)) / 2 : ws_count(graph);
+    policy->build_seconds = policy->builds++ ? (policy->build_seconds + seconds) / 2 : seconds;
+    policy->budget -= policy->is_nominal ? NOMINAL_BUILD : seconds;
+}
+
+void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds)
+{
+    ws_graph_hit *hit = find_hit(policy, ws_graph_hash(graph));
+    if (hit) hit->seconds += policy->is_nominal ? 3 * NOMINAL_CALL : seconds;
+}
+
+/* Comparing with eager */
+
+/* Recording an operator costs about half of what eager takes for a small one, and a break several times more.
+ */
+static ws_call_costs nominal(ws_call_costs costs)
+{
+    double share = 0.5 + (8.0 * costs.graphs + costs.delegates) / (costs.operators + 8);
+    costs.building = 0;
+    costs.learning = costs.learned ? NOMINAL_CALL : 0;
+    costs.interpreting = costs.interpreted ? 2 * NOMINAL_CALL * costs.interpreted / fmax(costs.graphs, 1) : 0;
+    costs.seconds = NOMINAL_CALL * (costs.is_eager ? 1 : share) + costs.learning + costs.interpreting;
+    return costs;
+}
+
+/* The least age between trials that keeps their cost within its share. */
+static double trial_spacing(double faster, double slower)
+{
+    return fmax(SAMPLE_SECONDS, SAMPLE_CALLS * slower) * fmax(1 - faster / slower, 0.2) / TRIAL_SHARE;
+}
+
+static void end_trial(ws_signature *seen)
+{
+    bool prefers_eager = seen->recorded > LEAST_GAIN * seen->eager;
+    double faster = fmin(seen->recorded, seen->eager), slower = fmax(seen->recorded, seen->eager);
+    /* A close result is checked again soon, and a clear one less and less often. */
+    bool is_clear = prefers_eager == seen->prefers_eager && slower > 1.25 * faster;
+    seen->trial_spacing =
+        fmax(trial_spacing(faster, slower), is_clear ? fmin(2 * seen->trial_spacing, LONGEST_SPACING) : 0);
+    seen->next_trial = seen->age + seen->trial_spacing;
+    seen->prefers_eager = prefers_eager;
+    seen->is_on_trial = seen->may_compile = false;
+}
+
+/* The longest call is left out, since it may have met cold caches or the garbage collector. */
+static double mean_of(const ws_sample *sample)
+{
+    return (sample->seconds - sample->longest) / (sample->calls - 1);
+}
+
+static bool is_sample_complete(const ws_signature *seen)
+{
+    const ws_sample *sample = &seen->sample;
+    bool has_lost = seen->is_on_trial && !seen->may_compile && sample->calls > 2 &&
+                    mean_of(sample) > 3 * (seen->prefers_eager ? seen->eager : seen->recorded);
+    return has_lost || (sample->calls >= SAMPLE_CALLS && sample->seconds >= SAMPLE_SECONDS);
+}
+
+static void end_sample(const ws_policy *policy, ws_signature *seen, bool is_eager)
+{
+    ws_sample sample = seen->sample;
+    double mean = mean_of(&sample);
+    seen->sample = (ws_sample){0};
+    *(is_eager ? &seen->eager : &seen->recorded) = mean;
+    if (!is_eager) seen->at_best = fmin(mean, (sample.seconds - sample.avoidable) / sample.calls);
+    if (seen->is_on_trial) {
+        end_trial(seen);
+    } else if (seen->calls >= CALLS_BEFORE_TRIAL &&
+               seen->age >= fmax(seen->next_trial, SECONDS_BEFORE_TRIAL)) {
+        if (seen->recorded) begin_trial(policy, seen);
+    } else if (seen->is_cold && !is_eager) {
+        seen->may_compile = seen->eager && has_earned_code(policy, seen);
+    }
+}
+
+static void note_recorded(ws_policy *policy, ws_signature *seen, const ws_call_costs *costs, double seconds)
+{
+    seen->shapes_moved = costs->shapes != seen->shapes;
+    seen->shapes = costs->shapes;
+    seen->is_unpromising = costs->graphs > FEW_GRAPHS ||
+                           (costs->graphs > 1 && FOREIGN_OPERATORS * (costs->delegates + costs->unrecorded) >
+                                                     costs->operators + FOREIGN_OPERATORS);
+    seen->is_cold = costs->interpreting > 0;
+    seen->is_compiled |= !costs->interpreted;
+    if (seen->is_cold) policy->cold_seconds = seconds;
+    if (!seen->calls && seen != policy->signatures.items) policy->exploring += seconds;
+    if (seen->eager) policy->budget += seen->eager - seconds;
+    if (costs->builds) seen->unpaid = 0;
+    seen->interpreted_calls =
+        costs->graphs && costs->interpreted == costs->graphs ? seen->interpreted_calls + 1 : 0;
+}
+
+void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *measured)
+{
+    ws_call_costs costs = policy->is_nominal ? nominal(*measured) : *measured;
+    double seconds = costs.seconds - costs.building;
+    policy->calls++;
+    policy->budget += BUDGET_SHARE * seconds;
+    if (signature < 0) return;
+    ws_signature *seen = &policy->signatures.items[signature];
+    if (!costs.is_eager) note_recorded(policy, seen, &costs, seconds);
+    /* The first call also pays for imports and lazy state. */
+    if (!seen->calls++ || policy->is_replicated || costs.is_forced) return;
+    seen->age += seconds;
+    seen->unpaid += seconds;
+    if (costs.builds) seen->sample = (ws_sample){0};
+    if (!seen->prefers_eager && seen->interpreted_calls >= MOST_INTERPRETED_CALLS) {
+        seen->prefers_eager = true;
+        seen->is_on_trial = false;
+        seen->sample = (ws_sample){0};
+        seen->recorded = seconds;
+        seen->next_trial = seen->age + trial_spacing(0, seconds);
+    }
+    if (costs.builds || costs.is_watched || costs.is_eager == (seen->prefers_eager == seen->is_on_trial))
+        return;
+    ws_sample *sample = &seen->sample;
+    sample->seconds += seconds;
+    sample->longest = fmax(sample->longest, seconds);
+    /* Learning goes on for ever where shapes or numbers keep changing, so only the first of it is avoidable.
+     */
+    sample->avoidable += costs.interpreting + (sample->calls ? 0 : costs.learning);
+    sample->calls++;
+    if (is_sample_complete(seen)) end_sample(policy, seen, costs.is_eager);
+}
+
+void ws_policy_free(ws_policy *policy)
+{
+    free(policy->signatures.items);
+    ws_map_free(&policy->index);
+    ws_map_free(&policy->before_update);
+}

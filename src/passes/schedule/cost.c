@@ -1,0 +1,88 @@
+#include "passes/schedule/cost.h"
+
+#include "passes/schedule/sliding.h"
+
+enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100 };
+
+double ws_op_cost(ws_op op)
+{
+    switch (op) {
+    case WS_CONST: return 0;
+    case WS_DIV:
+    case WS_RECIPROCAL:
+    case WS_SQRT: return 4;
+    case WS_RSQRT:
+    case WS_EXP: return 8;
+    case WS_EXPM1:
+    case WS_LOG:
+    case WS_LOG1P:
+    case WS_TANH:
+    case WS_SIGMOID:
+    case WS_ERF: return 12;
+    case WS_SIN:
+    case WS_COS: return 24;
+    case WS_POW: return 60;
+    default: return 0.5;
+    }
+}
+
+double ws_body_cost(const ws_step *loop)
+{
+    double cost = 0;
+    WS_EACH (line, loop->body)
+        cost += ws_op_cost(line->op) * (ws_dtypes[line->dtype].bytes == 8 ? 2 : 1);
+    return cost;
+}
+
+double ws_access_bytes(const ws_schedule *schedule, const ws_step *step, const ws_access *access)
+{
+    if (access->buffer == WS_NONE) return 0;
+    const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+    int64_t elements = step->kind == WS_STEP_DELEGATE ? buffer->elements : ws_access_elements(step, access);
+    return (double)elements * (double)ws_dtypes[buffer->dtype].bytes;
+}
+
+double ws_byte_cost(const ws_target *target, double bytes)
+{
+    return target->cache_bytes && bytes > WS_SHARED_CACHES * (double)target->cache_bytes ? WS_REMOTE_BYTE
+                                                                                         : WS_FAR_BYTE;
+}
+
+double ws_step_bytes(const ws_schedule *schedule, const ws_step *step)
+{
+    double bytes = 0;
+    WS_EACH (access, step->accesses)
+        bytes += ws_access_bytes(schedule, step, access);
+    return bytes;
+}
+
+static double arithmetic_cost(const ws_schedule *schedule, const ws_step *step)
+{
+    double points = 1;
+    for (int axis = 0; axis < step->rank; axis++)
+        points *= (double)step->sizes[axis];
+    switch (step->kind) {
+    case WS_STEP_LOOP: {
+        int64_t row = step->rank ? step->sizes[step->rank - 1] : 1;
+        return points / (double)row * (double)ws_ceil_div(row, WS_COST_LANES) * ws_body_cost(step);
+    }
+    case WS_STEP_PRODUCT:
+        return points * (double)ws_dtypes[ws_dtype_of(&schedule->graph, step->node)].bytes /
+               MULTIPLY_ADD_BYTES;
+    case WS_STEP_SLIDING: return ws_sliding_cost(&schedule->graph, step);
+    case WS_STEP_DELEGATE: return DELEGATE_COST;
+    default: return 2 * points;
+    }
+}
+
+double ws_step_cost(const ws_schedule *schedule, const ws_step *step)
+{
+    const ws_access *accesses = step->accesses.items;
+    if (step->kind == WS_STEP_GATHER || step->kind == WS_STEP_SCATTER) {
+        /* Only the elements that are picked count, not the whole of what is indexed. */
+        bool gathers = step->kind == WS_STEP_GATHER;
+        return CALL_COST + 2 * WS_FAR_BYTE * ws_access_bytes(schedule, step, &accesses[gathers ? 2 : 1]) +
+               4 * (double)ws_access_elements(step, &accesses[gathers ? 1 : 0]);
+    }
+    return CALL_COST + arithmetic_cost(schedule, step) + WS_FAR_BYTE * ws_step_bytes(schedule, step);
+}

@@ -1,0 +1,185 @@
+/* A graph lowered for any back end: steps over buffers, in execution order, grouped into kernels.
+ *
+ * A STEP is one loop nest. It has a domain of axes, and each of its accesses gives an element of a buffer for
+ * every point of the domain: offset + sum(index[axis] * strides[axis]). No domain is empty. Running the steps
+ * whole, one after another, is always correct when the schedule was made with one thread and no cache.
+ *
+ * A KERNEL is a run of steps that are each cut along one axis into the same number of tiles. Tile t of a step
+ * depends only on tile t of the steps before it, so tiles may run in any order or at once, and what only
+ * they exchange never leaves the cache. Kernels run one after another.
+ *
+ * Steps that write memory the caller already holds a value in come after every CHECK and DELEGATE. */
+#ifndef WS_PASSES_SCHEDULE_SCHEDULE_H
+#define WS_PASSES_SCHEDULE_SCHEDULE_H
+
+#include "ir/graph.h"
+
+enum { WS_MAX_AXES = 12, WS_ALIGNMENT = 64 };
+
+/* clang-format off */
+#define WS_FUSIONS(X) /* id, name */ \
+    X(LOOPS, "loops")                   /* pointwise work and reductions share a loop */ \
+    X(RECOMPUTE, "recompute")           /* a cheap value is computed by each reader and never stored */ \
+    X(REBUILD, "rebuild")               /* a large value is made again, from small ones, for its late readers */ \
+    X(IN_PLACE, "in_place")             /* a result takes the memory of an operand that dies */ \
+    X(SMALL_STEPS, "small_steps")       /* neighbours too small to cut share a kernel of one tile */ \
+    X(WINOGRAD, "winograd")             /* a wide 3 x 3 convolution shares products among neighbouring pixels */ \
+    X(ROWS, "rows")                     /* dependent loops run tile by tile */ \
+    X(EPILOGUE, "epilogue")             /* a loop follows a product tile by tile */ \
+    X(CHAIN, "chain")                   /* a product follows other steps tile by tile */ \
+    X(RUNNING_SUM, "running_sum")       /* a sum across tiles is taken as they are produced */ \
+    X(PANEL_UPDATE, "panel_update")     /* an input is updated behind the product that gives its gradient */ \
+    X(SHARED_SWEEP, "shared_sweep")     /* and right after another product has read the same panel of it */ \
+    X(EMBEDDING_ROWS, "embedding_rows") /* an input is updated behind the scatter that gives its gradient */
+
+typedef enum {
+#define WS_ID(id, name) WS_FUSE_##id,
+    WS_FUSIONS(WS_ID)
+#undef WS_ID
+    WS_FUSION_COUNT
+} ws_fusion;
+/* clang-format on */
+
+extern const char *const ws_fusion_names[WS_FUSION_COUNT];
+
+typedef struct {
+    int threads; /* how many tiles can run at once */
+    int64_t
+        cache_bytes; /* what one tile may touch and still find in cache; 0 for no tiling on that account */
+    double barrier_cost; /* for threads to wait for each other, in the cycles of cost.h */
+    unsigned disabled;   /* a bit for each ws_fusion */
+} ws_target;
+
+typedef enum {
+    WS_IN_SLOT,    /* the caller's memory; `at` is the slot */
+    WS_IN_SCALARS, /* `at` is the SCALAR's slot */
+    WS_IN_ARENA,   /* `at` is a byte offset, here and below */
+    WS_IN_TILE,    /* in a thread's scratch, holding the current tile only: element 0 is the tile's first */
+    WS_IN_PARTIAL, /* in a thread's scratch: zeroed before the kernel, and added up into `total` after it */
+} ws_space;
+
+typedef struct {
+    ws_space space;
+    ws_dtype dtype;
+    int64_t elements, at;
+    int32_t total;    /* WS_IN_PARTIAL only: a buffer of as many elements */
+    bool overwritten; /* WS_IN_SLOT only: writing it destroys something of the caller's */
+    bool overlaps;    /* WS_IN_SLOT only: it may share memory with any input, so its steps come last */
+} ws_storage;
+
+typedef struct {
+    int32_t buffer; /* WS_NONE for an IOTA, whose value is the address itself */
+    bool writes;
+    int64_t offset, strides[WS_MAX_AXES];
+} ws_access;
+
+/* One line of a loop's body. Besides the pointwise operators and CAST, `op` is one of:
+ *   CONST           `bits`, as the node's attr
+ *   INPUT, IOTA     the element, or the address, of `access`
+ *   OUTPUT          stores operand 0 at `access`
+ *   SUM, MAX, MIN   reduces operand 0 over the step's reduced axes, into `access`
+ * A store may share its memory with a load of the same point, so do a point's loads before its stores. */
+typedef struct {
+    ws_op op;
+    ws_dtype dtype;
+    int32_t operands[3]; /* earlier instructions, or WS_NONE */
+    int32_t access;
+    int64_t bits;
+} ws_instruction;
+
+/* clang-format off */
+#define WS_STEP_KINDS(X) /* id, name; the axes, and the accesses in order */ \
+    X(LOOP, "loop")         /* axes in memory order, the slowest first */ \
+    X(PRODUCT, "product")   /* batch..., m, n, k; a, b, result */ \
+    X(SLIDING, "sliding")   /* as passes/schedule/sliding.h says; a, b, result */ \
+    X(GATHER, "gather")     /* the result's, then the source's indexed axis; source, index, result */ \
+    X(SCATTER, "scatter")   /* the source's, then the result's indexed axis; index, source, result. The \
+                               result holds the base already. The node says whether to add */ \
+    X(ARGMAX, "argmax")     /* the source's; source, result */ \
+    X(CUMSUM, "cumsum")     /* the source's; source, result */ \
+    X(CHECK, "check")       /* the source's; source */ \
+    X(DELEGATE, "delegate") /* none; operands, then results, each with strides over its own shape */
+
+typedef enum {
+#define WS_ID(id, name) WS_STEP_##id,
+    WS_STEP_KINDS(WS_ID)
+#undef WS_ID
+    WS_STEP_KIND_COUNT
+} ws_step_kind;
+/* clang-format on */
+
+extern const char *const ws_step_names[WS_STEP_KIND_COUNT];
+
+typedef struct {
+    ws_step_kind kind;
+    ws_id node; /* in the schedule's graph, for its attrs; a loop names one of its nodes */
+    int rank;
+    int64_t sizes[WS_MAX_AXES];
+    unsigned reduced; /* a bit for each axis that is summed or searched over */
+    unsigned whole;   /* a bit for each axis that cannot be cut */
+    int cut;          /* the axis that tiles divide, or WS_NONE in a kernel of one tile */
+    bool accumulates; /* its sums add to what their buffers hold */
+    bool in_order;    /* a product that adds its terms one by one, so that no tiling changes a bit of it */
+    unsigned fusions; /* a bit for each ws_fusion that shaped it */
+    WS_ARRAY(ws_access) accesses;
+    WS_ARRAY(ws_instruction) body; /* loops only */
+    WS_ARRAY(ws_id) nodes;         /* those it computes */
+} ws_step;
+
+/* Each step's cut axis is `units` equal parts, and a tile takes `tile` of them; the last may take fewer. */
+typedef struct {
+    int32_t first_step, step_count;
+    int64_t units, tile;
+    bool parallel; /* whether it is worth several threads */
+} ws_kernel;
+
+typedef struct {
+    ws_graph graph; /* simplified */
+    ws_id *renamed; /* for each of the caller's nodes, its node in `graph`, or WS_NONE */
+    WS_ARRAY(ws_storage) buffers;
+    WS_ARRAY(ws_step) steps;
+    WS_ARRAY(ws_kernel) kernels;
+    int64_t arena_bytes, scratch_bytes; /* scratch is for each thread; both are multiples of WS_ALIGNMENT */
+} ws_schedule;
+
+/* The graph must be verified. Fails only for want of memory; free the schedule either way. */
+ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
+                            ws_error *error);
+void ws_schedule_free(ws_schedule *schedule);
+void ws_schedule_dump(const ws_schedule *schedule, ws_text *out);
+void ws_step_dump(const ws_schedule *schedule, const ws_step *step, ws_text *out); /* one line, unended */
+
+/* The bits of the fusions named in a comma-separated list, which may be NULL. "all" names every one. */
+ws_status ws_parse_fusions(const char *names, unsigned *fusions, ws_error *error);
+
+int64_t ws_storage_bytes(const ws_storage *buffer); /* rounded up to WS_ALIGNMENT */
+int64_t ws_step_points(const ws_step *step);
+int64_t ws_access_elements(const ws_step *step, const ws_access *access);
+bool ws_step_overwrites(const ws_schedule *schedule, const ws_step *step);
+
+static inline bool ws_step_may_fail(const ws_step *step)
+{
+    return step->kind == WS_STEP_CHECK || step->kind == WS_STEP_DELEGATE;
+}
+
+static inline bool ws_step_multiplies(const ws_step *step)
+{
+    return step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_SLIDING;
+}
+
+static inline bool ws_is_reduction(ws_op op)
+{
+    return op == WS_SUM || op == WS_MAX || op == WS_MIN;
+}
+
+static inline int64_t ws_ceil_div(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+/* Runs the statement after it with `item` pointing at each element of a WS_ARRAY. */
+#define WS_EACH(item, array) \
+    for (__typeof__(*(array).items) *item = (array).items; /* NOLINT(bugprone-macro-parentheses) */ \
+         (item) && (item) < (array).items + (array).count; (item)++)
+
+#endif

@@ -1,0 +1,25 @@
+/* Convolution and pooling as steps. The domain is the images, then blocks of channels that can be computed
+ * apart, then the other axes of x, y and w in turn. Of those only rows can be cut; the rest say what a tile
+ * touches. */
+#ifndef WS_PASSES_SCHEDULE_SLIDING_H
+#define WS_PASSES_SCHEDULE_SLIDING_H
+
+#include "ir/sliding.h"
+#include "ir/strides.h"
+#include "passes/schedule/schedule.h"
+
+/* Channels last for images, and row-major for weights. */
+ws_layout ws_sliding_layout(const ws_graph *graph, ws_id id, int place);
+
+/* Gives its domain to a step whose three accesses have strides over their own shapes, and restates them over
+ * it. */
+void ws_shape_sliding_step(const ws_graph *graph, const ws_target *target, ws_step *step);
+
+/* The part of the step that has these `sizes`. */
+ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_step *step, const int64_t *sizes);
+
+double ws_sliding_cost(const ws_graph *graph, const ws_step *step); /* of its arithmetic, as in cost.h */
+/* What each tile spends on rearranging an operand, or the result, that is not cut. */
+double ws_sliding_tile_cost(const ws_step *step, const ws_access *access, int axis);
+
+#endif

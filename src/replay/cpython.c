@@ -1,0 +1,155 @@
+#define Py_BUILD_CORE_MODULE
+#include "replay/cpython.h"
+
+#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+
+bool ws_can_trace(void)
+{
+    return false;
+}
+
+int ws_start_tracing(void)
+{
+    return 0;
+}
+
+void ws_stop_tracing(void)
+{
+}
+
+#else
+#include <internal/pycore_frame.h>
+
+static bool has_trace_function(void)
+{
+    const PyThreadState *thread = PyThreadState_Get();
+    return thread->c_tracefunc || thread->c_profilefunc || thread->tracing;
+}
+
+#if PY_VERSION_HEX < 0x030C0000
+
+static int trace(PyObject *unused, PyFrameObject *frame, int event, PyObject *value)
+{
+    (void)unused;
+    _PyInterpreterFrame *inside = frame->f_frame;
+    if (event == PyTrace_OPCODE) {
+        ws_on_instruction(PyFrame_GetLasti(frame));
+    } else if (event == PyTrace_CALL) {
+        frame->f_trace_opcodes = true;
+        ws_on_enter(&(ws_frame){(PyObject *)inside->f_func, inside->f_code, inside->localsplus});
+    } else if (event == PyTrace_RETURN) {
+        frame->f_trace_opcodes = false;
+        ws_on_leave(value);
+    }
+    return 0;
+}
+
+bool ws_can_trace(void)
+{
+    return !has_trace_function();
+}
+
+int ws_start_tracing(void)
+{
+    return _PyEval_SetTrace(PyThreadState_Get(), trace, NULL);
+}
+
+void ws_stop_tracing(void)
+{
+    PyThreadState *thread = PyThreadState_Get();
+    if (thread->c_tracefunc != trace) return;
+    for (_PyInterpreterFrame *frame = thread->cframe->current_frame; frame; frame = frame->previous)
+        if (frame->frame_obj) frame->frame_obj->f_trace_opcodes = false;
+    PyEval_SetTrace(NULL, NULL);
+}
+
+#else
+
+enum { TOOL_COUNT = 6, OUR_TOOL = 4 };
+
+static PyObject *enter(PyObject *unused, PyObject *const *args, Py_ssize_t count)
+{
+    (void)unused, (void)count;
+#if PY_VERSION_HEX < 0x030D0000
+    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
+#else
+    _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
+#endif
+    ws_on_enter(&(ws_frame){frame->f_funcobj, (PyCodeObject *)args[0], frame->localsplus});
+    Py_RETURN_NONE;
+}
+
+static PyObject *instruction(PyObject *unused, PyObject *const *args, Py_ssize_t count)
+{
+    (void)unused, (void)count;
+    ws_on_instruction((int)PyLong_AsLong(args[1]));
+    Py_RETURN_NONE;
+}
+
+static PyObject *leave(PyObject *has_value, PyObject *const *args, Py_ssize_t count)
+{
+    (void)count;
+    ws_on_leave(has_value == Py_True ? args[2] : NULL);
+    Py_RETURN_NONE;
+}
+
+#define EVENT(name, function) {name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL}
+static PyMethodDef events[] = {
+    EVENT("PY_UNWIND", leave),         EVENT("PY_RETURN", leave), EVENT("PY_YIELD", leave),
+    EVENT("PY_START", enter),          EVENT("PY_RESUME", enter), EVENT("PY_THROW", enter),
+    EVENT("INSTRUCTION", instruction),
+};
+
+static PyObject *monitoring, *get_tool;
+
+bool ws_can_trace(void)
+{
+    if (!get_tool && (monitoring = Py_XNewRef(PySys_GetObject("monitoring"))))
+        get_tool = PyObject_GetAttrString(monitoring, "get_tool");
+    bool is_free = get_tool && !has_trace_function();
+    for (int tool = 0; is_free && tool < TOOL_COUNT; tool++) {
+        PyObject *number = PyLong_FromLong(tool), *name = PyObject_CallOneArg(get_tool, number);
+        is_free = name == Py_None || (name && PyUnicode_Check(name) &&
+                                      !PyUnicode_CompareWithASCIIString(name, "wholestep threads"));
+        Py_XDECREF(name);
+        Py_DECREF(number);
+    }
+    if (!is_free) PyErr_Clear();
+    return is_free;
+}
+
+static int listen(bool listens)
+{
+    PyObject *bits = PyObject_GetAttrString(monitoring, "events");
+    int status = bits ? 0 : -1;
+    long all = 0;
+    for (size_t i = 0; !status && i < Py_ARRAY_LENGTH(events); i++) {
+        PyObject *bit = PyObject_GetAttrString(bits, events[i].ml_name);
+        if (bit && listens) all |= PyLong_AsLong(bit);
+        PyObject *callback =
+            listens ? PyCFunction_New(&events[i], i ? Py_True : Py_False) : Py_NewRef(Py_None);
+        status =
+            ws_discard(PyObject_CallMethod(monitoring, "register_callback", "iNN", OUR_TOOL, bit, callback));
+    }
+    Py_XDECREF(bits);
+    return status ? -1 : ws_discard(PyObject_CallMethod(monitoring, "set_events", "il", OUR_TOOL, all));
+}
+
+int ws_start_tracing(void)
+{
+    if (ws_discard(PyObject_CallMethod(monitoring, "use_tool_id", "is", OUR_TOOL, "wholestep"))) return -1;
+    if (!listen(true)) return 0;
+    ws_stop_tracing();
+    return -1;
+}
+
+void ws_stop_tracing(void)
+{
+    ws_exception raised = ws_set_aside();
+    if (listen(false) || ws_discard(PyObject_CallMethod(monitoring, "free_tool_id", "i", OUR_TOOL)))
+        PyErr_Clear();
+    ws_raise_again(raised);
+}
+
+#endif
+#endif

@@ -1,0 +1,66 @@
+/* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, and where a
+ * frame keeps its operands. It knows 3.11, 3.12 and 3.13. On any other version nothing can be traced. */
+#ifndef WS_REPLAY_CPYTHON_H
+#define WS_REPLAY_CPYTHON_H
+
+#include "capture/torch/host.h"
+
+/* All borrowed from the running frame. */
+typedef struct {
+    PyObject *function;
+    PyCodeObject *code;
+    PyObject **locals; /* its variables, then its stack */
+} ws_frame;
+
+/* A number that no other dict, and no other state of this one, has had; or 0. */
+static inline uint64_t ws_dict_version(PyObject *dict)
+{
+#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+    return 0;
+#else
+    /* 3.13 does not count writes to the attributes that an object holds inline. */
+    if (PY_VERSION_HEX >= 0x030D0000 && ((PyDictObject *)dict)->ma_values) return 0;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    return ((PyDictObject *)dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+#endif
+}
+
+/* Makes sure that the class has a version tag, unless the process has run out of them. */
+static inline void ws_tag_class(PyTypeObject *type)
+{
+#if PY_VERSION_HEX >= 0x030D0000
+    /* 3.13 gives a class only so many, and each eager forward of DistributedDataParallel uses some. */
+    enum { TAGS_A_CLASS = 1000 };
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(type->tp_mro); i++) {
+        PyTypeObject *base = (PyTypeObject *)PyTuple_GET_ITEM(type->tp_mro, i);
+        if (base->tp_versions_used == TAGS_A_CLASS) base->tp_versions_used = 0;
+    }
+#endif
+    (void)_PyType_Lookup(type, ws_names.__call__);
+}
+
+/* An integer from 0 to 256 with an address of its own, where Python would share one object. */
+static inline PyObject *ws_distinct_integer(digit value)
+{
+    PyLongObject *integer = _PyLong_New(value != 0);
+#if PY_VERSION_HEX >= 0x030C0000
+    if (integer) integer->long_value.ob_digit[0] = value;
+#else
+    if (integer) integer->ob_digit[0] = value;
+#endif
+    return (PyObject *)integer;
+}
+
+/* False while a debugger, coverage tool or profiler is following Python. */
+bool ws_can_trace(void);
+int ws_start_tracing(void);
+void ws_stop_tracing(void);
+
+/* The tracer calls these, on any thread. A generator is entered each time that it resumes. */
+void ws_on_enter(const ws_frame *frame);
+void ws_on_instruction(int offset);
+void ws_on_leave(PyObject *value); /* NULL for an exception */
+
+#endif

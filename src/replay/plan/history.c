@@ -1,0 +1,73 @@
+/* Gives a replay's results the placeholders that the watched call's had. */
+#include "replay/plan/history.h"
+
+#include "capture/tape/tape.h"
+
+static PyObject *or_none(PyObject *object)
+{
+    return Py_NewRef(object ? object : Py_None);
+}
+
+PyObject *ws_describe_entry(PyObject *module, PyObject *object)
+{
+    (void)module;
+    if (!Py_IS_TYPE(object, &ws_entry_type)) return PyErr_Format(PyExc_TypeError, "expected an entry");
+    const ws_entry *entry = (ws_entry *)object;
+    const ws_template *template = entry->template;
+    PyObject *held = PyTuple_New(2 * (Py_ssize_t)template->source_count);
+    PyObject *outputs = held ? PyTuple_New(template->output_count) : NULL;
+    bool is_stale = false;
+    for (Py_ssize_t i = 0; outputs && i < template->source_count; i++) {
+        const ws_held *source = &entry->held[i];
+        is_stale |= template->sources[i].may_be_saved ? ws_has_changed(source)
+                                                      : source->tensor && ws_has_changed(source);
+        PyTuple_SET_ITEM(held, 2 * i, or_none(source->tensor));
+        PyTuple_SET_ITEM(held, 2 * i + 1, or_none(source->values));
+    }
+    for (int i = 0; outputs && i < template->output_count; i++) {
+        PyObject *roles =
+            Py_BuildValue("ii", template->outputs[i].differentiable, template->outputs[i].saved);
+        if (roles)
+            PyTuple_SET_ITEM(outputs, i, roles);
+        else
+            Py_CLEAR(outputs);
+    }
+    return Py_BuildValue("NNNi", held, outputs, outputs ? ws_entry_like(entry) : NULL, is_stale);
+}
+
+static bool is_tuple_of(PyObject *object, int count)
+{
+    return PyTuple_Check(object) && PyTuple_GET_SIZE(object) == count;
+}
+
+PyObject *ws_retape(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    const ws_entry *model = count > 2 && Py_IS_TYPE(args[2], &ws_entry_type) ? (ws_entry *)args[2] : NULL;
+    if (!model || !is_tuple_of(args[0], 2 * model->template->source_count) ||
+        !is_tuple_of(args[1], model->template->output_count))
+        return PyErr_Format(PyExc_TypeError, "expected (held, outputs, entry, *inputs)");
+    ws_entry *entry = ws_entry_like(model);
+    PyObject **inputs = entry ? (PyObject **)ws_allocate((size_t)count - 2, sizeof(PyObject *)) : NULL;
+    PyObject *result = NULL;
+    for (Py_ssize_t i = 0; inputs && i < model->template->source_count; i++) {
+        ws_held *held = &entry->held[i];
+        PyObject *tensor = PyTuple_GET_ITEM(args[0], 2 * i), *values = PyTuple_GET_ITEM(args[0], 2 * i + 1);
+        held->values = values == Py_None ? NULL : Py_NewRef(values);
+        held->tensor = tensor == Py_None ? NULL : Py_NewRef(tensor);
+        if (!held->tensor) continue;
+        held->version = ws_version(tensor);
+        if (ws_truth(PyObject_GetAttr(tensor, ws_names.is_leaf)) > 0) held->edge.leaf = Py_NewRef(tensor);
+        if (ws_keep_history(entry, (int)i)) break;
+    }
+    if (inputs && !PyErr_Occurred()) {
+        memcpy((void *)inputs, (const void *)(args + 2), (size_t)(count - 2) * sizeof(PyObject *));
+        inputs[0] = (PyObject *)entry;
+        entry->outputs = PySequence_Fast_ITEMS(args[1]);
+        result = PyObject_Vectorcall(ws_host.apply_placeholder, inputs, (size_t)count - 2, NULL);
+        entry->outputs = NULL;
+    }
+    PyMem_Free((void *)inputs);
+    Py_XDECREF(entry);
+    return result;
+}

@@ -1,0 +1,297 @@
+#include "replay/watch/listener.h"
+
+#include "capture/execute/cuda.h"
+#include "capture/record/modes.h"
+#include "replay/watch/watch.h"
+
+static void read_gradient(ws_watch *watch, PyObject *tensor)
+{
+    ws_read_descriptor(watch, tensor, ws_host.grad_getter);
+    ws_allow_writes(watch, tensor);
+}
+
+static void guard_leaf(ws_watch *watch, PyObject *leaf)
+{
+    ws_known *old = ws_old(watch, leaf);
+    if (!old || old->is_unhooked) return;
+    old->is_unhooked = true;
+    ws_hiding hiding;
+    if (ws_hide_modes(&hiding) && ws_failed(watch, NULL)) return;
+    int is_unhooked = ws_is_unhooked(leaf);
+    if (ws_failed(watch, ws_show_modes(&hiding, is_unhooked < 0 ? NULL : Py_NewRef(Py_None)))) return;
+    if (!is_unhooked) ws_refuse(watch, "backward reaches a tensor that has a hook");
+    ws_add_guard(watch, ws_guard_from(old->guard, WS_FETCH_AGAIN, NULL, 0), WS_IS_UNHOOKED, NULL);
+}
+
+/* `needs` is None for a call that changes nothing, or (tensors whose .grad it uses, leaves that it reaches).
+ */
+static void guard_arguments(ws_watch *watch, const ws_call *call, PyObject *needs)
+{
+    if (!needs || needs == Py_None) return;
+    ws_use_operand(watch, call->args, WS_ARGUMENT);
+    if (call->kwargs) ws_use_operand(watch, call->kwargs, WS_ARGUMENT);
+    PyObject *owners = PyTuple_GET_ITEM(needs, 0), *leaves = PyTuple_GET_ITEM(needs, 1);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(owners); i++)
+        read_gradient(watch, PyList_GET_ITEM(owners, i));
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(leaves); i++)
+        guard_leaf(watch, PyList_GET_ITEM(leaves, i));
+}
+
+/* A count that the program gives is followed by its address, so it needs one of its own. Steals `result`. */
+static PyObject *set_apart(ws_watch *watch, const ws_call *call, PyObject *result)
+{
+    if (call->function != ws_host.item || watch->is_refused || !ws_is_shared_integer(result)) return result;
+    long count = PyLong_AsLong(result);
+    PyObject *distinct = count < 0 ? NULL : ws_distinct_integer((digit)count);
+    if (distinct)
+        Py_SETREF(result, distinct);
+    else {
+        PyErr_Clear();
+        ws_abandon(watch);
+    }
+    return result;
+}
+
+static void note_result(ws_watch *watch, const ws_call *call, PyObject *result)
+{
+    PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
+    if (ws_tell(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) != Py_True)
+        return;
+    ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
+    if (!watch->answers_python) ws_use_operand(watch, result, WS_WHOLE); /* as in math.exp(loss) */
+}
+
+PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_call *))
+{
+    ws_watch *watch = ws_watching;
+    if (watch->handler_depth || !watch->is_tracing) return handle(call);
+    watch->handler_depth++;
+    PyThreadState_EnterTracing(PyThreadState_Get());
+    ws_watched_frame *frame = ws_top_frame(watch);
+    watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
+    frame->awaits_torch = frame->converts = watch->has_read_counter = false;
+    PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
+    guard_arguments(watch, call,
+                    ws_tell(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
+    ws_let_go(watch);
+    PyObject *result = handle(call);
+    if (result) {
+        if (!watch->has_read_counter) {
+            result = set_apart(watch, call, result);
+            note_result(watch, call, result);
+        }
+    } else {
+        ws_exception raised = ws_set_aside();
+        ws_refuse(watch, "the step catches an error of PyTorch's");
+        ws_raise_again(raised);
+    }
+    PyThreadState_LeaveTracing(PyThreadState_Get());
+    watch->handler_depth--;
+    return result;
+}
+
+void ws_watch_handling(const ws_call *call, ws_handling handling)
+{
+    if (ws_watching && handling != WS_RECORDED && handling != WS_DIRECT && handling != WS_FAILED)
+        ws_tell(ws_watching, "unrecorded",
+                Py_BuildValue("Oi", call->function, handling == WS_READ && !call->is_operator));
+}
+
+PyObject *ws_watch_result(const ws_call *call, PyObject *result)
+{
+    if (ws_watching && result)
+        ws_tell(ws_watching, "made", PyTuple_Pack(3, call->function, call->args, result));
+    return result;
+}
+
+static void bind_scalar(ws_watch *watch, int slot, int source, double largest)
+{
+    (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->variables, (ws_variable){slot, source, largest}));
+}
+
+static double largest_for(const ws_template *template, double number)
+{
+    for (ws_id id = 0; ws_is_within(number, WS_LARGEST_F16) && id < ws_count(&template->graph); id++)
+        if (ws_dtype_of(&template->graph, id) == WS_F16) return WS_LARGEST_F16;
+    return WS_LARGEST_BF16;
+}
+
+void ws_watch_scalars(const ws_session *session, const ws_template *template)
+{
+    ws_watch *watch = ws_watching;
+    int first = (int)session->scalars.count - template->scalar_count;
+    /* Beneath autograd, or in a call of our own, numbers are not the step's objects. */
+    for (size_t k = 0; watch && !session->general_depth && k < session->arguments.numbers.count; k++) {
+        ws_known *old = ws_old(watch, session->arguments.numbers.items[k].object);
+        if (!old || !PyFloat_Check(old->object)) continue;
+        old->loose_uses--;
+        for (int i = 0; i < template->scalar_count; i++)
+            if (template->scalars[i].argument == (int)k)
+                bind_scalar(watch, first + i, old->guard,
+                            largest_for(template, PyFloat_AS_DOUBLE(old->object)));
+    }
+}
+
+void ws_watch_input(PyObject *tensor, PyObject *source, PyObject *from)
+{
+    if (ws_watching && tensor)
+        ws_tell(ws_watching, "input", PyTuple_Pack(3, tensor, source, from ? from : Py_None));
+}
+
+/* Optimizers. Their floats stay hidden, so that a rate is not tied to an equal one that shares its object. */
+
+static PyObject *own_attribute(ws_watch *watch, PyObject *optimizer, PyObject *name)
+{
+    ws_get_attribute(watch, optimizer, name, false);
+    PyObject *attributes = ws_hold(watch, PyObject_GenericGetDict(optimizer, NULL));
+    PyObject *value = attributes ? PyDict_GetItem(attributes, name) : NULL;
+    PyObject *method = _PyType_Lookup(Py_TYPE(optimizer), ws_names.__getattribute__);
+    if (!value || _PyType_Lookup(Py_TYPE(optimizer), name) || PyFunction_Check(method))
+        ws_refuse(watch, "the optimizer's %U is not a plain attribute", name);
+    return watch->is_refused ? NULL : value;
+}
+
+static bool open_as(ws_watch *watch, PyObject *object, ws_kind kind)
+{
+    if (!object || watch->is_refused) return false;
+    if (ws_kind_of(watch, object) != kind)
+        ws_refuse(watch, "the optimizer holds a %s", Py_TYPE(object)->tp_name);
+    ws_guard_items(watch, object, true);
+    return !watch->is_refused;
+}
+
+static void watch_group(ws_watch *watch, PyObject *group, bool updates)
+{
+    if (updates ? !open_as(watch, group, WS_KIND_DICT) : !PyDict_Check(group)) return;
+    PyObject *betas = updates ? PyDict_GetItem(group, ws_names.betas) : NULL;
+    if (betas) open_as(watch, betas, PyList_Check(betas) ? WS_KIND_LIST : WS_KIND_TUPLE);
+    PyObject *parameters = ws_read_item(watch, group, ws_names.params);
+    for (Py_ssize_t i = 0; open_as(watch, parameters, WS_KIND_LIST) && i < PyList_GET_SIZE(parameters); i++) {
+        PyObject *parameter = PyList_GET_ITEM(parameters, i);
+        if (ws_kind_of(watch, parameter) != WS_KIND_TENSOR) ws_use_operand(watch, parameter, WS_ARGUMENT);
+        read_gradient(watch, parameter);
+    }
+}
+
+void ws_watch_optimizer(ws_watch *watch, PyObject *optimizer, bool updates)
+{
+    PyObject *groups = own_attribute(watch, optimizer, ws_names.param_groups);
+    for (Py_ssize_t i = 0; open_as(watch, groups, WS_KIND_LIST) && i < PyList_GET_SIZE(groups); i++)
+        watch_group(watch, PyList_GET_ITEM(groups, i), updates);
+    PyObject *states = updates ? own_attribute(watch, optimizer, ws_names.state) : NULL, *state = NULL;
+    if (!open_as(watch, states, WS_KIND_DICT)) return;
+    ws_allow_writes(watch, states);
+    for (Py_ssize_t at = 0; PyDict_Next(states, &at, NULL, &state) && open_as(watch, state, WS_KIND_DICT);)
+        ws_allow_writes(watch, state);
+}
+
+/* The register of the float `owner[key]`, which holds `value` now; or WS_NONE if that is a constant. */
+static int source_of(ws_watch *watch, PyObject *owner, PyObject *key, PyObject *value)
+{
+    const ws_known *old = ws_old(watch, owner);
+    const ws_place *place = old ? ws_find_place(watch, old, key) : NULL;
+    if (ws_kind_of(watch, value) != WS_KIND_NUMBER || !PyFloat_Check(value)) {
+        ws_use_operand(watch, value, WS_WHOLE);
+        return WS_NONE;
+    }
+    if (place && place->value == value && place->is_hidden) return place->guard;
+    return (old = ws_old(watch, value)) ? old->guard : WS_NONE;
+}
+
+void ws_watch_setting(PyObject *group, PyObject *key, int index, int slot)
+{
+    ws_watch *watch = ws_watching;
+    PyObject *value = watch ? PyDict_GetItem(group, key) : NULL;
+    if (value && index != WS_NONE) {
+        group = value;
+        value = (key = PyLong_FromLong(index)) ? PySequence_Fast_GET_ITEM(group, index) : NULL;
+        Py_XDECREF(key); /* a small integer, which lives on */
+    }
+    if (!value) return;
+    PyThreadState_EnterTracing(PyThreadState_Get());
+    int source = source_of(watch, group, key, value);
+    if (slot == WS_NONE && ws_is_tensor(value)) ws_refuse(watch, "the optimizer's %S is a tensor", key);
+    if (source != WS_NONE && slot != WS_NONE)
+        bind_scalar(watch, slot, source, WS_LARGEST_BF16);
+    else if (source != WS_NONE)
+        ws_admit(watch, ws_guard_from(source, WS_FETCH_ARITHMETIC, ws_host.truth, WS_NONE),
+                 PyFloat_AS_DOUBLE(value) != 0 ? Py_True : Py_False);
+    PyThreadState_LeaveTracing(PyThreadState_Get());
+}
+
+/* The graph */
+
+/* A list of (storage, address, bytes, whether it is written, whether it was made pending). */
+static PyObject *describe_slots(const ws_session *session)
+{
+    const ws_graph *graph = &session->graph;
+    bool *is_written = ws_allocate(session->slots.count, sizeof *is_written);
+    PyObject *slots = is_written ? PyList_New((Py_ssize_t)session->slots.count) : NULL;
+    for (ws_id id = 0; slots && id < ws_count(graph); id++)
+        if (ws_op_of(graph, id) == WS_OUTPUT) is_written[ws_attrs(graph, id)[0]] = true;
+    for (size_t i = 0; slots && i < session->slots.count; i++) {
+        const ws_slot *slot = &session->slots.items[i];
+        int storage = ws_map_get(&session->memory.index, slot->owner);
+        PyObject *item =
+            Py_BuildValue("ONnii", slot->owner, PyLong_FromVoidPtr(slot->data), (Py_ssize_t)slot->bytes,
+                          is_written[i], storage >= 0 && session->memory.storages.items[storage].fresh);
+        if (item)
+            PyList_SET_ITEM(slots, i, item);
+        else
+            Py_CLEAR(slots);
+    }
+    PyMem_Free(is_written);
+    return slots;
+}
+
+static bool copy_bindings(ws_plan *plan, const ws_session *session, PyObject *delegates)
+{
+    bool copied = true;
+    for (size_t i = 0; copied && i < session->scalars.count; i++)
+        copied = WS_PUSH(plan->scalars, session->scalars.items[i]);
+    for (size_t i = 0; copied && i < session->checks.count; i++)
+        copied = WS_PUSH(plan->checks, session->checks.items[i].node);
+    for (size_t i = 0; copied && i < session->delegates.count; i++)
+        copied = !PyList_Append(delegates, session->delegates.items[i].object) &&
+                 WS_PUSH(plan->delegates, session->delegates.items[i]);
+    return copied && !PyList_Append(plan->held, delegates);
+}
+
+void ws_watch_objection(PyObject *reason)
+{
+    if (ws_watching && reason == Py_None) ws_abandon(ws_watching);
+    if (ws_watching && reason != Py_None) ws_refuse(ws_watching, "%S", reason);
+}
+
+/* A replay that fails is run again in Python, so it must fail before it has communicated. */
+static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
+{
+    const ws_graph *graph = &session->graph;
+    bool *needed = calloc(graph->nodes.count, sizeof *needed), found = false;
+    if (ws_out_of_memory(watch, needed)) return true;
+    for (size_t i = 0; i < session->checks.count; i++)
+        needed[session->checks.items[i].node] = true;
+    ws_mark_operands(graph, needed);
+    for (size_t i = 0; i < session->delegates.count; i++)
+        found |= needed[session->delegates.items[i].node];
+    free(needed);
+    return found;
+}
+
+void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
+{
+    ws_watch *watch = ws_watching;
+    if (!watch) return;
+    if (session->costs.graphs || session->step != watch->step)
+        ws_refuse(watch, "the step's graph has a break");
+    if (session->communicates && checks_need_a_delegate(watch, session))
+        ws_refuse(watch, "a check of values must wait for other ranks");
+    if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
+    if (!compiled || (compiled->gpu && !compiled->gpu->checked)) ws_abandon(watch);
+    PyObject *delegates = !compiled || watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
+    if (!delegates || ws_out_of_memory(watch, copy_bindings(watch->plan, session, delegates))) return;
+    watch->plan->compiled = (ws_compiled *)Py_NewRef(compiled);
+    ws_tell(watch, "run",
+            Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
+                          session->may_fail || compiled->gpu)); /* a GPU's code declines other settings */
+}

@@ -1,0 +1,274 @@
+#define _GNU_SOURCE
+#include "runtime/cpu/program.h"
+
+#include <inttypes.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "kernels/cpu/emit.h"
+#include "kernels/cpu/onednn.h"
+#include "kernels/cpu/prelude/run.h"
+#include "passes/schedule/cost.h"
+#include "runtime/cpu/compiler.h"
+#include "runtime/cpu/library.h"
+
+enum {
+    KEPT_ARENAS = 2,
+    LARGE_ARENA = 8 << 20,
+    USUAL_CACHE_BYTES = 1 << 20,
+    BARRIER_COST = 2500,
+    WORK_PER_CYCLE = 8
+};
+
+/* The header of one run's memory, which follows it. */
+typedef struct {
+    _Alignas(WS_ALIGNMENT) int64_t bytes;
+} arena;
+
+/* Programs mostly run one at a time, so all share these: a process needs as much as its largest, and not
+ * their sum. */
+static _Atomic(arena *) idle[KEPT_ARENAS];
+
+struct ws_program {
+    ws_schedule schedule;
+    ws_text source;
+    ws_library *library;
+    int (*entry)(const ws_run *run);
+    int64_t scratch_bytes, work;
+    WS_ARRAY(int32_t) delegates; /* their steps */
+};
+
+ws_status ws_host_target(ws_target *target, ws_error *error)
+{
+    long cache = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    /* The rest of the cache is for what tiles share, such as weights. */
+    *target = (ws_target){ws_processors(), (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8, BARRIER_COST, 0};
+    return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
+}
+
+/* For tuning: leaves the graph, the schedule and the source in WHOLESTEP_DUMP_DIR, if it is set and can be
+ * written. */
+static void dump(const ws_program *program, const ws_graph *graph)
+{
+    const char *folder = getenv("WHOLESTEP_DUMP_DIR");
+    if (!folder || !*folder) return;
+    static const char *const endings[] = {"graph", "schedule", "c"};
+    ws_text graph_text = {0}, schedule_text = {0};
+    ws_dump(graph, &graph_text);
+    ws_schedule_dump(&program->schedule, &schedule_text);
+    const ws_text *texts[] = {&graph_text, &schedule_text, &program->source};
+    for (int i = 0; i < 3; i++) {
+        ws_text path = {0};
+        ws_print(&path, "%s/%016" PRIx64 ".%s", folder, ws_graph_hash(graph), endings[i]);
+        FILE *file = path.failed ? NULL : fopen(ws_text_string(&path), "we");
+        ws_text_free(&path);
+        if (!file) continue;
+        (void)fputs(ws_text_string(texts[i]), file);
+        (void)fclose(file);
+    }
+    ws_text_free(&graph_text);
+    ws_text_free(&schedule_text);
+}
+
+static ws_status build(ws_program *program, const ws_graph *graph, const ws_target *target, ws_error *error)
+{
+    ws_schedule *schedule = &program->schedule;
+    ws_status status = ws_verify(graph, error);
+    if (status == WS_OK) status = ws_schedule_graph(graph, target, schedule, error);
+    if (status != WS_OK) return status;
+    double cycles = 0;
+    WS_EACH (step, schedule->steps) {
+        cycles += ws_step_cost(schedule, step);
+        if (step->kind == WS_STEP_DELEGATE &&
+            !WS_PUSH(program->delegates, (int32_t)(step - schedule->steps.items)))
+            program->source.failed = true;
+    }
+    program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
+    ws_emit_program(schedule, &program->source, &program->scratch_bytes);
+    if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
+    dump(program, graph);
+    ws_onednn_open_for(ws_text_string(&program->source));
+    status = ws_library_load(ws_text_string(&program->source), &program->library, error);
+    if (status != WS_OK) return status;
+    void *entry = ws_library_symbol(program->library, "wholestep_run");
+    memcpy((void *)&program->entry, (const void *)&entry, sizeof entry);
+    return entry ? WS_OK : ws_fail(error, WS_BUILD_FAILED, "the compiled program has no entry point");
+}
+
+ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target, ws_program **program,
+                                 ws_error *error)
+{
+    *program = calloc(1, sizeof **program);
+    if (!*program) return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
+    ws_status status = build(*program, graph, target, error);
+    if (status == WS_OK) return status;
+    ws_program_free(*program);
+    *program = NULL;
+    return status;
+}
+
+ws_status ws_program_compile(const ws_graph *graph, ws_program **program, ws_error *error)
+{
+    ws_target target;
+    *program = NULL;
+    ws_status status = ws_host_target(&target, error);
+    return status == WS_OK ? ws_program_compile_for(graph, &target, program, error) : status;
+}
+
+/* Running. */
+
+int64_t ws_program_memory(const ws_program *program, int threads)
+{
+    return program->schedule.arena_bytes + threads * program->scratch_bytes;
+}
+
+/* Mapped rather than allocated, so that the system gets it back whatever surrounds it. */
+static void free_arena(arena *memory)
+{
+    if (memory) (void)munmap(memory, sizeof(arena) + (size_t)memory->bytes);
+}
+
+static arena *take_arena(int64_t bytes)
+{
+    for (int i = 0; i < KEPT_ARENAS; i++) {
+        arena *memory = atomic_exchange(&idle[i], NULL);
+        if (memory && memory->bytes >= bytes) return memory;
+        free_arena(memory);
+    }
+#ifdef __GLIBC__
+    /* The heap that eager or interpreted steps left free would otherwise stay resident beside the arena. */
+    if (bytes >= LARGE_ARENA) (void)malloc_trim(0);
+#endif
+    size_t length = sizeof(arena) + (size_t)bytes;
+    arena *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    (void)madvise(memory, length, MADV_HUGEPAGE);
+#endif
+    memory->bytes = bytes;
+    return memory;
+}
+
+static void keep_arena(arena *memory)
+{
+    for (int i = 0; i < KEPT_ARENAS && memory; i++)
+        memory = atomic_exchange(&idle[i], memory);
+    free_arena(memory);
+}
+
+typedef struct {
+    const ws_program *program;
+    const ws_bindings *bindings;
+    char *arena;
+    ws_status failure;
+} session;
+
+static ws_buffer describe(const ws_schedule *schedule, const ws_bindings *bindings, char *arena_start,
+                          const ws_access *access, ws_id value)
+{
+    const ws_storage *storage = &schedule->buffers.items[access->buffer];
+    char *start = storage->space == WS_IN_SLOT      ? bindings->buffers[storage->at]
+                  : storage->space == WS_IN_SCALARS ? (char *)(bindings->scalars + storage->at)
+                                                    : arena_start + storage->at;
+    ws_buffer buffer = {
+        .data = start, .dtype = storage->dtype, .shape = ws_shape_of(&schedule->graph, value)};
+    if (access->offset) buffer.data = start + access->offset * (int64_t)ws_dtypes[storage->dtype].bytes;
+    /* An axis that addresses nothing gets the stride it would have in a contiguous tensor. */
+    ws_row_major(&buffer.shape, buffer.strides);
+    for (int axis = 0; axis < buffer.shape.rank; axis++)
+        if (buffer.shape.sizes[axis] > 1) buffer.strides[axis] = access->strides[axis];
+    return buffer;
+}
+
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
+                          char *arena_start)
+{
+    const ws_graph *graph = &schedule->graph;
+    int count = (int)step->accesses.count, operands = (int)ws_at(graph, step->node)->operand_count;
+    ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
+    if (!buffers) return WS_NO_MEMORY;
+    for (int i = 0; i < count; i++)
+        buffers[i] =
+            describe(schedule, bindings, arena_start, &step->accesses.items[i],
+                     i < operands ? ws_operand(graph, step->node, i) : step->node + 1 + i - operands);
+    bool succeeded = bindings->delegate(bindings->host, ws_attrs(graph, step->node)[0], buffers, operands,
+                                        buffers + operands, count - operands);
+    free(buffers);
+    return succeeded ? WS_OK : WS_NODE_FAILED;
+}
+
+static int run_delegate(void *context, int number)
+{
+    session *run = context;
+    const ws_schedule *schedule = &run->program->schedule;
+    const ws_step *step = &schedule->steps.items[run->program->delegates.items[number]];
+    ws_status status = ws_run_delegate(schedule, step, run->bindings, run->arena);
+    if (status != WS_OK) run->failure = status;
+    return status == WS_OK;
+}
+
+static double now(void)
+{
+    struct timespec time;
+    (void)clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
+{
+    int threads = bindings->threads > 1 ? bindings->threads : 1;
+    arena *memory = take_arena(ws_program_memory(program, threads));
+    if (!memory) return WS_NO_MEMORY;
+    session host = {program, bindings, (char *)(memory + 1), WS_NODE_FAILED};
+    int failed = program->entry(&(ws_run){.buffers = bindings->buffers,
+                                          .scalars = bindings->scalars,
+                                          .arena = host.arena,
+                                          .threads = threads,
+                                          .onednn = ws_onednn_table(),
+                                          .delegate = run_delegate,
+                                          .host = &host,
+                                          .clock = bindings->seconds ? now : NULL,
+                                          .seconds = bindings->seconds,
+                                          .enter_kernel = bindings->enter_kernel,
+                                          .listener = bindings->listener});
+    keep_arena(memory);
+    return failed ? host.failure : WS_OK;
+}
+
+int64_t ws_program_work(const ws_program *program)
+{
+    return program->work;
+}
+
+const char *ws_program_source(const ws_program *program)
+{
+    return ws_text_string(&program->source);
+}
+
+const ws_schedule *ws_program_schedule(const ws_program *program)
+{
+    return &program->schedule;
+}
+
+void ws_program_free(ws_program *program)
+{
+    if (!program) return;
+    for (int i = 0; i < KEPT_ARENAS; i++)
+        free_arena(atomic_exchange(&idle[i], NULL));
+    if (program->library) ws_library_free(program->library);
+    ws_schedule_free(&program->schedule);
+    ws_text_free(&program->source);
+    free(program->delegates.items);
+    free(program);
+}

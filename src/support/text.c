@@ -1,0 +1,63 @@
+#include "support/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static void append(ws_text *text, const char *format, va_list arguments)
+{
+    va_list measured;
+    va_copy(measured, arguments);
+    int length = vsnprintf(NULL, 0, format, measured);
+    va_end(measured);
+    if (text->failed || length < 0 || !WS_RESERVE(text->bytes, (size_t)length + 1)) {
+        text->failed = true;
+        return;
+    }
+    (void)vsnprintf(text->bytes.items + text->bytes.count, (size_t)length + 1, format, arguments);
+    text->bytes.count += (size_t)length;
+}
+
+#define APPEND_ARGUMENTS(text, format) \
+    do { \
+        va_list arguments; \
+        va_start(arguments, format); \
+        append(text, format, arguments); \
+        va_end(arguments); \
+    } while (0)
+
+void ws_print(ws_text *text, const char *format, ...)
+{
+    APPEND_ARGUMENTS(text, format);
+}
+
+void ws_line(ws_text *text, const char *format, ...)
+{
+    ws_print(text, "%*s", 4 * text->depth, "");
+    APPEND_ARGUMENTS(text, format);
+    ws_print(text, "\n");
+}
+
+void ws_open(ws_text *text, const char *format, ...)
+{
+    ws_print(text, "%*s", 4 * text->depth++, "");
+    APPEND_ARGUMENTS(text, format);
+    ws_print(text, " {\n");
+}
+
+void ws_close(ws_text *text)
+{
+    text->depth--;
+    ws_line(text, "}");
+}
+
+const char *ws_text_string(const ws_text *text)
+{
+    return text->bytes.items ? text->bytes.items : "";
+}
+
+void ws_text_free(ws_text *text)
+{
+    free(text->bytes.items);
+    *text = (ws_text){0};
+}

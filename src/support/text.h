@@ -1,0 +1,22 @@
+/* A growing string with indentation, for dumps and generated code. Start it zeroed.
+ * It remembers running out of memory in `failed`, so callers check once at the end. */
+#ifndef WS_SUPPORT_TEXT_H
+#define WS_SUPPORT_TEXT_H
+
+#include "support/array.h"
+
+typedef struct {
+    WS_ARRAY(char) bytes; /* NUL-terminated once anything is written */
+    int depth;
+    bool failed;
+} ws_text;
+
+#define WS_PRINTF __attribute__((format(printf, 2, 3)))
+void ws_print(ws_text *text, const char *format, ...) WS_PRINTF; /* no indent, no newline */
+void ws_line(ws_text *text, const char *format, ...) WS_PRINTF;  /* one indented line */
+void ws_open(ws_text *text, const char *format, ...) WS_PRINTF;  /* a line ending in "{" */
+void ws_close(ws_text *text);
+const char *ws_text_string(const ws_text *text);
+void ws_text_free(ws_text *text);
+
+#endif
