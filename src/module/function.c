@@ -4,7 +4,7 @@
 
 #include "capture/execute/cuda.h"
 #include "capture/record/modes.h"
-#include "capture/torch/recorder.h"
+#include "capture/session/recorder.h"
 #include "capture/torch/threads.h"
 #include "module/observer.h"
 

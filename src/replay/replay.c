@@ -1,6 +1,6 @@
 #include "replay/replay.h"
 
-#include "capture/torch/recorder.h"
+#include "capture/session/recorder.h"
 #include "replay/plan/history.h"
 #include "replay/watch/listener.h"
 #include "replay/watch/watch.h"

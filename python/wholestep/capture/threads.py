@@ -1,4 +1,4 @@
-"""Makes other threads wait for a graph before they use its tensors. src/capture/torch/recorder.h has the rules.
+"""Makes other threads wait for a graph before they use its tensors. src/capture/session/recorder.h has the rules.
 
 Modes belong to a thread, so each must push its own. When a call begins to be recorded, every other thread is
 set to do that before its next instruction. One that sleeps through the call costs nothing.

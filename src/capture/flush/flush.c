@@ -1,7 +1,7 @@
 #include "capture/flush/flush.h"
 
 #include "capture/execute/cuda.h"
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
 #include "capture/torch/interrupts.h"
 #include "capture/torch/nodes.h"

@@ -3,7 +3,7 @@
 #include <limits.h>
 
 #include "capture/flush/flush.h"
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "ir/build.h"
 
 enum { NOT_STORED = INT_MAX };

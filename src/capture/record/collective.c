@@ -1,8 +1,8 @@
 #include "capture/record/collective.h"
 
 #include "capture/flush/flush.h"
-#include "capture/session/hazards.h"
-#include "capture/torch/recorder.h"
+#include "capture/session/fallible.h"
+#include "capture/session/recorder.h"
 #include "ir/build.h"
 #include "module/function.h"
 #include "replay/watch/listener.h"

@@ -1,6 +1,6 @@
 #include "capture/record/grads.h"
 
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "ir/build.h"
 
 /* The allocator recycles smaller blocks itself. It returns larger ones to the system, to be faulted in again.

@@ -1,6 +1,6 @@
 #include "capture/record/intercept.h"
 
-#include "capture/torch/recorder.h"
+#include "capture/session/recorder.h"
 
 /* From each function to (an untouched copy of it, its handler, the callers that matter or None). */
 static PyObject *intercepted;

@@ -2,8 +2,8 @@
 
 #include "capture/record/grads.h"
 #include "capture/record/modes.h"
-#include "capture/session/hazards.h"
-#include "capture/torch/recorder.h"
+#include "capture/session/fallible.h"
+#include "capture/session/recorder.h"
 #include "ir/build.h"
 #include "module/function.h"
 #include "optim/optim.h"

@@ -3,7 +3,7 @@
 #include "capture/execute/cuda.h"
 #include "capture/flush/flush.h"
 #include "capture/record/counters.h"
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "module/function.h"
 
 static bool include(ws_cone *found, ws_id id)

@@ -1,6 +1,6 @@
 #include "capture/record/record.h"
 
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
 #include "capture/torch/interrupts.h"
 #include "module/function.h"

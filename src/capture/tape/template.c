@@ -1,6 +1,6 @@
 #include "capture/tape/template.h"
 
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "capture/tape/derivative.h"
 #include "capture/tape/tape.h"
 #include "capture/torch/nodes.h"

@@ -2,7 +2,7 @@
 
 #include "capture/execute/cuda.h"
 #include "capture/flush/flush.h"
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 #include "capture/torch/interrupts.h"
 #include "replay/plan/plan.h"
 

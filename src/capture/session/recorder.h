@@ -7,8 +7,8 @@
  *
  * Neither that nor a signal's handler may happen in the middle of our own work, which is bracketed by
  * ws_enter_capture and ws_leave_capture. The GIL protects all of this state. */
-#ifndef WS_CAPTURE_TORCH_RECORDER_H
-#define WS_CAPTURE_TORCH_RECORDER_H
+#ifndef WS_CAPTURE_SESSION_RECORDER_H
+#define WS_CAPTURE_SESSION_RECORDER_H
 
 #include "capture/session/session.h"
 

@@ -1,6 +1,6 @@
 /* Nodes that may fail when the graph runs, and the journal that takes Python's state back to such a node. */
-#ifndef WS_CAPTURE_SESSION_HAZARDS_H
-#define WS_CAPTURE_SESSION_HAZARDS_H
+#ifndef WS_CAPTURE_SESSION_FALLIBLE_H
+#define WS_CAPTURE_SESSION_FALLIBLE_H
 
 #include "capture/session/session.h"
 

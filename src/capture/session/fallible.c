@@ -1,4 +1,4 @@
-#include "capture/session/hazards.h"
+#include "capture/session/fallible.h"
 
 #include "capture/execute/cuda.h"
 

@@ -1,4 +1,4 @@
-#include "capture/torch/recorder.h"
+#include "capture/session/recorder.h"
 
 #include <math.h>
 #include <time.h>
