@@ -43,13 +43,13 @@ class Program:
 class Step:
     _observer: Observer
     _has_listeners: bool
-    _rehearses: bool
+    _is_dry_run: bool
     _disabled: bool
-    _curiosity: int
+    _calls_to_observe: int
     _may_replay: bool
     _replay_refusal: Break | None
     _watches: int
-    _impatient: bool
+    _compiles_at_once: bool
     _programs: list[Program]
     _function: Callable[..., Any]
     _fullgraph: bool
@@ -80,7 +80,7 @@ class Template:
         sources: Sequence[tuple[Any, ...]],
         outputs: Sequence[tuple[Any, ...]],
         scalars: Sequence[tuple[float, int]],
-        hazards: tuple[object, ...],
+        fallibles: tuple[object, ...],
         returns: tuple[int | None, ...] | int | None,
         container: type,
         is_view: bool,

@@ -37,13 +37,13 @@ static int make_thread_wait(bool waits)
 {
     if (waits == ws_thread_waits) return 0;
     ws_exception raised = ws_set_aside();
-    int status = ws_discard(PyObject_CallNoArgs(waits ? ws_host.start_waiting : ws_host.stop_waiting));
+    int status = ws_steal_status(PyObject_CallNoArgs(waits ? ws_host.start_waiting : ws_host.stop_waiting));
     ws_raise_again(raised);
     return status;
 }
 
 /* `reason` is a Break, which is stolen, or None if the policy chose this. */
-static PyObject *call_eagerly(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject *reason)
+static PyObject *call_eagerly(ws_compiled_function *step, PyObject *args, PyObject *kwargs, PyObject *reason)
 {
     if (!reason) return NULL;
     step->graphs = step->interpreted = 0;
@@ -59,7 +59,8 @@ static PyObject *call_eagerly(ws_user_step *step, PyObject *args, PyObject *kwar
  */
 static PyObject *warn_the_process(void)
 {
-    if (ws_has_other_threads() && ws_discard(PyObject_CallNoArgs(ws_host.interrupt_threads))) return NULL;
+    if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_host.interrupt_threads)))
+        return NULL;
     return PyObject_CallNoArgs(ws_host.wrap_signal_handlers);
 }
 
@@ -73,7 +74,7 @@ static PyObject *call_in_modes(ws_session *session, ws_watch *watch, PyObject *a
     return result;
 }
 
-static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kwargs, int signature,
+static PyObject *call_recording(ws_compiled_function *step, PyObject *args, PyObject *kwargs, int signature,
                                 ws_call_costs *costs)
 {
     ws_session *session = ws_session_begin(step);
@@ -94,7 +95,7 @@ static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kw
     if ((costs->is_watched = watch)) result = ws_learn_from_watch(step, watch, result);
     if (finish && finish != Py_None) {
         ws_exception raised = ws_set_aside();
-        if (ws_discard(PyObject_CallNoArgs(finish))) Py_CLEAR(result);
+        if (ws_steal_status(PyObject_CallNoArgs(finish))) Py_CLEAR(result);
         ws_raise_again(raised);
     }
     Py_XDECREF(finish);
@@ -102,7 +103,7 @@ static PyObject *call_recording(ws_user_step *step, PyObject *args, PyObject *kw
 }
 
 /* Sets `is_typical` false if something other than the policy keeps the call out of a graph. */
-static PyObject *call_compiled(ws_user_step *step, PyObject *args, PyObject *kwargs, int signature,
+static PyObject *call_compiled(ws_compiled_function *step, PyObject *args, PyObject *kwargs, int signature,
                                ws_call_costs *costs, bool *is_typical)
 {
     PyObject *obstacle = PyObject_CallOneArg(ws_host.obstacle, (PyObject *)step), *result = NULL;
@@ -118,18 +119,19 @@ static PyObject *call_compiled(ws_user_step *step, PyObject *args, PyObject *kwa
     return call_recording(step, args, kwargs, signature, costs);
 }
 
-static void note_times(ws_user_step *step, const ws_call_costs *costs)
+static void note_times(ws_compiled_function *step, const ws_call_costs *costs)
 {
     if (costs->builds || costs->is_watched) return;
     step->call_seconds = costs->seconds;
     step->program_seconds = costs->running + costs->interpreting;
 }
 
-static PyObject *call_by_policy(ws_user_step *step, PyObject *args, PyObject *kwargs, bool tries_replay)
+static PyObject *call_by_policy(ws_compiled_function *step, PyObject *args, PyObject *kwargs,
+                                bool tries_replay)
 {
     ws_policy *policy = &step->policy;
     /* A GPU's work is not done when a call returns, so its calls cannot be timed. */
-    int is_nominal = ws_gpus_in_use ? 1 : ws_truth(PyObject_CallNoArgs(ws_host.must_be_reproducible));
+    int is_nominal = ws_gpus_in_use ? 1 : ws_steal_bool(PyObject_CallNoArgs(ws_host.must_be_reproducible));
     if (is_nominal < 0) return NULL;
     uint64_t shapes = signature_of(args, 0) + (kwargs ? signature_of(kwargs, 0) : 0);
     int signature = ws_find_signature(policy, shapes << 1, is_nominal);
@@ -151,7 +153,7 @@ static PyObject *call_by_policy(ws_user_step *step, PyObject *args, PyObject *kw
 }
 
 /* A replay of native code alone is not compared with eager. A few are timed, for `explain`. */
-static PyObject *call_by_replay(ws_user_step *step, PyObject *args, PyObject *kwargs)
+static PyObject *call_by_replay(ws_compiled_function *step, PyObject *args, PyObject *kwargs)
 {
     bool is_timed = step->replays < TIMED_REPLAYS || step->replays % TIMED_REPLAYS == 0;
     ws_call_costs costs = {0};
@@ -167,12 +169,13 @@ static PyObject *call_by_replay(ws_user_step *step, PyObject *args, PyObject *kw
     return result;
 }
 
-static PyObject *step_call(ws_user_step *step, PyObject *args, PyObject *kwargs)
+static PyObject *step_call(ws_compiled_function *step, PyObject *args, PyObject *kwargs)
 {
     if (!step->function)
         return PyErr_Format(PyExc_ReferenceError, "the compiled function has been collected");
     step->calls++;
-    if ((step->disabled || ws_paused) && !step->rehearses) return PyObject_Call(step->function, args, kwargs);
+    if ((step->disabled || ws_paused) && !step->is_dry_run)
+        return PyObject_Call(step->function, args, kwargs);
     if (ws_active) return PyObject_Call(step->function, args, kwargs); /* the outer step records it */
     if (kwargs && !PyDict_GET_SIZE(kwargs)) kwargs = NULL;
     if (make_thread_wait(false)) return NULL;
@@ -189,7 +192,7 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     int fullgraph = 0, interpret_only = 0;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|pp", keywords, &function, &fullgraph, &interpret_only))
         return NULL;
-    ws_user_step *step = (ws_user_step *)type->tp_alloc(type, 0);
+    ws_compiled_function *step = (ws_compiled_function *)type->tp_alloc(type, 0);
     if (!step) return NULL;
     step->function = Py_NewRef(function);
     step->fullgraph = (char)fullgraph;
@@ -198,7 +201,7 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     return (PyObject *)step;
 }
 
-static int step_traverse(ws_user_step *step, visitproc visit, void *arg)
+static int step_traverse(ws_compiled_function *step, visitproc visit, void *arg)
 {
     Py_VISIT(step->function);
     Py_VISIT(step->observer);
@@ -209,7 +212,7 @@ static int step_traverse(ws_user_step *step, visitproc visit, void *arg)
     return 0;
 }
 
-static int step_clear(ws_user_step *step)
+static int step_clear(ws_compiled_function *step)
 {
     Py_CLEAR(step->function);
     Py_CLEAR(step->observer);
@@ -220,7 +223,7 @@ static int step_clear(ws_user_step *step)
     return 0;
 }
 
-static void step_dealloc(ws_user_step *step)
+static void step_dealloc(ws_compiled_function *step)
 {
     PyObject_GC_UnTrack(step);
     step_clear(step);
@@ -230,17 +233,17 @@ static void step_dealloc(ws_user_step *step)
     Py_TYPE(step)->tp_free(step);
 }
 
-#define MEMBER(name, type) {"_" #name, type, offsetof(ws_user_step, name), READONLY, NULL}
+#define MEMBER(name, type) {"_" #name, type, offsetof(ws_compiled_function, name), READONLY, NULL}
 static PyMemberDef members[] = {
-    {"_disabled", T_BOOL, offsetof(ws_user_step, disabled), 0, NULL},
-    {"_observer", T_OBJECT, offsetof(ws_user_step, observer), 0, NULL},
-    {"_curiosity", T_INT, offsetof(ws_user_step, curiosity), 0, NULL},
-    {"_impatient", T_BOOL, offsetof(ws_user_step, impatient), 0, NULL},
-    {"_rehearses", T_BOOL, offsetof(ws_user_step, rehearses), 0, NULL},
-    {"_has_listeners", T_BOOL, offsetof(ws_user_step, has_listeners), 0, NULL},
-    {"_may_replay", T_BOOL, offsetof(ws_user_step, replayer.enabled), 0, NULL},
-    {"_replay_refusal", T_OBJECT, offsetof(ws_user_step, replayer.refusal), READONLY, NULL},
-    {"_watches", T_LONGLONG, offsetof(ws_user_step, replayer.watches), READONLY, NULL},
+    {"_disabled", T_BOOL, offsetof(ws_compiled_function, disabled), 0, NULL},
+    {"_observer", T_OBJECT, offsetof(ws_compiled_function, observer), 0, NULL},
+    {"_calls_to_observe", T_INT, offsetof(ws_compiled_function, calls_to_observe), 0, NULL},
+    {"_compiles_at_once", T_BOOL, offsetof(ws_compiled_function, compiles_at_once), 0, NULL},
+    {"_rehearses", T_BOOL, offsetof(ws_compiled_function, rehearses), 0, NULL},
+    {"_has_listeners", T_BOOL, offsetof(ws_compiled_function, has_listeners), 0, NULL},
+    {"_may_replay", T_BOOL, offsetof(ws_compiled_function, replayer.enabled), 0, NULL},
+    {"_replay_refusal", T_OBJECT, offsetof(ws_compiled_function, replayer.refusal), READONLY, NULL},
+    {"_watches", T_LONGLONG, offsetof(ws_compiled_function, replayer.watches), READONLY, NULL},
     MEMBER(programs, T_OBJECT),
     MEMBER(function, T_OBJECT),
     MEMBER(fullgraph, T_BOOL),
@@ -254,18 +257,20 @@ static PyMemberDef members[] = {
     MEMBER(compile_seconds, T_DOUBLE),
     MEMBER(call_seconds, T_DOUBLE),
     MEMBER(program_seconds, T_DOUBLE),
-    {"_eager_seconds", T_DOUBLE, offsetof(ws_user_step, latest_signature.eager), READONLY, NULL},
-    {"_recorded_seconds", T_DOUBLE, offsetof(ws_user_step, latest_signature.recorded), READONLY, NULL},
-    {"_prefers_eager", T_BOOL, offsetof(ws_user_step, latest_signature.prefers_eager), READONLY, NULL},
-    {"_is_cold", T_BOOL, offsetof(ws_user_step, latest_signature.is_cold), READONLY, NULL},
-    {"_is_nominal", T_BOOL, offsetof(ws_user_step, policy.is_nominal), READONLY, NULL},
+    {"_eager_seconds", T_DOUBLE, offsetof(ws_compiled_function, latest_signature.eager), READONLY, NULL},
+    {"_recorded_seconds", T_DOUBLE, offsetof(ws_compiled_function, latest_signature.recorded), READONLY,
+     NULL},
+    {"_prefers_eager", T_BOOL, offsetof(ws_compiled_function, latest_signature.prefers_eager), READONLY,
+     NULL},
+    {"_is_cold", T_BOOL, offsetof(ws_compiled_function, latest_signature.is_cold), READONLY, NULL},
+    {"_is_nominal", T_BOOL, offsetof(ws_compiled_function, policy.is_nominal), READONLY, NULL},
     {0},
 };
 
 PyTypeObject ws_step_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wholestep._core.Step",
-    .tp_basicsize = sizeof(ws_user_step),
+    .tp_basicsize = sizeof(ws_compiled_function),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = step_new,
     .tp_call = (ternaryfunc)step_call,

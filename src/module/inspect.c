@@ -29,7 +29,7 @@ static PyObject *list_fusions(unsigned fusions)
     return list;
 }
 
-static PyObject *describe_step(const ws_compiled *compiled, const ws_schedule *schedule, int32_t number)
+static PyObject *describe_step(const ws_executable *compiled, const ws_schedule *schedule, int32_t number)
 {
     const ws_step *step = &schedule->steps.items[number];
     return Py_BuildValue("sNNNd", ws_step_names[step->kind], ws_integers(step->sizes, step->rank),
@@ -37,7 +37,7 @@ static PyObject *describe_step(const ws_compiled *compiled, const ws_schedule *s
                          compiled->seconds ? compiled->seconds[number] : 0);
 }
 
-static PyObject *describe_kernel(const ws_compiled *compiled, const ws_schedule *schedule, size_t number)
+static PyObject *describe_kernel(const ws_executable *compiled, const ws_schedule *schedule, size_t number)
 {
     const ws_kernel *kernel = &schedule->kernels.items[number];
     PyObject *steps = PyList_New(0);
@@ -51,9 +51,9 @@ static PyObject *describe_kernel(const ws_compiled *compiled, const ws_schedule 
 static PyObject *describe_schedule(PyObject *module, PyObject *args)
 {
     (void)module;
-    const ws_compiled *compiled = NULL;
+    const ws_executable *compiled = NULL;
     int threads = 0;
-    if (!PyArg_ParseTuple(args, "O!i", &ws_compiled_type, &compiled, &threads)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!i", &ws_executable_type, &compiled, &threads)) return NULL;
     const ws_gpu_report *gpu = compiled->gpu ? ws_gpu_report_of(compiled->gpu->program) : NULL;
     if (!compiled->program && !gpu) Py_RETURN_NONE;
     const ws_schedule *schedule = gpu ? gpu->schedule : ws_program_schedule(compiled->program);
@@ -70,8 +70,9 @@ static PyObject *describe_schedule(PyObject *module, PyObject *args)
 static PyObject *nodes_of(PyObject *module, PyObject *args)
 {
     (void)module;
-    const ws_compiled *compiled = NULL;
-    return PyArg_ParseTuple(args, "O!", &ws_compiled_type, &compiled) ? ws_nodes_of(&compiled->graph) : NULL;
+    const ws_executable *compiled = NULL;
+    return PyArg_ParseTuple(args, "O!", &ws_executable_type, &compiled) ? ws_nodes_of(&compiled->graph)
+                                                                        : NULL;
 }
 
 static ws_status build_and_run(const ws_graph *graph, const ws_bindings *bindings, ws_error *error)

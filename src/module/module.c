@@ -85,7 +85,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wholes
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    PyTypeObject *types[] = {&ws_step_type, &ws_compiled_type, &ws_template_type, &ws_entry_type,
+    PyTypeObject *types[] = {&ws_step_type, &ws_executable_type, &ws_template_type, &ws_entry_type,
                              &ws_mode_type};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)

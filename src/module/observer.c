@@ -4,11 +4,12 @@
 
 int ws_observe_if_wanted(ws_session *session, bool is_watched)
 {
-    ws_user_step *step = session->step;
+    ws_compiled_function *step = session->step;
     bool is_warm = !step->interpreted && session->signature >= 0 &&
                    step->policy.signatures.items[session->signature].is_compiled;
-    if (!step->observer || (is_warm && !is_watched && !step->has_listeners && !step->curiosity)) return 0;
-    step->curiosity -= step->curiosity > 0;
+    if (!step->observer || (is_warm && !is_watched && !step->has_listeners && !step->calls_to_observe))
+        return 0;
+    step->calls_to_observe -= step->calls_to_observe > 0;
     return (session->origins = PyList_New(0)) ? 0 : -1;
 }
 
@@ -53,9 +54,9 @@ static PyObject *storages_of(const ws_session *session)
     return storages;
 }
 
-PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_new)
+PyObject *ws_announce_run(ws_session *session, ws_executable *compiled, bool is_new)
 {
-    const ws_user_step *step = session->step;
+    const ws_compiled_function *step = session->step;
     if (!step->observer || (compiled && !is_new && !session->origins)) Py_RETURN_NONE;
     PyObject *contents =
         step->has_listeners || is_new || !compiled
@@ -72,7 +73,7 @@ int ws_rehearse(ws_session *session)
     PyObject *failures = PyList_New((Py_ssize_t)session->checks.count);
     for (size_t i = 0; failures && i < session->checks.count; i++)
         PyList_SET_ITEM(failures, i, Py_NewRef(session->checks.items[i].object));
-    return ws_discard(PyObject_CallMethod(session->step->observer, "rehearse", "NNN",
-                                          ws_contents_of(session, &session->graph), storages_of(session),
-                                          failures));
+    return ws_steal_status(PyObject_CallMethod(session->step->observer, "rehearse", "NNN",
+                                               ws_contents_of(session, &session->graph), storages_of(session),
+                                               failures));
 }

@@ -20,7 +20,7 @@ int ws_note_derivative(ws_session *session, uint64_t epoch, ws_id length);
 
 /* Before the graph runs, with `compiled` NULL if it will be interpreted. Returns None, or a function to call
  * with whether the graph ran to its end. */
-PyObject *ws_announce_run(ws_session *session, ws_compiled *compiled, bool is_new);
+PyObject *ws_announce_run(ws_session *session, ws_executable *compiled, bool is_new);
 
 /* A step that rehearses, for export, must change nothing and may depend on no tensor's values. Its observer,
  * python/wholestep/exporting/dry_run.py, is asked to `refuse` each break, to `read` each value that is not

@@ -10,7 +10,7 @@ enum { MOST_PROGRAMS = 64 };
 /* Below this, other threads would gain less from the GIL than we could lose in waiting to get it back. */
 enum { WORTH_RELEASING_THE_GIL = 2000000 };
 
-static void compiled_dealloc(ws_compiled *compiled)
+static void compiled_dealloc(ws_executable *compiled)
 {
     if (compiled->program) ws_program_free(compiled->program);
     ws_gpu_code_free(compiled->gpu);
@@ -20,36 +20,36 @@ static void compiled_dealloc(ws_compiled *compiled)
     Py_TYPE(compiled)->tp_free(compiled);
 }
 
-static PyMemberDef members[] = {{"notes", T_OBJECT, offsetof(ws_compiled, notes), 0, NULL},
-                                {"runs", T_LONGLONG, offsetof(ws_compiled, runs), READONLY, NULL},
+static PyMemberDef members[] = {{"notes", T_OBJECT, offsetof(ws_executable, notes), 0, NULL},
+                                {"runs", T_LONGLONG, offsetof(ws_executable, runs), READONLY, NULL},
                                 {0}};
 
-PyTypeObject ws_compiled_type = {
+PyTypeObject ws_executable_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wholestep._core.Program",
-    .tp_basicsize = sizeof(ws_compiled),
+    .tp_basicsize = sizeof(ws_executable),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = (destructor)compiled_dealloc,
     .tp_members = members,
 };
 
 /* Borrowed. */
-static ws_compiled *find(PyObject *programs, const ws_graph *graph)
+static ws_executable *find(PyObject *programs, const ws_graph *graph)
 {
     PyObject **items = PySequence_Fast_ITEMS(programs);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(programs); i++) {
         PyObject *found = items[i];
-        if (!ws_graph_equal(&((ws_compiled *)found)->graph, graph)) continue;
+        if (!ws_graph_equal(&((ws_executable *)found)->graph, graph)) continue;
         memmove((void *)(items + 1), (void *)items, (size_t)i * sizeof *items);
-        return (ws_compiled *)(items[0] = found);
+        return (ws_executable *)(items[0] = found);
     }
     return NULL;
 }
 
-ws_compiled *ws_find_compiled(PyObject *programs, const ws_graph *graph)
+ws_executable *ws_find_compiled(PyObject *programs, const ws_graph *graph)
 {
-    ws_compiled *found = find(programs, graph);
-    return found && (found->program || found->gpu) ? (ws_compiled *)Py_NewRef(found) : NULL;
+    ws_executable *found = find(programs, graph);
+    return found && (found->program || found->gpu) ? (ws_executable *)Py_NewRef(found) : NULL;
 }
 
 /* At least 1, or -1. */
@@ -61,9 +61,9 @@ static int thread_count(void)
     return count;
 }
 
-static int build(ws_session *session, PyObject *programs, ws_compiled *compiled)
+static int build(ws_session *session, PyObject *programs, ws_executable *compiled)
 {
-    ws_user_step *step = session->step;
+    ws_compiled_function *step = session->step;
     ws_error error = {0};
     ws_target target;
     if (ws_host_target(&target, &error) != WS_OK) {
@@ -90,18 +90,18 @@ static int build(ws_session *session, PyObject *programs, ws_compiled *compiled)
     step->compile_seconds += seconds;
     step->compiles += status == WS_OK && programs == step->programs;
     if (status != WS_OK) compiled->program = NULL;
-    int failed = ws_discard(PyObject_CallOneArg(announcement, status == WS_OK ? Py_True : Py_False));
+    int failed = ws_steal_status(PyObject_CallOneArg(announcement, status == WS_OK ? Py_True : Py_False));
     Py_DECREF(announcement);
     if (failed || PyList_Insert(programs, 0, (PyObject *)compiled) ||
         PyList_SetSlice(programs, MOST_PROGRAMS, PY_SSIZE_T_MAX, NULL))
         return -1;
-    return ws_discard(PyObject_CallFunction(ws_host.report_build, "Oiiy", step, status == WS_OK,
-                                            status == WS_NO_COMPILER, error.message));
+    return ws_steal_status(PyObject_CallFunction(ws_host.report_build, "Oiiy", step, status == WS_OK,
+                                                 status == WS_NO_COMPILER, error.message));
 }
 
-static ws_compiled *compile(ws_session *session, PyObject *programs, const ws_graph *graph)
+static ws_executable *compile(ws_session *session, PyObject *programs, const ws_graph *graph)
 {
-    ws_compiled *compiled = (ws_compiled *)PyType_GenericAlloc(&ws_compiled_type, 0);
+    ws_executable *compiled = (ws_executable *)PyType_GenericAlloc(&ws_executable_type, 0);
     if (compiled &&
         ((ws_graph_copy(&compiled->graph, graph) ? build(session, programs, compiled) : ws_no_memory()) ||
          !(compiled->program || compiled->gpu)))
@@ -109,27 +109,27 @@ static ws_compiled *compile(ws_session *session, PyObject *programs, const ws_gr
     return compiled;
 }
 
-ws_compiled *ws_compile_if_worthwhile(ws_session *session)
+ws_executable *ws_compile_if_worthwhile(ws_session *session)
 {
-    ws_user_step *step = session->step;
+    ws_compiled_function *step = session->step;
     const ws_graph *graph = &session->graph;
-    bool at_once = step->impatient || (session->in_step && ws_may_compile_update(&step->policy));
+    bool at_once = step->compiles_at_once || (session->in_step && ws_may_compile_update(&step->policy));
     if (step->interpret_only || find(step->programs, graph) ||
         !(at_once || ws_should_compile(&step->policy, session->signature, graph, false)))
         return NULL;
     return compile(session, step->programs, graph);
 }
 
-ws_compiled *ws_compile_side_graph(ws_session *session, const ws_graph *graph)
+ws_executable *ws_compile_side_graph(ws_session *session, const ws_graph *graph)
 {
-    ws_user_step *step = session->step;
+    ws_compiled_function *step = session->step;
     if (step->interpret_only || find(step->side_programs, graph) ||
         !ws_should_compile(&step->policy, session->signature, graph, true))
         return NULL;
     return compile(session, step->side_programs, graph);
 }
 
-int ws_run_compiled(ws_compiled *compiled, ws_bindings *bindings, ws_status *outcome)
+int ws_run_compiled(ws_executable *compiled, ws_bindings *bindings, ws_status *outcome)
 {
     if (!compiled->program) {
         *outcome = WS_NODE_FAILED; /* a GPU's code may have been rejected */

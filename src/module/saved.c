@@ -84,7 +84,7 @@ static int target_for(int threads, ws_target *target)
     ws_error error;
     ws_status status = ws_host_target(target, &error);
     target->threads = threads;
-    return status == WS_OK ? 0 : ws_discard(raise_status(status, &error));
+    return status == WS_OK ? 0 : ws_steal_status(raise_status(status, &error));
 }
 
 /* Gives None, or what went wrong. */
@@ -110,7 +110,7 @@ static int bind_tensor(PyObject *object, const ws_saved_tensor *declared, void *
 {
     ws_tensor tensor;
     bool fits = ws_describe(object, &tensor) && !tensor.layout.device;
-    ws_layout expected = {.dtype = declared->dtype, .shape = declared->shape};
+    ws_tensor_desc expected = {.dtype = declared->dtype, .shape = declared->shape};
     ws_row_major(&expected.shape, expected.strides);
     if (fits) *slot = expected.data = tensor.layout.data;
     if (fits && (!ws_span(&expected) || ws_same_layout(&tensor.layout, &expected))) return 0;
@@ -173,7 +173,8 @@ static int parse_tensor(PyObject *fields, ws_saved *saved)
     tensor.role = ws_role_named(role, strlen(role));
     tensor.dtype = ws_dtype_named(dtype, strlen(dtype));
     if (tensor.role == WS_ROLE_COUNT || tensor.dtype == WS_DTYPE_COUNT)
-        return ws_discard(PyErr_Format(PyExc_ValueError, "the format has no %.40s of %.40s", role, dtype));
+        return ws_steal_status(
+            PyErr_Format(PyExc_ValueError, "the format has no %.40s of %.40s", role, dtype));
     if (!WS_RESERVE(saved->tensors, 1) || !(tensor.name = strdup(name))) return ws_no_memory();
     saved->tensors.items[saved->tensors.count++] = tensor;
     return 0;

@@ -128,16 +128,17 @@ static int listen(bool listens)
         if (bit && listens) all |= PyLong_AsLong(bit);
         PyObject *callback =
             listens ? PyCFunction_New(&events[i], i ? Py_True : Py_False) : Py_NewRef(Py_None);
-        status =
-            ws_discard(PyObject_CallMethod(monitoring, "register_callback", "iNN", OUR_TOOL, bit, callback));
+        status = ws_steal_status(
+            PyObject_CallMethod(monitoring, "register_callback", "iNN", OUR_TOOL, bit, callback));
     }
     Py_XDECREF(bits);
-    return status ? -1 : ws_discard(PyObject_CallMethod(monitoring, "set_events", "il", OUR_TOOL, all));
+    return status ? -1 : ws_steal_status(PyObject_CallMethod(monitoring, "set_events", "il", OUR_TOOL, all));
 }
 
 int ws_start_tracing(void)
 {
-    if (ws_discard(PyObject_CallMethod(monitoring, "use_tool_id", "is", OUR_TOOL, "wholestep"))) return -1;
+    if (ws_steal_status(PyObject_CallMethod(monitoring, "use_tool_id", "is", OUR_TOOL, "wholestep")))
+        return -1;
     if (!listen(true)) return 0;
     ws_stop_tracing();
     return -1;
@@ -146,7 +147,7 @@ int ws_start_tracing(void)
 void ws_stop_tracing(void)
 {
     ws_exception raised = ws_set_aside();
-    if (listen(false) || ws_discard(PyObject_CallMethod(monitoring, "free_tool_id", "i", OUR_TOOL)))
+    if (listen(false) || ws_steal_status(PyObject_CallMethod(monitoring, "free_tool_id", "i", OUR_TOOL)))
         PyErr_Clear();
     ws_raise_again(raised);
 }

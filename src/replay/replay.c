@@ -10,9 +10,9 @@ enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_C
 enum { MOST_PLANS = 12, SUSPICIOUS_PLANS = 3 };
 enum { FIRST_TRIAL = 256 }; /* by which a counter has outgrown Python's small integers */
 
-static bool may_skip_python(const ws_user_step *step)
+static bool may_skip_python(const ws_compiled_function *step)
 {
-    return step->replayer.enabled && !step->has_listeners && !step->interpret_only && !step->rehearses &&
+    return step->replayer.enabled && !step->has_listeners && !step->interpret_only && !step->is_dry_run &&
            !ws_watching &&
            PyDict_GetItem(ws_host.profiler_globals, ws_names._is_profiler_enabled) != Py_True &&
            ws_can_trace();
@@ -27,7 +27,7 @@ static int is_clear_of_recorder(const ws_plan *plan)
     return awaited < 0 ? -1 : !awaited;
 }
 
-static void note_replay(ws_user_step *step, ws_plan *plan, ws_call_costs *costs)
+static void note_replay(ws_compiled_function *step, ws_plan *plan, ws_call_costs *costs)
 {
     if (costs) {
         costs->graphs = 1;
@@ -53,7 +53,7 @@ static void note_replay(ws_user_step *step, ws_plan *plan, ws_call_costs *costs)
     Py_XSETREF(step->delegated, Py_XNewRef(plan->delegated));
 }
 
-int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result,
+int ws_try_replay(ws_compiled_function *step, PyObject *args, PyObject *kwargs, PyObject **result,
                   ws_call_costs *costs)
 {
     PyObject *plans = step->replayer.plans, *roots[] = {step->function, args, kwargs};
@@ -77,7 +77,7 @@ int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject
     return status;
 }
 
-ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int signature)
+ws_watch *ws_watch_if_worthwhile(ws_compiled_function *step, int signature)
 {
     ws_replayer *replayer = &step->replayer;
     bool is_affordable = replayer->spent < ALLOWANCE;
@@ -91,7 +91,7 @@ ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int signature)
 }
 
 /* Says what the latest plan found changed, by the nearest name on the way to it. */
-static PyObject *describe_failure(ws_user_step *step, const ws_plan *plan)
+static PyObject *describe_failure(ws_compiled_function *step, const ws_plan *plan)
 {
     PyObject *name = NULL;
     for (int at = plan->failed_guard; !name && at != WS_NONE;) {
@@ -107,7 +107,7 @@ static PyObject *describe_failure(ws_user_step *step, const ws_plan *plan)
     return PyObject_CallFunction(ws_host.locate_refusal, "ONO", step, reason, place);
 }
 
-static int add_plan(ws_user_step *step, ws_plan *plan)
+static int add_plan(ws_compiled_function *step, ws_plan *plan)
 {
     ws_replayer *replayer = &step->replayer;
     if (!replayer->plans && !(replayer->plans = PyList_New(0))) return -1;
@@ -129,7 +129,7 @@ static int add_plan(ws_user_step *step, ws_plan *plan)
                : PyList_SetSlice(replayer->plans, MOST_PLANS, PY_SSIZE_T_MAX, NULL);
 }
 
-PyObject *ws_learn_from_watch(ws_user_step *step, ws_watch *watch, PyObject *result)
+PyObject *ws_learn_from_watch(ws_compiled_function *step, ws_watch *watch, PyObject *result)
 {
     PyObject *refusal = NULL;
     ws_plan *plan = ws_watch_end(watch, result, &refusal);

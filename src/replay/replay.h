@@ -7,7 +7,7 @@
 #include "capture/torch/host.h"
 #include "module/policy.h"
 
-typedef struct ws_user_step ws_user_step;
+typedef struct ws_compiled_function ws_compiled_function;
 typedef struct ws_watch ws_watch;
 
 /* Start it zeroed. */
@@ -23,15 +23,15 @@ typedef struct {
 
 /* 1 with the step's result, 0 if its Python must run, or -1. `kwargs` is NULL unless it has a keyword, and
  * `costs` may be NULL. */
-int ws_try_replay(ws_user_step *step, PyObject *args, PyObject *kwargs, PyObject **result,
+int ws_try_replay(ws_compiled_function *step, PyObject *args, PyObject *kwargs, PyObject **result,
                   ws_call_costs *costs);
 
 /* A watch for the call that is about to be recorded; or NULL, perhaps with an exception. */
-ws_watch *ws_watch_if_worthwhile(ws_user_step *step, int signature);
+ws_watch *ws_watch_if_worthwhile(ws_compiled_function *step, int signature);
 /* Calls the step's function, once our modes are pushed. */
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Once the session has ended. Frees the watch, and passes `result`, which may be NULL, through. */
-PyObject *ws_learn_from_watch(ws_user_step *step, ws_watch *watch, PyObject *result);
+PyObject *ws_learn_from_watch(ws_compiled_function *step, ws_watch *watch, PyObject *result);
 
 /* Adds replay's functions and constants to wholestep._core. */
 int ws_add_replay(PyObject *module);

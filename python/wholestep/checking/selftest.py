@@ -48,7 +48,7 @@ def run(natively: bool) -> None:
         eager, step = _trainer(), compiled.CompiledFunction(_trainer(), fullgraph=True)
         step._disabled = False
         for number in range(1, _STEPS + 1):
-            step._impatient = natively and number == _STEPS
+            step._compiles_at_once = natively and number == _STEPS
             torch.testing.assert_close(step(), eager(), rtol=1e-4, atol=1e-5)
     if step._graphs != 1:
         raise RuntimeError("the step was not recorded")

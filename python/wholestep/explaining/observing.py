@@ -156,7 +156,7 @@ class Observer:
             if program.notes and not program.notes.origins.ends:
                 program.notes = program.notes._replace(origins=origins)
                 if all(other.notes.origins.ends for other in step._programs if other.notes):
-                    step._curiosity = 0
+                    step._calls_to_observe = 0
             return None
         (nodes, memories, scalars, delegates), storages = contents
         sighting = Sighting(origins, position, step._calls, None, [])
@@ -164,7 +164,7 @@ class Observer:
             program.notes = sighting
             self.interpreted.pop(position, None)
             if not notes:  # a warm step took another path, and may take it again
-                step._curiosity = _CALLS_TO_WAIT_FOR_ORIGINS
+                step._calls_to_observe = _CALLS_TO_WAIT_FOR_ORIGINS
             progress.log_program(step, program)
         elif not program and position < _MOST_POSITIONS:
             sighting = sighting._replace(nodes=nodes if len(nodes) <= _MOST_KEPT_NODES else None)
@@ -194,7 +194,7 @@ def _stepping_optimizer(frame: FrameType | None) -> str:
 
 def check_new_programs(step: _core.Step, verifier: Listener) -> None:
     step._observer.verifier = verifier
-    step._curiosity = 2**31 - 1  # a fault must come with its line
+    step._calls_to_observe = 2**31 - 1  # a fault must come with its line
 
 
 def attach(step: _core.Step, listener: Listener) -> None:

@@ -58,7 +58,7 @@ class Rehearsal(Observer):
                 return call()
 
         step = CompiledFunction(call_in_mode, fullgraph=True)
-        step._observer, step._has_listeners, step._rehearses = self, True, True
+        step._observer, step._has_listeners, step._is_dry_run = self, True, True
         try:
             self.result = step()
         finally:

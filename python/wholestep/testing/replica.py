@@ -92,7 +92,7 @@ class Replica:
     def insist_on_code(self) -> None:
         """A short test would otherwise end before any graph had repeated, and so try no generated code."""
         step = compiled.find_step(self.step)
-        step._impatient = not step._compiles
+        step._compiles_at_once = not step._compiles
 
     def why_not_compiled(self) -> str | None:
         stats = compiled.stats(self.step)

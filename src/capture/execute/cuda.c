@@ -12,7 +12,7 @@ static _Thread_local bool launching;
 bool ws_gpus_are_usable(void)
 {
     if (ws_gpus_in_use) return true;
-    int usable = ws_truth(PyObject_CallNoArgs(ws_host.open_cuda));
+    int usable = ws_steal_bool(PyObject_CallNoArgs(ws_host.open_cuda));
     if (usable < 0) PyErr_Clear();
     return ws_gpus_in_use = usable > 0;
 }
@@ -34,7 +34,7 @@ PyObject *ws_memory_object(void *data, size_t bytes, int device)
                                  ws_device_object(device));
 }
 
-void ws_spoil_memory(const ws_layout *layout)
+void ws_spoil_memory(const ws_tensor_desc *layout)
 {
     int byte = ws_is_float(layout->dtype) ? 0xFF : 0;
     if (!layout->device) {
@@ -43,7 +43,7 @@ void ws_spoil_memory(const ws_layout *layout)
     }
     ws_exception raised = ws_set_aside();
     PyObject *memory = ws_memory_object(layout->data, ws_span(layout), layout->device);
-    if (!memory || ws_discard(PyObject_CallMethod(memory, "fill", "i", byte))) PyErr_Clear();
+    if (!memory || ws_steal_status(PyObject_CallMethod(memory, "fill", "i", byte))) PyErr_Clear();
     Py_XDECREF(memory);
     ws_raise_again(raised);
 }
@@ -54,7 +54,7 @@ static int find_stream(int device, void **stream)
 {
     PyObject *handle = PyObject_CallFunction(ws_host.current_stream, "i", device - 1);
     *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
-    return ws_discard(handle);
+    return ws_steal_status(handle);
 }
 
 int ws_note_stream(ws_session *session)
@@ -78,7 +78,7 @@ int ws_synchronize_if_scattered(const ws_session *session)
         while (session->slots.items[first].device != device)
             first++;
         if (device && first == i &&
-            ws_discard(PyObject_CallOneArg(ws_host.synchronize, ws_device_object(device))))
+            ws_steal_status(PyObject_CallOneArg(ws_host.synchronize, ws_device_object(device))))
             return -1;
     }
     return 0;
@@ -106,7 +106,7 @@ int ws_enter_device(ws_session *session)
 
 /* Programs. */
 
-int ws_build_for_gpu(const ws_session *session, ws_compiled *compiled, ws_status *built, ws_error *error)
+int ws_build_for_gpu(const ws_session *session, ws_executable *compiled, ws_status *built, ws_error *error)
 {
     if (session->placement.several_devices) {
         *built = ws_fail(error, WS_UNSUPPORTED, "its tensors are on more than one GPU");
@@ -187,7 +187,7 @@ int ws_run_on_gpu(ws_gpu_code *code, const ws_bindings *bindings, ws_status *out
 
 static int parse_code(PyObject *object, ws_gpu_code **code)
 {
-    *code = Py_IS_TYPE(object, &ws_compiled_type) ? ((ws_compiled *)object)->gpu : NULL;
+    *code = Py_IS_TYPE(object, &ws_executable_type) ? ((ws_executable *)object)->gpu : NULL;
     if (!*code) PyErr_SetString(PyExc_ValueError, "the program has no code for a GPU");
     return *code != NULL;
 }
@@ -203,9 +203,9 @@ static bool delegate_for_trial(void *host, int64_t slot, const ws_buffer *operan
     const trial_delegates *delegates = host;
     PyGILState_STATE state = PyGILState_Ensure();
     int status =
-        ws_discard(PyObject_CallFunction(delegates->function, "LNN", (long long)slot,
-                                         ws_describe_buffers(operands, operand_count, delegates->device),
-                                         ws_describe_buffers(results, result_count, delegates->device)));
+        ws_steal_status(PyObject_CallFunction(delegates->function, "LNN", (long long)slot,
+                                              ws_describe_buffers(operands, operand_count, delegates->device),
+                                              ws_describe_buffers(results, result_count, delegates->device)));
     PyGILState_Release(state);
     return !status;
 }
@@ -243,7 +243,7 @@ static PyObject *run_trial(PyObject *module, PyObject *args)
 static PyObject *end_trial(PyObject *module, PyObject *args)
 {
     (void)module;
-    ws_compiled *compiled = NULL;
+    ws_executable *compiled = NULL;
     ws_gpu_code *code = NULL;
     int passed = 0;
     if (!PyArg_ParseTuple(args, "Op", &compiled, &passed) || !parse_code((PyObject *)compiled, &code))

@@ -27,7 +27,7 @@ PyObject *ws_device_object(int device);
 /* Bytes, as python/wholestep/backends/running.py takes them. */
 PyObject *ws_memory_object(void *data, size_t bytes, int device);
 /* Fills it with NaN, or with zero if it is not of floats. It may be called with an exception set. */
-void ws_spoil_memory(const ws_layout *layout);
+void ws_spoil_memory(const ws_tensor_desc *layout);
 
 /* After each call that is recorded into a graph on a GPU, since the user may have changed the stream. */
 int ws_note_stream(ws_session *session);
@@ -38,7 +38,7 @@ int ws_enter_device(ws_session *session);
 int ws_synchronize_if_scattered(const ws_session *session);
 
 /* Gives `compiled` its code for the session's graph, and leaves the status of that in `built`. */
-int ws_build_for_gpu(const ws_session *session, ws_compiled *compiled, ws_status *built, ws_error *error);
+int ws_build_for_gpu(const ws_session *session, ws_executable *compiled, ws_status *built, ws_error *error);
 /* As ws_run_compiled. The outcome is WS_NODE_FAILED, and nothing has run, if the code cannot be used just
  * now. */
 int ws_run_on_gpu(ws_gpu_code *code, const ws_bindings *bindings, ws_status *outcome);

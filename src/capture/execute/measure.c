@@ -1,6 +1,6 @@
 #include "capture/execute/measure.h"
 
-static size_t timer_count(const ws_compiled *compiled)
+static size_t timer_count(const ws_executable *compiled)
 {
     const ws_schedule *schedule = ws_program_schedule(compiled->program);
     return schedule->steps.count + schedule->kernels.count;
@@ -10,7 +10,7 @@ static size_t timer_count(const ws_compiled *compiled)
 static void enter_kernel(void *ranges, int kernel)
 {
     PyGILState_STATE state = PyGILState_Ensure();
-    if (ws_discard(PyObject_CallFunction(ranges, "i", kernel))) {
+    if (ws_steal_status(PyObject_CallFunction(ranges, "i", kernel))) {
         /* A run cannot be stopped half way, so Ctrl-C is raised after it. */
         if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
         PyErr_Clear();
@@ -18,7 +18,7 @@ static void enter_kernel(void *ranges, int kernel)
     PyGILState_Release(state);
 }
 
-void ws_begin_measuring(ws_compiled *compiled, ws_bindings *bindings)
+void ws_begin_measuring(ws_executable *compiled, ws_bindings *bindings)
 {
     long long earlier_runs = compiled->runs++;
     /* Runs 1, 2, 4, 8... are timed, which costs a long job nothing. */
@@ -31,7 +31,7 @@ void ws_begin_measuring(ws_compiled *compiled, ws_bindings *bindings)
         PyErr_Clear();
 }
 
-void ws_end_measuring(ws_compiled *compiled, ws_bindings *bindings, ws_status outcome)
+void ws_end_measuring(ws_executable *compiled, ws_bindings *bindings, ws_status outcome)
 {
     if (bindings->listener) {
         enter_kernel(bindings->listener, WS_NONE);

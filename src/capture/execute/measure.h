@@ -5,7 +5,7 @@
 #include "module/function.h"
 
 /* These bracket a run, and leave `bindings` as they found it. Neither fails: a measurement may be lost. */
-void ws_begin_measuring(ws_compiled *compiled, ws_bindings *bindings);
-void ws_end_measuring(ws_compiled *compiled, ws_bindings *bindings, ws_status outcome);
+void ws_begin_measuring(ws_executable *compiled, ws_bindings *bindings);
+void ws_end_measuring(ws_executable *compiled, ws_bindings *bindings, ws_status outcome);
 
 #endif

@@ -59,7 +59,7 @@ static int commit_prefix(ws_session *session, ws_id failed)
     }
     if (!status)
         status = prefix.failed ? ws_no_memory()
-                               : ws_discard(call_interpreter(ws_host.interpret, session, &prefix));
+                               : ws_steal_status(call_interpreter(ws_host.interpret, session, &prefix));
     ws_graph_free(&prefix);
     return status ? -1 : ws_roll_back(session, failed);
 }
@@ -92,11 +92,11 @@ static int interpret(ws_session *session, PyObject *interpreter)
 }
 
 /* PyTorch runs the graph, and then the program is tried against what that gave. */
-static int interpret_and_check(ws_session *session, ws_compiled *compiled, ws_exception *reported)
+static int interpret_and_check(ws_session *session, ws_executable *compiled, ws_exception *reported)
 {
     PyObject *first_run = PyObject_CallOneArg(ws_host.FirstRun, (PyObject *)compiled);
     int status = first_run ? interpret(session, first_run) : abandon(session);
-    if (!status && ws_discard(PyObject_CallMethod(first_run, "conclude", NULL))) {
+    if (!status && ws_steal_status(PyObject_CallMethod(first_run, "conclude", NULL))) {
         ws_raise_again(*reported);
         *reported = ws_set_aside();
     }
@@ -126,15 +126,16 @@ bool ws_call_delegate(void *delegation, int64_t slot, const ws_buffer *operands,
 {
     PyGILState_STATE state = PyGILState_Ensure();
     const ws_delegation *from = delegation;
-    int status = ws_discard(PyObject_CallFunction(ws_host.run_delegate, "ONN", from->delegates[slot].object,
-                                                  ws_describe_buffers(operands, operand_count, from->device),
-                                                  ws_describe_buffers(results, result_count, from->device)));
+    int status =
+        ws_steal_status(PyObject_CallFunction(ws_host.run_delegate, "ONN", from->delegates[slot].object,
+                                              ws_describe_buffers(operands, operand_count, from->device),
+                                              ws_describe_buffers(results, result_count, from->device)));
     PyErr_Clear(); /* the interpreter will meet it again, in program order */
     PyGILState_Release(state);
     return !status;
 }
 
-static int run_compiled(ws_session *session, ws_compiled *compiled, ws_status *outcome)
+static int run_compiled(ws_session *session, ws_executable *compiled, ws_status *outcome)
 {
     void **buffers = ws_allocate(session->slots.count, sizeof *buffers);
     if (!buffers) return -1;
@@ -160,7 +161,7 @@ int ws_run_aside(ws_session *session, ws_session *side)
 {
     ws_session *active = ws_active;
     ws_active = NULL;
-    ws_compiled *compiled = ws_find_compiled(session->step->side_programs, &side->graph);
+    ws_executable *compiled = ws_find_compiled(session->step->side_programs, &side->graph);
     bool runs_python = !compiled || side->delegates.count;
     ws_exception signalled = runs_python ? ws_defer_interrupts() : (ws_exception){0};
     if (!compiled && !side->placement.device) compiled = ws_compile_side_graph(session, &side->graph);
@@ -172,7 +173,7 @@ int ws_run_aside(ws_session *session, ws_session *side)
         session->costs.running += ws_seconds() - start;
     } else if (!passed) {
         PyObject *failure = call_interpreter(ws_host.interpret, side, &side->graph);
-        passed = ws_discard(failure) ? -1 : failure == Py_None;
+        passed = ws_steal_status(failure) ? -1 : failure == Py_None;
         note_interpreted(session, &side->graph, start);
     }
     Py_XDECREF(compiled);
@@ -184,9 +185,9 @@ int ws_run_aside(ws_session *session, ws_session *side)
 
 static int run(ws_session *session)
 {
-    if (session->step->rehearses) return ws_rehearse(session);
+    if (session->step->is_dry_run) return ws_rehearse(session);
     ws_exception signalled = {0};
-    ws_compiled *compiled = ws_find_compiled(session->step->programs, &session->graph);
+    ws_executable *compiled = ws_find_compiled(session->step->programs, &session->graph);
     bool was_found = compiled, runs_python = !compiled || session->delegates.count || session->origins;
     if (runs_python) signalled = ws_defer_interrupts();
     ws_exception reported = {0};
@@ -219,7 +220,7 @@ static int run(ws_session *session)
     Py_XDECREF(compiled);
     if (reply && reply != Py_None) {
         ws_exception raised = ws_set_aside();
-        (void)ws_discard(PyObject_CallOneArg(reply, status ? Py_False : Py_True));
+        (void)ws_steal_status(PyObject_CallOneArg(reply, status ? Py_False : Py_True));
         ws_raise_again(raised);
     }
     Py_XDECREF(reply);

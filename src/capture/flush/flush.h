@@ -12,7 +12,7 @@ int ws_flush(ws_session *session);
 int ws_run_aside(ws_session *session, ws_session *side);
 
 typedef struct {
-    const ws_hazard *delegates;
+    const ws_fallible_node *delegates;
     int device;
 } ws_delegation;
 

@@ -11,9 +11,9 @@
 
 typedef struct {
     ws_edge edge;
-    ws_layout layout;
-    ws_given gradient; /* owns its tensor */
-    PyObject *strides; /* of the gradient, if the walk returns any: owned, or NULL */
+    ws_tensor_desc layout;
+    ws_operand_ref gradient; /* owns its tensor */
+    PyObject *strides;       /* of the gradient, if the walk returns any: owned, or NULL */
 } endpoint;
 
 typedef struct {
@@ -24,10 +24,10 @@ typedef struct {
     ws_map leaves;                /* to their targets */
 } walk;
 
-/* The planning functions return DECLINED or FINE, or -1. */
-enum { DECLINED, FINE };
+/* The functions that prepare a walk return UNSUPPORTED or SUPPORTED, or -1. */
+enum { UNSUPPORTED, SUPPORTED };
 
-static bool is_present(const ws_given *given)
+static bool is_present(const ws_operand_ref *given)
 {
     return given->tensor || given->value != WS_NONE;
 }
@@ -35,19 +35,19 @@ static bool is_present(const ws_given *given)
 static int attribute_is(PyObject *object, PyObject *name, PyObject *expected)
 {
     PyObject *value = PyObject_GetAttr(object, name);
-    return ws_discard(value) ? -1 : value == expected;
+    return ws_steal_status(value) ? -1 : value == expected;
 }
 
 /* Not if it has hooks, has since gained a history, or takes gradients of another dtype. Nor if it is a view
  * taken under no_grad, which passes for a leaf but gets no gradient. */
-static int is_plain_leaf(PyObject *leaf, const ws_layout *layout)
+static int is_plain_leaf(PyObject *leaf, const ws_tensor_desc *layout)
 {
-    int hooked = ws_truth(PyObject_GetAttr(leaf, ws_names._backward_hooks));
-    if (hooked) return hooked < 0 ? -1 : DECLINED;
+    int hooked = ws_steal_bool(PyObject_GetAttr(leaf, ws_names._backward_hooks));
+    if (hooked) return hooked < 0 ? -1 : UNSUPPORTED;
     int plain = attribute_is(leaf, ws_names.grad_fn, Py_None);
-    if (plain == FINE)
+    if (plain == SUPPORTED)
         plain = attribute_is(leaf, ws_names.grad_dtype, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype));
-    if (plain != FINE) return plain;
+    if (plain != SUPPORTED) return plain;
     PyObject *base = PyObject_GetAttr(leaf, ws_names._base);
     if (!base) return -1;
     if (base != Py_None) plain = attribute_is(base, ws_names.requires_grad, Py_False);
@@ -55,74 +55,75 @@ static int is_plain_leaf(PyObject *leaf, const ws_layout *layout)
     return plain;
 }
 
-static int add_target(walk *plan, ws_edge edge, const ws_layout *layout)
+static int add_target(walk *pass, ws_edge edge, const ws_tensor_desc *layout)
 {
     if (edge.leaf) {
         int can = is_plain_leaf(edge.leaf, layout);
-        if (can == FINE && plan->accumulate) can = ws_can_accumulate(edge.leaf, layout);
-        if (can != FINE) return can;
-        if (ws_map_get(&plan->leaves, edge.leaf) >= 0) return DECLINED;
-        if (!ws_map_put(&plan->leaves, edge.leaf, (int)plan->targets.count)) return ws_no_memory();
-    } else if (!edge.entry || plan->accumulate) {
-        return DECLINED;
+        if (can == SUPPORTED && pass->accumulate) can = ws_can_accumulate(edge.leaf, layout);
+        if (can != SUPPORTED) return can;
+        if (ws_map_get(&pass->leaves, edge.leaf) >= 0) return UNSUPPORTED;
+        if (!ws_map_put(&pass->leaves, edge.leaf, (int)pass->targets.count)) return ws_no_memory();
+    } else if (!edge.entry || pass->accumulate) {
+        return UNSUPPORTED;
     }
-    return WS_PUSH(plan->targets, (endpoint){edge, *layout, {WS_NONE, NULL}, NULL}) ? FINE : ws_no_memory();
+    return WS_PUSH(pass->targets, (endpoint){edge, *layout, {WS_NONE, NULL}, NULL}) ? SUPPORTED
+                                                                                    : ws_no_memory();
 }
 
-static int follow(walk *plan, ws_edge edge, const ws_layout *layout)
+static int follow(walk *pass, ws_edge edge, const ws_tensor_desc *layout)
 {
     if (edge.leaf)
-        return plan->has_inputs || ws_map_get(&plan->leaves, edge.leaf) >= 0 ? FINE
-                                                                             : add_target(plan, edge, layout);
-    if (!edge.entry) return DECLINED;
-    if (edge.entry->visited) return FINE;
-    if (!WS_PUSH(plan->entries, edge.entry)) return ws_no_memory();
+        return pass->has_inputs || ws_map_get(&pass->leaves, edge.leaf) >= 0 ? SUPPORTED
+                                                                             : add_target(pass, edge, layout);
+    if (!edge.entry) return UNSUPPORTED;
+    if (edge.entry->visited) return SUPPORTED;
+    if (!WS_PUSH(pass->entries, edge.entry)) return ws_no_memory();
     Py_INCREF(edge.entry);
     edge.entry->visited = true;
-    return FINE;
+    return SUPPORTED;
 }
 
-static int find_endpoint(walk *plan, PyObject *object, endpoint *found)
+static int find_endpoint(walk *pass, PyObject *object, endpoint *found)
 {
     ws_tensor tensor;
-    if (!ws_describe(object, &tensor)) return DECLINED;
+    if (!ws_describe(object, &tensor)) return UNSUPPORTED;
     int tracked = ws_requires_grad(object);
-    if (tracked != FINE) return tracked;
+    if (tracked != SUPPORTED) return tracked;
     *found = (endpoint){.layout = ws_layout_like(&tensor.layout), .gradient = {WS_NONE, NULL}};
-    return ws_edge_of(plan->session, object, &found->edge) ? -1 : FINE;
+    return ws_edge_of(pass->session, object, &found->edge) ? -1 : SUPPORTED;
 }
 
-static int add_input(walk *plan, PyObject *object)
+static int add_input(walk *pass, PyObject *object)
 {
     endpoint input;
-    int status = find_endpoint(plan, object, &input);
-    return status == FINE ? add_target(plan, input.edge, &input.layout) : status;
+    int status = find_endpoint(pass, object, &input);
+    return status == SUPPORTED ? add_target(pass, input.edge, &input.layout) : status;
 }
 
 /* A NULL gradient stands for ones. */
-static int add_root(walk *plan, PyObject *object, PyObject *gradient)
+static int add_root(walk *pass, PyObject *object, PyObject *gradient)
 {
     endpoint root;
-    int status = find_endpoint(plan, object, &root);
-    if (status != FINE) return status;
+    int status = find_endpoint(pass, object, &root);
+    if (status != SUPPORTED) return status;
     ws_tensor seed;
     if (gradient ? !ws_describe(gradient, &seed) || seed.layout.dtype != root.layout.dtype ||
                        !ws_shape_equal(&seed.layout.shape, &root.layout.shape)
                  : ws_shape_elements(&root.layout.shape) != 1)
-        return DECLINED;
+        return UNSUPPORTED;
     int may_be_returned =
-        gradient && !plan->create_graph && !plan->accumulate ? ws_requires_grad(gradient) : 0;
-    if (may_be_returned) return may_be_returned < 0 ? -1 : DECLINED; /* with its history */
+        gradient && !pass->create_graph && !pass->accumulate ? ws_requires_grad(gradient) : 0;
+    if (may_be_returned) return may_be_returned < 0 ? -1 : UNSUPPORTED; /* with its history */
     root.gradient.tensor = gradient;
     if (gradient) memcpy(root.layout.strides, seed.layout.strides, sizeof seed.layout.strides);
-    if (!WS_PUSH(plan->roots, root)) return ws_no_memory();
+    if (!WS_PUSH(pass->roots, root)) return ws_no_memory();
     Py_XINCREF(gradient);
-    return follow(plan, root.edge, &root.layout);
+    return follow(pass, root.edge, &root.layout);
 }
 
-static bool is_wanted(const walk *plan, const ws_edge *edge)
+static bool is_wanted(const walk *pass, const ws_edge *edge)
 {
-    if (edge->leaf) return ws_map_get(&plan->leaves, edge->leaf) >= 0;
+    if (edge->leaf) return ws_map_get(&pass->leaves, edge->leaf) >= 0;
     return edge->entry && (edge->entry->needed || edge->entry->is_target);
 }
 
@@ -136,47 +137,48 @@ static bool may_have_saved_a_changed_tensor(const ws_entry *entry, int source)
     return entry->template->sources[source].may_be_saved && ws_has_changed(&entry->held[source]);
 }
 
-static int find_entries(walk *plan)
+static int find_entries(walk *pass)
 {
-    for (size_t at = 0; at < plan->entries.count; at++) {
-        const ws_entry *entry = plan->entries.items[at];
+    for (size_t at = 0; at < pass->entries.count; at++) {
+        const ws_entry *entry = pass->entries.items[at];
         for (int i = 0; i < entry->template->source_count; i++) {
             const ws_source *source = &entry->template->sources[i];
-            int status = source->differentiable ? follow(plan, entry->held[i].edge, &source->layout) : FINE;
-            if (status != FINE) return status;
+            int status =
+                source->differentiable ? follow(pass, entry->held[i].edge, &source->layout) : SUPPORTED;
+            if (status != SUPPORTED) return status;
         }
     }
-    if (plan->entries.count)
-        qsort((void *)plan->entries.items, plan->entries.count, sizeof(ws_entry *), by_order);
-    for (size_t i = 0; i < plan->targets.count; i++) {
-        ws_entry *entry = plan->targets.items[i].edge.entry;
+    if (pass->entries.count)
+        qsort((void *)pass->entries.items, pass->entries.count, sizeof(ws_entry *), by_order);
+    for (size_t i = 0; i < pass->targets.count; i++) {
+        ws_entry *entry = pass->targets.items[i].edge.entry;
         if (entry) entry->is_target = entry->visited;
     }
-    for (size_t at = 0; at < plan->entries.count; at++) {
-        ws_entry *entry = plan->entries.items[at];
+    for (size_t at = 0; at < pass->entries.count; at++) {
+        ws_entry *entry = pass->entries.items[at];
         for (int i = 0; i < entry->template->source_count; i++)
-            entry->needed |= is_wanted(plan, &entry->held[i].edge);
+            entry->needed |= is_wanted(pass, &entry->held[i].edge);
         for (int i = 0; entry->needed && i < entry->template->source_count; i++)
-            if (may_have_saved_a_changed_tensor(entry, i)) return DECLINED;
+            if (may_have_saved_a_changed_tensor(entry, i)) return UNSUPPORTED;
         if (entry->needed && ws_entry_unpack(entry)) {
             PyErr_Clear();
-            return DECLINED;
+            return UNSUPPORTED;
         }
     }
-    return FINE;
+    return SUPPORTED;
 }
 
 /* Steals the tensor of `gradient`. Under create_graph every gradient is a tensor; otherwise none is. */
-static int add_to(walk *plan, ws_given *sum, ws_given gradient)
+static int add_to(walk *pass, ws_operand_ref *sum, ws_operand_ref gradient)
 {
     if (!is_present(sum)) {
         *sum = gradient;
     } else if (gradient.tensor) {
-        Py_SETREF(sum->tensor, ws_record_add(plan->session, sum->tensor, gradient.tensor));
+        Py_SETREF(sum->tensor, ws_record_add(pass->session, sum->tensor, gradient.tensor));
         Py_DECREF(gradient.tensor);
         if (!sum->tensor) return -1;
     } else {
-        ws_graph *graph = &plan->session->graph;
+        ws_graph *graph = &pass->session->graph;
         ws_dtype dtype = ws_dtype_of(graph, sum->value), wide = ws_is_half(dtype) ? WS_F32 : dtype;
         ws_id total =
             ws_binary(graph, WS_ADD, ws_cast(graph, sum->value, wide), ws_cast(graph, gradient.value, wide));
@@ -194,55 +196,55 @@ static PyObject *new_list_of_none(int count)
 }
 
 /* Goes with `send`, in a walk that returns gradients. Steals `strides`, which may be NULL. */
-static int send_strides(walk *plan, const ws_edge *edge, PyObject *strides, const ws_shape *shape)
+static int send_strides(walk *pass, const ws_edge *edge, PyObject *strides, const ws_shape *shape)
 {
-    if (!strides || !is_wanted(plan, edge)) return ws_discard(strides);
+    if (!strides || !is_wanted(pass, edge)) return ws_steal_status(strides);
     ws_entry *entry = edge->leaf ? NULL : edge->entry;
     if (entry && !entry->strides && !(entry->strides = new_list_of_none(entry->template->output_count))) {
         Py_DECREF(strides);
         return -1;
     }
     PyObject **sum = entry ? &PySequence_Fast_ITEMS(entry->strides)[edge->output]
-                           : &plan->targets.items[ws_map_get(&plan->leaves, edge->leaf)].strides;
+                           : &pass->targets.items[ws_map_get(&pass->leaves, edge->leaf)].strides;
     if (*sum && *sum != Py_None) Py_SETREF(strides, ws_strides_of_sum(*sum, strides, shape));
     if (strides) Py_XSETREF(*sum, strides);
     return strides ? 0 : -1;
 }
 
-static int send(walk *plan, const ws_edge *edge, ws_given gradient)
+static int send(walk *pass, const ws_edge *edge, ws_operand_ref gradient)
 {
-    if (!is_present(&gradient) || !is_wanted(plan, edge)) {
+    if (!is_present(&gradient) || !is_wanted(pass, edge)) {
         Py_XDECREF(gradient.tensor);
         return 0;
     }
-    return add_to(plan,
-                  edge->leaf ? &plan->targets.items[ws_map_get(&plan->leaves, edge->leaf)].gradient
+    return add_to(pass,
+                  edge->leaf ? &pass->targets.items[ws_map_get(&pass->leaves, edge->leaf)].gradient
                              : &edge->entry->cotangents[edge->output],
                   gradient);
 }
 
-static int seed(walk *plan, endpoint *root)
+static int seed(walk *pass, endpoint *root)
 {
-    ws_given gradient = root->gradient;
-    const ws_layout *layout = &root->layout;
-    if (!plan->accumulate &&
-        send_strides(plan, &root->edge, ws_integers(layout->strides, layout->shape.rank), &layout->shape))
+    ws_operand_ref gradient = root->gradient;
+    const ws_tensor_desc *layout = &root->layout;
+    if (!pass->accumulate &&
+        send_strides(pass, &root->edge, ws_integers(layout->strides, layout->shape.rank), &layout->shape))
         return -1;
     root->gradient.tensor = NULL;
     if (!gradient.tensor) {
-        gradient.value = ws_full(&plan->session->graph, root->layout.dtype, &root->layout.shape, 1);
-    } else if (!plan->create_graph) {
-        gradient.value = ws_read_object(plan->session, gradient.tensor);
+        gradient.value = ws_full(&pass->session->graph, root->layout.dtype, &root->layout.shape, 1);
+    } else if (!pass->create_graph) {
+        gradient.value = ws_read_object(pass->session, gradient.tensor);
         Py_CLEAR(gradient.tensor);
         if (gradient.value == WS_NONE) return -1;
     }
-    return send(plan, &root->edge, gradient);
+    return send(pass, &root->edge, gradient);
 }
 
-static ws_given *allocate_gradients(const ws_template *template, char **request)
+static ws_operand_ref *allocate_gradients(const ws_template *template, char **request)
 {
     size_t sources = (size_t)template->source_count;
-    ws_given *gradients = ws_allocate(1, sources * sizeof *gradients + ws_request_size(template));
+    ws_operand_ref *gradients = ws_allocate(1, sources * sizeof *gradients + ws_request_size(template));
     *request = gradients ? (char *)(gradients + sources) : NULL;
     return gradients;
 }
@@ -254,10 +256,10 @@ static PyObject *ask_for_strides(const ws_entry *entry)
     return given;
 }
 
-static int visit(walk *plan, ws_entry *entry)
+static int visit(walk *pass, ws_entry *entry)
 {
-    for (size_t i = 0; entry->is_target && i < plan->targets.count; i++) {
-        endpoint *target = &plan->targets.items[i];
+    for (size_t i = 0; entry->is_target && i < pass->targets.count; i++) {
+        endpoint *target = &pass->targets.items[i];
         if (target->edge.entry != entry) continue;
         target->gradient = entry->cotangents[target->edge.output];
         Py_XINCREF(target->gradient.tensor);
@@ -267,52 +269,52 @@ static int visit(walk *plan, ws_entry *entry)
     int sources = entry->template->source_count;
     char *request = NULL;
     PyObject *strides = ask_for_strides(entry);
-    ws_given *gradients = strides ? allocate_gradients(entry->template, &request) : NULL;
+    ws_operand_ref *gradients = strides ? allocate_gradients(entry->template, &request) : NULL;
     if (!gradients) {
         Py_XDECREF(strides);
         return -1;
     }
     for (int i = 0; i < sources; i++)
-        request[i] = is_wanted(plan, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
-    int status = ws_entry_reverse(plan->session, entry, request, plan->create_graph,
-                                  plan->create_graph ? strides : NULL, gradients);
+        request[i] = is_wanted(pass, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
+    int status = ws_entry_reverse(pass->session, entry, request, pass->create_graph,
+                                  pass->create_graph ? strides : NULL, gradients);
     for (int i = 0; i < sources; i++) {
         const ws_edge *edge = &entry->held[i].edge;
-        if (!status && !plan->accumulate && is_present(&gradients[i]))
-            status = send_strides(plan, edge, ws_gradient_strides(entry->template, strides, i),
+        if (!status && !pass->accumulate && is_present(&gradients[i]))
+            status = send_strides(pass, edge, ws_gradient_strides(entry->template, strides, i),
                                   &entry->template->sources[i].layout.shape);
         if (status)
             Py_XDECREF(gradients[i].tensor);
         else
-            status = send(plan, edge, gradients[i]);
+            status = send(pass, edge, gradients[i]);
     }
     Py_DECREF(strides);
     PyMem_Free(gradients);
-    if (!plan->keep_graph) ws_entry_release(entry);
+    if (!pass->keep_graph) ws_entry_release(entry);
     return status;
 }
 
 static PyObject *new_gradient(ws_session *session, const endpoint *target)
 {
-    ws_layout layout = target->layout;
+    ws_tensor_desc layout = target->layout;
     if (ws_lay_out_gradient(&layout, target->strides)) return NULL;
     return ws_expand_gradient(ws_new_pending(session, &layout, target->gradient.value), &layout,
                               target->strides);
 }
 
-static PyObject *deliver(walk *plan)
+static PyObject *deliver(walk *pass)
 {
-    PyObject *results = PyTuple_New(plan->accumulate ? 0 : (Py_ssize_t)plan->targets.count);
-    for (size_t i = 0; results && i < plan->targets.count; i++) {
-        const endpoint *target = &plan->targets.items[i];
-        const ws_given *gradient = &target->gradient;
-        if (plan->accumulate) {
-            if (is_present(gradient) && ws_accumulate(plan->session, target->edge.leaf, gradient->value))
+    PyObject *results = PyTuple_New(pass->accumulate ? 0 : (Py_ssize_t)pass->targets.count);
+    for (size_t i = 0; results && i < pass->targets.count; i++) {
+        const endpoint *target = &pass->targets.items[i];
+        const ws_operand_ref *gradient = &target->gradient;
+        if (pass->accumulate) {
+            if (is_present(gradient) && ws_accumulate(pass->session, target->edge.leaf, gradient->value))
                 Py_CLEAR(results);
             continue;
         }
         PyObject *result = gradient->tensor       ? Py_NewRef(gradient->tensor)
-                           : is_present(gradient) ? new_gradient(plan->session, target)
+                           : is_present(gradient) ? new_gradient(pass->session, target)
                                                   : Py_NewRef(Py_None);
         if (result)
             PyTuple_SET_ITEM(results, i, result);
@@ -322,79 +324,80 @@ static PyObject *deliver(walk *plan)
     return results;
 }
 
-static int list_if_wanted(const walk *plan, const ws_edge *edge, PyObject *leaves)
+static int list_if_wanted(const walk *pass, const ws_edge *edge, PyObject *leaves)
 {
-    return edge->leaf && is_wanted(plan, edge) ? PyList_Append(leaves, edge->leaf) : 0;
+    return edge->leaf && is_wanted(pass, edge) ? PyList_Append(leaves, edge->leaf) : 0;
 }
 
 /* Sets `reduce` to what averages this walk's gradients across ranks. */
-static int plan_reductions(const walk *plan, PyObject **reduce)
+static int find_reductions(const walk *pass, PyObject **reduce)
 {
     PyObject *leaves = PyList_New(0);
     int status = leaves ? 0 : -1;
-    for (size_t at = 0; !status && at < plan->entries.count; at++) {
-        const ws_entry *entry = plan->entries.items[at];
+    for (size_t at = 0; !status && at < pass->entries.count; at++) {
+        const ws_entry *entry = pass->entries.items[at];
         for (int i = 0; !status && i < entry->template->source_count; i++)
-            status = list_if_wanted(plan, &entry->held[i].edge, leaves);
+            status = list_if_wanted(pass, &entry->held[i].edge, leaves);
     }
-    for (size_t i = 0; !status && i < plan->roots.count; i++)
-        status = list_if_wanted(plan, &plan->roots.items[i].edge, leaves);
-    *reduce = status ? NULL : PyObject_CallMethod(plan->session->reductions, "plan", "O", leaves);
+    for (size_t i = 0; !status && i < pass->roots.count; i++)
+        status = list_if_wanted(pass, &pass->roots.items[i].edge, leaves);
+    *reduce = status ? NULL : PyObject_CallMethod(pass->session->reductions, "plan", "O", leaves);
     Py_XDECREF(leaves);
-    return !*reduce ? -1 : *reduce == Py_None ? DECLINED : FINE;
+    return !*reduce ? -1 : *reduce == Py_None ? UNSUPPORTED : SUPPORTED;
 }
 
 /* A walk cannot pause for a flush, but the engine can. A derivative is about twice the size of its call. */
-static bool would_pass_the_limit(const walk *plan)
+static bool would_pass_the_limit(const walk *pass)
 {
-    int64_t nodes = ws_count(&plan->session->graph);
-    for (size_t i = 0; i < plan->entries.count; i++)
-        nodes += 2 * (int64_t)ws_count(&plan->entries.items[i]->template->graph);
+    int64_t nodes = ws_count(&pass->session->graph);
+    for (size_t i = 0; i < pass->entries.count; i++)
+        nodes += 2 * (int64_t)ws_count(&pass->entries.items[i]->template->graph);
     return nodes > WS_NODE_LIMIT;
 }
 
 /* Runs a walk whose inputs and roots were added with this status, and frees it. */
-static PyObject *finish(walk *plan, int status)
+static PyObject *finish(walk *pass, int status)
 {
-    if (status == FINE) status = plan->session->hooked ? DECLINED : find_entries(plan);
-    if (status == FINE && would_pass_the_limit(plan)) status = DECLINED;
+    if (status == SUPPORTED) status = pass->session->hooked ? UNSUPPORTED : find_entries(pass);
+    if (status == SUPPORTED && would_pass_the_limit(pass)) status = UNSUPPORTED;
     PyObject *reduce = NULL;
-    if (status == FINE && plan->accumulate && plan->session->reductions)
-        status = plan_reductions(plan, &reduce);
-    PyObject *results = status == DECLINED ? Py_NewRef(Py_NotImplemented) : NULL;
-    if (status == FINE) {
-        int failed = ws_before_recording(plan->session);
-        for (size_t i = 0; !failed && i < plan->roots.count; i++)
-            failed = seed(plan, &plan->roots.items[i]);
-        for (size_t i = plan->entries.count; !failed && i--;)
-            failed = visit(plan, plan->entries.items[i]);
-        if (!failed) results = deliver(plan);
+    if (status == SUPPORTED && pass->accumulate && pass->session->reductions)
+        status = find_reductions(pass, &reduce);
+    PyObject *results = status == UNSUPPORTED ? Py_NewRef(Py_NotImplemented) : NULL;
+    if (status == SUPPORTED) {
+        int failed = ws_before_recording(pass->session);
+        for (size_t i = 0; !failed && i < pass->roots.count; i++)
+            failed = seed(pass, &pass->roots.items[i]);
+        for (size_t i = pass->entries.count; !failed && i--;)
+            failed = visit(pass, pass->entries.items[i]);
+        if (!failed) results = deliver(pass);
     }
-    for (size_t i = 0; i < plan->roots.count; i++)
-        Py_XDECREF(plan->roots.items[i].gradient.tensor);
-    for (size_t i = 0; i < plan->targets.count; i++) {
-        Py_XDECREF(plan->targets.items[i].gradient.tensor);
-        Py_XDECREF(plan->targets.items[i].strides);
+    for (size_t i = 0; i < pass->roots.count; i++)
+        Py_XDECREF(pass->roots.items[i].gradient.tensor);
+    for (size_t i = 0; i < pass->targets.count; i++) {
+        Py_XDECREF(pass->targets.items[i].gradient.tensor);
+        Py_XDECREF(pass->targets.items[i].strides);
     }
-    for (size_t i = 0; i < plan->entries.count; i++) {
-        ws_entry_end_walk(plan->entries.items[i]);
-        Py_DECREF(plan->entries.items[i]);
+    for (size_t i = 0; i < pass->entries.count; i++) {
+        ws_entry_end_walk(pass->entries.items[i]);
+        Py_DECREF(pass->entries.items[i]);
     }
-    free(plan->roots.items);
-    free(plan->targets.items);
-    free((void *)plan->entries.items);
-    ws_map_free(&plan->leaves);
-    if (results && status == FINE && ws_after_recording(plan->session)) Py_CLEAR(results);
-    if (results && status == FINE && reduce && ws_discard(PyObject_CallNoArgs(reduce))) Py_CLEAR(results);
+    free(pass->roots.items);
+    free(pass->targets.items);
+    free((void *)pass->entries.items);
+    ws_map_free(&pass->leaves);
+    if (results && status == SUPPORTED && ws_after_recording(pass->session)) Py_CLEAR(results);
+    if (results && status == SUPPORTED && reduce && ws_steal_status(PyObject_CallNoArgs(reduce)))
+        Py_CLEAR(results);
     Py_XDECREF(reduce);
     return results;
 }
 
 int ws_plain_backward(ws_session *session, PyObject *loss)
 {
-    walk plan = {.session = session, .accumulate = true};
-    PyObject *results = finish(&plan, add_root(&plan, loss, NULL));
-    return ws_discard(results) ? -1 : results != Py_NotImplemented;
+    walk pass = {.session = session, .accumulate = true};
+    PyObject *results = finish(&pass, add_root(&pass, loss, NULL));
+    return ws_steal_status(results) ? -1 : results != Py_NotImplemented;
 }
 
 PyObject *ws_walk(PyObject *module, PyObject *args)
@@ -410,17 +413,17 @@ PyObject *ws_walk(PyObject *module, PyObject *args)
         Py_RETURN_NOTIMPLEMENTED;
     ws_hiding hiding;
     if (ws_hide_modes(&hiding)) return NULL;
-    walk plan = {.session = ws_active,
+    walk pass = {.session = ws_active,
                  .keep_graph = keep_graph,
                  .create_graph = create_graph,
                  .accumulate = accumulate,
                  .has_inputs = !accumulate || PyTuple_GET_SIZE(inputs)};
-    int status = hiding.dispatch ? FINE : DECLINED;
-    for (Py_ssize_t i = 0; status == FINE && i < PyTuple_GET_SIZE(inputs); i++)
-        status = add_input(&plan, PyTuple_GET_ITEM(inputs, i));
-    for (Py_ssize_t i = 0; status == FINE && i < PyTuple_GET_SIZE(outputs); i++)
-        status = add_root(&plan, PyTuple_GET_ITEM(outputs, i), PyTuple_GET_ITEM(gradients, i));
-    return ws_show_modes(&hiding, finish(&plan, status));
+    int status = hiding.dispatch ? SUPPORTED : UNSUPPORTED;
+    for (Py_ssize_t i = 0; status == SUPPORTED && i < PyTuple_GET_SIZE(inputs); i++)
+        status = add_input(&pass, PyTuple_GET_ITEM(inputs, i));
+    for (Py_ssize_t i = 0; status == SUPPORTED && i < PyTuple_GET_SIZE(outputs); i++)
+        status = add_root(&pass, PyTuple_GET_ITEM(outputs, i), PyTuple_GET_ITEM(gradients, i));
+    return ws_show_modes(&hiding, finish(&pass, status));
 }
 
 static int take_cotangents(ws_entry *entry, PyObject *const *given, Py_ssize_t count)
@@ -439,7 +442,7 @@ static int take_cotangents(ws_entry *entry, PyObject *const *given, Py_ssize_t c
 }
 
 /* One gradient for each of the placeholder's inputs, of which the first was the entry. */
-static PyObject *pack_gradients(const ws_template *template, const ws_given *gradients)
+static PyObject *pack_gradients(const ws_template *template, const ws_operand_ref *gradients)
 {
     PyObject *list = Py_BuildValue("[O]", Py_None);
     for (int i = 0; list && i < template->source_count; i++)
@@ -452,7 +455,7 @@ static PyObject *pack_gradients(const ws_template *template, const ws_given *gra
 
 /* Without create_graph, only a cotangent that eager passes on can give a gradient a history. */
 static int pass_on_history(const ws_template *template, PyObject *const *given, Py_ssize_t count,
-                           ws_given *gradients)
+                           ws_operand_ref *gradients)
 {
     int tracked = 0;
     for (Py_ssize_t i = 0; template->eager_nodes && !tracked && i < count; i++)
@@ -466,7 +469,7 @@ static int pass_on_history(const ws_template *template, PyObject *const *given, 
         if (!gradients[i].tensor) continue;
         PyObject *found = PyObject_CallMethod(template->eager_nodes, "passed_through", "iO", i, cotangents);
         if (found && found != Py_None) Py_SETREF(gradients[i].tensor, Py_NewRef(found));
-        status = ws_discard(found);
+        status = ws_steal_status(found);
     }
     Py_XDECREF(cotangents);
     return status;
@@ -479,9 +482,9 @@ static int check_changes(const ws_entry *entry)
     const ws_template *template = entry->template;
     for (int i = 0; i < template->source_count; i++) {
         for (int k = 0; may_have_saved_a_changed_tensor(entry, i) && k < template->output_count; k++) {
-            if (entry->cotangents[k].tensor &&
-                ws_discard(PyObject_CallFunction(template->check_changes, "Oii", entry->node,
-                                                 template->outputs[k].origin, template->sources[i].origin)))
+            if (entry->cotangents[k].tensor && ws_steal_status(PyObject_CallFunction(
+                                                   template->check_changes, "Oii", entry->node,
+                                                   template->outputs[k].origin, template->sources[i].origin)))
                 return -1;
         }
     }
@@ -502,7 +505,7 @@ static PyObject *ask_for_strides_of_cotangents(ws_entry *entry)
     return ask_for_strides(entry);
 }
 
-static int expand_gradients(const ws_template *template, PyObject *answer, ws_given *gradients)
+static int expand_gradients(const ws_template *template, PyObject *answer, ws_operand_ref *gradients)
 {
     for (int i = 0; i < template->source_count; i++) {
         if (!gradients[i].tensor) continue;
@@ -510,7 +513,7 @@ static int expand_gradients(const ws_template *template, PyObject *answer, ws_gi
         if (strides)
             gradients[i].tensor =
                 ws_expand_gradient(gradients[i].tensor, &template->sources[i].layout, strides);
-        if (ws_discard(strides) || !gradients[i].tensor) return -1;
+        if (ws_steal_status(strides) || !gradients[i].tensor) return -1;
     }
     return 0;
 }
@@ -519,10 +522,10 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
                                 Py_ssize_t count, bool is_repeated)
 {
     const ws_template *template = entry->template;
-    int create_graph = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
-    int keep_graph = create_graph < 0 ? -1 : ws_truth(PyObject_CallNoArgs(ws_host.engine_keeps_graph));
+    int create_graph = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int keep_graph = create_graph < 0 ? -1 : ws_steal_bool(PyObject_CallNoArgs(ws_host.engine_keeps_graph));
     char *request = NULL;
-    ws_given *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
+    ws_operand_ref *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
     if (!gradients) return NULL;
     for (int i = 0; i < template->source_count; i++)
         request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
@@ -550,10 +553,10 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
 static bool has_batched_gradient(PyObject *const *given, Py_ssize_t count)
 {
     int found = 0;
-    ws_layout layout;
+    ws_tensor_desc layout;
     for (Py_ssize_t i = 0; !found && i < count; i++)
         if (given[i] != Py_None && !ws_read_layout(given[i], &layout))
-            found = ws_truth(PyObject_CallOneArg(ws_host.is_batched, given[i]));
+            found = ws_steal_bool(PyObject_CallOneArg(ws_host.is_batched, given[i]));
     return found > 0;
 }
 
@@ -571,7 +574,7 @@ static PyObject *backward_for_engine(PyObject *const *args, Py_ssize_t count, bo
         Py_XDECREF(arguments);
     } else if (!PyErr_Occurred() && !ws_hide_modes(&hiding)) {
         /* Outside any step, each derivative is a graph of its own. */
-        ws_session *own = ws_active ? NULL : ws_session_begin((ws_user_step *)ws_host.orphans);
+        ws_session *own = ws_active ? NULL : ws_session_begin((ws_compiled_function *)ws_host.orphans);
         if (ws_active)
             results = run_for_engine(ws_active, (ws_entry *)entry, args + 1, count - 1, is_repeated);
         if (own && ws_session_end(own, &(ws_call_costs){0})) Py_CLEAR(results);

@@ -19,8 +19,8 @@ static ws_session *active_session(void)
     return ws_active;
 }
 
-/* The worst ws_standing among the messages' tensors, or -1. */
-static int standing_of_all(ws_session *session, PyObject *messages)
+/* The worst ws_storage_state among the messages' tensors, or -1. */
+static int state_of_all(ws_session *session, PyObject *messages)
 {
     int worst = WS_UNTOUCHED;
     for (Py_ssize_t i = 0; i < length_of(messages); i++) {
@@ -31,11 +31,10 @@ static int standing_of_all(ws_session *session, PyObject *messages)
         }
         for (Py_ssize_t j = 0; j < length_of(message); j++) {
             ws_tensor tensor;
-            int standing = ws_require_tensor(PyList_GET_ITEM(message, j), &tensor)
-                               ? -1
-                               : ws_standing_of(session, &tensor);
-            if (standing < 0) return -1;
-            if (standing > worst) worst = standing;
+            int state =
+                ws_require_tensor(PyList_GET_ITEM(message, j), &tensor) ? -1 : ws_state_of(session, &tensor);
+            if (state < 0) return -1;
+            if (state > worst) worst = state;
         }
     }
     return worst;
@@ -109,9 +108,9 @@ static PyObject *communicate(PyObject *module, PyObject *args)
     ws_session *session = active_session();
     if (!session || !PyArg_ParseTuple(args, "OO!O!", &function, &PyList_Type, &sent, &PyList_Type, &received))
         return NULL;
-    int read = standing_of_all(session, sent), written = read < 0 ? -1 : standing_of_all(session, received);
+    int read = state_of_all(session, sent), written = read < 0 ? -1 : state_of_all(session, received);
     if (written < 0) return NULL;
-    if ((read == WS_TANGLED || written == WS_TANGLED) &&
+    if ((read == WS_PENDING_ALIASED || written == WS_PENDING_ALIASED) &&
         ws_break(session, "a collective's tensor was written through another dtype or storage", NULL, false))
         return NULL;
     session->communicates = true;
@@ -163,7 +162,7 @@ int ws_hand_over_reductions(ws_session *session)
 {
     if (!session->reductions) return 0;
     ws_exception raised = ws_set_aside();
-    int status = ws_discard(PyObject_CallMethod(session->reductions, "hand_over", NULL));
+    int status = ws_steal_status(PyObject_CallMethod(session->reductions, "hand_over", NULL));
     ws_raise_again(raised);
     return status;
 }

@@ -7,15 +7,15 @@
  */
 enum { WORTH_REUSING = 64 * 1024, MOST_SEARCHED = 64 };
 
-static bool fits(PyObject *object, const ws_layout *gradient, ws_tensor *tensor)
+static bool fits(PyObject *object, const ws_tensor_desc *gradient, ws_tensor *tensor)
 {
     return ws_describe(object, tensor) && ws_is_aligned(&tensor->layout) &&
            tensor->layout.dtype == gradient->dtype && ws_shape_equal(&tensor->layout.shape, &gradient->shape);
 }
 
-int ws_can_accumulate(PyObject *leaf, const ws_layout *gradient)
+int ws_can_accumulate(PyObject *leaf, const ws_tensor_desc *gradient)
 {
-    int hooked = ws_truth(PyObject_GetAttr(leaf, ws_names._post_accumulate_grad_hooks));
+    int hooked = ws_steal_bool(PyObject_GetAttr(leaf, ws_names._post_accumulate_grad_hooks));
     int tracked = hooked ? 0 : ws_requires_grad(leaf);
     if (hooked < 0 || tracked < 0) return -1;
     ws_tensor tensor;
@@ -43,7 +43,7 @@ static int add_in_place(ws_session *session, PyObject *grad, ws_id gradient)
     return status;
 }
 
-static PyObject *new_grad(ws_session *session, ws_layout layout, ws_id gradient)
+static PyObject *new_grad(ws_session *session, ws_tensor_desc layout, ws_id gradient)
 {
     PyObject **spent = session->spent_grads.items;
     size_t count = ws_span(&layout) < WORTH_REUSING ? 0 : session->spent_grads.count;
@@ -78,14 +78,14 @@ int ws_accumulate(ws_session *session, PyObject *leaf, ws_id gradient)
 int ws_clear_grad(ws_session *session, PyObject *leaf)
 {
     PyObject *grad = PyObject_GetAttr(leaf, ws_names.grad);
-    if (!grad || grad == Py_None) return ws_discard(grad);
+    if (!grad || grad == Py_None) return ws_steal_status(grad);
     ws_tensor tensor;
     int reusable = ws_journal_grad(session, leaf) || PyObject_SetAttr(leaf, ws_names.grad, Py_None) ? -1 : 0;
     if (!reusable && Py_REFCNT(grad) == 1 && ws_describe(grad, &tensor) &&
         ws_span(&tensor.layout) >= WORTH_REUSING) {
-        int standing = ws_standing_of(session, &tensor);
-        reusable = standing == WS_UNTOUCHED ? ws_truth(PyObject_CallOneArg(ws_host.is_unshared, grad))
-                                            : -(standing < 0);
+        int state = ws_state_of(session, &tensor);
+        reusable = state == WS_UNTOUCHED ? ws_steal_bool(PyObject_CallOneArg(ws_host.is_unshared, grad))
+                                         : -(state < 0);
     }
     if (reusable <= 0 || !WS_PUSH(session->spent_grads, grad)) Py_DECREF(grad);
     return reusable < 0 ? -1 : 0;

@@ -115,7 +115,7 @@ static PyObject *exchange_handler;
 
 static int announce_export(void *tensor)
 {
-    return is_listening() ? ws_discard(PyObject_CallOneArg(exchange_handler, tensor)) : 0;
+    return is_listening() ? ws_steal_status(PyObject_CallOneArg(exchange_handler, tensor)) : 0;
 }
 
 static int to_managed(void *tensor, void *out)

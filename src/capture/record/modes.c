@@ -12,7 +12,7 @@
 static int push(PyObject *pusher, PyObject *mode)
 {
     ws_exception raised = ws_set_aside();
-    int status = ws_discard(PyObject_CallOneArg(pusher, mode));
+    int status = ws_steal_status(PyObject_CallOneArg(pusher, mode));
     ws_raise_again(raised);
     return status;
 }
@@ -52,7 +52,7 @@ int ws_pop_modes(void)
 {
     ws_exception raised = ws_set_aside();
     int status = pop_dispatch_mode() == 1 && pop_function_mode() == 1 ? 0 : -1;
-    if (status && !PyErr_Occurred()) status = ws_discard(PyObject_CallNoArgs(ws_host.remove_modes));
+    if (status && !PyErr_Occurred()) status = ws_steal_status(PyObject_CallNoArgs(ws_host.remove_modes));
     ws_raise_again(raised);
     return status;
 }
@@ -60,7 +60,7 @@ int ws_pop_modes(void)
 static int disable_function_modes(ws_hiding *hiding)
 {
     *hiding = (ws_hiding){PyObject_CallNoArgs(ws_host.DisableTorchFunction), false};
-    if (hiding->guard && ws_discard(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__enter__)))
+    if (hiding->guard && ws_steal_status(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__enter__)))
         Py_CLEAR(hiding->guard);
     if (hiding->guard) ws_enter_capture();
     return hiding->guard ? 0 : -1;
@@ -71,7 +71,7 @@ int ws_hide_modes(ws_hiding *hiding)
     if (disable_function_modes(hiding)) return -1;
     int popped = ws_active ? pop_dispatch_mode() : 0;
     hiding->dispatch = popped == 1;
-    return popped < 0 ? ws_discard(ws_show_modes(hiding, NULL)) : 0;
+    return popped < 0 ? ws_steal_status(ws_show_modes(hiding, NULL)) : 0;
 }
 
 PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result)
@@ -79,7 +79,7 @@ PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result)
     if (hiding->dispatch && push(ws_host.push_dispatch_mode, ws_host.dispatch_mode)) Py_CLEAR(result);
     if (hiding->guard) {
         ws_exception raised = ws_set_aside();
-        if (ws_discard(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__exit__))) Py_CLEAR(result);
+        if (ws_steal_status(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__exit__))) Py_CLEAR(result);
         Py_CLEAR(hiding->guard);
         ws_raise_again(raised);
         ws_leave_capture();
@@ -153,7 +153,7 @@ static ws_handling validate_late(ws_session *session, const ws_call *call, PyObj
         valid.layout.dtype != WS_BOOL)
         return WS_GENERAL;
     PyObject *failure = PyObject_CallNoArgs(ws_host.validation_failure);
-    if (!failure || failure == Py_None) return ws_discard(failure) ? WS_FAILED : WS_GENERAL;
+    if (!failure || failure == Py_None) return ws_steal_status(failure) ? WS_FAILED : WS_GENERAL;
     ws_id value = ws_before_recording(session) ? WS_NONE : ws_read(session, &valid);
     ws_spec check = {WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &value, (const int64_t[]){1, 2, 1}};
     int status =
@@ -181,7 +181,7 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
                                  PyObject **result)
 {
     if (handling == WS_DIRECT || handling == WS_SERIALISE) return handling;
-    int transformed = ws_truth(PyObject_CallNoArgs(ws_host.is_functorch_active));
+    int transformed = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_functorch_active));
     if (transformed) return transformed < 0 ? WS_FAILED : WS_OPAQUE;
     switch (handling) {
     case WS_LEARN:
@@ -192,8 +192,8 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
     case WS_LITERAL: return classify_literal(session, call);
     case WS_COLLECTIVE: {
         int done =
-            ws_truth(PyObject_CallFunctionObjArgs(ws_host.record_collective, call->function, call->args,
-                                                  call->kwargs ? call->kwargs : Py_None, NULL));
+            ws_steal_bool(PyObject_CallFunctionObjArgs(ws_host.record_collective, call->function, call->args,
+                                                       call->kwargs ? call->kwargs : Py_None, NULL));
         if (done <= 0) return done < 0 ? WS_FAILED : WS_OPAQUE;
         *result = Py_NewRef(Py_None);
         return WS_RECORDED;

@@ -9,8 +9,8 @@
 #include "optim/optim.h"
 #include "replay/watch/listener.h"
 
-/* The planning functions return DECLINED or FINE, or -1. */
-enum { DECLINED, FINE };
+/* The functions that read an optimizer return UNSUPPORTED or SUPPORTED, or -1. */
+enum { UNSUPPORTED, SUPPORTED };
 
 /* Adam has all four, the last only with amsgrad. SGD has FIRST, its momentum, or none. */
 enum { STEP, FIRST, SECOND, LARGEST, STATE_COUNT };
@@ -22,26 +22,26 @@ typedef struct {
     bool foreach_on_gpus; /* as eager chooses, unless it is told */
     size_t end;           /* of its updates */
     PyObject *dict;       /* borrowed */
-} group_plan;
+} param_group;
 
 typedef struct {
     ws_tensor parameter, grad; /* both owned */
     PyObject *state;           /* borrowed, or NULL */
     ws_tensor kept[STATE_COUNT];
     bool is_new;
-} update_plan;
+} param_update;
 
 typedef struct {
     ws_session *session;
     bool is_adam;
     PyObject *states, *written;
-    WS_ARRAY(group_plan) groups;
-    WS_ARRAY(update_plan) updates;
-} step_plan;
+    WS_ARRAY(param_group) groups;
+    WS_ARRAY(param_update) updates;
+} optimizer_call;
 
-static PyObject *state_key(const step_plan *plan, const group_plan *group, int which)
+static PyObject *state_key(const optimizer_call *call, const param_group *group, int which)
 {
-    if (!plan->is_adam) return which == FIRST && group->has_momentum ? ws_names.momentum_buffer : NULL;
+    if (!call->is_adam) return which == FIRST && group->has_momentum ? ws_names.momentum_buffer : NULL;
     PyObject *keys[] = {ws_names.step, ws_names.exp_avg, ws_names.exp_avg_sq,
                         group->amsgrad ? ws_names.max_exp_avg_sq : NULL};
     return keys[which];
@@ -66,23 +66,23 @@ static bool is_setting(PyObject *object)
            (object && ws_describe(object, &tensor) && ws_shape_elements(&tensor.layout.shape) == 1);
 }
 
-static int plan_settings(const step_plan *plan, PyObject *group, group_plan *out)
+static int read_settings(const optimizer_call *call, PyObject *group, param_group *out)
 {
-    *out = (group_plan){{PyDict_GetItem(group, ws_names.lr), PyDict_GetItem(group, ws_names.weight_decay)},
-                        .maximize = flag(group, ws_names.maximize),
-                        .amsgrad = flag(group, ws_names.amsgrad),
-                        .nesterov = flag(group, ws_names.nesterov),
-                        .decoupled = flag(group, ws_names.decoupled_weight_decay),
-                        .fused = flag(group, ws_names.fused),
-                        .has_weight_decay = flag(group, ws_names.weight_decay),
-                        .has_momentum = flag(group, ws_names.momentum)};
+    *out = (param_group){{PyDict_GetItem(group, ws_names.lr), PyDict_GetItem(group, ws_names.weight_decay)},
+                         .maximize = flag(group, ws_names.maximize),
+                         .amsgrad = flag(group, ws_names.amsgrad),
+                         .nesterov = flag(group, ws_names.nesterov),
+                         .decoupled = flag(group, ws_names.decoupled_weight_decay),
+                         .fused = flag(group, ws_names.fused),
+                         .has_weight_decay = flag(group, ws_names.weight_decay),
+                         .has_momentum = flag(group, ws_names.momentum)};
     out->foreach_on_gpus = !out->fused && PyDict_GetItem(group, ws_names.foreach) == Py_None;
     PyObject **settings = out->settings, *betas = PyDict_GetItem(group, ws_names.betas);
-    if (!plan->is_adam) {
+    if (!call->is_adam) {
         settings[MOMENTUM] = PyDict_GetItem(group, ws_names.momentum);
         settings[DAMPENING] = PyDict_GetItem(group, ws_names.dampening);
         /* Eager's foreach form of Nesterov momentum also writes to the gradients. */
-        if (out->nesterov && flag(group, ws_names.foreach)) return DECLINED;
+        if (out->nesterov && flag(group, ws_names.foreach)) return UNSUPPORTED;
     } else if (betas && (PyTuple_Check(betas) || PyList_Check(betas)) &&
                PySequence_Fast_GET_SIZE(betas) == 2) {
         settings[BETA1] = PySequence_Fast_GET_ITEM(betas, 0);
@@ -91,11 +91,11 @@ static int plan_settings(const step_plan *plan, PyObject *group, group_plan *out
     }
     bool declined = flag(group, ws_names.capturable) || flag(group, ws_names.differentiable);
     if (PyErr_Occurred()) return -1;
-    for (int i = 0; i < (plan->is_adam ? SETTING_COUNT : EPS); i++) {
-        bool is_structure = i == WEIGHT_DECAY || (!plan->is_adam && i == MOMENTUM);
+    for (int i = 0; i < (call->is_adam ? SETTING_COUNT : EPS); i++) {
+        bool is_structure = i == WEIGHT_DECAY || (!call->is_adam && i == MOMENTUM);
         declined |= is_structure ? !is_number(settings[i]) : !is_setting(settings[i]);
     }
-    return declined ? DECLINED : FINE;
+    return declined ? UNSUPPORTED : SUPPORTED;
 }
 
 static bool is_shaped_like(const ws_tensor *tensor, const ws_tensor *parameter)
@@ -105,7 +105,7 @@ static bool is_shaped_like(const ws_tensor *tensor, const ws_tensor *parameter)
            ws_shape_equal(&tensor->layout.shape, &parameter->layout.shape);
 }
 
-static bool is_writable(const ws_layout *layout)
+static bool is_writable(const ws_tensor_desc *layout)
 {
     for (int axis = 0; axis < layout->shape.rank; axis++)
         if (!layout->strides[axis] && layout->shape.sizes[axis] > 1) return false;
@@ -113,39 +113,39 @@ static bool is_writable(const ws_layout *layout)
 }
 
 /* Looked up afresh for each update, since a parameter may be listed twice. */
-static int find_state(const step_plan *plan, const group_plan *group, update_plan *update)
+static int find_state(const optimizer_call *call, const param_group *group, param_update *update)
 {
-    PyObject *state = update->state = PyDict_GetItemWithError(plan->states, update->parameter.object);
+    PyObject *state = update->state = PyDict_GetItemWithError(call->states, update->parameter.object);
     if (!state && PyErr_Occurred()) return -1;
-    if (state && !PyDict_CheckExact(state)) return DECLINED;
-    update->is_new = state_key(plan, group, FIRST) && (!state || !PyDict_GET_SIZE(state));
+    if (state && !PyDict_CheckExact(state)) return UNSUPPORTED;
+    update->is_new = state_key(call, group, FIRST) && (!state || !PyDict_GET_SIZE(state));
     for (int which = 0; !update->is_new && which < STATE_COUNT; which++) {
-        PyObject *key = state_key(plan, group, which), *object = key ? PyDict_GetItem(state, key) : NULL;
+        PyObject *key = state_key(call, group, which), *object = key ? PyDict_GetItem(state, key) : NULL;
         ws_tensor *kept = &update->kept[which];
         if (key && !(object && ws_describe(object, kept) && is_writable(&kept->layout) &&
                      (which == STEP ? !kept->layout.shape.rank : is_shaped_like(kept, &update->parameter))))
-            return DECLINED;
+            return UNSUPPORTED;
     }
-    return FINE;
+    return SUPPORTED;
 }
 
-static int plan_update(step_plan *plan, const group_plan *group, PyObject *parameter)
+static int read_update(optimizer_call *call, const param_group *group, PyObject *parameter)
 {
     PyObject *grad = PyObject_GetAttr(parameter, ws_names.grad);
-    if (!grad || grad == Py_None) return ws_discard(grad) ? -1 : FINE;
-    int status = WS_RESERVE(plan->updates, 1) ? DECLINED : ws_no_memory();
-    update_plan *update = status ? NULL : &plan->updates.items[plan->updates.count];
+    if (!grad || grad == Py_None) return ws_steal_status(grad) ? -1 : SUPPORTED;
+    int status = WS_RESERVE(call->updates, 1) ? UNSUPPORTED : ws_no_memory();
+    param_update *update = status ? NULL : &call->updates.items[call->updates.count];
     if (update && ws_describe(parameter, &update->parameter) && ws_describe(grad, &update->grad) &&
         is_writable(&update->parameter.layout) && is_shaped_like(&update->grad, &update->parameter) &&
         !(group->nesterov && group->foreach_on_gpus && update->parameter.layout.device))
-        status = find_state(plan, group, update);
-    if (status != FINE) {
+        status = find_state(call, group, update);
+    if (status != SUPPORTED) {
         Py_DECREF(grad);
         return status;
     }
     Py_INCREF(parameter);
-    plan->updates.count++;
-    return FINE;
+    call->updates.count++;
+    return SUPPORTED;
 }
 
 /* Borrowed, or NULL with no exception if the group is not in its usual form. */
@@ -156,41 +156,41 @@ static PyObject *parameters_of(PyObject *group)
 }
 
 /* A foreach update reads all of a group's parameters before it writes to any, which shows if they overlap. */
-static bool have_overlap(const step_plan *plan, size_t first)
+static bool have_overlap(const optimizer_call *call, size_t first)
 {
-    const update_plan *updates = plan->updates.items;
-    for (size_t i = first; i < plan->updates.count; i++) {
+    const param_update *updates = call->updates.items;
+    for (size_t i = first; i < call->updates.count; i++) {
         uintptr_t start = (uintptr_t)updates[i].parameter.layout.data;
         size_t span = ws_span(&updates[i].parameter.layout);
-        for (size_t j = first; j < plan->updates.count; j++)
+        for (size_t j = first; j < call->updates.count; j++)
             if (j != i && (uintptr_t)updates[j].parameter.layout.data - start < span) return true;
     }
     return false;
 }
 
-static int plan_group(step_plan *plan, PyObject *group)
+static int read_group(optimizer_call *call, PyObject *group)
 {
     PyObject *parameters = parameters_of(group);
-    group_plan planned;
-    size_t first = plan->updates.count;
-    int status = parameters ? plan_settings(plan, group, &planned) : DECLINED;
-    for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(parameters); i++)
-        status = plan_update(plan, &planned, PyList_GET_ITEM(parameters, i));
-    if (status == FINE && flag(group, ws_names.foreach) && have_overlap(plan, first)) return DECLINED;
-    planned.end = plan->updates.count;
-    planned.dict = group;
-    return status != FINE || WS_PUSH(plan->groups, planned) ? status : ws_no_memory();
+    param_group found;
+    size_t first = call->updates.count;
+    int status = parameters ? read_settings(call, group, &found) : UNSUPPORTED;
+    for (Py_ssize_t i = 0; status == SUPPORTED && i < PyList_GET_SIZE(parameters); i++)
+        status = read_update(call, &found, PyList_GET_ITEM(parameters, i));
+    if (status == SUPPORTED && flag(group, ws_names.foreach) && have_overlap(call, first)) return UNSUPPORTED;
+    found.end = call->updates.count;
+    found.dict = group;
+    return status != SUPPORTED || WS_PUSH(call->groups, found) ? status : ws_no_memory();
 }
 
 /* State is created from the tensors as the closure left them, so its writes to them are committed first. */
-static int break_if_state_is_late(step_plan *plan)
+static int break_if_state_is_late(optimizer_call *call)
 {
-    for (size_t i = 0; i < plan->updates.count; i++) {
-        const update_plan *update = &plan->updates.items[i];
-        int standing = update->is_new ? ws_standing_of(plan->session, &update->parameter) : WS_UNTOUCHED;
-        if (standing < 0) return -1;
-        if (standing >= WS_PENDING)
-            return ws_break(plan->session,
+    for (size_t i = 0; i < call->updates.count; i++) {
+        const param_update *update = &call->updates.items[i];
+        int state = update->is_new ? ws_state_of(call->session, &update->parameter) : WS_UNTOUCHED;
+        if (state < 0) return -1;
+        if (state >= WS_PENDING)
+            return ws_break(call->session,
                             "optimizer state must be created for a tensor that has a pending mutation", NULL,
                             false);
     }
@@ -208,64 +208,65 @@ static ws_id setting_value(ws_session *session, PyObject *setting)
     return ws_cast(&session->graph, ws_reshape(&session->graph, value, &(ws_shape){0}), WS_F64);
 }
 
-static int step_dtype(const group_plan *group)
+static int step_dtype(const param_group *group)
 {
     PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
-    if (ws_discard(dtype)) return -1;
+    if (ws_steal_status(dtype)) return -1;
     return !group->fused && dtype == PyTuple_GET_ITEM(ws_host.dtypes, WS_F64) ? WS_F64 : WS_F32;
 }
 
-static int load_state(step_plan *plan, const group_plan *group, update_plan *update, ws_id *values)
+static int load_state(optimizer_call *call, const param_group *group, param_update *update, ws_id *values)
 {
     for (int which = 0; which < STATE_COUNT; which++) {
-        ws_layout *layout = &update->kept[which].layout;
+        ws_tensor_desc *layout = &update->kept[which].layout;
         values[which] = WS_NONE;
-        if (!state_key(plan, group, which)) continue;
+        if (!state_key(call, group, which)) continue;
         if (!update->is_new) {
-            if ((values[which] = ws_read(plan->session, &update->kept[which])) == WS_NONE) return -1;
+            if ((values[which] = ws_read(call->session, &update->kept[which])) == WS_NONE) return -1;
             continue;
         }
-        *layout = ws_layout_like(plan->is_adam ? &update->parameter.layout : &update->grad.layout);
+        *layout = ws_layout_like(call->is_adam ? &update->parameter.layout : &update->grad.layout);
         if (which == STEP) {
             int dtype = step_dtype(group);
             if (dtype < 0) return -1;
-            *layout = (ws_layout){.dtype = (ws_dtype)dtype, .device = group->fused ? layout->device : 0};
+            *layout = (ws_tensor_desc){.dtype = (ws_dtype)dtype, .device = group->fused ? layout->device : 0};
         }
-        if (plan->is_adam) values[which] = ws_full(&plan->session->graph, layout->dtype, &layout->shape, 0);
+        if (call->is_adam) values[which] = ws_full(&call->session->graph, layout->dtype, &layout->shape, 0);
     }
     return 0;
 }
 
-static int insert(step_plan *plan, PyObject *dict, PyObject *key, PyObject *stolen)
+static int insert(optimizer_call *call, PyObject *dict, PyObject *key, PyObject *stolen)
 {
     int status =
-        !stolen || ws_journal_new_key(plan->session, dict, key) ? -1 : PyDict_SetItem(dict, key, stolen);
+        !stolen || ws_journal_new_key(call->session, dict, key) ? -1 : PyDict_SetItem(dict, key, stolen);
     Py_XDECREF(stolen);
     return status;
 }
 
-static int store(step_plan *plan, const ws_tensor *tensor, ws_id value)
+static int store(optimizer_call *call, const ws_tensor *tensor, ws_id value)
 {
-    return ws_write(plan->session, tensor, value) ? -1 : PyList_Append(plan->written, tensor->object);
+    return ws_write(call->session, tensor, value) ? -1 : PyList_Append(call->written, tensor->object);
 }
 
-static int store_state(step_plan *plan, const group_plan *group, update_plan *update, const ws_id *values)
+static int store_state(optimizer_call *call, const param_group *group, param_update *update,
+                       const ws_id *values)
 {
     if (update->is_new && !update->state &&
-        insert(plan, plan->states, update->parameter.object, update->state = PyDict_New()))
+        insert(call, call->states, update->parameter.object, update->state = PyDict_New()))
         return -1;
     for (int which = 0; which < STATE_COUNT; which++) {
-        PyObject *key = state_key(plan, group, which);
+        PyObject *key = state_key(call, group, which);
         const ws_tensor *kept = &update->kept[which];
-        if (key && (update->is_new ? insert(plan, update->state, key,
-                                            ws_new_pending(plan->session, &kept->layout, values[which]))
-                                   : store(plan, kept, values[which])))
+        if (key && (update->is_new ? insert(call, update->state, key,
+                                            ws_new_pending(call->session, &kept->layout, values[which]))
+                                   : store(call, kept, values[which])))
             return -1;
     }
     return 0;
 }
 
-static ws_id compute(ws_graph *graph, bool is_adam, const group_plan *group, const ws_id *settings,
+static ws_id compute(ws_graph *graph, bool is_adam, const param_group *group, const ws_id *settings,
                      ws_id parameter, ws_id gradient, ws_id *values)
 {
     if (!is_adam) {
@@ -300,65 +301,66 @@ static ws_id compute(ws_graph *graph, bool is_adam, const group_plan *group, con
     return state.parameter;
 }
 
-static int record_update(step_plan *plan, const group_plan *group, const ws_id *settings, update_plan *update)
+static int record_update(optimizer_call *call, const param_group *group, const ws_id *settings,
+                         param_update *update)
 {
-    ws_session *session = plan->session;
+    ws_session *session = call->session;
     ws_id values[STATE_COUNT], parameter = WS_NONE, gradient = WS_NONE;
-    if ((update->is_new && find_state(plan, group, update) < 0) || load_state(plan, group, update, values) ||
+    if ((update->is_new && find_state(call, group, update) < 0) || load_state(call, group, update, values) ||
         (parameter = ws_read(session, &update->parameter)) == WS_NONE ||
         (gradient = ws_read(session, &update->grad)) == WS_NONE)
         return -1;
-    parameter = compute(&session->graph, plan->is_adam, group, settings, parameter, gradient, values);
-    return store_state(plan, group, update, values) ? -1 : store(plan, &update->parameter, parameter);
+    parameter = compute(&session->graph, call->is_adam, group, settings, parameter, gradient, values);
+    return store_state(call, group, update, values) ? -1 : store(call, &update->parameter, parameter);
 }
 
 /* Tells a watch where the latest scalar came from. */
-static void watch_setting(const step_plan *plan, const group_plan *group, int which)
+static void watch_setting(const optimizer_call *call, const param_group *group, int which)
 {
     PyObject *of_adam[] = {ws_names.lr, ws_names.weight_decay, ws_names.betas, ws_names.betas, ws_names.eps};
     PyObject *of_sgd[] = {ws_names.lr, ws_names.weight_decay, ws_names.momentum, ws_names.dampening, NULL};
-    PyObject *key = (plan->is_adam ? of_adam : of_sgd)[which];
+    PyObject *key = (call->is_adam ? of_adam : of_sgd)[which];
     if (is_number(group->settings[which]))
         ws_watch_setting(group->dict, key, key == ws_names.betas ? which - BETA1 : WS_NONE,
-                         (int)plan->session->scalars.count - 1);
+                         (int)call->session->scalars.count - 1);
 }
 
-static int record_step(step_plan *plan)
+static int record_updates(optimizer_call *call)
 {
-    if (ws_before_recording(plan->session) || !(plan->written = PyList_New(0))) return -1;
-    for (size_t g = 0, at = 0; g < plan->groups.count; g++) {
-        const group_plan *group = &plan->groups.items[g];
+    if (ws_before_recording(call->session) || !(call->written = PyList_New(0))) return -1;
+    for (size_t g = 0, at = 0; g < call->groups.count; g++) {
+        const param_group *group = &call->groups.items[g];
         ws_id settings[SETTING_COUNT] = {0};
         for (int i = 0; at < group->end && i < SETTING_COUNT; i++) {
             if (!group->settings[i]) continue;
-            if ((settings[i] = setting_value(plan->session, group->settings[i])) == WS_NONE) return -1;
-            watch_setting(plan, group, i);
+            if ((settings[i] = setting_value(call->session, group->settings[i])) == WS_NONE) return -1;
+            watch_setting(call, group, i);
         }
         for (; at < group->end; at++)
-            if (record_update(plan, group, settings, &plan->updates.items[at])) return -1;
+            if (record_update(call, group, settings, &call->updates.items[at])) return -1;
     }
-    return ws_bump_versions(plan->written) ? -1 : ws_after_recording(plan->session);
+    return ws_bump_versions(call->written) ? -1 : ws_after_recording(call->session);
 }
 
 static PyObject *update_all(PyObject *optimizer, bool is_adam, bool after_closure)
 {
-    step_plan plan = {
+    optimizer_call call = {
         .session = ws_active, .is_adam = is_adam, .states = PyObject_GetAttr(optimizer, ws_names.state)};
-    PyObject *groups = plan.states ? PyObject_GetAttr(optimizer, ws_names.param_groups) : NULL;
-    int status = groups ? PyList_Check(groups) && PyDict_Check(plan.states) : -1;
-    for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(groups); i++)
-        status = plan_group(&plan, PyList_GET_ITEM(groups, i));
-    if (status == FINE && plan.updates.count &&
-        ((after_closure && break_if_state_is_late(&plan)) || record_step(&plan)))
+    PyObject *groups = call.states ? PyObject_GetAttr(optimizer, ws_names.param_groups) : NULL;
+    int status = groups ? PyList_Check(groups) && PyDict_Check(call.states) : -1;
+    for (Py_ssize_t i = 0; status == SUPPORTED && i < PyList_GET_SIZE(groups); i++)
+        status = read_group(&call, PyList_GET_ITEM(groups, i));
+    if (status == SUPPORTED && call.updates.count &&
+        ((after_closure && break_if_state_is_late(&call)) || record_updates(&call)))
         status = -1;
-    for (size_t i = 0; i < plan.updates.count; i++) {
-        Py_DECREF(plan.updates.items[i].parameter.object);
-        Py_DECREF(plan.updates.items[i].grad.object);
+    for (size_t i = 0; i < call.updates.count; i++) {
+        Py_DECREF(call.updates.items[i].parameter.object);
+        Py_DECREF(call.updates.items[i].grad.object);
     }
-    free(plan.groups.items);
-    free(plan.updates.items);
-    Py_XDECREF(plan.written);
-    Py_XDECREF(plan.states);
+    free(call.groups.items);
+    free(call.updates.items);
+    Py_XDECREF(call.written);
+    Py_XDECREF(call.states);
     Py_XDECREF(groups);
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
@@ -380,10 +382,10 @@ static PyObject *clear_all(PyObject *optimizer)
 {
     PyObject *groups = PyObject_GetAttr(optimizer, ws_names.param_groups);
     int status = groups ? PyList_Check(groups) : -1;
-    for (Py_ssize_t g = 0; status == FINE && g < PyList_GET_SIZE(groups); g++) {
+    for (Py_ssize_t g = 0; status == SUPPORTED && g < PyList_GET_SIZE(groups); g++) {
         PyObject *parameters = Py_XNewRef(parameters_of(PyList_GET_ITEM(groups, g)));
-        status = parameters ? FINE : DECLINED;
-        for (Py_ssize_t i = 0; status == FINE && i < PyList_GET_SIZE(parameters); i++)
+        status = parameters ? SUPPORTED : UNSUPPORTED;
+        for (Py_ssize_t i = 0; status == SUPPORTED && i < PyList_GET_SIZE(parameters); i++)
             if (ws_clear_grad(ws_active, PyList_GET_ITEM(parameters, i))) status = -1;
         Py_XDECREF(parameters);
     }
@@ -394,7 +396,7 @@ static PyObject *clear_all(PyObject *optimizer)
 /* Our modes cannot leave their stacks during a call of theirs, so a loop gives up here, between its turns. */
 static int retreat_if_too_broken(ws_session *session)
 {
-    const ws_user_step *step = session->step;
+    const ws_compiled_function *step = session->step;
     if (session->general_depth || session->reductions || step->interpret_only || step->has_listeners ||
         !ws_should_retreat(&step->policy, &session->costs))
         return 0;

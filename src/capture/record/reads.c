@@ -44,7 +44,7 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
     if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
         return PyErr_NoMemory();
     ws_cone found;
-    if (!find_cheap_cone(&session->graph, value, session->step->rehearses, &found)) Py_RETURN_NONE;
+    if (!find_cheap_cone(&session->graph, value, session->step->is_dry_run, &found)) Py_RETURN_NONE;
     ws_graph part = {0};
     for (int i = 0; i < found.count; i++)
         session->renamed.items[found.ids[i]] =
@@ -56,23 +56,23 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
     return result;
 }
 
-/* How many of the call's tensors have at least this standing. One that we cannot follow may have any. */
-static int count_tensors(ws_session *session, const ws_call *call, ws_standing least)
+/* How many of the call's tensors have at least this state. One that we cannot follow may have any. */
+static int count_tensors(ws_session *session, const ws_call *call, ws_storage_state least)
 {
     ws_arguments *arguments = &session->arguments;
     if (ws_gather_arguments(arguments, call->args, call->kwargs, WS_NUMBERS_IN_KEY, false)) return -1;
     int count = arguments->foreign_tensor;
     for (size_t i = 0; i < arguments->tensors.count; i++) {
-        int standing = ws_standing_of(session, &arguments->tensors.items[i].tensor);
-        if (standing < 0) return -1;
-        count += standing >= (int)least;
+        int state = ws_state_of(session, &arguments->tensors.items[i].tensor);
+        if (state < 0) return -1;
+        count += state >= (int)least;
     }
     return count;
 }
 
 int ws_touches_graph(ws_session *session, const ws_call *call)
 {
-    return count_tensors(session, call, session->step->rehearses ? WS_UNTOUCHED : WS_WAS_READ);
+    return count_tensors(session, call, session->step->is_dry_run ? WS_UNTOUCHED : WS_WAS_READ);
 }
 
 /* The arguments with each of the `pending` tensors replaced by its values, or None. */
@@ -81,10 +81,10 @@ static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pend
     PyObject *replaced = PySequence_List(args);
     for (Py_ssize_t i = 0; replaced && pending && i < PyTuple_GET_SIZE(args); i++) {
         ws_tensor tensor;
-        int standing =
-            ws_describe(PyTuple_GET_ITEM(args, i), &tensor) ? ws_standing_of(session, &tensor) : WS_UNTOUCHED;
-        if (standing >= 0 && standing != WS_PENDING) continue;
-        PyObject *values = standing < 0 ? NULL : peek(session, &tensor);
+        int state =
+            ws_describe(PyTuple_GET_ITEM(args, i), &tensor) ? ws_state_of(session, &tensor) : WS_UNTOUCHED;
+        if (state >= 0 && state != WS_PENDING) continue;
+        PyObject *values = state < 0 ? NULL : peek(session, &tensor);
         if (!values || values == Py_None) {
             Py_DECREF(replaced);
             return values;
@@ -104,8 +104,8 @@ static PyObject *read_counter(ws_session *session, const ws_call *call)
     if (!conversion || PyTuple_GET_SIZE(call->args) != 1 || (call->kwargs && PyDict_GET_SIZE(call->kwargs)) ||
         !ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor))
         Py_RETURN_NONE;
-    int standing = ws_standing_of(session, &tensor);
-    if (standing != WS_PENDING) return standing < 0 ? NULL : Py_NewRef(Py_None);
+    int state = ws_state_of(session, &tensor);
+    if (state != WS_PENDING) return state < 0 ? NULL : Py_NewRef(Py_None);
     ws_id value = ws_read(session, &tensor);
     if (value == WS_NONE) return NULL;
     if (session->graph.failed) return PyErr_NoMemory();
@@ -118,8 +118,8 @@ static PyObject *read_counter(ws_session *session, const ws_call *call)
 static PyObject *call_on_values(ws_session *session, const ws_call *call)
 {
     /* To a rehearsal every tensor is pending, since the exported step will meet other values. */
-    bool rehearses = session->step->rehearses && !(PyTuple_GET_SIZE(call->args) &&
-                                                   PyTuple_GET_ITEM(call->args, 0) == ws_host.true_tensor);
+    bool rehearses = session->step->is_dry_run && !(PyTuple_GET_SIZE(call->args) &&
+                                                    PyTuple_GET_ITEM(call->args, 0) == ws_host.true_tensor);
     int pending = count_tensors(session, call, rehearses ? WS_UNTOUCHED : WS_PENDING);
     if (pending < 0) return NULL;
     PyObject *generator = ws_generator_of(&session->arguments);
@@ -144,7 +144,7 @@ static PyObject *call_on_values(ws_session *session, const ws_call *call)
 
 PyObject *ws_call_reading(ws_session *session, const ws_call *call)
 {
-    PyObject *result = session->step->rehearses ? Py_NewRef(Py_None) : read_counter(session, call);
+    PyObject *result = session->step->is_dry_run ? Py_NewRef(Py_None) : read_counter(session, call);
     if (result == Py_None) Py_SETREF(result, call_on_values(session, call));
     return result;
 }

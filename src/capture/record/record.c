@@ -6,21 +6,22 @@
 #include "module/function.h"
 #include "replay/watch/listener.h"
 
-/* Past about this many bytes of functions and plans, all are forgotten and learned again. */
-enum { MOST_REMEMBERED = 128 << 20, BYTES_A_PLAN = 4096, BYTES_A_NODE = 256 };
+/* Past about this many bytes of functions and recipes, all are forgotten and learned again. */
+enum { MOST_REMEMBERED = 128 << 20, BYTES_A_RECIPE = 4096, BYTES_A_NODE = 256 };
 
 /* A list of so many indices is more likely a batch than a constant. */
 enum { LONG_LIST = 16 };
 
-/* For functions, then for operators: function -> (handling, {key: plan}, settings). A plan is a template, a
- * handling, or a function that resizes an `out=` argument. The last is None, or gives more bytes for the key.
+/* For functions, then for operators: function -> (handling, {key: recipe}, settings). A recipe is a template,
+ * a handling, or a function that resizes an `out=` argument. The last is None, or gives more bytes for the
+ * key.
  */
 static PyObject *sites[2];
 static size_t remembered;
 
 static void count_remembered(size_t bytes)
 {
-    if ((remembered += BYTES_A_PLAN + bytes) < MOST_REMEMBERED) return;
+    if ((remembered += BYTES_A_RECIPE + bytes) < MOST_REMEMBERED) return;
     remembered = 0;
     for (int i = 0; i < 2; i++)
         if (sites[i]) PyDict_Clear(sites[i]);
@@ -65,37 +66,37 @@ static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_gra
     }
     if (!leaves) return NULL;
     ws_exception signalled = ws_defer_interrupts();
-    PyObject *plan =
+    PyObject *recipe =
         PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
                               call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
     ws_allow_interrupts();
     session->costs.learned++;
     session->costs.learning += ws_seconds() - start;
-    if (signalled.type) Py_CLEAR(plan);
+    if (signalled.type) Py_CLEAR(recipe);
     ws_raise_again(signalled);
-    return plan;
+    return recipe;
 }
 
-static PyObject *find_plan(ws_session *session, const ws_call *call, PyObject *site, ws_number_rule rule,
-                           bool tracks_grad)
+static PyObject *find_recipe(ws_session *session, const ws_call *call, PyObject *site, ws_number_rule rule,
+                             bool tracks_grad)
 {
     ws_arguments *arguments = &session->arguments;
     if (ws_gather_arguments(arguments, call->args, call->kwargs, rule, tracks_grad)) return NULL;
     if (arguments->foreign_tensor) return PyLong_FromLong(WS_OPAQUE);
     if (arguments->foreign_object) return PyLong_FromLong(WS_GENERAL);
     PyObject *key = PyBytes_FromStringAndSize(arguments->key.items, (Py_ssize_t)arguments->key.count);
-    PyObject *plans = PyTuple_GET_ITEM(site, 1), *settings = PyTuple_GET_ITEM(site, 2);
+    PyObject *recipes = PyTuple_GET_ITEM(site, 1), *settings = PyTuple_GET_ITEM(site, 2);
     if (key && settings != Py_None) PyBytes_ConcatAndDel(&key, PyObject_CallNoArgs(settings));
     if (!key) return NULL;
-    PyObject *plan = Py_XNewRef(PyDict_GetItemWithError(plans, key));
-    if (!plan && !PyErr_Occurred() && (plan = learn(session, call, tracks_grad))) {
-        size_t nodes = Py_IS_TYPE(plan, &ws_template_type) ? ((ws_template *)plan)->graph.nodes.count : 0;
-        if (PyDict_SetItem(plans, key, plan)) Py_CLEAR(plan);
+    PyObject *recipe = Py_XNewRef(PyDict_GetItemWithError(recipes, key));
+    if (!recipe && !PyErr_Occurred() && (recipe = learn(session, call, tracks_grad))) {
+        size_t nodes = Py_IS_TYPE(recipe, &ws_template_type) ? ((ws_template *)recipe)->graph.nodes.count : 0;
+        if (PyDict_SetItem(recipes, key, recipe)) Py_CLEAR(recipe);
         /* A list of indices is in the key, and again in the template. */
         count_remembered(2 * (size_t)PyBytes_GET_SIZE(key) + nodes * BYTES_A_NODE);
     }
     Py_DECREF(key);
-    return plan;
+    return recipe;
 }
 
 /* Whether state that the key leaves out changes what the call does. */
@@ -104,9 +105,9 @@ static int is_ambient_state_unusual(const ws_template *template)
     PyObject *level = PyDict_GetItemWithError(ws_host.forward_ad_globals, ws_names._current_level);
     if (!level || PyLong_AsLong(level) >= 0) return PyErr_Occurred() ? -1 : 1;
     if (template->is_view) return 0;
-    int unusual = ws_truth(PyObject_CallNoArgs(ws_host.is_autocast_enabled));
+    int unusual = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_autocast_enabled));
     if (unusual || !template->differentiable) return unusual;
-    return ws_truth(PyObject_CallOneArg(ws_host.saved_tensor_hooks, Py_True));
+    return ws_steal_bool(PyObject_CallOneArg(ws_host.saved_tensor_hooks, Py_True));
 }
 
 /* A template reads all its arguments before it writes to any, which is eager's order only if they are apart.
@@ -115,9 +116,9 @@ static bool writes_what_it_reads(const ws_template *template, const ws_arguments
 {
     const ws_tensor_argument *tensors = arguments->tensors.items;
     for (size_t i = 0; i < arguments->tensors.count; i++) {
-        const ws_layout *written = &tensors[i].tensor.layout;
+        const ws_tensor_desc *written = &tensors[i].tensor.layout;
         for (size_t j = 0; template->sources[i].written && j < arguments->tensors.count; j++) {
-            const ws_layout *other = &tensors[j].tensor.layout;
+            const ws_tensor_desc *other = &tensors[j].tensor.layout;
             if (i != j && !tensors[j].repeated && ws_spans_overlap(written, other) &&
                 !(template->elementwise && ws_same_layout(written, other)) &&
                 !ws_are_interleaved(written, other))
@@ -134,11 +135,11 @@ static int writes_to_view_or_leaf(const ws_template *template, const ws_argument
     for (size_t i = 0; arguments->any_requires_grad && i < arguments->tensors.count; i++) {
         const ws_tensor_argument *argument = &arguments->tensors.items[i];
         if (!template->sources[i].written) continue;
-        int special = ws_truth(PyObject_CallOneArg(ws_host.is_view, argument->tensor.object));
+        int special = ws_steal_bool(PyObject_CallOneArg(ws_host.is_view, argument->tensor.object));
         if (!special && argument->requires_grad)
-            special = ws_truth(PyObject_GetAttr(argument->tensor.object, ws_names.is_leaf));
+            special = ws_steal_bool(PyObject_GetAttr(argument->tensor.object, ws_names.is_leaf));
         else if (!special && template->differentiable)
-            special = ws_truth(PyObject_CallOneArg(ws_host.may_be_frozen_leaf, argument->tensor.object));
+            special = ws_steal_bool(PyObject_CallOneArg(ws_host.may_be_frozen_leaf, argument->tensor.object));
         if (special) return special;
     }
     return 0;
@@ -149,10 +150,11 @@ static int misuses_inference_tensor(const ws_template *template, const ws_argume
 {
     for (size_t i = 0; i < arguments->tensors.count; i++) {
         if (!template->sources[i].saved && !template->sources[i].written) continue;
-        int is_inference =
-            ws_truth(PyObject_CallOneArg(ws_host.is_inference, arguments->tensors.items[i].tensor.object));
+        int is_inference = ws_steal_bool(
+            PyObject_CallOneArg(ws_host.is_inference, arguments->tensors.items[i].tensor.object));
         if (!is_inference) continue;
-        int may = is_inference < 0 ? -1 : ws_truth(PyObject_CallNoArgs(ws_host.is_inference_mode_enabled));
+        int may =
+            is_inference < 0 ? -1 : ws_steal_bool(PyObject_CallNoArgs(ws_host.is_inference_mode_enabled));
         return may < 0 ? -1 : !may;
     }
     return 0;
@@ -175,7 +177,7 @@ static int needs_general_path(const ws_template *template, const ws_call *call, 
 }
 
 static PyObject *returned_item(const ws_template *template, PyObject *index, PyObject *const *outputs,
-                               const ws_given *sources)
+                               const ws_operand_ref *sources)
 {
     if (index == Py_None) return Py_NewRef(Py_None);
     long number = PyLong_AsLong(index);
@@ -183,7 +185,8 @@ static PyObject *returned_item(const ws_template *template, PyObject *index, PyO
                                                      : sources[number - template->output_count].tensor);
 }
 
-static PyObject *build_result(const ws_template *template, PyObject *const *outputs, const ws_given *sources)
+static PyObject *build_result(const ws_template *template, PyObject *const *outputs,
+                              const ws_operand_ref *sources)
 {
     PyObject *returns = template->returns;
     if (!PyTuple_Check(returns)) return returned_item(template, returns, outputs, sources);
@@ -197,11 +200,11 @@ static PyObject *build_result(const ws_template *template, PyObject *const *outp
 
 static PyObject *draw(const ws_session *session, PyObject *maker, PyObject *generator)
 {
-    if (!session->step->rehearses) return PyObject_CallOneArg(maker, generator);
+    if (!session->step->is_dry_run) return PyObject_CallOneArg(maker, generator);
     return PyObject_CallMethod(session->step->observer, "draw", "OO", maker, generator);
 }
 
-static int gather_sources(ws_session *session, const ws_template *template, ws_given *sources)
+static int gather_sources(ws_session *session, const ws_template *template, ws_operand_ref *sources)
 {
     const ws_arguments *arguments = &session->arguments;
     for (int i = 0; i < template->source_count; i++) {
@@ -228,7 +231,7 @@ static int gather_sources(ws_session *session, const ws_template *template, ws_g
 static bool checks_before_drawing(const ws_template *template)
 {
     bool has_checked = false;
-    for (ws_id id = 0; PyTuple_GET_SIZE(template->hazards) && id < ws_count(&template->graph); id++) {
+    for (ws_id id = 0; PyTuple_GET_SIZE(template->fallibles) && id < ws_count(&template->graph); id++) {
         ws_op op = ws_op_of(&template->graph, id);
         has_checked |= op == WS_CHECK;
         PyObject *own = op == WS_INPUT ? template->sources[ws_attrs(&template->graph, id)[0]].object : NULL;
@@ -241,18 +244,18 @@ static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
 {
     size_t source_count = (size_t)template->source_count, scalar_count = (size_t)template->scalar_count;
     size_t output_count = (size_t)template->output_count;
-    ws_given *sources =
-        ws_allocate(1, source_count * sizeof *sources + scalar_count * sizeof(ws_given_scalar) +
+    ws_operand_ref *sources =
+        ws_allocate(1, source_count * sizeof *sources + scalar_count * sizeof(ws_scalar_ref) +
                            output_count * sizeof(PyObject *));
     if (!sources) return NULL;
-    ws_given_scalar *scalars = (void *)(sources + source_count);
+    ws_scalar_ref *scalars = (void *)(sources + source_count);
     PyObject **outputs = (void *)(scalars + scalar_count), *result = NULL;
     for (size_t i = 0; i < scalar_count; i++) {
         const ws_template_scalar *scalar = &template->scalars[i];
         double number = scalar->argument == WS_NONE
                             ? scalar->value
                             : session->arguments.numbers.items[scalar->argument].value;
-        scalars[i] = (ws_given_scalar){ws_add_scalar(session, number), number};
+        scalars[i] = (ws_scalar_ref){ws_add_scalar(session, number), number};
     }
     ws_watch_scalars(session, template);
     PyObject *rewind = checks_before_drawing(template) ? ws_rewinding(ws_generator_of(&session->arguments))
@@ -305,20 +308,20 @@ static ws_handling use_template(ws_session *session, ws_template *template, cons
     return WS_ALIASED;
 }
 
-static bool is_handling(PyObject *plan, ws_handling handling)
+static bool is_handling(PyObject *recipe, ws_handling handling)
 {
-    return plan && PyLong_Check(plan) && PyLong_AsLong(plan) == handling;
+    return recipe && PyLong_Check(recipe) && PyLong_AsLong(recipe) == handling;
 }
 
-static ws_handling resize_out(PyObject *plan, const ws_call *call)
+static ws_handling resize_out(PyObject *recipe, const ws_call *call)
 {
-    int resized = ws_truth(PyObject_Call(plan, call->args, call->kwargs));
+    int resized = ws_steal_bool(PyObject_Call(recipe, call->args, call->kwargs));
     return resized < 0 ? WS_FAILED : resized ? WS_PER_VALUE : WS_OPAQUE;
 }
 
 ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result)
 {
-    int tracks_grad = call->is_operator ? 0 : ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int tracks_grad = call->is_operator ? 0 : ws_steal_bool(PyObject_CallNoArgs(ws_host.is_grad_enabled));
     PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
     if (!site) return WS_FAILED;
     PyObject *kind = PyTuple_GET_ITEM(site, 0);
@@ -327,18 +330,18 @@ ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **resul
                                                              : WS_NUMBERS_IN_KEY;
     ws_handling handling = WS_PER_VALUE;
     while (handling == WS_PER_VALUE) {
-        PyObject *plan = find_plan(session, call, site, rule, tracks_grad);
-        if (!plan)
+        PyObject *recipe = find_recipe(session, call, site, rule, tracks_grad);
+        if (!recipe)
             handling = WS_FAILED;
-        else if (Py_IS_TYPE(plan, &ws_template_type))
-            handling = use_template(session, (ws_template *)plan, call, result);
-        else if (is_handling(plan, WS_PER_VALUE))
+        else if (Py_IS_TYPE(recipe, &ws_template_type))
+            handling = use_template(session, (ws_template *)recipe, call, result);
+        else if (is_handling(recipe, WS_PER_VALUE))
             rule = WS_NUMBERS_IN_KEY;
-        else if (PyLong_Check(plan))
-            handling = (ws_handling)PyLong_AsLong(plan);
+        else if (PyLong_Check(recipe))
+            handling = (ws_handling)PyLong_AsLong(recipe);
         else
-            handling = resize_out(plan, call);
-        Py_XDECREF(plan);
+            handling = resize_out(recipe, call);
+        Py_XDECREF(recipe);
     }
     Py_DECREF(site);
     return handling;
@@ -387,7 +390,7 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
         !(PyList_CheckExact(index) && PyList_GET_SIZE(index) >= LONG_LIST && holds_only_ints(index)))
         return ws_record(session, call, result);
     ws_arguments *arguments = &session->arguments;
-    int tracks_grad = ws_truth(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int tracks_grad = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_grad_enabled));
     if (tracks_grad < 0 || ws_gather_arguments(arguments, call->args, NULL, WS_NUMBERS_IN_KEY, tracks_grad))
         return WS_FAILED;
     if (arguments->any_requires_grad || arguments->foreign_tensor || arguments->foreign_object)
@@ -395,21 +398,21 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
     if (!is_plain) return WS_GENERAL; /* there the list becomes a tensor, and so data */
     if (handling == WS_GET_ITEM) return WS_DIRECT;
     /* A loop that fills a tensor row by row is better served by one value than by a region for each row. */
-    int standing = ws_standing_of(session, &arguments->tensors.items[0].tensor);
-    if (standing < 0) return WS_FAILED;
-    return standing >= WS_PENDING ? ws_record(session, call, result) : write_to_view(session, call, result);
+    int state = ws_state_of(session, &arguments->tensors.items[0].tensor);
+    if (state < 0) return WS_FAILED;
+    return state >= WS_PENDING ? ws_record(session, call, result) : write_to_view(session, call, result);
 }
 
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)
 {
     ws_call call = {ws_host.add, PyTuple_Pack(2, a, b), NULL, false};
     PyObject *site = call.args ? Py_XNewRef(find_site(&call)) : NULL, *result = NULL;
-    PyObject *plan = site ? find_plan(session, &call, site, WS_NUMBERS_IN_KEY, true) : NULL;
-    if (plan && Py_IS_TYPE(plan, &ws_template_type))
-        result = apply_to_arguments(session, (ws_template *)plan);
-    else if (plan)
+    PyObject *recipe = site ? find_recipe(session, &call, site, WS_NUMBERS_IN_KEY, true) : NULL;
+    if (recipe && Py_IS_TYPE(recipe, &ws_template_type))
+        result = apply_to_arguments(session, (ws_template *)recipe);
+    else if (recipe)
         PyErr_SetString(PyExc_RuntimeError, "wholestep cannot add these gradients");
-    Py_XDECREF(plan);
+    Py_XDECREF(recipe);
     Py_XDECREF(site);
     Py_XDECREF(call.args);
     return result;

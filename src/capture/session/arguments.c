@@ -49,7 +49,7 @@ static int put_tensor(const gathering *how, PyObject *object)
     for (size_t i = 0; count < MOST_COMPARED && i < count; i++)
         if ((argument->repeated = out->tensors.items[i].tensor.object == object))
             return put_integer(out, '=', (int64_t)i);
-    const ws_layout *layout = &argument->tensor.layout;
+    const ws_tensor_desc *layout = &argument->tensor.layout;
     char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
                      (char)layout->device};
     size_t length = (size_t)layout->shape.rank * sizeof(int64_t);
@@ -141,7 +141,7 @@ int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwarg
     arguments->any_requires_grad = arguments->foreign_tensor = arguments->foreign_object = false;
     gathering how = {arguments, rule, tracks_grad};
     PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
-    if (ws_discard(dtype) || put(arguments, (char)tracks_grad, (const void *)&dtype, sizeof(PyObject *)))
+    if (ws_steal_status(dtype) || put(arguments, (char)tracks_grad, (const void *)&dtype, sizeof(PyObject *)))
         return -1;
     if (ws_gpus_in_use && put_current_gpu(arguments)) return -1;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); i++)

@@ -53,7 +53,7 @@ int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool co
     const ws_node *at = ws_at(&session->graph, node);
     session->graph.numbers.items[at->numbers_at + at->rank] =
         (int64_t)session->delegates.count; /* its slot */
-    if (!WS_PUSH(session->delegates, (ws_hazard){node, function, communicates})) return ws_no_memory();
+    if (!WS_PUSH(session->delegates, (ws_fallible_node){node, function, communicates})) return ws_no_memory();
     Py_INCREF(function);
     note_possible_failure(session);
     return 0;
@@ -61,12 +61,12 @@ int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool co
 
 static int await_precheck(ws_session *session, ws_id node)
 {
-    return session->step->rehearses || WS_PUSH(session->prechecks.waiting, node) ? 0 : ws_no_memory();
+    return session->step->is_dry_run || WS_PUSH(session->prechecks.waiting, node) ? 0 : ws_no_memory();
 }
 
 static int add_check(ws_session *session, ws_id node, PyObject *failure, bool waits)
 {
-    if (!WS_PUSH(session->checks, (ws_hazard){node, failure, false})) return ws_no_memory();
+    if (!WS_PUSH(session->checks, (ws_fallible_node){node, failure, false})) return ws_no_memory();
     Py_INCREF(failure);
     if (is_known_to_hold(session, node)) return 0;
     note_possible_failure(session);
@@ -78,16 +78,17 @@ int ws_add_host_check(ws_session *session, ws_id node, PyObject *failure)
     return add_check(session, node, failure, true);
 }
 
-int ws_add_hazard(ws_session *session, ws_id node, PyObject *object)
+int ws_add_fallible(ws_session *session, ws_id node, PyObject *object)
 {
     if (ws_op_of(&session->graph, node) == WS_CHECK)
         return add_check(session, node, object, !session->placement.device);
     if (ws_add_delegate(session, node, object, false) || ws_note_delegated(session, object)) return -1;
-    int can_fail = ws_truth(PyObject_GetAttr(object, ws_names.can_fail));
+    int can_fail = ws_steal_bool(PyObject_GetAttr(object, ws_names.can_fail));
     return can_fail > 0 ? await_precheck(session, node) : can_fail;
 }
 
-/* Only an object's first change after a hazard needs an entry. Later ones would keep pending tensors alive.
+/* Only an object's first change after a fallible node needs an entry. Later ones would keep pending tensors
+ * alive.
  */
 static bool needs_entry(const ws_session *session, PyObject *object)
 {
@@ -129,7 +130,7 @@ int ws_journal_generator(ws_session *session, PyObject *generator)
     PyObject *others = PyObject_CallNoArgs(ws_host.gpu_generators);
     for (Py_ssize_t i = 0; others && !status && i < PyTuple_GET_SIZE(others); i++)
         status = journal_state(session, PyTuple_GET_ITEM(others, i));
-    return ws_discard(others) ? -1 : status;
+    return ws_steal_status(others) ? -1 : status;
 }
 
 int ws_journal_new_key(ws_session *session, PyObject *dict, PyObject *key)
@@ -149,7 +150,8 @@ int ws_roll_back(ws_session *session, ws_id failed)
     for (size_t i = session->journal.count; i-- && session->journal.items[i].position > failed;) {
         PyObject *undo = session->journal.items[i].undo;
         PyObject **items = PySequence_Fast_ITEMS(undo);
-        if (ws_discard(PyObject_Vectorcall(items[0], items + 1, (size_t)PyTuple_GET_SIZE(undo) - 1, NULL)))
+        if (ws_steal_status(
+                PyObject_Vectorcall(items[0], items + 1, (size_t)PyTuple_GET_SIZE(undo) - 1, NULL)))
             return -1;
     }
     return 0;

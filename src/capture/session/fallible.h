@@ -6,7 +6,7 @@
 
 /* Registers a CHECK with its ir.Failure, or a DELEGATE with its function. One that values can make fail is
  * tried before the call returns, so that it raises at its own line: see precheck.h. */
-int ws_add_hazard(ws_session *session, ws_id node, PyObject *object);
+int ws_add_fallible(ws_session *session, ws_id node, PyObject *object);
 /* The same for a DELEGATE that stands for no operator, and so is not reported. */
 int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool communicates);
 /* On a GPU eager's own checks do not wait for their values either, apart from those registered here. */

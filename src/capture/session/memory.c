@@ -28,8 +28,8 @@ static PyObject *storage_object(const ws_tracked_storage *storage)
 
 static int add_storage(ws_memory *memory, PyObject *tensor, PyObject *object, bool fresh)
 {
-    int is_private = fresh ? 1 : ws_truth(PyObject_CallMethodNoArgs(object, ws_names.resizable));
-    if (!is_private) is_private = ws_truth(PyObject_CallOneArg(ws_host.is_private, tensor));
+    int is_private = fresh ? 1 : ws_steal_bool(PyObject_CallMethodNoArgs(object, ws_names.resizable));
+    if (!is_private) is_private = ws_steal_bool(PyObject_CallOneArg(ws_host.is_private, tensor));
     PyObject *weak = is_private < 0 ? NULL : PyWeakref_NewRef(object, NULL);
     if (!weak) return -1;
     int number = (int)memory->storages.count;
@@ -53,7 +53,8 @@ static int find_storage(ws_memory *memory, PyObject *tensor, bool fresh)
     return number;
 }
 
-static int add_region(ws_session *session, int number, const ws_layout *layout, ws_id value, ws_id position)
+static int add_region(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value,
+                      ws_id position)
 {
     ws_memory *memory = &session->memory;
     ws_tracked_storage *storage = &memory->storages.items[number];
@@ -66,7 +67,7 @@ static int add_region(ws_session *session, int number, const ws_layout *layout, 
     return 0;
 }
 
-static bool is_written_through_another(const ws_memory *memory, int number, const ws_layout *layout)
+static bool is_written_through_another(const ws_memory *memory, int number, const ws_tensor_desc *layout)
 {
     for (size_t i = 0; memory->overwrites && i < memory->storages.count; i++) {
         const ws_tracked_storage *other = &memory->storages.items[i];
@@ -78,7 +79,7 @@ static bool is_written_through_another(const ws_memory *memory, int number, cons
 }
 
 /* Whether the elements of one are those of the other, perhaps under another dtype. */
-static bool can_bitcast(const ws_layout *written, const ws_layout *read)
+static bool can_bitcast(const ws_tensor_desc *written, const ws_tensor_desc *read)
 {
     return ws_is_aligned(read) && ws_dtypes[written->dtype].bytes == ws_dtypes[read->dtype].bytes &&
            (read->dtype != WS_BOOL || written->dtype == WS_BOOL);
@@ -92,27 +93,27 @@ static ws_region region_as(ws_graph *graph, const ws_region *region, ws_dtype dt
     return cast;
 }
 
-static ws_standing standing_of(const ws_memory *memory, int number, const ws_layout *layout)
+static ws_storage_state state_of(const ws_memory *memory, int number, const ws_tensor_desc *layout)
 {
     const ws_tracked_storage *storage = &memory->storages.items[number];
-    if (storage->shared && is_written_through_another(memory, number, layout)) return WS_TANGLED;
-    ws_standing standing = storage->region_count ? WS_WAS_READ : WS_UNTOUCHED;
+    if (storage->shared && is_written_through_another(memory, number, layout)) return WS_PENDING_ALIASED;
+    ws_storage_state state = storage->region_count ? WS_WAS_READ : WS_UNTOUCHED;
     EACH_REGION(region, memory, storage->writes)
     {
         if (!ws_spans_overlap(&region->layout, layout)) continue;
-        if (!can_bitcast(&region->layout, layout)) return WS_TANGLED;
-        standing = WS_PENDING;
+        if (!can_bitcast(&region->layout, layout)) return WS_PENDING_ALIASED;
+        state = WS_PENDING;
     }
-    return standing;
+    return state;
 }
 
-int ws_standing_of(ws_session *session, const ws_tensor *tensor)
+int ws_state_of(ws_session *session, const ws_tensor *tensor)
 {
     int number = find_storage(&session->memory, tensor->object, false);
-    return number < 0 ? -1 : (int)standing_of(&session->memory, number, &tensor->layout);
+    return number < 0 ? -1 : (int)state_of(&session->memory, number, &tensor->layout);
 }
 
-bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_layout *layout, bool only_fresh)
+bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_tensor_desc *layout, bool only_fresh)
 {
     int number = ws_map_get(&memory->index, storage);
     const ws_tracked_storage *tracked = number == WS_NONE ? NULL : &memory->storages.items[number];
@@ -128,7 +129,7 @@ int ws_expose(ws_session *session, const ws_tensor *tensor)
     return 0;
 }
 
-static int refuse_tangled(void)
+static int refuse_aliased(void)
 {
     PyErr_SetString(PyExc_BufferError,
                     "wholestep cannot follow memory that one step uses under dtypes of two sizes, "
@@ -136,7 +137,7 @@ static int refuse_tangled(void)
     return -1;
 }
 
-static ws_id add_input(ws_session *session, int number, const ws_layout *layout)
+static ws_id add_input(ws_session *session, int number, const ws_tensor_desc *layout)
 {
     session->unweighed_bytes += ws_span(layout);
     int slot = ws_add_slot(session, layout, storage_object(&session->memory.storages.items[number]));
@@ -144,14 +145,14 @@ static ws_id add_input(ws_session *session, int number, const ws_layout *layout)
     return ws_input(&session->graph, slot, layout->dtype, &layout->shape, layout->strides);
 }
 
-static bool covers_exactly(const ws_layout *whole, const ws_layout *part)
+static bool covers_exactly(const ws_tensor_desc *whole, const ws_tensor_desc *part)
 {
     return whole->data == part->data && whole->dtype == part->dtype && ws_span(whole) == ws_span(part) &&
            ws_is_dense(whole);
 }
 
 /* A part of an earlier input becomes an input of its own, so that its offset stays out of the graph. */
-static ws_id read_bytes(ws_session *session, int number, const ws_layout *layout)
+static ws_id read_bytes(ws_session *session, int number, const ws_tensor_desc *layout)
 {
     ws_memory *memory = &session->memory;
     EACH_REGION(region, memory, memory->storages.items[number].reads)
@@ -162,7 +163,7 @@ static ws_id read_bytes(ws_session *session, int number, const ws_layout *layout
 }
 
 /* Replaces the pending regions that `layout`, which covers them, overlaps. */
-static int replace_regions(ws_session *session, int number, const ws_layout *layout, ws_id value)
+static int replace_regions(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value)
 {
     ws_memory *memory = &session->memory;
     ws_tracked_storage *storage = &memory->storages.items[number];
@@ -180,7 +181,7 @@ static int replace_regions(ws_session *session, int number, const ws_layout *lay
 }
 
 /* The pending region that contains `layout`. If there is none, those that it overlaps are merged into one. */
-static ws_region *region_around(ws_session *session, int number, const ws_layout *layout)
+static ws_region *region_around(ws_session *session, int number, const ws_tensor_desc *layout)
 {
     ws_memory *memory = &session->memory;
     char *start = layout->data, *end = start + ws_span(layout);
@@ -192,11 +193,11 @@ static ws_region *region_around(ws_session *session, int number, const ws_layout
         if (first < start) start = first;
         if (last > end) end = last;
     }
-    ws_layout flat = {start,
-                      layout->dtype,
-                      {1, {(end - start) / (int64_t)ws_dtypes[layout->dtype].bytes}},
-                      {1},
-                      layout->device};
+    ws_tensor_desc flat = {start,
+                           layout->dtype,
+                           {1, {(end - start) / (int64_t)ws_dtypes[layout->dtype].bytes}},
+                           {1},
+                           layout->device};
     ws_id value = read_bytes(session, number, &flat);
     if (value == WS_NONE) return NULL;
     EACH_REGION(region, memory, memory->storages.items[number].writes)
@@ -220,14 +221,14 @@ static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
 
 ws_id ws_read(ws_session *session, const ws_tensor *tensor)
 {
-    const ws_layout *layout = &tensor->layout;
+    const ws_tensor_desc *layout = &tensor->layout;
     if (!ws_span(layout)) return ws_full(&session->graph, layout->dtype, &layout->shape, 0);
     ws_memory *memory = &session->memory;
     int number = find_storage(memory, tensor->object, false);
     if (number < 0) return WS_NONE;
-    ws_standing standing = standing_of(memory, number, layout);
-    if (standing == WS_TANGLED) return refuse_tangled();
-    if (standing != WS_PENDING)
+    ws_storage_state state = state_of(memory, number, layout);
+    if (state == WS_PENDING_ALIASED) return refuse_aliased();
+    if (state != WS_PENDING)
         return memory->storages.items[number].shared || !ws_is_aligned(layout)
                    ? read_copy(session, tensor)
                    : read_bytes(session, number, layout);
@@ -243,7 +244,7 @@ ws_id ws_read_object(ws_session *session, PyObject *object)
     return ws_require_tensor(object, &tensor) ? WS_NONE : ws_read(session, &tensor);
 }
 
-static bool covers_all_it_overlaps(const ws_memory *memory, int number, const ws_layout *layout)
+static bool covers_all_it_overlaps(const ws_memory *memory, int number, const ws_tensor_desc *layout)
 {
     EACH_REGION(region, memory, memory->storages.items[number].writes)
     if (ws_spans_overlap(&region->layout, layout) && !ws_span_contains(layout, &region->layout)) return false;
@@ -252,12 +253,13 @@ static bool covers_all_it_overlaps(const ws_memory *memory, int number, const ws
 
 int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
 {
-    const ws_layout *layout = &tensor->layout;
+    const ws_tensor_desc *layout = &tensor->layout;
     if (!ws_span(layout)) return 0;
     ws_memory *memory = &session->memory;
     int number = find_storage(memory, tensor->object, false);
     if (number < 0) return -1;
-    if (standing_of(memory, number, layout) == WS_TANGLED || !ws_is_aligned(layout)) return refuse_tangled();
+    if (state_of(memory, number, layout) == WS_PENDING_ALIASED || !ws_is_aligned(layout))
+        return refuse_aliased();
     if (memory->storages.items[number].shared)
         session->flush_soon = "a write to memory that is shared with NumPy, a file or another process";
     if (covers_all_it_overlaps(memory, number, layout))
@@ -276,7 +278,7 @@ int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value)
     return number < 0 ? -1 : add_region(session, number, &tensor->layout, value, value + 1);
 }
 
-PyObject *ws_new_pending(ws_session *session, const ws_layout *layout, ws_id value)
+PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_id value)
 {
     ws_tensor tensor = {.layout = *layout};
     tensor.object = ws_new_tensor(&tensor.layout);
@@ -288,7 +290,7 @@ static int append_output(ws_session *session, const ws_region *written, PyObject
 {
     ws_memory *memory = &session->memory;
     const ws_tracked_storage *storage = &memory->storages.items[written->storage];
-    const ws_layout *layout = &written->layout;
+    const ws_tensor_desc *layout = &written->layout;
     ws_id value = written->value, overwrites = storage->shared ? WS_OVERLAPS : WS_FRESH;
     const ws_region *read = NULL;
     EACH_REGION(region, memory, storage->reads)

@@ -13,7 +13,7 @@
 typedef struct ws_session ws_session;
 
 typedef struct {
-    ws_layout layout;
+    ws_tensor_desc layout;
     ws_id value;
     ws_id position; /* a write takes effect only if no node before this one fails; WS_NONE for a read */
     int storage, next;
@@ -38,27 +38,28 @@ typedef enum {
     WS_UNTOUCHED,
     WS_WAS_READ,
     WS_PENDING,
-    WS_TANGLED, /* pending, through another element size or storage, so that only a flush can give its value
-                 */
-} ws_standing;
+    WS_PENDING_ALIASED, /* pending, through another element size or storage, so that only a flush can give its
+                         * value
+                         */
+} ws_storage_state;
 
-/* A ws_standing, or -1. */
-int ws_standing_of(ws_session *session, const ws_tensor *tensor);
+/* A ws_storage_state, or -1. */
+int ws_state_of(ws_session *session, const ws_tensor *tensor);
 
 /* Whether the graph reads or writes a tensor with this storage and layout, or with `only_fresh` makes it. It
  * changes nothing, so that another thread may ask. */
-bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_layout *layout, bool only_fresh);
+bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_tensor_desc *layout, bool only_fresh);
 
 /* Treats the storage as shared from now on. It must be untouched. */
 int ws_expose(ws_session *session, const ws_tensor *tensor);
 
-/* These two raise BufferError for a tangled tensor, and then have changed no value. */
+/* These two raise BufferError for a tensor that is WS_PENDING_ALIASED, and then have changed no value. */
 ws_id ws_read(ws_session *session, const ws_tensor *tensor);
 int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value);
 ws_id ws_read_object(ws_session *session, PyObject *object);
 
 /* A new tensor, in this dense layout, that will hold `value`. */
-PyObject *ws_new_pending(ws_session *session, const ws_layout *layout, ws_id value);
+PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_id value);
 /* Makes a dense tensor that nothing else refers to hold `value`, as if it were new. */
 int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value);
 

@@ -76,7 +76,7 @@ static bool has_stalled(wait_state *waiting)
     if (recorder.depth || recorder.is_lent || session->epoch != waiting->epoch ||
         ws_count(&session->graph) != waiting->nodes)
         *waiting = (wait_state){waiting->began, now, session->epoch, ws_count(&session->graph)};
-    const ws_user_step *step = session->step;
+    const ws_compiled_function *step = session->step;
     bool is_familiar = step->stalled_call && step->calls - step->stalled_call <= 1;
     return now - waiting->moved > (step->fullgraph ? FULLGRAPH_STALL : is_familiar ? FAMILIAR_STALL : STALL);
 }
@@ -114,7 +114,7 @@ static int deliver_signals(void *unused)
     recorder.signals = NULL;
     ws_exception raised = {0};
     for (Py_ssize_t i = 0; signals && i < PyList_GET_SIZE(signals); i++) {
-        if (!ws_discard(PyObject_CallNoArgs(PyList_GET_ITEM(signals, i)))) continue;
+        if (!ws_steal_status(PyObject_CallNoArgs(PyList_GET_ITEM(signals, i)))) continue;
         ws_raise_again(raised);
         raised = ws_set_aside();
     }
@@ -171,7 +171,7 @@ int ws_is_awaited(PyObject *tensor)
     ws_session *session = ws_is_another_recording() ? recorder.session : NULL;
     ws_tensor described = {.object = tensor};
     bool is_awaited = session && ws_read_layout(tensor, &described.layout) &&
-                      ws_graph_uses(&session->memory, storage, &described.layout, session->step->rehearses);
+                      ws_graph_uses(&session->memory, storage, &described.layout, session->step->is_dry_run);
     Py_DECREF(storage);
     return is_awaited;
 }
@@ -182,7 +182,7 @@ static int must_wait(PyObject *tensors)
     if (!ws_is_another_recording()) return 0;
     if (tensors == Py_None)
         return recorder.depth ||
-               (recorder.session->memory.regions.count && !recorder.session->step->rehearses);
+               (recorder.session->memory.regions.count && !recorder.session->step->is_dry_run);
     int found = 0;
     for (Py_ssize_t i = 0; !found && i < PyList_GET_SIZE(tensors); i++)
         found = ws_is_awaited(PyList_GET_ITEM(tensors, i));
@@ -233,7 +233,7 @@ static PyObject *exclude_recorder(PyObject *module, PyObject *function)
     if (is_waiting || is_recorder()) return PyObject_CallNoArgs(function);
     for (wait_state waiting = begin_waiting(); recorder.is_lent || must_wait(Py_None);) {
         if (recorder.is_lent) nap(&waiting);
-        if (ws_discard(await_graph(module, Py_None))) return NULL;
+        if (ws_steal_status(await_graph(module, Py_None))) return NULL;
     }
     recorder.is_lent = is_waiting = true;
     PyObject *result = PyObject_CallNoArgs(function);

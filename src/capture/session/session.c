@@ -15,7 +15,7 @@ static ws_session *spare; /* kept for its arrays, so that a warm call allocates 
 
 enum { LARGEST_SPARE = 50000, MOST_DROPPED_BYTES = 1 << 30 };
 
-ws_session *ws_session_begin(ws_user_step *step)
+ws_session *ws_session_begin(ws_compiled_function *step)
 {
     ws_session *session = spare ? spare : ws_allocate(1, sizeof *session);
     if (!session) return NULL;
@@ -84,7 +84,7 @@ int ws_session_end(ws_session *session, ws_call_costs *costs)
     ws_tape_close(session);
     Py_CLEAR(session->tentative);
     Py_CLEAR(session->origins);
-    ws_user_step *step = session->step;
+    ws_compiled_function *step = session->step;
     *costs = session->costs;
     step->graphs = costs->graphs;
     step->interpreted = costs->interpreted;
@@ -105,7 +105,7 @@ ws_id ws_add_scalar(ws_session *session, double number)
     return ws_scalar(&session->graph, (int64_t)session->scalars.count - 1);
 }
 
-int ws_add_slot(ws_session *session, const ws_layout *layout, PyObject *owner)
+int ws_add_slot(ws_session *session, const ws_tensor_desc *layout, PyObject *owner)
 {
     if (!WS_PUSH(session->slots, (ws_slot){layout->data, ws_span(layout), owner, layout->device}))
         return ws_no_memory();
@@ -125,7 +125,8 @@ static int settle_break(ws_session *session)
     PyObject *found = session->tentative;
     session->tentative = NULL;
     int status = append(&session->breaks, found);
-    if (!status && session->step->fullgraph) status = ws_discard(PyObject_CallOneArg(ws_host.refuse, found));
+    if (!status && session->step->fullgraph)
+        status = ws_steal_status(PyObject_CallOneArg(ws_host.refuse, found));
     Py_DECREF(found);
     return status;
 }
@@ -145,7 +146,7 @@ static int weigh_dropped_inputs(ws_session *session)
     PyObject *bytes = PyObject_CallFunction(ws_host.dropped_bytes, "N", storages);
     if (bytes && PyLong_AsSize_t(bytes) >= MOST_DROPPED_BYTES)
         session->flush_soon = "the graph holds too many tensors that the step has dropped";
-    return ws_discard(bytes);
+    return ws_steal_status(bytes);
 }
 
 int ws_after_recording(ws_session *session)
@@ -153,7 +154,7 @@ int ws_after_recording(ws_session *session)
     if (session->graph.failed) return ws_no_memory();
     session->costs.operators++;
     if (session->placement.device && ws_note_stream(session)) return -1;
-    if (session->placement.device && session->step->rehearses) session->flush_soon = "a tensor is on a GPU";
+    if (session->placement.device && session->step->is_dry_run) session->flush_soon = "a tensor is on a GPU";
     if (session->unweighed_bytes >= MOST_DROPPED_BYTES / 2 && weigh_dropped_inputs(session)) return -1;
     if (session->origins && ws_note_origin(session, NULL)) return -1;
     if (ws_count(&session->graph) > WS_NODE_LIMIT) session->flush_soon = "the graph reached its size limit";
@@ -170,8 +171,8 @@ static PyObject *locate_break(const char *reason, const ws_call *call)
 
 int ws_break(ws_session *session, const char *reason, const ws_call *call, bool tentative)
 {
-    if (session->step->rehearses)
-        return ws_discard(
+    if (session->step->is_dry_run)
+        return ws_steal_status(
             PyObject_CallMethod(session->step->observer, "refuse", "(N)", locate_break(reason, call)));
     int graphs = session->costs.graphs;
     if (ws_flush(session)) return -1;
@@ -184,9 +185,9 @@ int ws_break(ws_session *session, const char *reason, const ws_call *call, bool 
 
 int ws_stop_recording(ws_session *session, PyObject *found)
 {
-    if (session->step->rehearses)
+    if (session->step->is_dry_run)
         return ws_break(session, "a distributed model needs its other ranks", NULL, false);
-    if (ws_discard(PyObject_CallNoArgs(ws_host.remove_modes))) return -1;
+    if (ws_steal_status(PyObject_CallNoArgs(ws_host.remove_modes))) return -1;
     ws_active = NULL;
     return ws_flush(session) ? -1 : append(&session->breaks, found);
 }

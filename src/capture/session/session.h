@@ -11,7 +11,7 @@
 #include "module/policy.h"
 #include "support/map.h"
 
-typedef struct ws_user_step ws_user_step;
+typedef struct ws_compiled_function ws_compiled_function;
 typedef struct ws_entry ws_entry;
 
 /* Past this many nodes, a step runs in pieces. */
@@ -28,7 +28,7 @@ typedef struct {
     ws_id node;
     PyObject *object; /* a CHECK's ir.Failure, or the function that a DELEGATE calls */
     bool communicates;
-} ws_hazard;
+} ws_fallible_node;
 
 typedef struct {
     ws_id position; /* the length of the graph when the change was made */
@@ -49,7 +49,7 @@ typedef struct {
 } ws_placement;
 
 typedef struct ws_session {
-    ws_user_step *step; /* borrowed */
+    ws_compiled_function *step; /* borrowed */
     struct ws_session *outer;
     uint64_t serial, epoch; /* both unique in the process */
 
@@ -58,7 +58,7 @@ typedef struct ws_session {
     ws_placement placement;
     size_t unweighed_bytes; /* of the inputs added since the dropped ones were last added up */
     WS_ARRAY(double) scalars;
-    WS_ARRAY(ws_hazard) checks, delegates;
+    WS_ARRAY(ws_fallible_node) checks, delegates;
     ws_memory memory;
 
     ws_prechecks prechecks;
@@ -100,7 +100,7 @@ typedef struct ws_session {
 extern _Thread_local ws_session *ws_active;
 
 /* Makes a new session the active one. The modes are the caller's to push. */
-ws_session *ws_session_begin(ws_user_step *step);
+ws_session *ws_session_begin(ws_compiled_function *step);
 /* Flushes, hands the call's figures to the step and to `costs`, and frees the session. It keeps an exception
  * that is set, unless the flush raises an earlier one. */
 int ws_session_end(ws_session *session, ws_call_costs *costs);
@@ -111,7 +111,7 @@ void ws_session_reset(ws_session *session);
 /* A SCALAR node with this value. */
 ws_id ws_add_scalar(ws_session *session, double number);
 /* A slot for this memory, which `owner` keeps alive. */
-int ws_add_slot(ws_session *session, const ws_layout *layout, PyObject *owner);
+int ws_add_slot(ws_session *session, const ws_tensor_desc *layout, PyObject *owner);
 
 /* Both bracket each recorded call. The first settles a tentative break, and so raises under fullgraph. */
 int ws_before_recording(ws_session *session);

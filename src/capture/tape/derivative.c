@@ -79,7 +79,7 @@ static int reverse(reversal *work)
     int sources = call->source_count, outputs = call->output_count, wanted = 0;
     if (!ws_graph_copy(&work->graph, &call->graph)) return ws_no_memory();
     for (int i = 0; i < outputs; i++) {
-        const ws_layout *layout = &call->outputs[i].layout;
+        const ws_tensor_desc *layout = &call->outputs[i].layout;
         work->outputs[i] = call->outputs[i].node;
         work->cotangents[i] =
             work->request[sources + i] == WS_NO_COTANGENT
@@ -188,9 +188,9 @@ static ws_source source_from(const reversal *work, ws_id id, int origin)
                                 work->request[origin] & WS_TRACKED_SINCE;
     } else if (origin >= sources + 2 * outputs) {
         source.layout =
-            (ws_layout){.dtype = ws_dtype_of(&call->graph, id), .shape = ws_shape_of(&call->graph, id)};
+            (ws_tensor_desc){.dtype = ws_dtype_of(&call->graph, id), .shape = ws_shape_of(&call->graph, id)};
     } else {
-        const ws_product *output = &call->outputs[(origin - sources) % outputs];
+        const ws_template_output *output = &call->outputs[(origin - sources) % outputs];
         source.layout = ws_layout_like(&output->layout);
         source.differentiable = origin < sources + outputs
                                     ? output->differentiable
@@ -226,11 +226,11 @@ static void extract(const reversal *work, node_fact *facts, ws_id *renamed, ws_t
         if (gradient == WS_NONE) continue;
         derivative->differentiable |= facts[gradient].tracked;
         derivative->outputs[derivative->output_count++] =
-            (ws_product){.node = renamed[gradient],
-                         .layout = work->call->sources[i].layout,
-                         .argument = WS_NONE,
-                         .differentiable = facts[gradient].tracked,
-                         .origin = i};
+            (ws_template_output){.node = renamed[gradient],
+                                 .layout = work->call->sources[i].layout,
+                                 .argument = WS_NONE,
+                                 .differentiable = facts[gradient].tracked,
+                                 .origin = i};
     }
     derivative->frees = work->call->frees;
 }

@@ -42,7 +42,7 @@ PyObject *ws_strides_of_sum(PyObject *first, PyObject *second, const ws_shape *s
     return has_expanded_axis(second, shape) ? row_major(shape) : Py_NewRef(second);
 }
 
-int ws_lay_out_gradient(ws_layout *layout, PyObject *strides)
+int ws_lay_out_gradient(ws_tensor_desc *layout, PyObject *strides)
 {
     if (ws_parse_integers(strides, layout->strides, WS_MAX_RANK) < 0) return -1;
     if (has_expanded_axis(strides, &layout->shape)) {
@@ -57,7 +57,7 @@ int ws_lay_out_gradient(ws_layout *layout, PyObject *strides)
     return 0;
 }
 
-PyObject *ws_expand_gradient(PyObject *tensor, const ws_layout *layout, PyObject *strides)
+PyObject *ws_expand_gradient(PyObject *tensor, const ws_tensor_desc *layout, PyObject *strides)
 {
     if (tensor && has_expanded_axis(strides, &layout->shape))
         Py_SETREF(tensor, PyObject_CallMethod(tensor, "as_strided", "NO",

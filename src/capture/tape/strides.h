@@ -16,8 +16,8 @@ PyObject *ws_gradient_strides(const ws_template *template, PyObject *answer, int
 PyObject *ws_strides_of_sum(PyObject *first, PyObject *second, const ws_shape *shape);
 
 /* The dense layout that a gradient with these strides is stored in. */
-int ws_lay_out_gradient(ws_layout *layout, PyObject *strides);
+int ws_lay_out_gradient(ws_tensor_desc *layout, PyObject *strides);
 /* A tensor in that layout, as a view that has the strides themselves. Steals it, and it may be NULL. */
-PyObject *ws_expand_gradient(PyObject *tensor, const ws_layout *layout, PyObject *strides);
+PyObject *ws_expand_gradient(PyObject *tensor, const ws_tensor_desc *layout, PyObject *strides);
 
 #endif

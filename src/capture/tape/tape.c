@@ -70,11 +70,11 @@ PyTypeObject ws_entry_type = {
 
 static ws_entry *entry_new(ws_session *session, ws_template *template)
 {
-    size_t held = (size_t)template->source_count * sizeof(ws_held);
-    size_t cotangents = (size_t)template->output_count * sizeof(ws_given);
+    size_t held = (size_t)template->source_count * sizeof(ws_saved_input);
+    size_t cotangents = (size_t)template->output_count * sizeof(ws_operand_ref);
     ws_entry *entry = (ws_entry *)PyType_GenericAlloc(&ws_entry_type, 0);
     char *memory =
-        entry ? ws_allocate(1, held + cotangents + (size_t)template->scalar_count * sizeof(ws_given_scalar))
+        entry ? ws_allocate(1, held + cotangents + (size_t)template->scalar_count * sizeof(ws_scalar_ref))
               : NULL;
     if (!memory) {
         Py_XDECREF(entry);
@@ -125,7 +125,8 @@ static int edge_to_node(ws_session *session, PyObject *tensor, PyObject *node, w
     int view = ws_map_get(&session->view_index, node);
     ws_entry *entry = view < 0 ? NULL : session->views.items[view].entry;
     if ((PyObject *)Py_TYPE(node) == ws_host.PlaceholderNode) {
-        if (ws_discard((PyObject *)(entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry)))) return -1;
+        if (ws_steal_status((PyObject *)(entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry))))
+            return -1;
     }
     if (!entry || entry->serial != session->serial) return 0;
     int number = entry->template->output_count == 1 ? 0 : output_number(tensor);
@@ -147,7 +148,7 @@ int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge)
     return status;
 }
 
-static int connect(ws_session *session, ws_held *held, PyObject *tensor, bool *meets_leaf)
+static int connect(ws_session *session, ws_saved_input *held, PyObject *tensor, bool *meets_leaf)
 {
     if (ws_edge_of(session, tensor, &held->edge)) return -1;
     Py_XINCREF(held->edge.leaf);
@@ -172,7 +173,7 @@ static int look_for_hooks(ws_session *session, PyObject *node, bool is_chain) /*
     return status;
 }
 
-static int hold(ws_held *held, const ws_source *source, const ws_given *given)
+static int hold(ws_saved_input *held, const ws_source *source, const ws_operand_ref *given)
 {
     held->value = given->value;
     bool is_saved = source->saved || (source->object && source->needed);
@@ -191,7 +192,7 @@ static int hold(ws_held *held, const ws_source *source, const ws_given *given)
  * back to it. */
 int ws_keep_history(ws_entry *entry, int source)
 {
-    ws_held *held = &entry->held[source];
+    ws_saved_input *held = &entry->held[source];
     const ws_source *known = &entry->template->sources[source];
     if (!held->tensor || held->edge.leaf || known->saved || !known->differentiable ||
         !entry->template->eager_nodes)
@@ -199,8 +200,8 @@ int ws_keep_history(ws_entry *entry, int source)
     return (held->twin = PyObject_CallOneArg(ws_host.twin_of, held->tensor)) ? 0 : -1;
 }
 
-int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sources,
-                 const ws_given_scalar *scalars, PyObject *const *outputs)
+int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+                 const ws_scalar_ref *scalars, PyObject *const *outputs)
 {
     ws_entry *entry = entry_new(session, template);
     PyObject **arguments = entry ? ws_allocate((size_t)template->source_count + 1, sizeof *arguments) : NULL;
@@ -221,7 +222,7 @@ int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sou
         *(entry->link = &session->entries) = entry;
         entry->outputs = outputs;
         arguments[0] = (PyObject *)entry;
-        status = ws_discard(PyObject_Vectorcall(ws_host.apply_placeholder, arguments, count, NULL));
+        status = ws_steal_status(PyObject_Vectorcall(ws_host.apply_placeholder, arguments, count, NULL));
         entry->outputs = NULL;
     }
     if (!status && meets_leaf) status = look_for_hooks(session, entry->node, false);
@@ -236,7 +237,7 @@ static PyObject *outputs_with_role(const ws_entry *entry, role wanted)
 {
     PyObject *list = PyList_New(0);
     for (int i = 0; list && i < entry->template->output_count; i++) {
-        const ws_product *output = &entry->template->outputs[i];
+        const ws_template_output *output = &entry->template->outputs[i];
         bool has_role = wanted == SAVED
                             ? output->saved
                             : output->differentiable && (wanted == RETURNED || output->argument != WS_NONE);
@@ -275,7 +276,7 @@ PyObject *ws_placeholder_forward(PyObject *module, PyObject *const *args, Py_ssi
 static int add_view_node(ws_session *session, ws_entry *entry, int output, PyObject *tensor, bool meets_leaf)
 {
     PyObject *node = PyObject_GetAttr(tensor, ws_names.grad_fn);
-    if (!node || node == Py_None || ws_map_get(&session->view_index, node) >= 0) return ws_discard(node);
+    if (!node || node == Py_None || ws_map_get(&session->view_index, node) >= 0) return ws_steal_status(node);
     int number = entry->template->output_count == 1 ? 0 : output_number(tensor);
     if (number < 0 || !WS_PUSH(session->views, (ws_view_node){node, entry, output - number})) {
         Py_DECREF(node);
@@ -302,11 +303,11 @@ int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *s
     return status;
 }
 
-static int require_still_attached(const ws_held *held, const ws_source *source)
+static int require_still_attached(const ws_saved_input *held, const ws_source *source)
 {
     if (!held->tensor || held->edge.leaf || !source->saved || source->aliased || !source->differentiable)
         return 0;
-    int is_leaf = ws_truth(PyObject_GetAttr(held->tensor, ws_names.is_leaf));
+    int is_leaf = ws_steal_bool(PyObject_GetAttr(held->tensor, ws_names.is_leaf));
     if (is_leaf > 0)
         PyErr_SetString(
             PyExc_RuntimeError,
@@ -324,7 +325,7 @@ int ws_entry_unpack(ws_entry *entry)
         return -1;
     }
     for (int i = 0; i < entry->template->source_count; i++) {
-        const ws_held *held = &entry->held[i];
+        const ws_saved_input *held = &entry->held[i];
         if (require_still_attached(held, &entry->template->sources[i])) return -1;
         int64_t version =
             held->tensor && entry->template->sources[i].saved ? ws_version(held->tensor) : held->version;
@@ -341,7 +342,7 @@ int ws_entry_unpack(ws_entry *entry)
 }
 
 /* A second derivative reaches an unsaved source through a tensor, whose history must be the one it had. */
-static int find_history(const ws_held *held, ws_given *given)
+static int find_history(const ws_saved_input *held, ws_operand_ref *given)
 {
     if (held->edge.leaf || (held->tensor && ws_version(held->tensor) == held->version)) return 0;
     if ((given->tensor = held->twin)) return 0;
@@ -351,13 +352,14 @@ static int find_history(const ws_held *held, ws_given *given)
     return -1;
 }
 
-static int fetch_source(ws_session *session, const ws_entry *entry, const ws_source *source, ws_given *given)
+static int fetch_source(ws_session *session, const ws_entry *entry, const ws_source *source,
+                        ws_operand_ref *given)
 {
     const ws_template *call = entry->template;
     int output = source->origin - call->source_count;
     PyObject *values = NULL;
     if (output >= 2 * call->output_count) {
-        *given = (ws_given){entry->start + output - 2 * call->output_count, NULL};
+        *given = (ws_operand_ref){entry->start + output - 2 * call->output_count, NULL};
     } else if (output >= call->output_count) {
         *given = entry->cotangents[output - call->output_count];
         values = given->tensor;
@@ -367,8 +369,8 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
             place += call->outputs[i].saved;
         values = given->tensor = PyTuple_GET_ITEM(entry->unpacked, place);
     } else {
-        const ws_held *held = &entry->held[source->origin];
-        *given = (ws_given){held->value, held->tensor};
+        const ws_saved_input *held = &entry->held[source->origin];
+        *given = (ws_operand_ref){held->value, held->tensor};
         values = held->values;
         if (source->differentiable && find_history(held, given)) return -1;
         if (!values && entry->epoch != session->epoch) {
@@ -408,7 +410,7 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
     char *cotangents = request + call->source_count;
     if (create_graph && note_sources_tracked_since(entry, request)) return NULL;
     for (int i = 0; i < call->output_count; i++) {
-        const ws_given *given = &entry->cotangents[i];
+        const ws_operand_ref *given = &entry->cotangents[i];
         int tracked = create_graph && given->tensor ? ws_requires_grad(given->tensor) : 0;
         if (tracked < 0) return NULL;
         cotangents[i] = (char)(tracked                                    ? WS_DIFFERENTIABLE_COTANGENT
@@ -423,7 +425,7 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
 }
 
 static int lay_out_gradients(const ws_template *call, const ws_template *derivative, PyObject *answer,
-                             ws_layout *layouts)
+                             ws_tensor_desc *layouts)
 {
     int status = 0;
     for (int i = 0; !status && i < derivative->output_count; i++) {
@@ -436,16 +438,17 @@ static int lay_out_gradients(const ws_template *call, const ws_template *derivat
 }
 
 static int record_derivative(ws_session *session, ws_entry *entry, ws_template *derivative, PyObject *strides,
-                             ws_given *gradients)
+                             ws_operand_ref *gradients)
 {
     size_t sources = (size_t)derivative->source_count, scalars = (size_t)derivative->scalar_count;
     size_t outputs = (size_t)derivative->output_count;
-    ws_given *given = ws_allocate(1, sources * sizeof *given + scalars * sizeof(ws_given_scalar) +
-                                         outputs * (sizeof(void *) + (strides ? sizeof(ws_layout) : 0)));
+    ws_operand_ref *given =
+        ws_allocate(1, sources * sizeof *given + scalars * sizeof(ws_scalar_ref) +
+                           outputs * (sizeof(void *) + (strides ? sizeof(ws_tensor_desc) : 0)));
     if (!given) return -1;
-    ws_given_scalar *numbers = (void *)(given + sources);
+    ws_scalar_ref *numbers = (void *)(given + sources);
     PyObject **tensors = (void *)(numbers + scalars);
-    ws_layout *layouts = (void *)(tensors + outputs);
+    ws_tensor_desc *layouts = (void *)(tensors + outputs);
     int status = strides ? lay_out_gradients(entry->template, derivative, strides, layouts) : 0;
     for (size_t i = 0; !status && i < sources; i++)
         status = fetch_source(session, entry, &derivative->sources[i], &given[i]);
@@ -457,23 +460,23 @@ static int record_derivative(ws_session *session, ws_entry *entry, ws_template *
         status = strides ? ws_apply(session, derivative, given, numbers, layouts, tensors)
                          : ws_paste(session, derivative, given, numbers);
     for (size_t i = 0; i < outputs; i++) {
-        const ws_product *output = &derivative->outputs[i];
+        const ws_template_output *output = &derivative->outputs[i];
         if (status)
             Py_XDECREF(tensors[i]);
         else
             gradients[output->origin] =
-                (ws_given){strides ? WS_NONE : session->renamed.items[output->node], tensors[i]};
+                (ws_operand_ref){strides ? WS_NONE : session->renamed.items[output->node], tensors[i]};
     }
     PyMem_Free(given);
     return status;
 }
 
 int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph,
-                     PyObject *strides, ws_given *gradients)
+                     PyObject *strides, ws_operand_ref *gradients)
 {
     bool flows = false;
     for (int i = 0; i < entry->template->source_count; i++)
-        gradients[i] = (ws_given){WS_NONE, NULL};
+        gradients[i] = (ws_operand_ref){WS_NONE, NULL};
     for (int i = 0; i < entry->template->output_count; i++)
         flows |= entry->cotangents[i].tensor || entry->cotangents[i].value != WS_NONE;
     int status = 0;
@@ -493,8 +496,8 @@ static int forget_saved(PyObject *node)
     PyObject *saved = PyObject_GetAttr(node, ws_names._raw_saved_tensors);
     int status = saved ? 0 : -1;
     for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(saved); i++)
-        status = ws_discard(PyObject_CallMethodObjArgs(PyTuple_GET_ITEM(saved, i), ws_names.register_hooks,
-                                                       ws_host.id, ws_host.id, NULL));
+        status = ws_steal_status(PyObject_CallMethodObjArgs(
+            PyTuple_GET_ITEM(saved, i), ws_names.register_hooks, ws_host.id, ws_host.id, NULL));
     Py_XDECREF(saved);
     if (!status || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return status;
     PyErr_Clear(); /* they are freed, or hooked, already */
@@ -510,7 +513,7 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
     for (int i = 0; !entry->released && entry->epoch == session->epoch && i < entry->template->source_count;
          i++) {
         const ws_source *source = &entry->template->sources[i];
-        ws_held *held = &entry->held[i];
+        ws_saved_input *held = &entry->held[i];
         /* Its new history may lead back here, in a cycle that no collector can see. */
         if (held->tensor && !source->saved && !source->object && !held->edge.leaf &&
             (held->has_changed = ws_has_changed(held)))

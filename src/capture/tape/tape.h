@@ -25,7 +25,7 @@ typedef struct {
     PyObject *twin;   /* another tensor with the history that the argument had, if a write could lose that */
     PyObject *values; /* the tensor that backward reads; while NULL, it reads `value` */
     ws_id value;
-} ws_held;
+} ws_saved_input;
 
 struct ws_entry {
     PyObject ob_base;
@@ -34,15 +34,15 @@ struct ws_entry {
     uint64_t serial, epoch, order;
     ws_id start, length; /* of its nodes; and of its epoch's graph, once the call was recorded */
     ws_entry *next, **link;
-    ws_held *held;
-    ws_given_scalar *scalars;
+    ws_saved_input *held;
+    ws_scalar_ref *scalars;
     bool released, saves_outputs;
     PyObject *const *outputs; /* while the placeholder is being made */
 
     /* The state of a walk. */
-    ws_given *cotangents; /* by output; owns the tensors */
-    PyObject *strides;    /* a list of theirs, or NULL: see strides.h */
-    PyObject *unpacked;   /* the saved outputs */
+    ws_operand_ref *cotangents; /* by output; owns the tensors */
+    PyObject *strides;          /* a list of theirs, or NULL: see strides.h */
+    PyObject *unpacked;         /* the saved outputs */
     bool visited, needed, is_target;
 };
 
@@ -54,8 +54,8 @@ static inline bool ws_is_placeholder_input(const ws_source *source)
     return source->differentiable || source->written;
 }
 
-int ws_tape_call(ws_session *session, ws_template *template, const ws_given *sources,
-                 const ws_given_scalar *scalars, PyObject *const *outputs);
+int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+                 const ws_scalar_ref *scalars, PyObject *const *outputs);
 /* For a real call that made views. */
 int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *sources,
                   PyObject *const *outputs);
@@ -67,7 +67,7 @@ int ws_keep_history(ws_entry *entry, int source);
 /* The edge's leaf is borrowed. */
 int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge);
 
-static inline bool ws_has_changed(const ws_held *held)
+static inline bool ws_has_changed(const ws_saved_input *held)
 {
     return held->has_changed || (held->tensor && ws_version(held->tensor) != held->version);
 }
@@ -78,7 +78,7 @@ int ws_entry_unpack(ws_entry *entry);
  * bytes for sources. Given `strides`, an answer of strides.h, each gradient is a new tensor. Absent ones are
  * {WS_NONE, NULL}. */
 int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool create_graph,
-                     PyObject *strides, ws_given *gradients);
+                     PyObject *strides, ws_operand_ref *gradients);
 void ws_entry_end_walk(ws_entry *entry);
 void ws_entry_release(ws_entry *entry);
 

@@ -32,17 +32,18 @@ static void template_dealloc(ws_template *template)
     PyMem_Free(template->saved_nodes);
     Py_XDECREF(template->eager_nodes);
     Py_XDECREF(template->check_changes);
-    Py_XDECREF(template->hazards);
+    Py_XDECREF(template->fallibles);
     Py_XDECREF(template->returns);
     Py_XDECREF(template->container);
     Py_XDECREF(template->derivatives);
     Py_TYPE(template)->tp_free(template);
 }
 
-static int parse_layout(const ws_graph *graph, ws_id node, PyObject *strides, int device, ws_layout *layout)
+static int parse_layout(const ws_graph *graph, ws_id node, PyObject *strides, int device,
+                        ws_tensor_desc *layout)
 {
-    *layout =
-        (ws_layout){.dtype = ws_dtype_of(graph, node), .shape = ws_shape_of(graph, node), .device = device};
+    *layout = (ws_tensor_desc){
+        .dtype = ws_dtype_of(graph, node), .shape = ws_shape_of(graph, node), .device = device};
     return ws_parse_integers(strides, layout->strides, WS_MAX_RANK) < 0 ? -1 : 0;
 }
 
@@ -62,7 +63,7 @@ static int parse_source(ws_template *template, PyObject *fields, ws_source *sour
     return 0;
 }
 
-static int parse_output(ws_template *template, PyObject *fields, ws_product *output)
+static int parse_output(ws_template *template, PyObject *fields, ws_template_output *output)
 {
     PyObject *strides = NULL;
     int differentiable = 0, saved = 0, bumps_version = 0, device = 0;
@@ -107,17 +108,17 @@ static int parse_saved_nodes(ws_template *template, PyObject *nodes)
 static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
     (void)type, (void)kwargs;
-    PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *hazards = NULL;
+    PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *fallibles = NULL;
     PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *eager_nodes = NULL;
     int is_view = 0, frees = 0, elementwise = 0;
     if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppOpO", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
-                          &PyList_Type, &scalars, &PyTuple_Type, &hazards, &returns, &container, &is_view,
+                          &PyList_Type, &scalars, &PyTuple_Type, &fallibles, &returns, &container, &is_view,
                           &frees, &saved_nodes, &elementwise, &eager_nodes))
         return NULL;
     ws_template *template = ws_template_new((int)PyList_GET_SIZE(sources), (int)PyList_GET_SIZE(outputs),
                                             (int)PyList_GET_SIZE(scalars));
     if (!template) return NULL;
-    template->hazards = Py_NewRef(hazards);
+    template->fallibles = Py_NewRef(fallibles);
     template->returns = Py_NewRef(returns);
     template->container = Py_NewRef(container);
     template->is_view = is_view;
@@ -147,13 +148,13 @@ PyTypeObject ws_template_type = {
     .tp_dealloc = (destructor)template_dealloc,
 };
 
-int ws_paste(ws_session *session, const ws_template *template, const ws_given *sources,
-             const ws_given_scalar *scalars)
+int ws_paste(ws_session *session, const ws_template *template, const ws_operand_ref *sources,
+             const ws_scalar_ref *scalars)
 {
     const ws_graph *from = &template->graph;
     if (!WS_RESERVE(session->renamed, from->nodes.count)) return ws_no_memory();
     ws_id *renamed = session->renamed.items;
-    Py_ssize_t hazards = 0;
+    Py_ssize_t fallibles = 0;
     session->pasted_at = ws_count(&session->graph);
     for (ws_id id = 0; id < ws_count(from); id++) {
         ws_op op = ws_op_of(from, id);
@@ -165,13 +166,14 @@ int ws_paste(ws_session *session, const ws_template *template, const ws_given *s
             renamed[id] = ws_append_copy(&session->graph, from, id, renamed);
         if (session->graph.failed) return ws_no_memory();
         if ((op == WS_CHECK || op == WS_DELEGATE) &&
-            ws_add_hazard(session, renamed[id], PyTuple_GET_ITEM(template->hazards, hazards++)))
+            ws_add_fallible(session, renamed[id], PyTuple_GET_ITEM(template->fallibles, fallibles++)))
             return -1;
     }
     return 0;
 }
 
-static int write_output(ws_session *session, const ws_product *output, PyObject *object, PyObject **bumped)
+static int write_output(ws_session *session, const ws_template_output *output, PyObject *object,
+                        PyObject **bumped)
 {
     ws_tensor tensor;
     if (ws_require_tensor(object, &tensor) ||
@@ -181,13 +183,13 @@ static int write_output(ws_session *session, const ws_product *output, PyObject 
     return *bumped || (*bumped = PyList_New(0)) ? PyList_Append(*bumped, object) : -1;
 }
 
-int ws_apply(ws_session *session, ws_template *template, const ws_given *sources,
-             const ws_given_scalar *scalars, const ws_layout *layouts, PyObject **outputs)
+int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+             const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs)
 {
     PyObject *bumped = NULL;
     int status = ws_paste(session, template, sources, scalars);
     for (int i = 0; !status && i < template->output_count; i++) {
-        const ws_product *output = &template->outputs[i];
+        const ws_template_output *output = &template->outputs[i];
         if (output->argument == WS_NONE) {
             outputs[i] = ws_new_pending(session, layouts ? &layouts[i] : &output->layout,
                                         session->renamed.items[output->node]);

@@ -8,12 +8,12 @@
 /* A tensor that the call reads: its arguments first, then its own constants and random draws. */
 typedef struct {
     ws_id node;
-    ws_layout layout;    /* of its gradient */
-    bool differentiable; /* eager's graph has an edge to it */
-    bool saved;          /* eager's backward reads it, and checks its version */
-    bool may_be_saved;   /* in a derivative: eager's formula reads it, and may have saved it again */
-    bool aliased;        /* eager saves a view of it, which a later `.data =` leaves alone */
-    bool needed;         /* our derivative reads it */
+    ws_tensor_desc layout; /* of its gradient */
+    bool differentiable;   /* eager's graph has an edge to it */
+    bool saved;            /* eager's backward reads it, and checks its version */
+    bool may_be_saved;     /* in a derivative: eager's formula reads it, and may have saved it again */
+    bool aliased;          /* eager saves a view of it, which a later `.data =` leaves alone */
+    bool needed;           /* our derivative reads it */
     bool written;
     bool unread;      /* no node takes it */
     PyObject *object; /* a constant tensor, a function that draws one from a generator, or NULL */
@@ -23,11 +23,11 @@ typedef struct {
 /* A tensor that the call makes or writes to. */
 typedef struct {
     ws_id node;
-    ws_layout layout;
+    ws_tensor_desc layout;
     int argument; /* the source that it overwrites, or WS_NONE */
     bool differentiable, saved, bumps_version;
     int origin; /* in a derivative: the source whose gradient it is */
-} ws_product;
+} ws_template_output;
 
 typedef struct {
     double value;
@@ -39,9 +39,9 @@ typedef struct ws_template {
     ws_graph graph;
     int source_count, output_count, scalar_count;
     ws_source *sources;
-    ws_product *outputs;
+    ws_template_output *outputs;
     ws_template_scalar *scalars;
-    PyObject *hazards; /* a tuple, with an object for each CHECK and DELEGATE in turn */
+    PyObject *fallibles; /* a tuple, with an object for each CHECK and DELEGATE in turn */
     /* What the call returns: None, an index, or a tuple of both, to be passed to `container`. An index counts
      * the outputs and then the sources. */
     PyObject *returns, *container;
@@ -62,21 +62,21 @@ extern PyTypeObject ws_template_type;
 typedef struct {
     ws_id value;
     PyObject *tensor;
-} ws_given;
+} ws_operand_ref;
 
 typedef struct {
     ws_id value;
     double number;
-} ws_given_scalar;
+} ws_scalar_ref;
 
 ws_template *ws_template_new(int source_count, int output_count, int scalar_count);
 
 /* Appends the template's nodes. Until the next call, session->renamed maps its ids to the session's. */
-int ws_paste(ws_session *session, const ws_template *template, const ws_given *sources,
-             const ws_given_scalar *scalars);
+int ws_paste(ws_session *session, const ws_template *template, const ws_operand_ref *sources,
+             const ws_scalar_ref *scalars);
 /* Pastes it, makes or writes its outputs, and puts it on the tape. The caller releases `outputs`. New ones
  * are laid out as `layouts` says, unless that is NULL. */
-int ws_apply(ws_session *session, ws_template *template, const ws_given *sources,
-             const ws_given_scalar *scalars, const ws_layout *layouts, PyObject **outputs);
+int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+             const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs);
 
 #endif

@@ -23,7 +23,7 @@ int ws_bind_host(PyObject *objects)
     return WS_HOST(BIND) WS_NAMES(INTERN) false ? -1 : 0;
 }
 
-int ws_truth(PyObject *result)
+int ws_steal_bool(PyObject *result)
 {
     if (!result) return -1;
     int truth = PyObject_IsTrue(result);
@@ -31,7 +31,7 @@ int ws_truth(PyObject *result)
     return truth;
 }
 
-int ws_discard(PyObject *result)
+int ws_steal_status(PyObject *result)
 {
     if (!result) return -1;
     Py_DECREF(result);

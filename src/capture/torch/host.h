@@ -54,9 +54,9 @@ extern struct ws_names {
 int ws_bind_host(PyObject *objects);
 
 /* The truth of `result`, which is stolen and may be NULL. */
-int ws_truth(PyObject *result);
+int ws_steal_bool(PyObject *result);
 /* 0, or -1 if `result` is NULL. It is stolen. */
-int ws_discard(PyObject *result);
+int ws_steal_status(PyObject *result);
 /* Sets MemoryError and returns -1. */
 int ws_no_memory(void);
 /* Zeroed memory for PyMem_Free. */

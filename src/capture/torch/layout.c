@@ -2,7 +2,7 @@
 
 #include "ir/build.h"
 
-size_t ws_span(const ws_layout *layout)
+size_t ws_span(const ws_tensor_desc *layout)
 {
     int64_t last = 0;
     for (int axis = 0; axis < layout->shape.rank; axis++) {
@@ -13,7 +13,7 @@ size_t ws_span(const ws_layout *layout)
 }
 
 /* Lists the axes from the largest stride to the smallest. Those of size 1 keep their places. */
-static void sort_axes(const ws_layout *layout, int *order)
+static void sort_axes(const ws_tensor_desc *layout, int *order)
 {
     const int64_t *sizes = layout->shape.sizes;
     for (int i = 0; i < layout->shape.rank; i++) {
@@ -27,7 +27,7 @@ static void sort_axes(const ws_layout *layout, int *order)
     }
 }
 
-bool ws_is_dense(const ws_layout *layout)
+bool ws_is_dense(const ws_tensor_desc *layout)
 {
     int order[WS_MAX_RANK];
     sort_axes(layout, order);
@@ -40,12 +40,12 @@ bool ws_is_dense(const ws_layout *layout)
     return true;
 }
 
-bool ws_is_aligned(const ws_layout *layout)
+bool ws_is_aligned(const ws_tensor_desc *layout)
 {
     return ((uintptr_t)layout->data & (ws_dtypes[layout->dtype].bytes - 1)) == 0;
 }
 
-bool ws_same_layout(const ws_layout *a, const ws_layout *b)
+bool ws_same_layout(const ws_tensor_desc *a, const ws_tensor_desc *b)
 {
     if (a->data != b->data || a->device != b->device || a->dtype != b->dtype ||
         !ws_shape_equal(&a->shape, &b->shape))
@@ -55,25 +55,25 @@ bool ws_same_layout(const ws_layout *a, const ws_layout *b)
     return true;
 }
 
-bool ws_spans_overlap(const ws_layout *a, const ws_layout *b)
+bool ws_spans_overlap(const ws_tensor_desc *a, const ws_tensor_desc *b)
 {
     uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
     return first < second + ws_span(b) && second < first + ws_span(a);
 }
 
-bool ws_span_contains(const ws_layout *outer, const ws_layout *inner)
+bool ws_span_contains(const ws_tensor_desc *outer, const ws_tensor_desc *inner)
 {
     uintptr_t first = (uintptr_t)outer->data, second = (uintptr_t)inner->data;
     return first <= second && second + ws_span(inner) <= first + ws_span(outer);
 }
 
-static int64_t offset_in(const ws_layout *whole, const ws_layout *part)
+static int64_t offset_in(const ws_tensor_desc *whole, const ws_tensor_desc *part)
 {
     return ((char *)part->data - (char *)whole->data) / (int64_t)ws_dtypes[whole->dtype].bytes;
 }
 
 /* How many columns the layout takes, in memory folded into rows of `period` elements. */
-static int64_t width_within(const ws_layout *layout, int64_t period)
+static int64_t width_within(const ws_tensor_desc *layout, int64_t period)
 {
     int64_t width = 1;
     for (int axis = 0; axis < layout->shape.rank; axis++)
@@ -81,7 +81,7 @@ static int64_t width_within(const ws_layout *layout, int64_t period)
     return width;
 }
 
-bool ws_are_interleaved(const ws_layout *a, const ws_layout *b)
+bool ws_are_interleaved(const ws_tensor_desc *a, const ws_tensor_desc *b)
 {
     for (int axis = 0; a->dtype == b->dtype && axis < a->shape.rank; axis++) {
         int64_t period = a->strides[axis];
@@ -92,28 +92,28 @@ bool ws_are_interleaved(const ws_layout *a, const ws_layout *b)
     return false;
 }
 
-ws_layout ws_layout_like(const ws_layout *layout)
+ws_tensor_desc ws_layout_like(const ws_tensor_desc *layout)
 {
-    ws_layout like = *layout;
+    ws_tensor_desc like = *layout;
     if (!ws_is_dense(layout)) ws_row_major(&like.shape, like.strides);
     return like;
 }
 
-static ws_id in_memory_order(ws_graph *graph, const ws_layout *layout, ws_id value)
+static ws_id in_memory_order(ws_graph *graph, const ws_tensor_desc *layout, ws_id value)
 {
     int order[WS_MAX_RANK] = {0};
     sort_axes(layout, order);
     return ws_permute(graph, value, order);
 }
 
-ws_id ws_read_part(ws_graph *graph, const ws_layout *whole, ws_id value, const ws_layout *part)
+ws_id ws_read_part(ws_graph *graph, const ws_tensor_desc *whole, ws_id value, const ws_tensor_desc *part)
 {
     if (ws_same_layout(whole, part)) return value;
     return ws_view(graph, in_memory_order(graph, whole, value), &part->shape, offset_in(whole, part),
                    part->strides);
 }
 
-ws_id ws_write_part(ws_graph *graph, const ws_layout *whole, ws_id value, const ws_layout *part,
+ws_id ws_write_part(ws_graph *graph, const ws_tensor_desc *whole, ws_id value, const ws_tensor_desc *part,
                     ws_id written)
 {
     ws_id placed =

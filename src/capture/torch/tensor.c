@@ -40,7 +40,7 @@ const ws_dl_exchange *ws_dlpack_exchange(void)
     return exchange;
 }
 
-bool ws_read_layout(PyObject *object, ws_layout *layout)
+bool ws_read_layout(PyObject *object, ws_tensor_desc *layout)
 {
     dl_tensor seen;
     if (exchange->describe(object, &seen) != 0) {
@@ -53,7 +53,7 @@ bool ws_read_layout(PyObject *object, ws_layout *layout)
     while (dtype >= 0 && (codes[dtype] != seen.code || ws_dtypes[dtype].bytes * 8 != seen.bits))
         dtype--;
     if (dtype < 0) return false;
-    *layout = (ws_layout){.dtype = (ws_dtype)dtype, .shape.rank = seen.rank, .device = device};
+    *layout = (ws_tensor_desc){.dtype = (ws_dtype)dtype, .shape.rank = seen.rank, .device = device};
     for (int axis = 0; axis < seen.rank; axis++) {
         layout->shape.sizes[axis] = seen.sizes[axis];
         layout->strides[axis] = seen.strides[axis];
@@ -63,7 +63,7 @@ bool ws_read_layout(PyObject *object, ws_layout *layout)
     return true;
 }
 
-bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data)
+bool ws_has_layout(PyObject *tensor, const ws_tensor_desc *layout, char **data)
 {
     dl_tensor seen;
     if (exchange->describe(tensor, &seen) != 0) {
@@ -91,10 +91,10 @@ bool ws_describe(PyObject *object, ws_tensor *tensor)
     if ((type != ws_host.Tensor && type != ws_host.Parameter) || !ws_read_layout(object, &tensor->layout))
         return false;
     if (!ws_is_aligned(&tensor->layout)) {
-        if (ws_discard(PyObject_CallOneArg(ws_host.align, object))) PyErr_Clear();
+        if (ws_steal_status(PyObject_CallOneArg(ws_host.align, object))) PyErr_Clear();
         if (!ws_read_layout(object, &tensor->layout)) return false;
     }
-    int negated = ws_truth(PyObject_CallOneArg(ws_host.is_neg, object)); /* DLPack drops this bit */
+    int negated = ws_steal_bool(PyObject_CallOneArg(ws_host.is_neg, object)); /* DLPack drops this bit */
     if (negated < 0) PyErr_Clear();
     return !negated;
 }
@@ -108,7 +108,7 @@ int ws_require_tensor(PyObject *object, ws_tensor *tensor)
     return -1;
 }
 
-PyObject *ws_new_tensor(ws_layout *layout)
+PyObject *ws_new_tensor(ws_tensor_desc *layout)
 {
     PyObject *sizes = ws_integers(layout->shape.sizes, layout->shape.rank);
     PyObject *strides = sizes ? ws_integers(layout->strides, layout->shape.rank) : NULL, *object = NULL;
@@ -132,7 +132,7 @@ PyObject *ws_new_tensor(ws_layout *layout)
 
 int ws_requires_grad(PyObject *tensor)
 {
-    return ws_truth(PyObject_GetAttr(tensor, ws_names.requires_grad));
+    return ws_steal_bool(PyObject_GetAttr(tensor, ws_names.requires_grad));
 }
 
 int64_t ws_version(PyObject *tensor)
@@ -149,7 +149,8 @@ int64_t ws_version(PyObject *tensor)
 
 int ws_bump_versions(PyObject *tensors)
 {
-    return PyList_GET_SIZE(tensors) ? ws_discard(PyObject_CallOneArg(ws_host.increment_version, tensors)) : 0;
+    return PyList_GET_SIZE(tensors) ? ws_steal_status(PyObject_CallOneArg(ws_host.increment_version, tensors))
+                                    : 0;
 }
 
 PyObject *ws_integers(const int64_t *numbers, int count)

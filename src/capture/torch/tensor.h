@@ -7,7 +7,7 @@
 
 typedef struct {
     PyObject *object; /* borrowed */
-    ws_layout layout;
+    ws_tensor_desc layout;
 } ws_tensor;
 
 /* DLPack's DLPackExchangeAPI, as of this minor version. */
@@ -33,13 +33,13 @@ static inline bool ws_is_tensor(PyObject *object)
  * rank the IR has. It moves a checkpoint's weight to aligned memory if that is needed. */
 bool ws_describe(PyObject *object, ws_tensor *tensor);
 /* Only its layout, which a subclass has too. It runs no Python. */
-bool ws_read_layout(PyObject *object, ws_layout *layout);
+bool ws_read_layout(PyObject *object, ws_tensor_desc *layout);
 /* ws_describe for an object that must be such a tensor: 0, or -1 with an exception. */
 int ws_require_tensor(PyObject *object, ws_tensor *tensor);
 /* Whether the tensor is on the CPU, and laid out like `layout` unless that is NULL. `data` is then set. */
-bool ws_has_layout(PyObject *tensor, const ws_layout *layout, char **data);
+bool ws_has_layout(PyObject *tensor, const ws_tensor_desc *layout, char **data);
 /* Unwritten memory in this layout, whose `data` is then set. */
-PyObject *ws_new_tensor(ws_layout *layout);
+PyObject *ws_new_tensor(ws_tensor_desc *layout);
 
 int ws_requires_grad(PyObject *tensor);
 /* -1 for an inference tensor, which has none. */

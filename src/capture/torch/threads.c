@@ -22,7 +22,7 @@ static int on_event(PyObject *interruption, PyFrameObject *frame, int event, PyO
     int status = _PyEval_SetTrace(PyThreadState_Get(), tracer, object);
     if (!status && parts[FRAME] != Py_None)
         status = PyObject_SetAttrString(parts[FRAME], "f_trace_opcodes", parts[TRACED_OPCODES]);
-    if (!status) status = ws_discard(PyObject_CallNoArgs(parts[FUNCTION]));
+    if (!status) status = ws_steal_status(PyObject_CallNoArgs(parts[FUNCTION]));
     if (!status && tracer && (event != PyTrace_OPCODE || parts[TRACED_OPCODES] == Py_True))
         status = tracer(object, frame, event, value);
     Py_DECREF(interruption);

@@ -57,7 +57,7 @@ static void bind_buffers(ws_plan *plan)
 /* Old gradients are overwritten only by a program that cannot fail, all of whose checks can be made first. */
 static bool checks_hold(const ws_plan *plan)
 {
-    const ws_graph *graph = &plan->compiled->graph;
+    const ws_graph *graph = &plan->executable->graph;
     for (size_t i = 0; i < plan->checks.count; i++) {
         ws_id check = plan->checks.items[i], source = ws_checked_source(graph, check);
         if (ws_op_of(graph, source) == WS_INPUT &&
@@ -80,11 +80,12 @@ static int run(ws_plan *plan, PyObject **result, double *seconds)
     ws_bindings bindings = {.buffers = plan->buffers,
                             .scalars = plan->scalars.items,
                             .delegate = ws_call_delegate,
-                            .host = &(ws_delegation){plan->delegates.items,
-                                                     plan->compiled->gpu ? plan->compiled->gpu->device : 0}};
+                            .host =
+                                &(ws_delegation){plan->delegates.items,
+                                                 plan->executable->gpu ? plan->executable->gpu->device : 0}};
     ws_status outcome = WS_OK;
     double start = seconds ? ws_seconds() : 0;
-    if (ws_run_compiled(plan->compiled, &bindings, &outcome)) return -1;
+    if (ws_run_compiled(plan->executable, &bindings, &outcome)) return -1;
     if (seconds) *seconds = ws_seconds() - start;
     if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? apply(plan, WS_UNDO) : ws_no_memory();
     if (apply(plan, WS_FINISH)) return -1;
@@ -123,7 +124,7 @@ PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count)
         leaf.layout.data = old.layout.data;
         fits = ws_same_layout(&leaf.layout, &old.layout);
     }
-    int is_ours = fits ? ws_truth(PyObject_CallOneArg(ws_host.is_unshared, args[1])) : 0;
+    int is_ours = fits ? ws_steal_bool(PyObject_CallOneArg(ws_host.is_unshared, args[1])) : 0;
     if (is_ours) return is_ours < 0 ? NULL : Py_NewRef(args[1]);
     return PyObject_Vectorcall(ws_host.empty_on_cpu, args + 2, 3, NULL);
 }

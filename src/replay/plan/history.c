@@ -18,7 +18,7 @@ PyObject *ws_describe_entry(PyObject *module, PyObject *object)
     PyObject *outputs = held ? PyTuple_New(template->output_count) : NULL;
     bool is_stale = false;
     for (Py_ssize_t i = 0; outputs && i < template->source_count; i++) {
-        const ws_held *source = &entry->held[i];
+        const ws_saved_input *source = &entry->held[i];
         is_stale |= template->sources[i].may_be_saved ? ws_has_changed(source)
                                                       : source->tensor && ws_has_changed(source);
         PyTuple_SET_ITEM(held, 2 * i, or_none(source->tensor));
@@ -51,13 +51,14 @@ PyObject *ws_retape(PyObject *module, PyObject *const *args, Py_ssize_t count)
     PyObject **inputs = entry ? (PyObject **)ws_allocate((size_t)count - 2, sizeof(PyObject *)) : NULL;
     PyObject *result = NULL;
     for (Py_ssize_t i = 0; inputs && i < model->template->source_count; i++) {
-        ws_held *held = &entry->held[i];
+        ws_saved_input *held = &entry->held[i];
         PyObject *tensor = PyTuple_GET_ITEM(args[0], 2 * i), *values = PyTuple_GET_ITEM(args[0], 2 * i + 1);
         held->values = values == Py_None ? NULL : Py_NewRef(values);
         held->tensor = tensor == Py_None ? NULL : Py_NewRef(tensor);
         if (!held->tensor) continue;
         held->version = ws_version(tensor);
-        if (ws_truth(PyObject_GetAttr(tensor, ws_names.is_leaf)) > 0) held->edge.leaf = Py_NewRef(tensor);
+        if (ws_steal_bool(PyObject_GetAttr(tensor, ws_names.is_leaf)) > 0)
+            held->edge.leaf = Py_NewRef(tensor);
         if (ws_keep_history(entry, (int)i)) break;
     }
     if (inputs && !PyErr_Occurred()) {

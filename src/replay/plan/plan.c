@@ -18,7 +18,7 @@ static void plan_dealloc(ws_plan *plan)
     PyObject_GC_UnTrack(plan);
     Py_XDECREF(plan->held);
     Py_XDECREF(plan->places);
-    Py_XDECREF(plan->compiled);
+    Py_XDECREF(plan->executable);
     Py_XDECREF(plan->delegated);
     void *arrays[] = {plan->guards.items,      plan->tensors.items,    plan->overlaps.items,
                       plan->objects.all.items, plan->memory.all.items, plan->tensor_objects.all.items,

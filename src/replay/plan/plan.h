@@ -66,7 +66,7 @@ typedef struct {
 } ws_guard;
 
 typedef struct {
-    ws_layout layout; /* its `data` is where it last lay */
+    ws_tensor_desc layout; /* its `data` is where it last lay */
     const PyObject *last;
     unsigned version; /* of its class */
     bool requires_grad, is_leaf;
@@ -109,14 +109,14 @@ typedef struct {
     WS_ARRAY(ws_overlap) overlaps;
     ws_spans objects, tensor_objects, memory;
 
-    ws_compiled *compiled;
+    ws_executable *executable;
     WS_ARRAY(ws_address) slots;
     WS_ARRAY(double) scalars;
     WS_ARRAY(ws_variable) variables;
     bool has_fixed_scalars; /* since its effects have copies of them */
     WS_ARRAY(ws_id) checks;
-    WS_ARRAY(ws_hazard) delegates; /* `held` owns their objects */
-    PyObject *delegated;           /* for the step's figures; or NULL */
+    WS_ARRAY(ws_fallible_node) delegates; /* `held` owns their objects */
+    PyObject *delegated;                  /* for the step's figures; or NULL */
 
     WS_ARRAY(ws_effect) effects[WS_STAGE_COUNT];
     WS_ARRAY(int) operands;

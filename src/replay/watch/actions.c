@@ -320,7 +320,7 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result)
         ws_admit(watch, frame->arithmetic, result);
     } else if (ws_is_shared_integer(result)) {
         ws_refuse(watch, "a total of integers that the step computes has not passed 256");
-    } else if (ws_tell(watch, "compute", PyTuple_Pack(2, result, frame->computation))) {
+    } else if (ws_call_recording(watch, "compute", PyTuple_Pack(2, result, frame->computation))) {
         ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
     }
 }

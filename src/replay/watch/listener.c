@@ -55,7 +55,8 @@ static PyObject *set_apart(ws_watch *watch, const ws_call *call, PyObject *resul
 static void note_result(ws_watch *watch, const ws_call *call, PyObject *result)
 {
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
-    if (ws_tell(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) != Py_True)
+    if (ws_call_recording(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) !=
+        Py_True)
         return;
     ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
     if (!watch->answers_python) ws_use_operand(watch, result, WS_WHOLE); /* as in math.exp(loss) */
@@ -71,8 +72,9 @@ PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_
     watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
     frame->awaits_torch = frame->converts = watch->has_read_counter = false;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
-    guard_arguments(watch, call,
-                    ws_tell(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
+    guard_arguments(
+        watch, call,
+        ws_call_recording(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
     ws_let_go(watch);
     PyObject *result = handle(call);
     if (result) {
@@ -93,14 +95,14 @@ PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_
 void ws_watch_handling(const ws_call *call, ws_handling handling)
 {
     if (ws_watching && handling != WS_RECORDED && handling != WS_DIRECT && handling != WS_FAILED)
-        ws_tell(ws_watching, "unrecorded",
-                Py_BuildValue("Oi", call->function, handling == WS_READ && !call->is_operator));
+        ws_call_recording(ws_watching, "unrecorded",
+                          Py_BuildValue("Oi", call->function, handling == WS_READ && !call->is_operator));
 }
 
 PyObject *ws_watch_result(const ws_call *call, PyObject *result)
 {
     if (ws_watching && result)
-        ws_tell(ws_watching, "made", PyTuple_Pack(3, call->function, call->args, result));
+        ws_call_recording(ws_watching, "made", PyTuple_Pack(3, call->function, call->args, result));
     return result;
 }
 
@@ -135,7 +137,7 @@ void ws_watch_scalars(const ws_session *session, const ws_template *template)
 void ws_watch_input(PyObject *tensor, PyObject *source, PyObject *from)
 {
     if (ws_watching && tensor)
-        ws_tell(ws_watching, "input", PyTuple_Pack(3, tensor, source, from ? from : Py_None));
+        ws_call_recording(ws_watching, "input", PyTuple_Pack(3, tensor, source, from ? from : Py_None));
 }
 
 /* Optimizers. Their floats stay hidden, so that a rate is not tied to an equal one that shares its object. */
@@ -278,7 +280,7 @@ static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
     return found;
 }
 
-void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
+void ws_watch_graph(const ws_session *session, ws_executable *executable)
 {
     ws_watch *watch = ws_watching;
     if (!watch) return;
@@ -290,8 +292,9 @@ void ws_watch_graph(const ws_session *session, ws_compiled *compiled)
     if (!compiled || (compiled->gpu && !compiled->gpu->checked)) ws_abandon(watch);
     PyObject *delegates = !compiled || watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
     if (!delegates || ws_out_of_memory(watch, copy_bindings(watch->plan, session, delegates))) return;
-    watch->plan->compiled = (ws_compiled *)Py_NewRef(compiled);
-    ws_tell(watch, "run",
-            Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
-                          session->may_fail || compiled->gpu)); /* a GPU's code declines other settings */
+    watch->plan->executable = (ws_executable *)Py_NewRef(compiled);
+    ws_call_recording(
+        watch, "run",
+        Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
+                      session->may_fail || compiled->gpu)); /* a GPU's code declines other settings */
 }

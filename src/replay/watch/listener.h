@@ -33,6 +33,6 @@ void ws_watch_reading(PyObject *number, int source);
 /* The call does something that a replay would leave out. With None for a reason, later calls will not. */
 void ws_watch_objection(PyObject *reason);
 /* The graph is about to run. `compiled` may be NULL. */
-void ws_watch_graph(const ws_session *session, ws_compiled *compiled);
+void ws_watch_graph(const ws_session *session, ws_executable *executable);
 
 #endif

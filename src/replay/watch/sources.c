@@ -141,7 +141,7 @@ static bool add_tensor(ws_watch *watch, PyObject *object, unsigned *number)
     char *pointer = NULL;
     bool is_plain = ws_describe(object, &tensor) && ws_has_layout(object, &tensor.layout, &pointer);
     int requires_grad = ws_requires_grad(object),
-        is_leaf = ws_truth(PyObject_GetAttr(object, ws_names.is_leaf));
+        is_leaf = ws_steal_bool(PyObject_GetAttr(object, ws_names.is_leaf));
     if (ws_failed(watch, ws_show_modes(&hiding, PyErr_Occurred() ? NULL : Py_NewRef(Py_None))) || !is_plain)
         return false;
     *number = (unsigned)watch->plan->tensors.count;
@@ -151,7 +151,7 @@ static bool add_tensor(ws_watch *watch, PyObject *object, unsigned *number)
                              .requires_grad = requires_grad,
                              .is_leaf = is_leaf};
     return !ws_out_of_memory(watch, WS_PUSH(watch->plan->tensors, guard)) &&
-           ws_tell(watch, "meet", Py_BuildValue("Oi", object, (int)watch->plan->guards.count));
+           ws_call_recording(watch, "meet", Py_BuildValue("Oi", object, (int)watch->plan->guards.count));
 }
 
 static int admit_object(ws_watch *watch, ws_guard guard, PyObject *object)
@@ -395,7 +395,7 @@ PyObject *ws_read_descriptor(ws_watch *watch, PyObject *object, PyObject *descri
         return NULL;
     }
     ws_known *owner = ws_old(watch, object);
-    PyObject *value = owner ? ws_tell(watch, "get", PyTuple_Pack(2, descriptor, object)) : NULL;
+    PyObject *value = owner ? ws_call_recording(watch, "get", PyTuple_Pack(2, descriptor, object)) : NULL;
     if (value && !(ws_find_place(watch, owner, descriptor) && !ws_is_tensor(object)))
         read_place(watch, owner, name_for(descriptor), descriptor,
                    ws_guard_from(owner->guard, WS_FETCH_GETTER, descriptor, 0), value, false);

@@ -50,7 +50,7 @@ void ws_refuse(ws_watch *watch, const char *format, ...)
 
 bool ws_failed(ws_watch *watch, PyObject *result)
 {
-    if (!ws_discard(result)) return false;
+    if (!ws_steal_status(result)) return false;
     bool is_ours = PyErr_ExceptionMatches(ws_host.watch_errors);
     ws_exception raised = ws_set_aside();
     if (!is_ours && !watch->signalled.type) {
@@ -87,7 +87,7 @@ void ws_let_go(ws_watch *watch)
     if (PyList_GET_SIZE(watch->held)) (void)PyList_SetSlice(watch->held, 0, PY_SSIZE_T_MAX, NULL);
 }
 
-PyObject *ws_tell(ws_watch *watch, const char *method, PyObject *args)
+PyObject *ws_call_recording(ws_watch *watch, const char *method, PyObject *args)
 {
     ws_hiding hiding;
     PyObject *result = NULL;
@@ -295,7 +295,7 @@ static void watch_free(ws_watch *watch)
     PyMem_Free(watch);
 }
 
-ws_watch *ws_watch_begin(ws_user_step *step)
+ws_watch *ws_watch_begin(ws_compiled_function *step)
 {
     ws_watch *watch = ws_allocate(1, sizeof *watch);
     if (!watch) return NULL;
@@ -362,16 +362,17 @@ static PyObject *list_registers(ws_watch *watch)
 
 static ws_plan *complete(ws_watch *watch, PyObject *result)
 {
-    const ws_user_step *step = watch->step;
+    const ws_compiled_function *step = watch->step;
     if (step->breaks) ws_refuse(watch, "the step's graph has a break");
     if (!step->graphs) ws_refuse(watch, "the step computes no tensor");
-    if (!result || !watch->plan->compiled) ws_abandon(watch);
+    if (!result || !watch->plan->executable) ws_abandon(watch);
     require_ambient_state_restored(watch);
     PyObject *writes = ws_find_writes(watch), *registers = ws_hold(watch, list_registers(watch));
-    PyObject *script = watch->is_refused ? NULL
-                                         : ws_tell(watch, "finish",
-                                                   Py_BuildValue("OOOn", result, writes, registers,
-                                                                 (Py_ssize_t)watch->plan->guards.count));
+    PyObject *script = watch->is_refused
+                           ? NULL
+                           : ws_call_recording(watch, "finish",
+                                               Py_BuildValue("OOOn", result, writes, registers,
+                                                             (Py_ssize_t)watch->plan->guards.count));
     if (!script || (ws_plan_complete(watch->plan, script) && ws_failed(watch, NULL))) return NULL;
     watch->plan->delegated = Py_XNewRef(step->delegated);
     return (ws_plan *)Py_NewRef(watch->plan);

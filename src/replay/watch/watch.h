@@ -100,7 +100,7 @@ typedef struct {
 } ws_watched_frame;
 
 typedef struct ws_watch {
-    ws_user_step *step;
+    ws_compiled_function *step;
     ws_plan *plan;
     PyObject *recording;   /* python/wholestep/replay/recording.py follows tensors */
     PyObject *kept, *held; /* lists */
@@ -145,7 +145,7 @@ ws_watched_frame *ws_top_frame(ws_watch *watch);
 PyObject *ws_user_place(const ws_watch *watch);
 /* Calls a method of the recording, with our modes hidden. Steals the tuple `args`. The watch holds the
  * result. */
-PyObject *ws_tell(ws_watch *watch, const char *method, PyObject *args);
+PyObject *ws_call_recording(ws_watch *watch, const char *method, PyObject *args);
 
 /* sources.c: which objects are old, and the guards on the places that they came from. */
 ws_known *ws_find_known(const ws_watch *watch, PyObject *object);
@@ -204,7 +204,7 @@ PyObject *ws_find_writes(ws_watch *watch);
 void ws_watch_optimizer(ws_watch *watch, PyObject *optimizer, bool updates);
 
 /* For replay.c. The first comes before our modes are pushed, and the last after they are popped. */
-ws_watch *ws_watch_begin(ws_user_step *step);
+ws_watch *ws_watch_begin(ws_compiled_function *step);
 /* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the step is to
  * blame. */
 ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, PyObject **refusal);

@@ -33,7 +33,7 @@ static void compare_place(ws_watch *watch, PyObject *writes, const ws_place *pla
     else if (guard->fetch == WS_FETCH_INDEX)
         value = guard->place < Py_SIZE(object) ? PySequence_Fast_GET_ITEM(object, guard->place) : NULL;
     else if (guard->fetch == WS_FETCH_GETTER && ws_is_tensor(object))
-        value = ws_tell(watch, "get", PyTuple_Pack(2, place->key, object));
+        value = ws_call_recording(watch, "get", PyTuple_Pack(2, place->key, object));
     if (value != place->value) note_write(watch, writes, place->owner, place->key, value, place->value);
 }
 

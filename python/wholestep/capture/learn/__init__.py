@@ -26,7 +26,7 @@ from wholestep.torch_internals import schema, without_autocast
 
 _log = logging.getLogger("wholestep")
 
-Plan = _core.Template | int | Callable[..., bool]
+Recipe = _core.Template | int | Callable[..., bool]
 
 # These read an integer tensor's elements without an operator, where no mode can see it.
 _READ_INTEGERS = frozenset(
@@ -44,7 +44,7 @@ def _opaque(function: Any, cause: object) -> int:
 
 def learn(
     function: Any, args: Any, kwargs: Any, data_leaves: tuple[int, ...], is_operator: bool, tracks_grad: bool
-) -> Plan:
+) -> Recipe:
     kwargs = kwargs or {}
     if not is_operator and _reads_integers_unseen(function, args, kwargs):
         return _opaque(function, "it reads the elements of its integer argument to find its shapes")
@@ -52,7 +52,7 @@ def learn(
     with torch.inference_mode(False), torch.set_grad_enabled(bool(tracks_grad)), without_autocast():
         for fill in (0, 1):  # an index must be in range, and a divisor must not be zero
             try:
-                return _plan(function, Scratch(args, kwargs, data_leaves, tracks_grad, fill), is_operator)
+                return _recipe(function, Scratch(args, kwargs, data_leaves, tracks_grad, fill), is_operator)
             except (Untraceable, ir.Unsupported, ir.NeedsValue) as error:
                 failure = error.with_traceback(None)
                 break
@@ -89,7 +89,7 @@ def _resize(argument: int, layout: Any, /, *args: Any, **kwargs: Any) -> bool:
     return True
 
 
-def _plan(function: Any, scratch: Scratch, is_operator: bool) -> Plan:
+def _recipe(function: Any, scratch: Scratch, is_operator: bool) -> Recipe:
     trace = Trace(scratch, delegates=is_operator)
     if function is torch.nn.functional.one_hot:
         function = functools.partial(_one_hot, trace)
