@@ -34,7 +34,7 @@ build = { $(call configure,$1,$2); } && ninja -C build/$1 -j $(JOBS) $3
 # $(call locked,FOLDER,COMMAND) lets several shells share a build folder.
 locked = mkdir -p build && (flock 9 && $2) 9>build/$1.lock
 
-DEV := -DCMAKE_C_FLAGS='-O2 -g' -DWHOLESTEP_LTO=OFF -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python'
+DEV := -DCMAKE_C_FLAGS='-O2 -g' -DWHOLESTEP_LTO=OFF -DWHOLESTEP_TEST_HOOKS=ON -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python'
 CUNIT := -DCMAKE_C_FLAGS='-O1 -g' -DWHOLESTEP_EXTENSION=OFF -DWHOLESTEP_TESTS=ON
 ctest = $(call locked,$1,$(call build,$1,$(CUNIT) $2,$(ONLY))) && \
 	ctest --test-dir build/$1 -j $(JOBS) --output-on-failure --no-tests=error $(if $(ONLY),-R '^$(ONLY)$$') \
@@ -145,6 +145,7 @@ fuzz-graph: $(VENV)
 
 lint: dev cuda-doubles
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
+	.venv/bin/python tools/layers.py src
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy

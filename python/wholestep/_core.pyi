@@ -1,12 +1,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from wholestep.api_types import Break
-from wholestep.explaining.observing import Observer, Sighting
+from wholestep.explaining.observing import Notes, Observer
 from wholestep.ir import Node
 
 METADATA: int
@@ -35,9 +35,11 @@ VALIDATE: int
 KINDS: str
 ACTIONS: str
 CHECKS: str
+OPTIMIZERS: list[str]
+REASONS: str  # lines of name, text and advice, between tabs
 
 class Program:
-    notes: Sighting | None
+    notes: Notes | None
     runs: int
 
 class Step:
@@ -108,7 +110,7 @@ MOST_FILE_BYTES: int
 
 def write_graph(tensors: tuple[_SavedTensor, ...], nodes: list[Node], interface: str, /) -> bytes: ...
 def exchange(first: bytes, second: bytes, /) -> None: ...
-def bind(objects: Mapping[str, object], /) -> None: ...
+def supports(device: int, op: str, /) -> bool: ...
 def is_recording() -> bool: ...
 def may_fail() -> bool: ...
 def choose_onednn(path: str, /) -> None: ...
@@ -140,7 +142,7 @@ def differentiate(
 ) -> tuple[list[Node], tuple[int, ...]]:
     """The nodes with the reverse pass appended, and each input's gradient or -1."""
 
-def update(optimizer: Optimizer, is_adam: bool, after_closure: bool, /) -> bool: ...
+def update(optimizer: Optimizer, row: int, after_closure: bool, /) -> bool: ...
 def communicate(
     function: Callable[..., Any], sent: list[list[Tensor]], received: list[list[Tensor]], /
 ) -> None:
@@ -158,7 +160,7 @@ def leave_backward_to_engine() -> None: ...
 def forbid_replay(reason: str | None, /) -> None:
     """None is for a cause that will pass."""
 
-def break_graph(reason: str, /) -> None: ...
+def break_graph(reason: int, /) -> None: ...
 def stop_recording(found: Break, /) -> None: ...
 def active_step() -> Step: ...
 def zero_grad(optimizer: Optimizer, /) -> bool: ...
@@ -185,7 +187,7 @@ def set_paused(paused: bool, /) -> bool:
     """While paused, this thread's compiled steps only call their functions. Returns the old setting."""
 
 def call_outside_graph(
-    reason: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], /
+    reason: int, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], /
 ) -> Any: ...
 def await_graph(tensors: list[Tensor] | None, /) -> None:
     """Returns once another thread's graph does not use these tensors, or with None any."""
@@ -204,3 +206,70 @@ def intercept(
 def intercept_set_state(method: Any, handler: Callable[..., Any], /) -> None: ...
 def intercept_dlpack(handler: Callable[[Tensor], object], /) -> object: ...
 def address_of(function: Any, /) -> int: ...
+
+# The tables of Python objects that the core calls. Each must be whole. `torchs` are torch's own objects.
+_Test = Callable[[Any], bool]
+_Action = Callable[[], None]
+
+def bind_torch(**torchs: object) -> None: ...
+def bind_builtins(**builtins: object) -> None: ...
+def bind_storages(
+    *,
+    is_private: _Test,
+    is_unshared: _Test,
+    may_be_frozen_leaf: _Test,
+    dropped_bytes: Callable[[list[Any]], int],
+    align: Callable[..., object],
+    private_copy: Callable[..., object],
+) -> None: ...
+def bind_modes(
+    *, function_mode: Mode, dispatch_mode: Mode, remove_modes: _Action, **torchs: object
+) -> None: ...
+def bind_learning(
+    *,
+    classify: Callable[[Any, bool], int],
+    settings_of: Mapping[Any, Any],
+    learn: Callable[..., Template | int],
+    record_collective: Callable[..., object],
+    validation_failure: Callable[[], tuple[type[Exception], str] | None],
+    true_tensor: Tensor,
+) -> None: ...
+def bind_autograd(
+    *,
+    PlaceholderNode: type,
+    apply_placeholder: Callable[..., Any],
+    run_autograd: Callable[..., Any],
+    plain_gradient: Callable[..., Tensor],
+    twin_of: Callable[..., Any],
+    is_batched: _Test,
+    batched_backward: Callable[..., Any],
+    **torchs: object,
+) -> None: ...
+def bind_reports(
+    *, locate: Callable[..., Break], locate_break: Callable[..., Break], refuse: Callable[[Break], NoReturn]
+) -> None: ...
+def bind_running(**callbacks: Callable[..., object]) -> None: ...
+def bind_gpu(**callbacks: Callable[..., object]) -> None: ...
+def bind_step(
+    *,
+    obstacle: Callable[[Any], Break | None],
+    must_be_reproducible: Callable[[], bool],
+    announce_build: Callable[[Any], object],
+    report_build: Callable[[Any, bool, bytes], None],
+    orphans: Step,  # runs what is recorded outside any call, such as a late backward
+    interrupt_threads: Callable[..., None],
+    start_waiting: _Action,
+    stop_waiting: _Action,
+    wrap_signal_handlers: _Action,
+) -> None: ...
+def bind_replay(
+    *,
+    Recording: type,
+    kind_of: Callable[..., object],
+    rule_of: Callable[..., object],
+    decode: Callable[[CodeType], object],
+    locate_refusal: Callable[[Any, str, tuple[CodeType, int] | None], Break],
+    watch_errors: tuple[type[Exception], ...],
+    **tables: object,
+) -> None: ...
+def start() -> None: ...

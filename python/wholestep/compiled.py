@@ -17,6 +17,7 @@ from wholestep import torch_internals as internals
 from wholestep.api_types import Break, Stats
 from wholestep.backends import cuda
 from wholestep.capture import modes, reports, threads
+from wholestep.capture.reasons import Reason, text_of
 from wholestep.checking import verifying
 from wholestep.distributed import wrappers
 from wholestep.explaining import observing
@@ -118,14 +119,12 @@ def find_step(compiled: object) -> CompiledFunction:
     raise TypeError(f"expected what wholestep.compile returned, not {type(compiled).__name__}")
 
 
-def _why_eager(step: CompiledFunction) -> str:
+def _why_eager(step: CompiledFunction) -> Any:
     if step._disabled:
-        return "WHOLESTEP_DISABLE is 1"
+        return Reason.EAGER_DISABLED
     if step._prefers_eager and (step._is_cold or not step._recorded_seconds):
-        return "its graph does not repeat often enough to repay compiling"
-    return (
-        "that is faster than recording it" if step._prefers_eager else "it is being timed against recording"
-    )
+        return Reason.EAGER_UNREPEATED
+    return Reason.EAGER_FASTER if step._prefers_eager else Reason.EAGER_TRIAL
 
 
 def stats(compiled: object) -> Stats:
@@ -135,7 +134,7 @@ def stats(compiled: object) -> Stats:
     if step._ran_eagerly or step._disabled:
         code = getattr(step._function, "__code__", None)
         place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
-        breaks = (Break(f"ran eagerly, since {_why_eager(step)}", *place),)
+        breaks = (Break(text_of(_why_eager(step)), *place),)
     delegated = tuple(dict.fromkeys(place.reason for place in step._delegated or ()))
     return Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
 
@@ -149,14 +148,16 @@ def _why_not_recorded() -> str | None:
         return "anomaly detection is on"
     if cuda.is_capturing():
         return "a CUDA graph is being captured"
-    return wrappers.obstacle() or threads.obstacle()
+    return threads.obstacle()
 
 
 def obstacle(step: CompiledFunction) -> Break | None:
     """Why this call cannot be recorded, if so. The user is warned once."""
-    if (reason := _why_not_recorded()) is None:
+    if not ((cause := _why_not_recorded()) or wrappers.is_sharding()):
         return None
-    found = reports.locate(f"the step runs eagerly, because {reason}")
+    found = (
+        reports.locate(Reason.EAGER_CONTEXT, cause=cause) if cause else reports.locate(Reason.EAGER_SHARDED)
+    )
     reports.note_fallback(step, found)
     return found
 

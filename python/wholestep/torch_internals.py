@@ -53,10 +53,9 @@ def _count_references_to_an_unheld_node() -> int:
     return sys.getrefcount(edges[0][0]) - 1
 
 
-# The entries of src/capture/torch/host.h that come from torch.
-FOR_CAPTURE: dict[str, object] = {
-    "AccumulateGrad": AccumulateGrad,
-    "unheld_node_references": _count_references_to_an_unheld_node(),
+_UNHELD_NODE_REFERENCES = _count_references_to_an_unheld_node()
+# The private names in the tables that seam.py binds.
+TORCH_TABLE: dict[str, Any] = {
     "dlpack_api": Tensor.__dlpack_c_exchange_api__,
     "is_view": Tensor._is_view,
     "increment_version": _C._increment_version,
@@ -64,10 +63,18 @@ FOR_CAPTURE: dict[str, object] = {
     "is_functorch_active": is_functorch_active,
     "forward_ad_globals": vars(torch.autograd.forward_ad),
     "saved_tensor_hooks": _C._autograd._top_saved_tensors_default_hooks,
-    "engine_keeps_graph": _C._autograd._get_current_graph_task_keep_graph,
     "profiler_globals": vars(torch.autograd.profiler),
-    "current_stream": getattr(_C, "_cuda_getCurrentRawStream", None),  # only in a torch with CUDA
+}
+AUTOGRAD_TABLE: dict[str, Any] = {
+    "AccumulateGrad": AccumulateGrad,
+    "unheld_node_references": _UNHELD_NODE_REFERENCES,
+    "engine_keeps_graph": _C._autograd._get_current_graph_task_keep_graph,
+}
+GPU_TABLE: dict[str, Any] = {  # only a torch with CUDA has these
+    "current_stream": getattr(_C, "_cuda_getCurrentRawStream", None),
     "current_gpu": getattr(_C, "_cuda_getDevice", None),
+}
+MODES_TABLE: dict[str, Any] = {
     "DisableTorchFunction": _C.DisableTorchFunction,
     "push_function_mode": _C._push_on_torch_function_stack,
     "pop_function_mode": _C._pop_torch_function_stack,
@@ -499,8 +506,7 @@ def _is_node_held(leaf: Tensor) -> bool:
     return bool(edges) and sys.getrefcount(edges[0][0]) - 1 > _UNHELD_NODE_REFERENCES
 
 
-_UNHELD_NODE_REFERENCES = _count_references_to_an_unheld_node()
-FOR_REPLAY: dict[str, object] = {
+REPLAY_TABLE: dict[str, Any] = {
     "empty_on_cpu": empty_on_cpu,
     "use_count": _C.TensorBase._use_count,
     "is_node_held": _is_node_held,

@@ -1,10 +1,11 @@
 #include "module/inspect.h"
 
-#include "capture/execute/cuda.h"
+#include "capture/execute/executable.h"
 #include "capture/torch/nodes.h"
-#include "module/function.h"
+#include "module/call.h"
 #include "runtime/cache.h"
 #include "runtime/cpu/compiler.h"
+#include "runtime/cpu/program.h"
 
 /* Appends `item`, which is stolen and may be NULL. On failure the list is dropped. */
 static void append(PyObject **list, PyObject *item)
@@ -54,17 +55,15 @@ static PyObject *describe_schedule(PyObject *module, PyObject *args)
     const ws_executable *compiled = NULL;
     int threads = 0;
     if (!PyArg_ParseTuple(args, "O!i", &ws_executable_type, &compiled, &threads)) return NULL;
-    const ws_gpu_report *gpu = compiled->gpu ? ws_gpu_report_of(compiled->gpu->program) : NULL;
-    if (!compiled->program && !gpu) Py_RETURN_NONE;
-    const ws_schedule *schedule = gpu ? gpu->schedule : ws_program_schedule(compiled->program);
+    if (!compiled->code) Py_RETURN_NONE;
+    ws_code_description code = compiled->backend->describe(compiled->code, threads);
+    const ws_schedule *schedule = code.schedule;
     PyObject *kernels = PyList_New(0);
     for (size_t i = 0; kernels && i < schedule->kernels.count; i++)
         append(&kernels, describe_kernel(compiled, schedule, i));
-    return Py_BuildValue(
-        "NNNLs", kernels, ws_nodes_of(&schedule->graph),
-        list_ids(schedule->renamed, compiled->graph.nodes.count),
-        (long long)(gpu ? gpu->workspace_bytes : ws_program_memory(compiled->program, threads)),
-        gpu ? gpu->source : ws_program_source(compiled->program));
+    return Py_BuildValue("NNNLs", kernels, ws_nodes_of(&schedule->graph),
+                         list_ids(schedule->renamed, compiled->graph.nodes.count), (long long)code.work_bytes,
+                         code.source);
 }
 
 static PyObject *nodes_of(PyObject *module, PyObject *args)
@@ -130,6 +129,16 @@ static PyObject *visit_cache(PyObject *module, PyObject *clears)
                          (unsigned long long)usage.bytes, (unsigned long long)usage.limit_bytes);
 }
 
+static PyObject *supports(PyObject *module, PyObject *args)
+{
+    (void)module;
+    int device = 0;
+    const char *name = NULL;
+    if (!PyArg_ParseTuple(args, "is", &device, &name)) return NULL;
+    ws_op op = ws_op_named(name, strlen(name));
+    return PyBool_FromLong(op != WS_OP_COUNT && ws_backend_of(device)->supports(op));
+}
+
 static PyObject *set_paused(PyObject *module, PyObject *paused)
 {
     (void)module;
@@ -144,6 +153,7 @@ PyMethodDef ws_inspect_functions[] = {
     {"run_alone", run_alone, METH_VARARGS, NULL},
     {"find_compiler", find_compiler, METH_NOARGS, NULL},
     {"visit_cache", visit_cache, METH_O, NULL},
+    {"supports", supports, METH_VARARGS, NULL},
     {"set_paused", set_paused, METH_O, NULL},
     {0},
 };

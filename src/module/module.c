@@ -1,11 +1,13 @@
 /* The module wholestep._core. python/wholestep/_core.pyi describes it. */
 #include "capture/execute/cuda.h"
+#include "capture/execute/executable.h"
+#include "capture/flush/waiting.h"
 #include "capture/record/backward.h"
 #include "capture/record/collective.h"
 #include "capture/record/intercept.h"
 #include "capture/record/modes.h"
 #include "capture/record/optimizer.h"
-#include "capture/record/record.h"
+#include "capture/record/optimizer_table.h"
 #include "capture/session/recorder.h"
 #include "capture/tape/derivative.h"
 #include "capture/tape/tape.h"
@@ -16,12 +18,22 @@
 #include "module/function.h"
 #include "module/inspect.h"
 #include "module/saved.h"
+#include "module/type.h"
 
-static PyObject *bind(PyObject *module, PyObject *objects)
+WS_DEFINE_TABLE(step, WS_STEP_TABLE)
+
+/* Once every table of python/wholestep/seam.py is bound. */
+static PyObject *start(PyObject *module, PyObject *unused)
 {
-    (void)module;
-    if (ws_bind_host(objects) || ws_bind_dlpack()) return NULL;
-    Py_RETURN_NONE;
+    (void)module, (void)unused;
+    ws_default_runner = &((ws_compiled_function *)ws_py_step.orphans)->runner;
+    return ws_intern_names() || ws_bind_dlpack() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *active_step(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    return Py_NewRef(ws_active ? (PyObject *)ws_step_of(ws_active) : Py_None);
 }
 
 static PyObject *is_recording(PyObject *module, PyObject *unused)
@@ -60,7 +72,11 @@ static PyObject *choose_onednn(PyObject *module, PyObject *path)
 
 #define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 static PyMethodDef functions[] = {
-    {"bind", bind, METH_O, NULL},
+    WS_BINDER(step),
+    {"start", start, METH_NOARGS, NULL},
+    {"active_step", active_step, METH_NOARGS, NULL},
+    {"await_graph", ws_await_graph, METH_O, NULL},
+    {"exclude_recorder", ws_exclude_recorder, METH_O, NULL},
     {"is_recording", is_recording, METH_NOARGS, NULL},
     {"may_fail", may_fail, METH_NOARGS, NULL},
     {"open_onednn", open_onednn, METH_O, NULL},
@@ -83,6 +99,23 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wholestep._core", .m_size = -1,
                                         .m_methods = functions};
 
+/* The tables that Python reads rather than repeats. */
+static int add_tables(PyObject *module)
+{
+#define REASON(name, text, advice) #name "\t" text "\t" advice "\n"
+#define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
+    PyObject *optimizers = PyList_New(0);
+    for (int i = 0; optimizers && i < WS_OPTIMIZER_COUNT; i++) {
+        PyObject *classes = PyUnicode_FromString(ws_optimizers[i].classes);
+        if (!classes || PyList_Append(optimizers, classes)) Py_CLEAR(optimizers);
+        Py_XDECREF(classes);
+    }
+    int status = PyModule_AddObjectRef(module, "OPTIMIZERS", optimizers);
+    Py_XDECREF(optimizers);
+    return status || WS_HANDLINGS(ADD_HANDLING)
+                         PyModule_AddStringConstant(module, "REASONS", WS_REASONS(REASON));
+}
+
 PyMODINIT_FUNC PyInit__core(void)
 {
     PyTypeObject *types[] = {&ws_step_type, &ws_executable_type, &ws_template_type, &ws_entry_type,
@@ -90,12 +123,11 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
-    PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions, ws_device_functions,
-                             ws_recorder_functions, ws_intercept_functions};
+    PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions,  ws_cuda_functions,
+                             ws_host_functions,       ws_recorder_functions, ws_intercept_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
         if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
-    if (module && (ws_add_saved_graphs(module) || ws_add_replay(module))) Py_CLEAR(module);
-#define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
-    if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);
+    if (module && (add_tables(module) || ws_add_saved_graphs(module) || ws_add_replay(module)))
+        Py_CLEAR(module);
     return module;
 }

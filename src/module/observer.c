@@ -1,43 +1,47 @@
 #include "module/observer.h"
 
+#include "capture/execute/executable.h"
+#include "capture/flush/breaks.h"
 #include "capture/flush/flush.h"
+#include "capture/torch/interrupts.h"
 
-int ws_observe_if_wanted(ws_session *session, bool is_watched)
+static PyObject *python_half(const ws_listener *self)
 {
-    ws_compiled_function *step = session->step;
-    bool is_warm = !step->interpreted && session->signature >= 0 &&
-                   step->policy.signatures.items[session->signature].is_compiled;
-    if (!step->observer || (is_warm && !is_watched && !step->has_listeners && !step->calls_to_observe))
-        return 0;
-    step->calls_to_observe -= step->calls_to_observe > 0;
-    return (session->origins = PyList_New(0)) ? 0 : -1;
+    return ws_step_of(self->session)->observer;
+}
+
+/* Whether there are nodes that it wants an origin for. Notes on an earlier graph are dropped. */
+static bool has_news(ws_observer *observer)
+{
+    const ws_session *session = observer->listener.session;
+    if (observer->epoch != session->epoch) {
+        Py_CLEAR(observer->origins);
+        observer->epoch = session->epoch;
+        observer->noted = 0;
+    }
+    return observer->wants_origins && ws_count(&session->graph) > observer->noted;
 }
 
 /* Steals `origin`. */
-static int note(ws_session *session, PyObject *origin)
+static void note(ws_observer *observer, PyObject *origin)
 {
-    session->noted = ws_count(&session->graph);
-    PyObject *entry = Py_BuildValue("iN", session->noted, origin);
-    int status = entry ? PyList_Append(session->origins, entry) : -1;
+    observer->noted = ws_count(&observer->listener.session->graph);
+    PyObject *entry = Py_BuildValue("iN", observer->noted, origin);
+    if (entry) (void)ws_append_item(&observer->origins, entry);
     Py_XDECREF(entry);
-    return status;
 }
 
-static bool has_news(const ws_session *session)
+static void on_recorded(ws_listener *self, PyObject *function)
 {
-    return session->origins && ws_count(&session->graph) > session->noted;
+    if (has_news((ws_observer *)self))
+        note((ws_observer *)self,
+             PyObject_CallMethod(python_half(self), "origin", "(O)", function ? function : Py_None));
 }
 
-int ws_note_origin(ws_session *session, PyObject *function)
+static void on_derived(ws_listener *self, uint64_t epoch, ws_id length)
 {
-    if (!has_news(session)) return 0;
-    return note(session,
-                PyObject_CallMethod(session->step->observer, "origin", "(O)", function ? function : Py_None));
-}
-
-int ws_note_derivative(ws_session *session, uint64_t epoch, ws_id length)
-{
-    return has_news(session) ? note(session, Py_BuildValue("Ki", (unsigned long long)epoch, length)) : 0;
+    if (has_news((ws_observer *)self))
+        note((ws_observer *)self, Py_BuildValue("Ki", (unsigned long long)epoch, length));
 }
 
 static PyObject *storages_of(const ws_session *session)
@@ -54,26 +58,81 @@ static PyObject *storages_of(const ws_session *session)
     return storages;
 }
 
-PyObject *ws_announce_run(ws_session *session, ws_executable *compiled, bool is_new)
+static void on_flushing(ws_listener *self, ws_executable *executable, bool is_new)
 {
-    const ws_compiled_function *step = session->step;
-    if (!step->observer || (compiled && !is_new && !session->origins)) Py_RETURN_NONE;
+    ws_observer *observer = (ws_observer *)self;
+    const ws_session *session = self->session;
+    ws_compiled_function *step = ws_step_of(session);
+    if (executable && !is_new && !observer->wants_origins) return;
+    (void)has_news(observer);
+    ws_exception signalled = ws_defer_interrupts();
     PyObject *contents =
-        step->has_listeners || is_new || !compiled
+        step->has_listeners || is_new || !executable
             ? Py_BuildValue("NN", ws_contents_of(session, &session->graph), storages_of(session))
             : Py_NewRef(Py_None);
-    return PyObject_CallMethod(
-        step->observer, "running", "OOiiKNN", step, compiled ? (PyObject *)compiled : Py_None, is_new,
+    observer->reply = PyObject_CallMethod(
+        step->observer, "running", "OOiiKNN", step, executable ? (PyObject *)executable : Py_None, is_new,
         session->costs.graphs, (unsigned long long)session->epoch,
-        session->origins ? PySequence_Tuple(session->origins) : PyTuple_New(0), contents);
+        observer->origins ? PySequence_Tuple(observer->origins) : PyTuple_New(0), contents);
+    ws_allow_interrupts();
+    ws_raise_again(signalled);
 }
 
-int ws_rehearse(ws_session *session)
+static void on_flushed(ws_listener *self, bool succeeded)
 {
+    ws_observer *observer = (ws_observer *)self;
+    if (observer->reply && observer->reply != Py_None) {
+        ws_exception signalled = ws_defer_interrupts();
+        (void)ws_steal_status(PyObject_CallOneArg(observer->reply, succeeded ? Py_True : Py_False));
+        ws_allow_interrupts();
+        ws_raise_again(signalled);
+    }
+    Py_CLEAR(observer->reply);
+}
+
+/* Dry runs */
+
+static void refuse(ws_listener *self, ws_reason reason, const ws_call *call)
+{
+    (void)ws_steal_status(
+        PyObject_CallMethod(python_half(self), "refuse_break", "iN", reason, ws_locate(reason, call)));
+}
+
+static void draw(ws_listener *self, PyObject *maker, PyObject *generator, PyObject **result)
+{
+    *result = PyObject_CallMethod(python_half(self), "draw", "OO", maker, generator);
+}
+
+static void read_value(ws_listener *self, const ws_call *call, PyObject **result)
+{
+    *result = PyObject_CallMethod(python_half(self), "read", "OO", call->function, call->args);
+}
+
+static void take_graph(ws_listener *self, ws_executable *executable, bool is_new)
+{
+    (void)executable, (void)is_new;
+    const ws_session *session = self->session;
     PyObject *failures = PyList_New((Py_ssize_t)session->checks.count);
     for (size_t i = 0; failures && i < session->checks.count; i++)
         PyList_SET_ITEM(failures, i, Py_NewRef(session->checks.items[i].object));
-    return ws_steal_status(PyObject_CallMethod(session->step->observer, "rehearse", "NNN",
-                                               ws_contents_of(session, &session->graph), storages_of(session),
-                                               failures));
+    (void)ws_steal_status(PyObject_CallMethod(python_half(self), "take_graph", "NNN",
+                                              ws_contents_of(session, &session->graph), storages_of(session),
+                                              failures));
+}
+
+void ws_observe(ws_observer *observer, ws_session *session, bool is_cold)
+{
+    static const ws_listener_events usual = {
+        .recorded = on_recorded, .derived = on_derived, .flushing = on_flushing, .flushed = on_flushed};
+    static const ws_listener_events dry_run = {
+        .breaking = refuse, .drawing = draw, .reading = read_value, .flushing = take_graph};
+    ws_compiled_function *step = ws_step_of(session);
+    *observer = (ws_observer){.wants_origins = is_cold || step->has_listeners || step->calls_to_observe};
+    step->calls_to_observe -= step->calls_to_observe > 0;
+    if (step->observer) ws_listen(session, &observer->listener, step->runner.is_symbolic ? &dry_run : &usual);
+}
+
+void ws_end_observing(ws_observer *observer)
+{
+    Py_XDECREF(observer->origins);
 }

@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -29,13 +28,6 @@ static const double TRIAL_SHARE = 0.015; /* of a signature's time, for going the
 static const double LEAST_GAIN = 0.95;   /* of eager's time, which recording must beat */
 static const double LONGEST_SPACING = 60, FIRST_BUILD_SECONDS = 0.5;
 static const double NOMINAL_CALL = 0.01, NOMINAL_BUILD = 1;
-
-double ws_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static const void *key_for(uint64_t hash)
 {

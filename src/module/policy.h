@@ -11,23 +11,9 @@
  * Where results must repeat bit for bit, the same rules run on nominal times, which depend only on counts. */
 #ifndef WS_MODULE_POLICY_H
 #define WS_MODULE_POLICY_H
-
-#include <stdint.h>
-
-#include "ir/graph.h"
-#include "support/map.h"
+#include "capture/session/session.h"
 
 enum { WS_GRAPH_HITS = 256 };
-
-/* What one call did, and where its time went. */
-typedef struct {
-    double seconds, building, learning, interpreting, running;
-    int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
-    int graphs, interpreted, builds, learned;
-    uint64_t shapes; /* a hash of those that depended on values */
-    bool is_eager, is_watched;
-    bool is_forced; /* it is recorded whatever that costs */
-} ws_call_costs;
 
 /* Some calls in a row that went the same way. */
 typedef struct {
@@ -92,7 +78,6 @@ void ws_note_build(ws_policy *policy, const ws_graph *graph, double seconds);
 void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds);
 void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *costs);
 
-double ws_seconds(void);
 void ws_policy_free(ws_policy *policy);
 
 #endif

@@ -8,8 +8,9 @@ bool ws_can_trace(void)
     return false;
 }
 
-int ws_start_tracing(void)
+int ws_start_tracing(const ws_tracer *chosen)
 {
+    (void)chosen;
     return 0;
 }
 
@@ -19,6 +20,8 @@ void ws_stop_tracing(void)
 
 #else
 #include <internal/pycore_frame.h>
+
+static const ws_tracer *tracer;
 
 static bool has_trace_function(void)
 {
@@ -33,13 +36,13 @@ static int trace(PyObject *unused, PyFrameObject *frame, int event, PyObject *va
     (void)unused;
     _PyInterpreterFrame *inside = frame->f_frame;
     if (event == PyTrace_OPCODE) {
-        ws_on_instruction(PyFrame_GetLasti(frame));
+        tracer->instruction(PyFrame_GetLasti(frame));
     } else if (event == PyTrace_CALL) {
         frame->f_trace_opcodes = true;
-        ws_on_enter(&(ws_frame){(PyObject *)inside->f_func, inside->f_code, inside->localsplus});
+        tracer->enter(&(ws_frame){(PyObject *)inside->f_func, inside->f_code, inside->localsplus});
     } else if (event == PyTrace_RETURN) {
         frame->f_trace_opcodes = false;
-        ws_on_leave(value);
+        tracer->leave(value);
     }
     return 0;
 }
@@ -49,8 +52,9 @@ bool ws_can_trace(void)
     return !has_trace_function();
 }
 
-int ws_start_tracing(void)
+int ws_start_tracing(const ws_tracer *chosen)
 {
+    tracer = chosen;
     return _PyEval_SetTrace(PyThreadState_Get(), trace, NULL);
 }
 
@@ -75,21 +79,21 @@ static PyObject *enter(PyObject *unused, PyObject *const *args, Py_ssize_t count
 #else
     _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
 #endif
-    ws_on_enter(&(ws_frame){frame->f_funcobj, (PyCodeObject *)args[0], frame->localsplus});
+    tracer->enter(&(ws_frame){frame->f_funcobj, (PyCodeObject *)args[0], frame->localsplus});
     Py_RETURN_NONE;
 }
 
 static PyObject *instruction(PyObject *unused, PyObject *const *args, Py_ssize_t count)
 {
     (void)unused, (void)count;
-    ws_on_instruction((int)PyLong_AsLong(args[1]));
+    tracer->instruction((int)PyLong_AsLong(args[1]));
     Py_RETURN_NONE;
 }
 
 static PyObject *leave(PyObject *has_value, PyObject *const *args, Py_ssize_t count)
 {
     (void)count;
-    ws_on_leave(has_value == Py_True ? args[2] : NULL);
+    tracer->leave(has_value == Py_True ? args[2] : NULL);
     Py_RETURN_NONE;
 }
 
@@ -135,8 +139,9 @@ static int listen(bool listens)
     return status ? -1 : ws_steal_status(PyObject_CallMethod(monitoring, "set_events", "il", OUR_TOOL, all));
 }
 
-int ws_start_tracing(void)
+int ws_start_tracing(const ws_tracer *chosen)
 {
+    tracer = chosen;
     if (ws_steal_status(PyObject_CallMethod(monitoring, "use_tool_id", "is", OUR_TOOL, "wholestep")))
         return -1;
     if (!listen(true)) return 0;

@@ -53,14 +53,16 @@ static inline PyObject *ws_distinct_integer(digit value)
     return (PyObject *)integer;
 }
 
+/* A tracer is called on any thread. A generator is entered each time that it resumes. */
+typedef struct {
+    void (*enter)(const ws_frame *frame);
+    void (*instruction)(int offset);
+    void (*leave)(PyObject *value); /* NULL for an exception */
+} ws_tracer;
+
 /* False while a debugger, coverage tool or profiler is following Python. */
 bool ws_can_trace(void);
-int ws_start_tracing(void);
+int ws_start_tracing(const ws_tracer *chosen);
 void ws_stop_tracing(void);
-
-/* The tracer calls these, on any thread. A generator is entered each time that it resumes. */
-void ws_on_enter(const ws_frame *frame);
-void ws_on_instruction(int offset);
-void ws_on_leave(PyObject *value); /* NULL for an exception */
 
 #endif

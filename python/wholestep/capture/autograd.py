@@ -1,4 +1,4 @@
-"""The placeholder node, and the backward calls that take options. src/capture/record/backward.h has the rest."""
+"""The placeholder node, and the backward calls that take options. The core's backward.h has the rest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Says how capture handles each PyTorch function and ATen operator. src/capture/record/record.h lists the ways.
+"""Says how capture handles each PyTorch function and ATen operator. The core's record.h lists the ways.
 
 Whatever is not named here is learned by running it on scratch tensors, which is only sound for code that has
 no other effect and reaches a tensor's elements through ATen. So Python functions that are not torch's own,

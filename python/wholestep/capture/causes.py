@@ -13,7 +13,7 @@ from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.api_types import Break
 from wholestep.backends import cuda
-from wholestep.capture import calls, learn, reports
+from wholestep.capture import calls, learn, reasons, reports
 from wholestep.capture.learn.arguments import tensors_in
 from wholestep.capture.learn.effects import named_arguments
 from wholestep.ir import DTYPES, MAX_RANK
@@ -70,6 +70,6 @@ def _cause_of(function: Any, args: Any, kwargs: Any) -> str:
     return _cause_in_function(function)
 
 
-def locate_break(reason: str, function: Any, args: Any, kwargs: Any) -> Break:
-    cause = _cause_of(function, args, kwargs or {}) if "{cause}" in reason else ""
+def locate_break(reason: int, function: Any = None, args: Any = (), kwargs: Any = None) -> Break:
+    cause = _cause_of(function, args, kwargs or {}) if function and reasons.has_cause(reason) else ""
     return reports.locate(reason, function, cause)

@@ -21,12 +21,13 @@ from torch import Tensor
 from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.capture import mappings, reports
+from wholestep.capture.reasons import Reason
 
 
 def _call_on_real_values(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """It may also use tensors that it was given earlier, so all must be real."""
     _core.await_graph(None)
-    return _core.call_outside_graph("{} is C code that reads tensors directly", function, args, kwargs)
+    return _core.call_outside_graph(Reason.EXTENSION, function, args, kwargs)
 
 
 def _is_linked_to_torch(path: str) -> bool:

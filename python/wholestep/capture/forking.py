@@ -8,16 +8,16 @@ import os
 
 from wholestep import _core
 from wholestep.capture import reports, threads
+from wholestep.capture.reasons import Reason
 from wholestep.torch_internals import plain_torch
 
-_REASON = "the process forks"
 _OMP_PAUSE_SOFT = 1
 
 
 def _give_the_child_real_values() -> None:
     if _core.is_recording():
         with plain_torch():
-            _core.break_graph(_REASON)
+            _core.break_graph(Reason.FORK)
     _core.await_graph(None)
 
 
@@ -33,7 +33,7 @@ def _leave_the_step() -> None:
     """A worker never returns from the step, and its other threads read what it computes."""
     threads.forget_others()
     if _core.is_recording():
-        _core.stop_recording(reports.locate(_REASON))
+        _core.stop_recording(reports.locate(Reason.FORK))
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""Our two modes, as the classes that torch expects on its stacks. src/capture/record/modes.c has their methods."""
+"""Our two modes, as the classes that torch expects on its stacks. The core's modes.c has their methods."""
 
 from torch.overrides import TorchFunctionMode
 

@@ -1,4 +1,4 @@
-"""Sends the steps of Adam, AdamW and SGD, and zero_grad, to src/capture/record/optimizer.c while a step is recorded.
+"""Sends the steps of the optimizers that have a native update, and zero_grad, to the core.
 
 No mode sees these methods, so they are wrapped. Outside a compiled step a wrapper only calls through.
 Any other optimizer, and these in a form that the core declines, is recorded operator by operator.
@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from wholestep import _core
 from wholestep.torch_internals import has_step_hooks
 
-_IS_ADAM: dict[type, bool] = {Adam: True, AdamW: True, SGD: False}
+# Each class's row in src/capture/record/optimizer_table.c.
+_ROWS = {
+    getattr(torch.optim, name): at for at, names in enumerate(_core.OPTIMIZERS) for name in names.split()
+}
 
 
 def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +32,7 @@ def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not _core.update(self, _IS_ADAM[type(self)], closure is not None):
+        if not _core.update(self, _ROWS[type(self)], closure is not None):
             eager(self)
         return loss
 
@@ -37,7 +40,7 @@ def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_plain(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if type(optimizer) not in _IS_ADAM or has_step_hooks(optimizer):
+    if type(optimizer) not in _ROWS or has_step_hooks(optimizer):
         return False
     if (args or kwargs) and len(args) + len(kwargs) > (1 if args else "closure" in kwargs):
         return False
@@ -47,7 +50,7 @@ def _is_plain(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def install() -> None:
     """torch wraps a class's `step` when it makes the first instance, so ours is added at that moment."""
-    steps = Adam.step, SGD.step
+    steps = [kind.step for kind in _ROWS]
     add_hooks, eager_zero_grad = Optimizer.profile_hook_step, Optimizer.zero_grad
 
     @functools.wraps(add_hooks)
@@ -61,6 +64,6 @@ def install() -> None:
 
     Optimizer.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign]
     Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
-    for kind in _IS_ADAM:
+    for kind in _ROWS:
         if getattr(vars(kind).get("step"), "hooked", False):
-            kind.step = _fusing(kind.step)  # type: ignore[attr-defined]
+            kind.step = _fusing(kind.step)

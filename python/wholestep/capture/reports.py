@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from wholestep.api_types import Break, GraphBreakError
+from wholestep.capture import reasons
 from wholestep.capture.calls import name_of
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -23,9 +24,11 @@ with torch.inference_mode(False):
     VALID = torch.tensor(True, device="cpu")  # our answer to torch.distributions, whose check the graph makes
 
 
-def locate(reason: str, function: Any = None, cause: str = "") -> Break:
-    """In `reason`, {} stands for the function's name, and {cause} for the cause."""
-    return Break(reason.format(name_of(function), cause=cause), *place_of(sys._getframe(1)))
+def locate(reason: int | str, function: Any = None, cause: str = "") -> Break:
+    """At the user's line. `reason` is a `Reason`, or a text in which {} stands for the function's name."""
+    name = name_of(function)
+    text = reason.format(name) if isinstance(reason, str) else reasons.text_of(reason, name, cause)
+    return Break(text, *place_of(sys._getframe(1)))
 
 
 def library_frames(frame: FrameType) -> Iterator[FrameType]:
@@ -75,9 +78,7 @@ def validation_failure() -> tuple[type[Exception], str] | None:
 _told: set[str] = set()
 
 
-def report_build(step: Any, succeeded: bool, lacks_compiler: bool, message: bytes) -> None:
-    if succeeded:
-        return
+def report_build(step: Any, lacks_compiler: bool, message: bytes) -> None:
     found = locate("")._replace(
         reason=f"PyTorch will run this step, because it cannot be compiled: {os.fsdecode(message)}"
     )

@@ -16,6 +16,7 @@ from typing import Any
 
 from wholestep import _core
 from wholestep.capture import modes
+from wholestep.capture.reasons import Reason
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -31,7 +32,7 @@ class _Wrapped:
         if _core.put_off_signal(functools.partial(self, number, frame)):
             return
         if _core.is_recording() and not modes.are_visible():
-            _core.call_outside_graph("a signal's handler runs", self.handler, (number, frame), {})
+            _core.call_outside_graph(Reason.SIGNAL, self.handler, (number, frame), {})
         else:
             self.handler(number, frame)
 

@@ -1,4 +1,4 @@
-"""Makes other threads wait for a graph before they use its tensors. src/capture/session/recorder.h has the rules.
+"""Makes other threads wait for a graph before they use its tensors. The core's recorder.h has the rules.
 
 Modes belong to a thread, so each must push its own. When a call begins to be recorded, every other thread is
 set to do that before its next instruction. One that sleeps through the call costs nothing.
@@ -22,6 +22,7 @@ from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.capture import calls, modes
 from wholestep.capture.learn.arguments import tensors_in
+from wholestep.capture.reasons import Reason
 
 _IDLE_CALLS = 100  # after which a thread drops its mode, if nothing is being recorded
 _TOUCH_NOTHING = _core.METADATA, _core.SET_GRAD, _core.HOOK, _core.GRAD_FN
@@ -180,7 +181,7 @@ def _moving(move: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(move)
     def share(*args: Any, **kwargs: Any) -> Any:
         if _core.is_recording():
-            return _core.call_outside_graph("a storage is moved to shared memory", move, args, kwargs)
+            return _core.call_outside_graph(Reason.STORAGE_MOVES, move, args, kwargs)
         return _core.exclude_recorder(functools.partial(move, *args, **kwargs))
 
     return share

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wholestep import _core
 from wholestep import torch_internals as internals
+from wholestep.capture.reasons import Reason
 from wholestep.distributed.collectives import start_all_reduce
 
 
@@ -73,7 +74,7 @@ class Reduction:
         for wait, targets in self._waits:
             wait(targets)
         if self._unused and replica.finds_unused:
-            _core.break_graph("whether an unused parameter gets a gradient depends on the other ranks")
+            _core.break_graph(Reason.UNUSED_PARAMETER)
             users = dict(zip(map(id, replica.parameters), self._waits[-1][1][0].tolist(), strict=True))
             self._unused = [pair for pair in self._unused if users[id(pair[0])]]
         for parameter, gradient in self._unused:
@@ -106,7 +107,7 @@ class Reduction:
 class Reductions(dict[Replica, Reduction]):
     """Those of one call of a step. src/capture/record/collective.h says when the core calls these methods."""
 
-    def plan(self, leaves: list[Tensor]) -> Callable[[], None] | None:
+    def prepare(self, leaves: list[Tensor]) -> Callable[[], None] | None:
         """What to do once a walk has reached these leaves, or None if the engine must do it.
 
         A leaf is listed for each of its uses, in the order of the forward.

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.capture import reports
+from wholestep.capture.reasons import Reason
 from wholestep.distributed.collectives import record_in_place
 from wholestep.distributed.reduction import Reduction, Reductions, Replica
 
@@ -33,7 +34,7 @@ _LEARNING = "DistributedDataParallel is still learning the order of its gradient
 
 
 def _step_aside(reason: str) -> None:
-    found = reports.locate(f"the rest of the step runs eagerly, because {reason}")
+    found = reports.locate(Reason.REST_IS_EAGER, cause=reason)
     if reason != _LEARNING:
         reports.note_fallback(_core.active_step(), found)
     _core.forbid_replay(None if reason == _LEARNING else reason)
@@ -159,9 +160,6 @@ def prepare_for_engine() -> bool:
     return bool(reductions and reductions.hand_over())
 
 
-_SHARDED = "FSDP is in use"
-
-
 @functools.cache
 def _step_aside_for(wrapper: Any) -> None:
     eager = wrapper.forward
@@ -169,19 +167,18 @@ def _step_aside_for(wrapper: Any) -> None:
     @functools.wraps(eager)
     def forward(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and _core.is_recording():
-            _step_aside(_SHARDED)
+            _step_aside("FSDP is in use")
         return eager(*args, **kwargs)
 
     wrapper.forward = forward
 
 
-def obstacle() -> str | None:
+def is_sharding() -> bool:
     """A graph would keep every gathered weight until it ran, which is what sharding is there to avoid."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:  # it is slow to import
-        return None
+        return False
     _step_aside_for(fsdp.FullyShardedDataParallel)
-    composed = internals.composed_modules
-    return _SHARDED if composed and any(isinstance(module, fsdp.FSDPModule) for module in composed) else None
+    return any(isinstance(module, fsdp.FSDPModule) for module in internals.composed_modules or ())
 
 
 def install() -> None:

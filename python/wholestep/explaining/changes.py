@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from wholestep import _core, ir
 
 if TYPE_CHECKING:
-    from wholestep.explaining.observing import Origin, Origins, Sighting
+    from wholestep.explaining.observing import Notes, Origin, Origins
 
 
 class Change(NamedTuple):
@@ -24,7 +24,7 @@ class Change(NamedTuple):
 class Version(NamedTuple):
     """One of the graphs that a step has made."""
 
-    sighting: Sighting
+    notes: Notes
     nodes: list[ir.Node] | None  # None if they were too many to keep
     program: _core.Program | None
 
@@ -33,26 +33,23 @@ def versions_of(step: _core.Step) -> list[Version]:
     """Oldest first."""
     found = [Version(x.notes, _core.nodes_of(x), x) for x in step._programs if x.notes]
     found += (Version(x, x.nodes, None) for latest in step._observer.interpreted.values() for x in latest)
-    return sorted(found, key=lambda version: (version.sighting.call, version.sighting.position))
+    return sorted(found, key=lambda version: (version.notes.call, version.notes.position))
 
 
 def change_in(version: Version, versions: Iterable[Version]) -> Change | None:
     """How it differs from the most alike of the earlier graphs in its position, if there are any."""
-    new, sighting = version.nodes, version.sighting
+    new, notes = version.nodes, version.notes
     earlier = [
-        (_common_length(old.nodes, new), old.sighting.call, old.nodes, old.sighting.origins)
+        (_common_length(old.nodes, new), old.notes.call, old.nodes, old.notes.origins)
         for old in versions
-        if new
-        and old.nodes
-        and old.sighting.position == sighting.position
-        and old.sighting.call < sighting.call
+        if new and old.nodes and old.notes.position == notes.position and old.notes.call < notes.call
     ]
     if not new or not earlier:
         return None
     at, _, old, old_origins = max(earlier, key=lambda found: found[:2])
     if old == new:
         return None
-    return _describe(old, new, _first_reshaped(old, new) or at, old_origins, sighting.origins)
+    return _describe(old, new, _first_reshaped(old, new) or at, old_origins, notes.origins)
 
 
 def _first_reshaped(old: list[ir.Node], new: list[ir.Node]) -> int | None:

@@ -27,7 +27,7 @@ def gather(target: object) -> Report:
     versions = changes.versions_of(step)
     sections = {
         "Failed builds": _tally([step._observer.failed_build], lambda _: advice.FAILED_BUILD),
-        "Breaks": _tally(stats.breaks, advice.for_break),
+        "Breaks": _tally(stats.breaks, lambda reason: getattr(reason, "advice", "")),
         "Delegated to PyTorch": _tally(step._delegated or (), lambda _: advice.DELEGATED),
         "Recompiles": [found for version in versions if (found := _recompile(version, versions))],
         "Why its Python is not skipped": _tally([step._replay_refusal], lambda _: advice.NO_REPLAY),
@@ -80,9 +80,9 @@ def _tally(found: Iterable[Break | None], advise: Callable[[str], str]) -> list[
 
 
 def _is_superseded(version: changes.Version, versions: list[changes.Version]) -> bool:
-    own = version.sighting
+    own = version.notes
     return any(
-        not x.program and x.sighting.position == own.position and x.sighting.call > own.call for x in versions
+        not x.program and x.notes.position == own.position and x.notes.call > own.call for x in versions
     )
 
 
@@ -90,20 +90,18 @@ def _recompile(version: changes.Version, versions: list[changes.Version]) -> Fin
     if not (change := changes.change_in(version, versions)):
         return None
     fate = "compiled" if version.program else "interpreted"
-    return _finding(
-        change.origin, f"{change.cause} ({fate} at call {version.sighting.call:,})", change.advice
-    )
+    return _finding(change.origin, f"{change.cause} ({fate} at call {version.notes.call:,})", change.advice)
 
 
 def _graph(version: changes.Version) -> Graph:
-    sighting, nodes, program = version
+    notes, nodes, program = version
     schedule = kernels.schedule_of(program) if program else None
-    title = f"Graph {sighting.position + 1} of call {sighting.call:,}"
+    title = f"Graph {notes.position + 1} of call {notes.call:,}"
     if program and schedule:
         title += f": compiled, and run {counted(program.runs, 'time')}"
     else:
         title += ": interpreted. A graph is compiled when it is seen again"
-    facts = [("Operators", _operators(sighting.origins, nodes))]
+    facts = [("Operators", _operators(notes.origins, nodes))]
     if schedule:
         loops = sum(len(kernel.loops) for kernel in schedule.kernels)
         facts.append(("Kernels", f"{len(schedule.kernels):,}, of {counted(loops, 'loop')}"))
@@ -112,9 +110,7 @@ def _graph(version: changes.Version) -> Graph:
             facts.append(("Time", f"{duration(schedule.seconds)} at best: {', '.join(shares)}"))
     if nodes:
         facts.append(("Memory", _memory(nodes, schedule)))
-    return Graph(
-        title, facts, _optimizers(sighting.origins, nodes or [], schedule), _costs(schedule), schedule
-    )
+    return Graph(title, facts, _optimizers(notes.origins, nodes or [], schedule), _costs(schedule), schedule)
 
 
 def _operators(origins: Origins, nodes: list[ir.Node] | None) -> str:

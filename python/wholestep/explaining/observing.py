@@ -94,7 +94,7 @@ Reply = Callable[[bool], None]
 Listener = Callable[[Run], Reply | None]
 
 
-class Sighting(NamedTuple):
+class Notes(NamedTuple):
     """What is kept of a graph's circumstances: a program's `notes`, or one of `Observer.interpreted`."""
 
     origins: Origins
@@ -109,7 +109,7 @@ class Observer:
         self.listeners: list[Listener] = []
         self.verifier: Listener | None = None  # hears only of programs that have never run
         # The last two graphs that ran without code at each position, unless a program has come since.
-        self.interpreted: dict[int, list[Sighting]] = {}
+        self.interpreted: dict[int, list[Notes]] = {}
         self.failed_build: Break | None = None  # the latest
         self._recent: dict[int, Origins] = {}  # by epoch, since backward may follow a break
 
@@ -159,16 +159,16 @@ class Observer:
                     step._calls_to_observe = 0
             return None
         (nodes, memories, scalars, delegates), storages = contents
-        sighting = Sighting(origins, position, step._calls, None, [])
+        noted = Notes(origins, position, step._calls, None, [])
         if is_new and program:
-            program.notes = sighting
+            program.notes = noted
             self.interpreted.pop(position, None)
             if not notes:  # a warm step took another path, and may take it again
                 step._calls_to_observe = _CALLS_TO_WAIT_FOR_ORIGINS
             progress.log_program(step, program)
         elif not program and position < _MOST_POSITIONS:
-            sighting = sighting._replace(nodes=nodes if len(nodes) <= _MOST_KEPT_NODES else None)
-            self.interpreted[position] = [*self.interpreted.get(position, [])[-1:], sighting]
+            noted = noted._replace(nodes=nodes if len(nodes) <= _MOST_KEPT_NODES else None)
+            self.interpreted[position] = [*self.interpreted.get(position, [])[-1:], noted]
         run = Run(nodes, memories, scalars, delegates, storages, origins, position, program, bool(is_new))
         listeners = [*self.listeners, *([self.verifier] if self.verifier and is_new else [])]
         replies = [reply for listener in listeners if (reply := listener(run))]

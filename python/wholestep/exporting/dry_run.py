@@ -15,6 +15,7 @@ from wholestep import ir
 from wholestep.api_types import Break, GraphBreakError
 from wholestep.capture import reports
 from wholestep.capture.learn.effects import Draw
+from wholestep.capture.reasons import Reason
 from wholestep.compiled import CompiledFunction
 from wholestep.explaining.observing import Observer
 from wholestep.exporting import readings, trees
@@ -88,8 +89,14 @@ class Rehearsal(Observer):
     # The core calls the rest.
 
     def refuse(self, found: Break) -> NoReturn:
-        self._refusal = self._refusal or refusal(found if found.filename else reports.locate(found.reason))
+        self._refusal = self._refusal or refusal(found)
         raise self._refusal
+
+    def refuse_break(self, reason: int, found: Break) -> NoReturn:
+        is_distributed = reason == Reason.REST_IS_EAGER
+        self.refuse(
+            found._replace(reason="a distributed model needs its other ranks") if is_distributed else found
+        )
 
     def read(self, function: Any, args: Any) -> object:
         if not self._takes_reading:
@@ -115,7 +122,7 @@ class Rehearsal(Observer):
                 self.draws.append((distribution, drawn))
             return drawn
 
-    def rehearse(self, contents: Any, storages: Any, failures: list[ir.Failure]) -> None:
+    def take_graph(self, contents: Any, storages: Any, failures: list[ir.Failure]) -> None:
         self.nodes, _, self.scalars, _ = contents
         self.failures = failures
         with plain_torch():

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import types
 from typing import Any
 
 import torch
 
+from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.api_types import Break
 from wholestep.replay import allowed, bytecode
@@ -23,27 +23,27 @@ def ambient_probes() -> tuple[Probe, ...]:
     return internals.AMBIENT
 
 
-def locate_refusal(step: Any, reason: str, place: tuple[types.CodeType, int] | None) -> Break:
+def locate_refusal(function: Any, reason: str, place: tuple[types.CodeType, int] | None) -> Break:
     if place:
         return Break(reason, place[0].co_filename, place[1])
-    function = step._function
     code = function.__code__ if isinstance(function, types.FunctionType) else None
     return Break(reason, code.co_filename, code.co_firstlineno) if code else Break(reason, "<unknown>", 0)
 
 
-# The entries of src/capture/torch/host.h that are replay's.
-FOR_CAPTURE: dict[str, object] = internals.FOR_REPLAY | {
-    "Recording": Recording,
-    "kind_of": allowed.kind_of,
-    "rule_of": allowed.rule_of,
-    "trusted": allowed.TRUSTED,
-    "members": allowed.MEMBERS,
-    "class_attributes": allowed.CLASS_ATTRIBUTES,
-    "decode": bytecode.decode,
-    "ambient_probes": ambient_probes,
-    "locate_refusal": locate_refusal,
-    "truth": operator.truth,
-    # Any other comes from a signal's handler, and is raised once the call has taken effect.
-    "watch_errors": (Refusal, TypeError, AttributeError, LookupError, ValueError, RuntimeError, MemoryError),
-    **{f"{name}_getter": vars(torch.Tensor.__base__)[name] for name in ("grad", "requires_grad", "is_leaf")},
-}
+def install() -> None:
+    getters = vars(torch.Tensor.__base__)
+    _core.bind_replay(
+        **internals.REPLAY_TABLE,
+        Recording=Recording,
+        kind_of=allowed.kind_of,
+        rule_of=allowed.rule_of,
+        trusted=allowed.TRUSTED,
+        members=allowed.MEMBERS,
+        class_attributes=allowed.CLASS_ATTRIBUTES,
+        decode=bytecode.decode,
+        ambient_probes=ambient_probes,
+        locate_refusal=locate_refusal,
+        # Any other comes from a signal's handler, and is raised once the call has taken effect.
+        watch_errors=(Refusal, TypeError, AttributeError, LookupError, ValueError, RuntimeError, MemoryError),
+        **{f"{name}_getter": getters[name] for name in ("grad", "requires_grad", "is_leaf")},
+    )

@@ -1,63 +1,33 @@
 #include "capture/execute/cuda.h"
 
-#include "capture/flush/flush.h"
+#include "capture/execute/executable.h"
+#include "capture/torch/device.h"
+#include "runtime/cuda/program.h"
 
 enum { TF32 = 1, DETERMINISTIC = 2, BLOCKING_CHECKS = 4 }; /* the bits of cuda.settings */
-enum { MOST_DEVICES = 129 };
 
-bool ws_gpus_in_use;
+typedef struct {
+    ws_gpu_program *program;
+    int device;
+    long settings;       /* those it was built for, as cuda.settings gives them */
+    PyObject *workspace; /* of the latest run, kept so that the next finds it at the same address */
+    bool running;
+} gpu_code;
+
 /* A program that a delegate ran would share the workspace of the one that called the delegate. */
 static _Thread_local bool launching;
-
-bool ws_gpus_are_usable(void)
-{
-    if (ws_gpus_in_use) return true;
-    int usable = ws_steal_bool(PyObject_CallNoArgs(ws_host.open_cuda));
-    if (usable < 0) PyErr_Clear();
-    return ws_gpus_in_use = usable > 0;
-}
-
-PyObject *ws_device_object(int device)
-{
-    static PyObject *objects[MOST_DEVICES];
-    if (!objects[device])
-        objects[device] = device ? PyObject_CallFunction(ws_host.Device, "si", "cuda", device - 1)
-                                 : PyObject_CallFunction(ws_host.Device, "s", "cpu");
-    return objects[device];
-}
-
-PyObject *ws_memory_object(void *data, size_t bytes, int device)
-{
-    static char nothing;
-    if (!device) return PyMemoryView_FromMemory(bytes ? data : &nothing, (Py_ssize_t)bytes, PyBUF_WRITE);
-    return PyObject_CallFunction(ws_host.GpuMemory, "NnO", PyLong_FromVoidPtr(data), (Py_ssize_t)bytes,
-                                 ws_device_object(device));
-}
-
-void ws_spoil_memory(const ws_tensor_desc *layout)
-{
-    int byte = ws_is_float(layout->dtype) ? 0xFF : 0;
-    if (!layout->device) {
-        memset(layout->data, byte, ws_span(layout));
-        return;
-    }
-    ws_exception raised = ws_set_aside();
-    PyObject *memory = ws_memory_object(layout->data, ws_span(layout), layout->device);
-    if (!memory || ws_steal_status(PyObject_CallMethod(memory, "fill", "i", byte))) PyErr_Clear();
-    Py_XDECREF(memory);
-    ws_raise_again(raised);
-}
 
 /* Streams. */
 
 static int find_stream(int device, void **stream)
 {
-    PyObject *handle = PyObject_CallFunction(ws_host.current_stream, "i", device - 1);
+    PyObject *handle = PyObject_CallFunction(ws_py_gpu.current_stream, "i", device - 1);
     *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
     return ws_steal_status(handle);
 }
 
-int ws_note_stream(ws_session *session)
+/* The user may have changed it since the last call. */
+static int note_stream(ws_session *session)
 {
     void *stream = NULL;
     if (find_stream(session->placement.device, &stream)) return -1;
@@ -68,7 +38,8 @@ int ws_note_stream(ws_session *session)
     return 0;
 }
 
-int ws_synchronize_if_scattered(const ws_session *session)
+/* A graph runs on one stream of one GPU. If its calls used more, the host waits for them all. */
+static int synchronize_if_scattered(ws_session *session)
 {
     const ws_placement *placement = &session->placement;
     for (size_t i = 0; (placement->several_streams || placement->several_devices) && i < session->slots.count;
@@ -78,7 +49,7 @@ int ws_synchronize_if_scattered(const ws_session *session)
         while (session->slots.items[first].device != device)
             first++;
         if (device && first == i &&
-            ws_steal_status(PyObject_CallOneArg(ws_host.synchronize, ws_device_object(device))))
+            ws_steal_status(PyObject_CallOneArg(ws_py_gpu.synchronize, ws_device_object(device))))
             return -1;
     }
     return 0;
@@ -86,27 +57,27 @@ int ws_synchronize_if_scattered(const ws_session *session)
 
 static long read_settings(void)
 {
-    PyObject *bits = PyObject_CallNoArgs(ws_host.gpu_settings);
+    PyObject *bits = PyObject_CallNoArgs(ws_py_gpu.gpu_settings);
     long settings = bits ? PyLong_AsLong(bits) : -1;
     Py_XDECREF(bits);
     return settings;
 }
 
-int ws_enter_device(ws_session *session)
+/* Completes the graph's identity. */
+static int enter_device(ws_session *session)
 {
-    if (!session->placement.device) return 0;
     long settings = read_settings();
-    if (settings < 0 || ws_note_stream(session)) return -1;
+    if (settings < 0 || note_stream(session)) return -1;
     uint64_t variant = (uint64_t)settings + 1;
     for (size_t i = 0; i < session->slots.count; i++)
         variant = ws_hash_bytes(variant, &session->slots.items[i].device, sizeof(int));
     session->graph.variant = variant;
-    return ws_synchronize_if_scattered(session);
+    return synchronize_if_scattered(session);
 }
 
 /* Programs. */
 
-int ws_build_for_gpu(const ws_session *session, ws_executable *compiled, ws_status *built, ws_error *error)
+static int build(ws_executable *executable, const ws_session *session, ws_status *built, ws_error *error)
 {
     if (session->placement.several_devices) {
         *built = ws_fail(error, WS_UNSUPPORTED, "its tensors are on more than one GPU");
@@ -114,19 +85,19 @@ int ws_build_for_gpu(const ws_session *session, ws_executable *compiled, ws_stat
     }
     long settings = read_settings();
     bool *on_host = settings < 0 ? NULL : ws_allocate(session->slots.count, sizeof *on_host);
-    ws_gpu_code *code = on_host ? ws_allocate(1, sizeof *code) : NULL;
+    gpu_code *code = on_host ? ws_allocate(1, sizeof *code) : NULL;
     if (code) {
-        *code = (ws_gpu_code){.device = session->placement.device, .settings = settings};
+        *code = (gpu_code){.device = session->placement.device, .settings = settings};
         for (size_t i = 0; i < session->slots.count; i++)
             on_host[i] = !session->slots.items[i].device;
         ws_gpu_settings chosen = {code->device - 1, settings & TF32, settings & DETERMINISTIC,
                                   settings & BLOCKING_CHECKS};
         PyThreadState *thread = PyEval_SaveThread();
-        *built = ws_gpu_compile(&compiled->graph, on_host, (int64_t)session->slots.count, &chosen,
+        *built = ws_gpu_compile(&executable->graph, on_host, (int64_t)session->slots.count, &chosen,
                                 &code->program, error);
         PyEval_RestoreThread(thread);
         if (*built == WS_OK)
-            compiled->gpu = code;
+            executable->code = code;
         else
             PyMem_Free(code);
     }
@@ -134,20 +105,20 @@ int ws_build_for_gpu(const ws_session *session, ws_executable *compiled, ws_stat
     return PyErr_Occurred() ? -1 : 0;
 }
 
-void ws_gpu_code_free(ws_gpu_code *code)
+static void free_code(void *freed)
 {
-    if (!code) return;
+    gpu_code *code = freed;
     ws_gpu_program_free(code->program);
     Py_XDECREF(code->workspace);
     PyMem_Free(code);
 }
 
-static int launch(ws_gpu_code *code, const ws_bindings *bindings, ws_status *outcome)
+static int launch(gpu_code *code, const ws_bindings *bindings, ws_status *outcome)
 {
     void *stream = NULL;
     if (find_stream(code->device, &stream)) return -1;
     PyObject *found =
-        PyObject_CallFunction(ws_host.gpu_workspace, "iNL", code->device - 1, PyLong_FromVoidPtr(stream),
+        PyObject_CallFunction(ws_py_gpu.gpu_workspace, "iNL", code->device - 1, PyLong_FromVoidPtr(stream),
                               (long long)ws_gpu_prepare(code->program, bindings->buffers));
     PyObject *workspace = NULL;
     unsigned long long address = 0;
@@ -163,7 +134,7 @@ static int launch(ws_gpu_code *code, const ws_bindings *bindings, ws_status *out
     launching = false;
     if (thread) PyEval_RestoreThread(thread);
     if (*outcome == WS_OK || *outcome == WS_NODE_FAILED) return 0;
-    PyErr_Format(*outcome == WS_NO_MEMORY ? ws_host.OutOfMemoryError : PyExc_RuntimeError,
+    PyErr_Format(*outcome == WS_NO_MEMORY ? ws_py_gpu.OutOfMemoryError : PyExc_RuntimeError,
                  "wholestep could not run a step on the GPU, and %s: %s",
                  *outcome == WS_INVALID ? "may have updated some of its tensors"
                                         : "has updated none of its tensors",
@@ -171,11 +142,13 @@ static int launch(ws_gpu_code *code, const ws_bindings *bindings, ws_status *out
     return -1;
 }
 
-int ws_run_on_gpu(ws_gpu_code *code, const ws_bindings *bindings, ws_status *outcome)
+static int run(ws_executable *executable, ws_bindings *bindings, ws_status *outcome)
 {
+    gpu_code *code = executable->code;
+    executable->runs++;
     long settings = read_settings();
     *outcome = WS_NODE_FAILED;
-    if (settings != code->settings || !code->checked || code->running || launching)
+    if (settings != code->settings || !executable->is_trusted || code->running || launching)
         return settings < 0 ? -1 : 0;
     code->running = true;
     int status = launch(code, bindings, outcome);
@@ -183,11 +156,30 @@ int ws_run_on_gpu(ws_gpu_code *code, const ws_bindings *bindings, ws_status *out
     return status;
 }
 
+static ws_code_description describe(const void *code, int threads)
+{
+    (void)threads;
+    const ws_gpu_report *report = ws_gpu_report_of(((const gpu_code *)code)->program);
+    return (ws_code_description){report->schedule, report->source, report->workspace_bytes};
+}
+
+const ws_backend ws_cuda_backend = {.is_asynchronous = true,
+                                    .supports = ws_gpu_supports,
+                                    .note_call = note_stream,
+                                    .before_flush = enter_device,
+                                    .after_flush = synchronize_if_scattered,
+                                    .build = build,
+                                    .run = run,
+                                    .describe = describe,
+                                    .free = free_code};
+
 /* For python/wholestep/checking/first_run.py. Each takes a program whose code is on a GPU. */
 
-static int parse_code(PyObject *object, ws_gpu_code **code)
+static int parse_code(PyObject *object, gpu_code **code)
 {
-    *code = Py_IS_TYPE(object, &ws_executable_type) ? ((ws_executable *)object)->gpu : NULL;
+    *code = Py_IS_TYPE(object, &ws_executable_type) && ((ws_executable *)object)->backend == &ws_cuda_backend
+                ? ((ws_executable *)object)->code
+                : NULL;
     if (!*code) PyErr_SetString(PyExc_ValueError, "the program has no code for a GPU");
     return *code != NULL;
 }
@@ -213,7 +205,7 @@ static bool delegate_for_trial(void *host, int64_t slot, const ws_buffer *operan
 static PyObject *begin_trial(PyObject *module, PyObject *program)
 {
     (void)module;
-    ws_gpu_code *code = NULL;
+    gpu_code *code = NULL;
     if (!parse_code(program, &code)) return NULL;
     if (code->running || launching) Py_RETURN_FALSE;
     code->running = true;
@@ -224,7 +216,7 @@ static PyObject *begin_trial(PyObject *module, PyObject *program)
 static PyObject *run_trial(PyObject *module, PyObject *args)
 {
     (void)module;
-    ws_gpu_code *code = NULL;
+    gpu_code *code = NULL;
     const char *addresses = NULL, *scalars = NULL;
     Py_ssize_t length = 0;
     trial_delegates delegates;
@@ -243,24 +235,24 @@ static PyObject *run_trial(PyObject *module, PyObject *args)
 static PyObject *end_trial(PyObject *module, PyObject *args)
 {
     (void)module;
-    ws_executable *compiled = NULL;
-    ws_gpu_code *code = NULL;
+    ws_executable *executable = NULL;
+    gpu_code *code = NULL;
     int passed = 0;
-    if (!PyArg_ParseTuple(args, "Op", &compiled, &passed) || !parse_code((PyObject *)compiled, &code))
+    if (!PyArg_ParseTuple(args, "Op", &executable, &passed) || !parse_code((PyObject *)executable, &code))
         return NULL;
     code->running = false;
-    code->checked = passed;
+    executable->is_trusted = passed;
     ws_gpu_start_over(code->program, false);
     if (passed) Py_RETURN_NONE;
-    compiled->gpu = NULL;
-    ws_gpu_code_free(code);
+    executable->code = NULL;
+    free_code(code);
     Py_RETURN_NONE;
 }
 
 static PyObject *report_on_gpu(PyObject *module, PyObject *program)
 {
     (void)module;
-    ws_gpu_code *code = NULL;
+    gpu_code *code = NULL;
     if (!parse_code(program, &code)) return NULL;
     const ws_gpu_report *report = ws_gpu_report_of(code->program);
     return Py_BuildValue("LLLLLs", (long long)report->kernels, (long long)report->products,
@@ -280,7 +272,7 @@ static PyObject *open_nvidia(PyObject *module, PyObject *args)
                                                   : PyErr_Format(PyExc_OSError, "%s", error.message);
 }
 
-PyMethodDef ws_device_functions[] = {
+PyMethodDef ws_cuda_functions[] = {
     {"open_nvidia", open_nvidia, METH_VARARGS, NULL}, {"begin_trial", begin_trial, METH_O, NULL},
     {"run_trial", run_trial, METH_VARARGS, NULL},     {"end_trial", end_trial, METH_VARARGS, NULL},
     {"report_on_gpu", report_on_gpu, METH_O, NULL},   {0},

@@ -1,12 +1,11 @@
 #include "capture/flush/flush.h"
 
-#include "capture/execute/cuda.h"
+#include "capture/execute/executable.h"
 #include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
+#include "capture/torch/device.h"
 #include "capture/torch/interrupts.h"
 #include "capture/torch/nodes.h"
-#include "module/observer.h"
-#include "replay/watch/listener.h"
 
 /* Maps the slot of each node that has one to what is bound there. */
 static PyObject *bindings_of(const ws_session *session, const ws_graph *graph, ws_op wanted)
@@ -45,7 +44,7 @@ static PyObject *call_interpreter(PyObject *function, const ws_session *session,
 
 PyObject *ws_evaluate(ws_session *session, const ws_graph *part)
 {
-    return call_interpreter(ws_host.evaluate, session, part);
+    return call_interpreter(ws_py_running.evaluate, session, part);
 }
 
 /* Leaves what eager leaves when it raises at this node. */
@@ -59,7 +58,7 @@ static int commit_prefix(ws_session *session, ws_id failed)
     }
     if (!status)
         status = prefix.failed ? ws_no_memory()
-                               : ws_steal_status(call_interpreter(ws_host.interpret, session, &prefix));
+                               : ws_steal_status(call_interpreter(ws_py_running.interpret, session, &prefix));
     ws_graph_free(&prefix);
     return status ? -1 : ws_roll_back(session, failed);
 }
@@ -92,9 +91,9 @@ static int interpret(ws_session *session, PyObject *interpreter)
 }
 
 /* PyTorch runs the graph, and then the program is tried against what that gave. */
-static int interpret_and_check(ws_session *session, ws_executable *compiled, ws_exception *reported)
+static int interpret_and_check(ws_session *session, ws_executable *executable, ws_exception *reported)
 {
-    PyObject *first_run = PyObject_CallOneArg(ws_host.FirstRun, (PyObject *)compiled);
+    PyObject *first_run = PyObject_CallOneArg(ws_py_gpu.FirstRun, (PyObject *)executable);
     int status = first_run ? interpret(session, first_run) : abandon(session);
     if (!status && ws_steal_status(PyObject_CallMethod(first_run, "conclude", NULL))) {
         ws_raise_again(*reported);
@@ -104,131 +103,107 @@ static int interpret_and_check(ws_session *session, ws_executable *compiled, ws_
     return status;
 }
 
-PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device)
+/* Runs it on the bindings of `holder`, and charges the time to `session`. */
+static int execute(ws_session *session, const ws_session *holder, ws_executable *executable,
+                   ws_status *outcome)
 {
-    PyObject *list = PyList_New(count);
-    for (int i = 0; list && i < count; i++) {
-        const ws_buffer *buffer = &buffers[i];
-        PyObject *item =
-            Py_BuildValue("NsNN", ws_memory_object(buffer->data, ws_span(buffer), device),
-                          ws_dtypes[buffer->dtype].name, ws_integers(buffer->shape.sizes, buffer->shape.rank),
-                          ws_integers(buffer->strides, buffer->shape.rank));
-        if (item)
-            PyList_SET_ITEM(list, i, item);
-        else
-            Py_CLEAR(list);
-    }
-    return list;
-}
-
-bool ws_call_delegate(void *delegation, int64_t slot, const ws_buffer *operands, int operand_count,
-                      const ws_buffer *results, int result_count)
-{
-    PyGILState_STATE state = PyGILState_Ensure();
-    const ws_delegation *from = delegation;
-    int status =
-        ws_steal_status(PyObject_CallFunction(ws_host.run_delegate, "ONN", from->delegates[slot].object,
-                                              ws_describe_buffers(operands, operand_count, from->device),
-                                              ws_describe_buffers(results, result_count, from->device)));
-    PyErr_Clear(); /* the interpreter will meet it again, in program order */
-    PyGILState_Release(state);
-    return !status;
-}
-
-static int run_compiled(ws_session *session, ws_executable *compiled, ws_status *outcome)
-{
-    void **buffers = ws_allocate(session->slots.count, sizeof *buffers);
+    void **buffers = ws_allocate(holder->slots.count, sizeof *buffers);
     if (!buffers) return -1;
-    for (size_t i = 0; i < session->slots.count; i++)
-        buffers[i] = session->slots.items[i].data;
-    ws_bindings bindings = {.buffers = buffers,
-                            .scalars = session->scalars.items,
-                            .delegate = ws_call_delegate,
-                            .host = &(ws_delegation){session->delegates.items, session->placement.device}};
-    int status = ws_run_compiled(compiled, &bindings, outcome);
+    for (size_t i = 0; i < holder->slots.count; i++)
+        buffers[i] = holder->slots.items[i].data;
+    double start = ws_seconds();
+    int status =
+        ws_run_executable(executable, buffers, holder->scalars.items, holder->delegates.items, outcome);
+    session->costs.running += ws_seconds() - start;
     PyMem_Free((void *)buffers);
-    return status;
+    return status || *outcome == WS_OK || *outcome == WS_NODE_FAILED ? status : ws_no_memory();
 }
 
 static void note_interpreted(ws_session *session, const ws_graph *graph, double start)
 {
     double seconds = ws_seconds() - start;
     session->costs.interpreting += seconds;
-    ws_note_interpreted(&session->step->policy, graph, seconds);
+    session->runner->interpreted(session, graph, seconds);
+}
+
+/* Takes over `known`, which is borrowed and may be NULL, or else asks for code. NULL if there is none. */
+static ws_executable *code_for(ws_session *session, PyObject *programs, const ws_graph *graph,
+                               ws_executable *known)
+{
+    ws_executable *executable =
+        known ? (ws_executable *)Py_NewRef(known) : session->runner->compile(session, programs, graph);
+    if (executable && !executable->code) Py_CLEAR(executable);
+    return executable;
 }
 
 int ws_run_aside(ws_session *session, ws_session *side)
 {
     ws_session *active = ws_active;
     ws_active = NULL;
-    ws_executable *compiled = ws_find_compiled(session->step->side_programs, &side->graph);
-    bool runs_python = !compiled || side->delegates.count;
+    PyObject *programs = session->runner->side_programs;
+    ws_executable *known = (ws_executable *)Py_XNewRef(ws_find_executable(programs, &side->graph));
+    bool runs_python = !known || !known->code || side->delegates.count;
     ws_exception signalled = runs_python ? ws_defer_interrupts() : (ws_exception){0};
-    if (!compiled && !side->placement.device) compiled = ws_compile_side_graph(session, &side->graph);
-    int passed = PyErr_Occurred() ? -1 : 0;
-    double start = ws_seconds();
-    ws_status outcome = WS_OK;
-    if (!passed && compiled) {
-        passed = run_compiled(side, compiled, &outcome) ? -1 : outcome == WS_OK;
-        session->costs.running += ws_seconds() - start;
-    } else if (!passed) {
-        PyObject *failure = call_interpreter(ws_host.interpret, side, &side->graph);
-        passed = ws_steal_status(failure) ? -1 : failure == Py_None;
+    bool needs_trial = ws_backend_of(side->placement.device)->is_asynchronous;
+    ws_executable *executable = needs_trial ? NULL : code_for(session, programs, &side->graph, known);
+    ws_status outcome = WS_NODE_FAILED;
+    if (executable) {
+        (void)execute(session, side, executable, &outcome);
+    } else if (!PyErr_Occurred()) {
+        double start = ws_seconds();
+        PyObject *failure = call_interpreter(ws_py_running.interpret, side, &side->graph);
+        if (!ws_steal_status(failure) && failure == Py_None) outcome = WS_OK;
         note_interpreted(session, &side->graph, start);
     }
-    Py_XDECREF(compiled);
+    Py_XDECREF(known);
+    Py_XDECREF(executable);
     if (runs_python) ws_allow_interrupts();
     ws_raise_again(signalled);
     ws_active = active;
-    return PyErr_Occurred() ? -1 : passed;
+    return PyErr_Occurred() ? -1 : outcome == WS_OK;
 }
 
+/* Whatever is raised on the way, by a signal, a warning or a listener, waits until the graph has taken
+ * effect. */
 static int run(ws_session *session)
 {
-    if (session->step->is_dry_run) return ws_rehearse(session);
-    ws_exception signalled = {0};
-    ws_executable *compiled = ws_find_compiled(session->step->programs, &session->graph);
-    bool was_found = compiled, runs_python = !compiled || session->delegates.count || session->origins;
-    if (runs_python) signalled = ws_defer_interrupts();
-    ws_exception reported = {0};
-    if (!compiled) {
-        compiled = ws_compile_if_worthwhile(session);
-        reported = ws_set_aside(); /* a warning made an error: the step must still take effect */
-    }
-    PyObject *reply = ws_announce_run(session, compiled, compiled && !was_found);
+    PyObject *programs = session->runner->programs;
+    ws_executable *known = (ws_executable *)Py_XNewRef(ws_find_executable(programs, &session->graph));
+    bool runs_python = !known || !known->code || session->delegates.count;
+    ws_exception signalled = runs_python ? ws_defer_interrupts() : (ws_exception){0};
+    ws_executable *executable = code_for(session, programs, &session->graph, known);
+    ws_exception reported = ws_set_aside();
+    WS_NOTIFY(session, flushing, executable, executable && !known);
     ws_exception observed = ws_set_aside();
-    ws_watch_graph(session, compiled);
     session->costs.graphs++;
-    session->costs.interpreted += !compiled;
-    double start = ws_seconds();
+    session->costs.interpreted += !executable;
     ws_status outcome = WS_NODE_FAILED;
-    int status = compiled ? run_compiled(session, compiled, &outcome) : 0;
-    if (!status && outcome != WS_OK && outcome != WS_NODE_FAILED) status = ws_no_memory();
-    if (status) {
-        abandon(session);
-    } else if (outcome == WS_NODE_FAILED) {
+    int status = executable && execute(session, session, executable, &outcome) ? abandon(session) : 0;
+    if (!status && outcome == WS_NODE_FAILED) {
         if (!runs_python) signalled = ws_defer_interrupts();
         runs_python = true;
-        status = compiled && compiled->gpu && !compiled->gpu->checked
-                     ? interpret_and_check(session, compiled, &reported)
-                     : interpret(session, ws_host.interpret);
+        double start = ws_seconds();
+        status = executable && !executable->is_trusted ? interpret_and_check(session, executable, &reported)
+                                                       : interpret(session, ws_py_running.interpret);
+        if (!executable) note_interpreted(session, &session->graph, start);
     }
-    if (compiled)
-        session->costs.running += ws_seconds() - start;
-    else
-        note_interpreted(session, &session->graph, start);
-    Py_XDECREF(compiled);
-    if (reply && reply != Py_None) {
-        ws_exception raised = ws_set_aside();
-        (void)ws_steal_status(PyObject_CallOneArg(reply, status ? Py_False : Py_True));
-        ws_raise_again(raised);
-    }
-    Py_XDECREF(reply);
+    Py_XDECREF(known);
+    Py_XDECREF(executable);
+    ws_exception raised = ws_set_aside();
+    WS_NOTIFY(session, flushed, !status);
+    ws_raise_again(raised);
     if (runs_python) ws_allow_interrupts();
     ws_raise_again(signalled);
     ws_raise_again(reported);
     ws_raise_again(observed);
     return PyErr_Occurred() ? -1 : status;
+}
+
+static int run_unless_symbolic(ws_session *session)
+{
+    if (!session->runner->is_symbolic) return run(session);
+    WS_NOTIFY(session, flushing, NULL, false);
+    return PyErr_Occurred() ? -1 : 0;
 }
 
 int ws_flush(ws_session *session)
@@ -240,12 +215,35 @@ int ws_flush(ws_session *session)
     int outputs = ws_tape_prepare_flush(session) ? -1 : ws_append_outputs(session);
     if (collects) PyGC_Enable();
     if (outputs >= 0 && session->graph.failed) outputs = ws_no_memory();
-    if (outputs >= 0 && ws_enter_device(session)) outputs = -1;
-    int status = outputs < 0 ? abandon(session) : outputs || session->may_fail ? run(session) : 0;
-    if (!status) status = ws_synchronize_if_scattered(session);
+    const ws_backend *backend = ws_backend_of(session->placement.device);
+    if (outputs >= 0 && backend->before_flush && backend->before_flush(session)) outputs = -1;
+    int status = outputs < 0                    ? abandon(session)
+                 : outputs || session->may_fail ? run_unless_symbolic(session)
+                                                : 0;
+    if (!status && backend->after_flush) status = backend->after_flush(session);
     ws_exception raised = ws_set_aside();
     ws_session_reset(session);
     ws_raise_again(raised);
     ws_active = active;
+    return status;
+}
+
+int ws_session_end(ws_session *session, ws_call_report *report)
+{
+    ws_exception raised = ws_set_aside();
+    ws_active = NULL;
+    ws_tape_drop_views(session);
+    while (session->spent_grads.count)
+        Py_DECREF(session->spent_grads.items[--session->spent_grads.count]);
+    int status = ws_flush(session);
+    if (ws_hand_over_reductions(session)) status = -1;
+    Py_CLEAR(session->reductions);
+    ws_active = session->outer;
+    ws_tape_close(session);
+    Py_CLEAR(session->tentative);
+    *report = (ws_call_report){session->costs, session->breaks, session->delegated};
+    session->breaks = session->delegated = NULL;
+    ws_session_release(session);
+    ws_raise_again(raised);
     return status;
 }

@@ -8,23 +8,16 @@
  * exception is raised. */
 int ws_flush(ws_session *session);
 
+/* Flushes, fills `report` and releases the session. It keeps an exception that is set, unless the flush
+ * raises an earlier one. */
+int ws_session_end(ws_session *session, ws_call_report *report);
+
 /* Runs `side`, which holds a graph of precheck.h, for `session`. 1 if no node failed. */
 int ws_run_aside(ws_session *session, ws_session *side);
-
-typedef struct {
-    const ws_fallible_node *delegates;
-    int device;
-} ws_delegation;
-
-/* A ws_delegate. */
-bool ws_call_delegate(void *delegation, int64_t slot, const ws_buffer *operands, int operand_count,
-                      const ws_buffer *results, int result_count);
 
 /* The nodes, and the memories, scalars and delegates by slot, as python/wholestep/backends/running.py takes
  * them. */
 PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
-/* A delegate's operands or results, likewise. */
-PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device);
 /* The value of the last node of `part`, a graph over the session's slots and scalars. */
 PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
 

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 
+#include "capture/execute/backend.h"
 #include "capture/flush/flush.h"
 #include "capture/session/fallible.h"
 #include "ir/build.h"
@@ -12,7 +13,7 @@ enum { NOT_STORED = INT_MAX };
 typedef struct {
     ws_session *session;
     WS_ARRAY(ws_id) nodes, reused;
-    ws_map renamed;
+    ws_map included;
 } cone;
 
 static const void *key_for(ws_id id)
@@ -33,8 +34,8 @@ static bool was_computed(const cone *found, ws_id id)
 
 static bool include(cone *found, ws_id id)
 {
-    return ws_map_get(&found->renamed, key_for(id)) >= 0 ||
-           (WS_PUSH(found->nodes, id) && ws_map_put(&found->renamed, key_for(id), 0));
+    return ws_map_get(&found->included, key_for(id)) >= 0 ||
+           (WS_PUSH(found->nodes, id) && ws_map_put(&found->included, key_for(id), 0));
 }
 
 static bool is_worth_storing(const ws_graph *graph, ws_id id)
@@ -66,8 +67,11 @@ static int by_id(const void *a, const void *b)
 static bool find_cone(cone *found)
 {
     const ws_prechecks *prechecks = &found->session->prechecks;
-    for (size_t i = 0; i < prechecks->waiting.count; i++)
-        if (!include(found, prechecks->waiting.items[i])) return false;
+    bool waits_for_all = !ws_backend_of(found->session->placement.device)->is_asynchronous;
+    for (size_t i = 0; i < prechecks->waiting.count; i++) {
+        const ws_waiting_node *waiting = &prechecks->waiting.items[i];
+        if ((waits_for_all || waiting->is_on_host) && !include(found, waiting->node)) return false;
+    }
     for (size_t at = 0; at < found->nodes.count; at++)
         if (!stored_value(prechecks, found->nodes.items[at]) &&
             !include_operands(found, found->nodes.items[at]))
@@ -170,29 +174,13 @@ int ws_precheck(ws_session *session)
     cone found = {.session = session};
     int status = find_cone(&found) ? 0 : ws_no_memory();
     if (!status && communicates(&found))
-        session->flush_soon = "a check of values needs what other ranks send";
-    else if (!status && !(status = run_cone(&found)))
-        session->flush_soon = "a check of values fails";
+        session->flush_soon = WS_CHECK_NEEDS_RANKS;
+    else if (!status && found.nodes.count && !(status = run_cone(&found)))
+        session->flush_soon = WS_FAILED_CHECK;
     session->prechecks.waiting.count = 0;
-    if (status < 0) ws_prechecks_clear(&session->prechecks); /* some may never have been stored */
+    if (status < 0) ws_map_clear(&session->prechecks.computed); /* some may never have been stored */
     free(found.nodes.items);
     free(found.reused.items);
-    ws_map_free(&found.renamed);
+    ws_map_free(&found.included);
     return status < 0 ? -1 : 0;
-}
-
-void ws_prechecks_clear(ws_prechecks *prechecks)
-{
-    prechecks->waiting.count = 0;
-    ws_map_clear(&prechecks->computed);
-    while (prechecks->stored.count)
-        Py_DECREF(prechecks->stored.items[--prechecks->stored.count].object);
-}
-
-void ws_prechecks_free(ws_prechecks *prechecks) /* NOLINT(misc-no-recursion): a side graph has none */
-{
-    free(prechecks->waiting.items);
-    free(prechecks->stored.items);
-    ws_map_free(&prechecks->computed);
-    if (prechecks->side) ws_session_free(prechecks->side);
 }

@@ -1,13 +1,14 @@
 #include "capture/record/backward.h"
 
+#include "capture/flush/breaks.h"
+#include "capture/flush/flush.h"
 #include "capture/record/grads.h"
-#include "capture/record/modes.h"
 #include "capture/record/record.h"
+#include "capture/session/mode_stack.h"
 #include "capture/tape/derivative.h"
 #include "capture/tape/strides.h"
 #include "capture/tape/tape.h"
 #include "ir/build.h"
-#include "module/function.h"
 
 typedef struct {
     ws_edge edge;
@@ -46,7 +47,7 @@ static int is_plain_leaf(PyObject *leaf, const ws_tensor_desc *layout)
     if (hooked) return hooked < 0 ? -1 : UNSUPPORTED;
     int plain = attribute_is(leaf, ws_names.grad_fn, Py_None);
     if (plain == SUPPORTED)
-        plain = attribute_is(leaf, ws_names.grad_dtype, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype));
+        plain = attribute_is(leaf, ws_names.grad_dtype, PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype));
     if (plain != SUPPORTED) return plain;
     PyObject *base = PyObject_GetAttr(leaf, ws_names._base);
     if (!base) return -1;
@@ -341,7 +342,7 @@ static int find_reductions(const walk *pass, PyObject **reduce)
     }
     for (size_t i = 0; !status && i < pass->roots.count; i++)
         status = list_if_wanted(pass, &pass->roots.items[i].edge, leaves);
-    *reduce = status ? NULL : PyObject_CallMethod(pass->session->reductions, "plan", "O", leaves);
+    *reduce = status ? NULL : PyObject_CallMethod(pass->session->reductions, "prepare", "O", leaves);
     Py_XDECREF(leaves);
     return !*reduce ? -1 : *reduce == Py_None ? UNSUPPORTED : SUPPORTED;
 }
@@ -386,7 +387,7 @@ static PyObject *finish(walk *pass, int status)
     free(pass->targets.items);
     free((void *)pass->entries.items);
     ws_map_free(&pass->leaves);
-    if (results && status == SUPPORTED && ws_after_recording(pass->session)) Py_CLEAR(results);
+    if (results && status == SUPPORTED && ws_after_recording(pass->session, NULL)) Py_CLEAR(results);
     if (results && status == SUPPORTED && reduce && ws_steal_status(PyObject_CallNoArgs(reduce)))
         Py_CLEAR(results);
     Py_XDECREF(reduce);
@@ -433,8 +434,9 @@ static int take_cotangents(ws_entry *entry, PyObject *const *given, Py_ssize_t c
         PyObject *gradient = (count--, *given++);
         ws_tensor tensor;
         if (gradient == Py_None) continue;
-        gradient = ws_describe(gradient, &tensor) ? Py_NewRef(gradient)
-                                                  : PyObject_CallOneArg(ws_host.plain_gradient, gradient);
+        gradient = ws_describe(gradient, &tensor)
+                       ? Py_NewRef(gradient)
+                       : PyObject_CallOneArg(ws_py_autograd.plain_gradient, gradient);
         if (!gradient) return -1;
         Py_XSETREF(entry->cotangents[i].tensor, gradient);
     }
@@ -522,8 +524,9 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
                                 Py_ssize_t count, bool is_repeated)
 {
     const ws_template *template = entry->template;
-    int create_graph = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_grad_enabled));
-    int keep_graph = create_graph < 0 ? -1 : ws_steal_bool(PyObject_CallNoArgs(ws_host.engine_keeps_graph));
+    int create_graph = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
+    int keep_graph =
+        create_graph < 0 ? -1 : ws_steal_bool(PyObject_CallNoArgs(ws_py_autograd.engine_keeps_graph));
     char *request = NULL;
     ws_operand_ref *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
     if (!gradients) return NULL;
@@ -545,7 +548,7 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
         ws_entry_release(entry);
         entry->saves_outputs &= !entry->released; /* the engine frees those itself */
     }
-    if (results && ws_after_recording(session)) Py_CLEAR(results);
+    if (results && ws_after_recording(session, NULL)) Py_CLEAR(results);
     return results;
 }
 
@@ -556,7 +559,7 @@ static bool has_batched_gradient(PyObject *const *given, Py_ssize_t count)
     ws_tensor_desc layout;
     for (Py_ssize_t i = 0; !found && i < count; i++)
         if (given[i] != Py_None && !ws_read_layout(given[i], &layout))
-            found = ws_steal_bool(PyObject_CallOneArg(ws_host.is_batched, given[i]));
+            found = ws_steal_bool(PyObject_CallOneArg(ws_py_autograd.is_batched, given[i]));
     return found > 0;
 }
 
@@ -570,14 +573,17 @@ static PyObject *backward_for_engine(PyObject *const *args, Py_ssize_t count, bo
         PyObject *arguments = PyTuple_New(count);
         for (Py_ssize_t i = 0; arguments && i < count; i++)
             PyTuple_SET_ITEM(arguments, i, Py_NewRef(args[i]));
-        if (arguments) results = PyObject_Call(ws_host.batched_backward, arguments, NULL);
+        if (arguments) results = PyObject_Call(ws_py_autograd.batched_backward, arguments, NULL);
         Py_XDECREF(arguments);
     } else if (!PyErr_Occurred() && !ws_hide_modes(&hiding)) {
         /* Outside any step, each derivative is a graph of its own. */
-        ws_session *own = ws_active ? NULL : ws_session_begin((ws_compiled_function *)ws_host.orphans);
+        ws_session *own = ws_active ? NULL : ws_session_begin(ws_default_runner);
         if (ws_active)
             results = run_for_engine(ws_active, (ws_entry *)entry, args + 1, count - 1, is_repeated);
-        if (own && ws_session_end(own, &(ws_call_costs){0})) Py_CLEAR(results);
+        ws_call_report report = {0};
+        if (own && ws_session_end(own, &report)) Py_CLEAR(results);
+        Py_XDECREF(report.breaks);
+        Py_XDECREF(report.delegated);
         results = ws_show_modes(&hiding, results);
     }
     Py_XDECREF(entry);

@@ -1,11 +1,10 @@
 #include "capture/record/collective.h"
 
+#include "capture/flush/breaks.h"
 #include "capture/flush/flush.h"
 #include "capture/session/fallible.h"
 #include "capture/session/recorder.h"
 #include "ir/build.h"
-#include "module/function.h"
-#include "replay/watch/listener.h"
 
 /* A message is a list of tensors of one dtype, which travel as one vector, each in row-major order. */
 static Py_ssize_t length_of(PyObject *list)
@@ -111,7 +110,7 @@ static PyObject *communicate(PyObject *module, PyObject *args)
     int read = state_of_all(session, sent), written = read < 0 ? -1 : state_of_all(session, received);
     if (written < 0) return NULL;
     if ((read == WS_PENDING_ALIASED || written == WS_PENDING_ALIASED) &&
-        ws_break(session, "a collective's tensor was written through another dtype or storage", NULL, false))
+        ws_break(session, WS_ALIASED_MESSAGE, NULL, false))
         return NULL;
     session->communicates = true;
     ws_id node = ws_before_recording(session)
@@ -122,7 +121,7 @@ static PyObject *communicate(PyObject *module, PyObject *args)
         if (append_result(&session->graph, node, i, PyList_GET_ITEM(received, i))) return NULL;
     for (Py_ssize_t i = 0; i < length_of(received); i++)
         if (unpack(session, node + 1 + (ws_id)i, PyList_GET_ITEM(received, i))) return NULL;
-    return ws_after_recording(session) ? NULL : Py_NewRef(Py_None);
+    return ws_after_recording(session, NULL) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *is_plain(PyObject *module, PyObject *object)
@@ -140,10 +139,7 @@ static PyObject *keep_in_step(PyObject *module, PyObject *unused)
     (void)module, (void)unused;
     ws_session *session = active_session();
     if (!session) return NULL;
-    if (!session->in_step && !session->step->interpret_only &&
-        !ws_should_compile_with_update(&session->step->policy, session->signature, &session->graph) &&
-        ws_flush(session))
-        return NULL;
+    if (!session->in_step && session->runner->splits_at_update(session) && ws_flush(session)) return NULL;
     session->in_step = true;
     Py_RETURN_NONE;
 }
@@ -158,15 +154,6 @@ static PyObject *reductions(PyObject *module, PyObject *make)
     return Py_NewRef(session && session->reductions ? session->reductions : Py_None);
 }
 
-int ws_hand_over_reductions(ws_session *session)
-{
-    if (!session->reductions) return 0;
-    ws_exception raised = ws_set_aside();
-    int status = ws_steal_status(PyObject_CallMethod(session->reductions, "hand_over", NULL));
-    ws_raise_again(raised);
-    return status;
-}
-
 static PyObject *leave_backward_to_engine(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
@@ -174,18 +161,13 @@ static PyObject *leave_backward_to_engine(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-static PyObject *forbid_replay(PyObject *module, PyObject *reason)
-{
-    (void)module;
-    ws_watch_objection(reason);
-    Py_RETURN_NONE;
-}
-
 static PyObject *break_graph(PyObject *module, PyObject *reason)
 {
     (void)module;
-    const char *text = PyUnicode_AsUTF8(reason);
-    return text && active_session() && !ws_break(ws_active, text, NULL, false) ? Py_NewRef(Py_None) : NULL;
+    long number = PyLong_AsLong(reason);
+    return number > 0 && active_session() && !ws_break(ws_active, (ws_reason)number, NULL, false)
+               ? Py_NewRef(Py_None)
+               : NULL;
 }
 
 static PyObject *stop_recording(PyObject *module, PyObject *found)
@@ -194,12 +176,6 @@ static PyObject *stop_recording(PyObject *module, PyObject *found)
     ws_session *session = active_session();
     if (!session || ws_stop_recording(session, found) || ws_hand_over_reductions(session)) return NULL;
     Py_RETURN_NONE;
-}
-
-static PyObject *active_step(PyObject *module, PyObject *unused)
-{
-    (void)module, (void)unused;
-    return active_session() ? Py_NewRef(ws_active->step) : NULL;
 }
 
 #define INSIDE_CAPTURE(function) \
@@ -221,9 +197,7 @@ PyMethodDef ws_collective_functions[] = {
     {"keep_in_step", keep_in_step_inside, METH_NOARGS, NULL},
     {"reductions", reductions, METH_O, NULL},
     {"leave_backward_to_engine", leave_backward_to_engine, METH_NOARGS, NULL},
-    {"forbid_replay", forbid_replay, METH_O, NULL},
     {"break_graph", break_graph_inside, METH_O, NULL},
     {"stop_recording", stop_recording_inside, METH_O, NULL},
-    {"active_step", active_step, METH_NOARGS, NULL},
     {0},
 };

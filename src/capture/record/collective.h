@@ -10,7 +10,4 @@
 
 extern PyMethodDef ws_collective_functions[];
 
-/* Keeps an exception that is set. */
-int ws_hand_over_reductions(ws_session *session);
-
 #endif

@@ -1,12 +1,10 @@
 #include "capture/record/counters.h"
 
-#include "replay/watch/listener.h"
-
-/* A number, and the register in which a replay will find its counterpart. */
+/* A term of the counter's arithmetic, with the tag that a listener gave it. */
 typedef struct {
     PyObject *number;
-    int source;
-} reading;
+    int tag;
+} term;
 
 static PyObject *to_float32(PyObject *unused, PyObject *number)
 {
@@ -30,13 +28,13 @@ static PyObject *narrowing_to(ws_dtype dtype)
         [WS_F32] = {"to_float32", to_float32, METH_O, NULL},
     };
     if (definitions[dtype].ml_name) return PyCFunction_New(&definitions[dtype], NULL);
-    return Py_NewRef(dtype == WS_BOOL ? ws_host.truth : (PyObject *)&PyFloat_Type);
+    return Py_NewRef(dtype == WS_BOOL ? ws_py_builtins.truth : (PyObject *)&PyFloat_Type);
 }
 
 /* Borrowed, or NULL. */
 static PyObject *operator_for(ws_op op)
 {
-    return PyDict_GetItemString(ws_host.number_operators, ws_ops[op].name);
+    return PyDict_GetItemString(ws_py_builtins.number_operators, ws_ops[op].name);
 }
 
 static bool only_moves(ws_op op)
@@ -69,42 +67,47 @@ static PyObject *element_at(const void *address, ws_dtype dtype)
 }
 
 /* `second` may be NULL. */
-static reading apply(PyObject *function, const reading *first, const reading *second)
+static term apply(const ws_session *session, PyObject *function, const term *first, const term *second)
 {
     PyObject *number =
         function && first->number
             ? PyObject_CallFunctionObjArgs(function, first->number, second ? second->number : NULL, NULL)
             : NULL;
-    return (reading){
-        number, number ? ws_watch_arithmetic(function, first->source, second ? second->source : WS_NONE) : 0};
+    term made = {number, 0};
+    if (number)
+        WS_NOTIFY(session, function_term, function, first->tag, second ? second->tag : WS_NONE, &made.tag);
+    return made;
 }
 
-/* `readings` are by place in the cone, which `places` gives for each node. */
-static reading read_node(const ws_session *session, ws_id id, const reading *readings, const ws_id *places)
+/* `terms` are by place in the cone, which `places` gives for each node. */
+static term read_node(const ws_session *session, ws_id id, const term *terms, const ws_id *places)
 {
     const ws_graph *graph = &session->graph;
     ws_op op = ws_op_of(graph, id);
     ws_dtype dtype = ws_dtype_of(graph, id);
     if (op == WS_INPUT) {
         const void *address = slot_of(session, id)->data;
-        return (reading){element_at(address, dtype), ws_watch_element(address, dtype)};
+        term element = {element_at(address, dtype), 0};
+        WS_NOTIFY(session, element_term, address, dtype, &element.tag);
+        return element;
     }
-    reading wide;
+    term wide = {0};
     if (op == WS_SCALAR || op == WS_CONST) {
         int64_t attr = ws_attrs(graph, id)[0];
         wide.number = op == WS_SCALAR      ? PyFloat_FromDouble(session->scalars.items[attr])
                       : ws_is_float(dtype) ? PyFloat_FromDouble(ws_const_value(graph, id))
                                            : PyLong_FromLongLong(attr);
-        wide.source = ws_watch_number(wide.number, op == WS_SCALAR ? (int)attr : WS_NONE);
+        if (wide.number)
+            WS_NOTIFY(session, number_term, wide.number, op == WS_SCALAR ? (int)attr : WS_NONE, &wide.tag);
     } else if (only_moves(op)) {
-        wide = readings[places[ws_operand(graph, id, 0)]];
+        wide = terms[places[ws_operand(graph, id, 0)]];
         Py_XINCREF(wide.number);
     } else {
-        wide = apply(operator_for(op), &readings[places[ws_operand(graph, id, 0)]],
-                     &readings[places[ws_operand(graph, id, 1)]]);
+        wide = apply(session, operator_for(op), &terms[places[ws_operand(graph, id, 0)]],
+                     &terms[places[ws_operand(graph, id, 1)]]);
     }
     PyObject *narrowing = wide.number ? narrowing_to(dtype) : NULL;
-    reading narrow = apply(narrowing, &wide, NULL);
+    term narrow = apply(session, narrowing, &wide, NULL);
     Py_XDECREF(narrowing);
     Py_XDECREF(wide.number);
     return narrow;
@@ -115,20 +118,20 @@ PyObject *ws_read_counter(ws_session *session, const ws_cone *cone, PyObject *co
     for (int i = 0; i < cone->count; i++)
         if (!is_simple(session, cone->ids[i])) Py_RETURN_NONE;
     if (!WS_RESERVE(session->renamed, session->graph.nodes.count)) return PyErr_NoMemory();
-    reading readings[WS_LARGEST_CONE + 1] = {0};
+    term terms[WS_LARGEST_CONE + 1] = {0};
     int count = 0;
-    for (; count < cone->count && (!count || readings[count - 1].number); count++) {
+    for (; count < cone->count && (!count || terms[count - 1].number); count++) {
         session->renamed.items[cone->ids[count]] = count;
-        readings[count] = read_node(session, cone->ids[count], readings, session->renamed.items);
+        terms[count] = read_node(session, cone->ids[count], terms, session->renamed.items);
     }
     if (conversion != Py_None) {
-        readings[count] = apply(conversion, &readings[count - 1], NULL);
+        terms[count] = apply(session, conversion, &terms[count - 1], NULL);
         count++;
     }
-    reading result = readings[--count];
+    term result = terms[--count];
     while (count)
-        Py_XDECREF(readings[--count].number);
-    if (result.number) ws_watch_reading(result.number, result.source);
+        Py_XDECREF(terms[--count].number);
+    if (result.number) WS_NOTIFY(session, counted, result.number, result.tag);
     if (result.number ||
         !(PyErr_ExceptionMatches(PyExc_ValueError) || PyErr_ExceptionMatches(PyExc_OverflowError)))
         return result.number;

@@ -1,6 +1,6 @@
 /* Reads a pending number that is simple arithmetic on single elements, such as an optimizer's step count.
  *
- * It is computed on Python's numbers, by functions that a replay's guards can call again. */
+ * It is computed on Python's numbers, by functions that a listener can call again. */
 #ifndef WS_CAPTURE_RECORD_COUNTERS_H
 #define WS_CAPTURE_RECORD_COUNTERS_H
 

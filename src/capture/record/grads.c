@@ -84,15 +84,10 @@ int ws_clear_grad(ws_session *session, PyObject *leaf)
     if (!reusable && Py_REFCNT(grad) == 1 && ws_describe(grad, &tensor) &&
         ws_span(&tensor.layout) >= WORTH_REUSING) {
         int state = ws_state_of(session, &tensor);
-        reusable = state == WS_UNTOUCHED ? ws_steal_bool(PyObject_CallOneArg(ws_host.is_unshared, grad))
-                                         : -(state < 0);
+        reusable = state == WS_UNTOUCHED
+                       ? ws_steal_bool(PyObject_CallOneArg(ws_py_storages.is_unshared, grad))
+                       : -(state < 0);
     }
     if (reusable <= 0 || !WS_PUSH(session->spent_grads, grad)) Py_DECREF(grad);
     return reusable < 0 ? -1 : 0;
-}
-
-void ws_drop_spent_grads(ws_session *session)
-{
-    while (session->spent_grads.count)
-        Py_DECREF(session->spent_grads.items[--session->spent_grads.count]);
 }

@@ -10,6 +10,5 @@ int ws_accumulate(ws_session *session, PyObject *leaf, ws_id gradient);
 
 /* Sets `.grad` to None. A large gradient that nothing else holds is kept for ws_accumulate to fill again. */
 int ws_clear_grad(ws_session *session, PyObject *leaf);
-void ws_drop_spent_grads(ws_session *session);
 
 #endif

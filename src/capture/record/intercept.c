@@ -7,7 +7,7 @@ static PyObject *intercepted;
 
 static bool is_listening(void)
 {
-    return (ws_is_anyone_recording() || ws_thread_waits) && !ws_is_inside_capture();
+    return (ws_recorder.session || ws_thread_waits) && !ws_is_inside_capture();
 }
 
 static bool is_called_by(PyObject *codes)

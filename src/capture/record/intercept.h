@@ -1,7 +1,7 @@
 /* Catches calls of C functions that reach a tensor's bytes without asking any mode.
  *
  * The function object itself is changed, so it does not matter who imported it, or when. Its handler hears of
- * a call only while some thread records a step, or this one has the mode of recorder.h. */
+ * a call only while some thread records a step, or this one has the mode of flush/waiting.h. */
 #ifndef WS_CAPTURE_RECORD_INTERCEPT_H
 #define WS_CAPTURE_RECORD_INTERCEPT_H
 

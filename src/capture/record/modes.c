@@ -1,91 +1,12 @@
 #include "capture/record/modes.h"
 
+#include "capture/flush/breaks.h"
 #include "capture/record/backward.h"
-#include "capture/record/collective.h"
 #include "capture/record/reads.h"
 #include "capture/session/fallible.h"
+#include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
 #include "ir/build.h"
-#include "module/observer.h"
-#include "replay/watch/listener.h"
-
-static int push(PyObject *pusher, PyObject *mode)
-{
-    ws_exception raised = ws_set_aside();
-    int status = ws_steal_status(PyObject_CallOneArg(pusher, mode));
-    ws_raise_again(raised);
-    return status;
-}
-
-/* 1 if the top of the stack was `mode`. Any other is left where it was. */
-static int pop(PyObject *top, PyObject *pusher, PyObject *mode)
-{
-    if (!top) {
-        PyErr_Clear(); /* the stack is empty */
-        return 0;
-    }
-    int status = top == mode ? 1 : push(pusher, top);
-    Py_DECREF(top);
-    return status;
-}
-
-static int pop_function_mode(void)
-{
-    return pop(PyObject_CallNoArgs(ws_host.pop_function_mode), ws_host.push_function_mode,
-               ws_host.function_mode);
-}
-
-static int pop_dispatch_mode(void)
-{
-    return pop(PyObject_CallOneArg(ws_host.pop_dispatch_mode, Py_None), ws_host.push_dispatch_mode,
-               ws_host.dispatch_mode);
-}
-
-int ws_push_modes(void)
-{
-    return push(ws_host.push_function_mode, ws_host.function_mode)
-               ? -1
-               : push(ws_host.push_dispatch_mode, ws_host.dispatch_mode);
-}
-
-int ws_pop_modes(void)
-{
-    ws_exception raised = ws_set_aside();
-    int status = pop_dispatch_mode() == 1 && pop_function_mode() == 1 ? 0 : -1;
-    if (status && !PyErr_Occurred()) status = ws_steal_status(PyObject_CallNoArgs(ws_host.remove_modes));
-    ws_raise_again(raised);
-    return status;
-}
-
-static int disable_function_modes(ws_hiding *hiding)
-{
-    *hiding = (ws_hiding){PyObject_CallNoArgs(ws_host.DisableTorchFunction), false};
-    if (hiding->guard && ws_steal_status(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__enter__)))
-        Py_CLEAR(hiding->guard);
-    if (hiding->guard) ws_enter_capture();
-    return hiding->guard ? 0 : -1;
-}
-
-int ws_hide_modes(ws_hiding *hiding)
-{
-    if (disable_function_modes(hiding)) return -1;
-    int popped = ws_active ? pop_dispatch_mode() : 0;
-    hiding->dispatch = popped == 1;
-    return popped < 0 ? ws_steal_status(ws_show_modes(hiding, NULL)) : 0;
-}
-
-PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result)
-{
-    if (hiding->dispatch && push(ws_host.push_dispatch_mode, ws_host.dispatch_mode)) Py_CLEAR(result);
-    if (hiding->guard) {
-        ws_exception raised = ws_set_aside();
-        if (ws_steal_status(PyObject_CallMethodNoArgs(hiding->guard, ws_names.__exit__))) Py_CLEAR(result);
-        Py_CLEAR(hiding->guard);
-        ws_raise_again(raised);
-        ws_leave_capture();
-    }
-    return result;
-}
 
 static PyObject *call_for_real(const ws_call *call)
 {
@@ -101,7 +22,7 @@ static PyObject *call_users_code(const ws_call *call)
 }
 
 /* The call may run any Python, even another compiled function, which then starts a session of its own. */
-static PyObject *call_unrecorded(ws_session *session, const ws_call *call, const char *reason, bool tentative)
+static PyObject *call_unrecorded(ws_session *session, const ws_call *call, ws_reason reason, bool tentative)
 {
     if (ws_break(session, reason, call, tentative)) return NULL;
     session->costs.unrecorded += !tentative;
@@ -125,14 +46,14 @@ static PyObject *call_in_general(ws_session *session, const ws_call *call)
 /* PyTorch took our function mode off its stack to call us. Hooks and custom backwards must find it there. */
 static PyObject *call_autograd(ws_session *session, const ws_call *call)
 {
-    if (push(ws_host.push_function_mode, ws_host.function_mode)) return NULL;
-    ws_call through = {ws_host.run_autograd,
+    if (ws_push_function_mode()) return NULL;
+    ws_call through = {ws_py_autograd.run_autograd,
                        PyTuple_Pack(3, call->function, call->args, call->kwargs ? call->kwargs : Py_None),
                        NULL, false};
     PyObject *result = through.args ? call_in_general(session, &through) : NULL;
     Py_XDECREF(through.args);
     ws_exception raised = ws_set_aside();
-    if (pop_function_mode() < 0) Py_CLEAR(result);
+    if (ws_pop_function_mode() < 0) Py_CLEAR(result);
     ws_raise_again(raised);
     return result;
 }
@@ -152,15 +73,15 @@ static ws_handling validate_late(ws_session *session, const ws_call *call, PyObj
     if (!has_only_defaults(call) || !ws_describe(PyTuple_GET_ITEM(call->args, 0), &valid) ||
         valid.layout.dtype != WS_BOOL)
         return WS_GENERAL;
-    PyObject *failure = PyObject_CallNoArgs(ws_host.validation_failure);
+    PyObject *failure = PyObject_CallNoArgs(ws_py_learning.validation_failure);
     if (!failure || failure == Py_None) return ws_steal_status(failure) ? WS_FAILED : WS_GENERAL;
     ws_id value = ws_before_recording(session) ? WS_NONE : ws_read(session, &valid);
     ws_spec check = {WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &value, (const int64_t[]){1, 2, 1}};
     int status =
-        value == WS_NONE ? -1 : ws_add_host_check(session, ws_append(&session->graph, &check), failure);
+        value == WS_NONE ? -1 : ws_add_check(session, ws_append(&session->graph, &check), failure, true);
     Py_DECREF(failure);
     if (status) return WS_FAILED;
-    *result = Py_NewRef(ws_host.true_tensor);
+    *result = Py_NewRef(ws_py_learning.true_tensor);
     return WS_RECORDED;
 }
 
@@ -181,7 +102,7 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
                                  PyObject **result)
 {
     if (handling == WS_DIRECT || handling == WS_SERIALISE) return handling;
-    int transformed = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_functorch_active));
+    int transformed = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_functorch_active));
     if (transformed) return transformed < 0 ? WS_FAILED : WS_OPAQUE;
     switch (handling) {
     case WS_LEARN:
@@ -191,9 +112,9 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
     case WS_SET_ITEM: return ws_record_indexing(session, call, handling, result);
     case WS_LITERAL: return classify_literal(session, call);
     case WS_COLLECTIVE: {
-        int done =
-            ws_steal_bool(PyObject_CallFunctionObjArgs(ws_host.record_collective, call->function, call->args,
-                                                       call->kwargs ? call->kwargs : Py_None, NULL));
+        int done = ws_steal_bool(PyObject_CallFunctionObjArgs(ws_py_learning.record_collective,
+                                                              call->function, call->args,
+                                                              call->kwargs ? call->kwargs : Py_None, NULL));
         if (done <= 0) return done < 0 ? WS_FAILED : WS_OPAQUE;
         *result = Py_NewRef(Py_None);
         return WS_RECORDED;
@@ -209,31 +130,29 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
     }
 }
 
-static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling handling, PyObject *recorded)
+static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling handling, PyObject *result)
 {
-    ws_watch_handling(call, handling);
+    if (handling == WS_FAILED) return NULL;
+    WS_NOTIFY(session, handling, call, handling);
     switch (handling) {
-    case WS_FAILED: return NULL;
     case WS_RECORDED:
-        if ((session->origins && ws_note_origin(session, call->function)) || ws_after_recording(session))
-            Py_CLEAR(recorded);
-        return recorded;
-    case WS_DIRECT: return ws_watch_result(call, call_for_real(call));
+        if (ws_after_recording(session, call->function)) Py_CLEAR(result);
+        return result;
+    case WS_DIRECT:
+        if ((result = call_for_real(call))) WS_NOTIFY(session, made, call, result);
+        return result;
     case WS_READ: return ws_call_reading(session, call);
     case WS_EXPOSE: return ws_call_exposing(session, call);
-    case WS_SERIALISE: return call_unrecorded(session, call, "{} needs the values of tensors", true);
-    case WS_ALIASED:
-        return call_unrecorded(session, call,
-                               "{} uses memory that the step has written through a view whose dtype has "
-                               "another size, or through DLPack",
+    case WS_SERIALISE: return call_unrecorded(session, call, WS_SERIALISES, true);
+    default:
+        return call_unrecorded(session, call, handling == WS_ALIASED ? WS_ALIASED_MEMORY : WS_UNRECORDABLE,
                                false);
-    default: return call_unrecorded(session, call, "{} cannot be recorded, because {cause}", false);
     }
 }
 
 static PyObject *handle_function(ws_session *session, const ws_call *call, ws_handling handling)
 {
-    int popped = pop_dispatch_mode();
+    int popped = ws_pop_dispatch_mode();
     if (popped < 0) return NULL;
     ws_hiding hiding = {NULL, popped};
     PyObject *result = NULL;
@@ -243,7 +162,7 @@ static PyObject *handle_function(ws_session *session, const ws_call *call, ws_ha
         handling = WS_OPAQUE; /* another dispatch mode must see real operators on real values */
     if (handling != WS_GENERAL && handling != WS_AUTOGRAD)
         return ws_show_modes(&hiding, carry_out(session, call, handling, result));
-    if (push(ws_host.push_dispatch_mode, ws_host.dispatch_mode)) return NULL;
+    if (ws_push_dispatch_mode()) return NULL;
     return handling == WS_GENERAL ? call_in_general(session, call) : call_autograd(session, call);
 }
 
@@ -258,10 +177,9 @@ static int parse_call(PyObject *const *args, Py_ssize_t count, bool is_operator,
     return 0;
 }
 
-static PyObject *answer(const ws_call *call)
+static PyObject *answer(ws_session *session, const ws_call *call)
 {
-    ws_session *session = ws_active;
-    ws_handling handling = session ? ws_classify(call) : WS_METADATA;
+    ws_handling handling = ws_classify(call);
     switch (handling) {
     case WS_FAILED: return NULL;
     case WS_METADATA: return call_for_real(call);
@@ -282,8 +200,12 @@ static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_
     (void)mode;
     ws_call call;
     if (parse_call(args, count, false, &call)) return NULL;
+    ws_session *session = ws_active;
+    if (!session) return call_for_real(&call);
     ws_enter_capture();
-    PyObject *result = ws_watching ? ws_watch_torch_call(&call, answer) : answer(&call);
+    WS_NOTIFY(session, calling, &call);
+    PyObject *result = answer(session, &call);
+    WS_NOTIFY(session, called, &call, &result);
     ws_leave_capture();
     return result;
 }
@@ -291,17 +213,17 @@ static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_
 PyObject *ws_call_outside_graph(PyObject *module, PyObject *args)
 {
     (void)module;
-    const char *reason = NULL;
+    int reason = 0;
     ws_call call = {0};
-    if (!PyArg_ParseTuple(args, "sOO!O!", &reason, &call.function, &PyTuple_Type, &call.args, &PyDict_Type,
+    if (!PyArg_ParseTuple(args, "iOO!O!", &reason, &call.function, &PyTuple_Type, &call.args, &PyDict_Type,
                           &call.kwargs))
         return NULL;
     ws_session *session = ws_active;
     ws_hiding hiding;
     if (!session || ws_is_inside_capture()) return call_for_real(&call);
     if (ws_hide_modes(&hiding)) return NULL;
-    ws_watch_handling(&call, WS_OPAQUE);
-    PyObject *result = call_unrecorded(session, &call, reason, true);
+    WS_NOTIFY(session, handling, &call, WS_OPAQUE);
+    PyObject *result = call_unrecorded(session, &call, (ws_reason)reason, true);
     for (Py_ssize_t i = 0; result && i < PyTuple_GET_SIZE(call.args); i++) {
         ws_tensor tensor; /* whose memory the callee may go on using */
         if (ws_describe(PyTuple_GET_ITEM(call.args, i), &tensor) && ws_expose(session, &tensor))
@@ -313,10 +235,10 @@ PyObject *ws_call_outside_graph(PyObject *module, PyObject *args)
 /* The function mode did not see this operator's caller, which may use the result's bytes directly. */
 static PyObject *backstop(ws_session *session, const ws_call *call)
 {
-    ws_watch_handling(call, WS_OPAQUE);
+    WS_NOTIFY(session, handling, call, WS_OPAQUE);
     int touches = ws_touches_graph(session, call);
     if (touches <= 0) return touches < 0 ? NULL : call_for_real(call);
-    return call_unrecorded(session, call, "{} was called from outside Python", false);
+    return call_unrecorded(session, call, WS_UNSEEN_CALLER, false);
 }
 
 /* An in-place foreach operator leaves the versions to the operators that it calls, which beneath a mode is
@@ -338,12 +260,14 @@ static PyObject *torch_dispatch(PyObject *mode, PyObject *const *args, Py_ssize_
     (void)mode;
     ws_call call;
     ws_hiding hiding;
-    if (parse_call(args, count, true, &call) || disable_function_modes(&hiding)) return NULL;
+    if (parse_call(args, count, true, &call) || ws_hide_function_modes(&hiding)) return NULL;
     ws_session *session = ws_active;
     ws_handling handling = session ? ws_classify(&call) : WS_DIRECT;
     bool is_recordable = handling >= WS_LEARN && handling <= WS_FOREACH;
     PyObject *result = NULL;
-    if (is_recordable && !session->general_depth) {
+    if (!session) {
+        result = call_for_real(&call);
+    } else if (is_recordable && !session->general_depth) {
         result = backstop(session, &call);
     } else {
         if (is_recordable) handling = try_recording(session, &call, handling, &result);

@@ -10,19 +10,6 @@
 /* The base of both modes, with __torch_function__ and __torch_dispatch__. */
 extern PyTypeObject ws_mode_type;
 
-int ws_push_modes(void);
-/* Keeps an exception that is set. */
-int ws_pop_modes(void);
-
-typedef struct {
-    PyObject *guard;
-    bool dispatch; /* false if our dispatch mode is absent, or lies under another */
-} ws_hiding;
-
-/* Between these two, PyTorch calls are real. The second passes `result` through, unless it fails. */
-int ws_hide_modes(ws_hiding *hiding);
-PyObject *ws_show_modes(ws_hiding *hiding, PyObject *result);
-
 /* call_outside_graph(reason, function, args, kwargs): a break, and then the real call with our modes hidden.
  */
 PyObject *ws_call_outside_graph(PyObject *module, PyObject *args);

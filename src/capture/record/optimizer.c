@@ -1,55 +1,42 @@
 #include "capture/record/optimizer.h"
 
+#include "capture/flush/breaks.h"
 #include "capture/record/grads.h"
-#include "capture/record/modes.h"
+#include "capture/record/optimizer_table.h"
 #include "capture/session/fallible.h"
+#include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
 #include "ir/build.h"
-#include "module/function.h"
-#include "optim/optim.h"
-#include "replay/watch/listener.h"
 
 /* The functions that read an optimizer return UNSUPPORTED or SUPPORTED, or -1. */
 enum { UNSUPPORTED, SUPPORTED };
 
-/* Adam has all four, the last only with amsgrad. SGD has FIRST, its momentum, or none. */
-enum { STEP, FIRST, SECOND, LARGEST, STATE_COUNT };
-enum { LR, WEIGHT_DECAY, BETA1, BETA2, EPS, MOMENTUM = BETA1, DAMPENING = BETA2, SETTING_COUNT = EPS + 1 };
-
 typedef struct {
-    PyObject *settings[SETTING_COUNT]; /* borrowed: numbers or tensors */
-    bool maximize, amsgrad, nesterov, decoupled, fused, has_weight_decay, has_momentum;
-    bool foreach_on_gpus; /* as eager chooses, unless it is told */
-    size_t end;           /* of its updates */
-    PyObject *dict;       /* borrowed */
+    PyObject *dict, *settings[WS_MOST_SETTINGS]; /* borrowed; a setting is a number or a tensor */
+    PyObject *state_keys[WS_MOST_STATES];        /* NULL for a state that this group does not keep */
+    ws_group_flags flags;
+    bool fused, foreach_on_gpus; /* the second as eager chooses, unless it is told */
+    size_t end;                  /* of its updates */
 } param_group;
 
 typedef struct {
     ws_tensor parameter, grad; /* both owned */
     PyObject *state;           /* borrowed, or NULL */
-    ws_tensor kept[STATE_COUNT];
+    ws_tensor kept[WS_MOST_STATES];
     bool is_new;
 } param_update;
 
 typedef struct {
     ws_session *session;
-    bool is_adam;
+    const ws_optimizer *kind;
     PyObject *states, *written;
     WS_ARRAY(param_group) groups;
     WS_ARRAY(param_update) updates;
 } optimizer_call;
 
-static PyObject *state_key(const optimizer_call *call, const param_group *group, int which)
+static bool flag(const optimizer_call *call, PyObject *group, PyObject *name)
 {
-    if (!call->is_adam) return which == FIRST && group->has_momentum ? ws_names.momentum_buffer : NULL;
-    PyObject *keys[] = {ws_names.step, ws_names.exp_avg, ws_names.exp_avg_sq,
-                        group->amsgrad ? ws_names.max_exp_avg_sq : NULL};
-    return keys[which];
-}
-
-static bool flag(PyObject *group, PyObject *name)
-{
-    ws_watch_setting(group, name, WS_NONE, WS_NONE);
+    WS_NOTIFY(call->session, setting, group, name, WS_NONE, WS_NONE);
     PyObject *value = PyDict_GetItem(group, name);
     return value && value != Py_None && value != Py_False && (value == Py_True || PyObject_IsTrue(value));
 }
@@ -66,36 +53,38 @@ static bool is_setting(PyObject *object)
            (object && ws_describe(object, &tensor) && ws_shape_elements(&tensor.layout.shape) == 1);
 }
 
+/* Borrowed, or NULL. */
+static PyObject *item_of(PyObject *value, int index)
+{
+    if (index == WS_NONE) return value;
+    bool is_pair =
+        value && (PyTuple_Check(value) || PyList_Check(value)) && PySequence_Fast_GET_SIZE(value) == 2;
+    return is_pair ? PySequence_Fast_GET_ITEM(value, index) : NULL;
+}
+
 static int read_settings(const optimizer_call *call, PyObject *group, param_group *out)
 {
-    *out = (param_group){{PyDict_GetItem(group, ws_names.lr), PyDict_GetItem(group, ws_names.weight_decay)},
-                         .maximize = flag(group, ws_names.maximize),
-                         .amsgrad = flag(group, ws_names.amsgrad),
-                         .nesterov = flag(group, ws_names.nesterov),
-                         .decoupled = flag(group, ws_names.decoupled_weight_decay),
-                         .fused = flag(group, ws_names.fused),
-                         .has_weight_decay = flag(group, ws_names.weight_decay),
-                         .has_momentum = flag(group, ws_names.momentum)};
+    const ws_optimizer *kind = call->kind;
+    *out = (param_group){group, .fused = flag(call, group, ws_names.fused)};
+    out->flags = (ws_group_flags){
+        flag(call, group, ws_names.maximize),     flag(call, group, ws_names.amsgrad),
+        flag(call, group, ws_names.nesterov),     flag(call, group, ws_names.decoupled_weight_decay),
+        flag(call, group, ws_names.weight_decay), flag(call, group, ws_names.momentum)};
     out->foreach_on_gpus = !out->fused && PyDict_GetItem(group, ws_names.foreach) == Py_None;
-    PyObject **settings = out->settings, *betas = PyDict_GetItem(group, ws_names.betas);
-    if (!call->is_adam) {
-        settings[MOMENTUM] = PyDict_GetItem(group, ws_names.momentum);
-        settings[DAMPENING] = PyDict_GetItem(group, ws_names.dampening);
-        /* Eager's foreach form of Nesterov momentum also writes to the gradients. */
-        if (out->nesterov && flag(group, ws_names.foreach)) return UNSUPPORTED;
-    } else if (betas && (PyTuple_Check(betas) || PyList_Check(betas)) &&
-               PySequence_Fast_GET_SIZE(betas) == 2) {
-        settings[BETA1] = PySequence_Fast_GET_ITEM(betas, 0);
-        settings[BETA2] = PySequence_Fast_GET_ITEM(betas, 1);
-        settings[EPS] = PyDict_GetItem(group, ws_names.eps);
-    }
-    bool declined = flag(group, ws_names.capturable) || flag(group, ws_names.differentiable);
+    /* Eager's foreach form of Nesterov momentum also writes to the gradients. */
+    bool is_supported = !flag(call, group, ws_names.capturable) &&
+                        !flag(call, group, ws_names.differentiable) &&
+                        !(out->flags.nesterov && flag(call, group, ws_names.foreach));
+    for (int i = 0; i < WS_MOST_STATES && kind->states[i].key; i++)
+        if (!kind->states[i].only_if || flag(call, group, *kind->states[i].only_if))
+            out->state_keys[i] = *kind->states[i].key;
     if (PyErr_Occurred()) return -1;
-    for (int i = 0; i < (call->is_adam ? SETTING_COUNT : EPS); i++) {
-        bool is_structure = i == WEIGHT_DECAY || (!call->is_adam && i == MOMENTUM);
-        declined |= is_structure ? !is_number(settings[i]) : !is_setting(settings[i]);
+    for (int i = 0; i < WS_MOST_SETTINGS && kind->settings[i].key; i++) {
+        PyObject *setting = out->settings[i] =
+            item_of(PyDict_GetItem(group, *kind->settings[i].key), kind->settings[i].index);
+        is_supported &= kind->settings[i].is_flag ? is_number(setting) : is_setting(setting);
     }
-    return declined ? UNSUPPORTED : SUPPORTED;
+    return is_supported ? SUPPORTED : UNSUPPORTED;
 }
 
 static bool is_shaped_like(const ws_tensor *tensor, const ws_tensor *parameter)
@@ -118,12 +107,13 @@ static int find_state(const optimizer_call *call, const param_group *group, para
     PyObject *state = update->state = PyDict_GetItemWithError(call->states, update->parameter.object);
     if (!state && PyErr_Occurred()) return -1;
     if (state && !PyDict_CheckExact(state)) return UNSUPPORTED;
-    update->is_new = state_key(call, group, FIRST) && (!state || !PyDict_GET_SIZE(state));
-    for (int which = 0; !update->is_new && which < STATE_COUNT; which++) {
-        PyObject *key = state_key(call, group, which), *object = key ? PyDict_GetItem(state, key) : NULL;
+    update->is_new = group->state_keys[0] && (!state || !PyDict_GET_SIZE(state));
+    for (int which = 0; !update->is_new && which < WS_MOST_STATES; which++) {
+        PyObject *key = group->state_keys[which], *object = key ? PyDict_GetItem(state, key) : NULL;
         ws_tensor *kept = &update->kept[which];
         if (key && !(object && ws_describe(object, kept) && is_writable(&kept->layout) &&
-                     (which == STEP ? !kept->layout.shape.rank : is_shaped_like(kept, &update->parameter))))
+                     (call->kind->states[which].counts_steps ? !kept->layout.shape.rank
+                                                             : is_shaped_like(kept, &update->parameter))))
             return UNSUPPORTED;
     }
     return SUPPORTED;
@@ -137,7 +127,7 @@ static int read_update(optimizer_call *call, const param_group *group, PyObject 
     param_update *update = status ? NULL : &call->updates.items[call->updates.count];
     if (update && ws_describe(parameter, &update->parameter) && ws_describe(grad, &update->grad) &&
         is_writable(&update->parameter.layout) && is_shaped_like(&update->grad, &update->parameter) &&
-        !(group->nesterov && group->foreach_on_gpus && update->parameter.layout.device))
+        !(group->flags.nesterov && group->foreach_on_gpus && update->parameter.layout.device))
         status = find_state(call, group, update);
     if (status != SUPPORTED) {
         Py_DECREF(grad);
@@ -176,9 +166,9 @@ static int read_group(optimizer_call *call, PyObject *group)
     int status = parameters ? read_settings(call, group, &found) : UNSUPPORTED;
     for (Py_ssize_t i = 0; status == SUPPORTED && i < PyList_GET_SIZE(parameters); i++)
         status = read_update(call, &found, PyList_GET_ITEM(parameters, i));
-    if (status == SUPPORTED && flag(group, ws_names.foreach) && have_overlap(call, first)) return UNSUPPORTED;
+    if (status == SUPPORTED && flag(call, group, ws_names.foreach) && have_overlap(call, first))
+        return UNSUPPORTED;
     found.end = call->updates.count;
-    found.dict = group;
     return status != SUPPORTED || WS_PUSH(call->groups, found) ? status : ws_no_memory();
 }
 
@@ -189,10 +179,7 @@ static int break_if_state_is_late(optimizer_call *call)
         const param_update *update = &call->updates.items[i];
         int state = update->is_new ? ws_state_of(call->session, &update->parameter) : WS_UNTOUCHED;
         if (state < 0) return -1;
-        if (state >= WS_PENDING)
-            return ws_break(call->session,
-                            "optimizer state must be created for a tensor that has a pending mutation", NULL,
-                            false);
+        if (state >= WS_PENDING) return ws_break(call->session, WS_LATE_STATE, NULL, false);
     }
     return 0;
 }
@@ -210,28 +197,30 @@ static ws_id setting_value(ws_session *session, PyObject *setting)
 
 static int step_dtype(const param_group *group)
 {
-    PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
+    PyObject *dtype = PyObject_CallNoArgs(ws_py_torch.get_default_dtype);
     if (ws_steal_status(dtype)) return -1;
-    return !group->fused && dtype == PyTuple_GET_ITEM(ws_host.dtypes, WS_F64) ? WS_F64 : WS_F32;
+    return !group->fused && dtype == PyTuple_GET_ITEM(ws_py_torch.dtypes, WS_F64) ? WS_F64 : WS_F32;
 }
 
 static int load_state(optimizer_call *call, const param_group *group, param_update *update, ws_id *values)
 {
-    for (int which = 0; which < STATE_COUNT; which++) {
+    for (int which = 0; which < WS_MOST_STATES; which++) {
         ws_tensor_desc *layout = &update->kept[which].layout;
         values[which] = WS_NONE;
-        if (!state_key(call, group, which)) continue;
+        if (!group->state_keys[which]) continue;
         if (!update->is_new) {
             if ((values[which] = ws_read(call->session, &update->kept[which])) == WS_NONE) return -1;
             continue;
         }
-        *layout = ws_layout_like(call->is_adam ? &update->parameter.layout : &update->grad.layout);
-        if (which == STEP) {
+        *layout =
+            ws_layout_like(call->kind->starts_at_zero ? &update->parameter.layout : &update->grad.layout);
+        if (call->kind->states[which].counts_steps) {
             int dtype = step_dtype(group);
             if (dtype < 0) return -1;
             *layout = (ws_tensor_desc){.dtype = (ws_dtype)dtype, .device = group->fused ? layout->device : 0};
         }
-        if (call->is_adam) values[which] = ws_full(&call->session->graph, layout->dtype, &layout->shape, 0);
+        if (call->kind->starts_at_zero)
+            values[which] = ws_full(&call->session->graph, layout->dtype, &layout->shape, 0);
     }
     return 0;
 }
@@ -255,8 +244,8 @@ static int store_state(optimizer_call *call, const param_group *group, param_upd
     if (update->is_new && !update->state &&
         insert(call, call->states, update->parameter.object, update->state = PyDict_New()))
         return -1;
-    for (int which = 0; which < STATE_COUNT; which++) {
-        PyObject *key = state_key(call, group, which);
+    for (int which = 0; which < WS_MOST_STATES; which++) {
+        PyObject *key = group->state_keys[which];
         const ws_tensor *kept = &update->kept[which];
         if (key && (update->is_new ? insert(call, update->state, key,
                                             ws_new_pending(call->session, &kept->layout, values[which]))
@@ -266,63 +255,17 @@ static int store_state(optimizer_call *call, const param_group *group, param_upd
     return 0;
 }
 
-static ws_id compute(ws_graph *graph, bool is_adam, const param_group *group, const ws_id *settings,
-                     ws_id parameter, ws_id gradient, ws_id *values)
-{
-    if (!is_adam) {
-        ws_sgd_options options = {.maximize = group->maximize,
-                                  .nesterov = group->nesterov,
-                                  .has_momentum = group->has_momentum,
-                                  .has_weight_decay = group->has_weight_decay,
-                                  .lr = settings[LR],
-                                  .momentum = settings[MOMENTUM],
-                                  .dampening = settings[DAMPENING],
-                                  .weight_decay = settings[WEIGHT_DECAY]};
-        ws_sgd_state state = {parameter, values[FIRST]};
-        ws_sgd_update(graph, &options, gradient, &state);
-        values[FIRST] = state.momentum_buffer;
-        return state.parameter;
-    }
-    ws_adam_options options = {.amsgrad = group->amsgrad,
-                               .maximize = group->maximize,
-                               .has_weight_decay = group->has_weight_decay,
-                               .decoupled_weight_decay = group->decoupled,
-                               .lr = settings[LR],
-                               .beta1 = settings[BETA1],
-                               .beta2 = settings[BETA2],
-                               .eps = settings[EPS],
-                               .weight_decay = settings[WEIGHT_DECAY]};
-    ws_adam_state state = {parameter, values[STEP], values[FIRST], values[SECOND], values[LARGEST]};
-    ws_adam_update(graph, &options, gradient, &state);
-    values[STEP] = state.step;
-    values[FIRST] = state.exp_avg;
-    values[SECOND] = state.exp_avg_sq;
-    values[LARGEST] = state.max_exp_avg_sq;
-    return state.parameter;
-}
-
 static int record_update(optimizer_call *call, const param_group *group, const ws_id *settings,
                          param_update *update)
 {
     ws_session *session = call->session;
-    ws_id values[STATE_COUNT], parameter = WS_NONE, gradient = WS_NONE;
+    ws_id values[WS_MOST_STATES], parameter = WS_NONE, gradient = WS_NONE;
     if ((update->is_new && find_state(call, group, update) < 0) || load_state(call, group, update, values) ||
         (parameter = ws_read(session, &update->parameter)) == WS_NONE ||
         (gradient = ws_read(session, &update->grad)) == WS_NONE)
         return -1;
-    parameter = compute(&session->graph, call->is_adam, group, settings, parameter, gradient, values);
+    parameter = call->kind->update(&session->graph, &group->flags, settings, parameter, gradient, values);
     return store_state(call, group, update, values) ? -1 : store(call, &update->parameter, parameter);
-}
-
-/* Tells a watch where the latest scalar came from. */
-static void watch_setting(const optimizer_call *call, const param_group *group, int which)
-{
-    PyObject *of_adam[] = {ws_names.lr, ws_names.weight_decay, ws_names.betas, ws_names.betas, ws_names.eps};
-    PyObject *of_sgd[] = {ws_names.lr, ws_names.weight_decay, ws_names.momentum, ws_names.dampening, NULL};
-    PyObject *key = (call->is_adam ? of_adam : of_sgd)[which];
-    if (is_number(group->settings[which]))
-        ws_watch_setting(group->dict, key, key == ws_names.betas ? which - BETA1 : WS_NONE,
-                         (int)call->session->scalars.count - 1);
 }
 
 static int record_updates(optimizer_call *call)
@@ -330,22 +273,24 @@ static int record_updates(optimizer_call *call)
     if (ws_before_recording(call->session) || !(call->written = PyList_New(0))) return -1;
     for (size_t g = 0, at = 0; g < call->groups.count; g++) {
         const param_group *group = &call->groups.items[g];
-        ws_id settings[SETTING_COUNT] = {0};
-        for (int i = 0; at < group->end && i < SETTING_COUNT; i++) {
+        ws_id settings[WS_MOST_SETTINGS] = {0};
+        for (int i = 0; at < group->end && i < WS_MOST_SETTINGS; i++) {
             if (!group->settings[i]) continue;
             if ((settings[i] = setting_value(call->session, group->settings[i])) == WS_NONE) return -1;
-            watch_setting(call, group, i);
+            if (is_number(group->settings[i]))
+                WS_NOTIFY(call->session, setting, group->dict, *call->kind->settings[i].key,
+                          call->kind->settings[i].index, (int)call->session->scalars.count - 1);
         }
         for (; at < group->end; at++)
             if (record_update(call, group, settings, &call->updates.items[at])) return -1;
     }
-    return ws_bump_versions(call->written) ? -1 : ws_after_recording(call->session);
+    return ws_bump_versions(call->written) ? -1 : ws_after_recording(call->session, NULL);
 }
 
-static PyObject *update_all(PyObject *optimizer, bool is_adam, bool after_closure)
+static PyObject *update_all(PyObject *optimizer, const ws_optimizer *kind, bool after_closure)
 {
     optimizer_call call = {
-        .session = ws_active, .is_adam = is_adam, .states = PyObject_GetAttr(optimizer, ws_names.state)};
+        .session = ws_active, .kind = kind, .states = PyObject_GetAttr(optimizer, ws_names.state)};
     PyObject *groups = call.states ? PyObject_GetAttr(optimizer, ws_names.param_groups) : NULL;
     int status = groups ? PyList_Check(groups) && PyDict_Check(call.states) : -1;
     for (Py_ssize_t i = 0; status == SUPPORTED && i < PyList_GET_SIZE(groups); i++)
@@ -369,12 +314,12 @@ PyObject *ws_update(PyObject *module, PyObject *args)
 {
     (void)module;
     PyObject *optimizer = NULL;
-    int is_adam = 0, after_closure = 0;
-    if (!PyArg_ParseTuple(args, "Opp", &optimizer, &is_adam, &after_closure)) return NULL;
-    if (!ws_active) Py_RETURN_FALSE;
+    int kind = 0, after_closure = 0;
+    if (!PyArg_ParseTuple(args, "Oip", &optimizer, &kind, &after_closure)) return NULL;
+    if (!ws_active || kind < 0 || kind >= WS_OPTIMIZER_COUNT) Py_RETURN_FALSE;
     ws_hiding hiding;
     if (ws_hide_modes(&hiding)) return NULL;
-    return ws_show_modes(&hiding, hiding.dispatch ? update_all(optimizer, is_adam, after_closure)
+    return ws_show_modes(&hiding, hiding.dispatch ? update_all(optimizer, &ws_optimizers[kind], after_closure)
                                                   : Py_NewRef(Py_False));
 }
 
@@ -394,15 +339,11 @@ static PyObject *clear_all(PyObject *optimizer)
 }
 
 /* Our modes cannot leave their stacks during a call of theirs, so a loop gives up here, between its turns. */
-static int retreat_if_too_broken(ws_session *session)
+static int give_up_if_asked(ws_session *session)
 {
-    const ws_compiled_function *step = session->step;
-    if (session->general_depth || session->reductions || step->interpret_only || step->has_listeners ||
-        !ws_should_retreat(&step->policy, &session->costs))
-        return 0;
+    if (session->general_depth || session->reductions || !session->runner->gives_up(session)) return 0;
     ws_enter_capture();
-    PyObject *found = PyObject_CallFunction(
-        ws_host.locate, "s", "the rest of the call ran eagerly, since it breaks too often to gain");
+    PyObject *found = ws_locate(WS_TOO_MANY_BREAKS, NULL);
     int status = found ? ws_stop_recording(session, found) : -1;
     Py_XDECREF(found);
     ws_leave_capture();
@@ -412,7 +353,7 @@ static int retreat_if_too_broken(ws_session *session)
 PyObject *ws_zero_grad(PyObject *module, PyObject *optimizer)
 {
     (void)module;
-    if (ws_active && retreat_if_too_broken(ws_active)) return NULL;
+    if (ws_active && give_up_if_asked(ws_active)) return NULL;
     if (!ws_active) Py_RETURN_FALSE;
     ws_hiding hiding;
     return ws_hide_modes(&hiding) ? NULL : ws_show_modes(&hiding, clear_all(optimizer));

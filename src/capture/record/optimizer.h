@@ -1,11 +1,11 @@
-/* The steps of torch.optim's Adam, AdamW and SGD, recorded straight from their groups and state.
+/* The updates of the optimizers in optimizer_table.h, recorded straight from their groups and state.
  * Each function returns False, having changed nothing, if the optimizer's own code must run instead. */
 #ifndef WS_CAPTURE_RECORD_OPTIMIZER_H
 #define WS_CAPTURE_RECORD_OPTIMIZER_H
 
 #include "capture/torch/host.h"
 
-/* update(optimizer, is_adam, after_closure) */
+/* update(optimizer, kind, after_closure), where the kind is a row of optimizer_table.h */
 PyObject *ws_update(PyObject *module, PyObject *args);
 /* zero_grad(optimizer), which sets the gradients to None */
 PyObject *ws_zero_grad(PyObject *module, PyObject *optimizer);

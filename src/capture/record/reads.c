@@ -1,10 +1,10 @@
 #include "capture/record/reads.h"
 
-#include "capture/execute/cuda.h"
+#include "capture/flush/breaks.h"
 #include "capture/flush/flush.h"
 #include "capture/record/counters.h"
 #include "capture/session/fallible.h"
-#include "module/function.h"
+#include "capture/torch/device.h"
 
 static bool include(ws_cone *found, ws_id id)
 {
@@ -44,7 +44,7 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
     if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
         return PyErr_NoMemory();
     ws_cone found;
-    if (!find_cheap_cone(&session->graph, value, session->step->is_dry_run, &found)) Py_RETURN_NONE;
+    if (!find_cheap_cone(&session->graph, value, session->runner->is_symbolic, &found)) Py_RETURN_NONE;
     ws_graph part = {0};
     for (int i = 0; i < found.count; i++)
         session->renamed.items[found.ids[i]] =
@@ -72,7 +72,7 @@ static int count_tensors(ws_session *session, const ws_call *call, ws_storage_st
 
 int ws_touches_graph(ws_session *session, const ws_call *call)
 {
-    return count_tensors(session, call, session->step->is_dry_run ? WS_UNTOUCHED : WS_WAS_READ);
+    return count_tensors(session, call, session->runner->is_symbolic ? WS_UNTOUCHED : WS_WAS_READ);
 }
 
 /* The arguments with each of the `pending` tensors replaced by its values, or None. */
@@ -99,7 +99,7 @@ static PyObject *peek_at_arguments(ws_session *session, PyObject *args, int pend
 /* The call's result if it converts a pending counter to a number, and otherwise None. */
 static PyObject *read_counter(ws_session *session, const ws_call *call)
 {
-    PyObject *conversion = PyDict_GetItem(ws_host.conversions, call->function);
+    PyObject *conversion = PyDict_GetItem(ws_py_builtins.conversions, call->function);
     ws_tensor tensor;
     if (!conversion || PyTuple_GET_SIZE(call->args) != 1 || (call->kwargs && PyDict_GET_SIZE(call->kwargs)) ||
         !ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor))
@@ -117,23 +117,24 @@ static PyObject *read_counter(ws_session *session, const ws_call *call)
 
 static PyObject *call_on_values(ws_session *session, const ws_call *call)
 {
-    /* To a rehearsal every tensor is pending, since the exported step will meet other values. */
-    bool rehearses = session->step->is_dry_run && !(PyTuple_GET_SIZE(call->args) &&
-                                                    PyTuple_GET_ITEM(call->args, 0) == ws_host.true_tensor);
-    int pending = count_tensors(session, call, rehearses ? WS_UNTOUCHED : WS_PENDING);
+    /* To a symbolic session every tensor is pending. */
+    bool is_symbolic =
+        session->runner->is_symbolic &&
+        !(PyTuple_GET_SIZE(call->args) && PyTuple_GET_ITEM(call->args, 0) == ws_py_learning.true_tensor);
+    int pending = count_tensors(session, call, is_symbolic ? WS_UNTOUCHED : WS_PENDING);
     if (pending < 0) return NULL;
     PyObject *generator = ws_generator_of(&session->arguments);
     if (call->is_operator && ws_journal_generator(session, generator)) return NULL; /* it may be a draw */
     PyObject *args = pending ? peek_at_arguments(session, call->args, pending) : Py_NewRef(call->args);
-    if (args == Py_None && rehearses) {
-        Py_DECREF(args);
-        return PyObject_CallMethod(session->step->observer, "read", "OO", call->function, call->args);
+    PyObject *result = NULL;
+    if (args == Py_None) WS_NOTIFY(session, reading, call, &result);
+    if (result || PyErr_Occurred()) {
+        Py_XDECREF(args);
+        return result;
     }
     if (args == Py_None)
-        Py_SETREF(args, ws_break(session, "{} needs a value that the step computes", call, true)
-                            ? NULL
-                            : Py_NewRef(call->args));
-    PyObject *result = args ? PyObject_Call(call->function, args, call->kwargs) : NULL;
+        Py_SETREF(args, ws_break(session, WS_NEEDS_VALUE, call, true) ? NULL : Py_NewRef(call->args));
+    result = args ? PyObject_Call(call->function, args, call->kwargs) : NULL;
     Py_XDECREF(args);
     ws_tensor made;
     uint64_t *shapes = &session->costs.shapes;
@@ -144,7 +145,7 @@ static PyObject *call_on_values(ws_session *session, const ws_call *call)
 
 PyObject *ws_call_reading(ws_session *session, const ws_call *call)
 {
-    PyObject *result = session->step->is_dry_run ? Py_NewRef(Py_None) : read_counter(session, call);
+    PyObject *result = session->runner->is_symbolic ? Py_NewRef(Py_None) : read_counter(session, call);
     if (result == Py_None) Py_SETREF(result, call_on_values(session, call));
     return result;
 }
@@ -152,8 +153,7 @@ PyObject *ws_call_reading(ws_session *session, const ws_call *call)
 PyObject *ws_call_exposing(ws_session *session, const ws_call *call)
 {
     int touches = ws_touches_graph(session, call);
-    if (touches < 0 || (touches && ws_break(session, "{} hands out a tensor's memory", call, true)))
-        return NULL;
+    if (touches < 0 || (touches && ws_break(session, WS_EXPOSES_MEMORY, call, true))) return NULL;
     ws_tensor tensor;
     if (PyTuple_GET_SIZE(call->args) && ws_describe(PyTuple_GET_ITEM(call->args, 0), &tensor) &&
         ws_expose(session, &tensor))

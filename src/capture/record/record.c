@@ -1,10 +1,9 @@
 #include "capture/record/record.h"
 
+#include "capture/flush/breaks.h"
 #include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
 #include "capture/torch/interrupts.h"
-#include "module/function.h"
-#include "replay/watch/listener.h"
 
 /* Past about this many bytes of functions and recipes, all are forgotten and learned again. */
 enum { MOST_REMEMBERED = 128 << 20, BYTES_A_RECIPE = 4096, BYTES_A_NODE = 256 };
@@ -35,10 +34,10 @@ static PyObject *find_site(const ws_call *call)
     PyObject *site = PyDict_GetItemWithError(*table, call->function);
     if (site || PyErr_Occurred()) return site;
     count_remembered(0);
-    PyObject *settings = PyDict_GetItem(ws_host.settings_of, call->function);
+    PyObject *settings = PyDict_GetItem(ws_py_learning.settings_of, call->function);
     PyObject *fresh =
         Py_BuildValue("N{}O",
-                      PyObject_CallFunctionObjArgs(ws_host.classify, call->function,
+                      PyObject_CallFunctionObjArgs(ws_py_learning.classify, call->function,
                                                    call->is_operator ? Py_True : Py_False, NULL),
                       settings ? settings : Py_None);
     site = fresh ? PyDict_SetDefault(*table, call->function, fresh) : NULL;
@@ -67,7 +66,7 @@ static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_gra
     if (!leaves) return NULL;
     ws_exception signalled = ws_defer_interrupts();
     PyObject *recipe =
-        PyObject_CallFunction(ws_host.learn, "OOONii", call->function, call->args,
+        PyObject_CallFunction(ws_py_learning.learn, "OOONii", call->function, call->args,
                               call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
     ws_allow_interrupts();
     session->costs.learned++;
@@ -102,12 +101,12 @@ static PyObject *find_recipe(ws_session *session, const ws_call *call, PyObject 
 /* Whether state that the key leaves out changes what the call does. */
 static int is_ambient_state_unusual(const ws_template *template)
 {
-    PyObject *level = PyDict_GetItemWithError(ws_host.forward_ad_globals, ws_names._current_level);
+    PyObject *level = PyDict_GetItemWithError(ws_py_torch.forward_ad_globals, ws_names._current_level);
     if (!level || PyLong_AsLong(level) >= 0) return PyErr_Occurred() ? -1 : 1;
     if (template->is_view) return 0;
-    int unusual = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_autocast_enabled));
+    int unusual = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_autocast_enabled));
     if (unusual || !template->differentiable) return unusual;
-    return ws_steal_bool(PyObject_CallOneArg(ws_host.saved_tensor_hooks, Py_True));
+    return ws_steal_bool(PyObject_CallOneArg(ws_py_torch.saved_tensor_hooks, Py_True));
 }
 
 /* A template reads all its arguments before it writes to any, which is eager's order only if they are apart.
@@ -135,11 +134,12 @@ static int writes_to_view_or_leaf(const ws_template *template, const ws_argument
     for (size_t i = 0; arguments->any_requires_grad && i < arguments->tensors.count; i++) {
         const ws_tensor_argument *argument = &arguments->tensors.items[i];
         if (!template->sources[i].written) continue;
-        int special = ws_steal_bool(PyObject_CallOneArg(ws_host.is_view, argument->tensor.object));
+        int special = ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_view, argument->tensor.object));
         if (!special && argument->requires_grad)
             special = ws_steal_bool(PyObject_GetAttr(argument->tensor.object, ws_names.is_leaf));
         else if (!special && template->differentiable)
-            special = ws_steal_bool(PyObject_CallOneArg(ws_host.may_be_frozen_leaf, argument->tensor.object));
+            special = ws_steal_bool(
+                PyObject_CallOneArg(ws_py_storages.may_be_frozen_leaf, argument->tensor.object));
         if (special) return special;
     }
     return 0;
@@ -151,10 +151,10 @@ static int misuses_inference_tensor(const ws_template *template, const ws_argume
     for (size_t i = 0; i < arguments->tensors.count; i++) {
         if (!template->sources[i].saved && !template->sources[i].written) continue;
         int is_inference = ws_steal_bool(
-            PyObject_CallOneArg(ws_host.is_inference, arguments->tensors.items[i].tensor.object));
+            PyObject_CallOneArg(ws_py_torch.is_inference, arguments->tensors.items[i].tensor.object));
         if (!is_inference) continue;
         int may =
-            is_inference < 0 ? -1 : ws_steal_bool(PyObject_CallNoArgs(ws_host.is_inference_mode_enabled));
+            is_inference < 0 ? -1 : ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_inference_mode_enabled));
         return may < 0 ? -1 : !may;
     }
     return 0;
@@ -200,8 +200,9 @@ static PyObject *build_result(const ws_template *template, PyObject *const *outp
 
 static PyObject *draw(const ws_session *session, PyObject *maker, PyObject *generator)
 {
-    if (!session->step->is_dry_run) return PyObject_CallOneArg(maker, generator);
-    return PyObject_CallMethod(session->step->observer, "draw", "OO", maker, generator);
+    PyObject *drawn = NULL;
+    WS_NOTIFY(session, drawing, maker, generator, &drawn);
+    return drawn || PyErr_Occurred() ? drawn : PyObject_CallOneArg(maker, generator);
 }
 
 static int gather_sources(ws_session *session, const ws_template *template, ws_operand_ref *sources)
@@ -219,7 +220,7 @@ static int gather_sources(ws_session *session, const ws_template *template, ws_o
             PyObject *generator = ws_generator_of(arguments);
             if (!ws_is_tensor(own) && ws_journal_generator(session, generator)) return -1;
             sources[i].tensor = ws_is_tensor(own) ? Py_NewRef(own) : draw(session, own, generator);
-            ws_watch_input(sources[i].tensor, own, generator);
+            if (sources[i].tensor) WS_NOTIFY(session, input, sources[i].tensor, own, generator);
             sources[i].value = sources[i].tensor ? ws_read_object(session, sources[i].tensor) : WS_NONE;
         }
         if (sources[i].value == WS_NONE) return -1;
@@ -257,7 +258,7 @@ static PyObject *apply_to_arguments(ws_session *session, ws_template *template)
                             : session->arguments.numbers.items[scalar->argument].value;
         scalars[i] = (ws_scalar_ref){ws_add_scalar(session, number), number};
     }
-    ws_watch_scalars(session, template);
+    WS_NOTIFY(session, scalars, template);
     PyObject *rewind = checks_before_drawing(template) ? ws_rewinding(ws_generator_of(&session->arguments))
                                                        : Py_NewRef(Py_None);
     if (rewind && !gather_sources(session, template, sources) &&
@@ -321,7 +322,7 @@ static ws_handling resize_out(PyObject *recipe, const ws_call *call)
 
 ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result)
 {
-    int tracks_grad = call->is_operator ? 0 : ws_steal_bool(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int tracks_grad = call->is_operator ? 0 : ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
     PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
     if (!site) return WS_FAILED;
     PyObject *kind = PyTuple_GET_ITEM(site, 0);
@@ -368,7 +369,7 @@ static ws_handling write_to_view(ws_session *session, const ws_call *call, PyObj
 {
     PyObject *whole = NULL, *index = NULL, *value = NULL, *written = NULL;
     if (!PyArg_ParseTuple(call->args, "OOO", &whole, &index, &value)) return WS_FAILED;
-    ws_call write = {ws_is_tensor(value) ? ws_host.copy_ : ws_host.fill_,
+    ws_call write = {ws_is_tensor(value) ? ws_py_torch.copy_ : ws_py_torch.fill_,
                      Py_BuildValue("NO", PyObject_GetItem(whole, index), value), NULL, false};
     ws_handling handling = write.args ? ws_record(session, &write, &written) : WS_FAILED;
     Py_XDECREF(write.args);
@@ -390,7 +391,7 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
         !(PyList_CheckExact(index) && PyList_GET_SIZE(index) >= LONG_LIST && holds_only_ints(index)))
         return ws_record(session, call, result);
     ws_arguments *arguments = &session->arguments;
-    int tracks_grad = ws_steal_bool(PyObject_CallNoArgs(ws_host.is_grad_enabled));
+    int tracks_grad = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
     if (tracks_grad < 0 || ws_gather_arguments(arguments, call->args, NULL, WS_NUMBERS_IN_KEY, tracks_grad))
         return WS_FAILED;
     if (arguments->any_requires_grad || arguments->foreign_tensor || arguments->foreign_object)
@@ -405,7 +406,7 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
 
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)
 {
-    ws_call call = {ws_host.add, PyTuple_Pack(2, a, b), NULL, false};
+    ws_call call = {ws_py_torch.add, PyTuple_Pack(2, a, b), NULL, false};
     PyObject *site = call.args ? Py_XNewRef(find_site(&call)) : NULL, *result = NULL;
     PyObject *recipe = site ? find_recipe(session, &call, site, WS_NUMBERS_IN_KEY, true) : NULL;
     if (recipe && Py_IS_TYPE(recipe, &ws_template_type))

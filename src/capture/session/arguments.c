@@ -1,6 +1,6 @@
 #include "capture/session/arguments.h"
 
-#include "capture/execute/cuda.h"
+#include "capture/torch/device.h"
 
 enum { DEEPEST = 6, MOST_COMPARED = 16 };
 
@@ -65,15 +65,15 @@ static int put_data(ws_arguments *out, char tag, double value, PyObject *object)
 
 static bool is_singleton(PyObject *object)
 {
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(ws_host.singleton_types); i++)
-        if ((PyObject *)Py_TYPE(object) == PyTuple_GET_ITEM(ws_host.singleton_types, i)) return true;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(ws_py_torch.singleton_types); i++)
+        if ((PyObject *)Py_TYPE(object) == PyTuple_GET_ITEM(ws_py_torch.singleton_types, i)) return true;
     return false;
 }
 
 /* "cuda" and `.cuda()` mean whichever GPU is current. A forked child has none. */
 static int put_current_gpu(ws_arguments *out)
 {
-    PyObject *ordinal = PyObject_CallNoArgs(ws_host.current_gpu);
+    PyObject *ordinal = PyObject_CallNoArgs(ws_py_gpu.current_gpu);
     if (!ordinal && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return -1;
     PyErr_Clear();
     int status = put_integer(out, 'c', ordinal ? PyLong_AsLong(ordinal) : -1);
@@ -104,8 +104,9 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
     }
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (PyUnicode_CheckExact(object)) return put_text(out, object);
-    if (type == ws_host.Device) return put_integer(out, 'd', PyObject_Hash(object)); /* its type and index */
-    if (type == ws_host.Generator && !out->generator) {
+    if (type == ws_py_torch.Device)
+        return put_integer(out, 'd', PyObject_Hash(object)); /* its type and index */
+    if (type == ws_py_torch.Generator && !out->generator) {
         out->generator = object;
         return put(out, 'g', NULL, 0);
     }
@@ -140,7 +141,7 @@ int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwarg
     arguments->leaves = 0;
     arguments->any_requires_grad = arguments->foreign_tensor = arguments->foreign_object = false;
     gathering how = {arguments, rule, tracks_grad};
-    PyObject *dtype = PyObject_CallNoArgs(ws_host.get_default_dtype);
+    PyObject *dtype = PyObject_CallNoArgs(ws_py_torch.get_default_dtype);
     if (ws_steal_status(dtype) || put(arguments, (char)tracks_grad, (const void *)&dtype, sizeof(PyObject *)))
         return -1;
     if (ws_gpus_in_use && put_current_gpu(arguments)) return -1;

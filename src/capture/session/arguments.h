@@ -3,10 +3,10 @@
  * python/wholestep/capture/learn/arguments.py. */
 #ifndef WS_CAPTURE_SESSION_ARGUMENTS_H
 #define WS_CAPTURE_SESSION_ARGUMENTS_H
-
-#include "capture/torch/tensor.h"
-
 #include <math.h>
+
+#include "capture/session/listener.h"
+#include "capture/torch/tensor.h"
 
 /* Eager may refuse a number that a tensor's dtype cannot hold. So one beyond f16 has templates of its own,
  * and one beyond bf16 is not data. */
@@ -17,11 +17,6 @@ static inline bool ws_is_within(double number, double largest)
 {
     return fabs(number) <= largest || isinf(number);
 }
-
-typedef struct {
-    PyObject *function, *args, *kwargs; /* borrowed; kwargs may be NULL */
-    bool is_operator;                   /* it came to the dispatch mode, beneath autograd */
-} ws_call;
 
 typedef enum {
     WS_NUMBERS_IN_KEY,
@@ -59,7 +54,7 @@ int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwarg
 /* The one that the call draws from. Borrowed. */
 static inline PyObject *ws_generator_of(const ws_arguments *arguments)
 {
-    return arguments->generator ? arguments->generator : ws_host.default_generator;
+    return arguments->generator ? arguments->generator : ws_py_torch.default_generator;
 }
 
 void ws_arguments_free(ws_arguments *arguments);

@@ -1,6 +1,6 @@
 #include "capture/session/fallible.h"
 
-#include "capture/execute/cuda.h"
+#include "capture/torch/device.h"
 
 ws_id ws_checked_source(const ws_graph *graph, ws_id check)
 {
@@ -38,7 +38,7 @@ static bool is_known_to_hold(ws_session *session, ws_id check)
         return false;
     if (ws_holds_for_all(graph, source, session->slots.items[ws_attrs(graph, source)[0]].data, limits))
         return true;
-    session->flush_soon = "an index is out of range";
+    session->flush_soon = WS_BAD_INDEX;
     return false;
 }
 
@@ -59,32 +59,30 @@ int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool co
     return 0;
 }
 
-static int await_precheck(ws_session *session, ws_id node)
+static int await_precheck(ws_session *session, ws_id node, bool is_on_host)
 {
-    return session->step->is_dry_run || WS_PUSH(session->prechecks.waiting, node) ? 0 : ws_no_memory();
+    ws_waiting_node waiting = {node, is_on_host};
+    return session->runner->is_symbolic || WS_PUSH(session->prechecks.waiting, waiting) ? 0 : ws_no_memory();
 }
 
-static int add_check(ws_session *session, ws_id node, PyObject *failure, bool waits)
+int ws_add_check(ws_session *session, ws_id node, PyObject *failure, bool is_on_host)
 {
     if (!WS_PUSH(session->checks, (ws_fallible_node){node, failure, false})) return ws_no_memory();
     Py_INCREF(failure);
     if (is_known_to_hold(session, node)) return 0;
     note_possible_failure(session);
-    return waits ? await_precheck(session, node) : 0;
+    return await_precheck(session, node, is_on_host);
 }
 
-int ws_add_host_check(ws_session *session, ws_id node, PyObject *failure)
+int ws_add_operator(ws_session *session, ws_id node, PyObject *delegate)
 {
-    return add_check(session, node, failure, true);
-}
-
-int ws_add_fallible(ws_session *session, ws_id node, PyObject *object)
-{
-    if (ws_op_of(&session->graph, node) == WS_CHECK)
-        return add_check(session, node, object, !session->placement.device);
-    if (ws_add_delegate(session, node, object, false) || ws_note_delegated(session, object)) return -1;
-    int can_fail = ws_steal_bool(PyObject_GetAttr(object, ws_names.can_fail));
-    return can_fail > 0 ? await_precheck(session, node) : can_fail;
+    session->costs.delegates++;
+    PyObject *found = PyObject_CallFunction(ws_py_reports.locate, "sO", "{}", delegate);
+    bool failed = !found || ws_append_item(&session->delegated, found) ||
+                  ws_add_delegate(session, node, delegate, false);
+    Py_XDECREF(found);
+    int can_fail = failed ? -1 : ws_steal_bool(PyObject_GetAttr(delegate, ws_names.can_fail));
+    return can_fail > 0 ? await_precheck(session, node, true) : can_fail;
 }
 
 /* Only an object's first change after a fallible node needs an entry. Later ones would keep pending tensors
@@ -126,8 +124,8 @@ int ws_journal_generator(ws_session *session, PyObject *generator)
 {
     if (!needs_entry(session, generator)) return 0;
     int status = journal_state(session, generator);
-    if (status || !ws_gpus_in_use || generator != ws_host.default_generator) return status;
-    PyObject *others = PyObject_CallNoArgs(ws_host.gpu_generators);
+    if (status || !ws_gpus_in_use || generator != ws_py_torch.default_generator) return status;
+    PyObject *others = PyObject_CallNoArgs(ws_py_gpu.gpu_generators);
     for (Py_ssize_t i = 0; others && !status && i < PyTuple_GET_SIZE(others); i++)
         status = journal_state(session, PyTuple_GET_ITEM(others, i));
     return ws_steal_status(others) ? -1 : status;
@@ -135,14 +133,16 @@ int ws_journal_generator(ws_session *session, PyObject *generator)
 
 int ws_journal_new_key(ws_session *session, PyObject *dict, PyObject *key)
 {
-    return session->may_fail ? add_entry(session, NULL, PyTuple_Pack(3, ws_host.delitem, dict, key)) : 0;
+    return session->may_fail ? add_entry(session, NULL, PyTuple_Pack(3, ws_py_builtins.delitem, dict, key))
+                             : 0;
 }
 
 int ws_journal_grad(ws_session *session, PyObject *tensor)
 {
     if (!needs_entry(session, tensor)) return 0;
     PyObject *old = PyObject_GetAttr(tensor, ws_names.grad);
-    return add_entry(session, tensor, Py_BuildValue("OOON", ws_host.setattr, tensor, ws_names.grad, old));
+    return add_entry(session, tensor,
+                     Py_BuildValue("OOON", ws_py_builtins.setattr, tensor, ws_names.grad, old));
 }
 
 int ws_roll_back(ws_session *session, ws_id failed)

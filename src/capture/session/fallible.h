@@ -4,13 +4,13 @@
 
 #include "capture/session/session.h"
 
-/* Registers a CHECK with its ir.Failure, or a DELEGATE with its function. One that values can make fail is
- * tried before the call returns, so that it raises at its own line: see precheck.h. */
-int ws_add_fallible(ws_session *session, ws_id node, PyObject *object);
-/* The same for a DELEGATE that stands for no operator, and so is not reported. */
+/* The first registers a CHECK with its ir.Failure, and the second a DELEGATE with the operator that it calls.
+ * If values can make the node fail, it waits for flush/precheck.h. With `is_on_host`, eager would wait for a
+ * GPU here too. */
+int ws_add_check(ws_session *session, ws_id node, PyObject *failure, bool is_on_host);
+int ws_add_operator(ws_session *session, ws_id node, PyObject *delegate);
+/* For a DELEGATE that stands for no operator, and so is not reported. */
 int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool communicates);
-/* On a GPU eager's own checks do not wait for their values either, apart from those registered here. */
-int ws_add_host_check(ws_session *session, ws_id node, PyObject *failure);
 
 /* The node whose elements a CHECK looks at, through any views. */
 ws_id ws_checked_source(const ws_graph *graph, ws_id check);

@@ -1,9 +1,8 @@
 #include "capture/session/memory.h"
 
-#include "capture/execute/cuda.h"
 #include "capture/session/session.h"
+#include "capture/torch/device.h"
 #include "ir/build.h"
-#include "replay/watch/listener.h"
 
 /* A storage's regions are searched in turn, so there must not be too many. */
 enum { REGION_LIMIT = 4096 };
@@ -29,7 +28,7 @@ static PyObject *storage_object(const ws_tracked_storage *storage)
 static int add_storage(ws_memory *memory, PyObject *tensor, PyObject *object, bool fresh)
 {
     int is_private = fresh ? 1 : ws_steal_bool(PyObject_CallMethodNoArgs(object, ws_names.resizable));
-    if (!is_private) is_private = ws_steal_bool(PyObject_CallOneArg(ws_host.is_private, tensor));
+    if (!is_private) is_private = ws_steal_bool(PyObject_CallOneArg(ws_py_storages.is_private, tensor));
     PyObject *weak = is_private < 0 ? NULL : PyWeakref_NewRef(object, NULL);
     if (!weak) return -1;
     int number = (int)memory->storages.count;
@@ -44,7 +43,7 @@ static int add_storage(ws_memory *memory, PyObject *tensor, PyObject *object, bo
 
 static int find_storage(ws_memory *memory, PyObject *tensor, bool fresh)
 {
-    PyObject *object = PyObject_CallOneArg(ws_host.untyped_storage, tensor);
+    PyObject *object = PyObject_CallOneArg(ws_py_torch.untyped_storage, tensor);
     if (!object) return -1;
     int number = fresh ? WS_NONE : ws_map_get(&memory->index, object);
     if (number == WS_NONE || !storage_object(&memory->storages.items[number]))
@@ -62,8 +61,7 @@ static int add_region(ws_session *session, int number, const ws_tensor_desc *lay
     if (!WS_PUSH(memory->regions, (ws_region){*layout, value, position, number, *list}))
         return ws_no_memory();
     *list = (int)memory->regions.count - 1;
-    if (++storage->region_count > REGION_LIMIT)
-        session->flush_soon = "one storage was used in too many pieces";
+    if (++storage->region_count > REGION_LIMIT) session->flush_soon = WS_TOO_MANY_REGIONS;
     return 0;
 }
 
@@ -212,8 +210,8 @@ static ws_region *region_around(ws_session *session, int number, const ws_tensor
 
 static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
 {
-    PyObject *copy = PyObject_CallOneArg(ws_host.private_copy, tensor->object);
-    ws_watch_input(copy, tensor->object, NULL);
+    PyObject *copy = PyObject_CallOneArg(ws_py_storages.private_copy, tensor->object);
+    if (copy) WS_NOTIFY(session, input, copy, tensor->object, NULL);
     ws_id value = copy ? ws_read_object(session, copy) : WS_NONE;
     Py_XDECREF(copy);
     return value;
@@ -260,8 +258,7 @@ int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
     if (number < 0) return -1;
     if (state_of(memory, number, layout) == WS_PENDING_ALIASED || !ws_is_aligned(layout))
         return refuse_aliased();
-    if (memory->storages.items[number].shared)
-        session->flush_soon = "a write to memory that is shared with NumPy, a file or another process";
+    if (memory->storages.items[number].shared) session->flush_soon = WS_SHARED_WRITE;
     if (covers_all_it_overlaps(memory, number, layout))
         return replace_regions(session, number, layout, value);
     const ws_region *region = region_around(session, number, layout);

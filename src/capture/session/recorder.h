@@ -1,21 +1,25 @@
-/* The one thread that is recording a step, and how the rest of the process meets its pending tensors.
+/* The one thread that is recording a step. The GIL protects all of this state.
  *
- * Only one thread records at a time. While it does, every other thread that runs Python has a function mode
- * (python/wholestep/capture/threads.py), which makes a call on a tensor of the graph's wait until the graph
- * has run. If the recorder stalls, as it does when it waits for that very thread, the other runs the graph
- * itself.
- *
- * Neither that nor a signal's handler may happen in the middle of our own work, which is bracketed by
- * ws_enter_capture and ws_leave_capture. The GIL protects all of this state. */
+ * Another thread may run its graph (flush/waiting.h), and a signal's handler may read its tensors, but
+ * neither in the middle of capture's own work, which lies between ws_enter_capture and ws_leave_capture. */
 #ifndef WS_CAPTURE_SESSION_RECORDER_H
 #define WS_CAPTURE_SESSION_RECORDER_H
 
 #include "capture/session/session.h"
 
-bool ws_is_anyone_recording(void);
+extern struct ws_recorder {
+    ws_session *session; /* the innermost, or NULL */
+    unsigned long thread;
+    uint64_t calls;            /* that have been recorded */
+    unsigned long next_thread; /* one that waits for its turn, or 0 */
+    int depth;                 /* of ws_enter_capture */
+    int waiters;               /* threads that wait for its graph. They go before its next call */
+    bool is_lent;              /* another thread is running its graph, or moving a storage */
+    PyObject *signals; /* a list of the handlers that were put off, each with its arguments; or NULL */
+} ws_recorder;
+
+bool ws_is_recorder(void);
 bool ws_is_another_recording(void);
-/* Waits for another thread's call to end. False if it will not soon. */
-bool ws_await_turn(void);
 /* Makes `session`, which may be NULL, the one that other threads wait for, and returns the one that was. */
 ws_session *ws_set_recorded(ws_session *session);
 
@@ -27,8 +31,8 @@ bool ws_is_inside_capture(void);
 int ws_suspend_capture(void);
 void ws_resume_capture(int depth);
 
-/* Whether another thread's graph reads or writes this tensor's storage. */
-int ws_is_awaited(PyObject *tensor);
+/* Sleeps without the GIL, for longer as a wait that `began` then goes on. */
+void ws_nap(double began);
 
 /* Whether this thread has the mode that makes it wait. */
 extern _Thread_local bool ws_thread_waits;

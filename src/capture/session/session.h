@@ -4,14 +4,10 @@
  * starts a new one, in a new epoch: node ids from an earlier epoch mean nothing. */
 #ifndef WS_CAPTURE_SESSION_SESSION_H
 #define WS_CAPTURE_SESSION_SESSION_H
-
-#include "capture/flush/precheck.h"
 #include "capture/session/arguments.h"
 #include "capture/session/memory.h"
-#include "module/policy.h"
 #include "support/map.h"
 
-typedef struct ws_compiled_function ws_compiled_function;
 typedef struct ws_entry ws_entry;
 
 /* Past this many nodes, a step runs in pieces. */
@@ -41,15 +37,63 @@ typedef struct {
     int first_output; /* the entry's output that is the node's output 0 */
 } ws_view_node;
 
-/* Where the graph runs: see device.h. */
+/* Where the graph runs. The streams are for execute/cuda.c. */
 typedef struct {
     int device;
     void *stream;
     bool has_stream, several_devices, several_streams;
 } ws_placement;
 
+/* For flush/precheck.h. */
+typedef struct {
+    ws_id node;
+    bool is_on_host;
+} ws_waiting_node;
+
+typedef struct {
+    WS_ARRAY(ws_waiting_node) waiting; /* CHECK and DELEGATE nodes of the call being recorded */
+    /* A loop with a check in each turn must not start from the beginning each time. So a node that a second
+     * side graph needs is stored by that one, and read by the rest. */
+    ws_map computed;            /* from nodes to their places in `stored`, or to INT_MAX */
+    WS_ARRAY(ws_tensor) stored; /* owned */
+    ws_session *side;           /* holds the side graph and its bindings; or NULL */
+} ws_prechecks;
+
+/* What one call did, and where its time went. */
+typedef struct {
+    double seconds, building, learning, interpreting, running;
+    int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
+    int graphs, interpreted, builds, learned;
+    uint64_t shapes; /* a hash of those that depended on values */
+    bool is_eager, is_watched;
+    bool is_forced; /* it is recorded whatever that costs */
+} ws_call_costs;
+
+/* What a session leaves behind. The lists of Breaks are the receiver's, and NULL if they are empty. */
+typedef struct {
+    ws_call_costs costs;
+    PyObject *breaks, *delegated;
+} ws_call_report;
+
+/* The decisions that a session leaves to whoever began it. */
+typedef struct {
+    PyObject *programs, *side_programs; /* lists of executables, the latest used first */
+    /* Adds code for a graph that `programs` lacks, and returns it. NULL, with no exception, to interpret. */
+    struct ws_executable *(*compile)(ws_session *session, PyObject *programs, const ws_graph *graph);
+    void (*interpreted)(ws_session *session, const ws_graph *graph, double seconds);
+    /* Whether the graph so far should run by itself, before the update that follows a reduction across ranks.
+     */
+    bool (*splits_at_update)(ws_session *session);
+    /* Whether the rest of the call had better run eagerly. */
+    bool (*gives_up)(ws_session *session);
+    char fullgraph;   /* a break raises */
+    char is_symbolic; /* its graphs are not run, and no tensor's present values may be relied on */
+} ws_runner;
+
 typedef struct ws_session {
-    ws_compiled_function *step; /* borrowed */
+    ws_runner *runner;
+    int signature; /* the runner's */
+    ws_listener *listeners;
     struct ws_session *outer;
     uint64_t serial, epoch; /* both unique in the process */
 
@@ -81,14 +125,10 @@ typedef struct ws_session {
     WS_ARRAY(PyObject *) spent_grads; /* dropped by zero_grad, for backward to fill again */
 
     int general_depth;            /* above zero, the dispatch mode records; at zero it is only a backstop */
-    const char *flush_soon;       /* why the graph must run as soon as this call is recorded, or NULL */
+    ws_reason flush_soon;         /* why the graph must run as soon as this call is recorded */
     PyObject *tentative;          /* a break, which counts only if something is recorded after it */
     PyObject *breaks, *delegated; /* lists, or NULL while empty */
     ws_call_costs costs;
-    int signature; /* in the step's policy */
-
-    PyObject *origins; /* a list of the observer's notes on this graph, or NULL if it is not observed */
-    ws_id noted;       /* the nodes that they cover */
 
     /* Scratch. */
     ws_arguments arguments;
@@ -99,12 +139,13 @@ typedef struct ws_session {
 /* The session that records this thread's calls, or NULL. */
 extern _Thread_local ws_session *ws_active;
 
-/* Makes a new session the active one. The modes are the caller's to push. */
-ws_session *ws_session_begin(ws_compiled_function *step);
-/* Flushes, hands the call's figures to the step and to `costs`, and frees the session. It keeps an exception
- * that is set, unless the flush raises an earlier one. */
-int ws_session_end(ws_session *session, ws_call_costs *costs);
-void ws_session_free(ws_session *session);
+/* For a backward pass that reaches a placeholder outside any step. */
+extern ws_runner *ws_default_runner;
+
+/* Makes a new session the active one. The modes are the caller's to push, and flush/flush.h ends it. */
+ws_session *ws_session_begin(ws_runner *runner);
+void ws_session_release(ws_session *session);
+void ws_listen(ws_session *session, ws_listener *listener, const ws_listener_events *events);
 /* Forgets the graph, once it has run. */
 void ws_session_reset(ws_session *session);
 
@@ -112,17 +153,7 @@ void ws_session_reset(ws_session *session);
 ws_id ws_add_scalar(ws_session *session, double number);
 /* A slot for this memory, which `owner` keeps alive. */
 int ws_add_slot(ws_session *session, const ws_tensor_desc *layout, PyObject *owner);
-
-/* Both bracket each recorded call. The first settles a tentative break, and so raises under fullgraph. */
-int ws_before_recording(ws_session *session);
-int ws_after_recording(ws_session *session);
-
-/* Flushes because of `call`, which may be NULL, and reports it. In `reason`, {} stands for the call's name
- * and {cause} for what keeps it out of the graph. A tentative break is forgotten if the step records nothing
- * more. */
-int ws_break(ws_session *session, const char *reason, const ws_call *call, bool tentative);
-/* Flushes, and leaves the rest of the call to eager PyTorch. `found` is the Break to report. */
-int ws_stop_recording(ws_session *session, PyObject *found);
-int ws_note_delegated(ws_session *session, PyObject *delegate);
+/* Leaves the reductions that are still to come to DistributedDataParallel's own hooks. Keeps an exception. */
+int ws_hand_over_reductions(ws_session *session);
 
 #endif

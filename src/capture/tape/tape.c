@@ -4,7 +4,6 @@
 
 #include "capture/tape/derivative.h"
 #include "capture/tape/strides.h"
-#include "module/observer.h"
 
 static uint64_t last_order;
 
@@ -124,7 +123,7 @@ static int edge_to_node(ws_session *session, PyObject *tensor, PyObject *node, w
 {
     int view = ws_map_get(&session->view_index, node);
     ws_entry *entry = view < 0 ? NULL : session->views.items[view].entry;
-    if ((PyObject *)Py_TYPE(node) == ws_host.PlaceholderNode) {
+    if ((PyObject *)Py_TYPE(node) == ws_py_autograd.PlaceholderNode) {
         if (ws_steal_status((PyObject *)(entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry))))
             return -1;
     }
@@ -164,8 +163,8 @@ static int look_for_hooks(ws_session *session, PyObject *node, bool is_chain) /*
     int status = edges ? 0 : -1;
     for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(edges); i++) {
         PyObject *next = PyTuple_GET_ITEM(PyTuple_GET_ITEM(edges, i), 0);
-        if ((PyObject *)Py_TYPE(next) == ws_host.AccumulateGrad)
-            session->hooked |= Py_REFCNT(next) > PyLong_AsSsize_t(ws_host.unheld_node_references);
+        if ((PyObject *)Py_TYPE(next) == ws_py_autograd.AccumulateGrad)
+            session->hooked |= Py_REFCNT(next) > PyLong_AsSsize_t(ws_py_autograd.unheld_node_references);
         else if (is_chain && next != Py_None)
             status = look_for_hooks(session, next, true);
     }
@@ -184,7 +183,7 @@ static int hold(ws_saved_input *held, const ws_source *source, const ws_operand_
     held->version = ws_version(given->tensor);
     if (!is_saved || !source->needed) return 0;
     held->values =
-        source->aliased ? PyObject_CallOneArg(ws_host.detach, given->tensor) : Py_NewRef(given->tensor);
+        source->aliased ? PyObject_CallOneArg(ws_py_torch.detach, given->tensor) : Py_NewRef(given->tensor);
     return held->values ? 0 : -1;
 }
 
@@ -197,11 +196,11 @@ int ws_keep_history(ws_entry *entry, int source)
     if (!held->tensor || held->edge.leaf || known->saved || !known->differentiable ||
         !entry->template->eager_nodes)
         return 0;
-    return (held->twin = PyObject_CallOneArg(ws_host.twin_of, held->tensor)) ? 0 : -1;
+    return (held->twin = PyObject_CallOneArg(ws_py_autograd.twin_of, held->tensor)) ? 0 : -1;
 }
 
-int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
-                 const ws_scalar_ref *scalars, PyObject *const *outputs)
+static int tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+                     const ws_scalar_ref *scalars, PyObject *const *outputs)
 {
     ws_entry *entry = entry_new(session, template);
     PyObject **arguments = entry ? ws_allocate((size_t)template->source_count + 1, sizeof *arguments) : NULL;
@@ -222,13 +221,47 @@ int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_re
         *(entry->link = &session->entries) = entry;
         entry->outputs = outputs;
         arguments[0] = (PyObject *)entry;
-        status = ws_steal_status(PyObject_Vectorcall(ws_host.apply_placeholder, arguments, count, NULL));
+        status =
+            ws_steal_status(PyObject_Vectorcall(ws_py_autograd.apply_placeholder, arguments, count, NULL));
         entry->outputs = NULL;
     }
     if (!status && meets_leaf) status = look_for_hooks(session, entry->node, false);
     PyMem_Free((void *)arguments);
     Py_XDECREF(entry);
     return status;
+}
+
+static int write_output(ws_session *session, const ws_template_output *output, PyObject *object,
+                        PyObject **bumped)
+{
+    ws_tensor tensor;
+    if (ws_require_tensor(object, &tensor) ||
+        ws_write(session, &tensor, session->renamed.items[output->node]))
+        return -1;
+    if (!output->bumps_version || output->differentiable) return 0; /* the placeholder bumps those */
+    return ws_append_item(bumped, object);
+}
+
+int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+             const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs)
+{
+    PyObject *bumped = NULL;
+    int status = ws_paste(session, template, sources, scalars);
+    for (int i = 0; !status && i < template->output_count; i++) {
+        const ws_template_output *output = &template->outputs[i];
+        if (output->argument == WS_NONE) {
+            outputs[i] = ws_new_pending(session, layouts ? &layouts[i] : &output->layout,
+                                        session->renamed.items[output->node]);
+            status = outputs[i] ? 0 : -1;
+        } else {
+            outputs[i] = Py_NewRef(sources[output->argument].tensor);
+            status = write_output(session, output, outputs[i], &bumped);
+        }
+    }
+    if (!status && bumped) status = ws_bump_versions(bumped);
+    Py_XDECREF(bumped);
+    return !status && template->differentiable ? tape_call(session, template, sources, scalars, outputs)
+                                               : status;
 }
 
 typedef enum { RETURNED, DIRTY, SAVED } role;
@@ -483,7 +516,8 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
     if (flows) {
         ws_template *derivative = choose_derivative(session, entry, request, create_graph);
         status = derivative ? record_derivative(session, entry, derivative, strides, gradients) : -1;
-        if (!status && session->origins) status = ws_note_derivative(session, entry->epoch, entry->length);
+        if (!status) WS_NOTIFY(session, derived, entry->epoch, entry->length);
+        if (PyErr_Occurred()) status = -1;
     }
     ws_entry_end_walk(entry);
     return status;
@@ -497,7 +531,7 @@ static int forget_saved(PyObject *node)
     int status = saved ? 0 : -1;
     for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(saved); i++)
         status = ws_steal_status(PyObject_CallMethodObjArgs(
-            PyTuple_GET_ITEM(saved, i), ws_names.register_hooks, ws_host.id, ws_host.id, NULL));
+            PyTuple_GET_ITEM(saved, i), ws_names.register_hooks, ws_py_builtins.id, ws_py_builtins.id, NULL));
     Py_XDECREF(saved);
     if (!status || !PyErr_ExceptionMatches(PyExc_RuntimeError)) return status;
     PyErr_Clear(); /* they are freed, or hooked, already */

@@ -54,8 +54,10 @@ static inline bool ws_is_placeholder_input(const ws_source *source)
     return source->differentiable || source->written;
 }
 
-int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
-                 const ws_scalar_ref *scalars, PyObject *const *outputs);
+/* Pastes a template, makes or writes its outputs, and puts it on the tape. The caller releases `outputs`. New
+ * ones are laid out as `layouts` says, unless that is NULL. */
+int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+             const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs);
 /* For a real call that made views. */
 int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *sources,
                   PyObject *const *outputs);

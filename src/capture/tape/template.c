@@ -2,7 +2,6 @@
 
 #include "capture/session/fallible.h"
 #include "capture/tape/derivative.h"
-#include "capture/tape/tape.h"
 #include "capture/torch/nodes.h"
 
 ws_template *ws_template_new(int source_count, int output_count, int scalar_count)
@@ -165,42 +164,11 @@ int ws_paste(ws_session *session, const ws_template *template, const ws_operand_
         else
             renamed[id] = ws_append_copy(&session->graph, from, id, renamed);
         if (session->graph.failed) return ws_no_memory();
-        if ((op == WS_CHECK || op == WS_DELEGATE) &&
-            ws_add_fallible(session, renamed[id], PyTuple_GET_ITEM(template->fallibles, fallibles++)))
+        if (op != WS_CHECK && op != WS_DELEGATE) continue;
+        PyObject *object = PyTuple_GET_ITEM(template->fallibles, fallibles++);
+        if (op == WS_CHECK ? ws_add_check(session, renamed[id], object, false)
+                           : ws_add_operator(session, renamed[id], object))
             return -1;
     }
     return 0;
-}
-
-static int write_output(ws_session *session, const ws_template_output *output, PyObject *object,
-                        PyObject **bumped)
-{
-    ws_tensor tensor;
-    if (ws_require_tensor(object, &tensor) ||
-        ws_write(session, &tensor, session->renamed.items[output->node]))
-        return -1;
-    if (!output->bumps_version || output->differentiable) return 0; /* the placeholder bumps those */
-    return *bumped || (*bumped = PyList_New(0)) ? PyList_Append(*bumped, object) : -1;
-}
-
-int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
-             const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs)
-{
-    PyObject *bumped = NULL;
-    int status = ws_paste(session, template, sources, scalars);
-    for (int i = 0; !status && i < template->output_count; i++) {
-        const ws_template_output *output = &template->outputs[i];
-        if (output->argument == WS_NONE) {
-            outputs[i] = ws_new_pending(session, layouts ? &layouts[i] : &output->layout,
-                                        session->renamed.items[output->node]);
-            status = outputs[i] ? 0 : -1;
-        } else {
-            outputs[i] = Py_NewRef(sources[output->argument].tensor);
-            status = write_output(session, output, outputs[i], &bumped);
-        }
-    }
-    if (!status && bumped) status = ws_bump_versions(bumped);
-    Py_XDECREF(bumped);
-    return !status && template->differentiable ? ws_tape_call(session, template, sources, scalars, outputs)
-                                               : status;
 }

@@ -74,9 +74,5 @@ ws_template *ws_template_new(int source_count, int output_count, int scalar_coun
 /* Appends the template's nodes. Until the next call, session->renamed maps its ids to the session's. */
 int ws_paste(ws_session *session, const ws_template *template, const ws_operand_ref *sources,
              const ws_scalar_ref *scalars);
-/* Pastes it, makes or writes its outputs, and puts it on the tape. The caller releases `outputs`. New ones
- * are laid out as `layouts` says, unless that is NULL. */
-int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
-             const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs);
 
 #endif

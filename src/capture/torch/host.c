@@ -1,26 +1,25 @@
 #include "capture/torch/host.h"
 
-struct ws_host ws_host;
 struct ws_names ws_names;
 
-static int bind_object(PyObject *objects, const char *name, PyObject **field)
+PyObject *ws_bind(PyObject **fields, const char *const *names, PyObject *objects)
 {
-    PyObject *object = PyMapping_GetItemString(objects, name);
-    if (!object) return -1;
-    Py_XSETREF(*field, object);
-    return 0;
+    for (int i = 0; names[i]; i++) {
+        PyObject *object = objects ? PyDict_GetItemString(objects, names[i]) : NULL;
+        if (!object) return PyErr_Format(PyExc_TypeError, "the table lacks %s", names[i]);
+        Py_XSETREF(fields[i], Py_NewRef(object));
+    }
+    Py_RETURN_NONE;
 }
 
-static int intern(const char *name, PyObject **field)
-{
-    return *field || (*field = PyUnicode_InternFromString(name)) ? 0 : -1;
-}
+WS_TABLES(WS_DEFINE_TABLE)
+#define BINDER(name, ENTRIES) WS_BINDER(name),
+PyMethodDef ws_host_functions[] = {WS_TABLES(BINDER){0}};
 
-int ws_bind_host(PyObject *objects)
+int ws_intern_names(void)
 {
-#define BIND(name) bind_object(objects, #name, &ws_host.name) ||
-#define INTERN(name) intern(#name, &ws_names.name) ||
-    return WS_HOST(BIND) WS_NAMES(INTERN) false ? -1 : 0;
+#define INTERN(name) !(ws_names.name = PyUnicode_InternFromString(#name)) ||
+    return WS_NAMES(INTERN) false ? -1 : 0;
 }
 
 int ws_steal_bool(PyObject *result)
@@ -67,4 +66,16 @@ void ws_raise_again(ws_exception exception)
     Py_XDECREF(exception.type);
     Py_XDECREF(exception.value);
     Py_XDECREF(exception.traceback);
+}
+
+int ws_append_item(PyObject **list, PyObject *item)
+{
+    return *list || (*list = PyList_New(0)) ? PyList_Append(*list, item) : -1;
+}
+
+double ws_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }

@@ -1,6 +1,6 @@
 #include "capture/torch/tensor.h"
 
-#include "capture/execute/cuda.h"
+#include "capture/torch/device.h"
 
 /* DLPack's structures, as far as we use them. */
 typedef struct {
@@ -24,7 +24,7 @@ static PyObject *dtype_keyword, *placing_keywords;
 
 int ws_bind_dlpack(void)
 {
-    exchange = PyCapsule_GetPointer(ws_host.dlpack_api, "dlpack_exchange_api");
+    exchange = PyCapsule_GetPointer(ws_py_torch.dlpack_api, "dlpack_exchange_api");
     if (!exchange) return -1;
     if (exchange->major != 1 || !exchange->describe) {
         PyErr_SetString(PyExc_ImportError, "torch's DLPack interface is not version 1");
@@ -88,13 +88,14 @@ bool ws_describe(PyObject *object, ws_tensor *tensor)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);
     tensor->object = object;
-    if ((type != ws_host.Tensor && type != ws_host.Parameter) || !ws_read_layout(object, &tensor->layout))
+    if ((type != ws_py_torch.Tensor && type != ws_py_torch.Parameter) ||
+        !ws_read_layout(object, &tensor->layout))
         return false;
     if (!ws_is_aligned(&tensor->layout)) {
-        if (ws_steal_status(PyObject_CallOneArg(ws_host.align, object))) PyErr_Clear();
+        if (ws_steal_status(PyObject_CallOneArg(ws_py_storages.align, object))) PyErr_Clear();
         if (!ws_read_layout(object, &tensor->layout)) return false;
     }
-    int negated = ws_steal_bool(PyObject_CallOneArg(ws_host.is_neg, object)); /* DLPack drops this bit */
+    int negated = ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_neg, object)); /* DLPack drops this bit */
     if (negated < 0) PyErr_Clear();
     return !negated;
 }
@@ -116,10 +117,10 @@ PyObject *ws_new_tensor(ws_tensor_desc *layout)
     PyObject *device = strides ? ws_device_object(layout->device) : NULL;
     PyObject *keywords = layout->device ? placing_keywords : dtype_keyword;
     if (device) {
-        PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_host.dtypes, layout->dtype), device};
-        object = PyObject_Vectorcall(ws_host.empty_strided, arguments, 2, keywords);
+        PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype), device};
+        object = PyObject_Vectorcall(ws_py_torch.empty_strided, arguments, 2, keywords);
         if (object && !(is_plain = ws_read_layout(object, layout))) /* a transform or a mode wrapped it */
-            Py_SETREF(object, PyObject_Vectorcall(ws_host.plain_empty_strided, arguments, 2, keywords));
+            Py_SETREF(object, PyObject_Vectorcall(ws_py_torch.plain_empty_strided, arguments, 2, keywords));
     }
     Py_XDECREF(sizes);
     Py_XDECREF(strides);
@@ -149,8 +150,9 @@ int64_t ws_version(PyObject *tensor)
 
 int ws_bump_versions(PyObject *tensors)
 {
-    return PyList_GET_SIZE(tensors) ? ws_steal_status(PyObject_CallOneArg(ws_host.increment_version, tensors))
-                                    : 0;
+    return PyList_GET_SIZE(tensors)
+               ? ws_steal_status(PyObject_CallOneArg(ws_py_torch.increment_version, tensors))
+               : 0;
 }
 
 PyObject *ws_integers(const int64_t *numbers, int count)

@@ -26,7 +26,7 @@ const ws_dl_exchange *ws_dlpack_exchange(void);
 
 static inline bool ws_is_tensor(PyObject *object)
 {
-    return PyObject_TypeCheck(object, (PyTypeObject *)ws_host.Tensor);
+    return PyObject_TypeCheck(object, (PyTypeObject *)ws_py_torch.Tensor);
 }
 
 /* False, with no exception, for all but a strided Tensor or Parameter, on the CPU or a GPU, whose dtype and

@@ -1,7 +1,4 @@
 /* Runs a plan whose guards hold: its program, and the effects around it. */
-
-#include "capture/execute/cuda.h"
-#include "capture/flush/flush.h"
 #include "capture/session/fallible.h"
 #include "capture/torch/interrupts.h"
 #include "replay/plan/plan.h"
@@ -77,15 +74,11 @@ static int run(ws_plan *plan, PyObject **result, double *seconds)
         if (apply(plan, WS_RECYCLE)) return -1;
         bind_buffers(plan);
     }
-    ws_bindings bindings = {.buffers = plan->buffers,
-                            .scalars = plan->scalars.items,
-                            .delegate = ws_call_delegate,
-                            .host =
-                                &(ws_delegation){plan->delegates.items,
-                                                 plan->executable->gpu ? plan->executable->gpu->device : 0}};
     ws_status outcome = WS_OK;
     double start = seconds ? ws_seconds() : 0;
-    if (ws_run_compiled(plan->executable, &bindings, &outcome)) return -1;
+    if (ws_run_executable(plan->executable, plan->buffers, plan->scalars.items, plan->delegates.items,
+                          &outcome))
+        return -1;
     if (seconds) *seconds = ws_seconds() - start;
     if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? apply(plan, WS_UNDO) : ws_no_memory();
     if (apply(plan, WS_FINISH)) return -1;
@@ -124,7 +117,7 @@ PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count)
         leaf.layout.data = old.layout.data;
         fits = ws_same_layout(&leaf.layout, &old.layout);
     }
-    int is_ours = fits ? ws_steal_bool(PyObject_CallOneArg(ws_host.is_unshared, args[1])) : 0;
+    int is_ours = fits ? ws_steal_bool(PyObject_CallOneArg(ws_py_storages.is_unshared, args[1])) : 0;
     if (is_ours) return is_ours < 0 ? NULL : Py_NewRef(args[1]);
-    return PyObject_Vectorcall(ws_host.empty_on_cpu, args + 2, 3, NULL);
+    return PyObject_Vectorcall(ws_py_replay.empty_on_cpu, args + 2, 3, NULL);
 }

@@ -2,6 +2,9 @@
 #include "replay/cpython.h"
 #include "replay/plan/plan.h"
 
+#ifndef WS_TEST_HOOKS
+static const int skipped = WS_NONE;
+#else
 static int skipped = WS_NONE;
 
 PyObject *ws_skip_check(PyObject *module, PyObject *name)
@@ -16,6 +19,7 @@ PyObject *ws_skip_check(PyObject *module, PyObject *name)
         return PyErr_Format(PyExc_ValueError, "no check is named %R", name);
     Py_RETURN_NONE;
 }
+#endif
 
 bool ws_same_value(PyObject *a, PyObject *b) /* NOLINT(misc-no-recursion) */
 {
@@ -64,13 +68,14 @@ static PyObject *call_getter(PyObject *descriptor, PyObject *object)
 
 int ws_is_unhooked(PyObject *leaf)
 {
-    int hooked = ws_steal_bool(call_getter(ws_host.backward_hooks_getter, leaf));
-    if (!hooked) hooked = ws_steal_bool(call_getter(ws_host.accumulate_hooks_getter, leaf));
+    int hooked = ws_steal_bool(call_getter(ws_py_replay.backward_hooks_getter, leaf));
+    if (!hooked) hooked = ws_steal_bool(call_getter(ws_py_replay.accumulate_hooks_getter, leaf));
     if (hooked) return hooked < 0 ? -1 : 0;
     /* An AccumulateGrad node, which may have hooks of its own, would be a second user of the leaf. */
-    PyObject *users = PyObject_CallOneArg(ws_host.use_count, leaf);
+    PyObject *users = PyObject_CallOneArg(ws_py_replay.use_count, leaf);
     if (!users) return -1;
-    hooked = PyLong_AsLong(users) == 1 ? 0 : ws_steal_bool(PyObject_CallOneArg(ws_host.is_node_held, leaf));
+    hooked =
+        PyLong_AsLong(users) == 1 ? 0 : ws_steal_bool(PyObject_CallOneArg(ws_py_replay.is_node_held, leaf));
     Py_DECREF(users);
     return hooked < 0 ? -1 : !hooked;
 }
@@ -81,15 +86,15 @@ static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
     if (!tensor->is_used && !tensor->is_argument) return true;
     if (!ws_has_layout(object, &tensor->layout, pointer)) return false;
     if (tensor->is_argument &&
-        (ws_steal_bool(call_getter(ws_host.requires_grad_getter, object)) != tensor->requires_grad ||
+        (ws_steal_bool(call_getter(ws_py_replay.requires_grad_getter, object)) != tensor->requires_grad ||
          (tensor->requires_grad &&
-          ws_steal_bool(call_getter(ws_host.is_leaf_getter, object)) != tensor->is_leaf)))
+          ws_steal_bool(call_getter(ws_py_replay.is_leaf_getter, object)) != tensor->is_leaf)))
         return false;
     /* DLPack drops the negation bit. Asking is slow, so weights and state that stay in place are asked once.
      */
     bool stayed = object == tensor->last && *pointer == tensor->layout.data;
     if (!tensor->is_used || (stayed && (tensor->is_written || tensor->requires_grad))) return true;
-    if (ws_steal_bool(PyObject_CallOneArg(ws_host.is_neg, object))) return false;
+    if (ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_neg, object))) return false;
     tensor->last = object;
     tensor->layout.data = *pointer;
     return true;

@@ -65,7 +65,7 @@ PyObject *ws_retape(PyObject *module, PyObject *const *args, Py_ssize_t count)
         memcpy((void *)inputs, (const void *)(args + 2), (size_t)(count - 2) * sizeof(PyObject *));
         inputs[0] = (PyObject *)entry;
         entry->outputs = PySequence_Fast_ITEMS(args[1]);
-        result = PyObject_Vectorcall(ws_host.apply_placeholder, inputs, (size_t)count - 2, NULL);
+        result = PyObject_Vectorcall(ws_py_autograd.apply_placeholder, inputs, (size_t)count - 2, NULL);
         entry->outputs = NULL;
     }
     PyMem_Free((void *)inputs);

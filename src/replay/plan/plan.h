@@ -5,8 +5,8 @@
  * store them. Neither holds an object of the user's between calls. */
 #ifndef WS_REPLAY_PLAN_PLAN_H
 #define WS_REPLAY_PLAN_PLAN_H
-
-#include "module/function.h"
+#include "capture/execute/executable.h"
+#include "replay/host.h"
 #include "replay/plan/spans.h"
 
 /* Where a guard finds its value. Most start from the object in register `from`. */
@@ -130,8 +130,8 @@ typedef struct {
     char **pointers; /* by register */
     void **buffers;  /* by slot */
     WS_ARRAY(int) kept;
-    int failed_guard;    /* the latest, or WS_NONE if it was distinctness or overlap */
-    long long last_call; /* of the step, that it served; or 0 */
+    int failed_guard; /* the latest, or WS_NONE if it was distinctness or overlap */
+    bool has_served;
 } ws_plan;
 
 extern PyTypeObject ws_plan_type;
@@ -156,7 +156,8 @@ int ws_is_unhooked(PyObject *leaf);
 
 /* recycle(leaf, old_gradient, shape, strides, dtype): memory for the leaf's next gradient. */
 PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count);
-/* skip_check(name): for tests, which show that each kind of check is needed. None restores them all. */
+/* skip_check(name): only in a build for tests, which show that each kind of check is needed. None restores
+ * them. */
 PyObject *ws_skip_check(PyObject *module, PyObject *name);
 
 #endif

@@ -31,7 +31,7 @@ static PyObject *rule_of(ws_watch *watch, PyObject *callable)
     PyTypeObject *base = PyType_Check(callable) ? ws_base_in_c((PyTypeObject *)callable) : NULL;
     return watch->is_refused
                ? NULL
-               : ws_hold(watch, PyObject_CallFunctionObjArgs(ws_host.rule_of, callable, base, NULL));
+               : ws_hold(watch, PyObject_CallFunctionObjArgs(ws_py_replay.rule_of, callable, base, NULL));
 }
 
 static void follow(ws_watch *watch, PyObject *callable, PyObject *args, int depth);
@@ -233,7 +233,8 @@ static void guard_against_raising(ws_watch *watch, PyObject *operand, bool is_di
 {
     const ws_known *old = is_divisor ? ws_old(watch, operand) : NULL;
     if (old)
-        ws_admit(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_host.truth, WS_NONE), Py_True);
+        ws_admit(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_py_builtins.truth, WS_NONE),
+                 Py_True);
     else
         ws_use_operand(watch, operand, WS_WHOLE);
 }

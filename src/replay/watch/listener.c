@@ -1,12 +1,11 @@
-#include "replay/watch/listener.h"
-
-#include "capture/execute/cuda.h"
-#include "capture/record/modes.h"
+/* Turns what capture tells a watch into guards, or into a refusal. */
+#include "capture/session/mode_stack.h"
+#include "capture/tape/template.h"
 #include "replay/watch/watch.h"
 
 static void read_gradient(ws_watch *watch, PyObject *tensor)
 {
-    ws_read_descriptor(watch, tensor, ws_host.grad_getter);
+    ws_read_descriptor(watch, tensor, ws_py_replay.grad_getter);
     ws_allow_writes(watch, tensor);
 }
 
@@ -37,10 +36,12 @@ static void guard_arguments(ws_watch *watch, const ws_call *call, PyObject *need
         guard_leaf(watch, PyList_GET_ITEM(leaves, i));
 }
 
-/* A count that the program gives is followed by its address, so it needs one of its own. Steals `result`. */
+/* The watch tells numbers apart by address, but Python shares one object for each small integer. So a small
+ * count that the program computed gets an object of its own. Steals `result`. */
 static PyObject *set_apart(ws_watch *watch, const ws_call *call, PyObject *result)
 {
-    if (call->function != ws_host.item || watch->is_refused || !ws_is_shared_integer(result)) return result;
+    if (call->function != ws_py_torch.item || watch->is_refused || !ws_is_shared_integer(result))
+        return result;
     long count = PyLong_AsLong(result);
     PyObject *distinct = count < 0 ? NULL : ws_distinct_integer((digit)count);
     if (distinct)
@@ -62,11 +63,12 @@ static void note_result(ws_watch *watch, const ws_call *call, PyObject *result)
     if (!watch->answers_python) ws_use_operand(watch, result, WS_WHOLE); /* as in math.exp(loss) */
 }
 
-PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_call *))
+/* The Python that handles a call is ours or torch's, so it is not followed. */
+static void on_calling(ws_listener *self, const ws_call *call)
 {
-    ws_watch *watch = ws_watching;
-    if (watch->handler_depth || !watch->is_tracing) return handle(call);
-    watch->handler_depth++;
+    ws_watch *watch = (ws_watch *)self;
+    if (watch->torch_depth++ || !watch->is_tracing) return;
+    watch->is_paused = true;
     PyThreadState_EnterTracing(PyThreadState_Get());
     ws_watched_frame *frame = ws_top_frame(watch);
     watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
@@ -76,34 +78,34 @@ PyObject *ws_watch_torch_call(const ws_call *call, PyObject *(*handle)(const ws_
         watch, call,
         ws_call_recording(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
     ws_let_go(watch);
-    PyObject *result = handle(call);
-    if (result) {
-        if (!watch->has_read_counter) {
-            result = set_apart(watch, call, result);
-            note_result(watch, call, result);
-        }
-    } else {
+}
+
+static void on_called(ws_listener *self, const ws_call *call, PyObject **result)
+{
+    ws_watch *watch = (ws_watch *)self;
+    if (--watch->torch_depth || !watch->is_paused) return;
+    if (!*result) {
         ws_exception raised = ws_set_aside();
         ws_refuse(watch, "the step catches an error of PyTorch's");
         ws_raise_again(raised);
+    } else if (!watch->has_read_counter) {
+        note_result(watch, call, *result = set_apart(watch, call, *result));
     }
     PyThreadState_LeaveTracing(PyThreadState_Get());
-    watch->handler_depth--;
-    return result;
+    watch->is_paused = false;
 }
 
-void ws_watch_handling(const ws_call *call, ws_handling handling)
+static void on_handling(ws_listener *self, const ws_call *call, ws_handling handling)
 {
-    if (ws_watching && handling != WS_RECORDED && handling != WS_DIRECT && handling != WS_FAILED)
-        ws_call_recording(ws_watching, "unrecorded",
+    if (ws_watching && handling != WS_RECORDED && handling != WS_DIRECT)
+        ws_call_recording((ws_watch *)self, "unrecorded",
                           Py_BuildValue("Oi", call->function, handling == WS_READ && !call->is_operator));
 }
 
-PyObject *ws_watch_result(const ws_call *call, PyObject *result)
+static void on_made(ws_listener *self, const ws_call *call, PyObject *result)
 {
-    if (ws_watching && result)
-        ws_call_recording(ws_watching, "made", PyTuple_Pack(3, call->function, call->args, result));
-    return result;
+    if (ws_watching)
+        ws_call_recording((ws_watch *)self, "made", PyTuple_Pack(3, call->function, call->args, result));
 }
 
 static void bind_scalar(ws_watch *watch, int slot, int source, double largest)
@@ -118,8 +120,9 @@ static double largest_for(const ws_template *template, double number)
     return WS_LARGEST_BF16;
 }
 
-void ws_watch_scalars(const ws_session *session, const ws_template *template)
+static void on_scalars(ws_listener *self, const ws_template *template)
 {
+    const ws_session *session = self->session;
     ws_watch *watch = ws_watching;
     int first = (int)session->scalars.count - template->scalar_count;
     /* Beneath autograd, or in a call of our own, numbers are not the step's objects. */
@@ -134,10 +137,11 @@ void ws_watch_scalars(const ws_session *session, const ws_template *template)
     }
 }
 
-void ws_watch_input(PyObject *tensor, PyObject *source, PyObject *from)
+static void on_input(ws_listener *self, PyObject *tensor, PyObject *source, PyObject *generator)
 {
-    if (ws_watching && tensor)
-        ws_call_recording(ws_watching, "input", PyTuple_Pack(3, tensor, source, from ? from : Py_None));
+    if (ws_watching)
+        ws_call_recording((ws_watch *)self, "input",
+                          PyTuple_Pack(3, tensor, source, generator ? generator : Py_None));
 }
 
 /* Optimizers. Their floats stay hidden, so that a rate is not tied to an equal one that shares its object. */
@@ -200,10 +204,10 @@ static int source_of(ws_watch *watch, PyObject *owner, PyObject *key, PyObject *
     return (old = ws_old(watch, value)) ? old->guard : WS_NONE;
 }
 
-void ws_watch_setting(PyObject *group, PyObject *key, int index, int slot)
+static void on_setting(ws_listener *self, PyObject *group, PyObject *key, int index, int slot)
 {
-    ws_watch *watch = ws_watching;
-    PyObject *value = watch ? PyDict_GetItem(group, key) : NULL;
+    ws_watch *watch = (ws_watch *)self;
+    PyObject *value = ws_watching ? PyDict_GetItem(group, key) : NULL;
     if (value && index != WS_NONE) {
         group = value;
         value = (key = PyLong_FromLong(index)) ? PySequence_Fast_GET_ITEM(group, index) : NULL;
@@ -216,7 +220,7 @@ void ws_watch_setting(PyObject *group, PyObject *key, int index, int slot)
     if (source != WS_NONE && slot != WS_NONE)
         bind_scalar(watch, slot, source, WS_LARGEST_BF16);
     else if (source != WS_NONE)
-        ws_admit(watch, ws_guard_from(source, WS_FETCH_ARITHMETIC, ws_host.truth, WS_NONE),
+        ws_admit(watch, ws_guard_from(source, WS_FETCH_ARITHMETIC, ws_py_builtins.truth, WS_NONE),
                  PyFloat_AS_DOUBLE(value) != 0 ? Py_True : Py_False);
     PyThreadState_LeaveTracing(PyThreadState_Get());
 }
@@ -259,12 +263,6 @@ static bool copy_bindings(ws_plan *plan, const ws_session *session, PyObject *de
     return copied && !PyList_Append(plan->held, delegates);
 }
 
-void ws_watch_objection(PyObject *reason)
-{
-    if (ws_watching && reason == Py_None) ws_abandon(ws_watching);
-    if (ws_watching && reason != Py_None) ws_refuse(ws_watching, "%S", reason);
-}
-
 /* A replay that fails is run again in Python, so it must fail before it has communicated. */
 static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
 {
@@ -280,21 +278,34 @@ static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
     return found;
 }
 
-void ws_watch_graph(const ws_session *session, ws_executable *executable)
+static void on_flushing(ws_listener *self, ws_executable *executable, bool is_new)
 {
-    ws_watch *watch = ws_watching;
-    if (!watch) return;
-    if (session->costs.graphs || session->step != watch->step)
-        ws_refuse(watch, "the step's graph has a break");
+    (void)is_new;
+    const ws_session *session = self->session;
+    ws_watch *watch = (ws_watch *)self;
+    if (watch->is_refused) return;
+    if (session->costs.graphs) ws_refuse(watch, "the step's graph has a break");
     if (session->communicates && checks_need_a_delegate(watch, session))
         ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
-    if (!compiled || (compiled->gpu && !compiled->gpu->checked)) ws_abandon(watch);
-    PyObject *delegates = !compiled || watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
+    if (!executable || !executable->is_trusted) ws_abandon(watch);
+    PyObject *delegates = !executable || watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
     if (!delegates || ws_out_of_memory(watch, copy_bindings(watch->plan, session, delegates))) return;
-    watch->plan->executable = (ws_executable *)Py_NewRef(compiled);
-    ws_call_recording(
-        watch, "run",
-        Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
-                      session->may_fail || compiled->gpu)); /* a GPU's code declines other settings */
+    watch->plan->executable = (ws_executable *)Py_NewRef(executable);
+    ws_call_recording(watch, "run",
+                      Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
+                                    session->may_fail || executable->backend->is_asynchronous));
 }
+
+const ws_listener_events ws_watch_events = {.calling = on_calling,
+                                            .called = on_called,
+                                            .handling = on_handling,
+                                            .made = on_made,
+                                            .input = on_input,
+                                            .scalars = on_scalars,
+                                            .setting = on_setting,
+                                            .element_term = ws_watch_element,
+                                            .number_term = ws_watch_number,
+                                            .function_term = ws_watch_arithmetic,
+                                            .counted = ws_watch_counter,
+                                            .flushing = on_flushing};

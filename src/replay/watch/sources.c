@@ -3,7 +3,7 @@
 
 #include <structmember.h>
 
-#include "capture/record/modes.h"
+#include "capture/session/mode_stack.h"
 
 enum { MOST_GUARDS = 200000, DEEPEST_VALUE = 4, LONGEST_VALUE = 4096 };
 
@@ -28,7 +28,7 @@ ws_known *ws_add_known(ws_watch *watch, PyObject *object, ws_kind kind, int guar
 
 PyTypeObject *ws_base_in_c(PyTypeObject *type)
 {
-    destructor of_python_classes = ((PyTypeObject *)ws_host.Recording)->tp_dealloc;
+    destructor of_python_classes = ((PyTypeObject *)ws_py_replay.Recording)->tp_dealloc;
     while (type->tp_dealloc == of_python_classes && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
            !((PyHeapTypeObject *)type)->_ht_tpname)
         type = type->tp_base;
@@ -59,13 +59,14 @@ static ws_kind kind_by_class(ws_watch *watch, PyObject *object)
 {
     PyTypeObject *type = Py_TYPE(object);
     if (ws_is_tensor(object))
-        return (PyObject *)type == ws_host.Tensor || (PyObject *)type == ws_host.Parameter ? WS_KIND_TENSOR
-                                                                                           : WS_KIND_FOREIGN;
+        return (PyObject *)type == ws_py_torch.Tensor || (PyObject *)type == ws_py_torch.Parameter
+                   ? WS_KIND_TENSOR
+                   : WS_KIND_FOREIGN;
     if (PyLong_CheckExact(object) && !ws_is_shared_integer(object)) return WS_KIND_NUMBER;
     int kind = ws_map_get(&watch->kinds, type);
     if (kind >= 0 || watch->is_refused) return kind < 0 ? WS_KIND_FOREIGN : (ws_kind)kind;
-    PyObject *found = ws_hold(watch, PyObject_CallFunction(ws_host.kind_of, "OOI", type, ws_base_in_c(type),
-                                                           version_of(watch, type)));
+    PyObject *found = ws_hold(watch, PyObject_CallFunction(ws_py_replay.kind_of, "OOI", type,
+                                                           ws_base_in_c(type), version_of(watch, type)));
     if (!found || !ws_keep(watch, Py_NewRef(type))) return WS_KIND_FOREIGN;
     kind = (int)PyLong_AsLong(found);
     return ws_out_of_memory(watch, ws_map_put(&watch->kinds, type, kind)) ? WS_KIND_FOREIGN : (ws_kind)kind;
@@ -404,7 +405,7 @@ PyObject *ws_read_descriptor(ws_watch *watch, PyObject *object, PyObject *descri
 
 PyObject *ws_read_member(ws_watch *watch, PyObject *object, const char *name)
 {
-    PyObject *descriptor = PyDict_GetItemString(ws_host.members, name);
+    PyObject *descriptor = PyDict_GetItemString(ws_py_replay.members, name);
     return ws_read_descriptor(watch, object, descriptor);
 }
 

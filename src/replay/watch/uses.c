@@ -58,7 +58,7 @@ static bool is_acceptable(ws_use use, ws_kind kind, PyObject *object)
     return is_container(kind) || kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_NUMBER ||
            kind == WS_KIND_COMPUTED || kind == WS_KIND_CLASS || kind == WS_KIND_SLICE ||
            (use == WS_TEXT ? kind == WS_KIND_ITERATOR || PyGen_Check(object)
-                           : kind == WS_KIND_TENSOR || (PyObject *)Py_TYPE(object) == ws_host.Generator);
+                           : kind == WS_KIND_TENSOR || (PyObject *)Py_TYPE(object) == ws_py_torch.Generator);
 }
 
 /* A `visitproc`. */

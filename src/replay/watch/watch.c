@@ -1,9 +1,7 @@
 /* A watch from its start to its plan, and the frames that it follows. */
 #include "replay/watch/watch.h"
 
-#include "capture/record/modes.h"
-#include "replay/replay.h"
-#include "replay/watch/listener.h"
+#include "capture/session/mode_stack.h"
 
 _Thread_local ws_watch *ws_watching;
 
@@ -43,15 +41,15 @@ void ws_refuse(ws_watch *watch, const char *format, ...)
     va_start(values, format);
     PyObject *reason = PyUnicode_FromFormatV(format, values);
     va_end(values);
-    watch->refusal =
-        PyObject_CallFunction(ws_host.locate_refusal, "ONN", watch->step, reason, ws_user_place(watch));
+    watch->refusal = PyObject_CallFunction(ws_py_replay.locate_refusal, "ONN", watch->function, reason,
+                                           ws_user_place(watch));
     if (!watch->refusal) (void)ws_failed(watch, NULL);
 }
 
 bool ws_failed(ws_watch *watch, PyObject *result)
 {
     if (!ws_steal_status(result)) return false;
-    bool is_ours = PyErr_ExceptionMatches(ws_host.watch_errors);
+    bool is_ours = PyErr_ExceptionMatches(ws_py_replay.watch_errors);
     ws_exception raised = ws_set_aside();
     if (!is_ours && !watch->signalled.type) {
         watch->signalled = raised;
@@ -122,7 +120,7 @@ static PyObject *decode(ws_watch *watch, PyCodeObject *code)
     int number = ws_map_get(&watch->codes, code);
     if (number >= 0) return PyList_GET_ITEM(watch->kept, number);
     PyObject *decoded = ws_keep(watch, Py_NewRef(code));
-    if (decoded) decoded = ws_keep(watch, PyObject_CallOneArg(ws_host.decode, (PyObject *)code));
+    if (decoded) decoded = ws_keep(watch, PyObject_CallOneArg(ws_py_replay.decode, (PyObject *)code));
     if (!decoded ||
         ws_out_of_memory(watch, ws_map_put(&watch->codes, code, (int)PyList_GET_SIZE(watch->kept) - 1)))
         return NULL;
@@ -150,7 +148,7 @@ static void guard_function(ws_watch *watch, PyObject *function)
 /* Whether the frame is that of a function that is not followed. A replay must then meet the very same one. */
 static bool enter_trusted(ws_watch *watch, const ws_frame *frame)
 {
-    PyObject *trust = PyDict_GetItem(ws_host.trusted, frame->function);
+    PyObject *trust = PyDict_GetItem(ws_py_replay.trusted, frame->function);
     if (!trust || PyTuple_GET_ITEM(trust, 0) != (PyObject *)frame->code) return false;
     watch->trusted_depth++;
     ws_guard_probes(watch, PyTuple_GET_ITEM(trust, 1));
@@ -174,7 +172,7 @@ static bool handles_a_signal(const ws_frame *frame)
     return false;
 }
 
-void ws_on_enter(const ws_frame *frame)
+static void on_enter(const ws_frame *frame)
 {
     ws_watch *watch = ws_watching;
     if (!watch || !watch->is_tracing) return;
@@ -205,7 +203,7 @@ static void end_instruction(ws_watch *watch, ws_watched_frame *frame)
     frame->computation = NULL;
 }
 
-void ws_on_leave(PyObject *value)
+static void on_leave(PyObject *value)
 {
     ws_watch *watch = ws_watching;
     if (!watch || !watch->is_tracing) return;
@@ -242,7 +240,7 @@ static void perform_row(ws_watch *watch, const ws_watched_frame *frame, PyObject
     if (operands != few) PyMem_Free((void *)operands);
 }
 
-void ws_on_instruction(int offset)
+static void on_instruction(int offset)
 {
     ws_watch *watch = ws_watching;
     if (!watch || !watch->is_tracing || watch->trusted_depth || watch->frames.count == 1) return;
@@ -266,6 +264,8 @@ void ws_on_instruction(int offset)
     if (PyTuple_GET_ITEM(row, RULE) != Py_None) perform_row(watch, frame, row);
     ws_let_go(watch);
 }
+
+static const ws_tracer tracer = {on_enter, on_instruction, on_leave};
 
 /* Start and end */
 
@@ -295,32 +295,34 @@ static void watch_free(ws_watch *watch)
     PyMem_Free(watch);
 }
 
-ws_watch *ws_watch_begin(ws_compiled_function *step)
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function)
 {
     ws_watch *watch = ws_allocate(1, sizeof *watch);
     if (!watch) return NULL;
-    watch->step = step;
+    watch->function = function;
     if (!((watch->plan = ws_plan_new()) && (watch->held = PyList_New(0)) && (watch->kept = PyList_New(0)) &&
-          (watch->probes = PyDict_New()) && (watch->recording = PyObject_CallNoArgs(ws_host.Recording)) &&
+          (watch->probes = PyDict_New()) &&
+          (watch->recording = PyObject_CallNoArgs(ws_py_replay.Recording)) &&
           (WS_PUSH(watch->frames, (ws_watched_frame){0}) || !ws_no_memory()))) {
         watch_free(watch);
         return NULL;
     }
+    ws_listen(session, &watch->listener, &ws_watch_events);
     /* These come first, since reading a tensor under another mode would run the user's code. */
-    PyObject *probes = ws_hold(watch, PyObject_CallNoArgs(ws_host.ambient_probes));
+    PyObject *probes = ws_hold(watch, PyObject_CallNoArgs(ws_py_replay.ambient_probes));
     if (probes) ws_guard_probes(watch, probes);
     return watch;
 }
 
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs)
 {
-    PyObject *roots[] = {watch->step->function, args, kwargs};
+    PyObject *roots[] = {watch->function, args, kwargs};
     if (!watch->is_refused) ws_watching = watch;
     for (int i = 0; i < 3; i++)
         ws_admit(watch, ws_guard_from(0, WS_FETCH_ROOT, NULL, i), roots[i]);
     ws_watch_unpacked_call(watch, roots, kwargs ? 3 : 2);
     ws_let_go(watch);
-    if (!watch->is_refused && ws_start_tracing()) (void)ws_failed(watch, NULL);
+    if (!watch->is_refused && ws_start_tracing(&tracer)) (void)ws_failed(watch, NULL);
     /* A finaliser's Python would pass for the step's. */
     if ((watch->is_tracing = !watch->is_refused)) watch->collected_garbage = PyGC_Disable();
     PyObject *result = PyObject_Call(roots[0], args, kwargs);
@@ -360,11 +362,10 @@ static PyObject *list_registers(ws_watch *watch)
     return registers;
 }
 
-static ws_plan *complete(ws_watch *watch, PyObject *result)
+static ws_plan *complete(ws_watch *watch, PyObject *result, const ws_call_report *report)
 {
-    const ws_compiled_function *step = watch->step;
-    if (step->breaks) ws_refuse(watch, "the step's graph has a break");
-    if (!step->graphs) ws_refuse(watch, "the step computes no tensor");
+    if (report->breaks) ws_refuse(watch, "the step's graph has a break");
+    if (!report->costs.graphs) ws_refuse(watch, "the step computes no tensor");
     if (!result || !watch->plan->executable) ws_abandon(watch);
     require_ambient_state_restored(watch);
     PyObject *writes = ws_find_writes(watch), *registers = ws_hold(watch, list_registers(watch));
@@ -374,16 +375,16 @@ static ws_plan *complete(ws_watch *watch, PyObject *result)
                                                Py_BuildValue("OOOn", result, writes, registers,
                                                              (Py_ssize_t)watch->plan->guards.count));
     if (!script || (ws_plan_complete(watch->plan, script) && ws_failed(watch, NULL))) return NULL;
-    watch->plan->delegated = Py_XNewRef(step->delegated);
+    watch->plan->delegated = Py_XNewRef(report->delegated);
     return (ws_plan *)Py_NewRef(watch->plan);
 }
 
-ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, PyObject **refusal)
+ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, const ws_call_report *report, PyObject **refusal)
 {
     ws_exception raised = ws_set_aside();
     ws_watching = NULL;
     if (!result) ws_abandon(watch);
-    ws_plan *plan = watch->is_refused ? NULL : complete(watch, result);
+    ws_plan *plan = watch->is_refused ? NULL : complete(watch, result, report);
     *refusal = watch->refusal;
     ws_exception signalled = watch->signalled;
     watch_free(watch);

@@ -100,7 +100,8 @@ typedef struct {
 } ws_watched_frame;
 
 typedef struct ws_watch {
-    ws_compiled_function *step;
+    ws_listener listener; /* first, so that an event can find the watch */
+    PyObject *function;   /* the step's; borrowed */
     ws_plan *plan;
     PyObject *recording;   /* python/wholestep/replay/recording.py follows tensors */
     PyObject *kept, *held; /* lists */
@@ -110,15 +111,19 @@ typedef struct ws_watch {
     PyObject *probes; /* a dict, to their first results */
 
     WS_ARRAY(ws_watched_frame) frames;
-    int trusted_depth; /* of frames that are not followed */
-    int handler_depth;
-    bool answers_python; /* the outermost of those calls gives its result to the instruction, not to C code */
+    int trusted_depth;     /* of frames that are not followed */
+    int torch_depth;       /* of calls that the function mode is handling */
+    bool is_paused;        /* the outermost of those has paused the tracing */
+    bool answers_python;   /* it gives its result to the instruction, not to C code */
     bool has_read_counter; /* and that result has its guards */
     int64_t effort;
     bool is_tracing, collected_garbage, is_refused;
     PyObject *refusal;      /* a Break; or NULL, if a later call may do better */
     ws_exception signalled; /* raised in our own Python, and kept for the end of the call */
 } ws_watch;
+
+/* The watch of this thread's call, until it ends or is refused. */
+extern _Thread_local ws_watch *ws_watching;
 
 /* watch.c */
 void ws_refuse(ws_watch *watch, const char *format, ...);
@@ -200,13 +205,20 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result);
  */
 PyObject *ws_find_writes(ws_watch *watch);
 
-/* hooks.c */
+/* listener.c and counters.c: what capture tells the watch. */
+extern const ws_listener_events ws_watch_events;
 void ws_watch_optimizer(ws_watch *watch, PyObject *optimizer, bool updates);
+void ws_watch_element(ws_listener *self, const void *address, ws_dtype dtype, int *tag);
+void ws_watch_number(ws_listener *self, PyObject *number, int slot, int *tag);
+void ws_watch_arithmetic(ws_listener *self, PyObject *function, int first, int second, int *tag);
+void ws_watch_counter(ws_listener *self, PyObject *number, int tag);
 
 /* For replay.c. The first comes before our modes are pushed, and the last after they are popped. */
-ws_watch *ws_watch_begin(ws_compiled_function *step);
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function);
+/* Calls the step's function, once our modes are pushed. */
+PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the step is to
  * blame. */
-ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, PyObject **refusal);
+ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, const ws_call_report *report, PyObject **refusal);
 
 #endif

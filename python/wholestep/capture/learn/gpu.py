@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholestep import ir, lowering
+from wholestep import _core, ir, lowering
 from wholestep.capture.learn.arguments import tensors_in
 from wholestep.capture.learn.effects import named_arguments, written_tensors
 from wholestep.torch_internals import Operator, operator_name, schema
@@ -16,7 +16,6 @@ from wholestep.torch_internals import Operator, operator_name, schema
 # Scratch values would fail an assertion in these, which on a GPU ends the process's use of CUDA.
 _ASSERTING = frozenset({"_assert_async", "_functional_assert_async", "repeat_interleave", "segment_reduce"})
 _TRANSFERS = frozenset({"_to_copy", "copy_", "copy", "_foreach_copy_"})
-_SLIDING = frozenset({"conv", "conv_to_input", "conv_to_weight", "max_pool", "max_unpool"})
 
 # These take the same arguments, and give the same first results.
 _NATIVE_TWINS = {torch.ops.aten.cudnn_batch_norm.default: torch.ops.aten.native_batch_norm.default}
@@ -63,6 +62,6 @@ def lower(
     shared = len(results if twin is operator else schema(twin).returns)
     shapes = [x if x is None else lowering.Result(x.dtype, tuple(x.shape)) for x in results[:shared]]
     lowered = lowering.lower(graph, twin, args, kwargs, shapes, on_gpu=on_gpu)
-    if on_gpu and any(node[0] in _SLIDING for node in graph.nodes[start:]):
-        raise ir.Unsupported("convolution and pooling on a GPU are left to PyTorch")
+    if on_gpu and not all(_core.supports(1, node[0]) for node in graph.nodes[start:]):
+        raise ir.Unsupported("on a GPU it is left to PyTorch")
     return lowered._replace(results=lowered.results + [None] * (len(results) - shared))

@@ -1,0 +1,57 @@
+/* A back end builds and runs the graphs of one kind of device. Nothing above this table asks which kind that
+ * is.
+ *
+ * A graph runs on the GPU if any of its slots is there. The functions return -1 with an exception if the host
+ * fails, and otherwise 0, with the back end's own outcome in a ws_status. */
+#ifndef WS_CAPTURE_EXECUTE_BACKEND_H
+#define WS_CAPTURE_EXECUTE_BACKEND_H
+
+#include "capture/session/session.h"
+#include "passes/schedule/schedule.h"
+
+typedef struct ws_backend ws_backend;
+
+/* A graph and its code: `_core.Program`. */
+typedef struct ws_executable {
+    PyObject ob_base;
+    ws_graph graph;
+    const ws_backend *backend;
+    int device;
+    void *code;      /* the back end's; NULL if it could not be built, or was rejected */
+    bool is_trusted; /* if not, it runs only once a trial has agreed with PyTorch */
+    PyObject *notes; /* the host's; or NULL */
+    long long runs;
+    double *seconds; /* the least that a timed run gave for each entry of ws_bindings.seconds; or NULL */
+} ws_executable;
+
+typedef struct {
+    const ws_schedule *schedule;
+    const char *source;
+    int64_t work_bytes;
+} ws_code_description;
+
+struct ws_backend {
+    /* A run only enqueues its work, so it cannot be timed, and it may decline when the host's settings
+     * change. */
+    bool is_asynchronous;
+    bool (*supports)(ws_op op);
+    /* After each recorded call, and before and after a flush's run. Each may be NULL. */
+    int (*note_call)(ws_session *session);
+    int (*before_flush)(ws_session *session);
+    int (*after_flush)(ws_session *session);
+
+    int (*build)(ws_executable *executable, const ws_session *session, ws_status *built, ws_error *error);
+    /* The outcome is WS_NODE_FAILED, and nothing has run, if the code cannot be used just now. */
+    int (*run)(ws_executable *executable, ws_bindings *bindings, ws_status *outcome);
+    ws_code_description (*describe)(const void *code, int threads);
+    void (*free)(void *code);
+};
+
+extern const ws_backend ws_cpu_backend, ws_cuda_backend;
+
+static inline const ws_backend *ws_backend_of(int device)
+{
+    return device ? &ws_cuda_backend : &ws_cpu_backend;
+}
+
+#endif

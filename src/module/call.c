@@ -1,0 +1,215 @@
+#include "module/call.h"
+
+#include "capture/flush/breaks.h"
+#include "capture/flush/flush.h"
+#include "capture/flush/waiting.h"
+#include "capture/session/mode_stack.h"
+#include "capture/session/recorder.h"
+#include "capture/torch/device.h"
+#include "capture/torch/threads.h"
+#include "module/observer.h"
+
+_Thread_local bool ws_paused;
+
+enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32, TIMED_REPLAYS = 64 };
+
+/* Hashes the shapes of the tensors among the arguments, whatever the order of the keywords. */
+static uint64_t signature_of(PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
+{
+    uint64_t hash = 0;
+    ws_tensor tensor;
+    if (ws_is_tensor(object)) {
+        const ws_shape *shape = &tensor.layout.shape;
+        if (ws_read_layout(object, &tensor.layout))
+            hash = ws_hash_bytes(1, shape->sizes, (size_t)shape->rank * sizeof(int64_t));
+    } else if (depth < DEEPEST_ARGUMENT && (PyTuple_Check(object) || PyList_Check(object))) {
+        for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object) && i < MOST_ITEMS; i++)
+            hash = hash * 31 + signature_of(PySequence_Fast_GET_ITEM(object, i), depth + 1);
+    } else if (depth < DEEPEST_ARGUMENT && PyDict_Check(object) && PyDict_GET_SIZE(object) <= MOST_ITEMS) {
+        PyObject *value = NULL;
+        for (Py_ssize_t at = 0; PyDict_Next(object, &at, NULL, &value);)
+            hash += signature_of(value, depth + 1);
+    }
+    return hash;
+}
+
+/* Gives this thread the mode that waits for another's graph, or takes it away. Keeps an exception. */
+static int make_thread_wait(bool waits)
+{
+    if (waits == ws_thread_waits) return 0;
+    ws_exception raised = ws_set_aside();
+    int status =
+        ws_steal_status(PyObject_CallNoArgs(waits ? ws_py_step.start_waiting : ws_py_step.stop_waiting));
+    ws_raise_again(raised);
+    return status;
+}
+
+/* A call on its way. `roots` are the step's function, its arguments, and its keywords or NULL. */
+typedef struct {
+    ws_compiled_function *step;
+    PyObject *roots[3];
+    int signature;
+    ws_call_report report;
+} step_call;
+
+static PyObject *call_function(const step_call *call)
+{
+    return PyObject_Call(call->roots[0], call->roots[1], call->roots[2]);
+}
+
+/* Hands the report's figures to the step. */
+static void publish(step_call *call, bool ran_eagerly)
+{
+    ws_compiled_function *step = call->step;
+    step->graphs = call->report.costs.graphs;
+    step->interpreted = call->report.costs.interpreted;
+    step->ran_eagerly = (char)ran_eagerly;
+    Py_XSETREF(step->breaks, call->report.breaks);
+    Py_XSETREF(step->delegated, call->report.delegated);
+}
+
+/* `reason` is a Break, which is stolen, or None if the policy chose this. */
+static PyObject *call_eagerly(step_call *call, PyObject *reason)
+{
+    if (!reason) return NULL;
+    int status = reason == Py_None ? 0 : ws_append_item(&call->report.breaks, reason);
+    publish(call, reason == Py_None);
+    Py_DECREF(reason);
+    return status || make_thread_wait(ws_is_another_recording()) ? NULL : call_function(call);
+}
+
+static bool may_skip_python(const ws_compiled_function *step)
+{
+    return !step->has_listeners && !step->interpret_only;
+}
+
+/* False if the step's Python must run. */
+static bool try_replay(step_call *call, bool is_timed, PyObject **result)
+{
+    int status = may_skip_python(call->step)
+                     ? ws_try_replay(&call->step->replayer, call->roots, is_timed, result, &call->report)
+                     : 0;
+    if (status > 0) publish(call, false);
+    return status;
+}
+
+/* Readies other threads and signal handlers for pending tensors. Gives None, or a function to call
+ * afterwards. */
+static PyObject *warn_the_process(void)
+{
+    if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_py_step.interrupt_threads)))
+        return NULL;
+    return PyObject_CallNoArgs(ws_py_step.wrap_signal_handlers);
+}
+
+static PyObject *call_recording(step_call *call)
+{
+    ws_compiled_function *step = call->step;
+    ws_session *session = ws_session_begin(&step->runner);
+    if (!session) return NULL;
+    session->signature = call->signature;
+    ws_session *outer = ws_set_recorded(session);
+    PyObject *finish = outer ? Py_NewRef(Py_None) : warn_the_process(), *result = NULL;
+    bool has_code = call->signature >= 0 && step->policy.signatures.items[call->signature].is_compiled;
+    ws_observer observer;
+    ws_observe(&observer, session, !has_code || step->interpreted);
+    ws_watch *watch = finish && has_code && may_skip_python(step)
+                          ? ws_watch_if_worthwhile(&step->replayer, session, step->function, step->calls)
+                          : NULL;
+    if (watch) observer.wants_origins = true; /* the graph may never be recorded again */
+    bool begins = !PyErr_Occurred();
+    if (begins && !ws_push_modes())
+        result = watch ? ws_watch_function(watch, call->roots[1], call->roots[2]) : call_function(call);
+    ws_enter_capture();
+    if (begins && ws_pop_modes()) Py_CLEAR(result);
+    if (ws_session_end(session, &call->report)) Py_CLEAR(result);
+    ws_leave_capture();
+    ws_set_recorded(outer);
+    ws_end_observing(&observer);
+    if ((call->report.costs.is_watched = watch))
+        result = ws_learn_from_watch(&step->replayer, watch, result, &call->report);
+    publish(call, false);
+    ws_exception raised = ws_set_aside();
+    if (finish && finish != Py_None && ws_steal_status(PyObject_CallNoArgs(finish))) Py_CLEAR(result);
+    ws_raise_again(raised);
+    Py_XDECREF(finish);
+    return result;
+}
+
+/* Sets `is_typical` false if something other than the policy keeps the call out of a graph. */
+static PyObject *call_compiled(step_call *call, bool *is_typical)
+{
+    PyObject *obstacle = PyObject_CallOneArg(ws_py_step.obstacle, (PyObject *)call->step), *result = NULL;
+    bool must_wait = ws_is_another_recording();
+    if (obstacle == Py_None && !ws_await_turn()) Py_SETREF(obstacle, ws_locate(WS_EAGER_BUSY, NULL));
+    if (!(*is_typical = obstacle == Py_None)) return call_eagerly(call, obstacle);
+    Py_DECREF(obstacle);
+    if (must_wait && try_replay(call, true, &result)) return result;
+    /* That attempt may have let yet another thread in. */
+    return ws_is_another_recording() ? call_eagerly(call, ws_locate(WS_EAGER_BUSY, NULL))
+                                     : call_recording(call);
+}
+
+static void note_time(step_call *call, double start)
+{
+    ws_call_costs *costs = &call->report.costs;
+    costs->seconds = ws_seconds() - start;
+    if (costs->builds || costs->is_watched) return;
+    call->step->call_seconds = costs->seconds;
+    call->step->program_seconds = costs->running + costs->interpreting;
+}
+
+static PyObject *call_by_policy(step_call *call, bool tries_replay)
+{
+    ws_compiled_function *step = call->step;
+    ws_policy *policy = &step->policy;
+    /* A GPU's work is not done when a call returns, so its calls cannot be timed. */
+    int is_nominal = ws_gpus_in_use ? 1 : ws_steal_bool(PyObject_CallNoArgs(ws_py_step.must_be_reproducible));
+    if (is_nominal < 0) return NULL;
+    uint64_t shapes =
+        signature_of(call->roots[1], 0) + (call->roots[2] ? signature_of(call->roots[2], 0) : 0);
+    call->signature = ws_find_signature(policy, shapes << 1, is_nominal);
+    bool is_typical = true, is_forced = step->runner.fullgraph || !may_skip_python(step);
+    bool records = is_forced || ws_should_record(policy, call->signature);
+    double start = ws_seconds();
+    PyObject *result = NULL;
+    if (!records)
+        result = call_eagerly(call, Py_NewRef(Py_None));
+    else if (!tries_replay || !try_replay(call, true, &result))
+        result = call_compiled(call, &is_typical);
+    note_time(call, start);
+    call->report.costs.is_eager = !records;
+    call->report.costs.is_forced = is_forced;
+    if (is_typical) ws_note_call(policy, call->signature, &call->report.costs);
+    step->signature = call->signature < 0 ? (ws_signature){0} : policy->signatures.items[call->signature];
+    return result;
+}
+
+/* A replay of native code alone is not compared with eager. A few are timed, for `explain`. */
+static PyObject *call_by_replay(step_call *call)
+{
+    ws_compiled_function *step = call->step;
+    bool is_timed = step->replayer.replays < TIMED_REPLAYS || step->replayer.replays % TIMED_REPLAYS == 0;
+    double start = is_timed ? ws_seconds() : 0;
+    PyObject *result = NULL;
+    if (!try_replay(call, is_timed, &result)) return call_by_policy(call, false);
+    if (is_timed) note_time(call, start);
+    step->policy.budget += step->signature.eager / 2; /* what it saved, at a guess */
+    return result;
+}
+
+PyObject *ws_call_step(ws_compiled_function *step, PyObject *args, PyObject *kwargs)
+{
+    if (!step->function)
+        return PyErr_Format(PyExc_ReferenceError, "the compiled function has been collected");
+    step->calls++;
+    step_call call = {step,
+                      {step->function, args, kwargs && PyDict_GET_SIZE(kwargs) ? kwargs : NULL},
+                      .signature = WS_NONE};
+    bool is_off = (step->disabled || ws_paused) && !step->runner.is_symbolic;
+    if (is_off || ws_active) return call_function(&call); /* in the second case the outer step records it */
+    if (make_thread_wait(false)) return NULL;
+    PyObject *result = step->replayer.has_delegates ? call_by_policy(&call, true) : call_by_replay(&call);
+    if (ws_is_another_recording() && make_thread_wait(true)) Py_CLEAR(result);
+    return result;
+}

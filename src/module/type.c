@@ -1,0 +1,101 @@
+#include "module/type.h"
+
+#include <structmember.h>
+
+#include "module/call.h"
+#include "module/runner.h"
+
+static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
+{
+    static char *keywords[] = {"function", "fullgraph", "interpret_only", NULL};
+    PyObject *function = NULL;
+    int fullgraph = 0, interpret_only = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O|pp", keywords, &function, &fullgraph, &interpret_only))
+        return NULL;
+    ws_compiled_function *step = (ws_compiled_function *)type->tp_alloc(type, 0);
+    if (!step) return NULL;
+    step->function = Py_NewRef(function);
+    step->runner.fullgraph = (char)fullgraph;
+    step->interpret_only = (char)interpret_only;
+    if (ws_make_runner(&step->runner)) Py_CLEAR(step);
+    return (PyObject *)step;
+}
+
+static int step_traverse(ws_compiled_function *step, visitproc visit, void *arg)
+{
+    Py_VISIT(step->function);
+    Py_VISIT(step->observer);
+    Py_VISIT(step->replayer.plans);
+    Py_VISIT(step->replayer.refusal);
+    Py_VISIT(step->breaks);
+    Py_VISIT(step->delegated);
+    return 0;
+}
+
+static int step_clear(ws_compiled_function *step)
+{
+    Py_CLEAR(step->function);
+    Py_CLEAR(step->observer);
+    Py_CLEAR(step->replayer.plans);
+    Py_CLEAR(step->replayer.refusal);
+    Py_CLEAR(step->breaks);
+    Py_CLEAR(step->delegated);
+    return 0;
+}
+
+static void step_dealloc(ws_compiled_function *step)
+{
+    PyObject_GC_UnTrack(step);
+    step_clear(step);
+    Py_XDECREF(step->runner.programs);
+    Py_XDECREF(step->runner.side_programs);
+    ws_policy_free(&step->policy);
+    Py_TYPE(step)->tp_free(step);
+}
+
+#define FIELD(name, type, field, flags) {"_" name, type, offsetof(ws_compiled_function, field), flags, NULL}
+#define SETTING(name, type) FIELD(#name, type, name, 0)
+#define FIGURE(name, type) FIELD(#name, type, name, READONLY)
+static PyMemberDef members[] = {
+    SETTING(disabled, T_BOOL),
+    SETTING(observer, T_OBJECT),
+    SETTING(calls_to_observe, T_INT),
+    SETTING(compiles_at_once, T_BOOL),
+    SETTING(has_listeners, T_BOOL),
+    FIELD("is_dry_run", T_BOOL, runner.is_symbolic, 0),
+    FIELD("may_replay", T_BOOL, replayer.enabled, 0),
+    FIELD("replay_refusal", T_OBJECT, replayer.refusal, READONLY),
+    FIELD("replays", T_LONGLONG, replayer.replays, READONLY),
+    FIELD("watches", T_LONGLONG, replayer.watches, READONLY),
+    FIELD("programs", T_OBJECT, runner.programs, READONLY),
+    FIELD("fullgraph", T_BOOL, runner.fullgraph, READONLY),
+    FIELD("eager_seconds", T_DOUBLE, signature.eager, READONLY),
+    FIELD("recorded_seconds", T_DOUBLE, signature.recorded, READONLY),
+    FIELD("prefers_eager", T_BOOL, signature.prefers_eager, READONLY),
+    FIELD("is_cold", T_BOOL, signature.is_cold, READONLY),
+    FIELD("is_nominal", T_BOOL, policy.is_nominal, READONLY),
+    FIGURE(function, T_OBJECT),
+    FIGURE(calls, T_LONGLONG),
+    FIGURE(compiles, T_LONGLONG),
+    FIGURE(graphs, T_INT),
+    FIGURE(breaks, T_OBJECT),
+    FIGURE(delegated, T_OBJECT),
+    FIGURE(ran_eagerly, T_BOOL),
+    FIGURE(compile_seconds, T_DOUBLE),
+    FIGURE(call_seconds, T_DOUBLE),
+    FIGURE(program_seconds, T_DOUBLE),
+    {0},
+};
+
+PyTypeObject ws_step_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "wholestep._core.Step",
+    .tp_basicsize = sizeof(ws_compiled_function),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = step_new,
+    .tp_call = (ternaryfunc)ws_call_step,
+    .tp_traverse = (traverseproc)step_traverse,
+    .tp_clear = (inquiry)step_clear,
+    .tp_dealloc = (destructor)step_dealloc,
+    .tp_members = members,
+};

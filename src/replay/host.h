@@ -1,0 +1,16 @@
+/* The Python objects that replay calls, from python/wholestep/replay. */
+#ifndef WS_REPLAY_HOST_H
+#define WS_REPLAY_HOST_H
+
+#include "capture/torch/host.h"
+
+/* clang-format off */
+#define WS_REPLAY_TABLE(X) \
+    X(Recording) X(kind_of) X(rule_of) X(trusted) X(members) X(class_attributes) X(decode) \
+    X(ambient_probes) X(locate_refusal) X(watch_errors) X(grad_getter) X(requires_grad_getter) \
+    X(is_leaf_getter) X(backward_hooks_getter) X(accumulate_hooks_getter) X(use_count) X(is_node_held) \
+    X(empty_on_cpu)
+/* clang-format on */
+WS_DECLARE_TABLE(replay, WS_REPLAY_TABLE)
+
+#endif
