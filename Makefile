@@ -125,7 +125,7 @@ bench: dev
 fuzz: fuzz-plain fuzz-sanitize
 
 fuzz-plain: dev
-	PYTHONPATH=tests/python .venv/bin/python -m fuzz $(FUZZ)
+	PYTHONPATH=tests .venv/bin/python -m fuzz $(FUZZ)
 
 # Python is not built with ASan, so its runtime is preloaded, with the C++ library whose throws it intercepts.
 fuzz-sanitize: $(VENV)
@@ -133,7 +133,7 @@ fuzz-sanitize: $(VENV)
 	@rm -rf build/asan/wholestep && cp -r python/wholestep build/asan && cp build/asan/_core*.so build/asan/wholestep
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc CC="env -u LD_PRELOAD $(CC)" \
-	PYTHONPATH=build/asan:tests/python .venv/bin/python -m fuzz --seed 1 --interpreted 2000 --compiled 200 $(FUZZ)
+	PYTHONPATH=build/asan:tests .venv/bin/python -m fuzz --seed 1 --interpreted 2000 --compiled 200 $(FUZZ)
 
 LIBFUZZER := -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS='-O1 -g -fsanitize=fuzzer-no-link' \
 	-DWHOLESTEP_EXTENSION=OFF -DWHOLESTEP_SANITIZE=ON -DWHOLESTEP_FUZZER=ON
@@ -141,7 +141,7 @@ LIBFUZZER := -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS='-O1 -g -fsanitize=fuzzer-
 fuzz-graph: $(VENV)
 	@$(call locked,fuzzer,$(call build,fuzzer,$(LIBFUZZER),read_graph)) && mkdir -p build/fuzzer/corpus
 	build/fuzzer/read_graph -max_total_time=300 -timeout=20 -artifact_prefix=build/fuzzer/ \
-		-dict=tests/c/fuzz/graph.dict $(FUZZ) build/fuzzer/corpus tests/c/fuzz/seeds tests/python/format_1
+		-dict=tests/c/fuzz/graph.dict $(FUZZ) build/fuzzer/corpus tests/c/fuzz/seeds tests/python/export/format_1
 
 lint: dev cuda-doubles
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)

@@ -1,16 +1,12 @@
 """These tests run on the simulated GPU, or with WHOLESTEP_REAL_GPU=1 on a real one."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytest
 
 IS_SIMULATED = os.environ.get("WHOLESTEP_REAL_GPU") != "1"
 if IS_SIMULATED:
     import simulated_gpu
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 
 def pytest_configure(config):

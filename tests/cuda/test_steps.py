@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import difference, state
+from conformance.harness import difference, state
 from torch import nn
 
 import wholestep

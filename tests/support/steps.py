@@ -7,7 +7,7 @@ import itertools
 import os
 
 import torch
-from harness import difference, state
+from conformance.harness import difference, state
 from torch import nn, optim
 
 import wholestep

@@ -5,7 +5,7 @@ Many samples share one step, which is interpreted on its first call and compiled
 
 import pytest
 import torch
-from operator_samples import (
+from support.operator_samples import (
     EXHAUSTIVE,
     FAMILIES,
     edge_samples,
@@ -14,7 +14,7 @@ from operator_samples import (
     other_samples,
     pytorch_samples,
 )
-from shadow import TOLERANCES, assert_same
+from support.shadow import TOLERANCES, assert_same
 from torch.utils._pytree import tree_leaves
 
 import wholestep

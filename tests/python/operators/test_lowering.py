@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 import torch
 import torch.nn.functional as F
-from operator_samples import FAMILIES, edge_samples, foreach_samples, other_samples, pytorch_samples
-from shadow import Lowering, Shadow
+from support.operator_samples import FAMILIES, edge_samples, foreach_samples, other_samples, pytorch_samples
+from support.shadow import Lowering, Shadow
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from wholestep import ir, lowering

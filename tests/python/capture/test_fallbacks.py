@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.dlpack
-from agreement import agrees, raised, state
+from support.eager import agrees, raised, state
 from torch import nn
 from torch.autograd import Variable, forward_ad
 from torch.utils.flop_counter import FlopCounterMode

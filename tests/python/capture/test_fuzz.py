@@ -15,7 +15,7 @@ from fuzz.program import shrink
 
 def test_random_steps_match_eager(tmp_path):
     command = [sys.executable, "-m", "fuzz", "--interpreted=200", "--compiled=10", f"--failures={tmp_path}"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, "\n".join([run.stdout, run.stderr, *map(Path.read_text, tmp_path.iterdir())])
 

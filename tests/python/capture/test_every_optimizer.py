@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import difference, state
+from conformance.harness import difference, state
 from torch import nn
 from torch.testing._internal.common_optimizers import optim_db
 

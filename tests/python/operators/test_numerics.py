@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import raised
+from support.eager import raised
 
 import wholestep
 

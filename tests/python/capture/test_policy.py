@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import descend
+from support.steps import descend
 
 import wholestep
 

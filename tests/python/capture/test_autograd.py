@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from agreement import agrees, difference, raised, state
+from support.eager import agrees, difference, raised, state
 from torch import nn
 
 import wholestep

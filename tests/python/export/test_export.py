@@ -6,9 +6,7 @@ import dataclasses
 import inspect
 import itertools
 import random
-import sys
 import types
-from pathlib import Path
 
 import numpy
 import pytest
@@ -17,11 +15,9 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from workloads import supervised
 
 import wholestep
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from workloads import supervised
 
 pytestmark = pytest.mark.filterwarnings("ignore:wholestep. PyTorch will run")
 

@@ -43,7 +43,7 @@ def test_scenario(outcomes, ranks, name):
 
 
 def test_the_torchrun_example():
-    example = Path(__file__).parents[2] / "examples" / "data_parallel.py"
+    example = Path(__file__).parents[3] / "examples" / "data_parallel.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     result = subprocess.run([*launcher, "--nproc-per-node", "2", example], capture_output=True, text=True)
     found = re.search(r"accuracy (.*)%; graphs 1, breaks 0", result.stdout)

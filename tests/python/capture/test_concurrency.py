@@ -18,9 +18,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import agrees, state
-from processes import run_python
-from programs import descend, mlp
+from support.eager import agrees, state
+from support.processes import run_python
+from support.steps import descend, mlp
 from torch import nn
 from torch.utils.dlpack import to_dlpack
 

@@ -13,15 +13,14 @@ import format_1_step
 import pytest
 import safetensors.torch
 import torch
-from processes import run_python
+from support.processes import run_python
 from torch.testing import assert_close
 
 import wholestep
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FORMAT_1 = Path(__file__).with_name("format_1")
-sys.path.append(str(ROOT / "benchmarks"))
-from workloads import WORKLOADS  # noqa: E402
+from workloads import WORKLOADS
 
 
 @pytest.fixture(autouse=True)

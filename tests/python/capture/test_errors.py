@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from agreement import difference, raised, state
-from programs import descend
+from support.eager import difference, raised, state
+from support.steps import descend
 
 import wholestep
 

@@ -84,7 +84,7 @@ def test_explain_gives_each_break_and_delegate_with_its_line_and_a_remedy():
 
 
 def test_every_cause_of_a_break_has_a_remedy():
-    sources = "".join(path.read_text() for path in Path(__file__).parents[2].glob("src/capture/*/*.c"))
+    sources = "".join(path.read_text() for path in Path(__file__).parents[3].glob("src/capture/*/*.c"))
     causes = re.findall(r'(?:ws_break\([^";]*|call_unrecorded\([^";]*|flush_soon =\s*)"([^"]+)"', sources)
     assert len(causes) > 8
     assert [
@@ -239,8 +239,8 @@ def test_compiles_recompiles_and_breaks_are_logged_and_nothing_is_printed(caplog
     for width in (3, 3, 3, 5, 5, 5):
         step(torch.ones(4, width))
     assert sum("compiled a graph" in message for message in caplog.messages) == 4
-    assert re.search(r"was recompiled: .*test_seeing\.py:\d+: exp was given float32\[4, 5\]", caplog.text)
-    assert re.search(r"has a graph break: .*test_seeing\.py:\d+: item needs", caplog.text)
+    assert re.search(r"was recompiled: .*test_explain\.py:\d+: exp was given float32\[4, 5\]", caplog.text)
+    assert re.search(r"has a graph break: .*test_explain\.py:\d+: item needs", caplog.text)
     assert capfd.readouterr() == ("", "")
 
 

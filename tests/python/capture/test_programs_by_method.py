@@ -6,7 +6,7 @@ import math
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from programs import adam, descend, labels, minimising, mlp, program
+from support.steps import adam, descend, labels, minimising, mlp, program
 from torch import nn, optim
 
 

@@ -17,7 +17,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from agreement import difference, raised, state
+from support.eager import difference, raised, state
 from torch import nn
 
 import wholestep

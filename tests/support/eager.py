@@ -1,15 +1,11 @@
 """Runs a test's body eagerly and compiled, and compares what it returns."""
 
 import functools
-import sys
-from pathlib import Path
 
 import torch
+from conformance.harness import difference, raised, state
 
 import wholestep
-
-sys.path.append(str(Path(__file__).parents[1] / "conformance"))
-from harness import difference, raised, state
 
 __all__ = ["agrees", "raised", "state"]
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import torch
-from processes import run_python
-from test_matches_eager import normed, supervised
+from support.processes import run_python
+from test_assert_matches_eager import normed, supervised
 
 import wholestep
 
@@ -37,7 +37,7 @@ def test_verify_names_the_operator_and_line_that_a_compiler_got_wrong(
     monkeypatch.setenv("WHOLESTEP_VERIFY", "1")
     step, line = wholestep.compile(squash), squash.__code__.co_firstlineno + 2
     step(torch.randn(4, 32))
-    with pytest.raises(wholestep.VerifyError, match=rf"test_switches\.py:{line}: tanh differs from PyTorch"):
+    with pytest.raises(wholestep.VerifyError, match=rf"test_verify\.py:{line}: tanh differs from PyTorch"):
         step(torch.randn(4, 32))
 
 

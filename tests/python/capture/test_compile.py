@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from processes import run_python
+from support.processes import run_python
 from torch import nn
 
 import wholestep

@@ -16,7 +16,7 @@ import warnings
 
 import numpy as np
 import torch
-from agreement import difference
+from conformance.harness import difference
 
 import wholestep
 from wholestep.replay import allowed

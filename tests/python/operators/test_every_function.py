@@ -5,8 +5,8 @@ import random
 
 import pytest
 import torch
-from agreement import difference
-from operator_samples import EXHAUSTIVE
+from support.eager import difference
+from support.operator_samples import EXHAUSTIVE
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only

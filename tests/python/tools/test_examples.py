@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 EXAMPLES = TESTS.parents[1] / "examples"
 
 
@@ -71,7 +71,7 @@ def test_lightning_loop(run):
 def test_every_example_is_run_by_some_test(pytestconfig):
     """pytest collects those that are tests themselves."""
     assert "examples" in pytestconfig.getini("testpaths")
-    tests = "".join(path.read_text("utf-8") for path in TESTS.glob("*.py"))
+    tests = "".join(path.read_text("utf-8") for path in TESTS.rglob("*.py"))
     assert [
         path.name for path in EXAMPLES.glob("*.py") if not path.match("test_*") and path.stem not in tests
     ] == []

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from processes import run_python
+from support.processes import run_python
 from torch import nn
 
 import wholestep
 
-SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+SOAK = Path(__file__).parents[3] / "benchmarks" / "soak.py"
 soak = runpy.run_path(str(SOAK))
 
 
