@@ -6,7 +6,8 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance.harness import difference, state
+from conformance.harness import state
+from support.eager import assert_agrees
 from torch import nn
 
 import wholestep
@@ -80,19 +81,17 @@ DROPOUT = {
 }
 
 
-def eager(step):
-    return step
-
-
 def compare(script, tolerance=None, **options):
     """Runs `script(training)` eagerly and compiled, and returns the compiled one."""
-    seen = []
-    for compiler in (eager, wholestep.compile):
-        script(training := Training(compiler, **options))
-        seen.append(training.seen())
-    problem = difference(*seen, tolerance)
-    assert problem is None, problem
-    return training
+    trainings = []
+
+    def body(jit):
+        trainings.append(training := Training(jit, **options))
+        script(training)
+        return training.seen()
+
+    assert_agrees(body, tolerance)
+    return trainings[-1]
 
 
 def test_a_warm_step_is_one_upload_and_one_graph(doubles):

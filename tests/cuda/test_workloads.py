@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from support.eager import run_both_ways
 from workloads import WORKLOADS
 
 import wholestep
@@ -14,13 +15,13 @@ NAMES = [name for name in WORKLOADS if name in QUICK or os.environ.get("WHOLESTE
 
 @pytest.mark.parametrize("name", NAMES)
 def test_losses_follow_eagers(name):
-    losses = []
-    for compiler in (lambda step: step, wholestep.compile):
-        torch.manual_seed(0)
+    def body(jit):
         with torch.device("cuda"):
             step, batch = WORKLOADS[name][1]()
-        step = compiler(step)
-        losses.append([step(*batch()).item() for _ in range(6)])
-    torch.testing.assert_close(*losses, rtol=5e-3, atol=1e-4)
-    stats = wholestep.stats(step)
+        step = jit(step)
+        return [step(*batch()).item() for _ in range(6)]
+
+    runs = run_both_ways(body)
+    torch.testing.assert_close(runs.eager, runs.compiled, rtol=5e-3, atol=1e-4)
+    stats = wholestep.stats(runs.step)
     assert stats.compiles and stats.graphs == 1 and not stats.breaks

@@ -5,7 +5,6 @@ WHOLESTEP_FUZZ=1 takes every sample, where a normal run takes a few of each oper
 
 import math
 import operator
-import os
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,8 @@ import torch.nn.functional as F
 from torch.testing._internal import common_methods_invocations as pytorch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-EXHAUSTIVE = bool(os.environ.get("WHOLESTEP_FUZZ"))
+from support.eager import EXHAUSTIVE
+
 aten = torch.ops.aten
 
 FAMILIES = {

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 
 def run_python(source, **environment):
@@ -14,3 +15,9 @@ def run_python(source, **environment):
     )
     assert result.returncode == 0, result.stderr
     return result
+
+
+def environment_for_tests():
+    """Adds tests/ to a child's PYTHONPATH, so that it can import `support` and `fuzz`."""
+    paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -1,42 +1,13 @@
-"""Tests of training steps as users write them. Each gives its step, then the things that it changes.
-
-Their graphs are interpreted, since these probe capture. WHOLESTEP_FUZZ=1 compiles them too.
-"""
+"""Small models, optimizers and steps for tests to train."""
 
 import itertools
-import os
 
 import torch
-from conformance.harness import difference, state
+import torch.nn.functional as F
+from conformance.harness import state
 from torch import nn, optim
 
-import wholestep
-
-CALLS = 7 if os.environ.get("WHOLESTEP_FUZZ") else 4
-
-
-def run(build, jit):
-    torch.manual_seed(0)
-    step, *things = build()
-    step = jit(step)
-    return [(step(), state(*things), torch.rand(1)) for _ in range(CALLS)], step
-
-
-def program(build=None, *, breaks=False, delegates="", tolerance=None):
-    """Makes a test: the step matches eager, and has no break or delegated operator but those named."""
-    if build is None:
-        return lambda build: program(build, breaks=breaks, delegates=delegates, tolerance=tolerance)
-
-    def test(monkeypatch):
-        if not os.environ.get("WHOLESTEP_FUZZ"):
-            monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
-        (want, _), (got, step) = run(build, lambda step: step), run(build, wholestep.compile)
-        assert difference(want, got, tolerance) is None
-        stats = wholestep.stats(step)
-        assert stats.graphs > 1 if breaks else (stats.graphs, stats.breaks) == (1, ())
-        assert {name.split(".")[1] for name in stats.delegated} <= set(delegates.split())
-
-    return test
+from wholestep import _core
 
 
 def mlp(*widths, activation=nn.Tanh):
@@ -63,3 +34,66 @@ def minimising(loss, *modules):
 
 def labels(classes, *shape):
     return torch.randint(classes, shape)
+
+
+def leaf(*shape, **options):
+    return torch.randn(shape, requires_grad=True, **options)
+
+
+def calls(step, *shape):
+    """Its results for three random batches."""
+    return [step(torch.randn(shape or (4, 3))) for _ in range(3)]
+
+
+def trained(jit, between):
+    """`between` sits in the middle of a network."""
+    first, last = nn.Linear(3, 3), nn.Linear(3, 2)
+    model = nn.ModuleList([first, last])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @jit
+    def step(x):
+        optimizer.zero_grad()
+        loss = last(between(first(x))).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return calls(step), state(model)
+
+
+def supervised(make_model, make_optimizer=torch.optim.Adam, fault=None, shape=(16, 8)):
+    """`fault(model, optimizer)` runs in the middle of each compiled step, and of no eager one."""
+
+    def build():
+        model = make_model()
+        optimizer = make_optimizer(model.parameters())
+
+        def step(x, y):
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()
+            if fault and _core.is_recording():
+                with torch.no_grad():
+                    fault(model, optimizer)
+            optimizer.step()
+            return loss.detach()
+
+        return step, lambda: (torch.randn(shape), torch.randn(shape))
+
+    return build
+
+
+def normed():
+    """The first bias has no gradient but rounding noise, which Adam scales up to whole steps."""
+    return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.ReLU(), nn.Linear(8, 8))
+
+
+def varying(x, start=0, doubles=False, kept=None):
+    """Each option gives it another graph."""
+    y = x[start : start + 2].sin()
+    if doubles:
+        y = y.cos()
+    if kept is not None:
+        kept.append(y)
+    return y.sum()

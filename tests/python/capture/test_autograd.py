@@ -7,14 +7,12 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from support.eager import agrees, difference, raised, state
+from conformance.harness import raised, state
+from support.eager import agrees, assert_agrees
+from support.steps import leaf
 from torch import nn
 
 import wholestep
-
-
-def leaf(*shape, **options):
-    return torch.randn(shape, requires_grad=True, **options)
 
 
 @agrees(breaks=0)
@@ -376,8 +374,7 @@ def test_gradients_have_eagers_strides(loss_of, monkeypatch):
         loss_of(hidden).backward()
         return [(gradient.stride(), gradient.detach()) for gradient in seen]
 
-    x = torch.randn(2, 5, 6, 4)
-    assert difference(step(x), wholestep.compile(step)(x)) is None
+    assert_agrees(lambda jit: jit(step)(torch.randn(2, 5, 6, 4)))
 
 
 @agrees(breaks=0)

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from support.eager import run_both_ways
 from support.processes import run_python
 from torch import nn
 
@@ -82,7 +83,7 @@ def test_state_created_after_a_closures_write_is_a_reported_break():
 
 
 def test_a_scheduler_can_be_attached_to_a_compiled_optimizer_step():
-    def train(jit):
+    def body(jit):
         weight = torch.ones(3, requires_grad=True)
         optimizer = torch.optim.AdamW([weight], lr=0.1)
         optimizer.step = jit(optimizer.step)
@@ -92,11 +93,11 @@ def test_a_scheduler_can_be_attached_to_a_compiled_optimizer_step():
                 weight.sin().sum().backward()
                 optimizer.step()
                 schedule.step()
-        return weight, optimizer
+        return weight
 
-    (want, _), (got, optimizer) = train(lambda step: step), train(wholestep.compile)
-    torch.testing.assert_close(got, want)
-    assert wholestep.stats(optimizer.step).compiles == 1
+    runs = run_both_ways(body)
+    torch.testing.assert_close(runs.compiled, runs.eager)
+    assert wholestep.stats(runs.step).compiles == 1
 
 
 def test_a_plain_backward_does_not_need_the_engine(monkeypatch):

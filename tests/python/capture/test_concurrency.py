@@ -18,7 +18,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.eager import agrees, state
+from conformance.harness import state
+from support.eager import agrees
 from support.processes import run_python
 from support.steps import descend, mlp
 from torch import nn

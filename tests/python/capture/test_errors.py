@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from support.eager import difference, raised, state
+from conformance.harness import raised, state
+from support.eager import assert_agrees
 from support.steps import descend
 
 import wholestep
@@ -50,8 +51,7 @@ def followed_by_stores(fallible, x, memory):
 def test_the_step_goes_on_from_an_error_as_eager_does(name, surround, replay, monkeypatch):
     monkeypatch.setenv("WHOLESTEP_REPLAY", replay)
 
-    def run(jit):
-        torch.manual_seed(0)
+    def body(jit):
         weight, memory = torch.ones(3, requires_grad=True), {"all": [], "rate": 1.0, "latest": torch.ones(())}
         optimizer = torch.optim.SGD([weight], lr=0.01)
         step = jit(
@@ -59,10 +59,9 @@ def test_the_step_goes_on_from_an_error_as_eager_does(name, surround, replay, mo
         )
         batches = torch.rand(11, 3)
         batches[[0, 5, 9], 1] = math.nan
-        return ([raised(step, x) for x in batches], memory, state(weight), torch.rand(1)), step
+        return [raised(step, x) for x in batches], memory, state(weight)
 
-    (want, _), (got, step) = run(lambda step: step), run(wholestep.compile)
-    assert difference(want, got) is None
+    step = assert_agrees(body).step
     assert (wholestep.stats(step).graphs, wholestep.stats(step).breaks) == (1, ())
 
 

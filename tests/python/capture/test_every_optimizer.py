@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from conformance.harness import difference, state
+from conformance.harness import state
+from support.eager import assert_agrees
 from torch import nn
 from torch.testing._internal.common_optimizers import optim_db
 
@@ -27,7 +28,6 @@ def option_sets(info):
 
 
 def train(kind, options, jit):
-    torch.manual_seed(0)
     table = nn.Embedding(7, 5, sparse=kind is torch.optim.SparseAdam, dtype=torch.float64)
     head = nn.Linear(5, 3, bias=kind is not torch.optim.Muon, dtype=torch.float64)
     model = nn.Sequential(table, nn.Tanh(), head)
@@ -51,15 +51,13 @@ def train(kind, options, jit):
         seen.append([loss, *state(model, optimizer)])
         if call == 3:
             optimizer.param_groups[0]["lr"] *= 0.5
-    return seen, step
+    return seen
 
 
 def check(kind, options):
-    want, _ = train(kind, options, lambda step: step)
-    got, step = train(kind, options, wholestep.compile)
     # Muon iterates in bfloat16, and several keep their counters and step sizes in float32.
-    assert difference(want, got, 2e-2 if kind is torch.optim.Muon else 1e-6) is None
-    return wholestep.stats(step)
+    tolerance = 2e-2 if kind is torch.optim.Muon else 1e-6
+    return wholestep.stats(assert_agrees(lambda jit: train(kind, options, jit), tolerance).step)
 
 
 @pytest.mark.parametrize(

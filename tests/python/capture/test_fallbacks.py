@@ -9,31 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.dlpack
-from support.eager import agrees, raised, state
+from conformance.harness import raised, state
+from support.eager import agrees
+from support.steps import calls, trained
 from torch import nn
 from torch.autograd import Variable, forward_ad
 from torch.utils.flop_counter import FlopCounterMode
-
-
-def calls(step, *shape):
-    return [step(torch.randn(shape or (4, 3))) for _ in range(3)]
-
-
-def trained(jit, between):
-    """`between` sits in the middle of a network."""
-    first, last = nn.Linear(3, 3), nn.Linear(3, 2)
-    model = nn.ModuleList([first, last])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-    @jit
-    def step(x):
-        optimizer.zero_grad()
-        loss = last(between(first(x))).square().mean()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return calls(step), state(model)
 
 
 @agrees(breaks=0)

@@ -1,5 +1,6 @@
+"""A short run of tests/fuzz, the steps that it once found, and its own judgement and shrinking."""
+
 import inspect
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,12 @@ from fuzz.compare import Noise, difference
 from fuzz.generate import write
 from fuzz.phrases import STATEMENTS
 from fuzz.program import shrink
+from support.processes import environment_for_tests
 
 
 def test_random_steps_match_eager(tmp_path):
     command = [sys.executable, "-m", "fuzz", "--interpreted=200", "--compiled=10", f"--failures={tmp_path}"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    run = subprocess.run(command, env=environment_for_tests(), capture_output=True, text=True)
     assert run.returncode == 0, "\n".join([run.stdout, run.stderr, *map(Path.read_text, tmp_path.iterdir())])
 
 

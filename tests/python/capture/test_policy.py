@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+from support.eager import run_both_ways
 from support.steps import descend
 
 import wholestep
@@ -111,7 +112,7 @@ def test_the_faster_way_stays():
 
 
 def test_a_call_that_breaks_all_the_time_finishes_eagerly():
-    def run(jit):
+    def body(jit):
         weight = torch.linspace(-1, 2, 6, dtype=torch.float64, requires_grad=True)
         optimizer = torch.optim.LBFGS([weight], lr=0.1, max_iter=100)
 
@@ -120,13 +121,13 @@ def test_a_call_that_breaks_all_the_time_finishes_eagerly():
             (loss := (weight.sin() + weight.square()).sum()).backward()
             return loss
 
-        (step := jit(lambda: optimizer.step(closure)))()
-        return weight, step
+        jit(lambda: optimizer.step(closure))()
+        return weight
 
-    (want, _), (got, step) = run(lambda step: step), run(wholestep.compile)
-    torch.testing.assert_close(got, want)
-    assert wholestep.stats(step).graphs < 64
-    assert "breaks too often" in wholestep.stats(step).breaks[-1].reason
+    runs = run_both_ways(body)
+    torch.testing.assert_close(runs.compiled, runs.eager)
+    assert wholestep.stats(runs.step).graphs < 64
+    assert "breaks too often" in wholestep.stats(runs.step).breaks[-1].reason
 
 
 def test_a_large_first_step_is_not_compiled():

@@ -6,7 +6,8 @@ import math
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from support.steps import adam, descend, labels, minimising, mlp, program
+from support.eager import program
+from support.steps import adam, descend, labels, minimising, mlp
 from torch import nn, optim
 
 

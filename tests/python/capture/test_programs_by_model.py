@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
-from support.steps import adam, descend, labels, minimising, mlp, program
+from support.eager import program
+from support.steps import adam, descend, labels, minimising, mlp
 from torch import nn, optim
 from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint_sequential

@@ -1,6 +1,7 @@
 """Data-parallel training runs, each compared with eager on real gloo ranks.
 
 `python rank_scenarios.py RANKS FOLDER NAME...` forks the ranks, and each writes its outcomes to the folder.
+It needs tests/ on PYTHONPATH.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from support.eager import run_both_ways
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -80,8 +82,8 @@ def assert_identical_on_all_ranks(model):
 
 
 def compare(build, compile=wholestep.compile, batch=batch, steps=STEPS, identical=True):
-    *_, expected = train(build, lambda step: step, batch, steps)
-    step, model, found = train(build, compile, batch, steps)
+    runs = run_both_ways(lambda jit: train(build, jit, batch, steps), compile)
+    (*_, expected), (step, model, found) = runs.eager, runs.compiled
     if identical:
         assert_identical_on_all_ranks(model)
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-8)
@@ -372,7 +374,8 @@ def only_a_part_is_compiled():
         return train(build, lambda step: step, batch, 8)[2]
 
     for part in "inner", "forward", "backward":
-        torch.testing.assert_close(parts(part, wholestep.compile), parts(part, lambda part: part))
+        runs = run_both_ways(functools.partial(parts, part))
+        torch.testing.assert_close(runs.compiled, runs.eager)
 
 
 @scenario
@@ -449,7 +452,6 @@ def static_graph():
 @scenario
 def join():
     def run(compile):
-        torch.manual_seed(0)
         step, model = training(*wrap(mlp()))
         step = compile(step)
         for number in range(5):
@@ -460,8 +462,8 @@ def join():
         return model.state_dict()
 
     with pytest.warns(RuntimeWarning, match="join"):
-        found = run(wholestep.compile)
-    torch.testing.assert_close(found, run(lambda step: step))
+        runs = run_both_ways(run)
+    torch.testing.assert_close(runs.compiled, runs.eager)
 
 
 @scenario
@@ -502,7 +504,6 @@ def one_function_serves_models_on_different_groups():
             model.zero_grad()
             F.cross_entropy(model(x), y).backward()
 
-        torch.manual_seed(0)
         alone = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
         models = [wrap(mlp(), process_group=group)[0] for group in (None, alone)]
         for number in range(24):
@@ -512,17 +513,16 @@ def one_function_serves_models_on_different_groups():
                 (step if number != 20 or dist.get_rank() else getattr(step, "__wrapped__", step))(
                     model, *batch(number)
                 )
-        return step, [[p.grad for p in model.parameters()] for model in models]
+        return [[p.grad for p in model.parameters()] for model in models]
 
-    step, found = run(wholestep.compile)
-    torch.testing.assert_close(found, run(lambda step: step)[1])
-    assert wholestep.stats(step).replays > 20, wholestep.explain(step)
+    runs = run_both_ways(run)
+    torch.testing.assert_close(runs.compiled, runs.eager)
+    assert wholestep.stats(runs.step).replays > 20, wholestep.explain(runs.step)
 
 
 @scenario
 def resuming():
     def run(compile):
-        torch.manual_seed(0)
         model, optimizer = wrap(ConvNet())
         step, saved = compile(training(model, optimizer)[0]), io.BytesIO()
         for number in range(8):
@@ -535,7 +535,8 @@ def resuming():
         step = compile(training(model, optimizer)[0])
         return [step(*batch(number)) for number in range(8, 16)], model.state_dict()
 
-    torch.testing.assert_close(run(wholestep.compile), run(lambda step: step))
+    runs = run_both_ways(run)
+    torch.testing.assert_close(runs.compiled, runs.eager)
 
 
 @scenario

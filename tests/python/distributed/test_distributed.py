@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import rank_scenarios
+from support.processes import environment_for_tests
 
 ON_FOUR = (
     "averaging accumulation_in_one_call buffers_and_channels_last unused_parameters "
@@ -30,7 +31,9 @@ def outcomes(request, tmp_path_factory):
         folders[ranks] = tmp_path_factory.mktemp("ranks")
         names = [case["name"] for case in chosen if case["ranks"] == ranks]
         subprocess.run(
-            [sys.executable, rank_scenarios.__file__, str(ranks), folders[ranks], *names], check=True
+            [sys.executable, rank_scenarios.__file__, str(ranks), folders[ranks], *names],
+            env=environment_for_tests(),
+            check=True,
         )
     return folders
 

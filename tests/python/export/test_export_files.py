@@ -15,12 +15,12 @@ import safetensors.torch
 import torch
 from support.processes import run_python
 from torch.testing import assert_close
+from workloads import WORKLOADS
 
 import wholestep
 
 ROOT = Path(__file__).parents[3]
 FORMAT_1 = Path(__file__).with_name("format_1")
-from workloads import WORKLOADS
 
 
 @pytest.fixture(autouse=True)

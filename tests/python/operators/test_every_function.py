@@ -1,17 +1,15 @@
 """PyTorch's own samples of all its functions and modules, native or not, with their gradients and errors."""
 
 import copy
+import functools
 import random
 
 import pytest
 import torch
-from support.eager import difference
-from support.operator_samples import EXHAUSTIVE
+from support.eager import EXHAUSTIVE, run_both_ways
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-import wholestep
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -42,22 +40,20 @@ def step(function, arguments, parameters):
     return results, gradients, [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
 
 
-def outcome(jit, function, arguments):
+def outcome(function, arguments, jit):
     function = copy.deepcopy(function)
     module = function if isinstance(function, torch.nn.Module) else torch.nn.Module()
-    torch.default_generator.manual_seed(0)
     try:
         found = jit(step)(function, arguments, list(module.parameters()))
     except Exception as error:
         return type(error)
-    return found, list(module.buffers()), torch.rand(1)
+    return found, list(module.buffers())
 
 
-def assert_agree(calls):
+def assert_all_agree(calls):
     problems = []
     for name, function, arguments in calls:
-        outcomes = [outcome(jit, function, arguments) for jit in (lambda plain: plain, wholestep.compile)]
-        if problem := difference(*outcomes, at=name):
+        if problem := run_both_ways(functools.partial(outcome, function, arguments)).difference(at=name):
             problems.append(problem)
     assert not problems, "\n".join(problems)
 
@@ -77,11 +73,11 @@ def test_functions():
                 if info.inplace_variant:
                     yield f"{info.full_name} in place", info.inplace_variant, arguments_of(sample)
 
-    assert_agree(calls())
+    assert_all_agree(calls())
 
 
 def test_bad_arguments():
-    assert_agree(
+    assert_all_agree(
         (info.full_name, info.op, arguments_of(bad.sample_input))
         for info in op_db
         if info.error_inputs_func
@@ -99,4 +95,4 @@ def test_modules():
                 module = info.module_cls(*made.args, **made.kwargs).to(DTYPE)
                 yield info.name, module, (given.args, given.kwargs)
 
-    assert_agree(calls())
+    assert_all_agree(calls())

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from support.eager import run_both_ways
 from torch import nn
 
 import wholestep
@@ -28,15 +29,16 @@ def tensors_of(optimizers):
 
 def trained(build, steps=4, **tolerances):
     """Compares with eager, and returns the schedule. `build` gives a step, a batch maker and optimizers."""
-    results = []
-    for jit in (lambda step: step, wholestep.compile):
-        torch.manual_seed(0)
+
+    def body(jit):
         step, batch, *optimizers = build()
         step = jit(step)
-        results.append(([step(*batch()) for _ in range(steps)], tensors_of(optimizers)))
-    torch.testing.assert_close(results[1], results[0], **({"rtol": 1e-4, "atol": 1e-5} | tolerances))
-    assert wholestep.stats(step).graphs == 1
-    return wholestep.explain(step)._report.graphs[0].schedule
+        return [step(*batch()) for _ in range(steps)], tensors_of(optimizers)
+
+    runs = run_both_ways(body)
+    torch.testing.assert_close(runs.compiled, runs.eager, **({"rtol": 1e-4, "atol": 1e-5} | tolerances))
+    assert wholestep.stats(runs.step).graphs == 1
+    return wholestep.explain(runs.step)._report.graphs[0].schedule
 
 
 def fusions(schedule):
@@ -224,7 +226,7 @@ def test_two_thousand_steps_follow_eager_in_float64(make_optimizer):
     ids=["Adam", "SGD"],
 )
 def test_moments_come_to_rest_where_eagers_do_without_a_change_of_mode(make_optimizer):
-    def run(jit):
+    def body(jit):
         weight = nn.Parameter(torch.ones(20))
         optimizer = make_optimizer([weight])
 
@@ -240,8 +242,9 @@ def test_moments_come_to_rest_where_eagers_do_without_a_change_of_mode(make_opti
         moments = [moment.tolist() for moment in optimizer.state[weight].values() if moment.dim()]
         return moments, step(torch.ones(20)).tolist()
 
-    moments, subnormal = run(wholestep.compile)
-    assert (moments, subnormal) == run(lambda step: step)
+    runs = run_both_ways(body)
+    assert runs.compiled == runs.eager
+    moments, subnormal = runs.compiled
     assert 0 < moments[0][0] < subnormal[0] < torch.finfo().tiny
 
 

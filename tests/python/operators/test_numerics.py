@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.eager import raised
+from conformance.harness import raised
+from support.eager import run_both_ways
 
 import wholestep
 
@@ -170,7 +171,7 @@ def test_a_warm_call_refuses_the_numbers_that_eager_refuses(function, dtype, num
     ],
 )
 def test_moments_decay_through_the_subnormal_numbers_as_eagers_do(make):
-    def run(jit):
+    def body(jit):
         weight = torch.zeros(48, requires_grad=True)
         weight.grad = torch.ones(48)
         optimizer = make([weight])
@@ -184,7 +185,8 @@ def test_moments_decay_through_the_subnormal_numbers_as_eagers_do(make):
             step()
         return weight.detach(), moments
 
-    (weight, moments), (eager_weight, eager_moments) = run(wholestep.compile), run(lambda step: step)
+    runs = run_both_ways(body)
+    (weight, moments), (eager_weight, eager_moments) = runs.compiled, runs.eager
     torch.testing.assert_close(moments, eager_moments, rtol=1e-5, atol=2.0**-148)
     assert_identical([x[:3] for x in moments], [x[:3] for x in eager_moments])
     torch.testing.assert_close(weight[24:], eager_weight[24:], rtol=1e-3, atol=2.0**-146)

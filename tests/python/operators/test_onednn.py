@@ -1,3 +1,5 @@
+"""Where oneDNN's library is looked for."""
+
 import importlib.metadata
 import os
 

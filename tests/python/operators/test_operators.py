@@ -5,8 +5,8 @@ Many samples share one step, which is interpreted on its first call and compiled
 
 import pytest
 import torch
+from support.eager import EXHAUSTIVE
 from support.operator_samples import (
-    EXHAUSTIVE,
     FAMILIES,
     edge_samples,
     extreme_samples,

@@ -10,21 +10,20 @@ import gc
 import itertools
 import math
 import operator
-import random
 import types
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from support.eager import difference, raised, state
+from conformance.harness import raised, state
+from support.eager import assert_agrees, run_both_ways
+from support.replaying import WARM, X, learner, warm
 from torch import nn
 
 import wholestep
 from wholestep import _core
 
-WARM = 4  # interpreted, compiled, watched, replayed
-X = torch.arange(1.0, 5.0)
 GAIN = 2
 SCENARIOS = {}
 
@@ -34,45 +33,12 @@ def scenario(body):
     return body
 
 
-def warm(step, *args, calls=WARM):
-    return [step(*args) for _ in range(calls)]
-
-
 def around(step, *changes, args=()):
     seen = [warm(step, *args)]
     for change in changes:
         change()
         seen.append(warm(step, *args))
     return seen
-
-
-def compare(body):
-    """The first difference from eager, and the compiled steps."""
-    steps, seen = [], []
-
-    def jit(function):
-        steps.append(wholestep.compile(function))
-        return steps[-1]
-
-    for compiler in (lambda function: function, jit):
-        torch.manual_seed(0)
-        random.seed(0)
-        seen.append((body(compiler), torch.rand(2), torch.is_grad_enabled()))
-    return difference(*seen), steps
-
-
-def learner(optimizer=torch.optim.SGD, size=4, **options):
-    weight = torch.ones(size, requires_grad=True)
-    optimizer = optimizer([weight], **{"lr": 0.01} | options)
-
-    def step(x):
-        optimizer.zero_grad()
-        loss = (weight * x).square().sum()
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return weight, optimizer, step
 
 
 # Reads that reach a value through C code. Each row is what is read, the reading, and the change.
@@ -598,8 +564,7 @@ def test_optimizers_that_read_their_step_count_replay(name):
         halve = functools.partial(optimizer.param_groups[0].update, lr=0.005)
         return around(jit(step), halve, *[lambda: None] * 5, args=[X]), state(weight, optimizer)
 
-    problem, (step,) = compare(body)
-    assert problem is None
+    step = assert_agrees(body).step
     assert step._replays > 20
 
 
@@ -626,22 +591,19 @@ def test_a_home_made_bias_correction_replays():
 
         return warm(step, X, calls=12)
 
-    problem, (step,) = compare(body)
-    assert problem is None
+    step = assert_agrees(body).step
     assert step._replays > 8
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_replays_and_agrees(name):
-    problem, steps = compare(SCENARIOS[name])
-    assert problem is None
+    steps = assert_agrees(SCENARIOS[name]).steps
     assert all(step._replays for step in steps), [step._replay_refusal for step in steps]
 
 
 @pytest.mark.parametrize("name", UNFOLLOWED)
 def test_refuses_and_agrees(name):
-    problem, (step,) = compare(reading(*UNFOLLOWED[name]))
-    assert problem is None
+    step = assert_agrees(reading(*UNFOLLOWED[name])).step
     assert not step._replays
     assert step._replay_refusal[1:] == ("<string>", 3)
 
@@ -662,7 +624,7 @@ def test_a_value_that_c_code_reads_is_never_stale(use):
         step = jit(lambda x: use(x.sin().sum()))
         return [step(torch.randn(4)) for _ in range(12)]
 
-    assert compare(body)[0] is None
+    assert_agrees(body)
 
 
 NEEDED_BY = {
@@ -686,6 +648,6 @@ NEEDED_BY = {
 def test_each_kind_of_guard_is_needed(check):
     _core.skip_check(check)
     try:
-        assert compare(SCENARIOS[NEEDED_BY[check]])[0]
+        assert run_both_ways(SCENARIOS[NEEDED_BY[check]]).difference()
     finally:
         _core.skip_check(None)

@@ -1,3 +1,5 @@
+"""Short runs of the generators in tests/fuzz that change Python's state between warm calls."""
+
 import random
 
 import pytest

@@ -10,7 +10,8 @@ import weakref
 
 import pytest
 import torch
-from test_replay import WARM, X, compare, learner, warm
+from support.eager import assert_agrees
+from support.replaying import WARM, X, learner, warm
 from torch import nn
 
 import wholestep
@@ -34,8 +35,7 @@ def test_a_schedule_and_new_batches_need_no_new_watch(kind):
             schedule.step()
         return weight
 
-    problem, (step,) = compare(body)
-    assert problem is None
+    step = assert_agrees(body).step
     assert step._replays >= 16, step._replay_refusal
     assert step._watches <= 2
 
@@ -55,8 +55,7 @@ def test_a_fresh_input_with_a_fresh_optimizer_needs_no_new_watch():
             seen.append((point, optimizer.state_dict()))
         return seen
 
-    problem, (step,) = compare(body)
-    assert problem is None
+    step = assert_agrees(body).step
     assert step._calls - step._replays <= WARM + 1
 
 
@@ -79,8 +78,7 @@ def test_a_counter_replays_once_it_is_large():
 
         return [step() for _ in range(520)], module.calls
 
-    problem, (step,) = compare(body)
-    assert problem is None
+    step = assert_agrees(body).step
     assert step._replays > 150
 
 

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from support.eager import run_both_ways
+from support.steps import normed, supervised
 from torch import nn
 
 import wholestep
@@ -12,33 +14,6 @@ from wholestep import _core
 from wholestep.testing import assert_matches_eager
 
 pytestmark = pytest.mark.filterwarnings("error:wholestep")
-
-
-def supervised(make_model, make_optimizer=torch.optim.Adam, fault=None, shape=(16, 8)):
-    """`fault(model, optimizer)` runs in the middle of each compiled step, and of no eager one."""
-
-    def build():
-        model = make_model()
-        optimizer = make_optimizer(model.parameters())
-
-        def step(x, y):
-            optimizer.zero_grad()
-            loss = F.mse_loss(model(x), y)
-            loss.backward()
-            if fault and _core.is_recording():
-                with torch.no_grad():
-                    fault(model, optimizer)
-            optimizer.step()
-            return loss.detach()
-
-        return step, lambda: (torch.randn(shape), torch.randn(shape))
-
-    return build
-
-
-def normed():
-    """The first bias has no gradient but rounding noise, which Adam scales up to whole steps."""
-    return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.ReLU(), nn.Linear(8, 8))
 
 
 class Attention(nn.Module):
@@ -54,13 +29,13 @@ class Attention(nn.Module):
 
 @pytest.mark.parametrize("model", [normed, Attention])
 def test_adams_update_from_a_zero_gradient_is_rounding(model):
-    ends = []
-    for jit in (lambda step: step, wholestep.compile):
-        torch.manual_seed(0)
+    def body(jit):
         step, batch = supervised(model)()
         jit(step)(*batch())
-        ends.append(nn.utils.parameters_to_vector(step.__closure__[1].cell_contents.parameters()))
-    assert (ends[0] - ends[1]).abs().max() > 1e-5, "this model no longer tests anything"
+        return nn.utils.parameters_to_vector(step.__closure__[1].cell_contents.parameters())
+
+    runs = run_both_ways(body)
+    assert (runs.compiled - runs.eager).abs().max() > 1e-5, "this model no longer tests anything"
     assert_matches_eager(supervised(model))
 
 

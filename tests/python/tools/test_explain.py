@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support.steps import varying
 from torch import nn
 
 import wholestep
@@ -21,9 +22,9 @@ from wholestep.explaining import advice, progress
 
 def place(function, text):
     """The file and line, within the function, where this text stands."""
-    lines = Path(__file__).read_text().splitlines()
-    first = function.__code__.co_firstlineno
-    return f"{__file__}:{next(n for n in range(first, len(lines)) if text in lines[n - 1])}"
+    filename, first = function.__code__.co_filename, function.__code__.co_firstlineno
+    lines = Path(filename).read_text().splitlines()
+    return f"{filename}:{next(n for n in range(first, len(lines)) if text in lines[n - 1])}"
 
 
 def trainer(make_optimizer=torch.optim.Adam):
@@ -90,15 +91,6 @@ def test_every_cause_of_a_break_has_a_remedy():
     assert [
         cause for cause in causes if " " in cause and advice.for_break(cause) == advice.for_break("")
     ] == []
-
-
-def varying(x, start=0, doubles=False, kept=None):
-    y = x[start : start + 2].sin()
-    if doubles:
-        y = y.cos()
-    if kept is not None:
-        kept.append(y)
-    return y.sum()
 
 
 @pytest.mark.parametrize(
@@ -239,7 +231,7 @@ def test_compiles_recompiles_and_breaks_are_logged_and_nothing_is_printed(caplog
     for width in (3, 3, 3, 5, 5, 5):
         step(torch.ones(4, width))
     assert sum("compiled a graph" in message for message in caplog.messages) == 4
-    assert re.search(r"was recompiled: .*test_explain\.py:\d+: exp was given float32\[4, 5\]", caplog.text)
+    assert re.search(r"was recompiled: .*steps\.py:\d+: exp was given float32\[4, 5\]", caplog.text)
     assert re.search(r"has a graph break: .*test_explain\.py:\d+: item needs", caplog.text)
     assert capfd.readouterr() == ("", "")
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from support.processes import run_python
-from test_assert_matches_eager import normed, supervised
+from support.steps import normed, supervised
 
 import wholestep
 
