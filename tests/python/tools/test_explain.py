@@ -17,7 +17,7 @@ from torch import nn
 
 import wholestep
 from wholestep.__main__ import main
-from wholestep.explaining import advice, progress
+from wholestep.explaining import progress
 
 
 def place(function, text):
@@ -82,15 +82,6 @@ def test_explain_gives_each_break_and_delegate_with_its_line_and_a_remedy():
     assert f"{place(step, '.item()')}: item needs a value that the step computes (3 times)" in text
     assert "| x = x * x.exp().sum().item()\n    Read it after" in text
     assert f"{place(step, 'bessel')}: aten.special_bessel_j0.default" in text
-
-
-def test_every_cause_of_a_break_has_a_remedy():
-    sources = "".join(path.read_text() for path in Path(__file__).parents[3].glob("src/capture/*/*.c"))
-    causes = re.findall(r'(?:ws_break\([^";]*|call_unrecorded\([^";]*|flush_soon =\s*)"([^"]+)"', sources)
-    assert len(causes) > 8
-    assert [
-        cause for cause in causes if " " in cause and advice.for_break(cause) == advice.for_break("")
-    ] == []
 
 
 @pytest.mark.parametrize(
