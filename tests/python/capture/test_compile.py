@@ -1,15 +1,11 @@
-"""The public behaviour of wholestep.compile: reports, refusals, fallbacks and interrupts."""
+"""The public behaviour of wholestep.compile: its arguments, and the breaks and delegates that it reports."""
 
-import signal
-import sys
 import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support.eager import run_both_ways
 from support.processes import run_python
-from torch import nn
 
 import wholestep
 
@@ -100,19 +96,6 @@ def test_a_scheduler_can_be_attached_to_a_compiled_optimizer_step():
     assert wholestep.stats(runs.step).compiles == 1
 
 
-def test_a_plain_backward_does_not_need_the_engine(monkeypatch):
-    monkeypatch.setattr(wholestep.capture.autograd, "run_engine", None)
-    layer = nn.Linear(3, 2)
-
-    @wholestep.compile
-    def step(x):
-        (slope,) = torch.autograd.grad(layer(x)[:, 0].tanh().sum(), x, create_graph=True)
-        (slope @ layer.weight.t()).square().sum().backward()
-
-    step(torch.ones(4, 3, requires_grad=True))
-    assert layer.weight.grad.any()
-
-
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="callable, not int"):
         wholestep.compile(3)
@@ -120,134 +103,20 @@ def test_bad_arguments_are_named():
         wholestep.stats(len)
 
 
-def test_a_long_list_of_indices_is_data():
-    data, step = torch.randn(40, 2), wholestep.compile(lambda x, rows: x[rows] * 2)
-    for _ in range(70):
-        rows = torch.randperm(40)[:20].tolist()
-        torch.testing.assert_close(step(data, rows), data[rows] * 2)
-    assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
-
-
-def test_another_mode_means_one_warning_and_eager():
-    step = wholestep.compile(lambda: torch.ones(2) * 2)
-    with pytest.warns(RuntimeWarning, match="runs eagerly") as caught, torch.device("meta"):
-        assert step().is_meta
-        assert step().is_meta
-    assert len(caught) == 1
-
-
-def test_without_a_compiler_there_is_one_warning_and_the_right_result(tmp_path):
-    source = """
-        import torch, wholestep
-        weight = torch.ones(3, requires_grad=True)
-        optimizer = torch.optim.SGD([weight], lr=0.25)
-        @wholestep.compile
+def test_a_loop_of_100000_operators_runs_in_pieces_on_a_small_stack():
+    run_python("""
+        import concurrent.futures, threading, torch, wholestep
+        weight = torch.linspace(0.5, 1, 4, dtype=torch.float64, requires_grad=True)
         def step():
-            optimizer.zero_grad()
-            weight.sum().backward()
-            optimizer.step()
-        for _ in range(40):
-            step()
-        print(weight.tolist(), wholestep.stats(step).compiles)
-    """
-    result = run_python(
-        source, PATH=str(tmp_path), CC="", WHOLESTEP_CC="", WHOLESTEP_CACHE_DIR=str(tmp_path / "cache")
-    )
-    assert result.stdout == "[-9.0, -9.0, -9.0] 0\n"
-    assert result.stderr.count("no C compiler:") == 1
-
-
-def test_a_long_loop_does_not_hold_every_batch(monkeypatch):
-    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
-
-    @wholestep.compile
-    def step():
-        return sum(torch.empty(64 << 20, dtype=torch.uint8)[:: 8 << 20].mul(0).sum() + 1 for _ in range(40))
-
-    assert step().item() == 40
-    assert "dropped" in wholestep.stats(step).breaks[0].reason
-
-
-@pytest.fixture
-def interruptible():
-    """A process that was started in the background ignores Ctrl-C."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-@pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("interpret", ["0", "1"])
-def test_ctrl_c_at_any_line_leaves_a_prefix_of_the_step(interpret, monkeypatch):
-    monkeypatch.setenv("WHOLESTEP_INTERPRET", interpret)
-    monkeypatch.setenv("WHOLESTEP_REPLAY", "0")
-    first, second, weight = torch.zeros(()), torch.zeros(()), torch.ones(3, requires_grad=True)
-
-    @wholestep.compile
-    def step():
-        first.add_(1)
-        weight.grad = None
-        loss = F.softmax(weight, 0).sum() + weight.sum()
-        loss.backward()
-        second.add_(1)
-        return loss
-
-    def interrupt_after(lines):
-        def trace(*_):
-            nonlocal lines
-            if (lines := lines - 1) == 0:
-                signal.raise_signal(signal.SIGINT)
-            return trace
-
-        return trace
-
-    step(), step()
-    interrupts = 0
-    for lines in range(1, 3000, 1 if interpret == "0" else 13):
-        first.zero_(), second.zero_()
-        tracer = sys.gettrace()
-        try:
-            sys.settrace(interrupt_after(lines))
-            step()
-            break
-        except KeyboardInterrupt:
-            interrupts += 1
-        finally:
-            sys.settrace(tracer)
-            assert (first.item(), second.item()) in ((0, 0), (1, 0), (1, 1))
-            assert weight.grad is None or torch.allclose(weight.grad, torch.ones(3))
-            assert torch.is_grad_enabled()
-        step()
-        assert wholestep.stats(step).graphs == 1
-        assert not torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
-    assert interrupts > 5
-
-
-@pytest.mark.parametrize("replays", [False, True])
-def test_a_large_gradient_is_refilled_only_if_nothing_else_holds_it(replays, monkeypatch):
-    monkeypatch.setenv("WHOLESTEP_REPLAY", str(int(replays)))
-    layer = nn.Linear(256, 256)
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
-
-    @wholestep.compile
-    def step(x):
-        optimizer.zero_grad()
-        layer(x).sum().backward()
-        optimizer.step()
-
-    def address_after(value):
-        step(torch.full((2, 256), value))
-        assert layer.weight.grad.eq(2 * value).all()
-        return layer.weight.grad.data_ptr()
-
-    for _ in range(5 if replays else 0):  # a watch holds the old gradient
-        address_after(0.0)
-    assert bool(wholestep.stats(step).replays) == replays
-    assert len({address_after(float(value)) for value in range(6)}) == 1
-    for keep in (lambda grad: grad, lambda grad: grad[1], lambda grad: grad.detach().numpy()):
-        address_after(1.0)
-        kept = keep(layer.weight.grad)
-        address_after(2.0)
-        assert (kept == 2).all()
-    storage = layer.weight.grad.untyped_storage()
-    assert address_after(3.0) != storage.data_ptr()
+            x = weight
+            for _ in range(50_000):
+                x = x.sin() + weight
+            return torch.autograd.grad(x.sum(), weight)
+        compiled = wholestep.compile(step)
+        threading.stack_size(1 << 20)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            torch.testing.assert_close(pool.submit(compiled).result(), step())
+        stats = wholestep.stats(compiled)
+        assert stats.graphs > 1 and "size limit" in stats.breaks[0].reason, stats
+        assert "Compile the body" in wholestep.explain(compiled)
+    """)

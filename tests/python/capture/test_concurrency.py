@@ -1,19 +1,13 @@
-"""Threads, signals, processes and C code that meet a step while its tensors are pending."""
+"""Threads, signals and forks that meet a step while its tensors are pending."""
 
 import _thread
 import collections
-import ctypes
-import importlib.util
 import queue
 import signal
-import subprocess
 import sys
-import sysconfig
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,8 +16,6 @@ from conformance.harness import state
 from support.eager import agrees
 from support.processes import run_python
 from support.steps import descend, mlp
-from torch import nn
-from torch.utils.dlpack import to_dlpack
 
 import wholestep
 
@@ -179,13 +171,6 @@ def test_a_process_ends_cleanly_with_threads_that_had_to_wait():
     assert (result.stdout, result.stderr) == ("8\n", "")
 
 
-@agrees()
-def test_a_storage_from_before_the_call_is_moved_to_shared_memory(jit):
-    x = torch.randn(1000)
-    storage = x.untyped_storage()
-    return jit(lambda: (x.mul_(2) + 1, storage.share_memory_().is_shared(), x + 1))()
-
-
 @pytest.mark.parametrize("set_inside", [False, True])
 def test_a_signal_at_any_line_of_the_step_reads_real_values(set_inside, monkeypatch):
     """The trace function raises the signal, so it lands in wholestep's Python and torch's as well."""
@@ -251,90 +236,101 @@ def test_a_forked_child_can_start_threads_that_eager_had_not():
     )
 
 
-def first_float_in(capsule):
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    managed = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    return ctypes.c_float.from_address(ctypes.c_void_p.from_address(managed).value).value
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
-@agrees()
-def test_a_capsule_and_a_generators_state_hold_real_values(jit):
-    @jit
-    def step(x):
-        saved = torch.get_rng_state().clone()
-        first = torch.rand(2)
-        torch.set_rng_state(saved)
-        return first, torch.rand(2), first_float_in(to_dlpack(x + 1))
+@pytest.mark.usefixtures("interruptible")
+@pytest.mark.parametrize("interpret", ["0", "1"])
+def test_ctrl_c_at_any_line_leaves_a_prefix_of_the_step(interpret, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", interpret)
+    monkeypatch.setenv("WHOLESTEP_REPLAY", "0")
+    first, second, weight = torch.zeros(()), torch.zeros(()), torch.ones(3, requires_grad=True)
 
-    return [step(torch.randn(3)) for _ in range(3)]
+    @wholestep.compile
+    def step():
+        first.add_(1)
+        weight.grad = None
+        loss = F.softmax(weight, 0).sum() + weight.sum()
+        loss.backward()
+        second.add_(1)
+        return loss
+
+    def interrupt_after(lines):
+        def trace(*_):
+            nonlocal lines
+            if (lines := lines - 1) == 0:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        return trace
+
+    step(), step()
+    interrupts = 0
+    for lines in range(1, 3000, 1 if interpret == "0" else 13):
+        first.zero_(), second.zero_()
+        tracer = sys.gettrace()
+        try:
+            sys.settrace(interrupt_after(lines))
+            step()
+            break
+        except KeyboardInterrupt:
+            interrupts += 1
+        finally:
+            sys.settrace(tracer)
+            assert (first.item(), second.item()) in ((0, 0), (1, 0), (1, 1))
+            assert weight.grad is None or torch.allclose(weight.grad, torch.ones(3))
+            assert torch.is_grad_enabled()
+        step()
+        assert wholestep.stats(step).graphs == 1
+        assert not torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    assert interrupts > 5
 
 
-EXTENSION = """
-#include <Python.h>
-#include <ATen/dlpack.h>
+def test_forked_workers_run_compiled_steps_and_the_process_ends_cleanly():
+    result = run_python(
+        """
+        import atexit, threading, torch, wholestep
+        from torch.utils.data import DataLoader
+        model = torch.nn.Linear(512, 512)
+        optimizer = torch.optim.Adam(model.parameters())
+        augment = wholestep.compile(lambda x: (x * 2).tanh())
 
-extern PyObject *THPVariableClass;
-static DLPackExchangeAPI *table;
+        @wholestep.compile
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
 
-static PyObject *use(PyObject *module, PyObject *capsule)
-{
-    table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    return Py_NewRef(CLASS);
-}
+        data = torch.randn(8, 256, 512)
+        for _ in range(4):  # so that OpenMP's threads exist at the fork
+            step(augment(data[0]))
+        def collate(batch):
+            assert torch.allclose(augment(batch[0][:7]), (batch[0][:7] * 2).tanh(), atol=1e-6)
+            return augment(batch[0])
+        loader = DataLoader(data, num_workers=2, collate_fn=collate, multiprocessing_context="fork")
+        for got, x in zip(loader, data, strict=True):
+            torch.testing.assert_close(got, (x * 2).tanh())
+            step(got)
 
-static PyObject *first(PyObject *module, PyObject *tensor)
-{
-    DLTensor seen;
-    if (table->dltensor_from_py_object_no_sync(tensor, &seen)) return NULL;
-    return PyFloat_FromDouble(*(float *)seen.data);
-}
+        @wholestep.compile
+        def epoch():  # it forks while a write to the data is pending
+            data.neg_()
+            return [(step(x), x + 0)[1] for x in loader]
+        torch.testing.assert_close(torch.stack(epoch()), (data * 2).tanh())
 
-static PyMethodDef functions[] = {{"use", use, METH_O}, {"first", first, METH_O}, {0}};
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, "reader", NULL, -1, functions};
-PyMODINIT_FUNC PyInit_reader(void) { return PyModule_Create(&module); }
-"""
-
-
-@pytest.mark.parametrize("is_linked", [True, False])
-def test_an_extension_reads_real_values(is_linked, tmp_path):
-    """One that is linked to torch uses its bindings unseen. The other asks the tensor's class for DLPack."""
-    home, source, library = Path(torch.__file__).parent, tmp_path / "reader.c", tmp_path / "reader.so"
-    source.write_text(EXTENSION)
-    command = [
-        "cc",
-        "-shared",
-        "-fPIC",
-        source,
-        "-o",
-        library,
-        f"-I{sysconfig.get_path('include')}",
-        f"-I{home}/include",
-    ]
-    linking = (
-        ["-DCLASS=THPVariableClass", f"-L{home}/lib", "-ltorch_python"] if is_linked else ["-DCLASS=Py_None"]
+        unfinished = wholestep.compile(model)(data[0])  # its autograd graph is alive at exit
+        def at_exit():
+            for _ in range(3):
+                step(data[0, :3])
+            print(int(optimizer.state[model.weight]["step"]))
+        atexit.register(at_exit)
+        """,
+        OMP_NUM_THREADS="2",
     )
-    subprocess.run(command + linking, check=True)
-    spec = importlib.util.spec_from_file_location("reader", library)
-    reader = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(reader)
-    reader.use(torch._C._dlpack_exchange_api() if is_linked else torch.Tensor.__dlpack_c_exchange_api__)
-    step = wholestep.compile(lambda x: [reader.first(x + i) for i in range(100)])
-    assert step(torch.ones(3)) == list(range(1, 101))
-
-
-@pytest.mark.parametrize("layer", ["encoder", "layer", "attention"])
-def test_masked_inference_takes_eagers_fast_path(layer):
-    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    encoder, x = nn.TransformerEncoder(block, 2).eval(), torch.randn(2, 4, 8)
-    padding, bias = torch.arange(4) >= torch.tensor([[4], [2]]), torch.randn(4, 4).relu()
-    function = {
-        "encoder": lambda: encoder(x * 1, src_key_padding_mask=padding),
-        "layer": lambda: block(x * 1, src_mask=bias),
-        "attention": lambda: block.self_attn(
-            x, x, x, key_padding_mask=padding | padding[:, -1:], need_weights=False
-        )[0],
-    }[layer]
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        step = wholestep.compile(function)
-        for _ in range(5):
-            torch.testing.assert_close(step(), function(), equal_nan=True)
+    assert result.stdout == "23\n"
+    assert not [line for line in result.stderr.splitlines() if "Error" in line or "wholestep" in line]

@@ -1,37 +1,20 @@
-"""Ways to reach a tensor that the function mode does not see, and tensors that the graph cannot hold."""
+"""What the graph cannot hold: calls that run outside it, delegated operators, and steps that run eagerly."""
 
-import copy
-import io
-import pickle
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import torch.utils.dlpack
 from conformance.harness import raised, state
 from support.eager import agrees
+from support.processes import run_python
 from support.steps import calls, trained
 from torch import nn
-from torch.autograd import Variable, forward_ad
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-
-@agrees(breaks=0)
-def test_legacy_constructors_and_parameters_alias_a_pending_tensor(jit):
-    @jit
-    def step(x):
-        y = x * 2
-        aliases = Variable(y), torch.Tensor(y), nn.Parameter(y), y.as_subclass(torch.Tensor)
-        y.add_(1)
-        return [alias.detach() + 1 for alias in aliases]
-
-    return calls(step)
-
-
-@agrees()
-def test_set_rebinds_to_a_pending_tensor(jit):
-    return calls(jit(lambda x: torch.empty(0).set_(x.exp()) + 1))
+import wholestep
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -82,116 +65,6 @@ def test_packed_sequences_and_ctc_read_their_lengths(jit):
         return loss
 
     return calls(step, 4, 2, 3), state(lstm)
-
-
-@agrees()
-def test_numpy_writes_between_a_read_and_the_flush(jit):
-    array = np.ones(3, np.float32)
-    shared = torch.from_numpy(array)
-
-    @jit
-    def step(x):
-        early = x * shared
-        array[:] += 1
-        late = x * shared
-        shared.mul_(0.5)
-        exposed = x.exp()
-        view = exposed.numpy()
-        doubled = exposed * 2
-        view[0] = 7
-        exposed.add_(1)
-        return early, late, array.copy(), doubled, view.copy()
-
-    return calls(step)
-
-
-@agrees()
-def test_dlpack_sees_and_changes_real_values(jit):
-    @jit
-    def step(x):
-        y = x * 2
-        alias = torch.from_dlpack(y)
-        y.add_(1)
-        capsule = torch.utils.dlpack.to_dlpack(x * 3)
-        return alias + 0, np.from_dlpack(x * 4).copy(), torch.from_dlpack(capsule) + 1
-
-    return calls(step)
-
-
-@agrees()
-def test_a_dlpack_alias_made_before_the_call(jit):
-    original = torch.zeros(4, 3)
-    alias = torch.from_dlpack(original)
-
-    @jit
-    def step(x):
-        original.add_(x)
-        seen = alias * 2
-        alias.mul_(0.5)
-        return seen, original + 0
-
-    return calls(step)
-
-
-@agrees()
-def test_one_storage_under_two_dtypes(jit):
-    @jit
-    def step(x):
-        y = x * 2
-        bits = y.view(torch.int32)
-        bits.bitwise_and_(0x7FFFFFFF)
-        return y + 1
-
-    return calls(step)
-
-
-@agrees()
-def test_copying_and_saving_inside_the_step(jit):
-    @jit
-    def step(x):
-        file = io.BytesIO()
-        torch.save(x * 2, file)
-        file.seek(0)
-        return (
-            torch.load(file) + 1,
-            copy.deepcopy(x * 3),
-            pickle.loads(pickle.dumps(x * 4)),
-            (x * 5).apply_(abs),
-        )
-
-    return calls(step)
-
-
-@agrees(breaks=0)
-def test_a_hook_on_an_accumulate_grad_node(jit):
-    layer, log = nn.Linear(3, 3), []
-    nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in layer.parameters()]
-    for node in nodes:
-        node.register_prehook(lambda grads: (grads[0] * 2,))
-        node.register_hook(lambda *_: log.append("accumulated"))
-    direct = jit(lambda x: layer(x).square().sum().backward())
-    through_a_view = jit(lambda x: (x @ layer.weight.t()).square().sum().backward())
-    return calls(direct), calls(through_a_view), log, state(layer), len(nodes)
-
-
-@agrees(breaks=0)
-def test_a_hook_on_a_grad_fn(jit):
-    def between(hidden):
-        hidden.grad_fn.register_prehook(lambda grads: (-grads[0],))
-        return hidden
-
-    return trained(jit, between)
-
-
-@agrees(breaks=0)
-def test_saved_tensor_hooks_change_what_backward_reads(jit):
-    def between(hidden):
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda saved: saved.detach().round(), lambda saved: saved
-        ):
-            return hidden.sin() * hidden
-
-    return trained(jit, between)
 
 
 @agrees()
@@ -250,11 +123,11 @@ def test_a_subclass_runs_its_own_code_on_real_values(jit):
 
 @agrees()
 def test_another_librarys_operator_runs_once_on_real_values(jit):
-    log, library = [], torch.library.Library("blind_spots", "FRAGMENT")
+    log, library = [], torch.library.Library("another", "FRAGMENT")
     library.define("note(Tensor x) -> Tensor")
     library.impl("note", lambda x: log.append(x.tolist()) or x + 1, "CPU")
     try:
-        return calls(jit(lambda x: torch.ops.blind_spots.note(x * 2) * 3)), log
+        return calls(jit(lambda x: torch.ops.another.note(x * 2) * 3)), log
     finally:
         library._destroy()
 
@@ -298,22 +171,60 @@ def test_a_delegated_operator_that_fails_late_leaves_what_came_before(jit):
 
 
 @agrees(breaks=0)
-def test_data_changed_between_forward_and_backward(jit):
-    """Eager's backward reads a weight's memory as it is then, and `linear` keeps the memory that it had."""
-    layer = nn.Linear(3, 3)
-
+def test_a_delegated_operator_keeps_the_default_dtype_of_its_line(jit):
     @jit
-    def step(x):
-        x.requires_grad_()
-        loss = layer(x).sum()
-        layer.weight.data.mul_(2)
-        layer.weight.data = layer.weight.data / 3
-        loss.backward()
-        return x.grad
+    def step():
+        torch.set_default_dtype(torch.float64)
+        try:
+            return torch.logspace(0, 1, 3)
+        finally:
+            torch.set_default_dtype(torch.float32)
 
-    return calls(step), state(layer)
+    return step()
 
 
-@agrees(breaks=0)
-def test_columns_of_one_tensor_are_combined_in_place(jit):
-    return calls(jit(lambda x: (x[:, 0].add_(x[:, 1]), x)))
+@pytest.mark.parametrize("layer", ["encoder", "layer", "attention"])
+def test_masked_inference_takes_eagers_fast_path(layer):
+    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    encoder, x = nn.TransformerEncoder(block, 2).eval(), torch.randn(2, 4, 8)
+    padding, bias = torch.arange(4) >= torch.tensor([[4], [2]]), torch.randn(4, 4).relu()
+    function = {
+        "encoder": lambda: encoder(x * 1, src_key_padding_mask=padding),
+        "layer": lambda: block(x * 1, src_mask=bias),
+        "attention": lambda: block.self_attn(
+            x, x, x, key_padding_mask=padding | padding[:, -1:], need_weights=False
+        )[0],
+    }[layer]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        step = wholestep.compile(function)
+        for _ in range(5):
+            torch.testing.assert_close(step(), function(), equal_nan=True)
+
+
+def test_another_mode_means_one_warning_and_eager():
+    step = wholestep.compile(lambda: torch.ones(2) * 2)
+    with pytest.warns(RuntimeWarning, match="runs eagerly") as caught, torch.device("meta"):
+        assert step().is_meta
+        assert step().is_meta
+    assert len(caught) == 1
+
+
+def test_without_a_compiler_there_is_one_warning_and_the_right_result(tmp_path):
+    source = """
+        import torch, wholestep
+        weight = torch.ones(3, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.25)
+        @wholestep.compile
+        def step():
+            optimizer.zero_grad()
+            weight.sum().backward()
+            optimizer.step()
+        for _ in range(40):
+            step()
+        print(weight.tolist(), wholestep.stats(step).compiles)
+    """
+    result = run_python(
+        source, PATH=str(tmp_path), CC="", WHOLESTEP_CC="", WHOLESTEP_CACHE_DIR=str(tmp_path / "cache")
+    )
+    assert result.stdout == "[-9.0, -9.0, -9.0] 0\n"
+    assert result.stderr.count("no C compiler:") == 1

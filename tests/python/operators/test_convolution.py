@@ -1,10 +1,11 @@
-"""What the fast forms of convolution, attention and GELU must not change."""
+"""What the fast forms of convolution must not change."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support.schedules import built, fusions_of, loops_of
 from torch import nn
 
 import wholestep
@@ -13,21 +14,6 @@ import wholestep
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def built(function, *args):
-    step = wholestep.compile(function, fullgraph=True)
-    for _ in range(3):
-        step(*args)
-    stats = wholestep.stats(step)
-    assert stats.compiles
-    assert not stats.delegated
-    return step
-
-
-def loops_of(step):
-    (graph,) = wholestep.explain(step)._report.graphs
-    return [loop for kernel in graph.schedule.kernels for loop in kernel.loops]
 
 
 def attack(model):
@@ -52,7 +38,7 @@ def flat_images():
 def test_winograd_keeps_the_ties_of_flat_regions():
     gradient, x = attack(wide_layer()), flat_images()
     step = built(gradient, x)
-    assert any("winograd" in loop.fusions for loop in loops_of(step))
+    assert "winograd" in fusions_of(step)
     torch.testing.assert_close(step(x), gradient(x))
 
 
@@ -72,41 +58,25 @@ def test_an_attack_sees_unannounced_writes_and_leaves_the_weights_gradients_alon
     assert sum(loop.kind == "sliding" for loop in loops_of(step)) == 4  # two layers, there and back
 
 
-@pytest.mark.parametrize(
-    ("queries", "keys", "causal", "mask_shape", "compiled"),
-    [
-        (150, 150, True, None, True),
-        (200, 90, True, None, False),
-        (130, 260, True, None, False),
-        (140, 1000, False, (2, 1, 1, 1000), False),
-        (140, 1000, False, (140, 1000), False),
-        (140, 1000, False, (1, 2, 140, 1), False),
-    ],
-)
-def test_attention_in_blocks(queries, keys, causal, mask_shape, compiled):
-    operands = [torch.randn(2, 2, length, 8, requires_grad=True) for length in (queries, keys, keys)]
-    mask = mask_shape and torch.rand(mask_shape) < 0.8
+@pytest.mark.parametrize(("size", "padding"), [(16, 1), (15, 0), (13, 2)])
+def test_winograd_gives_infinities_where_plain_sums_do(size, padding):
+    def convolve(x, weight, incoming):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        y = F.conv2d(x, weight, padding=padding)
+        return y.detach(), *torch.autograd.grad(y, (x, weight), incoming)
 
-    def attend():
-        result = F.scaled_dot_product_attention(*operands, mask, is_causal=causal)
-        return result, torch.autograd.grad(result.square().sum(), operands)
-
-    step = built(attend) if compiled else wholestep.compile(attend, fullgraph=True)
-    torch.testing.assert_close(step(), attend(), rtol=1e-4, atol=1e-4)
-    assert not wholestep.stats(step).delegated
-
-
-def test_gelu_is_within_a_few_ulp_of_one_and_keeps_its_tail():
-    def gelu(x):
-        x = x.detach().requires_grad_()
-        y = F.gelu(x)
-        return y.detach(), torch.autograd.grad(y.sum(), x)[0]
-
-    x = torch.linspace(-12, 12, 100_000)
-    (y, slope), exact = built(gelu, x)(x), x.double()
-    share = torch.special.erfc(-exact / math.sqrt(2)) / 2
-    density = (-exact * exact / 2).exp() / math.sqrt(2 * math.pi)
-    ulp = torch.finfo(torch.float32).eps
-    torch.testing.assert_close(y / exact, share, rtol=0, atol=3 * ulp)
-    torch.testing.assert_close(slope.double(), share + exact * density, rtol=0, atol=3 * ulp)
-    torch.testing.assert_close(y.double(), exact * share, rtol=2e-5, atol=0)
+    side = size + 2 * padding - 2
+    x, incoming = (
+        torch.randn(4, channels, n, n).contiguous(memory_format=torch.channels_last)
+        for channels, n in ((16, size), (32, side))
+    )
+    weight, step = torch.randn(32, 16, 3, 3), wholestep.compile(convolve)
+    for _ in range(2):
+        step(x, weight, incoming)
+    assert "winograd" in fusions_of(step)
+    x[1, 3, 5, 6], x[3, 0, -1, 0], incoming[2, 7, 4, 4] = math.inf, -math.inf, math.inf
+    expected = [y.float() for y in convolve(x.double(), weight.double(), incoming.double())]
+    assert all(y.isinf().any() for y in expected)
+    torch.testing.assert_close(
+        list(step(x, weight, incoming)), expected, rtol=1e-4, atol=1e-3, equal_nan=True
+    )

@@ -1,7 +1,5 @@
 """Each fusion fires on the step it is meant for, and leaves what eager leaves."""
 
-import gc
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -246,12 +244,3 @@ def test_moments_come_to_rest_where_eagers_do_without_a_change_of_mode(make_opti
     assert runs.compiled == runs.eager
     moments, subnormal = runs.compiled
     assert 0 < moments[0][0] < subnormal[0] < torch.finfo().tiny
-
-
-def test_learning_a_call_keeps_none_of_its_scratch_tensors():
-    x = torch.randn(37, 41, requires_grad=True)
-    wholestep.compile(lambda: x.exp().softmax(1).sum().backward())()
-    gc.collect()
-    assert (
-        sum(type(y) is torch.Tensor and y.shape == x.shape for y in gc.get_objects()) == 2
-    )  # x and its grad

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance.harness import raised
-from support.eager import run_both_ways
+from support.eager import agrees, run_both_ways
+from support.schedules import built, fusions_of
 
 import wholestep
 
@@ -24,11 +25,6 @@ def each_way(function, *args):
     assert stats.compiles
     assert not stats.delegated
     return results[0], results[-1]
-
-
-def fusions_of(step):
-    (graph,) = wholestep.explain(step)._report.graphs
-    return {name for kernel in graph.schedule.kernels for loop in kernel.loops for name in loop.fusions}
 
 
 def assert_identical(actual, expected):
@@ -193,25 +189,26 @@ def test_moments_decay_through_the_subnormal_numbers_as_eagers_do(make):
     assert_identical(weight.isnan(), eager_weight.isnan())
 
 
-@pytest.mark.parametrize(("size", "padding"), [(16, 1), (15, 0), (13, 2)])
-def test_winograd_gives_infinities_where_plain_sums_do(size, padding):
-    def convolve(x, weight, incoming):
-        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
-        y = F.conv2d(x, weight, padding=padding)
-        return y.detach(), *torch.autograd.grad(y, (x, weight), incoming)
+def test_gelu_is_within_a_few_ulp_of_one_and_keeps_its_tail():
+    def gelu(x):
+        x = x.detach().requires_grad_()
+        y = F.gelu(x)
+        return y.detach(), torch.autograd.grad(y.sum(), x)[0]
 
-    side = size + 2 * padding - 2
-    x, incoming = (
-        torch.randn(4, channels, n, n).contiguous(memory_format=torch.channels_last)
-        for channels, n in ((16, size), (32, side))
-    )
-    weight, step = torch.randn(32, 16, 3, 3), wholestep.compile(convolve)
-    for _ in range(2):
-        step(x, weight, incoming)
-    assert "winograd" in fusions_of(step)
-    x[1, 3, 5, 6], x[3, 0, -1, 0], incoming[2, 7, 4, 4] = math.inf, -math.inf, math.inf
-    expected = [y.float() for y in convolve(x.double(), weight.double(), incoming.double())]
-    assert all(y.isinf().any() for y in expected)
-    torch.testing.assert_close(
-        list(step(x, weight, incoming)), expected, rtol=1e-4, atol=1e-3, equal_nan=True
-    )
+    x = torch.linspace(-12, 12, 100_000)
+    (y, slope), exact = built(gelu, x)(x), x.double()
+    share = torch.special.erfc(-exact / math.sqrt(2)) / 2
+    density = (-exact * exact / 2).exp() / math.sqrt(2 * math.pi)
+    ulp = torch.finfo(torch.float32).eps
+    torch.testing.assert_close(y / exact, share, rtol=0, atol=3 * ulp)
+    torch.testing.assert_close(slope.double(), share + exact * density, rtol=0, atol=3 * ulp)
+    torch.testing.assert_close(y.double(), exact * share, rtol=2e-5, atol=0)
+
+
+@agrees(breaks=0)
+def test_alpha_counts_only_as_true_or_false_when_booleans_are_added(jit):
+    @jit
+    def step(x, alpha):
+        return torch.add(x > 0, x > -0.5, alpha=alpha)
+
+    return [step(torch.linspace(-1, 1, 6), alpha) for alpha in (-1, 0, 2, 256, True)]

@@ -1,12 +1,8 @@
-"""explain, the profiler, logging, the notice of a slow compile, and the command line."""
+"""wholestep.explain, as text and as a page, and the kernels that it names in torch.profiler."""
 
 import html.parser
-import io
-import logging
 import os
 import re
-import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -16,8 +12,6 @@ from support.steps import varying
 from torch import nn
 
 import wholestep
-from wholestep.__main__ import main
-from wholestep.explaining import progress
 
 
 def place(function, text):
@@ -214,55 +208,3 @@ def test_each_kernel_is_a_range_of_the_profiler(trained):
     assert f"Kernels      {len(kernels)}, of" in wholestep.explain(trained)
     assert {event.count for event in kernels} == {3}
     assert any("linear" in event.key and event.cpu_time_total > 0 for event in kernels)
-
-
-def test_compiles_recompiles_and_breaks_are_logged_and_nothing_is_printed(caplog, capfd):
-    caplog.set_level(logging.INFO, "wholestep")
-    step = wholestep.compile(lambda x: varying(x * x.exp().sum().item()))
-    for width in (3, 3, 3, 5, 5, 5):
-        step(torch.ones(4, width))
-    assert sum("compiled a graph" in message for message in caplog.messages) == 4
-    assert re.search(r"was recompiled: .*steps\.py:\d+: exp was given float32\[4, 5\]", caplog.text)
-    assert re.search(r"has a graph break: .*test_explain\.py:\d+: item needs", caplog.text)
-    assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize(
-    ("is_terminal", "patience", "lines"), [(True, 0.001, 2), (True, 600, 0), (False, 0.001, 0)]
-)
-def test_a_slow_compile_is_announced_only_on_a_terminal(is_terminal, patience, lines, monkeypatch, tmp_path):
-    screen = io.StringIO()
-    screen.isatty = lambda: is_terminal
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(progress, "PATIENCE_SECONDS", patience)
-    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
-    step, threads = wholestep.compile(varying), threading.active_count()
-    for _ in range(2):
-        step(torch.ones(4))
-    assert len(re.findall(r"^wholestep: compil\w+ varying", screen.getvalue(), re.MULTILINE)) == lines
-    assert threading.active_count() == threads
-
-
-def test_doctor_compiles_a_step_and_cache_shows_and_clears_it(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
-    (tmp_path / "notes.txt").write_text("not ours")
-    assert main(["doctor"]) == 0
-    verdicts = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
-    assert {"Compiler", "oneDNN", "Threads", "CUDA", "Cache"} < verdicts.keys()
-    assert verdicts["Self-test"] == "ok"
-    assert [main(command.split()) for command in ("cache", "cache clear", "cache show")] == [0, 0, 0]
-    counts = re.findall(r": (.*) programs?,", capsys.readouterr().out)
-    assert counts == ["1", "removed 1", "0"]
-    assert os.listdir(tmp_path) == ["notes.txt"]
-
-
-def test_doctor_names_what_is_wrong(monkeypatch, tmp_path, capsys):
-    tmp_path.chmod(0o777)
-    monkeypatch.setenv("WHOLESTEP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert (main(["doctor"]), main(["cache"])) == (1, 1)
-    printed = capsys.readouterr()
-    assert re.search(r"Compiler +FAILED .*no-such-compiler", printed.out)
-    assert re.search(r"Cache +warning +other users can write", printed.out)
-    assert re.search(r"Self-test +FAILED .*no C compiler", printed.out)
-    assert "other users can write" in printed.err

@@ -1,10 +1,9 @@
-"""WHOLESTEP_VERIFY, WHOLESTEP_DISABLE, and what happens on a torch that wholestep does not know."""
+"""WHOLESTEP_VERIFY and WHOLESTEP_DISABLE, which tell whether a wrong result is wholestep's."""
 
 import sys
 
 import pytest
 import torch
-from support.processes import run_python
 from support.steps import normed, supervised
 
 import wholestep
@@ -67,38 +66,3 @@ def test_disable_runs_everything_eagerly(monkeypatch):
     assert step(x).grad_fn.name() == "SumBackward1"
     assert wholestep.stats(step)[:4] == (4, 0, 0, 0)
     assert "WHOLESTEP_DISABLE" in wholestep.explain(step)
-
-
-TRAINING = """
-    import wholestep
-    weight = torch.ones(3, requires_grad=True)
-    optimizer = torch.optim.SGD([weight], lr=0.25)
-    @wholestep.compile(fullgraph=True)
-    def step():
-        optimizer.zero_grad()
-        weight.sum().backward()
-        optimizer.step()
-    for _ in range(4):
-        step()
-    print(weight.tolist(), wholestep.stats(step).graphs, "not supported" in wholestep.explain(step))
-"""
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        "del torch._C._storage_Use_Count",
-        "torch.__version__ = '3.0.0'; torch._C._increment_version = lambda tensors, reason: None",
-    ],
-    ids=["a name has gone", "a name means something else"],
-)
-def test_a_torch_with_other_internals_gets_one_warning_and_eager(change):
-    result = run_python(f"\n    import torch, torch._dynamo; {change}{TRAINING}")
-    assert result.stdout == "[0.0, 0.0, 0.0] 0 True\n"
-    assert result.stderr.count("RuntimeWarning: wholestep: every step will run eagerly") == 1
-
-
-def test_a_newer_torch_with_the_same_internals_is_compiled():
-    result = run_python(f"\n    import torch; torch.__version__ = '3.0.0a0+git1'{TRAINING}")
-    assert result.stdout == "[0.0, 0.0, 0.0] 1 False\n"
-    assert "wholestep" not in result.stderr
