@@ -644,6 +644,7 @@ NEEDED_BY = {
 }
 
 
+@pytest.mark.skipif(not hasattr(_core, "skip_check"), reason="needs a build with WHOLESTEP_TEST_HOOKS")
 @pytest.mark.parametrize("check", _core.CHECKS.split())
 def test_each_kind_of_guard_is_needed(check):
     _core.skip_check(check)
