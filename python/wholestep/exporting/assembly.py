@@ -25,9 +25,9 @@ from wholestep.exporting.draws import Distribution
 from wholestep.exporting.dry_run import Rehearsal, refusal
 from wholestep.exporting.interface import Interface, default_for
 from wholestep.exporting.joining import Call, Effects, JointGraph, Key, Unexportable
-from wholestep.exporting.owners import Owners
 from wholestep.exporting.readings import Reading
 from wholestep.exporting.snapshots import Snapshot, escaped
+from wholestep.exporting.state_dicts import Owners
 from wholestep.exporting.trees import Held, Slot
 
 _CALLS = 3

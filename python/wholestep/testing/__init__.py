@@ -33,7 +33,7 @@ def assert_matches_eager(
         raise ValueError("rtol and atol must not be negative")
     if startup.problem:
         return _warn(f"nothing was compared, because {startup.problem}")
-    from wholestep.testing.trial import Trial  # which an unsupported torch cannot import
+    from wholestep.testing.comparison import Trial  # which an unsupported torch cannot import
 
     trial = Trial(build, rtol, atol)
     for number in range(1, steps + 1):

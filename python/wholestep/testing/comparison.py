@@ -10,7 +10,7 @@ import torch
 from wholestep import compiled
 from wholestep.checking import rounding
 from wholestep.testing import Build
-from wholestep.testing.replica import Reading, Replica, Snapshot
+from wholestep.testing.instance import Reading, Replica, Snapshot
 
 _OTHERS_NAMED = 5
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from wholestep import _core, compiled
 from wholestep.checking import rounding
 from wholestep.testing import Build
-from wholestep.testing.finding import Leaf, find_leaves
+from wholestep.testing.reachable import Leaf, find_leaves
 
 GENERATOR = "torch's random generator"
 _SEED = 0
