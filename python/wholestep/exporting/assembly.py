@@ -180,7 +180,7 @@ def _assemble(stage: _Stage) -> tuple[bytes, dict[str, Tensor], Interface]:
     live = graph.cone([*effects.written.values(), *(id for id, _ in effects.checks)])
     used = {name for role, name in (*graph.keys_in(live), *effects.written) if role == "state"}
     layout = owners.state_layout(used, settable)
-    used |= {x.name for x in trees.leaves("", layout).values() if isinstance(x, Slot)} - settable
+    used |= {x.name for x in trees.leaves_of(Slot, layout)} - settable
     state = {
         name: graph.initial[name] if name in graph.initial else torch.zeros_like(units[name]) for name in used
     }

@@ -81,21 +81,15 @@ class ExportedStep:
 
     def _check_interface(self) -> None:
         interface = self._interface
-        if sorted(slot.name for slot in _slots_in(interface.arguments)) != sorted(self._arguments):
+        if sorted(x.name for x in trees.leaves_of(Slot, interface.arguments)) != sorted(self._arguments):
             raise ValueError("its arguments are not the graph's")
         if interface.arguments.keys() != interface.parameters.keys():
             raise ValueError("its arguments are not its parameters")
-        defaults = [
-            Slot(default_for(x.name)) for x in _slots_in([interface.arguments[x] for x in interface.optional])
-        ]
-        kept = [
-            dict(interface.state),
-            dict(interface.hyperparameters),
-            defaults,
-            list(map(Slot, interface.late)),
-        ]
+        optional = trees.leaves_of(Slot, [interface.arguments[name] for name in interface.optional])
+        names = [default_for(x.name) for x in optional] + list(interface.late)
+        kept = [dict(interface.state), dict(interface.hyperparameters), list(map(Slot, names))]
         for tree, tensors in ((interface.result, self._results), (kept, self._wanted)):
-            for slot in _slots_in(tree):
+            for slot in trees.leaves_of(Slot, tree):
                 shape = tensors[slot.name].shape
                 if slot.window:
                     whole = torch.empty(shape, device="meta")
@@ -211,10 +205,6 @@ class ExportedStep:
     def __str__(self) -> str:
         lines = [f"{number}: {tensor}" for number, tensor in enumerate(self._declared)]
         return "\n".join([repr(self), *lines, self._graph.dump().rstrip()])
-
-
-def _slots_in(tree: object) -> list[Slot]:
-    return [leaf for leaf in trees.leaves("", tree).values() if isinstance(leaf, Slot)]
 
 
 def _window(slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor:

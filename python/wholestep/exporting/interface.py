@@ -63,7 +63,7 @@ class Interface:
             if given is not _OMITTED:
                 _match(name, self.arguments[name], given, found)
             elif name in self.optional:
-                slots = [x for x in trees.leaves(name, self.arguments[name]).values() if isinstance(x, Slot)]
+                slots = trees.leaves_of(Slot, self.arguments[name])
                 found |= {slot.name: stored[default_for(slot.name)] for slot in slots}
             else:
                 raise TypeError(f"missing the argument {name!r}, which the step was exported with")

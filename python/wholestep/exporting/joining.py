@@ -157,20 +157,17 @@ def translate(graph: JointGraph, call: Call, settings: Uses) -> Effects:
         else:
             renamed[id] = renamed[operands[0]] if op in ir.MARKERS else graph.copy(node, renamed)
 
+    before = {at: (name, regions.layout_of(x)) for at, (name, x) in call.before.units.items()}
     ends = call.ends | {
-        ("state", unit.name): unit.tensor
-        for storage, unit in call.after.units.items()
-        if storage in writes or not _is_same(call.before.units.get(storage), unit)
+        ("state", name): tensor
+        for storage, (name, tensor) in call.after.units.items()
+        if storage in writes or before.get(storage) != (name, regions.layout_of(tensor))
     }
     for key, tensor in ends.items():
         value = value_of(tensor, writes.get(storage_id(tensor), ()))
         if key[0] == "result" or (tensor.numel() and value is not graph.sources.get(key)):
             effects.written[key] = value.id
     return effects
-
-
-def _is_same(old: tuple[str, Tensor] | None, new: tuple[str, Tensor]) -> bool:
-    return old is not None and old[0] == new[0] and regions.layout_of(old[1]) == regions.layout_of(new[1])
 
 
 def drop_gradients(graph: JointGraph, calls: Sequence[Effects], unwanted: set[Key]) -> None:

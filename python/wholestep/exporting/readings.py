@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wholestep.api_types import Break
 from wholestep.capture.learn.arguments import map_leaves, tensors_in
+from wholestep.exporting import trees
 
 # The keyword by which each of these scales its second operand.
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
@@ -60,21 +61,15 @@ class Reading:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         """Lets it past torch's argument parser, to the rehearsal's mode."""
-        readings_in((args, kwargs))[0].needs_value()
+        trees.leaves_of(Reading, (args, kwargs))[0].needs_value()
 
 
 OPTIMIZER_READ = Break("the optimizer needs the value of its step count in Python", "", 0)
 
 
-def readings_in(tree: Any) -> list[Reading]:
-    found: list[Reading] = []
-    map_leaves(lambda leaf: (isinstance(leaf, Reading) and found.append(leaf)) or leaf, tree)  # type: ignore[func-returns-value]
-    return found
-
-
 def call_with_tensors(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Makes an optimizer's call with a tensor for each reading, such as a step size made from its count."""
-    readings, tensors = readings_in((args, kwargs)), tensors_in((args, kwargs))
+    readings, tensors = trees.leaves_of(Reading, (args, kwargs)), tensors_in((args, kwargs))
     for reading in readings:
         if reading.sources or not tensors or "foreach" in function.__name__:
             reading.needs_value()

@@ -9,12 +9,13 @@ import enum
 import numbers
 from collections.abc import Callable, MutableMapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 _VALUES = enum.Enum, torch.dtype, torch.device, bytes, complex, range, slice
+_Leaf = TypeVar("_Leaf")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +99,10 @@ def leaves(path: str, node: Any) -> dict[str, Any]:
         return {path: node}
     nested = (leaves(path_to(path, node, key), item) for key, item in items.items())
     return {name: leaf for part in nested for name, leaf in part.items()}
+
+
+def leaves_of(kind: type[_Leaf], node: Any) -> list[_Leaf]:
+    return [leaf for leaf in leaves("", node).values() if isinstance(leaf, kind)]
 
 
 def encode(node: Any) -> Any:
