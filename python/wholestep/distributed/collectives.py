@@ -18,7 +18,7 @@ _failed_replay = threading.local()
 
 
 class Collective:
-    """Runs once in a call: a graph that fails is run again to find where, unknown to the other ranks."""
+    """Communicates once in a call, even if the graph fails and this rank runs it again to find out where."""
 
     def __init__(self, function: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
         self.__name__ = function.__name__

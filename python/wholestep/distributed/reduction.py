@@ -1,7 +1,7 @@
 """Averages the gradients of DistributedDataParallel models in the graph.
 
-PyTorch's reducer hangs on hooks that our walk does not run. We issue what it would, bucket for bucket, so a
-rank that runs eagerly cannot tell the difference. What we do not follow exactly is handed over to it.
+PyTorch's reducer is driven by autograd hooks, which a recorded backward does not run. So we issue the same
+collectives, bucket for bucket, and other ranks cannot tell. Any case that we cannot match is left to it.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Replica:
 
 
 class Reduction:
-    """One model's way from a forward to the end of its backward."""
+    """The state of one model's reduction, from its forward to the end of its backward."""
 
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
@@ -107,7 +107,7 @@ class Reductions(dict[Replica, Reduction]):
     """Those of one call of a step. src/capture/record/collective.h says when the core calls these methods."""
 
     def plan(self, leaves: list[Tensor]) -> Callable[[], None] | None:
-        """What to do once a walk has reached these leaves, or None if the engine must do it.
+        """What to call once a recorded backward has reached these leaves, or None if the engine must run it.
 
         A leaf is listed for each of its uses, in the order of the forward.
         """

@@ -1,4 +1,4 @@
-"""Records the forward of DistributedDataParallel, and steps aside for the wrappers that we cannot follow.
+"""Records the forward of DistributedDataParallel, and falls back to eager for other wrappers.
 
 Outside a compiled step, the patched methods only call through.
 """
@@ -92,7 +92,7 @@ def _await_backward(model: DistributedDataParallel, reduces: bool, output: objec
         reduction.hand_over()
 
 
-# Replay follows `forward` but not these, so it reads for them whatever can change.
+# Replay does not watch inside these. So `forward` reads all that can change, and passes it to them.
 UNFOLLOWED = _begin, _broadcast, _await_backward
 
 

@@ -56,7 +56,7 @@ def change_in(version: Version, versions: Iterable[Version]) -> Change | None:
 
 
 def _first_reshaped(old: list[ir.Node], new: list[ir.Node]) -> int | None:
-    """An input, among the same operators. What differs earlier, such as a mean's divisor, follows suit."""
+    """The first input whose shape or dtype changed. It explains earlier changes, as of a mean's divisor."""
     for at, (was, now) in enumerate(zip(old, new, strict=False)):
         if was[0] != now[0]:
             break

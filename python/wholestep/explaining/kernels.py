@@ -20,7 +20,7 @@ _INCIDENTAL = frozenset({"input", "scalar", "const", "output"})
 
 
 class Loop(NamedTuple):
-    """One step of src/passes/schedule/schedule.h."""
+    """One loop nest of src/passes/schedule/schedule.h."""
 
     kind: str
     sizes: tuple[int, ...]
@@ -82,10 +82,10 @@ def schedule_of(program: _core.Program) -> Schedule | None:
         phase = phases[0][0] if phases else FORWARD
         return Loop(kind, sizes, fusions, list(dict.fromkeys(found)), phase, seconds)
 
-    def kernel(steps: list[Any], tiles: int, is_parallel: bool, seconds: float) -> Kernel:
-        first_thread = sum(step[-1] for step in steps)
-        scale = first_thread and seconds / first_thread
-        loops = [loop(kind, sizes, fusions, ids, own * scale) for kind, sizes, fusions, ids, own in steps]
+    def kernel(nests: list[Any], tiles: int, is_parallel: bool, seconds: float) -> Kernel:
+        timed = sum(nest[-1] for nest in nests)
+        scale = timed and seconds / timed  # only the first thread times its loops
+        loops = [loop(kind, sizes, fusions, ids, own * scale) for kind, sizes, fusions, ids, own in nests]
         return Kernel(loops, tiles, is_parallel, seconds)
 
     return Schedule([kernel(*fields) for fields in kernels], work_bytes, source)

@@ -27,7 +27,7 @@ def _say(text: str) -> None:
         print(f"wholestep: {text}", file=sys.stderr, flush=True)
 
 
-def _is_watched() -> bool:
+def _is_terminal() -> bool:
     try:
         return sys.stderr.isatty()
     except (AttributeError, ValueError):
@@ -38,7 +38,7 @@ def announce_build(step: object) -> Callable[[bool], None]:
     """Call the result when the build is over, with whether it succeeded."""
     name, began = name_of_step(step), time.monotonic()
     timer = None
-    if _is_watched():
+    if _is_terminal():
         timer = threading.Timer(PATIENCE_SECONDS, _say, [f"compiling {name}; later runs will find it cached"])
         try:
             timer.start()

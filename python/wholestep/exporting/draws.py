@@ -34,7 +34,7 @@ class Distribution(NamedTuple):
 
 
 def distribution_of(draw: Draw, drawn: Tensor) -> Distribution | None:
-    """Of the elements in the order of their addresses. None if the format has no such distribution."""
+    """That of the drawn elements, in memory order. None if the format has no such distribution."""
     name = operator_name(draw.operator)[1].removesuffix("_like").removesuffix("_")
     name = _RENAMED.get(name, name)
     names = [argument.name for argument in schema(draw.operator).arguments if argument.name != "self"]

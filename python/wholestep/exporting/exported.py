@@ -18,7 +18,7 @@ from wholestep import _core, ir
 from wholestep.backends import interpreter
 from wholestep.exporting import draws, folders, regions, trees
 from wholestep.exporting.interface import FIRST_CALL, Interface, default_for
-from wholestep.exporting.trees import Slot
+from wholestep.exporting.trees import TensorRef
 from wholestep.torch_internals import plain_torch
 
 _EXCEPTIONS: dict[str, type[Exception]] = {"IndexError": IndexError, "ValueError": ValueError}
@@ -81,24 +81,24 @@ class ExportedStep:
 
     def _check_interface(self) -> None:
         interface = self._interface
-        if sorted(x.name for x in trees.leaves_of(Slot, interface.arguments)) != sorted(self._arguments):
+        if sorted(x.name for x in trees.leaves_of(TensorRef, interface.arguments)) != sorted(self._arguments):
             raise ValueError("its arguments are not the graph's")
         if interface.arguments.keys() != interface.parameters.keys():
             raise ValueError("its arguments are not its parameters")
-        optional = trees.leaves_of(Slot, [interface.arguments[name] for name in interface.optional])
+        optional = trees.leaves_of(TensorRef, [interface.arguments[name] for name in interface.optional])
         names = [default_for(x.name) for x in optional] + list(interface.late)
-        kept = [dict(interface.state), dict(interface.hyperparameters), list(map(Slot, names))]
+        kept = [dict(interface.state), dict(interface.hyperparameters), list(map(TensorRef, names))]
         for tree, tensors in ((interface.result, self._results), (kept, self._wanted)):
-            for slot in trees.leaves_of(Slot, tree):
-                shape = tensors[slot.name].shape
-                if slot.window:
+            for ref in trees.leaves_of(TensorRef, tree):
+                shape = tensors[ref.name].shape
+                if ref.window:
                     whole = torch.empty(shape, device="meta")
-                    part = whole.as_strided(*slot.window)
+                    part = whole.as_strided(*ref.window)
                     if part.numel() and not regions.contains(whole, part):
-                        raise ValueError(f"a window lies outside {slot.name}")
-                    shape = slot.window[0]
-                if math.prod(shape) >= _MOST_ELEMENTS or (slot.is_number and math.prod(shape) != 1):
-                    raise ValueError(f"{slot.name} has the wrong size")
+                        raise ValueError(f"a window lies outside {ref.name}")
+                    shape = ref.window[0]
+                if math.prod(shape) >= _MOST_ELEMENTS or (ref.is_number and math.prod(shape) != 1):
+                    raise ValueError(f"{ref.name} has the wrong size")
         self._failures = [
             ir.Failure(_EXCEPTIONS.get(kind, RuntimeError), x) for kind, x in interface.failures
         ]
@@ -166,11 +166,11 @@ class ExportedStep:
     @property
     def hyperparameters(self) -> dict[str, float]:
         """Those that `set` can change, by their full names."""
-        return {name: _resolve(slot, self._stored) for name, slot in self._settable().items()}
+        return {name: _resolve(ref, self._stored) for name, ref in self._settable().items()}
 
-    def _settable(self) -> dict[str, Slot]:
-        slots = self._interface.hyperparameters.items()
-        return {name: Slot(x.name, True, x.window) for name, x in slots if isinstance(x, Slot)}
+    def _settable(self) -> dict[str, TensorRef]:
+        refs = self._interface.hyperparameters.items()
+        return {name: TensorRef(x.name, True, x.window) for name, x in refs if isinstance(x, TensorRef)}
 
     def set(self, /, **values: float | Sequence[float]) -> None:
         """Changes hyperparameters. A short name, as in `set(lr=0.01)`, applies to every parameter group."""
@@ -207,12 +207,12 @@ class ExportedStep:
         return "\n".join([repr(self), *lines, self._graph.dump().rstrip()])
 
 
-def _window(slot: Slot, tensors: Mapping[str, Tensor]) -> Tensor:
-    return tensors[slot.name].as_strided(*slot.window) if slot.window else tensors[slot.name]
+def _window(ref: TensorRef, tensors: Mapping[str, Tensor]) -> Tensor:
+    return tensors[ref.name].as_strided(*ref.window) if ref.window else tensors[ref.name]
 
 
 def _resolve(leaf: object, tensors: Mapping[str, Tensor], *, copies: bool = False) -> Any:
-    if not isinstance(leaf, Slot):
+    if not isinstance(leaf, TensorRef):
         return leaf
     tensor = _window(leaf, tensors)
     return tensor.item() if leaf.is_number else tensor.clone() if copies else tensor
@@ -224,7 +224,7 @@ def _drop_late(state: Any, layout: Any, late: set[str]) -> None:
         if isinstance(item, dict):
             _drop_late(state[key], item, late)
         is_emptied = isinstance(key, int) and isinstance(item, dict) and not state[key]
-        if is_emptied or (isinstance(item, Slot) and item.name in late):
+        if is_emptied or (isinstance(item, TensorRef) and item.name in late):
             del state[key]
 
 

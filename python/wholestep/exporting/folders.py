@@ -36,7 +36,7 @@ def _holds_a_step(folder: Path) -> bool:
 
 
 def _sources_in(folder: Path) -> set[str]:
-    """The files that an export named after its step. A copy under another name has the wrong guard."""
+    """The C files of an export, known by their include guard, so that a user's renamed copy is not one."""
     texts = {path.stem: path.read_bytes() for path in folder.glob("*.h") if path.is_file()}
     return {
         name + suffix

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from wholestep.exporting import trees
-from wholestep.exporting.trees import Held, Slot
+from wholestep.exporting.trees import Held, TensorRef
 
 FIRST_CALL = "<first call>"  # a stored bool, where the first call differs from the rest
 
@@ -34,7 +34,7 @@ class Interface:
     result: Any
     state: dict[str, Any]  # a tree, for `state_dict`
     late: list[str]  # stored tensors that eager makes in its first call
-    hyperparameters: dict[str, Any]  # a Slot, or a number that is built in
+    hyperparameters: dict[str, Any]  # a TensorRef, or a number that is built in
     failures: list[tuple[str, str]]  # the exception and message of each check
 
     def __post_init__(self) -> None:
@@ -63,8 +63,8 @@ class Interface:
             if given is not _OMITTED:
                 _match(name, self.arguments[name], given, found)
             elif name in self.optional:
-                slots = trees.leaves_of(Slot, self.arguments[name])
-                found |= {slot.name: stored[default_for(slot.name)] for slot in slots}
+                refs = trees.leaves_of(TensorRef, self.arguments[name])
+                found |= {ref.name: stored[default_for(ref.name)] for ref in refs}
             else:
                 raise TypeError(f"missing the argument {name!r}, which the step was exported with")
         return found
@@ -75,7 +75,7 @@ def _kind_of(node: object) -> str:
 
 
 def _match(path: str, expected: Any, given: Any, found: dict[str, Any]) -> None:
-    if isinstance(expected, Slot):
+    if isinstance(expected, TensorRef):
         found[expected.name] = given
     elif (wanted := trees.children(expected)) is None:
         _match_fixed(path, expected, given)
@@ -100,9 +100,9 @@ def _match_fixed(path: str, expected: Any, given: Any) -> None:
                 "only tensors may differ between calls"
             )
     elif given is not None and given is not expected.original:
-        # A process that loads the step can pass only a likeness of the model.
-        is_likeness = isinstance(given, nn.Module | Optimizer) and trees.describe(given) == wanted
-        if expected.original is not None or not is_likeness:
+        # After `load` there is no original, so any module or optimizer of its class will do.
+        is_same_class = isinstance(given, nn.Module | Optimizer) and trees.describe(given) == wanted
+        if expected.original is not None or not is_same_class:
             raise ValueError(
                 f"the step has its own copy of {path}: pass {wanted} it was exported with, or None"
             )

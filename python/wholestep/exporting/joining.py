@@ -1,4 +1,4 @@
-"""Joins rehearsed calls into one graph over named tensors. Equal values share a node, so ids compare them."""
+"""Joins the dry runs' graphs into one over named tensors. Equal values share a node, so ids compare them."""
 
 from __future__ import annotations
 
@@ -25,23 +25,23 @@ Check = tuple[int, tuple[int, ...]]  # the operand and the attrs
 
 
 class Unexportable(Exception):
-    """Its reason has no line of its own."""
+    """A refusal that no one line of the step is to blame for."""
 
 
 class Call(NamedTuple):
     before: Snapshot
-    rehearsal: Rehearsal
+    dry_run: Rehearsal
     after: Snapshot
     given: dict[str, Tensor]  # the arguments, as they were laid out on entry
     ends: dict[Key, Tensor]  # the arguments as the call left them, and its results
 
     def carried_over(self) -> dict[str, Tensor]:
         """The state on entry that the call leaves under the same name, dtype and shape."""
-        forms = {(name, tensor.dtype, tensor.shape) for name, tensor in self.after.units.values()}
-        return {name: x for name, x in self.before.units.values() if (name, x.dtype, x.shape) in forms}
+        forms = {(name, tensor.dtype, tensor.shape) for name, tensor in self.after.stored.values()}
+        return {name: x for name, x in self.before.stored.values() if (name, x.dtype, x.shape) in forms}
 
 
-class Effects(NamedTuple):
+class Outputs(NamedTuple):
     written: dict[Key, int]
     checks: dict[Check, ir.Failure]
 
@@ -53,7 +53,7 @@ class JointGraph(ir.Graph):
         super().__init__()
         self.keys: list[Key] = []
         self.sources: dict[Key, ir.Value] = {}
-        self.initial: dict[str, Tensor] = {}  # by name. They are still the user's
+        self.initial: dict[str, Tensor] = {}  # the state before any call. These are not copies
         self._values: dict[ir.Node, ir.Value] = {}
         self._constants: dict[tuple[object, ...], str] = {}
 
@@ -100,11 +100,11 @@ class JointGraph(ir.Graph):
         return [self.keys[self.nodes[id][4][0]] for id in ids if self.nodes[id][0] == "input"]
 
 
-def translate(graph: JointGraph, call: Call, settings: Uses) -> Effects:
-    rehearsal = call.rehearsal
+def translate(graph: JointGraph, call: Call, settings: Uses) -> Outputs:
+    dry_run = call.dry_run
     kept = call.carried_over()
     arguments = {storage_id(tensor): (name, tensor) for name, tensor in call.given.items()}
-    draws = {storage_id(drawn): at for at, (_, drawn) in enumerate(rehearsal.draws)}
+    draws = {storage_id(drawn): at for at, (_, drawn) in enumerate(dry_run.draws)}
     writes = collections.defaultdict[int, list[Piece]](list)
 
     def on_entry(window: Tensor) -> Piece:
@@ -113,15 +113,15 @@ def translate(graph: JointGraph, call: Call, settings: Uses) -> Effects:
             name, whole = arguments[storage]
             return Piece(whole, graph.source(("argument", name), whole.dtype, whole.shape))
         if storage in draws:
-            distribution, drawn = rehearsal.draws[draws[storage]]
+            distribution, drawn = dry_run.draws[draws[storage]]
             key = "draw", str(draws[storage])
             value = graph.source(key, distribution.dtype, [distribution.count]).cast(drawn.dtype)
             return Piece(drawn.as_strided([drawn.numel()], [1]), value)
-        if storage in call.before.units:
-            name, whole = call.before.units[storage]
+        if storage in call.before.stored:
+            name, whole = call.before.stored[storage]
             if name in kept:
                 return Piece(whole, graph.source(("state", name), whole.dtype, whole.shape))
-        if storage in rehearsal.stale:
+        if storage in dry_run.stale:
             raise Unexportable("it keeps a tensor between calls in a place that export cannot see")
         return Piece(window, graph.constant(window))
 
@@ -137,41 +137,41 @@ def translate(graph: JointGraph, call: Call, settings: Uses) -> Effects:
             raise Unexportable("it uses one tensor's memory under two dtypes")
         return regions.read(graph, window, pieces)
 
-    effects, failures = Effects({}, {}), iter(rehearsal.failures)
+    outputs, failures = Outputs({}, {}), iter(dry_run.failures)
     renamed: dict[int, ir.Value] = {}
-    for id, node in enumerate(rehearsal.nodes):
+    for id, node in enumerate(dry_run.nodes):
         op, _, _, operands, attrs = node
         if op == "input":
-            renamed[id] = value_of(rehearsal.windows[attrs[0]], ())
+            renamed[id] = value_of(dry_run.windows[attrs[0]], ())
         elif op == "output":
-            window = rehearsal.windows[attrs[0]]
+            window = dry_run.windows[attrs[0]]
             writes[storage_id(window)].append(Piece(window, renamed[operands[0]]))
         elif op == "check":
-            effects.checks.setdefault((renamed[operands[0]].id, attrs), next(failures))
+            outputs.checks.setdefault((renamed[operands[0]].id, attrs), next(failures))
         elif op == "scalar" and attrs[0] in settings:
             name, sign = settings[attrs[0]]
             setting = graph.source(("setting", name), torch.float64, ())
             renamed[id] = setting if sign > 0 else -setting
         elif op == "scalar":
-            renamed[id] = graph.const(rehearsal.scalars[attrs[0]], torch.float64)
+            renamed[id] = graph.const(dry_run.scalars[attrs[0]], torch.float64)
         else:
             renamed[id] = renamed[operands[0]] if op in ir.MARKERS else graph.copy(node, renamed)
 
-    before = {at: (name, regions.layout_of(x)) for at, (name, x) in call.before.units.items()}
+    before = {at: (name, regions.layout_of(x)) for at, (name, x) in call.before.stored.items()}
     ends = call.ends | {
         ("state", name): tensor
-        for storage, (name, tensor) in call.after.units.items()
+        for storage, (name, tensor) in call.after.stored.items()
         if storage in writes or before.get(storage) != (name, regions.layout_of(tensor))
     }
     for key, tensor in ends.items():
         value = value_of(tensor, writes.get(storage_id(tensor), ()))
         if key[0] == "result" or (tensor.numel() and value is not graph.sources.get(key)):
-            effects.written[key] = value.id
-    return effects
+            outputs.written[key] = value.id
+    return outputs
 
 
-def drop_gradients(graph: JointGraph, calls: Sequence[Effects], unwanted: set[Key]) -> None:
-    """Forgets the writes to those of the tensors that nothing else depends on."""
+def drop_gradients(graph: JointGraph, calls: Sequence[Outputs], unwanted: set[Key]) -> None:
+    """Drops the writes to each `unwanted` tensor that no check or remaining write reads."""
     while True:
         roots = [id for call in calls for key, id in call.written.items() if key not in unwanted]
         needed = set(graph.keys_in(graph.cone(roots + [id for call in calls for id, _ in call.checks])))
@@ -183,11 +183,11 @@ def drop_gradients(graph: JointGraph, calls: Sequence[Effects], unwanted: set[Ke
             call.written.pop(key, None)
 
 
-def merge(graph: JointGraph, first: Effects, later: Effects, late: set[Key]) -> Effects:
+def merge(graph: JointGraph, first: Outputs, later: Outputs, late: set[Key]) -> Outputs:
     """One graph for the first call and the rest. The `late` tensors do not exist until the first has run.
 
-    Most often the first call is a later one with suitable values for them, as zeros are for Adam. What is
-    left differing is chosen by a stored flag.
+    Most often the first call equals a later one that starts from suitable values of them, such as zeros for
+    Adam's moments. Wherever the two still differ, the graph computes both and a stored flag chooses.
     """
     for key in first.written.keys() | later.written.keys():
         like = graph.value((first.written | later.written)[key])
@@ -207,7 +207,7 @@ def merge(graph: JointGraph, first: Effects, later: Effects, late: set[Key]) -> 
         wide = torch.float32 if dtype in ir.HALVES else dtype
         return flag.where(at_first.cast(wide), afterwards.cast(wide)).cast(dtype).id
 
-    merged = Effects({}, {})
+    merged = Outputs({}, {})
     for key, id in later.written.items():
         wanted = graph.value(first.written[key])
         if (wanted.dtype, wanted.shape) != (as_first[id].dtype, as_first[id].shape):
@@ -229,8 +229,8 @@ def merge(graph: JointGraph, first: Effects, later: Effects, late: set[Key]) -> 
 
 
 def _find_starts(graph: JointGraph, pairs: list[tuple[int, int]], late: set[Key]) -> dict[int, int]:
-    """Lays a later call over the first, to see what the first has where it reads each late tensor."""
-    is_known: list[bool] = []  # before any call
+    """Matches a later call's nodes with the first's. Gives the first's node in place of each late tensor."""
+    is_known: list[bool] = []  # for each node, whether it can be computed before any call
     for op, _, _, operands, attrs in graph.nodes:
         key = graph.keys[attrs[0]] if op == "input" else None
         is_known.append(

@@ -1,4 +1,4 @@
-"""What `item()` gives during a rehearsal: a number that is not known yet."""
+"""What `item()` gives during a dry run: a number that is not known yet."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Reading:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        """Lets it past torch's argument parser, to the rehearsal's mode."""
+        """Having this makes torch's argument parser accept a reading, and pass it to the dry run's mode."""
         trees.leaves_of(Reading, (args, kwargs))[0].needs_value()
 
 

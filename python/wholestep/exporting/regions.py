@@ -20,7 +20,7 @@ class Piece(NamedTuple):
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """In row-major order. NumPy sees only a copy, since capture distrusts memory that it has seen."""
+    """In row-major order. They are a copy, since a write to memory that NumPy has seen breaks a graph."""
     return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data
 
 
@@ -68,7 +68,7 @@ def is_covered(window: Tensor, pieces: Sequence[Piece]) -> bool:
 
 
 def read(graph: ir.Graph, window: Tensor, pieces: Sequence[Piece]) -> ir.Value:
-    """The window's value, where later pieces lie over earlier ones."""
+    """The window's value once each piece has been written, in order."""
     wanted = span_of(window)
     pieces = [piece for piece in pieces if overlap(span_of(piece.window), wanted)]
     top, value = pieces[-1]

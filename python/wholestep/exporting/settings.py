@@ -1,4 +1,4 @@
-"""Finds which of a graph's numbers are an optimizer's hyperparameters, by rehearsing with other values."""
+"""Finds which of a graph's numbers are *settings*, an optimizer's hyperparameters, by trying other values."""
 
 from __future__ import annotations
 
@@ -52,11 +52,11 @@ def settings_of(name: str, optimizer: Optimizer) -> Iterator[tuple[str, Setting]
 def find_uses(
     settings: Mapping[str, Setting],
     calls: Sequence[Rehearsal],
-    rehearse_with: Callable[[Callable[[], None]], Sequence[Rehearsal]],
+    dry_runs_after: Callable[[Callable[[], None]], Sequence[Rehearsal]],
 ) -> tuple[set[str], list[Uses]]:
     """The settings that reach the graphs only as themselves or negated, and where they do in each call.
 
-    `rehearse_with(change)` makes the same calls again, after `change()`.
+    `dry_runs_after(change)` makes the same calls again, after `change()`.
     """
     # A zero decay or momentum leaves its arithmetic out of the graph.
     names = [
@@ -72,7 +72,7 @@ def find_uses(
                 settings[name].put(probes[name])
 
         try:
-            probed = rehearse_with(change)
+            probed = dry_runs_after(change)
         except Exception:  # the step accepts no other value, or only an int
             return False
         meanings = {sign * probes[name]: (name, sign) for name in tried for sign in (1, -1)}
@@ -100,8 +100,8 @@ def _differs_only_by(probes: Mapping[float, object], call: Rehearsal, other: Reh
 
 
 def _literals(call: Rehearsal) -> list[memoryview]:
-    """Small inputs, among which would be a `torch.tensor(lr)`."""
-    effects = (id for id, node in enumerate(call.nodes) if node[0] in ("check", "output"))
-    read = (call.nodes[id] for id in count_uses(call.nodes, effects))
+    """The bytes of the small inputs. They show a setting that is built in by `torch.tensor(lr)`."""
+    roots = (id for id, node in enumerate(call.nodes) if node[0] in ("check", "output"))
+    read = (call.nodes[id] for id in count_uses(call.nodes, roots))
     inputs = (call.windows[attrs[0]] for op, *_, attrs in read if op == "input")
     return [bytes_of(x) for x in inputs if x.numel() <= _LARGEST_LITERAL and storage_id(x) not in call.stale]

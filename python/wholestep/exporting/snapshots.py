@@ -1,4 +1,4 @@
-"""A picture of all that a step can reach: it names the tensors, shows what a call changed and undoes that."""
+"""Walks all that a step can reach, to name its tensors, see what a dry run changed, and undo that."""
 
 from __future__ import annotations
 
@@ -45,15 +45,15 @@ _UNDER_MODULE, _ELSEWHERE, _UNDER_OPTIMIZER = range(3)
 Children = Iterator[tuple[str, Any]]
 
 
-class Unit(NamedTuple):
-    """What is stored for one storage."""
+class StoredTensor(NamedTuple):
+    """The one tensor that is saved for all those on a storage."""
 
     name: str
     tensor: Tensor
 
 
 def escaped(name: str) -> str:
-    """As the saved graph can hold it."""
+    """Percent-encodes the characters that a name in a saved graph cannot have."""
     return re.sub(r'["\\\x00-\x1f\ud800-\udfff]', lambda found: f"%{ord(found[0]):02X}", name)
 
 
@@ -64,9 +64,9 @@ def _package_of(module: object) -> str:
 class Snapshot:
     def __init__(self, function: object, roots: Mapping[str, object]) -> None:
         self.facts: dict[str, object] = {}  # all but the elements of tensors, for comparing two snapshots
-        self.tensors: dict[str, Tensor] = {}  # each as it is laid out now
+        self.tensors: dict[str, Tensor] = {}  # aliases, which keep each one's present layout
         self.names: dict[int, str] = {}  # by id
-        self.gradients: dict[str, str] = {}  # the name of each one's tensor
+        self.gradients: dict[str, str] = {}  # from a gradient's name to its tensor's
         self.modules: dict[str, nn.Module] = {}  # the outermost
         self.optimizers: dict[str, Optimizer] = {}
         self.generators: list[torch.Generator] = []
@@ -75,14 +75,14 @@ class Snapshot:
         self._kept: list[object] = []  # so that no id is used twice
         self._labels: dict[int, int] = {}  # each parameter's number in its optimizer
         self._globals: set[tuple[int, str]] = set()
-        self._home = _package_of(getattr(function, "__module__", None))
+        self._own_package = _package_of(getattr(function, "__module__", None))
         streams = {
             "torch's generator": torch.default_generator,
             "the state of `random`": random.random.__self__,  # type: ignore[attr-defined]
             "the state of `numpy.random`": numpy.random.normal.__self__,  # type: ignore[attr-defined]
         }
         self._walk([*roots.items(), ("self", function), *streams.items()])
-        self.units = self._group_tensors()
+        self.stored = self._group_tensors()
 
     def restore(self) -> None:
         for undo in self._undo:
@@ -205,7 +205,7 @@ class Snapshot:
         if package in _CLOSED_PACKAGES or package == "torch":
             return False
         path = getattr(sys.modules.get(package), "__file__", None) or ""
-        return package == self._home or not path.startswith(_INSTALLED)
+        return package == self._own_package or not path.startswith(_INSTALLED)
 
     def _open_function(self, name: str, function: types.FunctionType) -> Children:
         for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -274,19 +274,19 @@ class Snapshot:
             self._undo.append(functools.partial(_remove_hooks, tensor))
         yield from ((f"{name}.<hooks>", registered) for registered in hooks)
 
-    def _group_tensors(self) -> dict[int, Unit]:
+    def _group_tensors(self) -> dict[int, StoredTensor]:
         sharing = collections.defaultdict[int, dict[str, Tensor]](dict)
         for name, tensor in self.tensors.items():
             sharing[storage_id(tensor)][name] = tensor
-        units = {}
+        stored = {}
         for storage, group in sharing.items():
             first, dtype = next((name, x.dtype) for name, x in group.items())
             whole = regions.cover([x for x in group.values() if x.dtype == dtype])
             name = next((name for name, x in group.items() if x is whole), f"{first}.<storage>")
-            units[storage] = Unit(name, whole)
+            stored[storage] = StoredTensor(name, whole)
             for alias, tensor in group.items():
                 self.facts[alias] = self.facts[alias], name, regions.window_in(whole, tensor)
-        return units
+        return stored
 
 
 def _get(owner: object, key: str) -> object:

@@ -1,4 +1,4 @@
-"""Nests of containers, and their form in JSON. Reading that imports nothing, and calls nothing it names."""
+"""Nests of containers, and their form in JSON. Decoding never imports or calls what the JSON names."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _Leaf = TypeVar("_Leaf")
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class TensorRef:
     """Stands for one of the graph's tensors."""
 
     name: str
@@ -56,7 +56,7 @@ def is_json(leaf: object) -> bool:
 
 
 def is_record(node: object) -> bool:
-    if isinstance(node, Slot | Held | nn.Module | type | MutableMapping):
+    if isinstance(node, TensorRef | Held | nn.Module | type | MutableMapping):
         return False
     return isinstance(node, SimpleNamespace) or dataclasses.is_dataclass(node)
 
@@ -108,7 +108,7 @@ def leaves_of(kind: type[_Leaf], node: Any) -> list[_Leaf]:
 def encode(node: Any) -> Any:
     if is_json(node):
         return node
-    if isinstance(node, Slot):
+    if isinstance(node, TensorRef):
         return {"number" if node.is_number else "tensor": [node.name, *(node.window or ())]}
     if isinstance(node, Held):
         return {"held": node.description}
@@ -129,11 +129,11 @@ def decode(form: Any) -> Any:
         case list():
             return [decode(item) for item in form]
         case {"tensor": [str(name)]}:
-            return Slot(name)
+            return TensorRef(name)
         case {"tensor": [str(name), list(shape), list(strides), int(offset)]}:
-            return Slot(name, window=(tuple(shape), tuple(strides), offset))
+            return TensorRef(name, window=(tuple(shape), tuple(strides), offset))
         case {"number": [str(name)]}:
-            return Slot(name, is_number=True)
+            return TensorRef(name, is_number=True)
         case {"held": str(description)}:
             return Held(description)
         case {"tuple": list(items)}:

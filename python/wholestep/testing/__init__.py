@@ -33,17 +33,17 @@ def assert_matches_eager(
         raise ValueError("rtol and atol must not be negative")
     if startup.problem:
         return _warn(f"nothing was compared, because {startup.problem}")
-    from wholestep.testing.comparison import Trial  # which an unsupported torch cannot import
+    from wholestep.testing.comparison import Comparison  # which an unsupported torch cannot import
 
-    trial = Trial(build, rtol, atol)
+    comparison = Comparison(build, rtol, atol)
     for number in range(1, steps + 1):
-        if message := trial.take_step(is_last=number == steps):
+        if message := comparison.take_step(is_last=number == steps):
             raise AssertionError(f"compiled and eager differ at step {number} of {steps}, in {message}")
-        if number < steps and not trial.realign():
+        if number < steps and not comparison.realign():
             return _warn(
                 f"only {number} of {steps} steps were compared, since rounding alone changes the step's path"
             )
-    if reason := trial.compiled.why_not_compiled():
+    if reason := comparison.compiled.why_not_compiled():
         _warn(f"only eager was compared with itself: {reason}")
 
 

@@ -1,4 +1,4 @@
-"""Steps an eager and a compiled replica side by side, and judges their differences."""
+"""Runs an eager and a compiled instance of a step side by side, and judges their differences."""
 
 from __future__ import annotations
 
@@ -10,32 +10,32 @@ import torch
 from wholestep import compiled
 from wholestep.checking import rounding
 from wholestep.testing import Build
-from wholestep.testing.instance import Reading, Replica, Snapshot
+from wholestep.testing.instance import Instance, Sample, Samples
 
 _OTHERS_NAMED = 5
 
 
-class Trial:
+class Comparison:
     def __init__(self, build: Build, rtol: float | None, atol: float | None) -> None:
         self.build, self.tolerance = build, rounding.Tolerance(rtol, atol)
-        self.eager, self.compiled = Replica(build), Replica(build, compiled.compile)
-        self.jittered: list[Replica] = []  # made only when a difference needs explaining
+        self.eager, self.compiled = Instance(build), Instance(build, compiled.compile)
+        self.jittered: list[Instance] = []  # made only when a difference needs explaining
         self.steps_taken = 0
         self.is_repeatable = False  # as far as is known
 
     def take_step(self, is_last: bool) -> str | None:
         """Describes the differences that rounding does not explain, if there are any."""
         if is_last:
-            self.compiled.insist_on_code()
-        for replica in (self.eager, self.compiled, *self.jittered):
-            replica.draw_batch()
-        before = self.eager.snapshot()
+            self.compiled.force_compile()
+        for instance in (self.eager, self.compiled, *self.jittered):
+            instance.draw_batch()
+        before = self.eager.sample()
         self.eager.advance()
-        want = self.eager.snapshot()
+        want = self.eager.sample()
         self.compiled.advance()
-        got = self.compiled.snapshot()
+        got = self.compiled.sample()
         _refuse_shared_state(before, want, got)
-        jittered = [_jitter(replica, run, want) for run, replica in enumerate(self.jittered)]
+        jittered = [_jitter(instance, run, want) for run, instance in enumerate(self.jittered)]
         while faults := dict(_differences(before, want, got, jittered, self.tolerance)):
             if not self.is_repeatable and (doubt := self._why_not_repeatable(before, want)):
                 return f"{_describe(faults)}\n{doubt}"
@@ -48,54 +48,54 @@ class Trial:
         return None
 
     def realign(self) -> bool:
-        self.jittered = [replica for replica in self.jittered if replica.follow(self.eager)]
+        self.jittered = [instance for instance in self.jittered if instance.follow(self.eager)]
         return self.compiled.follow(self.eager)
 
-    def _catch_up(self) -> Replica:
-        """Another eager replica, about to take the current step."""
-        replica = Replica(self.build)
+    def _catch_up(self) -> Instance:
+        """Another eager instance, about to take the current step."""
+        instance = Instance(self.build)
         for _ in range(self.steps_taken):
-            replica.draw_batch()
-            replica.advance()
-        replica.draw_batch()
-        return replica
+            instance.draw_batch()
+            instance.advance()
+        instance.draw_batch()
+        return instance
 
-    def _why_not_repeatable(self, before: Snapshot, want: Snapshot) -> str | None:
-        """Jitter measures nothing unless eager, left alone, gives the same again."""
+    def _why_not_repeatable(self, before: Samples, want: Samples) -> str | None:
+        """Exaggerated rounding explains a difference only if two plain eager runs agree."""
         try:
             control = self._catch_up()
         except Exception as error:
             return f"Rounding could not be ruled out, since another call of build() raised {error!r}."
         control.advance()
-        for name, _ in _differences(before, want, control.snapshot(), [], rounding.Tolerance()):
+        for name, _ in _differences(before, want, control.sample(), [], rounding.Tolerance()):
             return (
                 f"Two eager runs also differ, in {name}: build() must give the same step under the same seed."
             )
         return None
 
 
-def _jitter(replica: Replica, run: int, unmoved: Snapshot) -> Snapshot:
+def _jitter(instance: Instance, run: int, unmoved: Samples) -> Samples:
     try:
-        replica.advance(rounding.Jitter(run))
+        instance.advance(rounding.Jitter(run))
     except Exception:  # a value was pushed out of its domain, so this run excuses nothing
         return unmoved
-    return replica.snapshot()
+    return instance.sample()
 
 
-def _refuse_shared_state(before: Snapshot, want: Snapshot, got: Snapshot) -> None:
-    for name, reading in want.items():
-        if name in got and isinstance(reading.source, torch.Tensor) and reading.source is got[name].source:
-            earlier = before.get(name, reading).values
-            if not torch.equal(earlier.nan_to_num(), reading.values.nan_to_num()):
+def _refuse_shared_state(before: Samples, want: Samples, got: Samples) -> None:
+    for name, sample in want.items():
+        if name in got and isinstance(sample.source, torch.Tensor) and sample.source is got[name].source:
+            earlier = before.get(name, sample).values
+            if not torch.equal(earlier.nan_to_num(), sample.values.nan_to_num()):
                 raise ValueError(f"the step changes {name}, so each call of build() must make its own")
 
 
-def _form(reading: Reading | None) -> str:
-    return reading.form if reading else "absent"
+def _form(sample: Sample | None) -> str:
+    return sample.form if sample else "absent"
 
 
 def _differences(
-    before: Snapshot, want: Snapshot, got: Snapshot, jittered: list[Snapshot], tolerance: rounding.Tolerance
+    before: Samples, want: Samples, got: Samples, jittered: list[Samples], tolerance: rounding.Tolerance
 ) -> Iterator[tuple[str, str]]:
     compared = set()
     for name in want | got:

@@ -1,46 +1,46 @@
-"""One build of a step, with random streams of its own."""
+"""What one call of `build` gave, with random streams of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import random
-import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from wholestep import _core, compiled
 from wholestep.checking import rounding
 from wholestep.testing import Build
-from wholestep.testing.reachable import Leaf, find_leaves
+from wholestep.testing.reachable import Variable, find_variables
 
 GENERATOR = "torch's random generator"
 _SEED = 0
 
 
-class Reading(NamedTuple):
+class Sample(NamedTuple):
     values: Tensor  # `rounding.comparable`
-    form: str  # what must be exactly the same
+    form: str  # its type and shape in words, which must match exactly
     source: object  # the tensor, generator or number
 
 
-Snapshot = dict[str, Reading]
+Samples = dict[str, Sample]
 
 
-def _read(value: Any) -> Reading:
+def _sample_of(value: Any) -> Sample:
     if isinstance(value, torch.Generator):
-        return Reading(value.get_state(), "a generator", value)
+        return Sample(value.get_state(), "a generator", value)
     if isinstance(value, float):  # it may well be a float32's `item()`
         fits = not 0 < abs(value) < 1e-37 and abs(value) < 1e38
-        return Reading(torch.tensor(value, dtype=torch.float32 if fits else torch.float64), "a float", value)
+        return Sample(torch.tensor(value, dtype=torch.float32 if fits else torch.float64), "a float", value)
     if not isinstance(value, Tensor):
-        return Reading(torch.tensor(value % 2**63), f"of type {type(value).__name__}", value)
+        return Sample(torch.tensor(value % 2**63), f"of type {type(value).__name__}", value)
     form = f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {list(value.shape)}"
     if torch.nn.parameter.is_lazy(value) or value.is_meta:
-        return Reading(torch.empty(0), "a tensor with no values", value)
-    return Reading(
+        return Sample(torch.empty(0), "a tensor with no values", value)
+    return Sample(
         rounding.comparable(value).clone(), form + " that requires grad" * value.requires_grad, value
     )
 
@@ -50,9 +50,8 @@ def _streams() -> list[tuple[Callable[[], Any], Callable[[Any], Any], Callable[[
     streams: list[Any] = [
         (torch.get_rng_state, torch.set_rng_state, torch.default_generator.manual_seed),
         (random.getstate, random.setstate, random.seed),
+        (numpy.random.get_state, numpy.random.set_state, numpy.random.seed),
     ]
-    if numpy := sys.modules.get("numpy"):
-        streams.append((numpy.random.get_state, numpy.random.set_state, numpy.random.seed))
     if torch.cuda.is_available():
         streams.append(
             (torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all, torch.cuda.manual_seed_all)
@@ -60,7 +59,7 @@ def _streams() -> list[tuple[Callable[[], Any], Callable[[Any], Any], Callable[[
     return streams
 
 
-class Replica:
+class Instance:
     def __init__(self, build: Build, compile: Callable[..., Any] | None = None) -> None:
         """Without `compile` it runs eagerly, even the parts that `build` compiles itself."""
         self._streams = _streams()
@@ -89,7 +88,7 @@ class Replica:
             for (_, put, _), state in zip(self._streams, outer, strict=True):
                 put(state)
 
-    def insist_on_code(self) -> None:
+    def force_compile(self) -> None:
         """A short test would otherwise end before any graph had repeated, and so try no generated code."""
         step = compiled.find_step(self.step)
         step._impatient = not step._compiles
@@ -108,24 +107,23 @@ class Replica:
         with self._running(), mode or contextlib.nullcontext():
             self._result = self.step(*self._arguments)
 
-    def _leaves(self) -> dict[str, Leaf]:
-        return find_leaves(self._plain_step, self._arguments, self._result)
+    def _variables(self) -> dict[str, Variable]:
+        return find_variables(self._plain_step, self._arguments, self._result)
 
-    def snapshot(self) -> Snapshot:
+    def sample(self) -> Samples:
         assert self._states
-        readings: dict[int, Reading] = {}
-        snapshot = {
-            name: readings.get(id(leaf.value)) or readings.setdefault(id(leaf.value), _read(leaf.value))
-            for name, leaf in self._leaves().items()
-        }
-        return snapshot | {GENERATOR: Reading(self._states[0], "a generator", None)}
+        values = {name: variable.value for name, variable in self._variables().items()}
+        distinct = {id(value): value for value in values.values()}
+        samples = {key: _sample_of(value) for key, value in distinct.items()}
+        named = {name: samples[id(value)] for name, value in values.items()}
+        return named | {GENERATOR: Sample(self._states[0], "a generator", None)}
 
-    def follow(self, leader: Replica) -> bool:
-        """Takes the leader's values, so that rounding cannot build up. False if their forms have parted."""
-        leaves, wanted = self._leaves(), leader._leaves()
+    def follow(self, leader: Instance) -> bool:
+        """Takes the leader's values, so that rounding cannot build up. False if that is impossible."""
+        variables, wanted = self._variables(), leader._variables()
         self._states = leader._states
-        for name in leaves.keys() & wanted.keys():
-            (own, owner, key), value = leaves[name], wanted[name].value
+        for name in variables.keys() & wanted.keys():
+            (own, owner, key), value = variables[name], wanted[name].value
             if isinstance(own, Tensor) and isinstance(value, Tensor):
                 if own.shape != value.shape:
                     return False
@@ -139,4 +137,4 @@ class Replica:
                 return False
             elif isinstance(owner, MutableMapping) and own != value:
                 owner[key] = value
-        return leaves.keys() == wanted.keys()
+        return variables.keys() == wanted.keys()

@@ -1,4 +1,8 @@
-"""Finds the tensors that a step can reach, and names each as the step's own code would."""
+"""Finds the tensors that a step can reach, and names each as the step's own code would.
+
+Unlike export's walk, it must give two builds the same names, so it leaves out classes and Python modules,
+which they share, and hooks, which torch numbers across the whole process.
+"""
 
 from __future__ import annotations
 
@@ -25,44 +29,44 @@ _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 Children = Iterator[tuple[str, object]]
 
 
-class Leaf(NamedTuple):
+class Variable(NamedTuple):
     value: Any  # a tensor, a generator or a number
-    owner: Any = None  # the dict that holds a number
+    owner: Any = None  # the dict that holds it, if one does
     key: object = None
 
 
 class _Search:
     def __init__(self) -> None:
-        self.leaves: dict[str, Leaf] = {}
+        self.variables: dict[str, Variable] = {}
         self.names: dict[int, str] = {}  # of all that has been met, by id
         self.optimizers: list[tuple[str, Optimizer]] = []
         self._kept: list[object] = []  # so that no id is used twice
 
     def walk(self, roots: Iterable[tuple[str, object]], *, with_numbers: bool = False) -> None:
         """Breadth first, so that a tensor's first name is its shortest, unless a module has one for it."""
-        waiting = collections.deque((name, value, Leaf(None), 0) for name, value in roots)
+        waiting = collections.deque((name, Variable(value), 0) for name, value in roots)
         while waiting:
-            name, value, place, depth = waiting.popleft()
-            if isinstance(value, _NUMBERS) or value is None:
+            name, variable, depth = waiting.popleft()
+            if isinstance(value := variable.value, _NUMBERS) or value is None:
                 if with_numbers and value is not None:
-                    self._add(name, place._replace(value=value))
+                    self._add(name, variable)
                 continue
             is_new = id(value) not in self.names
             self.names.setdefault(id(value), name)
             self._kept.append(value)
             if isinstance(value, Tensor | torch.Generator):
-                self._add(name, Leaf(value))
+                self._add(name, variable)
             elif with_numbers and type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-                waiting.append((name, value.tolist(), Leaf(None), depth + 1))
+                waiting.append((name, Variable(value.tolist()), depth + 1))
             elif not is_new or depth > _DEEPEST:
                 continue
             elif isinstance(value, Optimizer):
                 self.optimizers.append((name, value))
             elif isinstance(value, Mapping):
                 for at, (key, item) in enumerate(list(value.items())):
-                    waiting.append((f"{name}[{self._key(key, at)}]", item, Leaf(None, value, key), depth + 1))
+                    waiting.append((f"{name}[{self._key(key, at)}]", Variable(item, value, key), depth + 1))
             else:
-                children = [(*child, Leaf(None), depth + 1) for child in _children(name, value)]
+                children = [(path, Variable(child), depth + 1) for path, child in _children(name, value)]
                 if isinstance(value, nn.Module):
                     waiting.extendleft(reversed(children))
                 else:
@@ -71,16 +75,16 @@ class _Search:
     def _key(self, key: object, position: int) -> str:
         return repr(key) if isinstance(key, str | int) else self.names.get(id(key), f"key {position}")
 
-    def _add(self, name: str, leaf: Leaf) -> None:
-        while name in self.leaves:  # two functions may have variables of one name
+    def _add(self, name: str, variable: Variable) -> None:
+        while name in self.variables:  # two functions may have variables of one name
             name += "'"
-        self.leaves[name] = leaf
-        value = leaf.value
+        self.variables[name] = variable
+        value = variable.value
         if isinstance(value, Tensor) and (value.is_leaf or value.retains_grad) and value.grad is not None:
-            self.leaves[f"{name}.grad"] = Leaf(value.grad)
+            self.variables[f"{name}.grad"] = Variable(value.grad)
 
 
-def _variables(function: types.FunctionType) -> Children:
+def _used_by(function: types.FunctionType) -> Children:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         yield from ((name, value) for value in gc.get_referents(cell))  # none, if it is empty
@@ -106,7 +110,7 @@ def _children(name: str, value: Any) -> Children:
     elif package == "wholestep":
         yield name, getattr(value, "_function", None)
     elif isinstance(value, types.FunctionType):
-        yield from _variables(value)
+        yield from _used_by(value)
     elif isinstance(value, types.MethodType):
         yield from (("self", value.__self__), (name, value.__func__))
     elif isinstance(value, functools.partial):
@@ -119,16 +123,16 @@ def _children(name: str, value: Any) -> Children:
         yield from ((f"{name}.<{at}>", item) for at, item in enumerate(gc.get_referents(value)))
 
 
-def find_leaves(step: object, arguments: object, result: object) -> dict[str, Leaf]:
+def find_variables(step: object, arguments: object, result: object) -> dict[str, Variable]:
     """Results first, then gradients, then the rest. Numbers count only in results and optimizers."""
     search = _Search()
     search.walk([("result", result)], with_numbers=True)
-    results = set(search.leaves)
+    results = set(search.variables)
     search.walk([("step", step), ("batch", arguments)])
     for name, optimizer in search.optimizers:  # last, so that a parameter has its module's name
         groups = optimizer.param_groups
         search.walk((f"{name}.param_groups[{at}]['params']", x["params"]) for at, x in enumerate(groups))
         search.walk([(f"{name}.state", optimizer.state), (f"{name}.param_groups", groups)], with_numbers=True)
         search.walk((f"{name}.{key}", item) for key, item in vars(optimizer).items() if key[:1] != "_")
-    order = sorted(search.leaves, key=lambda name: (name not in results, not name.endswith(".grad")))
-    return {name: search.leaves[name] for name in order}
+    order = sorted(search.variables, key=lambda name: (name not in results, not name.endswith(".grad")))
+    return {name: search.variables[name] for name in order}
