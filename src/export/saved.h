@@ -1,4 +1,4 @@
-/* A saved step: one graph over named tensors, and the file that holds it. docs/export.md defines the format.
+/* A saved step: one graph over named tensors, and its file, which docs/export-format.md defines.
  *
  * Every tensor is row-major and overlaps no other. Of n tensors, tensor t is read through slot t and written
  * through slot n + t. The file names only the tensor, so it cannot state a slot, a stride or an overlap. */

@@ -69,7 +69,7 @@ def test_the_format_has_no_operator_that_is_undocumented():
     rows = re.sub(r"#define WS_MARKERS.*?\n\n", "", table, flags=re.DOTALL)
     saved = set(re.findall(r'X\(\w+, "(\w+)", -?\d, ', rows)) - {"scalar", "delegate", "result"}
     assert len(saved) >= 60
-    assert saved <= set(re.findall(r"`(\w+)`", (ROOT / "docs/export.md").read_text()))
+    assert saved <= set(re.findall(r"`(\w+)`", (ROOT / "docs/export-format.md").read_text()))
 
 
 # Damage
