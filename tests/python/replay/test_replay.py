@@ -10,6 +10,7 @@ import gc
 import itertools
 import math
 import operator
+import random
 import types
 import weakref
 
@@ -167,7 +168,7 @@ UNFOLLOWED = {
 
 def reading(made, read, change):
     def body(jit):
-        names = globals() | {"np": np} | {x.__name__: x for x in (abc, itertools, math, operator, weakref)}
+        names = globals() | {"np": np} | {x.__name__: x for x in (abc, itertools, math, operator, random)}
         exec(f"s = {made}\ndef step():\n    return X * float({read})", names)
         return around(jit(names["step"]), lambda: exec(change, names))
 
