@@ -6,9 +6,8 @@ src/module/observer.h says when the core calls an `Observer`.
 from __future__ import annotations
 
 import bisect
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -201,13 +200,3 @@ def attach(step: _core.Step, listener: Listener) -> None:
     """Tells the listener of each graph that the step runs. Meanwhile the step's Python runs on every call."""
     step._observer.listeners.append(listener)
     step._has_listeners = True
-
-
-@contextlib.contextmanager
-def listening(step: _core.Step, listener: Listener) -> Iterator[None]:
-    attach(step, listener)
-    try:
-        yield
-    finally:
-        step._observer.listeners.remove(listener)
-        step._has_listeners = bool(step._observer.listeners)

@@ -33,8 +33,8 @@ def refusal(found: Break) -> GraphBreakError:
     return GraphBreakError(f"the step cannot be exported: {found}")
 
 
-class Rehearsal(Observer):
-    def __init__(self, generators: Sequence[torch.Generator], earlier: Rehearsal | None) -> None:
+class DryRun(Observer):
+    def __init__(self, generators: Sequence[torch.Generator], earlier: DryRun | None) -> None:
         super().__init__()
         # By storage. Earlier calls only pretended to write to the stale ones, which they keep alive here.
         self.written: dict[int, Tensor] = {}
@@ -89,7 +89,7 @@ class Rehearsal(Observer):
     # The core calls the rest.
 
     def refuse(self, found: Break) -> NoReturn:
-        self._refusal = self._refusal or refusal(found)
+        self._refusal = self._refusal or refusal(found if found.filename else reports.locate(found.reason))
         raise self._refusal
 
     def refuse_break(self, reason: int, found: Break) -> NoReturn:
@@ -146,13 +146,13 @@ class Rehearsal(Observer):
 class _Mode(TorchFunctionMode):
     """Lies over capture's mode."""
 
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        self._rehearsal = rehearsal
+    def __init__(self, dry_run: DryRun) -> None:
+        self._dry_run = dry_run
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is Tensor.item:
-            return self._rehearsal.take_reading(args[0])
+            return self._dry_run.take_reading(args[0])
         if Reading in types:
             return readings.call_with_tensors(function, args, kwargs)
         result = function(*args, **kwargs)

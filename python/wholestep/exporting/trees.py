@@ -1,4 +1,4 @@
-"""Nests of containers, and their form in JSON. Reading that imports nothing, and calls nothing it names."""
+"""Nests of containers, and their form in JSON. Decoding never imports or calls what the JSON names."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ import enum
 import numbers
 from collections.abc import Callable, MutableMapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 _VALUES = enum.Enum, torch.dtype, torch.device, bytes, complex, range, slice
+_Leaf = TypeVar("_Leaf")
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class TensorRef:
     """Stands for one of the graph's tensors."""
 
     name: str
@@ -55,7 +56,7 @@ def is_json(leaf: object) -> bool:
 
 
 def is_record(node: object) -> bool:
-    if isinstance(node, Slot | Held | nn.Module | type | MutableMapping):
+    if isinstance(node, TensorRef | Held | nn.Module | type | MutableMapping):
         return False
     return isinstance(node, SimpleNamespace) or dataclasses.is_dataclass(node)
 
@@ -100,10 +101,14 @@ def leaves(path: str, node: Any) -> dict[str, Any]:
     return {name: leaf for part in nested for name, leaf in part.items()}
 
 
+def leaves_of(kind: type[_Leaf], node: Any) -> list[_Leaf]:
+    return [leaf for leaf in leaves("", node).values() if isinstance(leaf, kind)]
+
+
 def encode(node: Any) -> Any:
     if is_json(node):
         return node
-    if isinstance(node, Slot):
+    if isinstance(node, TensorRef):
         return {"number" if node.is_number else "tensor": [node.name, *(node.window or ())]}
     if isinstance(node, Held):
         return {"held": node.description}
@@ -124,11 +129,11 @@ def decode(form: Any) -> Any:
         case list():
             return [decode(item) for item in form]
         case {"tensor": [str(name)]}:
-            return Slot(name)
+            return TensorRef(name)
         case {"tensor": [str(name), list(shape), list(strides), int(offset)]}:
-            return Slot(name, window=(tuple(shape), tuple(strides), offset))
+            return TensorRef(name, window=(tuple(shape), tuple(strides), offset))
         case {"number": [str(name)]}:
-            return Slot(name, is_number=True)
+            return TensorRef(name, is_number=True)
         case {"held": str(description)}:
             return Held(description)
         case {"tuple": list(items)}:
