@@ -24,7 +24,7 @@ static bool passes_gradient(const ws_sums *sums, ws_id id)
     ws_op op = ws_op_of(graph, id);
     if (op == WS_BITCAST || (op != WS_DELEGATE && !ws_is_float(ws_dtype_of(graph, id)))) return false;
     bool by_formula = ws_ops[op].kind != WS_KIND_STRUCTURED || *ws_ops[op].derivative;
-    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++)
+    for (int i = 0; i < ws_operand_count(graph, id); i++)
         if (ws_is_wanted(sums, ws_operand(graph, id, i)) && (!by_formula || ws_has_formula(op, i)))
             return true;
     return false;
@@ -55,7 +55,7 @@ static bool is_shut_gate(const ws_graph *graph, ws_id id)
 static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
 {
     ws_graph *graph = sums->graph;
-    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+    for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_id operand = ws_operand(graph, id, i);
         if (!ws_is_wanted(sums, operand) || !ws_has_formula(ws_op_of(graph, id), i)) continue;
         ws_shape shape = ws_shape_of(graph, id);

@@ -1,26 +1,16 @@
 #include "autograd/rules.h"
 
 #include "autograd/products.h"
-
 #include "ir/sliding.h"
 
 /* Up to this many overlapping windows are added one by one, which vectorises. More are scattered. */
 enum { MAX_WINDOWS = 32 };
 
-/* The view that a VIEW or PLACE node names, holding `value`. */
-static ws_window window_of(const ws_graph *graph, ws_id id, ws_id value)
-{
-    ws_window window = {value, ws_shape_of(graph, value), .offset = ws_attrs(graph, id)[0]};
-    for (int axis = 0; axis < window.shape.rank; axis++)
-        window.strides[axis] = ws_attrs(graph, id)[1 + axis];
-    return window;
-}
-
 static void sum_broadcast_axes(ws_graph *graph, ws_window *window)
 {
     int64_t axes = 0;
     for (int axis = 0; axis < window->shape.rank; axis++) {
-        if (window->strides[axis] || window->shape.sizes[axis] == 1) continue;
+        if (window->layout.strides[axis] || window->shape.sizes[axis] == 1) continue;
         axes |= 1 << axis;
         window->shape.sizes[axis] = 1;
     }
@@ -49,7 +39,7 @@ static void view_rule(ws_sums *sums, ws_id id, ws_id gradient)
         ws_add_term(sums, source, ws_take_sum(sums, source)); /* zeros still count as a gradient */
         return;
     }
-    ws_window window = window_of(graph, id, gradient);
+    ws_window window = {gradient, ws_shape_of(graph, id), ws_window_of(graph, id)};
     sum_broadcast_axes(graph, &window);
     int64_t count = 0, axes = ws_window_overlapping_axes(&window, &count);
     if (count > MAX_WINDOWS) {
@@ -66,11 +56,12 @@ static void place_rule(ws_sums *sums, ws_id id, ws_id gradient)
 {
     ws_graph *graph = sums->graph;
     ws_id base = ws_operand(graph, id, 0), part = ws_operand(graph, id, 1);
-    ws_window window = window_of(graph, id, part);
+    ws_shape shape = ws_shape_of(graph, part);
+    ws_layout window = ws_window_of(graph, id);
     if (ws_is_wanted(sums, part))
-        ws_add_term(sums, part, ws_view(graph, gradient, &window.shape, window.offset, window.strides));
+        ws_add_term(sums, part, ws_view(graph, gradient, &shape, window.offset, window.strides));
     if (ws_is_wanted(sums, base)) {
-        ws_id zeros = ws_zeros(graph, part, &window.shape);
+        ws_id zeros = ws_zeros(graph, part, &shape);
         ws_add_term(sums, base, ws_place(graph, gradient, zeros, window.offset, window.strides));
     }
 }
@@ -80,7 +71,7 @@ static void concat_rule(ws_sums *sums, ws_id id, ws_id gradient)
     ws_graph *graph = sums->graph;
     int axis = (int)ws_attrs(graph, id)[0];
     int64_t start = 0;
-    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+    for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_id part = ws_operand(graph, id, i);
         int64_t length = ws_sizes(graph, part)[axis];
         if (ws_is_wanted(sums, part))

@@ -23,16 +23,6 @@ bool ws_is_wanted(const ws_sums *sums, ws_id id)
     return id >= sums->first && id <= sums->last && ws_sum_of(sums, id)->wanted;
 }
 
-ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b)
-{
-    ws_shape both = {.rank = a->rank > b->rank ? a->rank : b->rank};
-    for (int back = 1; back <= both.rank; back++) {
-        int64_t size = back <= a->rank ? a->sizes[a->rank - back] : 1;
-        both.sizes[both.rank - back] = size == 1 && back <= b->rank ? b->sizes[b->rank - back] : size;
-    }
-    return both;
-}
-
 ws_id ws_broadcast_with(ws_graph *graph, ws_id value, const ws_shape *shape)
 {
     ws_shape from = ws_shape_of(graph, value), both = ws_broadcast_shapes(&from, shape);
@@ -164,8 +154,10 @@ static ws_id place_in_turn(ws_sums *sums, ws_id id)
     for (int32_t at = ws_sum_of(sums, id)->last_part; at != WS_NONE; at = sums->parts.items[at].previous) {
         const ws_window *window = &sums->parts.items[at].window;
         ws_id old =
-            is_zero ? WS_NONE : ws_view(graph, total, &window->shape, window->offset, window->strides);
-        total = ws_place(graph, total, add(graph, old, window->value), window->offset, window->strides);
+            is_zero ? WS_NONE
+                    : ws_view(graph, total, &window->shape, window->layout.offset, window->layout.strides);
+        total = ws_place(graph, total, add(graph, old, window->value), window->layout.offset,
+                         window->layout.strides);
         is_zero = false;
     }
     return total;

@@ -58,7 +58,6 @@ ws_id ws_take_sum(ws_sums *sums, ws_id id);
 /* The gradient so far, or WS_NONE. */
 ws_id ws_total(ws_sums *sums, ws_id id);
 
-ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b);
 /* Expands `value` along the axes where `shape` is larger. */
 ws_id ws_broadcast_with(ws_graph *graph, ws_id value, const ws_shape *shape);
 

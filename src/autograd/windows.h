@@ -3,12 +3,13 @@
 #define WS_AUTOGRAD_WINDOWS_H
 
 #include "ir/build.h"
+#include "ir/strides.h"
 
-/* Element i of `value` belongs at offset + i . strides in another tensor's row-major order. Never empty. */
+/* Element i of `value` belongs where `layout` says, in another tensor's row-major order. Never empty. */
 typedef struct {
     ws_id value;
     ws_shape shape;
-    int64_t offset, strides[WS_MAX_RANK];
+    ws_layout layout;
 } ws_window;
 
 /* The axes, as a mask, to hold fixed so that the rest are one-to-one: those with the fewest combinations. */

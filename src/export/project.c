@@ -15,10 +15,8 @@ enum { MOST_NAME_LETTERS = 40 };
 #define DIGITS "0123456789"
 
 /* As safetensors spells them, which the project's enum follows. */
-static const char *const dtype_names[WS_DTYPE_COUNT] = {
-    [WS_BOOL] = "BOOL", [WS_U8] = "U8",   [WS_I8] = "I8",     [WS_I16] = "I16", [WS_I32] = "I32",
-    [WS_I64] = "I64",   [WS_F16] = "F16", [WS_BF16] = "BF16", [WS_F32] = "F32", [WS_F64] = "F64",
-};
+#define CAPITALS(id, ...) #id,
+static const char *const dtype_names[WS_DTYPE_COUNT] = {WS_DTYPES(CAPITALS)};
 
 typedef struct {
     const ws_saved *saved;
@@ -63,12 +61,6 @@ static void write_string(const char *text, ws_text *out)
     ws_print(out, "\"");
 }
 
-static void write_sizes(const ws_shape *shape, ws_text *out)
-{
-    for (int axis = 0; axis < shape->rank; axis++)
-        ws_print(out, "%s%" PRId64, axis ? ", " : "", shape->sizes[axis]);
-}
-
 static void write_summary(const writer *w, tensor_list list, const char *heading, ws_text *out)
 {
     int count = 0;
@@ -78,7 +70,7 @@ static void write_summary(const writer *w, tensor_list list, const char *heading
         ws_print(out, " * %d: ", count++);
         write_string(tensor->name, out);
         ws_print(out, ", %s[", ws_dtypes[tensor->dtype].name);
-        write_sizes(&tensor->shape, out);
+        ws_print_numbers(out, ", ", tensor->shape.sizes, tensor->shape.rank);
         ws_print(out, "]%s\n", tensor->role == WS_AS_UPDATED ? ", which the step writes to" : "");
     }
     ws_print(out, " */\n#define %s_%s %d\n", w->capitals, heading, count);
@@ -98,7 +90,7 @@ static void write_header(const writer *w, ws_text *out)
 
 static int64_t bytes_of(const ws_saved_tensor *tensor)
 {
-    return ws_shape_elements(&tensor->shape) * (int64_t)ws_dtypes[tensor->dtype].bytes;
+    return ws_shape_elements(&tensor->shape) * ws_dtype_bytes(tensor->dtype);
 }
 
 /* Writes rows of ws_entry. `kept` counts the bytes of the tensors that the state has room for. */
@@ -110,10 +102,11 @@ static void write_table(const writer *w, tensor_list list, const char *name, int
         ws_print(out, "    {{");
         write_string(tensor->name, out);
         ws_print(out, ", %s_%s, %d, {", w->capitals, dtype_names[tensor->dtype], tensor->shape.rank);
-        write_sizes(tensor->shape.rank ? &tensor->shape : &(ws_shape){1, {0}}, out);
+        ws_print_numbers(out, ", ", tensor->shape.sizes, tensor->shape.rank);
+        if (!tensor->shape.rank) ws_print(out, "0"); /* C has no empty initialisers */
         ws_print(out, "}, %" PRId64 "}, %td, %" PRId64 ", ", bytes_of(tensor),
                  tensor - w->saved->tensors.items, kept ? *kept : 0);
-        if (kept) *kept += ws_ceil_div(bytes_of(tensor), WS_ALIGNMENT) * WS_ALIGNMENT;
+        if (kept) *kept += ws_round_up(bytes_of(tensor), WS_ALIGNMENT);
         /* The reader has matched a draw's name with the distributions. */
         ws_print(out, "ws_%s, {0x%" PRIx64 ", 0x%" PRIx64 "}},\n", list == DRAWS ? tensor->name : "given",
                  (uint64_t)tensor->parameters[0], (uint64_t)tensor->parameters[1]);

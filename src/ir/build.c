@@ -59,16 +59,9 @@ ws_id ws_pointwise(ws_graph *graph, ws_op op, const ws_id *operands)
 {
     int count = ws_ops[op].operands;
     ws_shape shape = {0};
-    for (int i = 0; i < count; i++)
-        if (ws_at(graph, operands[i])->rank > shape.rank) shape.rank = ws_at(graph, operands[i])->rank;
-    for (int axis = 0; axis < shape.rank; axis++)
-        shape.sizes[axis] = 1;
     for (int i = 0; i < count; i++) {
-        int rank = ws_at(graph, operands[i])->rank;
-        for (int axis = 0; axis < rank; axis++) {
-            int64_t size = ws_sizes(graph, operands[i])[axis];
-            if (size != 1) shape.sizes[shape.rank - rank + axis] = size;
-        }
+        ws_shape own = ws_shape_of(graph, operands[i]);
+        shape = ws_broadcast_shapes(&shape, &own);
     }
     ws_dtype dtype = ws_ops[op].gives == WS_GIVES_BOOL ? WS_BOOL : ws_dtype_of(graph, operands[count - 1]);
     return ws_shaped(graph, op, dtype, &shape, count, operands, NULL);

@@ -1,13 +1,6 @@
 /* One line for each node, such as `v3 = sum(v2) {1} : f32[1,4]`, with the attrs in braces. */
-#include <inttypes.h>
 
 #include "ir/graph.h"
-
-static void print_numbers(ws_text *out, const int64_t *numbers, int count)
-{
-    for (int i = 0; i < count; i++)
-        ws_print(out, "%s%" PRId64, i ? "," : "", numbers[i]);
-}
 
 void ws_dump(const ws_graph *graph, ws_text *out)
 {
@@ -21,11 +14,11 @@ void ws_dump(const ws_graph *graph, ws_text *out)
             ws_print(out, " {%.17g}", ws_const_value(graph, id));
         } else if (node->attr_count) {
             ws_print(out, " {");
-            print_numbers(out, ws_attrs(graph, id), node->attr_count);
+            ws_print_numbers(out, ",", ws_attrs(graph, id), node->attr_count);
             ws_print(out, "}");
         }
         ws_print(out, " : %s[", ws_dtypes[node->dtype].name);
-        print_numbers(out, ws_sizes(graph, id), node->rank);
+        ws_print_numbers(out, ",", ws_sizes(graph, id), node->rank);
         ws_print(out, "]\n");
     }
 }

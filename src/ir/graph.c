@@ -50,6 +50,8 @@ ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_i
             renamed[from->operands.items[original.operands_at + i]];
     for (int i = 0; i < node->rank + node->attr_count; i++)
         graph->numbers.items[node->numbers_at + i] = from->numbers.items[original.numbers_at + i];
+    if (node->op == WS_OUTPUT && ws_attrs(from, id)[1] >= 0)
+        graph->numbers.items[node->numbers_at + node->rank + 1] = renamed[ws_attrs(from, id)[1]];
     return ws_count(graph) - 1;
 }
 
@@ -114,7 +116,7 @@ uint64_t ws_graph_hash(const ws_graph *graph)
 void ws_mark_operands(const ws_graph *graph, bool *marked)
 {
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--)
-        for (int i = 0; marked[id] && i < (int)ws_at(graph, id)->operand_count; i++)
+        for (int i = 0; marked[id] && i < ws_operand_count(graph, id); i++)
             marked[ws_operand(graph, id, i)] = true;
 }
 
@@ -136,7 +138,7 @@ double ws_peak_bytes(const ws_graph *graph)
     double held = 0, peak = 0;
     for (ws_id id = ws_count(graph) - 1; alive && id >= 0; id--) {
         if (!alive[id] && ws_op_of(graph, id) != WS_OUTPUT) continue;
-        for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+        for (int i = 0; i < ws_operand_count(graph, id); i++) {
             ws_id operand = ws_operand(graph, id, i);
             while (!alive[operand]) {
                 alive[operand] = true;
@@ -179,6 +181,16 @@ bool ws_shape_equal(const ws_shape *a, const ws_shape *b)
     for (int axis = 0; axis < a->rank; axis++)
         if (a->sizes[axis] != b->sizes[axis]) return false;
     return true;
+}
+
+ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b)
+{
+    ws_shape both = {.rank = a->rank > b->rank ? a->rank : b->rank};
+    for (int back = 1; back <= both.rank; back++) {
+        int64_t size = back <= a->rank ? a->sizes[a->rank - back] : 1;
+        both.sizes[both.rank - back] = size == 1 && back <= b->rank ? b->sizes[b->rank - back] : size;
+    }
+    return both;
 }
 
 void ws_row_major(const ws_shape *shape, int64_t *strides)

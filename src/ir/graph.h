@@ -54,7 +54,7 @@ typedef struct {
 } ws_spec;
 
 ws_id ws_append(ws_graph *graph, const ws_spec *spec);
-/* Appends node `id` of another graph, with each operand replaced by its entry in `renamed`. */
+/* Appends node `id` of another graph, with each node that it names replaced by its entry in `renamed`. */
 ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed);
 void ws_graph_clear(ws_graph *graph); /* keeps the memory */
 void ws_graph_free(ws_graph *graph);
@@ -93,6 +93,11 @@ static inline ws_dtype ws_dtype_of(const ws_graph *graph, ws_id id)
     return (ws_dtype)ws_at(graph, id)->dtype;
 }
 
+static inline int ws_operand_count(const ws_graph *graph, ws_id id)
+{
+    return (int)ws_at(graph, id)->operand_count;
+}
+
 static inline ws_id ws_operand(const ws_graph *graph, ws_id id, int number)
 {
     return graph->operands.items[ws_at(graph, id)->operands_at + (uint32_t)number];
@@ -112,6 +117,7 @@ ws_shape ws_shape_of(const ws_graph *graph, ws_id id);
 int64_t ws_shape_elements(const ws_shape *shape);
 int64_t ws_elements(const ws_graph *graph, ws_id id);
 bool ws_shape_equal(const ws_shape *a, const ws_shape *b);
+ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b);
 void ws_row_major(const ws_shape *shape, int64_t *strides);
 double ws_const_value(const ws_graph *graph, ws_id id);
 

@@ -12,6 +12,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* clang-format off */
 
@@ -170,6 +171,11 @@ static inline bool ws_is_half(ws_dtype dtype)
 static inline bool ws_is_float(ws_dtype dtype)
 {
     return dtype == WS_F32 || dtype == WS_F64 || ws_is_half(dtype);
+}
+
+static inline int64_t ws_dtype_bytes(ws_dtype dtype)
+{
+    return (int64_t)ws_dtypes[dtype].bytes;
 }
 
 #endif

@@ -129,7 +129,7 @@ static bool concat_valid(const ws_graph *graph, ws_id id, const facts *node)
 {
     if (!has_axis(node)) return false;
     int64_t axis = node->attrs[0], total = 0;
-    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+    for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_shape part = ws_shape_of(graph, ws_operand(graph, id, i));
         if (ws_dtype_of(graph, ws_operand(graph, id, i)) != node->dtype ||
             !equal_off_axis(part, &node->shape, axis) ||

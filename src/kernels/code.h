@@ -2,7 +2,8 @@
 #ifndef WS_KERNELS_CODE_H
 #define WS_KERNELS_CODE_H
 
-#include "ir/ops.h"
+#include "passes/schedule/schedule.h"
+#include "support/table.h"
 
 typedef struct {
     char text[320];
@@ -12,5 +13,21 @@ ws_code ws_code_of(const char *format, ...) __attribute__((format(printf, 1, 2))
 
 /* A pointwise operator's expression from the table, over operands of this dtype. */
 ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands);
+
+/* What a reduction's line makes of two partial results. */
+ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b);
+/* An access's distance from its first element, as a sum over the indices iAXIS of `axes`, a bit mask. */
+ws_code ws_distance(const ws_step *step, int access, unsigned axes);
+
+/* The distinct functions of a file, told apart by their bodies or their names. Start it zeroed. */
+typedef struct {
+    WS_ARRAY(ws_text) texts;
+    ws_table table;
+} ws_function_set;
+
+/* Takes `text`, and gives the number of its equal in the set. Returns its string if it is new, and the caller
+ * then defines that function in `file`; else NULL. Failure shows in `file`. */
+const char *ws_add_function(ws_function_set *set, ws_text text, int32_t *number, ws_text *file);
+void ws_function_set_free(ws_function_set *set);
 
 #endif

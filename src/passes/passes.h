@@ -62,9 +62,4 @@ static inline bool ws_is_elementwise(ws_op op)
     return ws_ops[op].kind == WS_KIND_POINTWISE || op == WS_CAST || op == WS_BITCAST;
 }
 
-static inline int ws_operand_count(const ws_graph *graph, ws_id id)
-{
-    return (int)ws_at(graph, id)->operand_count;
-}
-
 #endif

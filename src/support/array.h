@@ -20,4 +20,9 @@ bool ws_array_grow(void *items_address, size_t *capacity, size_t needed, size_t 
                    sizeof *(array).items))
 #define WS_PUSH(array, ...) (WS_RESERVE(array, 1) && ((array).items[(array).count++] = (__VA_ARGS__), true))
 
+/* Runs the statement after it with `item` pointing at each element of a WS_ARRAY. */
+#define WS_EACH(item, array) \
+    for (__typeof__(*(array).items) *item = (array).items; /* NOLINT(bugprone-macro-parentheses) */ \
+         (item) && (item) < (array).items + (array).count; (item)++)
+
 #endif

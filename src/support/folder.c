@@ -32,6 +32,14 @@ bool ws_path_join(ws_path *path, const char *folder, const char *name)
     return false;
 }
 
+bool ws_write_file(const ws_path *path, const void *bytes, size_t size)
+{
+    FILE *file = fopen(path->text, "wbe");
+    if (!file) return false;
+    bool written = fwrite(bytes, 1, size, file) == size;
+    return fclose(file) == 0 && written;
+}
+
 /* Many systems give each user a group of their own, and a umask that lets that group write. */
 static bool is_own_group(gid_t id)
 {

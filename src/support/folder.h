@@ -14,6 +14,7 @@ typedef struct {
 
 /* Returns false if the result does not fit. */
 bool ws_path_join(ws_path *path, const char *folder, const char *name);
+bool ws_write_file(const ws_path *path, const void *bytes, size_t size);
 
 /* Creates the folder and its parents if need be, and gives its real path. It must belong to this user, and
  * nobody else may be able to write in it or to replace it. */

@@ -1,5 +1,6 @@
 #include "support/text.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,6 +52,12 @@ void ws_close(ws_text *text)
     ws_line(text, "}");
 }
 
+void ws_close_levels(ws_text *text, int levels)
+{
+    while (levels-- > 0)
+        ws_close(text);
+}
+
 const char *ws_text_string(const ws_text *text)
 {
     return text->bytes.items ? text->bytes.items : "";
@@ -60,4 +67,10 @@ void ws_text_free(ws_text *text)
 {
     free(text->bytes.items);
     *text = (ws_text){0};
+}
+
+void ws_print_numbers(ws_text *text, const char *separator, const int64_t *numbers, int count)
+{
+    for (int i = 0; i < count; i++)
+        ws_print(text, "%s%" PRId64, i ? separator : "", numbers[i]);
 }

@@ -157,7 +157,7 @@ static double ulps(float result, double exact)
     if (isnan(exact) || isnan(result)) return isnan(exact) && isnan(result) ? 0 : INFINITY;
     if (!signbit(result) != !signbit(exact)) return INFINITY;
     if (isinf((float)exact) || exact == 0) return result == (float)exact ? 0 : INFINITY;
-    return fabs(result - exact) / ldexp(1, (int)ws_greatest(ilogb(exact), -126) - 23);
+    return fabs(result - exact) / ldexp(1, (int)ws_max(ilogb(exact), -126) - 23);
 }
 
 static void check_accuracy(size_t library, size_t f)
@@ -210,7 +210,7 @@ static void f64_functions_are_libms(void)
 static double narrowed(double x, int digits, int limit)
 {
     if (!isfinite(x) || x == 0) return x;
-    double step = ldexp(1, (int)ws_greatest(ilogb(x), 1 - limit) - digits), nearest = rint(x / step) * step;
+    double step = ldexp(1, (int)ws_max(ilogb(x), 1 - limit) - digits), nearest = rint(x / step) * step;
     return fabs(nearest) >= ldexp(2, limit) ? copysign(INFINITY, x) : nearest;
 }
 

@@ -51,10 +51,8 @@ static void set(matrix *x, int64_t at, double value)
 static matrix make_matrix(ws_dtype dtype, int64_t rows, int64_t columns, ws_matrix_strides strides,
                           bool filled)
 {
-    int64_t down = ws_greatest(rows - 1, 0) * strides.row,
-            across = ws_greatest(columns - 1, 0) * strides.column;
-    matrix x = {NULL, llabs(down) + llabs(across) + 1, -ws_least(down, 0) - ws_least(across, 0), dtype,
-                strides};
+    int64_t down = ws_max(rows - 1, 0) * strides.row, across = ws_max(columns - 1, 0) * strides.column;
+    matrix x = {NULL, llabs(down) + llabs(across) + 1, -ws_min(down, 0) - ws_min(across, 0), dtype, strides};
     x.memory = malloc((size_t)x.count * ws_dtypes[dtype].bytes);
     for (int64_t at = 0; at < x.count; at++)
         set(&x, at, NAN);

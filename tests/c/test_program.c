@@ -177,7 +177,8 @@ static void runs_on_several_threads_at_once(void)
 {
     trial test = doubling(LENGTH);
     ws_program *program = NULL;
-    CU_ASSERT_EQUAL_FATAL(ws_program_compile(&test.graph, &program, NULL), WS_OK);
+    ws_target target = host();
+    CU_ASSERT_EQUAL_FATAL(ws_program_compile_for(&test.graph, &target, &program, NULL), WS_OK);
     pthread_t threads[3];
     for (int i = 0; i < 3; i++)
         pthread_create(&threads[i], NULL, run_repeatedly, program);
@@ -196,11 +197,12 @@ static void refuses_a_bad_graph_and_an_unknown_fusion(void)
     ws_program *program = NULL;
     ws_error error = {""};
     setenv("WHOLESTEP_DISABLE_FUSIONS", "loops,lops", 1);
-    CU_ASSERT_EQUAL(ws_program_compile(&test.graph, &program, &error), WS_INVALID);
+    ws_target target;
+    CU_ASSERT_EQUAL(ws_host_target(&target, &error), WS_INVALID);
     CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "\"lops\""));
     unsetenv("WHOLESTEP_DISABLE_FUSIONS");
     ws_binary(&test.graph, WS_ADD, 0, trial_input(&test, WS_F64, SHAPE(4)));
-    CU_ASSERT_EQUAL(ws_program_compile(&test.graph, &program, &error), WS_INVALID);
+    CU_ASSERT_EQUAL(ws_program_compile_for(&test.graph, &target, &program, &error), WS_INVALID);
     CU_ASSERT_PTR_NULL(program);
     ws_graph_free(&test.graph);
 }

@@ -1,4 +1,4 @@
-"""Runs a graph with ATen calls: for its first sighting, and where there is no C compiler.
+"""Runs a graph with ATen calls: the first time that it is seen, and where there is no C compiler.
 
 Values are tensors of any strides, which may share memory with each other and with the inputs. The caller
 turns grad mode, autocast and every mode off.
@@ -67,9 +67,8 @@ def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Del
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
             return
-        torch.ops.aten._foreach_copy_(
-            targets, sources
-        )  # one call, so that Ctrl-C finds all or nothing stored
+        # One call, so that Ctrl-C finds all or nothing stored.
+        torch.ops.aten._foreach_copy_(targets, sources)
 
 
 def evaluate(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, id: int) -> Tensor:
@@ -95,16 +94,16 @@ def _reads(node: Node) -> tuple[int, ...]:
     return node[3][:1] if node[0] in MARKERS else node[3]
 
 
-def count_uses(nodes: Sequence[Node], roots: Iterable[int]) -> Counter[int]:
-    """Has an entry for each node that the roots need. A root has a use that never ends."""
-    uses = Counter(roots)
-    waiting = list(uses)
+def needed_by(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
+    """The roots and all the nodes that they need, in order."""
+    needed = set(roots)
+    waiting = list(needed)
     while waiting:
         for operand in _reads(nodes[waiting.pop()]):
-            if operand not in uses:
+            if operand not in needed:
+                needed.add(operand)
                 waiting.append(operand)
-            uses[operand] += 1
-    return uses
+    return sorted(needed)
 
 
 def _without_repeats(nodes: Sequence[Node], roots: Sequence[int]) -> tuple[dict[int, Node], dict[int, int]]:
@@ -113,14 +112,10 @@ def _without_repeats(nodes: Sequence[Node], roots: Sequence[int]) -> tuple[dict[
     Markers are skipped, and small equal nodes run once: each parameter's update repeats the same numbers, and
     backward repeats parts of forward. Sharing a large one would keep it alive for long.
     """
-    needed = set(roots)
-    for id in range(max(roots, default=-1), -1, -1):
-        if id in needed:
-            needed.update(_reads(nodes[id]))
     kept: dict[int, Node] = {}
     renamed: dict[int, int] = {}
     seen: dict[Node, int] = {}
-    for id in sorted(needed):
+    for id in needed_by(nodes, roots):
         op, dtype, shape, operands, attrs = nodes[id]
         if op in MARKERS:
             renamed[id] = renamed[operands[0]]

@@ -94,7 +94,7 @@ class JointGraph(ir.Graph):
 
     def cone(self, roots: Iterable[int]) -> list[int]:
         """These nodes and all that they need, in order."""
-        return sorted(interpreter.count_uses(self.nodes, roots))
+        return interpreter.needed_by(self.nodes, roots)
 
     def keys_in(self, ids: Iterable[int]) -> list[Key]:
         return [self.keys[self.nodes[id][4][0]] for id in ids if self.nodes[id][0] == "input"]

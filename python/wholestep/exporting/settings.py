@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from wholestep.backends.interpreter import count_uses
+from wholestep.backends.interpreter import needed_by
 from wholestep.exporting import trees
 from wholestep.exporting.dry_run import Rehearsal
 from wholestep.exporting.regions import bytes_of
@@ -102,6 +102,6 @@ def _differs_only_by(probes: Mapping[float, object], call: Rehearsal, other: Reh
 def _literals(call: Rehearsal) -> list[memoryview]:
     """Small inputs, among which would be a `torch.tensor(lr)`."""
     effects = (id for id, node in enumerate(call.nodes) if node[0] in ("check", "output"))
-    read = (call.nodes[id] for id in count_uses(call.nodes, effects))
+    read = (call.nodes[id] for id in needed_by(call.nodes, effects))
     inputs = (call.windows[attrs[0]] for op, *_, attrs in read if op == "input")
     return [bytes_of(x) for x in inputs if x.numel() <= _LARGEST_LITERAL and storage_id(x) not in call.stale]

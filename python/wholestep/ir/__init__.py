@@ -178,7 +178,7 @@ class Graph:
     def const(self, number: float, dtype: torch.dtype) -> Value:
         """A 0-d constant. An integer wraps into its dtype, as a wrapped number does in eager."""
         if dtype in HALVES:
-            return self.cast(self.const(number, torch.float32), dtype)
+            return self.const(number, torch.float32).cast(dtype)
         if dtype == torch.bool:
             bits = int(bool(number))
         elif dtype in INTEGERS:
@@ -202,19 +202,16 @@ class Graph:
         elif isinstance(number, int) or not dtype.is_floating_point:
             return self.const(number, dtype)
         self.scalars.append(number)
-        return self.cast(self.append("scalar", torch.float64, (), (), (len(self.scalars) - 1,)), dtype)
+        return self.append("scalar", torch.float64, (), (), (len(self.scalars) - 1,)).cast(dtype)
 
     def full(self, shape: Sequence[int], number: float, dtype: torch.dtype) -> Value:
-        return self.expand(self.const(number, dtype), shape)
+        return self.const(number, dtype).expand(shape)
 
     def iota(self, size: int, axis: int = 0, rank: int = 1) -> Value:
         """0, 1, 2... along one axis of a value whose other sizes are 1."""
         return self.append("iota", torch.int64, (size,)).reshape(resized((1,) * rank, axis, size))
 
     # Moves
-
-    def cast(self, value: Value, dtype: torch.dtype) -> Value:
-        return value if value.dtype == dtype else self.append("cast", dtype, value.shape, (value,))
 
     def bitcast(self, value: Value, dtype: torch.dtype) -> Value:
         """The same bits, in another dtype of their size."""
@@ -236,12 +233,6 @@ class Graph:
         return self.append(
             "place", base.dtype, base.shape, (base, part), _view_attrs(part.shape, offset, strides)
         )
-
-    def expand(self, value: Value, shape: Sequence[int]) -> Value:
-        if broadcast_shape(value.shape, tuple(shape)) != tuple(shape):
-            raise Unsupported(f"{value.shape} does not expand to {tuple(shape)}")
-        kept = [0 if size == 1 else stride for size, stride in zip(value.shape, value.strides, strict=True)]
-        return self.view(value, shape, 0, [0] * (len(shape) - value.rank) + kept)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
@@ -283,13 +274,6 @@ class Graph:
         _require("cumsum", value.dtype, NUMBERS)
         return self.append("cumsum", value.dtype, value.shape, (value,), (axis,))
 
-    def matmul(self, left: Value, right: Value) -> Value:
-        """Broadcasts the leading axes."""
-        _require("matmul", left.dtype, FLOATS & {right.dtype})
-        batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
-        operands = [self.expand(x, batch + x.shape[-2:]) for x in (left, right)]
-        return self.append("matmul", left.dtype, (*batch, left.shape[-2], right.shape[-1]), operands)
-
     # Indexing
 
     def gather(self, source: Value, axis: int, index: Value) -> Value:
@@ -302,7 +286,7 @@ class Graph:
         """Broadcasts `source`. Where indices repeat, the last wins or, with `add`, all count."""
         if add:
             _require("scatter_add", base.dtype, NUMBERS)
-        source = self.expand(source, resized(base.shape, axis, index.shape[axis]))
+        source = source.expand(resized(base.shape, axis, index.shape[axis]))
         if not base.shape[axis] and source.elements:
             raise Unsupported("scatter into no elements")
         op = "scatter_add" if add else "scatter"
@@ -324,9 +308,6 @@ class Graph:
         if not value.dtype.is_floating_point:
             return value
         return self.append(op, value.dtype, value.shape, (value, *others), (_mask(axes),))
-
-    def detach(self, value: Value) -> Value:
-        return self.marker("detach", value)
 
 
 class Value:
@@ -374,10 +355,13 @@ class Value:
     # Moves
 
     def cast(self, dtype: torch.dtype) -> Value:
-        return self.graph.cast(self, dtype)
+        return self if self.dtype == dtype else self.graph.append("cast", dtype, self.shape, (self,))
 
     def expand(self, shape: Sequence[int]) -> Value:
-        return self.graph.expand(self, shape)
+        if broadcast_shape(self.shape, tuple(shape)) != tuple(shape):
+            raise Unsupported(f"{self.shape} does not expand to {tuple(shape)}")
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.graph.view(self, shape, 0, [0] * (len(shape) - self.rank) + kept)
 
     def reshape(self, shape: Sequence[int]) -> Value:
         if math.prod(shape) != self.elements:
@@ -481,7 +465,11 @@ class Value:
         return self.graph.pointwise("div", other, self)
 
     def __matmul__(self, other: Value) -> Value:
-        return self.graph.matmul(self, other)
+        """Broadcasts the leading axes."""
+        _require("matmul", self.dtype, FLOATS & {other.dtype})
+        batch = broadcast_shape(self.shape[:-2], other.shape[:-2])
+        operands = [x.expand(batch + x.shape[-2:]) for x in (self, other)]
+        return self.graph.append("matmul", self.dtype, (*batch, self.shape[-2], other.shape[-1]), operands)
 
     def __neg__(self) -> Value:
         return self.apply("neg")
@@ -516,7 +504,7 @@ class Value:
     # Derivatives
 
     def detach(self) -> Value:
-        return self.graph.detach(self)
+        return self.graph.marker("detach", self)
 
     def with_slope(self, argument: Value, slope: Value) -> Value:
         """Marks this as a pointwise function, or a reduction, of `argument` alone."""

@@ -278,28 +278,19 @@ def nan_to_num(call: Call, x: Value, nan: Scalar | None, high: Scalar | None, lo
 # Rounding
 
 
-def _rounded(call: Call, x: Value, op: str) -> Value:
-    return call.promote(x)[0].apply(op) if x.dtype.is_floating_point else x
+def _rounding(op: str) -> None:
+    @rule(f"{op} _foreach_{op}")
+    def to_whole(call: Call, x: Value) -> Value:
+        return call.promote(x)[0].apply(op) if x.dtype.is_floating_point else x
 
 
-@rule("floor _foreach_floor")
-def floor(call: Call, x: Value) -> Value:
-    return _rounded(call, x, "floor")
+for _name in ("floor", "trunc", "round"):
+    _rounding(_name)
 
 
 @rule("ceil _foreach_ceil")
 def ceil(call: Call, x: Value) -> Value:
     return -(-call.promote(x)[0]).apply("floor") if x.dtype.is_floating_point else x
-
-
-@rule("trunc _foreach_trunc")
-def trunc(call: Call, x: Value) -> Value:
-    return _rounded(call, x, "trunc")
-
-
-@rule("round _foreach_round")
-def round_to_even(call: Call, x: Value) -> Value:
-    return _rounded(call, x, "round")
 
 
 @rule("frac _foreach_frac")

@@ -2,18 +2,12 @@
  */
 #include "kernels/cpu/emit.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/cpu/prelude.h"
 #include "kernels/cpu/step.h"
-#include "support/table.h"
 
 extern const char ws_prelude_run[], ws_prelude_driver[];
-
-typedef struct {
-    size_t at, length; /* in `bodies` */
-} body;
 
 typedef struct {
     const ws_schedule *schedule;
@@ -21,20 +15,10 @@ typedef struct {
     int argument_count, sum_count, most_arguments;
     int64_t scratch_bytes;
     ws_product_set products;
-    ws_text bodies;
-    WS_ARRAY(body) distinct;
-    ws_table table;
+    ws_function_set distinct;
 } emitter;
 
 /* Functions. */
-
-static bool same_body(const void *context, int32_t a, int32_t b)
-{
-    const emitter *emit = context;
-    const body *x = &emit->distinct.items[a], *y = &emit->distinct.items[b];
-    return x->length == y->length &&
-           !memcmp(emit->bodies.bytes.items + x->at, emit->bodies.bytes.items + y->at, x->length);
-}
 
 /* A loop takes its outermost length as an argument even when it is not cut, so that more loops are alike. */
 static int variable_axis(const ws_step *step)
@@ -67,31 +51,21 @@ static void emit_body(ws_step_emitter *emit)
 /* Returns the number of a function that does the step with its cut axis `length` long. */
 static int require_function(emitter *emit, const ws_step *step, int64_t length)
 {
-    ws_step_emitter one = {emit->schedule,  step, variable_axis(step), {0}, &emit->bodies, &emit->functions,
+    ws_text body = {.depth = 1};
+    ws_step_emitter one = {emit->schedule,  step, variable_axis(step), {0}, &body, &emit->functions,
                            &emit->products, 0};
     memcpy(one.sizes, step->sizes, sizeof one.sizes);
     if (step->cut != WS_NONE) one.sizes[step->cut] = length;
-    size_t start = emit->bodies.bytes.count;
-    emit->bodies.depth = 1;
     emit_body(&one);
     if (one.scratch_bytes > emit->scratch_bytes) emit->scratch_bytes = one.scratch_bytes;
 
-    body made = {start, emit->bodies.bytes.count - start};
-    int32_t number = (int32_t)emit->distinct.count, found = -1;
-    if (!emit->bodies.failed && WS_PUSH(emit->distinct, made))
-        found = ws_table_intern(&emit->table, ws_hash_bytes(0, emit->bodies.bytes.items + start, made.length),
-                                number, same_body, emit);
-    if (found < 0) {
-        emit->functions.failed = true;
-    } else if (found == number) {
-        ws_print(&emit->functions, "WS_LINKAGE ws_function step_%d;\n#if WS_IN_PART(%d)\n", number, number);
-        ws_print(&emit->functions, "int step_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n#endif\n\n",
-                 number, emit->bodies.bytes.items + start);
-    } else {
-        emit->distinct.count--;
-        emit->bodies.bytes.count = start;
-    }
-    return found;
+    int32_t number = 0;
+    const char *fresh = ws_add_function(&emit->distinct, body, &number, &emit->functions);
+    if (!fresh) return number;
+    ws_print(&emit->functions, "WS_LINKAGE ws_function step_%d;\n#if WS_IN_PART(%d)\n", number, number);
+    ws_print(&emit->functions, "int step_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n#endif\n\n",
+             number, fresh);
+    return number;
 }
 
 /* Tables. */
@@ -102,7 +76,7 @@ static ws_code argument_for(const ws_storage *buffer, int64_t offset, int64_t pe
                                         [WS_IN_ARENA] = "WS_ARENA",
                                         [WS_IN_TILE] = "WS_SCRATCH",
                                         [WS_IN_PARTIAL] = "WS_SCRATCH"};
-    int64_t bytes = (int64_t)ws_dtypes[buffer->dtype].bytes;
+    int64_t bytes = ws_dtype_bytes(buffer->dtype);
     int64_t start = buffer->space == WS_IN_SLOT      ? 0
                     : buffer->space == WS_IN_SCALARS ? buffer->at * bytes
                                                      : buffer->at;
@@ -121,8 +95,7 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_step *ste
     int64_t per_unit = variable == WS_NONE ? 0 : step->sizes[variable] / kernel->units,
             rest = kernel->units % kernel->tile;
     ws_print(&emit->arguments, "   ");
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
         const ws_storage *buffer = &emit->schedule->buffers.items[access->buffer];
         int64_t stride = step->cut == WS_NONE ? 0 : access->strides[step->cut];
         ws_print(&emit->arguments, " %s,", argument_for(buffer, access->offset, stride * per_unit).text);
@@ -188,8 +161,6 @@ void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scra
 
     source->failed |= emit.functions.failed;
     ws_text_free(&emit.functions);
-    ws_text_free(&emit.bodies);
     ws_product_set_free(&emit.products);
-    free(emit.distinct.items);
-    free(emit.table.entries);
+    ws_function_set_free(&emit.distinct);
 }

@@ -49,9 +49,8 @@ static double cost_along(const ws_step_emitter *emit, int axis)
 {
     int64_t size = emit->sizes[axis], vectors = ws_ceil_div(size, WS_COST_LANES);
     double each = ws_body_cost(emit->step);
-    WS_EACH (access, emit->step->accesses) {
-        bool scattered =
-            access->buffer != WS_NONE && access->strides[axis] != 0 && access->strides[axis] != 1;
+    WS_EACH_IN_MEMORY (access, emit->step->accesses) {
+        bool scattered = access->strides[axis] != 0 && access->strides[axis] != 1;
         if (scattered) each += (access->writes ? 1.5 : 1) * (double)size / (double)vectors;
     }
     return ((double)vectors * each + (emit->step->reduced >> axis & 1 ? 4 : 0)) / (double)size;
@@ -86,7 +85,7 @@ static int choose_block(const nest *loop)
     WS_EACH (line, loop->step->body) {
         if (line->access == WS_NONE || line->op == WS_IOTA) continue;
         const ws_access *access = &loop->step->accesses.items[line->access];
-        int64_t apart = stride_of(access, loop->inner) * (int64_t)ws_dtypes[line->dtype].bytes;
+        int64_t apart = stride_of(access, loop->inner) * ws_dtype_bytes(line->dtype);
         if (loop->step->reduced && apart >= WIDE_ROW_BYTES)
             return (int)fmin(fmax((double)loop->step->sizes[loop->inner] / MOST_BLOCKS, WIDE_BLOCK), BLOCK);
     }
@@ -164,7 +163,7 @@ static ws_code apply(ws_op op, ws_dtype dtype, const ws_code *operands)
 
 static ws_code address(const nest *loop, int access)
 {
-    return ws_code_of("p%d + %s", access, ws_distance(loop->emit, access, ~0U).text);
+    return ws_code_of("p%d + %s", access, ws_distance(loop->step, access, ~0U).text);
 }
 
 static ws_code load(const nest *loop, const ws_instruction *line, const char *lanes)
@@ -198,7 +197,7 @@ static ws_code iota(const nest *loop, const ws_instruction *line)
 {
     const ws_access *access = &loop->step->accesses.items[line->access];
     ws_code first =
-        ws_code_of("%" PRId64 " + %s", access->offset, ws_distance(loop->emit, line->access, ~0U).text);
+        ws_code_of("%" PRId64 " + %s", access->offset, ws_distance(loop->step, line->access, ~0U).text);
     if (stride_of(access, loop->step->cut))
         first = ws_code_of("%s + piece->start * %" PRId64, first.text, access->strides[loop->step->cut]);
     int64_t stride = stride_of(access, loop->vector);
@@ -238,14 +237,6 @@ static ws_code identity(const ws_instruction *line)
                       line->op == WS_MAX ? "MIN" : "MAX");
 }
 
-static ws_code combine(const ws_instruction *line, ws_code a, ws_code b)
-{
-    return apply(line->op == WS_SUM   ? WS_ADD
-                 : line->op == WS_MAX ? WS_MAXIMUM
-                                      : WS_MINIMUM,
-                 line->dtype, (ws_code[]){a, b});
-}
-
 static ws_code accumulator(const nest *loop, const char *name, const ws_instruction *line)
 {
     return ws_code_of("%s%d", name, (int)(line - loop->step->body.items));
@@ -275,11 +266,11 @@ static ws_code spare(const nest *loop, const ws_instruction *line, int turn)
 static void add_in_turn(const nest *loop, const ws_instruction *line, ws_code sum, ws_code value, int turns)
 {
     if (turns == 1) {
-        ws_line(loop->out, "%s = %s;", sum.text, combine(line, sum, value).text);
+        ws_line(loop->out, "%s = %s;", sum.text, ws_combine(line, sum, value).text);
         return;
     }
     ws_line(loop->out, "const ws_v%s %s = %s;", ws_dtypes[line->dtype].name, spare(loop, line, turns).text,
-            combine(line, sum, value).text);
+            ws_combine(line, sum, value).text);
     for (int turn = 0; turn < turns; turn++)
         ws_line(loop->out, "%s = %s;", turn ? spare(loop, line, turn).text : sum.text,
                 spare(loop, line, turn + 1).text);
@@ -311,7 +302,7 @@ static void prefetch(const nest *loop, int number)
         return;
     WS_EACH (other, loop->step->accesses)
         if (other < access && other->buffer == access->buffer) return;
-    int64_t ahead = loop->block * stride_of(access, loop->inner) * (int64_t)ws_dtypes[buffer->dtype].bytes;
+    int64_t ahead = loop->block * stride_of(access, loop->inner) * ws_dtype_bytes(buffer->dtype);
     ws_line(loop->out, "__builtin_prefetch((const char *)(%s) + %" PRId64 ");", address(loop, number).text,
             ahead > AHEAD ? ahead : AHEAD);
 }
@@ -348,7 +339,7 @@ static void finish_columns(const nest *loop, const char *lanes)
         if (!ws_is_reduction(line->op)) continue;
         ws_code sum = accumulator(loop, "sum", line);
         ws_line(loop->out, "if (%s) %s = %s;", later.text, sum.text,
-                combine(line, load(loop, line, lanes), sum).text);
+                ws_combine(line, load(loop, line, lanes), sum).text);
         store(loop, line, sum.text, lanes);
     }
 }

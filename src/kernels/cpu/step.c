@@ -18,27 +18,9 @@ void ws_open_axis(const ws_step_emitter *emit, int axis)
             axis);
 }
 
-ws_code ws_distance(const ws_step_emitter *emit, int access, unsigned axes)
-{
-    ws_code sum = {""};
-    for (int axis = 0; axis < emit->step->rank; axis++) {
-        int64_t stride = emit->step->accesses.items[access].strides[axis];
-        if (!stride || !(axes >> axis & 1)) continue;
-        sum = ws_code_of("%s%si%d", sum.text, *sum.text ? " + " : "", axis);
-        if (stride != 1) sum = ws_code_of("%s * %" PRId64, sum.text, stride);
-    }
-    return *sum.text ? sum : ws_code_of("0");
-}
-
 ws_code ws_integer(int64_t value)
 {
     return value == INT64_MIN ? ws_code_of("INT64_MIN") : ws_code_of("%" PRId64, value);
-}
-
-static void close_axes(const ws_step_emitter *emit, int count)
-{
-    while (count--)
-        ws_close(emit->out);
 }
 
 void ws_emit_product_step(ws_step_emitter *emit)
@@ -60,9 +42,9 @@ void ws_emit_product_step(ws_step_emitter *emit)
     for (int axis = 0; axis < m; axis++)
         ws_open_axis(emit, axis);
     ws_line(emit->out, "product_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn);",
-            function.number, ws_distance(emit, 0, batch).text, ws_distance(emit, 1, batch).text,
-            ws_distance(emit, 2, batch).text);
-    close_axes(emit, m);
+            function.number, ws_distance(emit->step, 0, batch).text, ws_distance(emit->step, 1, batch).text,
+            ws_distance(emit->step, 2, batch).text);
+    ws_close_levels(emit->out, m);
 }
 
 void ws_emit_sliding_step(ws_step_emitter *emit)
@@ -77,7 +59,7 @@ void ws_emit_sliding_step(ws_step_emitter *emit)
 static void declare_index(const ws_step_emitter *emit, int access, int indexed)
 {
     int64_t last = emit->step->sizes[indexed] - 1;
-    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit, access, ~0U).text);
+    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit->step, access, ~0U).text);
     ws_line(emit->out, "i%d = i%d < 0 ? 0 : i%d > %" PRId64 " ? %" PRId64 " : i%d;", indexed, indexed,
             indexed, last, last, indexed);
     if (emit->step->cut == indexed) ws_line(emit->out, "i%d -= piece->start;", indexed);
@@ -103,7 +85,7 @@ static void open_places_in_tile(const ws_step_emitter *emit, int axis, unsigned 
             ROWS_AHEAD);
     for (int64_t at = 0; at < row_bytes && at < FETCHED_BYTES; at += WS_ALIGNMENT)
         ws_line(emit->out, "__builtin_prefetch((const char *)(p1 + %s) + %" PRId64 ");",
-                ws_distance(emit, 1, outer_axes).text, at);
+                ws_distance(emit->step, 1, outer_axes).text, at);
     ws_line(emit->out, "i%d = listed[place];", axis);
 }
 
@@ -116,7 +98,7 @@ void ws_emit_indexing(ws_step_emitter *emit)
     ws_sort_axes(indexed, step->accesses.items[gathers ? 2 : source].strides, order);
     for (int at = 0; at < indexed; at++)
         if (step->accesses.items[index].strides[order[at]]) outer = at + 1;
-    int64_t row_bytes = (int64_t)ws_dtypes[ws_access_dtype(emit, source)].bytes;
+    int64_t row_bytes = ws_dtype_bytes(ws_access_dtype(emit, source));
     for (int at = outer; at < indexed; at++)
         row_bytes *= step->sizes[order[at]];
     unsigned opened = 0;
@@ -131,10 +113,10 @@ void ws_emit_indexing(ws_step_emitter *emit)
             ws_open_axis(emit, order[at]);
         if (at + 1 == outer) declare_index(emit, index, indexed);
     }
-    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit, 2, ~0U).text,
+    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit->step, 2, ~0U).text,
             ws_op_of(&emit->schedule->graph, step->node) == WS_SCATTER_ADD ? "+=" : "=", source,
-            ws_distance(emit, source, ~0U).text);
-    close_axes(emit, indexed + (step->cut == indexed));
+            ws_distance(emit->step, source, ~0U).text);
+    ws_close_levels(emit->out, indexed + (step->cut == indexed));
 }
 
 static bool fails_check(const int64_t *attrs, int64_t x)
@@ -151,13 +133,14 @@ static void emit_check(const ws_step_emitter *emit)
         if (axis == emit->step->rank - 1) ws_line(emit->out, "#pragma omp simd reduction(| : failed)");
         ws_open_axis(emit, axis);
     }
-    ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, ws_distance(emit, 0, ~0U).text);
+    ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name,
+            ws_distance(emit->step, 0, ~0U).text);
     if (dtype == WS_BOOL)
         ws_line(emit->out, "failed |= x ? %d : %d;", fails_check(attrs, 1), fails_check(attrs, 0));
     else
         ws_line(emit->out, "failed |= ((x < %s) | (x >= %s)) & (x != %s);", ws_integer(attrs[0]).text,
                 ws_integer(attrs[1]).text, ws_integer(attrs[2]).text);
-    close_axes(emit, emit->step->rank);
+    ws_close_levels(emit->out, emit->step->rank);
     ws_line(emit->out, "if (failed) return 1;");
 }
 
@@ -170,7 +153,7 @@ void ws_emit_scan(ws_step_emitter *emit)
     }
     int along = (int)ws_attrs(&emit->schedule->graph, step->node)[0];
     ws_dtype dtype = ws_access_dtype(emit, 0);
-    ws_code source = ws_distance(emit, 0, ~0U), result = ws_distance(emit, 1, ~0U);
+    ws_code source = ws_distance(emit->step, 0, ~0U), result = ws_distance(emit->step, 1, ~0U);
     for (int axis = 0; axis < step->rank; axis++)
         if (axis != along) ws_open_axis(emit, axis);
     if (step->kind == WS_STEP_CUMSUM) {
@@ -180,7 +163,7 @@ void ws_emit_scan(ws_step_emitter *emit)
         ws_close(emit->out);
     } else {
         ws_line(emit->out, "ws_%s best = p0[%s];", ws_dtypes[dtype].name,
-                ws_distance(emit, 0, ~(1U << along)).text);
+                ws_distance(emit->step, 0, ~(1U << along)).text);
         ws_line(emit->out, "int64_t found = 0;");
         ws_open_axis(emit, along);
         ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, source.text);
@@ -188,5 +171,5 @@ void ws_emit_scan(ws_step_emitter *emit)
         ws_close(emit->out);
         ws_line(emit->out, "p1[%s] = found;", result.text);
     }
-    close_axes(emit, step->rank - 1);
+    ws_close_levels(emit->out, step->rank - 1);
 }

@@ -33,8 +33,6 @@ void ws_emit_scan(ws_step_emitter *emit);     /* ARGMAX, CUMSUM and CHECK */
 
 ws_code ws_axis_length(const ws_step_emitter *emit, int axis);
 void ws_open_axis(const ws_step_emitter *emit, int axis); /* a loop over the index iAXIS */
-/* An access's distance from its pointer, as a sum over the indices of `axes`, a bit mask. */
-ws_code ws_distance(const ws_step_emitter *emit, int access, unsigned axes);
 ws_code ws_integer(int64_t value);
 
 static inline ws_dtype ws_access_dtype(const ws_step_emitter *emit, int access)

@@ -1,7 +1,5 @@
 #include "kernels/cpu/tile.h"
 
-#include <stdio.h>
-
 extern const char ws_prelude_tile[];
 
 static int host_vector_bytes(void)
@@ -34,7 +32,7 @@ void ws_require_tiles(ws_text *text, ws_product_set *set)
 
 ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns)
 {
-    return (ws_tile){dtype, lanes, (int)rows, (int)ws_pieces(columns, lanes),
+    return (ws_tile){dtype, lanes, (int)rows, (int)ws_ceil_div(columns, lanes),
                      (int)((columns - 1) % lanes) + 1};
 }
 
@@ -77,52 +75,6 @@ void ws_tile_hold(ws_text *text, const ws_tile *tile, const char *name, const ch
             ws_tile_load(tile, row, vector).text, name);
 }
 
-void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const char *a_row, const char *b)
-{
-    for (int vector = 0; vector < tile->vectors; vector++)
-        ws_tile_hold(text, tile, ws_code_of("b%d", vector).text, b, vector);
-    const char *type = ws_dtypes[tile->dtype].name;
-    for (int row = 0; row < tile->rows; row++) {
-        ws_line(text, "const ws_t%s a%d = %s[%d * %s] - (ws_t%s){0};", type, row, a, row, a_row, type);
-        for (int vector = 0; vector < tile->vectors; vector++)
-            ws_line(text, "WS_ADD_PRODUCT_%s(c%d_%d, a%d, b%d);", type, row, vector, row, vector);
-    }
-}
-
-void ws_tile_prefetch(ws_text *text, const ws_tile *tile, const char *c, const char *c_row)
-{
-    const int line = WS_LINE_BYTES / (int)ws_dtypes[tile->dtype].bytes;
-    ws_open(text, "for (int row = 0; row < %d; row++)", tile->rows);
-    for (int column = tile->vectors * tile->lanes - 1; column >= 0; column -= line)
-        ws_line(text, "__builtin_prefetch(%s + row * %s + %d);", c, c_row, column);
-    ws_close(text);
-}
-
-static void emit_next_row(ws_text *text, const ws_tile *tile, int row, const char *c_row)
-{
-    if (row + 1 < tile->rows) ws_line(text, "row += %s; WS_KEEP_ADDRESS(row);", c_row);
-}
-
-void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add)
-{
-    ws_line(text, "ws_%s *row = %s;", ws_dtypes[tile->dtype].name, c);
-    if (add) {
-        ws_open(text, "if (%s)", add);
-        for (int row = 0; row < tile->rows; row++) {
-            for (int vector = 0; vector < tile->vectors; vector++)
-                ws_line(text, "c%d_%d += %s;", row, vector, ws_tile_load(tile, "row", vector).text);
-            emit_next_row(text, tile, row, c_row);
-        }
-        ws_line(text, "row = %s;", c);
-        ws_close(text);
-    }
-    for (int row = 0; row < tile->rows; row++) {
-        for (int vector = 0; vector < tile->vectors; vector++)
-            ws_tile_store(text, tile, "row", vector, ws_code_of("c%d_%d", row, vector).text);
-        emit_next_row(text, tile, row, c_row);
-    }
-}
-
 /* Leaves the totals of `count` sums, from number `first` on, in the lanes of the first one. */
 static void emit_folds(ws_text *text, const ws_tile *tile, int first, int count)
 {
@@ -138,9 +90,9 @@ void ws_tile_total(ws_text *text, const ws_tile *tile)
 {
     const char *type = ws_dtypes[tile->dtype].name;
     int sums = tile->rows * tile->vectors;
-    ws_line(text, "ws_%s totals[" I64 "];", type, ws_padded(sums, tile->lanes));
+    ws_line(text, "ws_%s totals[" I64 "];", type, ws_round_up(sums, tile->lanes));
     for (int first = 0; first < sums; first += tile->lanes) {
-        emit_folds(text, tile, first, (int)ws_least(sums - first, tile->lanes));
+        emit_folds(text, tile, first, (int)ws_min(sums - first, tile->lanes));
         ws_line(text, "*(ws_tu%s *)(totals + %d) = c%d_%d;", type, first, first / tile->vectors,
                 first % tile->vectors);
     }

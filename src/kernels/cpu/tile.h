@@ -7,6 +7,7 @@
 
 #include "kernels/code.h"
 #include "kernels/cpu/gemm/gemm.h"
+#include "support/integers.h"
 
 #define I64 "%" PRId64
 
@@ -41,15 +42,6 @@ void ws_tile_hold(ws_text *text, const ws_tile *tile, const char *name, const ch
 
 void ws_tile_declare(ws_text *text, const ws_tile *tile); /* as zeros */
 
-/* Adds the outer product of a[row * a_row] and the dense row at b. Each string is an expression. */
-void ws_tile_add_outer(ws_text *text, const ws_tile *tile, const char *a, const char *a_row, const char *b);
-
-/* Asks for the memory that ws_tile_finish will write. */
-void ws_tile_prefetch(ws_text *text, const ws_tile *tile, const char *c, const char *c_row);
-
-/* Adds the sums to those at c if `add` holds, then stores them there. `add` may be NULL. */
-void ws_tile_finish(ws_text *text, const ws_tile *tile, const char *c, const char *c_row, const char *add);
-
 /* Declares the array `totals`, in which each of the sums has its lanes added up. */
 void ws_tile_total(ws_text *text, const ws_tile *tile);
 
@@ -60,32 +52,5 @@ typedef struct {
 
 void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,
                   const char *columns, bool add);
-
-static inline int64_t ws_least(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
-
-static inline int64_t ws_greatest(int64_t a, int64_t b)
-{
-    return a > b ? a : b;
-}
-
-/* How many pieces of `size` cover `total`. */
-static inline int64_t ws_pieces(int64_t total, int64_t size)
-{
-    return (total + size - 1) / size; /* NOLINT(clang-analyzer-core.DivideZero): no tile is empty */
-}
-
-static inline int64_t ws_padded(int64_t total, int64_t multiple)
-{
-    return ws_pieces(total, multiple) * multiple;
-}
-
-/* The size of the fewest, most even pieces of at most `limit` that cover `total`. */
-static inline int64_t ws_even_piece(int64_t total, int64_t limit)
-{
-    return ws_pieces(total, ws_pieces(total, ws_greatest(limit, 1)));
-}
 
 #endif

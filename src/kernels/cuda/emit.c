@@ -2,47 +2,29 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "support/table.h"
+#include "kernels/code.h"
 
 extern const char ws_prelude_device[];
 
 /* The distinct functions of one kind. */
 typedef struct {
     const char *before, *after; /* the number, in a function's heading */
-    WS_ARRAY(ws_text) bodies;
-    ws_table table;
-} function_set;
+    ws_function_set distinct;
+} function_kind;
 
 typedef struct {
     ws_cuda_plan *plan;
     ws_text *out;
-    function_set steps, jobs, kernels;
+    function_kind steps, jobs, kernels;
 } emitter;
 
-static bool same_body(const void *context, int32_t a, int32_t b)
-{
-    const function_set *set = context;
-    return !strcmp(ws_text_string(&set->bodies.items[a]), ws_text_string(&set->bodies.items[b]));
-}
-
 /* Takes the body, prints it if it is new, and returns its function's number. */
-static int32_t define(const emitter *emit, function_set *set, ws_text body)
+static int32_t define(const emitter *emit, function_kind *kind, ws_text body)
 {
-    int32_t fresh = (int32_t)set->bodies.count, number = WS_NONE;
-    if (!body.failed && WS_RESERVE(set->bodies, 1)) {
-        set->bodies.items[fresh] = body;
-        number = ws_table_intern(&set->table, ws_hash_bytes(1, body.bytes.items, body.bytes.count), fresh,
-                                 same_body, set);
-    }
-    if (number != fresh) {
-        emit->out->failed |= number < 0;
-        ws_text_free(&body);
-        return number;
-    }
-    set->bodies.count++;
-    ws_print(emit->out, "\n%s%d%s\n{\n%s}\n", set->before, number, set->after, ws_text_string(&body));
+    int32_t number = 0;
+    const char *fresh = ws_add_function(&kind->distinct, body, &number, emit->out);
+    if (fresh) ws_print(emit->out, "\n%s%d%s\n{\n%s}\n", kind->before, number, kind->after, fresh);
     return number;
 }
 
@@ -90,14 +72,6 @@ static int32_t define_kernel(emitter *emit, const ws_cuda_launch *launch)
     return define(emit, &emit->kernels, body);
 }
 
-static void free_functions(function_set *set)
-{
-    WS_EACH (body, set->bodies)
-        ws_text_free(body);
-    free(set->bodies.items);
-    free(set->table.entries);
-}
-
 int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out)
 {
     const char *parameters = "(const ws_word *__restrict__ at, unsigned block)";
@@ -110,9 +84,9 @@ int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out)
     ws_print(out, "%s", ws_prelude_device);
     WS_EACH (launch, plan->launches)
         if (launch->kind == WS_LAUNCH_KERNEL) launch->function = define_kernel(&emit, launch);
-    int32_t count = (int32_t)emit.kernels.bodies.count;
-    free_functions(&emit.steps);
-    free_functions(&emit.jobs);
-    free_functions(&emit.kernels);
+    int32_t count = (int32_t)emit.kernels.distinct.texts.count;
+    ws_function_set_free(&emit.steps.distinct);
+    ws_function_set_free(&emit.jobs.distinct);
+    ws_function_set_free(&emit.kernels.distinct);
     return count;
 }

@@ -98,8 +98,7 @@ static needs needs_of(const former *form, int32_t number)
 {
     needs found = {.launch = WS_NONE, .aligned = true};
     if (!form->uses.items) return found;
-    WS_EACH (access, form->plan->schedule.steps.items[number].accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, form->plan->schedule.steps.items[number].accesses) {
         const history *buffer = &form->buffers[access->buffer];
         use own = use_of(form, number, access);
         for (int writes = !access->writes; writes < 2; writes++) {
@@ -119,8 +118,7 @@ static needs needs_of(const former *form, int32_t number)
 
 static void record(former *form, int32_t number)
 {
-    WS_EACH (access, form->plan->schedule.steps.items[number].accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, form->plan->schedule.steps.items[number].accesses) {
         history *buffer = &form->buffers[access->buffer];
         int32_t *launch = &buffer->launch[access->writes];
         use own = use_of(form, number, access);
@@ -145,11 +143,7 @@ static chain chain_of(const former *form, int32_t number)
 static void absorb(chain *into, const chain *other)
 {
     into->step_count += other->step_count;
-    for (int64_t units = other->units; units;) {
-        int64_t rest = into->units % units;
-        into->units = units;
-        units = rest;
-    }
+    into->units = ws_gcd(into->units, other->units);
     if (other->most_points > into->most_points) into->most_points = other->most_points;
     if (other->fewest_columns < into->fewest_columns) into->fewest_columns = other->fewest_columns;
 }
@@ -160,7 +154,7 @@ static int64_t tile_of(const chain *job)
     int64_t tile = ws_ceil_div(LEAST_BLOCK_POINTS, job->most_points / job->units);
     int64_t columns = job->fewest_columns / job->units;
     if (columns < WS_CUDA_WARP && tile * columns < WS_CUDA_WARP) tile = ws_ceil_div(WS_CUDA_WARP, columns);
-    if (tile > WS_CUDA_LANES) tile = ws_ceil_div(tile, WS_CUDA_LANES) * WS_CUDA_LANES;
+    if (tile > WS_CUDA_LANES) tile = ws_round_up(tile, WS_CUDA_LANES);
     return tile < job->units ? tile : job->units;
 }
 

@@ -80,7 +80,7 @@ static void find_owners(const divider *work)
 static int64_t add_parcel(const divider *work, ws_id id, ws_parcel_route route, int64_t output)
 {
     ws_division *division = work->division;
-    int64_t bytes = ws_elements(work->graph, id) * (int64_t)ws_dtypes[ws_dtype_of(work->graph, id)].bytes;
+    int64_t bytes = ws_elements(work->graph, id) * ws_dtype_bytes(ws_dtype_of(work->graph, id));
     if (!WS_PUSH(division->parcels, (ws_parcel){route, bytes, output})) division->device.failed = true;
     return division->slot_count + (int64_t)division->parcels.count - 1;
 }

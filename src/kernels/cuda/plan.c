@@ -9,10 +9,15 @@
 
 enum { WANTED_BLOCKS = 512, LEAST_SPLIT_POINTS = 8192, SMALL_UPDATE = 16384, SPARSEST_COPIED = 4 };
 
-int32_t ws_cuda_add_buffer(ws_cuda_plan *plan, ws_dtype dtype, int64_t elements)
+bool ws_cuda_add_buffer(ws_cuda_plan *plan, const ws_step *loop, ws_dtype dtype, ws_access *access)
 {
-    ws_storage buffer = {.space = WS_IN_ARENA, .dtype = dtype, .elements = elements};
-    return WS_PUSH(plan->schedule.buffers, buffer) ? (int32_t)plan->schedule.buffers.count - 1 : WS_NONE;
+    ws_storage buffer = {.space = WS_IN_ARENA, .dtype = dtype, .elements = 1};
+    access->buffer = (int32_t)plan->schedule.buffers.count;
+    for (int axis = loop->rank - 1; axis >= 0; axis--) {
+        access->strides[axis] = loop->sizes[axis] > 1 ? buffer.elements : 0;
+        buffer.elements *= loop->sizes[axis];
+    }
+    return WS_PUSH(plan->schedule.buffers, buffer);
 }
 
 bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_access from, ws_access to)
@@ -29,7 +34,7 @@ bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_
 int64_t ws_cuda_alignment(const ws_cuda_plan *plan, const ws_access *access)
 {
     const ws_storage *buffer = &plan->schedule.buffers.items[access->buffer];
-    int64_t alignment = (int64_t)ws_dtypes[buffer->dtype].bytes, offset = access->offset * alignment;
+    int64_t alignment = ws_dtype_bytes(buffer->dtype), offset = access->offset * alignment;
     bool known = buffer->space == WS_IN_ARENA || plan->slots[access->buffer].movable;
     while (known && alignment < WS_CUDA_ALIGNMENT && offset % (2 * alignment) == 0)
         alignment *= 2;
@@ -46,9 +51,8 @@ static ws_status refuse_foreign_steps(const ws_schedule *schedule, ws_error *err
 {
     WS_EACH (step, schedule->steps) {
         bool whole = step->cut == WS_NONE && !step->accumulates;
-        WS_EACH (access, step->accesses)
-            whole &= access->buffer == WS_NONE ||
-                     schedule->buffers.items[access->buffer].space == WS_IN_SLOT ||
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            whole &= schedule->buffers.items[access->buffer].space == WS_IN_SLOT ||
                      schedule->buffers.items[access->buffer].space == WS_IN_ARENA;
         if (!whole || step->kind == WS_STEP_SLIDING)
             return ws_fail(error, WS_UNSUPPORTED, "%s has no CUDA kernel",
@@ -132,16 +136,12 @@ static bool split_reduction(ws_cuda_plan *plan, ws_step *step, int axis, int64_t
     *total =
         (ws_step){.kind = WS_STEP_LOOP, .node = step->node, .rank = step->rank, .reduced = 1, .cut = WS_NONE};
     ws_access partial = {.writes = true};
-    int64_t elements = 1;
-    for (int i = step->rank - 1; i >= 0; i--) {
+    for (int i = 0; i < step->rank; i++)
         total->sizes[i] = step->reduced >> i & 1 ? 1 : step->sizes[i];
-        partial.strides[i] = total->sizes[i] > 1 ? elements : 0;
-        elements *= total->sizes[i];
-    }
     WS_EACH (line, step->body) {
         if (!ws_is_reduction(line->op)) continue;
         ws_access *result = &step->accesses.items[line->access];
-        if ((partial.buffer = ws_cuda_add_buffer(plan, line->dtype, elements)) == WS_NONE ||
+        if (!ws_cuda_add_buffer(plan, total, line->dtype, &partial) ||
             !ws_cuda_add_transfer(plan, total, line->op, partial, *result))
             return false;
         *result = partial;
@@ -179,9 +179,8 @@ static bool defer_small_updates(ws_cuda_plan *plan)
         const ws_step *step = &steps[at];
         bool waits = step->kind == WS_STEP_LOOP && !step->reduced && ws_step_points(step) <= SMALL_UPDATE &&
                      ws_step_overwrites(schedule, step);
-        WS_EACH (access, step->accesses)
-            waits &= access->buffer == WS_NONE ||
-                     !(later[access->buffer] & (access->writes ? READ | WRITTEN : WRITTEN));
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            waits &= !(later[access->buffer] & (access->writes ? READ | WRITTEN : WRITTEN));
         WS_EACH (access, step->accesses)
             if (!waits && access->buffer != WS_NONE) later[access->buffer] |= access->writes ? WRITTEN : READ;
         if (waits)

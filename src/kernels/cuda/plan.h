@@ -78,8 +78,8 @@ bool ws_cuda_check_waits(const ws_cuda_plan *plan, const ws_step *step);
 bool ws_cuda_prepare_products(ws_cuda_plan *plan);
 bool ws_cuda_form_launches(ws_cuda_plan *plan);
 
-/* A new buffer in the arena, or WS_NONE. */
-int32_t ws_cuda_add_buffer(ws_cuda_plan *plan, ws_dtype dtype, int64_t elements);
+/* Points `access` at a new buffer in the arena, which holds the points of `loop` in row-major order. */
+bool ws_cuda_add_buffer(ws_cuda_plan *plan, const ws_step *loop, ws_dtype dtype, ws_access *access);
 /* Adds to `loop` a line that loads `from`, and one that stores it, or reduces it by `op`, at `to`. */
 bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_access from, ws_access to);
 

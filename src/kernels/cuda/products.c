@@ -61,13 +61,9 @@ static bool make_dense(ws_cuda_plan *plan, const ws_step *product, ws_access *op
 {
     *copy = (ws_step){.kind = WS_STEP_LOOP, .node = product->node, .rank = product->rank, .cut = WS_NONE};
     ws_access dense = {.writes = operand->writes};
-    int64_t elements = 1;
-    for (int axis = product->rank - 1; axis >= 0; axis--) {
+    for (int axis = 0; axis < product->rank; axis++)
         copy->sizes[axis] = axis == unused ? 1 : product->sizes[axis];
-        dense.strides[axis] = copy->sizes[axis] > 1 ? elements : 0;
-        elements *= copy->sizes[axis];
-    }
-    if ((dense.buffer = ws_cuda_add_buffer(plan, ws_cuda_dtype(plan, operand), elements)) == WS_NONE ||
+    if (!ws_cuda_add_buffer(plan, copy, ws_cuda_dtype(plan, operand), &dense) ||
         !ws_cuda_add_transfer(plan, copy, WS_OUTPUT, dense.writes ? dense : *operand,
                               dense.writes ? *operand : dense))
         return false;
@@ -255,8 +251,8 @@ static bool fold_loops(ws_cuda_plan *plan)
     int32_t *uses = calloc(schedule->buffers.count + 1, sizeof *uses);
     if (!uses) return false;
     WS_EACH (step, schedule->steps)
-        WS_EACH (access, step->accesses)
-            if (access->buffer != WS_NONE) uses[access->buffer]++;
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            uses[access->buffer]++;
     bool succeeded = true;
     for (size_t at = schedule->steps.count; succeeded && at-- > 0;) {
         pair both = {.product = &schedule->steps.items[at]};

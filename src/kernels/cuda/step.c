@@ -33,21 +33,9 @@ static ws_code integer(int64_t value)
                               : ws_code_of("%" PRId64 "LL", value);
 }
 
-static ws_code distance(const printer *print, int access)
-{
-    ws_code sum = {""};
-    for (int axis = 0; axis < print->step->rank; axis++) {
-        int64_t stride = print->step->accesses.items[access].strides[axis];
-        if (!stride || print->step->sizes[axis] == 1) continue;
-        sum = ws_code_of("%s%si%d", sum.text, *sum.text ? " + " : "", axis);
-        if (stride != 1) sum = ws_code_of("%s * %" PRId64, sum.text, stride);
-    }
-    return *sum.text ? sum : ws_code_of("0");
-}
-
 static ws_code address(const printer *print, int access)
 {
-    return ws_code_of("p%d + (%s)", access, distance(print, access).text);
+    return ws_code_of("p%d + (%s)", access, ws_distance(print->step, access, ~0U).text);
 }
 
 static void declare_indices(const printer *print, const ws_cuda_axes *axes, const char *counter)
@@ -131,12 +119,6 @@ static ws_code identity(const ws_instruction *line)
     return literal(line->dtype, bits);
 }
 
-static ws_code combined(const ws_instruction *line, ws_code a, ws_code b)
-{
-    ws_op op = line->op == WS_SUM ? WS_ADD : line->op == WS_MAX ? WS_MAXIMUM : WS_MINIMUM;
-    return ws_expression(op, line->dtype, (ws_code[]){a, b});
-}
-
 static int64_t pack_stride(const printer *print, int access)
 {
     return print->packed == WS_NONE ? 0 : print->step->accesses.items[access].strides[print->packed];
@@ -146,7 +128,7 @@ static int64_t pack_stride(const printer *print, int access)
 static bool is_packed(const printer *print, int number)
 {
     const ws_access *access = &print->step->accesses.items[number];
-    int64_t bytes = WS_CUDA_LANES * (int64_t)ws_dtypes[ws_cuda_dtype(print->plan, access)].bytes;
+    int64_t bytes = WS_CUDA_LANES * ws_dtype_bytes(ws_cuda_dtype(print->plan, access));
     for (int axis = 0; axis < print->step->rank; axis++)
         if (axis == print->packed ? access->strides[axis] != 1 : access->strides[axis] % WS_CUDA_LANES)
             return false;
@@ -159,7 +141,7 @@ static ws_code value_of(const printer *print, const ws_instruction *line)
     if (line->op == WS_CONST) return literal(line->dtype, line->bits);
     if (line->op == WS_INPUT) return ws_code_of("a%d.at[k]", (int)(line - body));
     if (line->op == WS_IOTA) {
-        ws_code first = ws_code_of("p%d + (%s)", line->access, distance(print, line->access).text);
+        ws_code first = address(print, line->access);
         int64_t stride = pack_stride(print, line->access);
         return stride ? ws_code_of("%s + k * %s", first.text, integer(stride).text) : first;
     }
@@ -221,7 +203,7 @@ static void emit_body(const printer *print)
         int number = (int)(line - body);
         if (ws_is_reduction(line->op))
             ws_line(print->out, "sum%d = %s;", number,
-                    combined(line, ws_code_of("sum%d", number), ws_code_of("v%d", line->operands[0])).text);
+                    ws_combine(line, ws_code_of("sum%d", number), ws_code_of("v%d", line->operands[0])).text);
         else if (line->op == WS_OUTPUT && packs)
             ws_line(print->out, "a%d.at[k] = v%d;", number, line->operands[0]);
         else if (line->op != WS_OUTPUT && (line->op != WS_INPUT || pack_stride(print, line->access)))
@@ -250,7 +232,7 @@ static void emit_reduction(const printer *print)
         int number = (int)(line - body);
         ws_line(print->out, "sum%d = ws_reduce<%s>(sum%d, [](ws_%s a, ws_%s b) { return (ws_%s)(%s); });",
                 number, team_shape(print).text, number, type, type, type,
-                combined(line, ws_code_of("a"), ws_code_of("b")).text);
+                ws_combine(line, ws_code_of("a"), ws_code_of("b")).text);
         ws_line(print->out, "if (length && !lane) ws_store(%s, sum%d);", address(print, line->access).text,
                 number);
     }

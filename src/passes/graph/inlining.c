@@ -78,7 +78,7 @@ static int large_operands(const ws_graph *graph, const ws_value *values, ws_id i
 
 static bool worth_recomputing(const ws_graph *graph, const ws_value *values, const usage *use, ws_id id)
 {
-    int64_t bytes = ws_elements(graph, id) * (int64_t)ws_dtypes[ws_dtype_of(graph, id)].bytes;
+    int64_t bytes = ws_elements(graph, id) * ws_dtype_bytes(ws_dtype_of(graph, id));
     bool far = use->last_epoch > use->epoch && bytes >= FAR_BYTES;
     return ws_elements(graph, id) > 1 && large_operands(graph, values, id, true) <= 1 &&
            use->repeated + ws_op_cost(ws_op_of(graph, id)) <= (far ? FAR_RECOMPUTE : NEAR_RECOMPUTE);

@@ -2,7 +2,6 @@
  * that read an input's old value, therefore go first. */
 #include <stdlib.h>
 
-#include "ir/build.h"
 #include "passes/passes.h"
 
 typedef struct {
@@ -12,24 +11,20 @@ typedef struct {
     ws_id *outputs; /* for a value, its first OUTPUT; for an OUTPUT, the next of the same value; or 0 */
 } copier;
 
-static void copy_output(const copier *copy, ws_id id)
+static void copy_node(const copier *copy, ws_id id)
 {
-    const int64_t *attrs = ws_attrs(copy->graph, id);
-    ws_id overwrites = attrs[1] < 0 ? (ws_id)attrs[1] : copy->renamed[attrs[1]];
-    copy->renamed[id] = ws_output(copy->pruned, attrs[0], copy->renamed[ws_operand(copy->graph, id, 0)],
-                                  overwrites, attrs + 2);
+    copy->renamed[id] = ws_append_copy(copy->pruned, copy->graph, id, copy->renamed);
 }
 
 /* Copies a node, or with `op` INPUT all of them, or a DELEGATE with its results; and then their outputs. */
 static void copy_run(const copier *copy, ws_id first, ws_id last, ws_op op)
 {
     for (ws_id id = first; id <= last; id++)
-        if (op != WS_INPUT || ws_op_of(copy->graph, id) == op)
-            copy->renamed[id] = ws_append_copy(copy->pruned, copy->graph, id, copy->renamed);
+        if (op != WS_INPUT || ws_op_of(copy->graph, id) == op) copy_node(copy, id);
     for (ws_id id = first; id <= last; id++)
         if (op != WS_INPUT || ws_op_of(copy->graph, id) == op)
             for (ws_id output = copy->outputs[id]; output; output = copy->outputs[output])
-                copy_output(copy, output);
+                copy_node(copy, output);
 }
 
 static void copy_marked(const copier *copy, const bool *marked)
@@ -78,7 +73,7 @@ bool ws_prune(const ws_graph *graph, ws_graph *pruned, ws_id *renamed)
     ws_mark_operands(graph, marked);
     copy_marked(&copy, marked);
     for (ws_id id = 0; id < count; id++)
-        if (ws_op_of(graph, id) == WS_OUTPUT && renamed[id] == WS_NONE) copy_output(&copy, id);
+        if (ws_op_of(graph, id) == WS_OUTPUT && renamed[id] == WS_NONE) copy_node(&copy, id);
 done:
     free(marked);
     free(copy.outputs);

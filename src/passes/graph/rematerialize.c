@@ -50,7 +50,7 @@ static int level_of_operands(const rebuilder *build, ws_id id)
 
 static bool is_worthwhile(const rebuilder *build, ws_id id, const recipe *made)
 {
-    int64_t bytes = ws_elements(build->graph, id) * (int64_t)ws_dtypes[ws_dtype_of(build->graph, id)].bytes;
+    int64_t bytes = ws_elements(build->graph, id) * ws_dtype_bytes(ws_dtype_of(build->graph, id));
     int64_t caches = made->cost <= CHEAP ? CACHES_IF_CHEAP : CACHES_IF_AFFORDABLE;
     return made->nodes <= MOST_NODES && made->cost <= AFFORDABLE &&
            bytes >= caches * build->target->cache_bytes;
@@ -109,9 +109,6 @@ static ws_id append(const rebuilder *build, ws_id id,
     const ws_node *node = ws_at(build->rebuilt, copy);
     for (int i = 0; i < count; i++)
         build->rebuilt->operands.items[node->operands_at + (uint32_t)i] = operands[i];
-    if (node->op == WS_OUTPUT && ws_attrs(graph, id)[1] >= 0)
-        build->rebuilt->numbers.items[node->numbers_at + node->rank + 1] =
-            build->renamed[ws_attrs(graph, id)[1]];
     return copy;
 }
 

@@ -334,7 +334,7 @@ static bool should_flatten_batch(const builder *build, const ws_id *operands, ws
     }
     return batch > outermost && 2 * (sizes[0] + sizes[1] + sizes[2] - largest) <= largest &&
            build->target->cache_bytes &&
-           largest / outermost * (int64_t)ws_dtypes[dtype].bytes > 2 * build->target->cache_bytes;
+           largest / outermost * ws_dtype_bytes(dtype) > 2 * build->target->cache_bytes;
 }
 
 /* `count` stretches of an operand's summed axis, each `length` long, along a new first axis. */
@@ -425,13 +425,6 @@ bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simpl
         ws_id operands[3] = {0};
         for (int i = 0; i < 3 && i < ws_operand_count(graph, id); i++)
             operands[i] = renamed[ws_operand(graph, id, i)];
-        if (ws_op_of(graph, id) == WS_OUTPUT) {
-            ws_id overwrites = (ws_id)ws_attrs(graph, id)[1];
-            renamed[id] = share(&build, ws_output(simple, ws_attrs(graph, id)[0], operands[0],
-                                                  overwrites < 0 ? overwrites : renamed[overwrites],
-                                                  ws_attrs(graph, id) + 2));
-            continue;
-        }
         if (ws_op_of(graph, id) == WS_CHECK && ws_elements(simple, operands[0])) {
             ws_id checked = unexpanded(&build, operands[0]);
             renamed[id] = share(&build, ws_append(simple, &(ws_spec){WS_CHECK, WS_BOOL, 0, 1, 3, NULL,

@@ -73,8 +73,7 @@ ws_offer ws_offer_alone(const ws_group *group, int32_t step)
 /* Adds the bytes that the step would find in cache. False if its tiles would depend on other tiles. */
 static bool add_reuse(const ws_group *group, const ws_step *step, int plan, int axis, ws_cutting *cutting)
 {
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
         const usage *use = usage_of(group, access->buffer);
         if (!use->read && !use->written) continue;
         bool aligned = use->periods[plan] && use->periods[plan] == ws_access_period(step, access, axis);
@@ -158,8 +157,7 @@ ws_offer ws_offer_joined(const ws_group *group, int32_t step)
 bool ws_group_admit(ws_group *group, const ws_offer *offer)
 {
     const ws_step *step = &group->schedule->steps.items[offer->member.step];
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
         usage *use = usage_of(group, access->buffer);
         for (int i = 0; i < WS_PLANS; i++) {
             int64_t period =
@@ -180,8 +178,8 @@ bool ws_plans_after(ws_group *group, const ws_offer *offer, ws_step *next, ws_pl
     const ws_step *step = &group->schedule->steps.items[offer->member.step];
     usage *saved = calloc(step->accesses.count + 1, sizeof *saved);
     if (!saved) return false;
-    WS_EACH (access, step->accesses)
-        if (access->buffer != WS_NONE) saved[access - step->accesses.items] = group->buffers[access->buffer];
+    WS_EACH_IN_MEMORY (access, step->accesses)
+        saved[access - step->accesses.items] = group->buffers[access->buffer];
     ws_group before = *group;
     bool admitted = ws_group_admit(group, offer);
     bool split = admitted && ws_group_reshapes(group, next);
@@ -190,8 +188,8 @@ bool ws_plans_after(ws_group *group, const ws_offer *offer, ws_step *next, ws_pl
     before.members.items = group->members.items;
     before.members.capacity = group->members.capacity;
     *group = before;
-    WS_EACH (access, step->accesses)
-        if (access->buffer != WS_NONE) group->buffers[access->buffer] = saved[access - step->accesses.items];
+    WS_EACH_IN_MEMORY (access, step->accesses)
+        group->buffers[access->buffer] = saved[access - step->accesses.items];
     free(saved);
     return admitted;
 }
@@ -201,9 +199,9 @@ bool ws_group_reshapes(const ws_group *group, ws_step *step)
     int plan = 0;
     if (step->kind != WS_STEP_LOOP || isinf(ws_plans_time(&group->plans, group->target, &plan, NULL)))
         return false;
-    WS_EACH (access, step->accesses) {
-        const usage *use = access->buffer == WS_NONE ? NULL : usage_of(group, access->buffer);
-        if (use && use->written && use->periods[plan] && ws_loop_split(step, access, use->periods[plan]))
+    WS_EACH_IN_MEMORY (access, step->accesses) {
+        const usage *use = usage_of(group, access->buffer);
+        if (use->written && use->periods[plan] && ws_loop_split(step, access, use->periods[plan]))
             return true;
     }
     return false;
@@ -211,8 +209,7 @@ bool ws_group_reshapes(const ws_group *group, ws_step *step)
 
 bool ws_group_precedes(const ws_group *group, const ws_step *step)
 {
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
         const usage *use = usage_of(group, access->buffer);
         if (use->written || (use->read && access->writes)) return true;
     }

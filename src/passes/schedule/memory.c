@@ -93,8 +93,7 @@ static void find_lifetimes(const planner *plan)
         const ws_kernel *kernel = &schedule->kernels.items[number];
         for (int32_t at = kernel->first_step; at < kernel->first_step + kernel->step_count; at++) {
             const ws_step *step = &schedule->steps.items[at];
-            WS_EACH (access, step->accesses) {
-                if (access->buffer == WS_NONE) continue;
+            WS_EACH_IN_MEMORY (access, step->accesses) {
                 note_use(plan, access->buffer, number, at,
                          step->cut == WS_NONE ? 0 : ws_access_period(step, access, step->cut));
                 plan->lives[access->buffer].slides |= step->kind == WS_STEP_SLIDING;
@@ -130,9 +129,8 @@ static void move_into_tiles(const planner *plan)
         buffer->elements = buffer->elements / kernel->units * kernel->tile;
     }
     WS_EACH (step, schedule->steps) {
-        WS_EACH (access, step->accesses) {
-            if (access->buffer == WS_NONE || schedule->buffers.items[access->buffer].space != WS_IN_TILE)
-                continue;
+        WS_EACH_IN_MEMORY (access, step->accesses) {
+            if (schedule->buffers.items[access->buffer].space != WS_IN_TILE) continue;
             const lifetime *life = &plan->lives[access->buffer];
             if (life->has_gaps) close_gaps(access, life->period, &schedule->kernels.items[life->kernel]);
         }
@@ -141,8 +139,8 @@ static void move_into_tiles(const planner *plan)
 
 int64_t ws_storage_bytes(const ws_storage *buffer)
 {
-    int64_t bytes = buffer->elements * (int64_t)ws_dtypes[buffer->dtype].bytes;
-    return ws_ceil_div(bytes ? bytes : 1, WS_ALIGNMENT) * WS_ALIGNMENT;
+    int64_t bytes = buffer->elements * ws_dtype_bytes(buffer->dtype);
+    return ws_round_up(ws_max(bytes, 1), WS_ALIGNMENT);
 }
 
 static pool *pool_of(planner *plan, const ws_storage *buffer)
@@ -188,8 +186,8 @@ static void allocate_results(planner *plan, int32_t at)
 {
     ws_step *step = &plan->schedule->steps.items[at];
     ws_storage *buffers = plan->schedule->buffers.items;
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE || plan->lives[access->buffer].first != at) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
+        if (plan->lives[access->buffer].first != at) continue;
         if (buffers[access->buffer].space < WS_IN_ARENA || plan->lives[access->buffer].held) continue;
         int32_t twin = find_dying_twin(plan, at, access);
         if (twin == WS_NONE) {
@@ -214,8 +212,7 @@ static void release(planner *plan, int32_t number, int32_t at)
 /* Frees what dies in step `at`: everything, or only what is in a tile. */
 static void release_dead(planner *plan, int32_t at, bool everything)
 {
-    WS_EACH (access, plan->schedule->steps.items[at].accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, plan->schedule->steps.items[at].accesses) {
         const ws_storage *buffer = &plan->schedule->buffers.items[access->buffer];
         if (everything || buffer->space == WS_IN_TILE) release(plan, access->buffer, at);
         if (everything && buffer->space == WS_IN_PARTIAL) release(plan, buffer->total, at);

@@ -30,8 +30,7 @@ static bool is_gone(const ws_step *step)
 static void record(const merger *merge, int32_t at)
 {
     const ws_step *step = &merge->schedule->steps.items[at];
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
         history *buffer = &merge->buffers[access->buffer];
         if (access->writes && at > buffer->written) buffer->written = at;
         if (at > buffer->touched) buffer->touched = at;
@@ -45,8 +44,7 @@ static void record(const merger *merge, int32_t at)
 /* Whether `step` is independent of all the recorded steps after position `at`. */
 static bool is_free_after(const merger *merge, const ws_step *step, int32_t at)
 {
-    WS_EACH (access, step->accesses) {
-        if (access->buffer == WS_NONE) continue;
+    WS_EACH_IN_MEMORY (access, step->accesses) {
         const history *buffer = &merge->buffers[access->buffer];
         if ((access->writes ? buffer->touched : buffer->written) > at) return false;
     }
@@ -118,9 +116,8 @@ static bool drop_dead_stores(ws_schedule *schedule)
         WS_EACH (access, step->accesses)
             dead |= access->writes && !needed[access->buffer];
         if (dead && step->kind == WS_STEP_LOOP) succeeded = ws_loop_drop_stores(step, needed);
-        WS_EACH (access, step->accesses)
-            if (access->buffer != WS_NONE && (!access->writes || step->kind == WS_STEP_SCATTER))
-                needed[access->buffer] = true;
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            if ((!access->writes || step->kind == WS_STEP_SCATTER)) needed[access->buffer] = true;
     }
     free(needed);
     return succeeded;

@@ -94,13 +94,10 @@ static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
         bool early = is_urgent(schedule, step);
         int32_t epoch = !early && (step->kind != WS_STEP_LOOP || is_fence) ? epoch_opened_by(at) : 0;
         if (early || ws_step_overwrites(schedule, step)) epoch = later(epoch, fence);
-        WS_EACH (access, step->accesses) {
-            if (access->buffer == WS_NONE) continue;
+        WS_EACH_IN_MEMORY (access, step->accesses)
             epoch = later(epoch,
                           access->writes ? buffers[access->buffer].touched : buffers[access->buffer].written);
-        }
-        WS_EACH (access, step->accesses) {
-            if (access->buffer == WS_NONE) continue;
+        WS_EACH_IN_MEMORY (access, step->accesses) {
             history *buffer = &buffers[access->buffer];
             if (access->writes) buffer->written = readable_from(schedule, at, epoch);
             buffer->touched = later(buffer->touched, later(buffer->written, epoch));
@@ -115,12 +112,11 @@ static void hoist(const ws_schedule *schedule, history *buffers, turn *turns)
 static void weigh(const ws_schedule *schedule, history *buffers, balance *balances)
 {
     WS_EACH (step, schedule->steps)
-        WS_EACH (access, step->accesses)
-            if (access->buffer != WS_NONE && !access->writes) buffers[access->buffer].readers++;
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            if (!access->writes) buffers[access->buffer].readers++;
     WS_EACH (step, schedule->steps) {
         balance *own = &balances[step - schedule->steps.items];
-        WS_EACH (access, step->accesses) {
-            if (access->buffer == WS_NONE) continue;
+        WS_EACH_IN_MEMORY (access, step->accesses) {
             double bytes = ws_access_bytes(schedule, step, access), spared = buffers[access->buffer].spared;
             bool broadcast =
                 step->kind == WS_STEP_LOOP && ws_access_elements(step, access) < ws_step_points(step);
@@ -130,12 +126,11 @@ static void weigh(const ws_schedule *schedule, history *buffers, balance *balanc
                 own->kept += bytes > spared ? bytes - spared : 0;
         }
         WS_EACH (access, step->accesses) {
-            history *buffer = access->writes ? &buffers[access->buffer] : NULL;
-            bool whole = buffer &&
-                         ws_access_elements(step, access) == schedule->buffers.items[access->buffer].elements;
-            if (buffer)
-                buffer->spared =
-                    whole && buffer->readers == 1 && own->made > own->kept ? own->made - own->kept : 0;
+            if (!access->writes) continue;
+            history *buffer = &buffers[access->buffer];
+            bool whole = ws_access_elements(step, access) == schedule->buffers.items[access->buffer].elements;
+            buffer->spared =
+                whole && buffer->readers == 1 && own->made > own->kept ? own->made - own->kept : 0;
         }
     }
 }
@@ -159,8 +154,7 @@ static void sink(const ws_schedule *schedule, history *buffers, const balance *b
     for (int32_t at = (int32_t)schedule->steps.count - 1; at >= 0; at--) {
         const ws_step *step = &schedule->steps.items[at];
         turn reader = never, limit = never;
-        WS_EACH (access, step->accesses) {
-            if (access->buffer == WS_NONE) continue;
+        WS_EACH_IN_MEMORY (access, step->accesses) {
             if (access->writes) reader = earlier(reader, buffers[access->buffer].next_access);
             limit = earlier(limit, buffers[access->buffer].next_write);
         }
@@ -168,8 +162,7 @@ static void sink(const ws_schedule *schedule, history *buffers, const balance *b
         if (reader.step != WS_NONE &&
             should_sink(schedule, step, &balances[at], &schedule->steps.items[reader.step]))
             turns[at] = (turn){limit.epoch, limit.anchor, at};
-        WS_EACH (access, step->accesses) {
-            if (access->buffer == WS_NONE) continue;
+        WS_EACH_IN_MEMORY (access, step->accesses) {
             history *buffer = &buffers[access->buffer];
             buffer->next_access = earlier(buffer->next_access, turns[at]);
             if (access->writes) buffer->next_write = turns[at];

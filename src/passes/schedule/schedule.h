@@ -13,6 +13,7 @@
 #define WS_PASSES_SCHEDULE_SCHEDULE_H
 
 #include "ir/graph.h"
+#include "support/integers.h"
 
 enum { WS_MAX_AXES = 12, WS_ALIGNMENT = 64 };
 
@@ -172,14 +173,9 @@ static inline bool ws_is_reduction(ws_op op)
     return op == WS_SUM || op == WS_MAX || op == WS_MIN;
 }
 
-static inline int64_t ws_ceil_div(int64_t a, int64_t b)
-{
-    return (a + b - 1) / b;
-}
-
-/* Runs the statement after it with `item` pointing at each element of a WS_ARRAY. */
-#define WS_EACH(item, array) \
-    for (__typeof__(*(array).items) *item = (array).items; /* NOLINT(bugprone-macro-parentheses) */ \
-         (item) && (item) < (array).items + (array).count; (item)++)
+/* As WS_EACH over a list of accesses, but for an IOTA's, which touch no memory. */
+#define WS_EACH_IN_MEMORY(access, accesses) \
+    WS_EACH (access, accesses) \
+        if ((access)->buffer != WS_NONE)
 
 #endif

@@ -45,16 +45,6 @@ bool ws_can_cut(const ws_schedule *schedule, const ws_step *step, int axis)
     return !sums || can_sum_partially(schedule, step);
 }
 
-static int64_t common_divisor(int64_t a, int64_t b)
-{
-    while (b) {
-        int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 static int64_t most_tiles(const ws_step *step, int axis)
 {
     if (step->rank == 1) return step->sizes[0]; /* one number for each row must not hold back the rows */
@@ -93,7 +83,7 @@ void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_t
 {
     int64_t most = most_tiles(step, axis);
     if (!cutting->units || most < cutting->most_tiles) cutting->most_tiles = most;
-    cutting->units = common_divisor(cutting->units, step->sizes[axis]);
+    cutting->units = ws_gcd(cutting->units, step->sizes[axis]);
     cutting->work += ws_step_cost(schedule, step);
     cutting->per_tile += TILE_CALL_COST;
     double width = 0;
@@ -143,8 +133,7 @@ static int64_t round_tile(int64_t units, int64_t tiles)
 {
     int64_t tile = ws_ceil_div(units, tiles);
     for (int64_t multiple = WS_COST_LANES; multiple > 1; multiple /= 2)
-        if (tile >= 8 * multiple || (tile > multiple && tiles >= 16))
-            return ws_ceil_div(tile, multiple) * multiple;
+        if (tile >= 8 * multiple || (tile > multiple && tiles >= 16)) return ws_round_up(tile, multiple);
     return tile;
 }
 

@@ -139,14 +139,6 @@ ws_digest ws_compiler_key(const ws_compiler *compiler, const char *source)
     return ws_sha256_finish(hash);
 }
 
-static bool write_file(const ws_path *path, const char *text)
-{
-    FILE *file = fopen(path->text, "we");
-    if (!file) return false;
-    bool written = fputs(text, file) >= 0;
-    return fclose(file) == 0 && written;
-}
-
 /* The exit status can be lost, so the file must vouch for itself: its section table comes last. */
 static bool is_whole_object(const ws_path *path)
 {
@@ -209,7 +201,8 @@ static ws_status invoke(const ws_compiler *compiler, const char *const *ending, 
 
 static ws_status write_source(const char *source, const ws_path *workshop, ws_path *file, ws_error *error)
 {
-    if (ws_path_join(file, workshop->text, "step.c") && write_file(file, source)) return WS_OK;
+    if (ws_path_join(file, workshop->text, "step.c") && ws_write_file(file, source, strlen(source)))
+        return WS_OK;
     return ws_fail(error, WS_UNSUPPORTED, "cannot write in %s: %s", workshop->text, strerror(errno));
 }
 

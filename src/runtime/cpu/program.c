@@ -43,7 +43,6 @@ struct ws_program {
     ws_library *library;
     int (*entry)(const ws_run *run);
     int64_t scratch_bytes, work;
-    WS_ARRAY(int32_t) delegates; /* their steps */
 };
 
 ws_status ws_host_target(ws_target *target, ws_error *error)
@@ -88,12 +87,8 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     if (status == WS_OK) status = ws_schedule_graph(graph, target, schedule, error);
     if (status != WS_OK) return status;
     double cycles = 0;
-    WS_EACH (step, schedule->steps) {
+    WS_EACH (step, schedule->steps)
         cycles += ws_step_cost(schedule, step);
-        if (step->kind == WS_STEP_DELEGATE &&
-            !WS_PUSH(program->delegates, (int32_t)(step - schedule->steps.items)))
-            program->source.failed = true;
-    }
     program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
     ws_emit_program(schedule, &program->source, &program->scratch_bytes);
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
@@ -116,14 +111,6 @@ ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target,
     ws_program_free(*program);
     *program = NULL;
     return status;
-}
-
-ws_status ws_program_compile(const ws_graph *graph, ws_program **program, ws_error *error)
-{
-    ws_target target;
-    *program = NULL;
-    ws_status status = ws_host_target(&target, error);
-    return status == WS_OK ? ws_program_compile_for(graph, &target, program, error) : status;
 }
 
 /* Running. */
@@ -183,7 +170,7 @@ static ws_buffer describe(const ws_schedule *schedule, const ws_bindings *bindin
                                                     : arena_start + storage->at;
     ws_buffer buffer = {
         .data = start, .dtype = storage->dtype, .shape = ws_shape_of(&schedule->graph, value)};
-    if (access->offset) buffer.data = start + access->offset * (int64_t)ws_dtypes[storage->dtype].bytes;
+    if (access->offset) buffer.data = start + access->offset * ws_dtype_bytes(storage->dtype);
     /* An axis that addresses nothing gets the stride it would have in a contiguous tensor. */
     ws_row_major(&buffer.shape, buffer.strides);
     for (int axis = 0; axis < buffer.shape.rank; axis++)
@@ -195,7 +182,7 @@ ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, cons
                           char *arena_start)
 {
     const ws_graph *graph = &schedule->graph;
-    int count = (int)step->accesses.count, operands = (int)ws_at(graph, step->node)->operand_count;
+    int count = (int)step->accesses.count, operands = ws_operand_count(graph, step->node);
     ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
     if (!buffers) return WS_NO_MEMORY;
     for (int i = 0; i < count; i++)
@@ -212,8 +199,7 @@ static int run_delegate(void *context, int number)
 {
     session *run = context;
     const ws_schedule *schedule = &run->program->schedule;
-    const ws_step *step = &schedule->steps.items[run->program->delegates.items[number]];
-    ws_status status = ws_run_delegate(schedule, step, run->bindings, run->arena);
+    ws_status status = ws_run_delegate(schedule, &schedule->steps.items[number], run->bindings, run->arena);
     if (status != WS_OK) run->failure = status;
     return status == WS_OK;
 }
@@ -269,6 +255,5 @@ void ws_program_free(ws_program *program)
     if (program->library) ws_library_free(program->library);
     ws_schedule_free(&program->schedule);
     ws_text_free(&program->source);
-    free(program->delegates.items);
     free(program);
 }

@@ -38,7 +38,6 @@ ws_status ws_host_target(ws_target *target, ws_error *error);
 
 /* The graph need not outlive the program. Dead nodes are dropped, but never a CHECK or a DELEGATE.
  * A program is tuned for its target's number of threads, and is right with any other. */
-ws_status ws_program_compile(const ws_graph *graph, ws_program **program, ws_error *error);
 ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target, ws_program **program,
                                  ws_error *error);
 

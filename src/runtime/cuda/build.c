@@ -89,17 +89,16 @@ static bool list_slots(ws_gpu_program *program)
     const ws_schedule *schedule = &program->plan.schedule;
     bool *frozen = calloc(schedule->buffers.count + 1, sizeof *frozen), listed = frozen != NULL;
     WS_EACH (step, schedule->steps)
-        WS_EACH (access, step->accesses)
-            if (listed && step->kind == WS_STEP_PRODUCT && access->buffer != WS_NONE)
-                frozen[access->buffer] = true;
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            if (listed && step->kind == WS_STEP_PRODUCT) frozen[access->buffer] = true;
     for (size_t i = 0; listed && i < schedule->buffers.count; i++) {
         const ws_storage *buffer = &schedule->buffers.items[i];
         if (buffer->space == WS_IN_SLOT && buffer->at < program->division.slot_count)
-            listed = WS_PUSH(program->slots, (ws_gpu_slot){.slot = buffer->at,
-                                                           .bytes = buffer->elements *
-                                                                    (int64_t)ws_dtypes[buffer->dtype].bytes,
-                                                           .use = program->plan.slots[i],
-                                                           .frozen = frozen[i]});
+            listed = WS_PUSH(program->slots,
+                             (ws_gpu_slot){.slot = buffer->at,
+                                           .bytes = buffer->elements * ws_dtype_bytes(buffer->dtype),
+                                           .use = program->plan.slots[i],
+                                           .frozen = frozen[i]});
     }
     free(frozen);
     return listed;
@@ -158,7 +157,7 @@ static bool link_table(ws_gpu_program *program)
                 continue;
             }
             const ws_storage *buffer = &plan->schedule.buffers.items[access->buffer];
-            int64_t offset = access->offset * (int64_t)ws_dtypes[buffer->dtype].bytes;
+            int64_t offset = access->offset * ws_dtype_bytes(buffer->dtype);
             program->relocations.items[program->relocations.count++] =
                 buffer->space == WS_IN_SLOT ? (ws_relocation){word++, (int32_t)buffer->at, offset}
                                             : (ws_relocation){word++, program->workspace_base,

@@ -28,9 +28,8 @@ static void write_entry(const ws_path *cache, const ws_digest *key, const char *
 {
     ws_path workshop, built, entry;
     if (ws_workshop_create(cache->text, &workshop, NULL) != WS_OK) return;
-    FILE *file = ws_path_join(&built, workshop.text, "kernels.cubin") ? fopen(built.text, "wbe") : NULL;
-    bool written = file && fwrite(image, size, 1, file) == 1;
-    if (file && fclose(file) == 0 && written) (void)ws_cache_store(cache, key, &built, &entry, NULL);
+    if (ws_path_join(&built, workshop.text, "kernels.cubin") && ws_write_file(&built, image, size))
+        (void)ws_cache_store(cache, key, &built, &entry, NULL);
     ws_workshop_remove(&workshop);
     ws_cache_trim(cache);
 }

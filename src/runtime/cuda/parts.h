@@ -69,9 +69,4 @@ struct ws_gpu_program {
     bool captured; /* the stretches' graphs hold those addresses */
 };
 
-static inline int64_t ws_round_up(int64_t bytes, int64_t multiple)
-{
-    return ws_ceil_div(bytes, multiple) * multiple;
-}
-
 #endif

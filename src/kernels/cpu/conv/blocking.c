@@ -13,7 +13,7 @@ ws_grid ws_grid_of(const ws_convolution_axis *axis, int64_t number)
 {
     const ws_sliding_axis *given = &axis->given;
     if (!axis->transposed) return (ws_grid){given->y_size, given->taps, -given->padding, 0};
-    ws_grid grid = {.pixels = ws_pieces(given->x_size - number, given->stride)};
+    ws_grid grid = {.pixels = ws_ceil_div(given->x_size - number, given->stride)};
     for (int64_t tap = given->taps - 1; tap >= 0; tap--) {
         int64_t distance = number + given->padding - tap * given->dilation;
         if (distance % given->stride || grid.taps++) continue;
@@ -29,9 +29,9 @@ static ws_convolution_axis plan_axis(const ws_sliding_axis *given, bool transpos
                                 .grids = 1,      .spacing = 1, .tap_step = given->dilation,
                                 .weight_step = 1};
     if (transposed) {
-        int64_t common = ws_common_divisor(given->stride, given->dilation);
+        int64_t common = ws_gcd(given->stride, given->dilation);
         axis.reading = (ws_reading){.size = given->y_size, .step = 1};
-        axis.grids = ws_least(given->stride, given->x_size);
+        axis.grids = ws_min(given->stride, given->x_size);
         axis.spacing = given->stride;
         axis.tap_step = given->dilation / common;
         axis.weight_step = -given->stride / common;
@@ -43,9 +43,9 @@ static ws_convolution_axis plan_axis(const ws_sliding_axis *given, bool transpos
         axis.reading.least_pixels = grid.pixels;
         if (!grid.taps) continue;
         int64_t grid_end = grid.start + (grid.taps - 1) * axis.tap_step + 1;
-        axis.reading.start = axis.taps ? ws_least(axis.reading.start, grid.start) : grid.start;
-        end = axis.taps ? ws_greatest(end, grid_end) : grid_end;
-        axis.taps = ws_greatest(axis.taps, grid.taps);
+        axis.reading.start = axis.taps ? ws_min(axis.reading.start, grid.start) : grid.start;
+        end = axis.taps ? ws_max(end, grid_end) : grid_end;
+        axis.taps = ws_max(axis.taps, grid.taps);
     }
     axis.reading.reach = end - axis.reading.start;
     return axis;
@@ -62,10 +62,10 @@ static bool estimate(const ws_writer *w, ws_convolution_plan *p, int64_t images)
 {
     bool along_source = p->vector_axis == WS_ALONG_SOURCE;
     p->panel_width = along_source ? p->tile_vectors : p->tile_vectors * w->unit.lanes;
-    p->panels = ws_pieces(p->width, p->panel_width);
-    p->steps = along_source ? ws_pieces(p->depth, w->unit.lanes) : p->depth;
+    p->panels = ws_ceil_div(p->width, p->panel_width);
+    p->steps = along_source ? ws_ceil_div(p->depth, w->unit.lanes) : p->depth;
     int64_t sums = p->tile_images * p->tile_vectors, held = p->tile_vectors, streamed = p->tile_images;
-    double tiles = (double)(p->groups * p->panels * ws_pieces(images, p->tile_images)),
+    double tiles = (double)(p->groups * p->panels * ws_ceil_div(images, p->tile_images)),
            steps = (double)p->steps;
     for (const ws_convolution_axis *axis = p->axes; axis < p->axes + 2; axis++) {
         int64_t taps = axis->unrolled ? axis->taps : 1;
@@ -73,7 +73,7 @@ static bool estimate(const ws_writer *w, ws_convolution_plan *p, int64_t images)
         sums *= axis->tile;
         held *= taps;
         streamed *= ws_positions_met(axis->tile, axis->reading.step, taps, axis->tap_step);
-        tiles *= (double)(axis->grids * ws_pieces(axis->reading.pixels, axis->tile));
+        tiles *= (double)(axis->grids * ws_ceil_div(axis->reading.pixels, axis->tile));
         if (!axis->unrolled) steps *= (double)axis->given.taps / (double)axis->grids;
     }
     int64_t terms = sums * held / p->tile_vectors, bytes = panel_bytes(w, p);
@@ -99,15 +99,14 @@ static void try_tiles(const ws_writer *w, ws_convolution_plan p, int64_t images,
                       ws_convolution_plan *best)
 {
     ws_convolution_axis *down = &p.axes[0], *across = &p.axes[1];
-    for (p.tile_vectors = 1; p.tile_vectors <= ws_least(most_vectors, MAX_TILE_VECTORS); p.tile_vectors++) {
+    for (p.tile_vectors = 1; p.tile_vectors <= ws_min(most_vectors, MAX_TILE_VECTORS); p.tile_vectors++) {
         int64_t most = WS_MAX_SUMS / p.tile_vectors;
-        for (across->tile = ws_least(most, across->reading.least_pixels); across->tile > 0; across->tile--)
-            for (down->tile = ws_least(most / across->tile, down->reading.least_pixels); down->tile > 0;
+        for (across->tile = ws_min(most, across->reading.least_pixels); across->tile > 0; across->tile--)
+            for (down->tile = ws_min(most / across->tile, down->reading.least_pixels); down->tile > 0;
                  down->tile--) {
                 int64_t pixels = down->reading.pixels * across->reading.pixels;
-                int64_t fitting =
-                    pixels > 64 ? 1 : ws_greatest(FAR_BYTES / 3 / (pixels * p.depth * w->bytes), 1);
-                p.tile_images = ws_least(most / across->tile / down->tile, ws_least(fitting, images));
+                int64_t fitting = pixels > 64 ? 1 : ws_max(FAR_BYTES / 3 / (pixels * p.depth * w->bytes), 1);
+                p.tile_images = ws_min(most / across->tile / down->tile, ws_min(fitting, images));
                 for (; p.tile_images > 0; p.tile_images--)
                     try_unrollings(w, p, images, best);
             }
@@ -122,21 +121,20 @@ static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, 
     ws_stage_request request = {
         .images = s->images,
         .channels = channels,
+        .source = kernel->strides[0],
         .banded_rows = kernel->banded_rows,
         .down = p->axes[0].reading,
         .across = p->axes[1].reading,
         .by_vectors = p->vector_axis != WS_ALONG_RESULT,
         .tile_images = p->tile_images,
         .tile_rows = p->axes[0].tile,
-        .target_bytes = ws_least(ws_greatest(weight_bytes / 4, STAGE_BYTES), FAR_BYTES),
+        .target_bytes = ws_min(ws_max(weight_bytes / 4, STAGE_BYTES), FAR_BYTES),
     };
     /* A piece's result is prefetched into the same cache. */
     double growth = (double)(p->groups * p->width * p->axes[0].grids * p->axes[1].grids) /
                     (double)(channels * request.down.step * request.across.step);
     if (growth > 2) request.target_bytes = (int64_t)((double)request.target_bytes * 2 / growth) + 1;
-    request.padded_channels = request.by_vectors ? ws_padded(channels, w->unit.lanes) : channels;
-    for (int axis = 0; axis < 4; axis++)
-        request.source[axis] = kernel->strides[0][axis];
+    request.padded_channels = request.by_vectors ? ws_round_up(channels, w->unit.lanes) : channels;
     return ws_plan_stage(w, &request);
 }
 
@@ -158,7 +156,7 @@ ws_convolution_plan ws_plan_convolution(const ws_writer *w, const ws_sliding_ker
         p.groups = 1;
         try_tiles(w, p, s->images, 1, &best);
     } else {
-        try_tiles(w, p, s->images, ws_pieces(p.width, lanes), &best);
+        try_tiles(w, p, s->images, ws_ceil_div(p.width, lanes), &best);
         p.vector_axis = WS_ALONG_SOURCE;
         /* A vector must not reach into the next group, whose NaNs no zero weight would hide. */
         if (p.width < lanes && (p.groups == 1 || p.depth % lanes == 0))

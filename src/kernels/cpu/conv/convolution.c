@@ -35,8 +35,7 @@ static void emit_packing(emitter *e)
     const bool result_is_first = s->op == WS_CONV || p->vector_axis == WS_ALONG_GROUPS;
     const int64_t result_stride = from[result_is_first ? 0 : 1],
                   source_stride = from[result_is_first ? 1 : 0];
-    const int64_t block =
-        along_source || source_stride > result_stride ? ws_least(lanes, p->depth) : p->depth;
+    const int64_t block = along_source || source_stride > result_stride ? ws_min(lanes, p->depth) : p->depth;
     const ws_code count =
         ws_code_of("ws_clamp(" I64 " - block * " I64 ", 0, " I64 ")", p->depth, block, block);
     const ws_copy_axis axes[] = {{s->axes[0].taps, NULL, e->packed_strides[0], from[2]},
@@ -48,7 +47,7 @@ static void emit_packing(emitter *e)
     ws_declare_scratch(w, "panels", panels * e->panel_elements);
     if (along_source ? p->depth % lanes : e->panel_channels % lanes)
         ws_line(w->text, "__builtin_memset(panels, 0, " I64 ");", panels * e->panel_elements * w->bytes);
-    ws_open_count(w, "block", ws_pieces(p->depth, block));
+    ws_open_count(w, "block", ws_ceil_div(p->depth, block));
     ws_open_count(w, "panel", panels);
     declare_panel(e);
     ws_emit_box_copy(w,
@@ -59,7 +58,7 @@ static void emit_packing(emitter *e)
                                 s->y_channels / s->groups * from[0], result_stride, block * source_stride)
                          .text,
                      axes, 4, false);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }
 
 static int tile_pixels(const ws_convolution_plan *p)
@@ -182,7 +181,7 @@ static void emit_tile(emitter *e)
         open_tile_level(e, level);
     ws_line(w->text, "WS_KEEP_ADDRESS(x3);");
     emit_tile_step(e);
-    ws_close_levels(w, 3);
+    ws_close_levels(w->text, 3);
     emit_tile_store(e, &tile);
     ws_close(w->text);
 }
@@ -231,9 +230,9 @@ static void open_panels(emitter *e)
 
 static int64_t tiles_in_piece(const ws_convolution_plan *p)
 {
-    return p->groups * p->panels * ws_pieces(ws_longest_piece(&p->stage.images), p->tile_images) *
-           p->axes[0].grids * ws_pieces(ws_longest_piece(&p->stage.rows), p->axes[0].tile) *
-           p->axes[1].grids * ws_pieces(p->axes[1].reading.pixels, p->axes[1].tile);
+    return p->groups * p->panels * ws_ceil_div(ws_longest_piece(&p->stage.images), p->tile_images) *
+           p->axes[0].grids * ws_ceil_div(ws_longest_piece(&p->stage.rows), p->axes[0].tile) *
+           p->axes[1].grids * ws_ceil_div(p->axes[1].reading.pixels, p->axes[1].tile);
 }
 
 static void emit_piece(emitter *e)
@@ -262,7 +261,7 @@ static void emit_piece(emitter *e)
     ws_line(w->text,
             "    y + down.y + across.y + n * " I64 " + i * " I64 " + j * " I64 ", down.taps, across.taps);",
             to[IMAGE], down->spacing * to[ROW], across->spacing * to[COLUMN]);
-    ws_close_levels(w, 6);
+    ws_close_levels(w->text, 6);
 }
 
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
@@ -278,7 +277,7 @@ void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
     e.packed_strides[1] = p->axes[0].transposed ? -tap_elements : tap_elements;
     e.packed_strides[0] = e.packed_strides[1] * axes[1].taps;
     e.panel_elements = taps * tile_elements * p->steps;
-    e.panel_channels = ws_least(p->panel_width, p->width);
+    e.panel_channels = ws_min(p->panel_width, p->width);
 
     ws_line(w->text, "/* tiles of " I64 " x " I64 " x " I64 " pixels and " I64 " channels */", p->tile_images,
             p->axes[0].tile, p->axes[1].tile, e.panel_channels);
@@ -287,5 +286,5 @@ void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
     emit_packing(&e);
     ws_open_pieces(w, &p->stage);
     emit_piece(&e);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }

@@ -59,7 +59,7 @@ void ws_emit_step(ws_writer *w, ws_step *step, const char *streamed, const char 
 double ws_step_cycles(int64_t terms, int64_t sums, int64_t streamed, int64_t held)
 {
     int64_t loads = streamed + held;
-    int64_t slots = ws_greatest(ws_greatest(terms, 8 * terms / sums), loads + loads / 4);
+    int64_t slots = ws_max(ws_max(terms, 8 * terms / sums), loads + loads / 4);
     return ((double)slots / 2 + 0.05 * (double)loads + 0.3) * (1 + 0.0003 * (double)terms);
 }
 
@@ -68,18 +68,8 @@ bool ws_step_fits(const ws_writer *w, int64_t terms, int64_t sums, int64_t held)
     return terms <= WS_MAX_TERMS && sums <= WS_MAX_SUMS && sums + held < w->unit.registers;
 }
 
-int64_t ws_common_divisor(int64_t a, int64_t b)
-{
-    while (b) {
-        int64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 int64_t ws_positions_met(int64_t pixels, int64_t step, int64_t taps, int64_t tap_step)
 {
-    int64_t common = ws_common_divisor(step, tap_step);
-    return pixels * taps - ws_greatest(pixels - tap_step / common, 0) * ws_greatest(taps - step / common, 0);
+    int64_t common = ws_gcd(step, tap_step);
+    return pixels * taps - ws_max(pixels - tap_step / common, 0) * ws_max(taps - step / common, 0);
 }

@@ -30,6 +30,5 @@ bool ws_step_fits(const ws_writer *w, int64_t terms, int64_t sums, int64_t held)
 
 /* How many different values i * step + t * tap_step takes. */
 int64_t ws_positions_met(int64_t pixels, int64_t step, int64_t taps, int64_t tap_step);
-int64_t ws_common_divisor(int64_t a, int64_t b);
 
 #endif

@@ -81,7 +81,7 @@ static void emit_search(const emitter *e, const char *type, const char *companio
             w->type, type);
     ws_line(w->text, "best = started ? ws_maximum_%s(best, v) : v;", w->type);
     ws_line(w->text, "started = 1;");
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }
 
 static void emit_clearing(const emitter *e)
@@ -90,7 +90,7 @@ static void emit_clearing(const emitter *e)
     ws_open_count(e->w, "x1", e->axes[1].x_size);
     open_channels(e);
     emit_store(e, "x0", "x1", "zero");
-    ws_close_levels(e->w, 3);
+    ws_close_levels(e->w->text, 3);
 }
 
 static void emit_spreading(const emitter *e, bool adds)
@@ -102,7 +102,7 @@ static void emit_spreading(const emitter *e, bool adds)
     ws_line(w->text, "ws_v%s v = ws_select_%s(chosen == tap, y, zero);", w->type, w->type);
     if (adds) ws_line(w->text, "v += %s;", load(e, 2, "x0", "x1").text);
     emit_store(e, "x0", "x1", "v");
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }
 
 void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel)
@@ -124,5 +124,5 @@ void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel)
         emit_search(&e, w->type, kernel->same_operands ? "v" : load(&e, 1, "x0", "x1").text);
         emit_store(&e, "i0", "i1", kernel->same_operands ? "best" : "chosen");
     }
-    ws_close_levels(w, 5);
+    ws_close_levels(w->text, 5);
 }

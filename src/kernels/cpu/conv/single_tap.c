@@ -80,5 +80,5 @@ void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel)
             ", scratch, 0);",
             later.number, first.number, a[IMAGE], is_image(kernel, 1) ? b[IMAGE] : 0,
             is_image(kernel, 2) ? result[IMAGE] : 0);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }

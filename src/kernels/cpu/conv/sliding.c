@@ -11,7 +11,7 @@ static void skip_unread_pixels(ws_sliding_kernel *kernel)
         ws_sliding_axis *axis = &kernel->sliding.axes[i];
         if (axis->taps > 1 || axis->padding) continue;
         kernel->strides[0][ROW + i] *= axis->stride;
-        axis->x_size = ws_pieces(axis->x_size, axis->stride);
+        axis->x_size = ws_ceil_div(axis->x_size, axis->stride);
         axis->stride = 1;
     }
 }
@@ -44,7 +44,7 @@ ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws
                    (int)set->slidings.count,
                    s->dtype,
                    ws_dtypes[s->dtype].name,
-                   (int64_t)ws_dtypes[s->dtype].bytes,
+                   ws_dtype_bytes(s->dtype),
                    .unit = ws_vector_unit_for(set->vector_bytes, s->dtype),
                    .set = set};
     ws_require_tiles(text, set);

@@ -40,11 +40,11 @@ ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
     stage.strides[ROW] = columns * pixel;
 
     int64_t image_bytes = span(&r->down, r->down.pixels) * stage.strides[ROW] * w->bytes;
-    int64_t pieces = ws_pieces(r->images * image_bytes, r->target_bytes);
+    int64_t pieces = ws_ceil_div(r->images * image_bytes, r->target_bytes);
     stage.images = ws_cut_into(r->images, r->images, r->tile_images, pieces);
     /* Neighbouring bands stage the same rows again, so none is much thinner than their overlap. */
-    int64_t bands = ws_least(ws_pieces(pieces, stage.images.pieces),
-                             ws_pieces(r->down.pixels * r->down.step, r->down.reach));
+    int64_t bands = ws_min(ws_ceil_div(pieces, stage.images.pieces),
+                           ws_ceil_div(r->down.pixels * r->down.step, r->down.reach));
     stage.rows = ws_cut_into(r->down.pixels, r->down.least_pixels, r->tile_rows, bands);
 
     stage.strides[IMAGE] = span(&r->down, ws_longest_piece(&stage.rows)) * stage.strides[ROW];
@@ -57,12 +57,12 @@ ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
 
 static int64_t first_column(const ws_reading *across)
 {
-    return ws_greatest(-across->start, 0);
+    return ws_max(-across->start, 0);
 }
 
 static int64_t last_column(const ws_reading *across)
 {
-    return ws_least(span(across, across->pixels), across->size - across->start);
+    return ws_min(span(across, across->pixels), across->size - across->start);
 }
 
 /* Nothing else is ever written beside the rows, so those zeros are written once. */
@@ -143,7 +143,7 @@ ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_s
     bool dense = strides[CHANNEL] == 1 && (sizes[COLUMN] == 1 || strides[COLUMN] == sizes[CHANNEL]) &&
                  strides[ROW] == row;
     const ws_reading *down = &stage->request.down;
-    const int64_t step = place == 0 ? down->step : ws_pieces(sizes[ROW], down->pixels);
+    const int64_t step = place == 0 ? down->step : ws_ceil_div(sizes[ROW], down->pixels);
     int64_t bytes = ws_longest_piece(&stage->images) * ws_longest_piece(&stage->rows) * step * row * w->bytes;
     if (!dense || bytes < PREFETCHED_BYTES) return (ws_prefetch){name, 0};
     ws_line(w->text,
@@ -151,7 +151,7 @@ ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_s
             ", 0, " I64 ") * " I64 ");",
             name, name, strides[IMAGE], place == 0 ? "start" : ws_code_of("top * " I64, step).text, step,
             sizes[ROW], row);
-    return (ws_prefetch){name, ws_least(ws_pieces(bytes / 64, calls), MAX_PREFETCHED_LINES)};
+    return (ws_prefetch){name, ws_min(ws_ceil_div(bytes / 64, calls), MAX_PREFETCHED_LINES)};
 }
 
 void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor)

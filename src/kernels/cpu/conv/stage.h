@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     int64_t images, channels;
-    int64_t source[4]; /* strides */
+    const int64_t *source; /* its four strides */
     ws_reading down, across;
     int64_t banded_rows;     /* as in ws_sliding_kernel */
     int64_t padded_channels; /* those beyond `channels` are zeros */

@@ -35,8 +35,8 @@ static void try_tiling(emitter *e, tiling t)
     const ws_sliding_axis *down = &e->axes[0], *across = &e->axes[1];
     int64_t rows = t.channels * t.taps[0] * t.taps[1], sums = rows * t.vectors;
     if (down->taps % t.taps[0] || across->taps % t.taps[1]) return;
-    double tiles = (double)(e->groups * ws_pieces(e->width, t.vectors * e->w->unit.lanes) *
-                            ws_pieces(e->depth, t.channels)) *
+    double tiles = (double)(e->groups * ws_ceil_div(e->width, t.vectors * e->w->unit.lanes) *
+                            ws_ceil_div(e->depth, t.channels)) *
                    (double)(down->taps * across->taps) / (double)(t.taps[0] * t.taps[1]);
     double pixels = (double)(e->kernel->sliding.images * down->y_size * across->y_size);
     for (t.pixels = 1; t.pixels <= MAX_UNROLLED_PIXELS; t.pixels++) {
@@ -55,11 +55,11 @@ static void try_tiling(emitter *e, tiling t)
 static void choose_tiling(emitter *e)
 {
     int64_t most_vectors =
-        e->along_groups ? 1 : ws_least(ws_pieces(e->width, e->w->unit.lanes), MAX_TILE_VECTORS);
+        e->along_groups ? 1 : ws_min(ws_ceil_div(e->width, e->w->unit.lanes), MAX_TILE_VECTORS);
     for (int64_t vectors = 1; vectors <= most_vectors; vectors++)
-        for (int64_t channels = 1; channels <= ws_least(e->depth, WS_MAX_SUMS / vectors); channels++)
-            for (int64_t across = 1; across <= ws_least(e->axes[1].taps, WS_MAX_SUMS); across++)
-                for (int64_t down = 1; down <= ws_least(e->axes[0].taps, WS_MAX_SUMS / across); down++)
+        for (int64_t channels = 1; channels <= ws_min(e->depth, WS_MAX_SUMS / vectors); channels++)
+            for (int64_t across = 1; across <= ws_min(e->axes[1].taps, WS_MAX_SUMS); across++)
+                for (int64_t down = 1; down <= ws_min(e->axes[0].taps, WS_MAX_SUMS / across); down++)
                     try_tiling(e, (tiling){channels, {down, across}, .vectors = vectors});
 }
 
@@ -76,21 +76,20 @@ static void plan_pieces(emitter *e)
     ws_stage_request request = {
         .images = s->images,
         .channels = s->x_channels,
+        .source = e->kernel->strides[0],
         .banded_rows = e->kernel->banded_rows,
         .down = reading_of(&e->axes[0]),
         .across = reading_of(&e->axes[1]),
-        .padded_channels = e->along_groups ? ws_padded(s->x_channels, e->w->unit.lanes)
+        .padded_channels = e->along_groups ? ws_round_up(s->x_channels, e->w->unit.lanes)
                                            : s->x_channels + e->padded_depth - e->depth,
         .by_vectors = e->along_groups,
         .tile_images = 1,
         .tile_rows = 1,
-        .target_bytes = ws_least(ws_greatest(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
+        .target_bytes = ws_min(ws_max(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
     };
-    for (int axis = 0; axis < 4; axis++)
-        request.source[axis] = e->kernel->strides[0][axis];
     /* The tiles read a panel of y as often as they read x, so it too must stay in cache. */
     int64_t x_per_pixel = s->x_channels * e->axes[0].stride * e->axes[1].stride;
-    request.target_bytes = ws_least(request.target_bytes, MAX_STAGE_BYTES * x_per_pixel / s->y_channels + 1);
+    request.target_bytes = ws_min(request.target_bytes, MAX_STAGE_BYTES * x_per_pixel / s->y_channels + 1);
     e->stage = ws_plan_stage(e->w, &request);
 }
 
@@ -155,7 +154,7 @@ static void emit_tile(emitter *e)
             e->y_strides[IMAGE], e->y_strides[ROW], t->pixels * e->y_strides[COLUMN]);
     ws_line(text, "WS_KEEP_ADDRESS(xs);");
     ws_emit_step(w, &step, "xs", "ys");
-    ws_close_levels(w, 3);
+    ws_close_levels(w->text, 3);
     ws_open(text, "if (add)");
     for (int row = 0; row < tile.rows; row++)
         for (int vector = 0; vector < tile.vectors; vector++)
@@ -210,7 +209,7 @@ static void emit_panel(emitter *e, const ws_prefetch *operands)
     ws_line(w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > 0);",
             sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0),
             sum_offset(e, 0, 0, taps[1]));
-    ws_close_levels(w, 3);
+    ws_close_levels(w->text, 3);
 }
 
 static void emit_sums(emitter *e)
@@ -232,7 +231,7 @@ static void emit_sums(emitter *e)
         operands[place] = ws_start_prefetching(w, &e->stage, e->kernel, place, tiles);
     ws_open_count(w, "panel", e->groups * e->panels);
     emit_panel(e, operands);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }
 
 static void emit_unpacking(emitter *e)
@@ -265,8 +264,8 @@ void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel)
     }
     choose_tiling(&e);
     e.panel_width = e.tile.vectors * w->unit.lanes;
-    e.panels = ws_pieces(e.width, e.panel_width);
-    e.padded_depth = ws_padded(e.depth, e.tile.channels);
+    e.panels = ws_ceil_div(e.width, e.panel_width);
+    e.padded_depth = ws_round_up(e.depth, e.tile.channels);
     e.panel_elements = sum_offset(&e, e.padded_depth, 0, 0);
     plan_pieces(&e);
     plan_y(&e);

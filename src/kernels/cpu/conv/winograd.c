@@ -37,8 +37,8 @@ static emitter start_emitter(ws_writer *w, const ws_sliding_kernel *kernel)
         e.sizes[i] = transposed ? s->axes[i].x_size : s->axes[i].y_size;
         e.padding[i] = transposed ? 2 - s->axes[i].padding : s->axes[i].padding;
     }
-    e.across = ws_pieces(e.sizes[1], 2);
-    e.strips = s->images * ws_pieces(e.sizes[0], 2);
+    e.across = ws_ceil_div(e.sizes[1], 2);
+    e.strips = s->images * ws_ceil_div(e.sizes[0], 2);
     return e;
 }
 
@@ -64,16 +64,16 @@ bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel)
 static int64_t plane_for(int64_t elements)
 {
     const int64_t line = WS_LINE_BYTES / (int64_t)sizeof(float);
-    return (ws_pieces(elements, line) | 1) * line;
+    return (ws_ceil_div(elements, line) | 1) * line;
 }
 
 /* Each chunk passes over the 16 planes of weights, which the more patches must pay for the further they lie.
  */
 static void choose_chunk(emitter *e, int64_t fewest)
 {
-    const int64_t patches = ws_least(ws_greatest(fewest, (e->depth + e->width) / 10), MOST_PATCHES);
-    const int64_t chunks = ws_greatest(e->strips / ws_pieces(patches, e->across), 1);
-    e->chunk = ws_pieces(e->strips, chunks);
+    const int64_t patches = ws_min(ws_max(fewest, (e->depth + e->width) / 10), MOST_PATCHES);
+    const int64_t chunks = ws_max(e->strips / ws_ceil_div(patches, e->across), 1);
+    e->chunk = ws_ceil_div(e->strips, chunks);
 }
 
 /* Emits the products for a whole chunk and for the last, and returns an expression that picks one. `patches`
@@ -82,7 +82,7 @@ static ws_code require_products(emitter *e, ws_product *product, int64_t *patche
 {
     const int64_t strips[] = {e->chunk, (e->strips - 1) % e->chunk + 1};
     int numbers[2];
-    product->calls = PLANES * ws_pieces(e->strips, e->chunk);
+    product->calls = PLANES * ws_ceil_div(e->strips, e->chunk);
     for (int i = 0; i < 2; i++) {
         *patches = strips[i] * e->across;
         const ws_product_function function = ws_emit_product(e->w->text, e->w->set, product);
@@ -101,7 +101,7 @@ static void declare_patches(emitter *e, int place)
             ", " I64 ", " I64 "};",
             ws_place_name(place), place ? e->width : e->depth, sizes[0], sizes[1], strides[IMAGE],
             strides[ROW], strides[COLUMN], place ? "0" : top.text, place ? 0 : -e->padding[1],
-            ws_pieces(e->sizes[0], 2), e->across);
+            ws_ceil_div(e->sizes[0], 2), e->across);
 }
 
 static int64_t row_elements(const emitter *e, int place)
@@ -114,7 +114,7 @@ static void open_chunks(emitter *e)
 {
     ws_writer *w = e->w;
     const int other = other_images(e->kernel);
-    const int64_t zeros = ws_greatest(row_elements(e, 0), other == 1 ? row_elements(e, 1) : 0);
+    const int64_t zeros = ws_max(row_elements(e, 0), other == 1 ? row_elements(e, 1) : 0);
     ws_declare_scratch(w, "zeros", zeros);
     ws_line(w->text, "__builtin_memset(zeros, 0, " I64 ");", zeros * w->bytes);
     declare_patches(e, 0);
@@ -128,12 +128,12 @@ static ws_code start_fetching(emitter *e, int place, int64_t shares)
 {
     const char *name = ws_place_name(place);
     const int64_t *strides = e->kernel->strides[place];
-    const int64_t lines = ws_pieces((place ? e->width : e->depth) * e->w->bytes, WS_LINE_BYTES);
+    const int64_t lines = ws_ceil_div((place ? e->width : e->depth) * e->w->bytes, WS_LINE_BYTES);
     ws_line(e->w->text,
             "ws_ahead %s_ahead = {(uintptr_t)%s + 4 * (ws_strip_offset(&%s_patches, end) + " I64 "), 0};",
             name, name, name, place ? 0 : 2 * strides[ROW]);
     return ws_code_of("ws_fetch(&%s_ahead, " I64 ", " I64 ", " I64 ");", name,
-                      ws_pieces(4 * e->chunk * e->across * lines, shares), lines,
+                      ws_ceil_div(4 * e->chunk * e->across * lines, shares), lines,
                       strides[COLUMN] * e->w->bytes);
 }
 
@@ -189,7 +189,7 @@ static void emit_weights(emitter *e, int64_t panel, int64_t plane)
             "ws_spread_weights(weights + channel * " I64 " + row * " I64 ", " I64 ", taps, " I64
             ", rows, " I64 ");",
             e->depth, panel, plane, transposed ? -panel : panel, panel);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }
 
 /* Large weights are cut as a product would pack them, one register tile wide. */
@@ -222,7 +222,7 @@ static void emit_images(emitter *e)
     choose_chunk(e, FEWEST_PATCHES);
     const int64_t panel = choose_panel(e), panels = e->width / panel,
                   weights = plane_for(e->depth * e->width);
-    const int64_t plane = plane_for(e->chunk * e->across * ws_greatest(e->depth, e->width));
+    const int64_t plane = plane_for(e->chunk * e->across * ws_max(e->depth, e->width));
     ws_product product = {WS_F32, 0, panel, e->depth, {e->depth, 1}, {panel, 1}, .c = {e->width, 1}};
     const ws_code multiply = require_products(e, &product, &product.m, &w->scratch_bytes);
     open_bands(e);
@@ -242,7 +242,7 @@ static void emit_images(emitter *e)
     ws_line(w->text, "if (ws_gather_result(result, planes, " I64 ", &result_patches, strip, end)) continue;",
             plane);
     emit_plain_sums(e);
-    ws_close_levels(w, 3);
+    ws_close_levels(w->text, 3);
 }
 
 static void emit_weight_gradient(emitter *e)
@@ -268,7 +268,7 @@ static void emit_weight_gradient(emitter *e)
     open_products(e, PLANES);
     ws_line(w->text, "%s(xs + n * " I64 ", ys + n * " I64 ", sums + n * " I64 ", scratch, 0);", multiply.text,
             xs, ys, sums);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 
     const ws_copy_axis axes[] = {{e->width, NULL, to[0], 1},
                                  {1, "rows", to[1], 9 * e->width},
@@ -281,7 +281,7 @@ static void emit_weight_gradient(emitter *e)
     ws_close(w->text);
     ws_emit_box_copy(w, ws_code_of("result + row * " I64, to[1]).text, "taps", axes, 4,
                      e->kernel->accumulate);
-    ws_close_levels(w, 3);
+    ws_close_levels(w->text, 3);
 }
 
 /* Weights that would not stay in cache once spread are taken a band of result channels at a time. */

@@ -14,7 +14,7 @@ void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements)
 {
     ws_line(w->text, "ws_%s *%s = (ws_%s *)((char *)scratch + %zu);", w->type, name, w->type,
             w->scratch_bytes);
-    w->scratch_bytes += (size_t)ws_padded(elements * w->bytes, 64);
+    w->scratch_bytes += (size_t)ws_round_up(elements * w->bytes, 64);
 }
 
 void ws_open_count(ws_writer *w, const char *index, int64_t count)
@@ -22,16 +22,10 @@ void ws_open_count(ws_writer *w, const char *index, int64_t count)
     ws_open(w->text, "for (int64_t %s = 0; %s < " I64 "; %s++)", index, index, count, index);
 }
 
-void ws_close_levels(ws_writer *w, int levels)
-{
-    while (levels-- > 0)
-        ws_close(w->text);
-}
-
 ws_cut ws_cut_into(int64_t length, int64_t least_length, int64_t tile, int64_t wanted)
 {
     int64_t tiles = least_length / tile;
-    return (ws_cut){length, tile, tiles, ws_least(wanted, tiles)};
+    return (ws_cut){length, tile, tiles, ws_min(wanted, tiles)};
 }
 
 int64_t ws_longest_piece(const ws_cut *cut)
@@ -106,5 +100,5 @@ void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_c
     ws_emit_copy(w->text, w->dtype, (ws_matrix_code){target.text, {rows.to, columns.to}},
                  (ws_matrix_code){source.text, {rows.from, columns.from}}, length_of(&rows).text,
                  length_of(&columns).text, add);
-    ws_close_levels(w, levels);
+    ws_close_levels(w->text, levels);
 }

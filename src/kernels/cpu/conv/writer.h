@@ -28,7 +28,6 @@ void ws_open_function(ws_writer *w);
 void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements);
 /* Opens `for (index = 0; index < count; index++)`. */
 void ws_open_count(ws_writer *w, const char *index, int64_t count);
-void ws_close_levels(ws_writer *w, int levels);
 
 /* Cuts a length into pieces of whole tiles. The last piece also takes what is left over. */
 typedef struct {

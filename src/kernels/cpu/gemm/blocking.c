@@ -17,6 +17,12 @@ enum {
     STREAMED_ROWS = 16, /* of an unpacked b, read side by side */
 };
 
+/* The size of the fewest, most even pieces of at most `limit` that cover `total`. */
+static int64_t even_piece(int64_t total, int64_t limit)
+{
+    return ws_ceil_div(total, ws_ceil_div(total, ws_max(limit, 1)));
+}
+
 static ws_matrix_strides flipped(ws_matrix_strides strides)
 {
     return (ws_matrix_strides){strides.column, strides.row};
@@ -42,23 +48,21 @@ static ws_product_plan start_plan(const ws_product *p, ws_product_method method,
         .product = product,
         .tile_rows = 1,
         .tile_columns = 1,
-        .unrolled =
-            (double)p->m * (double)p->n * (double)p->k * (double)ws_greatest(p->calls, 1) >= LONG_PRODUCT};
+        .unrolled = (double)p->m * (double)p->n * (double)p->k * (double)ws_max(p->calls, 1) >= LONG_PRODUCT};
 }
 
 static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)
 {
-    double vectors = (double)ws_pieces(columns, lanes);
+    double vectors = (double)ws_ceil_div(columns, lanes);
     if (from.column == 1) return 1.5 * (double)rows * vectors;
     if (from.row != 1) return 1.5 * (double)rows * (double)columns;
-    return 4 * (double)ws_padded(rows, lanes) * vectors;
+    return 4 * (double)ws_round_up(rows, lanes) * vectors;
 }
 
 /* One step along k of a tile that holds `sums` vectors. */
 static double step_cycles(int64_t sums, int64_t loads)
 {
-    return (double)ws_greatest(ws_greatest(sums, SUMS_IN_FLIGHT), loads + loads / 4) / 2 +
-           0.1 * (double)loads;
+    return (double)ws_max(ws_max(sums, SUMS_IN_FLIGHT), loads + loads / 4) / 2 + 0.1 * (double)loads;
 }
 
 /* Sums step_cycles over the tiles that cover rows x columns, where a column is one register wide. */
@@ -81,14 +85,14 @@ static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
 {
     int64_t rows = plan->product.m;
     double best = 0;
-    for (int64_t height = ws_least(rows, MAX_TILE_ROWS); height > 0; height--) {
-        int64_t widest = ws_least(ws_least(columns, 8), (registers - 1) / (height + 1));
+    for (int64_t height = ws_min(rows, MAX_TILE_ROWS); height > 0; height--) {
+        int64_t widest = ws_min(ws_min(columns, 8), (registers - 1) / (height + 1));
         for (int64_t width = widest; width > 0; width--) {
             /* An uneven cover needs more routines, and each takes time to build. */
             double uneven = 1 + 0.005 * ((rows % height > 0) + (columns % width > 0));
             double cycles = sweep_cycles(rows, columns, height, width) * uneven;
             if (plan->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
-                cycles *= 1 + 0.05 * (double)ws_pieces(rows, height); /* each pass reads b where it lies */
+                cycles *= 1 + 0.05 * (double)ws_ceil_div(rows, height); /* each pass reads b where it lies */
             if (plan->method == WS_BY_OUTER_PRODUCTS && rows > FEW_ROWS)
                 cycles *= 1 + 0.2 / (double)height; /* b comes from the second-level cache */
             if (best > 0 && cycles >= best) continue;
@@ -102,28 +106,28 @@ static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
 
 static bool is_worth_fetching(ws_matrix_strides strides, int64_t bytes)
 {
-    return bytes > NEAR_BYTES && ws_least(strides.row, strides.column) == 1;
+    return bytes > NEAR_BYTES && ws_min(strides.row, strides.column) == 1;
 }
 
 static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
 {
     const ws_product *p = &plan->product;
-    const int64_t bytes = (int64_t)ws_dtypes[p->dtype].bytes;
+    const int64_t bytes = ws_dtype_bytes(p->dtype);
     const int64_t block_bytes = bytes * unit.lanes * BLOCK_VECTORS;
     const bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan->tile_columns;
     plan->pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
     plan->streams_b = !plan->pack_b && b_is_far && p->n * bytes >= STREAM_BYTES;
 
     /* Shallow blocks are on their way sooner, but pass over c more often. */
-    const bool c_stays = p->m * ws_least(p->n * bytes, block_bytes / SHALLOW_BLOCK) <= 2 * block_bytes;
-    plan->k_block = ws_even_piece(p->k, plan->streams_b             ? STREAMED_ROWS
-                                        : !plan->pack_b && b_is_far ? 2 * STREAMED_ROWS
-                                        : c_stays                   ? SHALLOW_BLOCK
-                                                                    : DEEP_BLOCK);
-    plan->k_block = p->in_order ? p->k : ws_least(ws_padded(plan->k_block, unit.lanes), p->k);
-    const int64_t panels = ws_even_piece(ws_pieces(p->n, plan->tile_columns),
-                                         block_bytes / (plan->k_block * plan->tile_columns * bytes));
-    plan->n_block = ws_least(panels * plan->tile_columns, p->n);
+    const bool c_stays = p->m * ws_min(p->n * bytes, block_bytes / SHALLOW_BLOCK) <= 2 * block_bytes;
+    plan->k_block = even_piece(p->k, plan->streams_b             ? STREAMED_ROWS
+                                     : !plan->pack_b && b_is_far ? 2 * STREAMED_ROWS
+                                     : c_stays                   ? SHALLOW_BLOCK
+                                                                 : DEEP_BLOCK);
+    plan->k_block = p->in_order ? p->k : ws_min(ws_round_up(plan->k_block, unit.lanes), p->k);
+    const int64_t panels = even_piece(ws_ceil_div(p->n, plan->tile_columns),
+                                      block_bytes / (plan->k_block * plan->tile_columns * bytes));
+    plan->n_block = ws_min(panels * plan->tile_columns, p->n);
     plan->pack_a =
         p->a.row == 1 && p->m > 1 && panels > 1 && plan->k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
     plan->pack_c =
@@ -132,14 +136,14 @@ static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
     plan->fetch_b = !plan->streams_b && is_worth_fetching(p->b, p->k * p->n * bytes) &&
                     (plan->k_block < p->k || plan->n_block < p->n);
     plan->fetch_a = is_worth_fetching(p->a, p->m * p->k * bytes) && p->m > FEW_ROWS;
-    plan->m_block = ws_least(plan->tile_rows * (p->a.row == 1 || !plan->fetch_a ? 8 : 2), p->m);
+    plan->m_block = ws_min(plan->tile_rows * (p->a.row == 1 || !plan->fetch_a ? 8 : 2), p->m);
 }
 
 static ws_product_plan plan_outer_products(const ws_product *product, ws_vector_unit unit, bool swapped)
 {
     ws_product_plan plan = start_plan(product, WS_BY_OUTER_PRODUCTS, swapped);
     const ws_product *p = &plan.product;
-    int64_t vectors = ws_pieces(p->n, unit.lanes);
+    int64_t vectors = ws_ceil_div(p->n, unit.lanes);
     plan.cycles = choose_tile(&plan, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
     plan.tile_columns *= unit.lanes;
     choose_blocks(&plan, unit);
@@ -154,8 +158,8 @@ static ws_product_plan plan_dot_products(const ws_product *product, ws_vector_un
     ws_product_plan plan = start_plan(product, WS_BY_DOT_PRODUCTS, product->m > product->n);
     const ws_product *p = &plan.product;
     double sums = (double)p->m * (double)p->n;
-    plan.cycles = choose_tile(&plan, p->n, unit.registers) * (double)ws_pieces(p->k, unit.lanes);
-    if (p->m * p->k * (int64_t)ws_dtypes[p->dtype].bytes > NEAR_BYTES) plan.cycles *= 1.15;
+    plan.cycles = choose_tile(&plan, p->n, unit.registers) * (double)ws_ceil_div(p->k, unit.lanes);
+    if (p->m * p->k * ws_dtype_bytes(p->dtype) > NEAR_BYTES) plan.cycles *= 1.15;
     if (p->m > FEW_ROWS) plan.cycles *= 1.15;
     plan.cycles += 3 * sums;
     plan.pack_a = p->a.column != 1;
@@ -183,5 +187,5 @@ bool ws_prefers_onednn(const ws_product *p)
     bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);
     bool dense_c = p->c.column == 1 && p->c.row >= p->n;
     return p->dtype == WS_F32 && !p->in_order && dense_a && dense_b && dense_c &&
-           ws_least(ws_least(p->m, p->n), p->k) >= ONEDNN_SIZE;
+           ws_min(ws_min(p->m, p->n), p->k) >= ONEDNN_SIZE;
 }

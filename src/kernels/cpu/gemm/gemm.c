@@ -3,7 +3,6 @@
 #include "kernels/cpu/gemm/gemm.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "kernels/cpu/gemm/blocking.h"
 
@@ -76,16 +75,47 @@ static ws_code routine_name(const emitter *e, const ws_tile *tile)
 /* Whether the file still lacks the routine, which the caller must then emit. */
 static bool claim_routine(emitter *e, const char *name)
 {
-    const uint64_t key = ws_hash_bytes(0, name, strlen(name));
-    for (size_t i = 0; i < e->set->routines.count; i++)
-        if (e->set->routines.items[i] == key) return false;
-    if (!WS_PUSH(e->set->routines, key)) e->text->failed = true;
-    return true;
+    ws_text key = {0};
+    ws_print(&key, "%s", name);
+    return ws_add_function(&e->set->routines, key, &(int32_t){0}, e->text);
 }
 
 static int vectors_in_line(const ws_tile *tile)
 {
     return WS_LINE_BYTES / tile->lanes / (int)ws_dtypes[tile->dtype].bytes;
+}
+
+static void emit_outer_product(emitter *e, const ws_tile *tile)
+{
+    for (int vector = 0; vector < tile->vectors; vector++)
+        ws_tile_hold(e->text, tile, ws_code_of("b%d", vector).text, "b", vector);
+    for (int row = 0; row < tile->rows; row++) {
+        ws_line(e->text, "const ws_t%s a%d = a[%d * a_row] - (ws_t%s){0};", e->type, row, row, e->type);
+        for (int vector = 0; vector < tile->vectors; vector++)
+            ws_line(e->text, "WS_ADD_PRODUCT_%s(c%d_%d, a%d, b%d);", e->type, row, vector, row, vector);
+    }
+}
+
+static void emit_prefetch_of_c(emitter *e, const ws_tile *tile)
+{
+    ws_open(e->text, "for (int row = 0; row < %d; row++)", tile->rows);
+    for (int column = tile->vectors * tile->lanes - 1; column >= 0;
+         column -= vectors_in_line(tile) * e->lanes)
+        ws_line(e->text, "__builtin_prefetch(c + row * c_row + %d);", column);
+    ws_close(e->text);
+}
+
+/* Adds c, from `row` on, to the tile's sums; or stores them there. */
+static void emit_rows_of_c(ws_text *text, const ws_tile *tile, bool stores)
+{
+    for (int row = 0; row < tile->rows; row++) {
+        if (row) ws_line(text, "row += c_row; WS_KEEP_ADDRESS(row);");
+        for (int vector = 0; vector < tile->vectors; vector++)
+            if (stores)
+                ws_tile_store(text, tile, "row", vector, ws_code_of("c%d_%d", row, vector).text);
+            else
+                ws_line(text, "c%d_%d += %s;", row, vector, ws_tile_load(tile, "row", vector).text);
+    }
 }
 
 static void emit_outer_steps(emitter *e, const ws_tile *tile, int steps)
@@ -94,7 +124,7 @@ static void emit_outer_steps(emitter *e, const ws_tile *tile, int steps)
     ws_open(e->text, "for (; k >= %d; k -= %d)", steps, steps);
     for (int step = 0; step < steps; step++) {
         if (steps > 1) ws_open(e->text, "/* %d */", step);
-        ws_tile_add_outer(e->text, tile, "a", "a_row", "b");
+        emit_outer_product(e, tile);
         for (int vector = 0; steps > 1 && e->plan.streams_b && vector < tile->vectors; vector += line)
             ws_line(e->text, "__builtin_prefetch(b + %d);", (STREAMED_LINES * line + vector) * e->lanes);
         ws_line(e->text, "a += a_column, b += b_row;");
@@ -116,11 +146,16 @@ static void emit_outer_routine(emitter *e, const ws_tile *tile)
     if (fixed.b_row) ws_line(e->text, "b_row = " I64 ";", fixed.b_row);
     ws_tile_declare(e->text, tile);
     if (fixed.unrolled) {
-        ws_tile_prefetch(e->text, tile, "c", "c_row");
+        emit_prefetch_of_c(e, tile);
         emit_outer_steps(e, tile, tile->rows * tile->vectors > 16 ? 2 : 4);
     }
     emit_outer_steps(e, tile, 1);
-    ws_tile_finish(e->text, tile, "c", "c_row", "add");
+    ws_line(e->text, "ws_%s *row = c;", e->type);
+    ws_open(e->text, "if (add)");
+    emit_rows_of_c(e->text, tile, false);
+    ws_line(e->text, "row = c;");
+    ws_close(e->text);
+    emit_rows_of_c(e->text, tile, true);
     ws_close(e->text);
 }
 
@@ -201,8 +236,7 @@ static void require_packer(emitter *e, int64_t width)
     for (int vector = 0; vector < row.vectors; vector++)
         ws_line(text, "*(ws_tu%s *)(to + j * to_panel + i * " I64 " + %d) = %s;", e->type, width,
                 vector * e->lanes, ws_tile_load(&row, "source", vector).text);
-    ws_close(text);
-    ws_close(text);
+    ws_close_levels(text, 2);
     ws_line(text,
             "if (rest) ws_copy_rows_%s(to + panels * to_panel, " I64
             ", from + columns - rest, from_row, rows, rest, 0);",
@@ -216,8 +250,8 @@ static ws_code require_routines(emitter *e)
 {
     const ws_product_plan *plan = &e->plan;
     int64_t m = plan->product.m, n = plan->product.n;
-    const int64_t heights[] = {ws_least(plan->tile_rows, m), (m - 1) % plan->tile_rows + 1};
-    const int64_t widths[] = {ws_least(plan->tile_columns, n), (n - 1) % plan->tile_columns + 1};
+    const int64_t heights[] = {ws_min(plan->tile_rows, m), (m - 1) % plan->tile_rows + 1};
+    const int64_t widths[] = {ws_min(plan->tile_columns, n), (n - 1) % plan->tile_columns + 1};
     const bool in_panels = plan->method == WS_BY_OUTER_PRODUCTS;
     if (in_panels && plan->pack_a) require_packer(e, plan->tile_rows);
     if (in_panels && plan->pack_b && plan->product.b.column == 1) require_packer(e, plan->tile_columns);
@@ -239,7 +273,7 @@ static void declare_scratch(emitter *e, const char *name, int64_t elements)
 {
     ws_line(e->text, "ws_%s *%s = (ws_%s *)((char *)scratch + " I64 ");", e->type, name, e->type,
             e->scratch_bytes);
-    e->scratch_bytes += ws_padded(elements * (int64_t)ws_dtypes[e->plan.product.dtype].bytes, 64);
+    e->scratch_bytes += ws_round_up(elements * ws_dtype_bytes(e->plan.product.dtype), 64);
 }
 
 static ws_code element(const char *matrix, ws_matrix_strides strides, const char *row, const char *column)
@@ -264,8 +298,8 @@ static void open_pieces(emitter *e, const char *index, const char *start, const 
 /* Panels that lay a power of two apart would compete for a few cache sets. */
 static int64_t panel_elements(const emitter *e, int64_t width)
 {
-    const int64_t line = WS_LINE_BYTES / (int64_t)ws_dtypes[e->plan.product.dtype].bytes;
-    return ws_padded(e->plan.k_block * width, line) + line;
+    const int64_t line = WS_LINE_BYTES / ws_dtype_bytes(e->plan.product.dtype);
+    return ws_round_up(e->plan.k_block * width, line) + line;
 }
 
 /* Packs `depth` rows and `columns` columns of a matrix. */
@@ -290,13 +324,13 @@ static void emit_packing(emitter *e, const char *to, ws_matrix_code from, const 
 static ws_code start_fetching(emitter *e, const char *name, ws_matrix_code block, int64_t rows,
                               int64_t columns, int64_t shares)
 {
-    const int64_t bytes = (int64_t)ws_dtypes[e->plan.product.dtype].bytes;
+    const int64_t bytes = ws_dtype_bytes(e->plan.product.dtype);
     const bool by_rows = block.strides.column == 1;
     const int64_t runs = by_rows ? rows : columns, length = (by_rows ? columns : rows) * bytes;
     const int64_t stride = (by_rows ? block.strides.row : block.strides.column) * bytes;
-    const int64_t lines = ws_pieces(length, WS_LINE_BYTES) + (stride % WS_LINE_BYTES && stride > length);
+    const int64_t lines = ws_ceil_div(length, WS_LINE_BYTES) + (stride % WS_LINE_BYTES && stride > length);
     ws_line(e->text, "ws_ahead %s = {(uintptr_t)(%s), 0};", name, block.at);
-    return ws_code_of("ws_fetch(&%s, " I64 ", " I64 ", " I64 ");", name, ws_pieces(runs * lines, shares),
+    return ws_code_of("ws_fetch(&%s, " I64 ", " I64 ", " I64 ");", name, ws_ceil_div(runs * lines, shares),
                       lines, stride);
 }
 
@@ -309,7 +343,8 @@ static ws_code start_fetching_b(emitter *e)
         ws_code_of("k + depth < " I64 " ? %s : %s", p->k, element("b", p->b, "(k + depth)", "block").text,
                    element("b", p->b, "0", "(block + width)").text);
     return start_fetching(e, "next_b", (ws_matrix_code){next.text, p->b}, plan->k_block, plan->n_block,
-                          ws_pieces(p->m, plan->tile_rows) * ws_pieces(plan->n_block, plan->tile_columns));
+                          ws_ceil_div(p->m, plan->tile_rows) *
+                              ws_ceil_div(plan->n_block, plan->tile_columns));
 }
 
 static ws_code start_fetching_a(emitter *e)
@@ -320,8 +355,8 @@ static ws_code start_fetching_a(emitter *e)
     const ws_code next = ws_code_of("top + height < " I64 " ? %s : a + (k + depth) %% " I64 " * " I64, p->m,
                                     element("a", p->a, "(top + height)", "k").text, p->k, p->a.column);
     return start_fetching(e, "next_a", (ws_matrix_code){next.text, p->a}, plan->m_block, plan->k_block,
-                          ws_pieces(plan->m_block, plan->tile_rows) *
-                              ws_pieces(plan->n_block, plan->tile_columns));
+                          ws_ceil_div(plan->m_block, plan->tile_rows) *
+                              ws_ceil_div(plan->n_block, plan->tile_columns));
 }
 
 static void open_tiles(emitter *e)
@@ -342,12 +377,13 @@ static void emit_outer_loops(emitter *e, const char *routine)
     const ws_product *p = &plan->product;
     const ws_matrix_strides a = strides_of_a(plan), b = strides_of_b(plan);
     const ws_matrix_strides c =
-        plan->pack_c ? (ws_matrix_strides){ws_padded(plan->n_block, e->lanes) + 3 * (int64_t)e->lanes, 1}
+        plan->pack_c ? (ws_matrix_strides){ws_round_up(plan->n_block, e->lanes) + 3 * (int64_t)e->lanes, 1}
                      : p->c;
     const int64_t a_panel = panel_elements(e, plan->tile_rows),
                   b_panel = panel_elements(e, plan->tile_columns);
-    if (plan->pack_a) declare_scratch(e, "packed_a", a_panel * ws_pieces(plan->m_block, plan->tile_rows));
-    if (plan->pack_b) declare_scratch(e, "packed_b", b_panel * ws_pieces(plan->n_block, plan->tile_columns));
+    if (plan->pack_a) declare_scratch(e, "packed_a", a_panel * ws_ceil_div(plan->m_block, plan->tile_rows));
+    if (plan->pack_b)
+        declare_scratch(e, "packed_b", b_panel * ws_ceil_div(plan->n_block, plan->tile_columns));
     if (plan->pack_c) declare_scratch(e, "packed_c", p->m * c.row);
     const ws_code a_at = plan->pack_a
                              ? ws_code_of("packed_a + (i - top) / " I64 " * " I64, plan->tile_rows, a_panel)
@@ -375,8 +411,7 @@ static void emit_outer_loops(emitter *e, const char *routine)
             a.row, a.column, b_at.text, b.row,
             element(plan->pack_c ? "packed_c - block" : "c", c, "i", "j").text, c.row,
             p->accumulate && !plan->pack_c ? "1" : "k > 0");
-    for (int loop = 0; loop < 4; loop++)
-        ws_close(e->text);
+    ws_close_levels(e->text, 4);
     if (plan->pack_c)
         ws_emit_copy(e->text, p->dtype, (ws_matrix_code){element("c", p->c, "0", "block").text, p->c},
                      (ws_matrix_code){"packed_c", c}, ws_code_of(I64, p->m).text, "width", p->accumulate);
@@ -387,7 +422,7 @@ static void emit_dot_loops(emitter *e, const char *routine)
 {
     const ws_product_plan *plan = &e->plan;
     const ws_product *p = &plan->product;
-    const int64_t run = ws_padded(p->k, e->lanes), shares = ws_pieces(p->m, plan->tile_rows);
+    const int64_t run = ws_round_up(p->k, e->lanes), shares = ws_ceil_div(p->m, plan->tile_rows);
     const ws_matrix_strides a = plan->pack_a ? (ws_matrix_strides){run, 1} : p->a;
     const ws_matrix_strides b = plan->pack_b ? (ws_matrix_strides){1, run} : p->b;
     const ws_code m = ws_code_of(I64, p->m), n = ws_code_of(I64, p->n), k = ws_code_of(I64, p->k);
@@ -412,9 +447,8 @@ static void emit_dot_loops(emitter *e, const char *routine)
         e->text,
         "%s(%s + i * " I64 ", " I64 ", columns, " I64 ", %s, " I64 ", " I64 ", " I64 ", %d, ahead, " I64 ");",
         routine, plan->pack_a ? "packed_a" : "a", a.row, a.row, b.column, element("c", p->c, "i", "j").text,
-        p->c.row, p->c.column, p->k / e->lanes, p->accumulate, ws_pieces(WS_LINE_BYTES, shares));
-    for (int loop = 0; loop < 2; loop++)
-        ws_close(e->text);
+        p->c.row, p->c.column, p->k / e->lanes, p->accumulate, ws_ceil_div(WS_LINE_BYTES, shares));
+    ws_close_levels(e->text, 2);
 }
 
 static void emit_onednn_attempt(emitter *e, const ws_product *p)
@@ -480,6 +514,6 @@ void ws_product_set_free(ws_product_set *set)
 {
     free(set->products.items);
     free(set->slidings.items);
-    free(set->routines.items);
+    ws_function_set_free(&set->routines);
     *set = (ws_product_set){0};
 }

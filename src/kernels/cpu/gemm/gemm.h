@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 #include "ir/sliding.h"
-#include "support/text.h"
+#include "kernels/code.h"
 
 /* In elements, from one row to the next and from one column to the next. */
 typedef struct {
@@ -49,7 +49,7 @@ typedef struct {
     int vector_bytes; /* 16, 32 or 64; zero means this processor's. Any of them is correct anywhere */
     WS_ARRAY(ws_emitted_product) products;
     WS_ARRAY(ws_emitted_sliding) slidings;
-    WS_ARRAY(uint64_t) routines; /* hashes of their names */
+    ws_function_set routines; /* for register tiles and packing, by name */
     bool has_tiles, has_winograd;
 } ws_product_set;
 

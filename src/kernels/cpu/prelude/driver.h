@@ -218,7 +218,6 @@ static void ws_run_stages(const ws_worker *worker, int first, int end)
 static int ws_drive(const ws_tables *tables, const ws_run *run)
 {
     ws_team team = {0};
-    int delegates = 0;
     for (int first = 0, end = 0; first < tables->stage_count && !team.failed; first = end + 1) {
         int parallel = 0;
         for (end = first; end < tables->stage_count && tables->calls[tables->stages[end].first_call].whole;
@@ -235,7 +234,7 @@ static int ws_drive(const ws_tables *tables, const ws_run *run)
         if (team.failed || end == tables->stage_count) break;
         if (run->enter_kernel) run->enter_kernel(run->listener, end);
         double began = run->clock ? run->clock() : 0;
-        team.failed = !run->delegate(run->host, delegates++);
+        team.failed = !run->delegate(run->host, tables->stages[end].first_call);
         if (!run->clock) continue;
         double spent = run->clock() - began;
         run->seconds[tables->stages[end].first_call] += spent;

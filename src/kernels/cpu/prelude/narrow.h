@@ -1,5 +1,5 @@
 /* The dtypes u8, i8, i16, f16 and bf16. It follows vector.h, and offers the same names.
- * f16 and bf16 are held as their bits: they can be moved, selected and cast. */
+ * f16 and bf16 are held as their bits: they can be moved and cast. */
 #ifndef WS_PRELUDE_NARROW_H
 #define WS_PRELUDE_NARROW_H
 
@@ -15,8 +15,6 @@ WS_DEFINE_ACCESS(i8)
 WS_DEFINE_ACCESS(i16)
 WS_DEFINE_ACCESS(f16)
 WS_DEFINE_ACCESS(bf16)
-WS_DEFINE_SELECT(f16, i16)
-WS_DEFINE_SELECT(bf16, i16)
 
 /* A float goes through i32, so that it wraps as it does in PyTorch. */
 #define WS_DEFINE_NARROW_INTEGER(T) \
@@ -88,7 +86,5 @@ WS_DEFINE_HALF_CASTS(i64)
 WS_DEFINE_HALF_CASTS(f64)
 WS_DEFINE_CAST_BY_F32(f16, bf16)
 WS_DEFINE_CAST_BY_F32(bf16, f16)
-WS_DEFINE_CAST(f16, f16)
-WS_DEFINE_CAST(bf16, bf16)
 
 #endif

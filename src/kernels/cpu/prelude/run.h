@@ -14,7 +14,7 @@ typedef struct {
     char *arena; /* aligned to 64: WS_ARENA_BYTES, then WS_SCRATCH_BYTES for each thread */
     int threads;
     const void *onednn;                      /* a ws_onednn, or NULL */
-    int (*delegate)(void *host, int number); /* nonzero for success; delegates are numbered in order from 0 */
+    int (*delegate)(void *host, int number); /* runs the step of this number; nonzero for success */
     void *host;
     double (*clock)(void); /* NULL unless profiling */
     double *seconds;       /* added to: the first thread's time in each step, then each kernel's whole time */

@@ -9,10 +9,9 @@
  *   ws_load_strided_T(p, stride, n) ws_store_strided_T(p, stride, v, n) in elements, of any sign
  *   ws_first_lanes(n)               the ws_vbool that holds in the first n lanes
  *   ws_iota_i64(start)              start, start + 1...
- *   ws_mask_T(a < b)                a comparison of two ws_vT, as a ws_vbool
- *   ws_eq_T, ws_ne_T, ws_lt_T, ws_le_T   the same from the operands, and much faster for i64 and f64
- *   ws_select_T(mask, a, b)         ws_any(mask), ws_all(mask)
- *   ws_T_from_S(v)                  the cast from S, for every pair of dtypes
+ *   ws_eq_T, ws_ne_T, ws_lt_T, ws_le_T   comparisons, much faster than C's for i64 and f64
+ *   ws_select_T(mask, a, b)         ws_any(mask)
+ *   ws_T_from_S(v)                  the cast from S, for every two dtypes
  *   ws_reduce_sum_T(v), ws_reduce_max_T(v), ws_reduce_min_T(v)   a ws_T; NaN wins
  *   ws_fma_T(a, b, c)               a * b + c, rounded once if the processor can; f32's takes numbers too
  *   ws_OP_T(...)                    each function that the operator table names
@@ -99,11 +98,6 @@ WS_INLINE int ws_any(ws_vbool mask)
     WS_EACH_LANE(i) any |= mask[i];
     return any != 0;
 #endif
-}
-
-WS_INLINE int ws_all(ws_vbool mask)
-{
-    return !ws_any(~mask);
 }
 
 /* Memory. Subtracting zero, unlike adding it, keeps the sign of -0.0. */
@@ -207,15 +201,6 @@ WS_COMPARISONS(WS_DEFINE_COMPARISON, f32)
 WS_COMPARISONS(WS_DEFINE_WIDE_COMPARISON, i64)
 WS_COMPARISONS(WS_DEFINE_WIDE_COMPARISON, f64)
 
-#define ws_mask_bool(comparison) __builtin_convertvector(comparison, ws_vbool)
-#define ws_mask_u8 ws_mask_bool
-#define ws_mask_i8 ws_mask_bool
-#define ws_mask_i16 ws_mask_bool
-#define ws_mask_i32 ws_mask_bool
-#define ws_mask_i64 ws_mask_bool
-#define ws_mask_f32 ws_mask_bool
-#define ws_mask_f64 ws_mask_bool
-
 #define WS_DEFINE_SELECT(T, bits) \
     WS_INLINE ws_v##T ws_select_##T(ws_vbool mask, ws_v##T a, ws_v##T b) \
     { \
@@ -274,8 +259,6 @@ WS_INLINE ws_vu8 ws_u8_from_bool(ws_vbool v)
 #define ws_store_bool(p, v) ws_store_u8(p, ws_u8_from_bool(v))
 #define ws_store_first_bool(p, v, n) ws_store_first_u8(p, ws_u8_from_bool(v), n)
 #define ws_store_strided_bool(p, stride, v, n) ws_store_strided_u8(p, stride, ws_u8_from_bool(v), n)
-#define ws_reduce_max_bool ws_any
-#define ws_reduce_min_bool ws_all
 
 /* Casts. A float beyond an integer's range gives what the processor gives, as in PyTorch. */
 
@@ -290,8 +273,6 @@ WS_INLINE ws_vu8 ws_u8_from_bool(ws_vbool v)
     WS_DEFINE_CAST_AS(bool, T, ws_ne_##T(v, (ws_v##T){0}))
 #define WS_DEFINE_CASTS_FROM(S) \
     WS_DEFINE_CAST(i32, S) WS_DEFINE_CAST(i64, S) WS_DEFINE_CAST(f32, S) WS_DEFINE_CAST(f64, S)
-
-WS_DEFINE_CAST(bool, bool)
 
 /* Arithmetic. Only a NaN differs from itself. */
 
