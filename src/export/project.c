@@ -122,13 +122,10 @@ static void write_source(const writer *w, const ws_schedule *schedule, ws_text *
     ws_line(out, "#pragma GCC optimize(\"fp-contract=off\", \"wrapv\", \"no-math-errno\")\n#endif\n");
     /* Declared static first, so that two steps can be linked into one program. */
     ws_line(out, "%s\nstatic int wholestep_run(const ws_run *run);\n", ws_prelude_run);
-    ws_text kernels = {0};
-    int64_t scratch_bytes = 0, kept = 0;
-    ws_emit_program(schedule, &kernels, &scratch_bytes);
-    ws_line(out, "%s", ws_text_string(&kernels));
-    out->failed |= kernels.failed;
-    ws_text_free(&kernels);
+    ws_emit_program(schedule, out);
+    ws_print(out, "\n");
 
+    int64_t kept = 0;
     paste(w, ws_project_tables, out);
     write_table(w, ARGUMENTS, "taken", NULL, out);
     write_table(w, RESULTS, "returned", NULL, out);

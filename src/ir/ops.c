@@ -2,13 +2,18 @@
 
 #include <string.h>
 
-#define POINTWISE_ROW(id, name, operands, accepts, gives, expression, derivative) \
-    {name, WS_KIND_POINTWISE, operands, WS_ACCEPTS_##accepts, WS_GIVES_##gives, expression, derivative},
-#define MARKER_ROW(id, name, operands, derivative) \
-    {name, WS_KIND_MARKER, operands, WS_ACCEPTS_ANY, WS_GIVES_SAME, NULL, derivative},
+enum { COMMUTES = 1, ROUNDS = 2 };
+
+/* clang-format off */
+#define POINTWISE_ROW(id, name, operands, accepts, gives, traits, cost, needs, expression, derivative) \
+    {name, WS_KIND_POINTWISE, operands, derivative, cost, WS_ACCEPTS_##accepts, WS_GIVES_##gives, \
+     (traits) & COMMUTES, (traits) & ROUNDS, WS_NEEDS_##needs, expression},
+/* clang-format on */
+#define MARKER_ROW(id, name, operands, derivative) {name, WS_KIND_MARKER, operands, derivative, .cost = 0},
+/* Where one of these is a line of a loop, it is a move, a conversion or an addition. */
 #define STRUCTURED_ROW(id, name, operands, derivative) \
-    {name, WS_KIND_STRUCTURED, operands, WS_ACCEPTS_ANY, WS_GIVES_SAME, NULL, derivative},
-#define DTYPE_ROW(id, name, bytes) {name, bytes},
+    {name, WS_KIND_STRUCTURED, operands, derivative, .cost = 0.5},
+#define DTYPE_ROW(id, name, bytes, needs) {name, bytes, WS_NEEDS_##needs},
 
 const ws_op_info ws_ops[WS_OP_COUNT] = {WS_POINTWISE(POINTWISE_ROW) WS_MARKERS(MARKER_ROW)
                                             WS_STRUCTURED(STRUCTURED_ROW)};
@@ -33,4 +38,16 @@ ws_dtype ws_dtype_named(const char *name, size_t length)
     while (dtype < WS_DTYPE_COUNT && !is_named(ws_dtypes[dtype].name, name, length))
         dtype++;
     return (ws_dtype)dtype;
+}
+
+bool ws_is_accepted(ws_accepts accepts, ws_dtype dtype)
+{
+    if (ws_is_half(dtype)) return false;
+    switch (accepts) {
+    case WS_ACCEPTS_NUMBER: return dtype != WS_BOOL;
+    case WS_ACCEPTS_FLOAT: return ws_is_float(dtype);
+    case WS_ACCEPTS_INTEGER: return !ws_is_float(dtype) && dtype != WS_BOOL;
+    case WS_ACCEPTS_BITS: return !ws_is_float(dtype);
+    default: return true;
+    }
 }

@@ -1,4 +1,4 @@
-/* The operator table. The enum, verifier, dump, derivatives and emitters all derive from these rows.
+/* The operator table. The enum, verifier, derivatives, passes, emitters and Python all read these rows.
  *
  * Values are immutable tensors with a dtype and a shape but no layout: only INPUT and OUTPUT have strides
  * in memory, and the back end lays out the rest as it likes.
@@ -17,60 +17,68 @@
 /* clang-format off */
 
 /* f16 and bf16 are storage types: they may be moved, cast and delegated, but take no arithmetic. */
-#define WS_DTYPES(X) /* id, name, bytes */ \
-    X(BOOL, "bool", 1) X(U8, "u8", 1) X(I8, "i8", 1) X(I16, "i16", 2) X(I32, "i32", 4) X(I64, "i64", 8) \
-    X(F16, "f16", 2) X(BF16, "bf16", 2) X(F32, "f32", 4) X(F64, "f64", 8)
+#define WS_DTYPES(X) /* id, name, bytes, needs (as for an operator) */ \
+    X(BOOL, "bool", 1, VECTOR) X(U8, "u8", 1, NARROW) X(I8, "i8", 1, NARROW) X(I16, "i16", 2, NARROW) \
+    X(I32, "i32", 4, VECTOR) X(I64, "i64", 8, VECTOR) \
+    X(F16, "f16", 2, NARROW) X(BF16, "bf16", 2, NARROW) X(F32, "f32", 4, VECTOR) X(F64, "f64", 8, VECTOR)
 
 /* Operands broadcast to the node's shape by NumPy's rule, and share one dtype (but for WHERE's condition).
+ * A shift takes a negative count as a huge one.
  * Accepts: FLOAT f32 and f64; INTEGER, which wrap; NUMBER both; BITS integers and bool; ANY all three.
- * Gives: the operands' SAME dtype, or BOOL. In an expression, $0 to $2 are operands and $T is their dtype. */
-#define WS_POINTWISE(X) /* id, name, operands, accepts, gives, expression, derivative */ \
-    X(ADD, "add", 2, NUMBER, SAME, "$0 + $1", "g; g") \
-    X(SUB, "sub", 2, NUMBER, SAME, "$0 - $1", "g; neg(g)") \
-    X(MUL, "mul", 2, NUMBER, SAME, "$0 * $1", "mul(g, b); mul(g, a)") \
-    X(ADDCMUL, "addcmul", 3, FLOAT, SAME, "ws_fma_$T($1, $2, $0)", /* the only product that may go unrounded */ \
-      "g; mul(g, c); mul(g, b)") \
-    X(DIV, "div", 2, FLOAT, SAME, "$0 / $1", "div(g, b); mul(neg(g), div(div(a, b), b))") \
-    X(NEG, "neg", 1, NUMBER, SAME, "-$0", "neg(g)") \
-    X(ABS, "abs", 1, NUMBER, SAME, "ws_abs_$T($0)", "mul(g, sign(a))") \
-    X(SIGN, "sign", 1, NUMBER, SAME, "ws_sign_$T($0)", "0") /* NaN gives 0 */ \
-    X(MAXIMUM, "maximum", 2, NUMBER, SAME, "ws_maximum_$T($0, $1)", /* NaN wins */ \
+ * Gives: the operands' SAME dtype, or BOOL.
+ * Traits: COMMUTES if swapping its two operands changes no bit; ROUNDS if checking/rounding.py should allow its
+ *   result a small relative error. A function of one operand that ROUNDS also serves the ATen operator of its name.
+ * Cost: rough cycles for one vector, as in passes/schedule/cost.h.
+ * Needs: the file of kernels/cpu/prelude that has what its expression calls.
+ * In an expression, $0 to $2 are operands and $T is their dtype. The name is that of the equal torch function. */
+#define WS_POINTWISE(X) /* id, name, operands, accepts, gives, traits, cost, needs, expression, derivative */ \
+    X(ADD, "add", 2, NUMBER, SAME, COMMUTES, 0.5, VECTOR, "$0 + $1", "g; g") \
+    X(SUB, "sub", 2, NUMBER, SAME, 0, 0.5, VECTOR, "$0 - $1", "g; neg(g)") \
+    X(MUL, "mul", 2, NUMBER, SAME, COMMUTES | ROUNDS, 0.5, VECTOR, "$0 * $1", "mul(g, b); mul(g, a)") \
+    X(ADDCMUL, "addcmul", 3, FLOAT, SAME, 0, 0.5, VECTOR, "ws_fma_$T($1, $2, $0)", \
+      "g; mul(g, c); mul(g, b)") /* the only product that may go unrounded */ \
+    X(DIV, "div", 2, FLOAT, SAME, ROUNDS, 4, VECTOR, "$0 / $1", "div(g, b); mul(neg(g), div(div(a, b), b))") \
+    X(NEG, "neg", 1, NUMBER, SAME, 0, 0.5, VECTOR, "-$0", "neg(g)") \
+    X(ABS, "abs", 1, NUMBER, SAME, 0, 0.5, VECTOR, "ws_abs_$T($0)", "mul(g, sign(a))") \
+    X(SIGN, "sign", 1, NUMBER, SAME, 0, 0.5, VECTOR, "ws_sign_$T($0)", "0") /* NaN gives 0 */ \
+    X(MAXIMUM, "maximum", 2, NUMBER, SAME, 0, 0.5, VECTOR, "ws_maximum_$T($0, $1)", /* NaN wins */ \
       "where(lt(a, b), 0, where(eq(a, b), mul(g, 0.5), g)); where(lt(b, a), 0, where(eq(a, b), mul(g, 0.5), g))") \
-    X(MINIMUM, "minimum", 2, NUMBER, SAME, "ws_minimum_$T($0, $1)", \
+    X(MINIMUM, "minimum", 2, NUMBER, SAME, 0, 0.5, VECTOR, "ws_minimum_$T($0, $1)", \
       "where(lt(b, a), 0, where(eq(a, b), mul(g, 0.5), g)); where(lt(a, b), 0, where(eq(a, b), mul(g, 0.5), g))") \
-    X(RELU, "relu", 1, FLOAT, SAME, "ws_relu_$T($0)", "where(le(y, 0), 0, g)") /* NaN passes through */ \
-    X(FLOOR, "floor", 1, FLOAT, SAME, "ws_floor_$T($0)", "0") \
-    X(TRUNC, "trunc", 1, FLOAT, SAME, "ws_trunc_$T($0)", "0") \
-    X(ROUND, "round", 1, FLOAT, SAME, "ws_round_$T($0)", "0") /* half to even */ \
-    X(SQRT, "sqrt", 1, FLOAT, SAME, "ws_sqrt_$T($0)", "div(g, mul(2, y))") \
-    X(RSQRT, "rsqrt", 1, FLOAT, SAME, "1 / ws_sqrt_$T($0)", "mul(mul(-0.5, g), mul(y, mul(y, y)))") \
-    X(RECIPROCAL, "reciprocal", 1, FLOAT, SAME, "1 / $0", "mul(neg(g), mul(y, y))") \
-    X(EXP, "exp", 1, FLOAT, SAME, "ws_exp_$T($0)", "mul(g, y)") \
-    X(EXPM1, "expm1", 1, FLOAT, SAME, "ws_expm1_$T($0)", "mul(g, add(y, 1))") \
-    X(LOG, "log", 1, FLOAT, SAME, "ws_log_$T($0)", "div(g, a)") \
-    X(LOG1P, "log1p", 1, FLOAT, SAME, "ws_log1p_$T($0)", "div(g, add(a, 1))") \
-    X(SIN, "sin", 1, FLOAT, SAME, "ws_sin_$T($0)", "mul(g, cos(a))") \
-    X(COS, "cos", 1, FLOAT, SAME, "ws_cos_$T($0)", "mul(g, neg(sin(a)))") \
-    X(TANH, "tanh", 1, FLOAT, SAME, "ws_tanh_$T($0)", "mul(g, sub(1, mul(y, y)))") \
-    X(SIGMOID, "sigmoid", 1, FLOAT, SAME, "ws_sigmoid_$T($0)", "mul(mul(g, sub(1, y)), y)") \
-    X(ERF, "erf", 1, FLOAT, SAME, "ws_erf_$T($0)", "mul(mul(1.1283791670955126, exp(neg(mul(a, a)))), g)") \
-    X(POW, "pow", 2, FLOAT, SAME, "ws_pow_$T($0, $1)", \
+    X(RELU, "relu", 1, FLOAT, SAME, 0, 0.5, VECTOR, "ws_relu_$T($0)", "where(le(y, 0), 0, g)") /* NaN passes through */ \
+    X(FLOOR, "floor", 1, FLOAT, SAME, 0, 0.5, VECTOR, "ws_floor_$T($0)", "0") \
+    X(TRUNC, "trunc", 1, FLOAT, SAME, 0, 0.5, VECTOR, "ws_trunc_$T($0)", "0") \
+    X(ROUND, "round", 1, FLOAT, SAME, 0, 0.5, VECTOR, "ws_round_$T($0)", "0") /* half to even */ \
+    X(SQRT, "sqrt", 1, FLOAT, SAME, ROUNDS, 4, VECTOR, "ws_sqrt_$T($0)", "div(g, mul(2, y))") \
+    X(RSQRT, "rsqrt", 1, FLOAT, SAME, ROUNDS, 8, VECTOR, "1 / ws_sqrt_$T($0)", "mul(mul(-0.5, g), mul(y, mul(y, y)))") \
+    X(RECIPROCAL, "reciprocal", 1, FLOAT, SAME, ROUNDS, 4, VECTOR, "1 / $0", "mul(neg(g), mul(y, y))") \
+    X(EXP, "exp", 1, FLOAT, SAME, ROUNDS, 8, ELEMENTARY, "ws_exp_$T($0)", "mul(g, y)") \
+    X(EXPM1, "expm1", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_expm1_$T($0)", "mul(g, add(y, 1))") \
+    X(LOG, "log", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_log_$T($0)", "div(g, a)") \
+    X(LOG1P, "log1p", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_log1p_$T($0)", "div(g, add(a, 1))") \
+    X(SIN, "sin", 1, FLOAT, SAME, ROUNDS, 24, ELEMENTARY, "ws_sin_$T($0)", "mul(g, cos(a))") \
+    X(COS, "cos", 1, FLOAT, SAME, ROUNDS, 24, ELEMENTARY, "ws_cos_$T($0)", "mul(g, neg(sin(a)))") \
+    X(TANH, "tanh", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_tanh_$T($0)", "mul(g, sub(1, mul(y, y)))") \
+    X(SIGMOID, "sigmoid", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_sigmoid_$T($0)", "mul(mul(g, sub(1, y)), y)") \
+    X(ERF, "erf", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_erf_$T($0)", \
+      "mul(mul(1.1283791670955126, exp(neg(mul(a, a)))), g)") \
+    X(POW, "pow", 2, FLOAT, SAME, ROUNDS, 60, ELEMENTARY, "ws_pow_$T($0, $1)", \
       "where(eq(b, 0), 0, mul(g, mul(b, pow(a, sub(b, 1)))));" \
       "mul(g, where(bitwise_and(eq(a, 0), le(0, b)), 0, mul(y, log(a))))") \
-    X(FMOD, "fmod", 2, FLOAT, SAME, "ws_fmod_$T($0, $1)", "g; mul(neg(g), trunc(div(a, b)))") \
-    X(ATAN2, "atan2", 2, FLOAT, SAME, "ws_atan2_$T($0, $1)", \
+    X(FMOD, "fmod", 2, FLOAT, SAME, 0, 0.5, ELEMENTARY, "ws_fmod_$T($0, $1)", "g; mul(neg(g), trunc(div(a, b)))") \
+    X(ATAN2, "atan2", 2, FLOAT, SAME, 0, 0.5, ELEMENTARY, "ws_atan2_$T($0, $1)", \
       "div(mul(g, b), add(mul(a, a), mul(b, b))); div(mul(neg(g), a), add(mul(a, a), mul(b, b)))") \
-    X(EQ, "eq", 2, ANY, BOOL, "$0 == $1", "") \
-    X(NE, "ne", 2, ANY, BOOL, "$0 != $1", "") \
-    X(LT, "lt", 2, NUMBER, BOOL, "$0 < $1", "") \
-    X(LE, "le", 2, NUMBER, BOOL, "$0 <= $1", "") \
-    X(AND, "bitwise_and", 2, BITS, SAME, "$0 & $1", "") \
-    X(OR, "bitwise_or", 2, BITS, SAME, "$0 | $1", "") \
-    X(XOR, "bitwise_xor", 2, BITS, SAME, "$0 ^ $1", "") \
-    X(NOT, "bitwise_not", 1, BITS, SAME, "~$0", "") \
-    X(SHL, "bitwise_left_shift", 2, INTEGER, SAME, "ws_shift_left_$T($0, $1)", "") /* a count that is */ \
-    X(SHR, "bitwise_right_shift", 2, INTEGER, SAME, "ws_shift_right_$T($0, $1)", "") /* negative is huge */ \
-    X(WHERE, "where", 3, ANY, SAME, "ws_select_$T($0, $1, $2)", "; where(a, g, 0); where(a, 0, g)")
+    X(EQ, "eq", 2, ANY, BOOL, COMMUTES, 0.5, VECTOR, "$0 == $1", "") \
+    X(NE, "ne", 2, ANY, BOOL, COMMUTES, 0.5, VECTOR, "$0 != $1", "") \
+    X(LT, "lt", 2, NUMBER, BOOL, 0, 0.5, VECTOR, "$0 < $1", "") \
+    X(LE, "le", 2, NUMBER, BOOL, 0, 0.5, VECTOR, "$0 <= $1", "") \
+    X(AND, "bitwise_and", 2, BITS, SAME, COMMUTES, 0.5, VECTOR, "$0 & $1", "") \
+    X(OR, "bitwise_or", 2, BITS, SAME, COMMUTES, 0.5, VECTOR, "$0 | $1", "") \
+    X(XOR, "bitwise_xor", 2, BITS, SAME, 0, 0.5, VECTOR, "$0 ^ $1", "") \
+    X(NOT, "bitwise_not", 1, BITS, SAME, 0, 0.5, VECTOR, "~$0", "") \
+    X(SHL, "bitwise_left_shift", 2, INTEGER, SAME, 0, 0.5, VECTOR, "ws_shift_left_$T($0, $1)", "") \
+    X(SHR, "bitwise_right_shift", 2, INTEGER, SAME, 0, 0.5, VECTOR, "ws_shift_right_$T($0, $1)", "") \
+    X(WHERE, "where", 3, ANY, SAME, 0, 0.5, VECTOR, "ws_select_$T($0, $1, $2)", "; where(a, g, 0); where(a, 0, g)")
 
 /* A marker's value is its first operand, which says nothing about its derivative: that comes from the row.
  * Markers give composite operators eager's derivative, or a cheaper one. The other operands broadcast to the
@@ -140,20 +148,26 @@ typedef enum {
     WS_ACCEPTS_BITS
 } ws_accepts;
 typedef enum { WS_GIVES_SAME, WS_GIVES_BOOL } ws_gives;
+enum { WS_NEEDS_VECTOR = 0, WS_NEEDS_NARROW = 1, WS_NEEDS_ELEMENTARY = 2 }; /* bits */
 
 typedef struct {
     const char *name;
     ws_op_kind kind;
     int operands;
-    ws_accepts accepts;     /* pointwise only */
-    ws_gives gives;         /* pointwise only */
-    const char *expression; /* pointwise only */
     const char *derivative;
+    double cost;
+    /* The rest is for pointwise operators only. */
+    ws_accepts accepts;
+    ws_gives gives;
+    bool commutes, rounds;
+    unsigned needs;
+    const char *expression;
 } ws_op_info;
 
 typedef struct {
     const char *name;
     size_t bytes;
+    unsigned needs;
 } ws_dtype_info;
 
 extern const ws_op_info ws_ops[WS_OP_COUNT];
@@ -162,6 +176,7 @@ extern const ws_dtype_info ws_dtypes[WS_DTYPE_COUNT];
 /* WS_OP_COUNT if no operator has this name. */
 ws_op ws_op_named(const char *name, size_t length);
 ws_dtype ws_dtype_named(const char *name, size_t length); /* or WS_DTYPE_COUNT */
+bool ws_is_accepted(ws_accepts accepts, ws_dtype dtype);
 
 static inline bool ws_is_half(ws_dtype dtype)
 {
@@ -176,6 +191,16 @@ static inline bool ws_is_float(ws_dtype dtype)
 static inline int64_t ws_dtype_bytes(ws_dtype dtype)
 {
     return (int64_t)ws_dtypes[dtype].bytes;
+}
+
+static inline bool ws_is_elementwise(ws_op op)
+{
+    return ws_ops[op].kind == WS_KIND_POINTWISE || op == WS_CAST || op == WS_BITCAST;
+}
+
+static inline bool ws_is_reduction(ws_op op)
+{
+    return op == WS_SUM || op == WS_MAX || op == WS_MIN;
 }
 
 #endif

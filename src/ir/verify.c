@@ -14,18 +14,6 @@ static bool broadcasts_to(const ws_shape *from, const ws_shape *to)
     return true;
 }
 
-static bool accepted(ws_accepts accepts, ws_dtype dtype)
-{
-    if (ws_is_half(dtype)) return false;
-    switch (accepts) {
-    case WS_ACCEPTS_NUMBER: return dtype != WS_BOOL;
-    case WS_ACCEPTS_FLOAT: return ws_is_float(dtype);
-    case WS_ACCEPTS_INTEGER: return !ws_is_float(dtype) && dtype != WS_BOOL;
-    case WS_ACCEPTS_BITS: return !ws_is_float(dtype);
-    default: return true;
-    }
-}
-
 static bool sizes_valid(const ws_shape *shape)
 {
     int64_t elements = 1;
@@ -62,7 +50,7 @@ static bool pointwise_valid(const ws_graph *graph, ws_id id)
         ws_dtype wanted = node->op == WS_WHERE && i == 0 ? WS_BOOL : dtype;
         if (!broadcasts_to(&from, &shape) || ws_dtype_of(graph, operand) != wanted) return false;
     }
-    return !node->attr_count && accepted(info->accepts, dtype) &&
+    return !node->attr_count && ws_is_accepted(info->accepts, dtype) &&
            node->dtype == (info->gives == WS_GIVES_BOOL ? WS_BOOL : dtype);
 }
 
@@ -99,7 +87,7 @@ static bool reduction_valid(const facts *node, ws_op op, int64_t axes)
         shape.sizes[axis] = 1;
     }
     return axes >> shape.rank == 0 && ws_shape_equal(&shape, &node->shape) &&
-           accepted(WS_ACCEPTS_NUMBER, node->dtypes[0]) &&
+           ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtypes[0]) &&
            node->dtype == (op == WS_ARGMAX ? WS_I64 : node->dtypes[0]);
 }
 
@@ -118,7 +106,7 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
 static bool matmul_valid(const facts *node)
 {
     int rank = node->shape.rank;
-    return rank >= 2 && !node->attr_count && accepted(WS_ACCEPTS_FLOAT, node->dtype) &&
+    return rank >= 2 && !node->attr_count && ws_is_accepted(WS_ACCEPTS_FLOAT, node->dtype) &&
            node->dtypes[0] == node->dtype && node->dtypes[1] == node->dtype &&
            equal_off_axis(node->shapes[0], &node->shape, rank - 1) &&
            equal_off_axis(node->shapes[1], &node->shape, rank - 2) &&
@@ -189,13 +177,14 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_MAX:
     case WS_MIN: return node->attr_count == 1 && reduction_valid(node, op, node->attrs[0]);
     case WS_ARGMAX: return has_axis(node) && reduction_valid(node, op, (int64_t)1 << node->attrs[0]);
-    case WS_CUMSUM: return has_axis(node) && like_first(node) && accepted(WS_ACCEPTS_NUMBER, node->dtype);
+    case WS_CUMSUM:
+        return has_axis(node) && like_first(node) && ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype);
     case WS_MATMUL: return matmul_valid(node);
     case WS_GATHER: return indexing_valid(node, &node->shape);
     case WS_SCATTER:
     case WS_SCATTER_ADD:
         return like_first(node) && node->dtypes[2] == node->dtype && indexing_valid(node, &node->shapes[2]) &&
-               (op == WS_SCATTER || accepted(WS_ACCEPTS_NUMBER, node->dtype));
+               (op == WS_SCATTER || ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype));
     case WS_CHECK: return node->attr_count == 3 && (node->dtypes[0] == WS_I64 || node->dtypes[0] == WS_BOOL);
     case WS_DELEGATE: return delegate_valid(graph, id, node);
     case WS_RESULT: {

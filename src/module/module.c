@@ -15,6 +15,7 @@
 #include "kernels/cpu/onednn.h"
 #include "module/function.h"
 #include "module/inspect.h"
+#include "module/operators.h"
 #include "module/saved.h"
 
 static PyObject *bind(PyObject *module, PyObject *objects)
@@ -94,6 +95,7 @@ PyMODINIT_FUNC PyInit__core(void)
                              ws_recorder_functions, ws_intercept_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
         if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
+    if (module && PyModule_AddFunctions(module, ws_operator_functions)) Py_CLEAR(module);
     if (module && (ws_add_saved_graphs(module) || ws_add_replay(module))) Py_CLEAR(module);
 #define ADD_HANDLING(name) PyModule_AddIntConstant(module, #name, WS_##name) ||
     if (module && (WS_HANDLINGS(ADD_HANDLING) false)) Py_CLEAR(module);

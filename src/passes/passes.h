@@ -57,9 +57,4 @@ static inline bool ws_enabled(const ws_target *target, ws_fusion fusion)
     return !(target->disabled >> fusion & 1);
 }
 
-static inline bool ws_is_elementwise(ws_op op)
-{
-    return ws_ops[op].kind == WS_KIND_POINTWISE || op == WS_CAST || op == WS_BITCAST;
-}
-
 #endif

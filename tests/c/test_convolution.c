@@ -119,7 +119,7 @@ static void check_added(int vector_bytes)
     }
     ws_library *library;
     ws_error error = {""};
-    if (ws_library_load(ws_text_string(&text), &library, &error) != WS_OK) puts(error.message);
+    if (ws_library_load(ws_text_string(&text), 1, &library, &error) != WS_OK) puts(error.message);
     CU_ASSERT_STRING_EQUAL_FATAL(error.message, "");
     for (int i = 0; i < count; i++) {
         bool right = is_right(library, i, functions[i].scratch_bytes);

@@ -75,7 +75,7 @@ static ws_status load(int number, ws_error *error)
 {
     ws_library *library = NULL;
     source code = source_for(number);
-    ws_status status = ws_library_load(code.text, &library, error);
+    ws_status status = ws_library_load(code.text, 1, &library, error);
     const int *answer = library ? ws_library_symbol(library, "answer") : NULL;
     if (status == WS_OK && (!answer || *answer != number)) status = WS_INVALID;
     ws_library_free(library);
@@ -318,7 +318,7 @@ static void bad_source_gives_the_compilers_words(void)
     machine user = new_machine();
     ws_library *library = NULL;
     ws_error error;
-    CU_ASSERT_EQUAL(ws_library_load("#error these words\n", &library, &error), WS_BUILD_FAILED);
+    CU_ASSERT_EQUAL(ws_library_load("#error these words\n", 1, &library, &error), WS_BUILD_FAILED);
     CU_ASSERT(!library && strstr(error.message, "these words"));
     CU_ASSERT_EQUAL(scratch_count(&user.cache), 0);
     retire(&user);

@@ -95,10 +95,10 @@ static void load_library(const char *header)
         emit_map(&body, ws_code_of("%s_from_%s", casts[i][1], casts[i][0]).text, casts[i][0], casts[i][1],
                  false);
     ws_print(&text, "%s", header);
-    ws_emit_prelude(&text, ws_prelude_needs(ws_text_string(&body)));
+    ws_emit_prelude(&text, WS_NEEDS_NARROW | WS_NEEDS_ELEMENTARY);
     ws_print(&text, "%s", ws_text_string(&body));
     ws_error error = {""};
-    if (ws_library_load(ws_text_string(&text), &libraries[library_count], &error) == WS_OK)
+    if (ws_library_load(ws_text_string(&text), 1, &libraries[library_count], &error) == WS_OK)
         library_count++;
     else
         puts(error.message);
@@ -257,15 +257,12 @@ static void floats_wrap_into_narrow_integers(void)
     }
 }
 
-static void pastes_only_the_parts_in_use(void)
+static void unloads(void)
 {
-    CU_ASSERT_EQUAL(ws_prelude_needs("ws_store_bool(p, ws_lt_f32(ws_sign_f32(a), b))"), 0);
-    CU_ASSERT_EQUAL(ws_prelude_needs("ws_log1p_f64(a)"), WS_NEEDS_ELEMENTARY);
-    CU_ASSERT_EQUAL(ws_prelude_needs("ws_vbf16 a"), WS_NEEDS_NARROW);
     while (library_count > 0)
         ws_library_free(libraries[--library_count]);
 }
 
 WS_SUITE("prelude", WS_TEST(builds_at_every_width), WS_TEST(f32_functions_are_within_three_ulp),
          WS_TEST(f64_functions_are_libms), WS_TEST(half_floats_round_to_nearest_even),
-         WS_TEST(floats_wrap_into_narrow_integers), WS_TEST(pastes_only_the_parts_in_use))
+         WS_TEST(floats_wrap_into_narrow_integers), WS_TEST(unloads))

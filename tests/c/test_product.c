@@ -102,7 +102,7 @@ static void check(const ws_product *products, size_t count, int vector_bytes)
         ws_line(&text, "void *entry_%zu = product_%d;", i, ws_emit_product(&text, &set, &products[i]).number);
     ws_library *library;
     ws_error error = {""};
-    if (ws_library_load(ws_text_string(&text), &library, &error) != WS_OK) puts(error.message);
+    if (ws_library_load(ws_text_string(&text), 1, &library, &error) != WS_OK) puts(error.message);
     CU_ASSERT_STRING_EQUAL_FATAL(error.message, "");
     for (size_t i = 0; i < count; i++) {
         product_function **entry = ws_library_symbol(library, ws_code_of("entry_%zu", i).text);

@@ -21,15 +21,6 @@ static void check_and_free(trial *test, ws_target target)
     ws_graph_free(&test->graph);
 }
 
-static bool accepts(ws_op op, ws_dtype dtype)
-{
-    ws_accepts kind = ws_ops[op].accepts;
-    return !ws_is_half(dtype) && (kind != WS_ACCEPTS_NUMBER || dtype != WS_BOOL) &&
-           (kind != WS_ACCEPTS_FLOAT || ws_is_float(dtype)) &&
-           (kind != WS_ACCEPTS_INTEGER || (!ws_is_float(dtype) && dtype != WS_BOOL)) &&
-           (kind != WS_ACCEPTS_BITS || !ws_is_float(dtype));
-}
-
 static void computes_every_operator_in_every_dtype(void)
 {
     trial test = {.seed = 1};
@@ -38,7 +29,7 @@ static void computes_every_operator_in_every_dtype(void)
         ws_id a = trial_input(&test, dtype, SHAPE(3, 19)), b = trial_input(&test, dtype, SHAPE(3, 19));
         ws_id mask = trial_input(&test, WS_BOOL, SHAPE(3, 19));
         for (ws_op op = 0; ws_ops[op].kind == WS_KIND_POINTWISE; op++)
-            if (accepts(op, dtype))
+            if (ws_is_accepted(ws_ops[op].accepts, dtype))
                 trial_output(&test, ws_pointwise(graph, op, (ws_id[]){op == WS_WHERE ? mask : a, b, a}),
                              WS_FRESH);
         for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++) {
@@ -61,7 +52,7 @@ static void reduces_and_indexes_every_dtype(void)
         ws_id a = trial_input(&test, dtype, SHAPE(3, 19));
         trial_output(&test, ws_scatter(graph, WS_SCATTER, a, index, ws_gather(graph, a, index, 0), 0),
                      WS_FRESH);
-        if (!accepts(WS_ADD, dtype)) continue;
+        if (!ws_is_accepted(ws_ops[WS_ADD].accepts, dtype)) continue;
         for (ws_op op = WS_SUM; op <= WS_MIN; op++)
             trial_output(&test, ws_reduce(graph, op, a, 1 + dtype % 2), WS_FRESH);
         trial_output(&test, ws_shaped(graph, WS_ARGMAX, WS_I64, SHAPE(3, 1), 1, &a, &(int64_t){1}), WS_FRESH);
@@ -207,6 +198,24 @@ static void refuses_a_bad_graph_and_an_unknown_fusion(void)
     ws_graph_free(&test.graph);
 }
 
+/* Each operator is alone in its program, so a wrong `needs` in its row cannot hide behind another's. */
+static void pastes_only_the_parts_of_the_prelude_in_use(void)
+{
+    ws_target target = host();
+    for (ws_op op = 0; ws_ops[op].kind == WS_KIND_POINTWISE; op++) {
+        if (ws_ops[op].accepts != WS_ACCEPTS_FLOAT) continue;
+        trial test = {.seed = 1};
+        ws_id x = trial_input(&test, WS_F32, SHAPE(19));
+        trial_output(&test, ws_pointwise(&test.graph, op, (ws_id[]){x, x, x}), WS_FRESH);
+        ws_program *program = trial_compile(&test, &target);
+        const char *source = ws_program_source(program);
+        CU_ASSERT_PTR_NULL(strstr(source, "WS_PRELUDE_NARROW_H"));
+        CU_ASSERT_EQUAL(!strstr(source, "WS_PRELUDE_ELEMENTARY_H"), !ws_ops[op].needs);
+        ws_program_free(program);
+        ws_graph_free(&test.graph);
+    }
+}
+
 /* Each loop has a constant of its own, and so a function. */
 static void builds_a_long_program_in_parts(void)
 {
@@ -232,5 +241,6 @@ WS_SUITE("program", WS_TEST(computes_every_operator_in_every_dtype), WS_TEST(red
          WS_TEST(keeps_special_values), WS_TEST(sums_long_runs_accurately),
          WS_TEST(reduces_long_rows_and_wide_columns), WS_TEST(scatters_into_tiles),
          WS_TEST(runs_random_graphs), WS_TEST(runs_on_several_threads_at_once),
-         WS_TEST(refuses_a_bad_graph_and_an_unknown_fusion), WS_TEST(builds_a_long_program_in_parts),
+         WS_TEST(refuses_a_bad_graph_and_an_unknown_fusion),
+         WS_TEST(pastes_only_the_parts_of_the_prelude_in_use), WS_TEST(builds_a_long_program_in_parts),
          WS_TEST(runs_an_empty_graph))

@@ -14,15 +14,6 @@ static void check_and_free(gpu_trial *gpu)
     gpu_trial_free(gpu);
 }
 
-static bool accepts(ws_op op, ws_dtype dtype)
-{
-    ws_accepts kind = ws_ops[op].accepts;
-    return !ws_is_half(dtype) && (kind != WS_ACCEPTS_NUMBER || dtype != WS_BOOL) &&
-           (kind != WS_ACCEPTS_FLOAT || ws_is_float(dtype)) &&
-           (kind != WS_ACCEPTS_INTEGER || (!ws_is_float(dtype) && dtype != WS_BOOL)) &&
-           (kind != WS_ACCEPTS_BITS || !ws_is_float(dtype));
-}
-
 static ws_id scan(ws_graph *graph, ws_op op, ws_id x, int64_t axis)
 {
     ws_shape shape = ws_shape_of(graph, x);
@@ -39,7 +30,7 @@ static void computes_every_operator_in_every_dtype(void)
     for (ws_dtype dtype = 0; dtype < WS_DTYPE_COUNT; dtype++) {
         ws_id a = trial_input(test, dtype, SHAPE(57)), b = trial_input(test, dtype, SHAPE(57));
         for (ws_op op = 0; ws_ops[op].kind == WS_KIND_POINTWISE; op++)
-            if (accepts(op, dtype))
+            if (ws_is_accepted(ws_ops[op].accepts, dtype))
                 trial_output(test, ws_pointwise(graph, op, (ws_id[]){op == WS_WHERE ? mask : a, b, a}),
                              WS_FRESH);
         for (ws_dtype to = 0; to < WS_DTYPE_COUNT; to++) {
@@ -61,9 +52,11 @@ static void reduces_and_indexes_every_dtype(void)
     for (ws_dtype dtype = 0; dtype < WS_DTYPE_COUNT; dtype++) {
         ws_id a = trial_input(test, dtype, SHAPE(20, 36)), rows = ws_gather(graph, a, index, 0);
         trial_output(test,
-                     accepts(WS_ADD, dtype) ? ws_scatter(graph, WS_SCATTER_ADD, a, index, rows, 0) : rows,
+                     ws_is_accepted(ws_ops[WS_ADD].accepts, dtype)
+                         ? ws_scatter(graph, WS_SCATTER_ADD, a, index, rows, 0)
+                         : rows,
                      WS_FRESH);
-        if (!accepts(WS_ADD, dtype)) continue;
+        if (!ws_is_accepted(ws_ops[WS_ADD].accepts, dtype)) continue;
         for (ws_op op = WS_SUM; op <= WS_MIN; op++)
             trial_output(test, ws_reduce(graph, op, a, 1 + dtype % 2), WS_FRESH);
         trial_output(test, scan(graph, WS_ARGMAX, a, dtype % 2), WS_FRESH);

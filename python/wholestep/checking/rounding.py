@@ -18,6 +18,7 @@ from torch import Tensor
 
 from wholestep.backends import cuda
 from wholestep.backends.interpreter import NodeFailed
+from wholestep.ir import POINTWISE
 from wholestep.torch_internals import DispatchMode, Operator, operator_name, schema
 
 MOST_JITTERED_RUNS = 8
@@ -34,10 +35,8 @@ _SAMPLED_ELEMENTS = 4093
 _SUMS = re.compile(
     r"mm$|mv$|matmul|dot|linear$|conv|sum|mean|avg|norm(_|$)|softmax|attention|rnn|_loss|^var|^std"
 )
-_ROUNDS = re.compile(
-    r"^(mul|div|exp|expm1|log|log1p|sqrt|rsqrt|reciprocal|pow|sin|cos|erf|tanh|sigmoid|[gs]?[ei]lu|softplus)"
-    r"(_backward)?$"
-)
+_ROUNDED_PRIMITIVES = "|".join(name for name, row in POINTWISE.items() if row.rounds)
+_ROUNDS = re.compile(rf"^({_ROUNDED_PRIMITIVES}|[gs]?[ei]lu|softplus)(_backward)?$")
 
 
 class Jitter(DispatchMode):

@@ -14,6 +14,8 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from wholestep import _core
+
 Shape = tuple[int, ...]
 Node = tuple[str, str, Shape, tuple[int, ...], tuple[int, ...]]  # op, dtype, shape, operand ids, attrs
 
@@ -38,24 +40,24 @@ FLOATS = frozenset({torch.float32, torch.float64})
 HALVES = frozenset({torch.float16, torch.bfloat16})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 NUMBERS = FLOATS | INTEGERS
-BITS = INTEGERS | {torch.bool}
-
-# The dtypes that each pointwise operator accepts. Its name is also that of the torch function it equals.
-POINTWISE: dict[str, frozenset[torch.dtype]] = {
-    name: accepts
-    for accepts, names in (
-        (NUMBERS, "add sub mul neg abs sign maximum minimum lt le"),
-        (FLOATS, "addcmul div relu floor trunc round sqrt rsqrt reciprocal exp expm1 log log1p"),
-        (FLOATS, "sin cos tanh sigmoid erf pow fmod atan2"),
-        (BITS, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
-        (INTEGERS, "bitwise_left_shift bitwise_right_shift"),
-        (NUMBERS | BITS, "eq ne where"),
-    )
-    for name in names.split()
-}
-MARKERS = frozenset({"detach", "with_slope", "with_gate", "as_softmax", "as_log_softmax", "as_normalized"})
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 _EXACT_IN_DOUBLE = 2**53
+
+
+class Pointwise(NamedTuple):
+    """A row of the operator table. Its name is also that of the torch function it equals."""
+
+    operands: int
+    accepts: frozenset[torch.dtype]
+    gives_bool: bool
+    rounds: bool
+
+
+POINTWISE = {
+    name: Pointwise(operands, frozenset(TORCH_DTYPES[x] for x in accepts), gives_bool, rounds)
+    for name, kind, operands, accepts, gives_bool, rounds in _core.operators()
+    if kind == "pointwise"
+}
+MARKERS = frozenset(name for name, kind, *_ in _core.operators() if kind == "marker")
 
 
 class Unsupported(Exception):
@@ -248,10 +250,10 @@ class Graph:
         if len(dtypes) != 1:
             raise Unsupported(f"{op} needs operands of one dtype, not {dtypes}")
         (dtype,) = dtypes
-        _require(op, dtype, POINTWISE[op])
+        _require(op, dtype, POINTWISE[op].accepts)
         values = [x if isinstance(x, Value) else self.const(x, dtype) for x in operands]
         shape = broadcast_shape(*(x.shape for x in values))
-        return self.append(op, torch.bool if op in _COMPARISONS else dtype, shape, values)
+        return self.append(op, torch.bool if POINTWISE[op].gives_bool else dtype, shape, values)
 
     def reduce(self, op: str, value: Value, axes: Iterable[int]) -> Value:
         """SUM, MAX or MIN, keeping the rank."""

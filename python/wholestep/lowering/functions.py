@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import math
 
-from wholestep.ir import Value
+import torch
+
+from wholestep.ir import POINTWISE, Value
 from wholestep.lowering.arithmetic import clamped
 from wholestep.lowering.table import Call, Operand, Scalar, known, rounded, rule
 
-_PRIMITIVES = "sqrt rsqrt reciprocal exp expm1 log log1p sin cos tanh sigmoid erf"
 _HUGE = 1e9  # from here on, x * x + 1 is x * x even in float64
 
 
 def _primitive(name: str) -> None:
-    @rule(f"{name} _foreach_{name}")
+    @rule(f"{name} _foreach_{name}" if hasattr(torch.ops.aten, f"_foreach_{name}") else name)
     def primitive(call: Call, x: Value) -> Value:
         return call.floats(x)[0].apply(name)
 
 
-for _name in [
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "erf",
-]:
-    _primitive(_name)
+for _name, _row in POINTWISE.items():
+    if _row.operands == 1 and _row.rounds:
+        _primitive(_name)
 
 
 @rule("exp2")

@@ -14,6 +14,7 @@ typedef struct {
     ws_text functions, stages, calls, arguments, sums;
     int argument_count, sum_count, most_arguments;
     int64_t scratch_bytes;
+    unsigned prelude; /* WS_NEEDS bits */
     ws_product_set products;
     ws_function_set distinct;
 } emitter;
@@ -94,9 +95,12 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_step *ste
     int variable = variable_axis(step), first = emit->argument_count;
     int64_t per_unit = variable == WS_NONE ? 0 : step->sizes[variable] / kernel->units,
             rest = kernel->units % kernel->tile;
+    WS_EACH (line, step->body)
+        emit->prelude |= ws_ops[line->op].needs | ws_dtypes[line->dtype].needs;
     ws_print(&emit->arguments, "   ");
     WS_EACH_IN_MEMORY (access, step->accesses) {
         const ws_storage *buffer = &emit->schedule->buffers.items[access->buffer];
+        emit->prelude |= ws_dtypes[buffer->dtype].needs;
         int64_t stride = step->cut == WS_NONE ? 0 : access->strides[step->cut];
         ws_print(&emit->arguments, " %s,", argument_for(buffer, access->offset, stride * per_unit).text);
         emit->argument_count++;
@@ -135,16 +139,17 @@ static void paste_table(ws_text *source, const char *declaration, ws_text *rows)
     ws_text_free(rows);
 }
 
-void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scratch_bytes)
+ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_text *source)
 {
     emitter emit = {.schedule = schedule, .most_arguments = 1};
     WS_EACH (kernel, schedule->kernels)
         emit_stage(&emit, kernel);
-    *scratch_bytes = schedule->scratch_bytes + emit.scratch_bytes;
+    ws_program_needs needs = {schedule->scratch_bytes + emit.scratch_bytes,
+                              (int)emit.distinct.texts.count + 1, emit.products.calls_onednn};
 
-    ws_emit_prelude(source, ws_prelude_needs(ws_text_string(&emit.functions)));
+    ws_emit_prelude(source, emit.prelude);
     ws_line(source, "#define WS_ARENA_BYTES %" PRId64, schedule->arena_bytes);
-    ws_line(source, "#define WS_SCRATCH_BYTES %" PRId64, *scratch_bytes);
+    ws_line(source, "#define WS_SCRATCH_BYTES %" PRId64, needs.scratch_bytes);
     ws_line(source, "#define WS_PLANNED_SCRATCH_BYTES %" PRId64, schedule->scratch_bytes);
     ws_line(source, "#define WS_MOST_ARGUMENTS %d", emit.most_arguments);
     ws_line(source, "#define WS_SUM_COUNT %d", emit.sum_count);
@@ -163,4 +168,5 @@ void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scra
     ws_text_free(&emit.functions);
     ws_product_set_free(&emit.products);
     ws_function_set_free(&emit.distinct);
+    return needs;
 }

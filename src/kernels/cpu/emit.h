@@ -5,7 +5,13 @@
 
 #include "passes/schedule/schedule.h"
 
-/* `scratch_bytes` gets what each thread needs, which may exceed the schedule's. Failure shows in `source`. */
-void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scratch_bytes);
+typedef struct {
+    int64_t scratch_bytes; /* for each thread, which may exceed the schedule's */
+    int pieces;            /* that can be compiled apart: each function, and the tables */
+    bool calls_onednn;
+} ws_program_needs;
+
+/* Failure shows in `source`. */
+ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_text *source);
 
 #endif

@@ -74,9 +74,8 @@ bool ws_onednn_choose(const char *path)
     return kept;
 }
 
-void ws_onednn_open_for(const char *source)
+void ws_onednn_open_chosen(void)
 {
-    if (is_open || !strstr(source, "onednn->")) return;
     pthread_mutex_lock(&opening);
     if (!is_open && chosen) (void)load(chosen, NULL);
     pthread_mutex_unlock(&opening);

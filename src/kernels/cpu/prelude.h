@@ -3,19 +3,10 @@
 #ifndef WS_KERNELS_CPU_PRELUDE_H
 #define WS_KERNELS_CPU_PRELUDE_H
 
+#include "ir/ops.h"
 #include "support/text.h"
 
-/* Parts besides vector.h, which is always pasted. */
-enum {
-    WS_NEEDS_NARROW = 1,     /* the dtypes u8, i8, i16, f16 and bf16 */
-    WS_NEEDS_ELEMENTARY = 2, /* exp, log, tanh, pow and the other functions of libm */
-    WS_NEEDS_ALL = 3,
-};
-
-/* The parts whose names appear in `code`: emit a program's body first, then ask. */
-unsigned ws_prelude_needs(const char *code);
-
-/* Also declares `ws_onednn`, the table of onednn.h. */
+/* `needs` has the WS_NEEDS bits of the operators and dtypes in use. Also declares onednn.h's `ws_onednn`. */
 void ws_emit_prelude(ws_text *text, unsigned needs);
 
 #endif

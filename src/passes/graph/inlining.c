@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "passes/passes.h"
-#include "passes/schedule/cost.h"
 
 enum {
     MANY = -2,
@@ -81,7 +80,7 @@ static bool worth_recomputing(const ws_graph *graph, const ws_value *values, con
     int64_t bytes = ws_elements(graph, id) * ws_dtype_bytes(ws_dtype_of(graph, id));
     bool far = use->last_epoch > use->epoch && bytes >= FAR_BYTES;
     return ws_elements(graph, id) > 1 && large_operands(graph, values, id, true) <= 1 &&
-           use->repeated + ws_op_cost(ws_op_of(graph, id)) <= (far ? FAR_RECOMPUTE : NEAR_RECOMPUTE);
+           use->repeated + ws_ops[ws_op_of(graph, id)].cost <= (far ? FAR_RECOMPUTE : NEAR_RECOMPUTE);
 }
 
 static bool should_inline(const ws_graph *graph, const ws_target *target, const ws_value *values,
@@ -128,7 +127,7 @@ bool ws_choose_inlining(const ws_graph *graph, const ws_target *target, ws_value
         values[id].inlined = should_inline(graph, target, values, uses, id);
         values[id].recomputed = values[id].inlined && use->loop == MANY;
         if (values[id].recomputed)
-            use->repeated += ws_op_cost(ws_op_of(graph, id));
+            use->repeated += ws_ops[ws_op_of(graph, id)].cost;
         else if (values[id].inlined)
             uses[use->loop].size++;
         else

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "passes/passes.h"
-#include "passes/schedule/cost.h"
 
 enum {
     SMALLER = 8,      /* how many times smaller an operand must be to be kept instead */
@@ -68,7 +67,7 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
         none.level++;
     if (!light && !source) return none;
 
-    recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_op_cost(op)};
+    recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_ops[op].cost};
     if (op == WS_MATMUL)
         made.cost = 0.6 * (double)ws_sizes(graph, ws_operand(graph, id, 0))[ws_at(graph, id)->rank - 1];
     for (int i = 0; i < ws_operand_count(graph, id); i++) {

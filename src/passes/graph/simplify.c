@@ -24,11 +24,6 @@ typedef struct {
     ws_id shared; /* the nodes before this are in the table */
 } builder;
 
-static bool commutes(ws_op op)
-{
-    return op == WS_ADD || op == WS_MUL || op == WS_EQ || op == WS_NE || op == WS_AND || op == WS_OR;
-}
-
 static bool same_node(const void *context, ws_id a, ws_id b)
 {
     const ws_graph *graph = context;
@@ -38,7 +33,7 @@ static bool same_node(const void *context, ws_id a, ws_id b)
         return false;
     for (int i = 0; i < x->rank + x->attr_count; i++)
         if (ws_sizes(graph, a)[i] != ws_sizes(graph, b)[i]) return false;
-    if (commutes((ws_op)x->op) && ws_operand(graph, a, 0) == ws_operand(graph, b, 1) &&
+    if (ws_ops[x->op].commutes && ws_operand(graph, a, 0) == ws_operand(graph, b, 1) &&
         ws_operand(graph, a, 1) == ws_operand(graph, b, 0))
         return true;
     for (int i = 0; i < (int)x->operand_count; i++)
@@ -56,7 +51,7 @@ static ws_id share(builder *build, ws_id id)
                                   (size_t)(node->rank + node->attr_count) * sizeof(int64_t));
     for (int i = 0; i < (int)node->operand_count; i++) {
         ws_id operand = ws_operand(graph, id, i);
-        hash += ws_hash_bytes(commutes((ws_op)node->op) ? 0 : (uint64_t)i << 32U, &operand, sizeof operand);
+        hash += ws_hash_bytes(ws_ops[node->op].commutes ? 0 : (uint64_t)i << 32U, &operand, sizeof operand);
     }
     ws_id found = node->op == WS_DELEGATE ? id : ws_table_intern(&build->table, hash, id, same_node, graph);
     if (found < 0) {
@@ -218,7 +213,7 @@ static ws_id passed_through(const ws_graph *graph, ws_op op, const ws_id *operan
     default: return WS_NONE;
     }
     if (is_filled_with(graph, b, neutral)) return a;
-    return commutes(op) && is_filled_with(graph, a, neutral) ? b : WS_NONE;
+    return ws_ops[op].commutes && is_filled_with(graph, a, neutral) ? b : WS_NONE;
 }
 
 static ws_id pointwise(builder *build, ws_op op, const ws_id *given, const ws_shape *shape)

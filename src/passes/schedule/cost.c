@@ -4,33 +4,11 @@
 
 enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100 };
 
-double ws_op_cost(ws_op op)
-{
-    switch (op) {
-    case WS_CONST: return 0;
-    case WS_DIV:
-    case WS_RECIPROCAL:
-    case WS_SQRT: return 4;
-    case WS_RSQRT:
-    case WS_EXP: return 8;
-    case WS_EXPM1:
-    case WS_LOG:
-    case WS_LOG1P:
-    case WS_TANH:
-    case WS_SIGMOID:
-    case WS_ERF: return 12;
-    case WS_SIN:
-    case WS_COS: return 24;
-    case WS_POW: return 60;
-    default: return 0.5;
-    }
-}
-
 double ws_body_cost(const ws_step *loop)
 {
     double cost = 0;
     WS_EACH (line, loop->body)
-        cost += ws_op_cost(line->op) * (ws_dtypes[line->dtype].bytes == 8 ? 2 : 1);
+        if (line->op != WS_CONST) cost += ws_ops[line->op].cost * (ws_dtypes[line->dtype].bytes == 8 ? 2 : 1);
     return cost;
 }
 

@@ -10,7 +10,6 @@ enum { WS_COST_LANES = 16, WS_SHARED_CACHES = 16 /* the shared cache, in a targe
 #define WS_FAR_BYTE (1.0 / 16)   /* that only the shared cache holds */
 #define WS_NEAR_BYTE (1.0 / 64)  /* that the core's own cache holds */
 
-double ws_op_cost(ws_op op); /* for one vector */
 double ws_body_cost(const ws_step *loop);
 double ws_access_bytes(const ws_schedule *schedule, const ws_step *step, const ws_access *access);
 double ws_byte_cost(const ws_target *target, double bytes); /* for each of so many, swept again much later */

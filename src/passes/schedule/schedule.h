@@ -168,11 +168,6 @@ static inline bool ws_step_multiplies(const ws_step *step)
     return step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_SLIDING;
 }
 
-static inline bool ws_is_reduction(ws_op op)
-{
-    return op == WS_SUM || op == WS_MAX || op == WS_MIN;
-}
-
 /* As WS_EACH over a list of accesses, but for an IOTA's, which touch no memory. */
 #define WS_EACH_IN_MEMORY(access, accesses) \
     WS_EACH (access, accesses) \

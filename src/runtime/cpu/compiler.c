@@ -12,6 +12,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "support/integers.h"
 #include "support/process.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -237,16 +238,6 @@ int ws_processors(void)
     return count > 1 ? (int)count : 1;
 }
 
-static int count_parts(const char *source)
-{
-    int pieces = 0, processors = ws_processors();
-    while (pieces < MOST_PARTS * PIECES_IN_A_PART && (source = strstr(source, "\n#if WS_IN_PART("))) {
-        source++;
-        pieces++;
-    }
-    return pieces / PIECES_IN_A_PART < processors ? pieces / PIECES_IN_A_PART : processors;
-}
-
 static void *compile_part(void *argument)
 {
     part *own = argument;
@@ -262,11 +253,11 @@ static void *compile_part(void *argument)
 }
 
 /* Returns WS_INVALID if the source should be compiled whole instead. */
-static ws_status compile_in_parts(const ws_compiler *compiler, const char *source, const ws_path *workshop,
-                                  const ws_path *library, ws_error *error)
+static ws_status compile_in_parts(const ws_compiler *compiler, const char *source, int pieces,
+                                  const ws_path *workshop, const ws_path *library, ws_error *error)
 {
     ws_path file;
-    int count = count_parts(source);
+    int count = (int)ws_min(ws_min(pieces / PIECES_IN_A_PART, MOST_PARTS), ws_processors());
     part *parts = count > 1 && write_source(source, workshop, &file, NULL) == WS_OK
                       ? calloc((size_t)count, sizeof *parts)
                       : NULL;
@@ -291,15 +282,15 @@ static ws_status compile_in_parts(const ws_compiler *compiler, const char *sourc
     return status;
 }
 
-ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, const ws_path *workshop,
-                            ws_path *library, ws_error *error)
+ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, int pieces,
+                            const ws_path *workshop, ws_path *library, ws_error *error)
 {
     static const char probe[] = "#include <math.h>\n"
                                 "#ifdef _OPENMP\n#include <omp.h>\n#endif\n"
                                 "double probe(double x) { return exp(x); }\n";
     if (!ws_path_join(library, workshop->text, "step.so"))
         return ws_fail(error, WS_UNSUPPORTED, "the path of %s is too long", workshop->text);
-    ws_status status = compile_in_parts(compiler, source, workshop, library, error);
+    ws_status status = compile_in_parts(compiler, source, pieces, workshop, library, error);
     if (status == WS_INVALID) status = compile(compiler, source, true, workshop, library, error);
     if (status != WS_INVALID) return status;
 

@@ -22,9 +22,9 @@ ws_digest ws_compiler_key(const ws_compiler *compiler, const char *source);
 int ws_processors(void); /* that this process may use */
 
 /* Builds a shared library in `workshop`, without OpenMP if the compiler lacks it. Fails as ws_library_load
- * does, or with WS_UNSUPPORTED if the workshop has no room. A source with many lines that begin `#if
- * WS_IN_PART(` is compiled several times at once, with WS_PARTS defined and each WS_PART below it. */
-ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, const ws_path *workshop,
-                            ws_path *library, ws_error *error);
+ * does, or with WS_UNSUPPORTED if the workshop has no room. A source of many `pieces` is compiled
+ * several times at once, with WS_PARTS defined and each WS_PART below it. */
+ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, int pieces,
+                            const ws_path *workshop, ws_path *library, ws_error *error);
 
 #endif

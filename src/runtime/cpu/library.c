@@ -29,8 +29,8 @@ static ws_status open_library(const ws_path *path, ws_library **library, ws_erro
     return WS_OK;
 }
 
-static ws_status load_through_cache(const ws_compiler *compiler, const char *source, ws_library **library,
-                                    ws_error *error)
+static ws_status load_through_cache(const ws_compiler *compiler, const char *source, int pieces,
+                                    ws_library **library, ws_error *error)
 {
     ws_path cache, entry, workshop, built;
     ws_status status = ws_cache_folder(&cache, error);
@@ -40,7 +40,7 @@ static ws_status load_through_cache(const ws_compiler *compiler, const char *sou
 
     status = ws_workshop_create(cache.text, &workshop, error);
     if (status != WS_OK) return status;
-    status = ws_compiler_build(compiler, source, &workshop, &built, error);
+    status = ws_compiler_build(compiler, source, pieces, &workshop, &built, error);
     if (status == WS_OK) status = ws_cache_store(&cache, &key, &built, &entry, error);
     if (status == WS_OK) {
         status = open_library(&entry, library, error);
@@ -51,28 +51,28 @@ static ws_status load_through_cache(const ws_compiler *compiler, const char *sou
     return status;
 }
 
-static ws_status load_uncached(const ws_compiler *compiler, const char *source, const char *temporary,
-                               ws_library **library, ws_error *error)
+static ws_status load_uncached(const ws_compiler *compiler, const char *source, int pieces,
+                               const char *temporary, ws_library **library, ws_error *error)
 {
     ws_path workshop, built;
     ws_status status = ws_workshop_create(temporary, &workshop, error);
     if (status != WS_OK) return status;
-    status = ws_compiler_build(compiler, source, &workshop, &built, error);
+    status = ws_compiler_build(compiler, source, pieces, &workshop, &built, error);
     if (status == WS_OK) status = open_library(&built, library, error);
     ws_workshop_remove(&workshop);
     return status;
 }
 
-ws_status ws_library_load(const char *source, ws_library **library, ws_error *error)
+ws_status ws_library_load(const char *source, int pieces, ws_library **library, ws_error *error)
 {
     *library = NULL;
     ws_compiler compiler;
     ws_status status = ws_compiler_find(&compiler, error);
-    if (status == WS_OK) status = load_through_cache(&compiler, source, library, error);
+    if (status == WS_OK) status = load_through_cache(&compiler, source, pieces, library, error);
 
     const char *const temporary[] = {getenv("TMPDIR"), "/tmp", "/var/tmp"};
     for (size_t i = 0; status == WS_UNSUPPORTED && i < sizeof temporary / sizeof *temporary; i++)
-        if (temporary[i]) status = load_uncached(&compiler, source, temporary[i], library, error);
+        if (temporary[i]) status = load_uncached(&compiler, source, pieces, temporary[i], library, error);
     return status == WS_UNSUPPORTED ? WS_BUILD_FAILED : status;
 }
 

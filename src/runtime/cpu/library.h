@@ -6,8 +6,9 @@
 
 typedef struct ws_library ws_library;
 
-/* Fails with WS_NO_COMPILER, WS_BUILD_FAILED (the message holds the compiler's words) or WS_NO_MEMORY. */
-ws_status ws_library_load(const char *source, ws_library **library, ws_error *error);
+/* Fails with WS_NO_COMPILER, WS_BUILD_FAILED (the message holds the compiler's words) or WS_NO_MEMORY.
+ * `pieces` is 1 unless the source can be compiled in parts, as compiler.h says. */
+ws_status ws_library_load(const char *source, int pieces, ws_library **library, ws_error *error);
 void *ws_library_symbol(const ws_library *library, const char *name);
 void ws_library_free(ws_library *library);
 

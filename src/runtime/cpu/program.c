@@ -90,11 +90,12 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     WS_EACH (step, schedule->steps)
         cycles += ws_step_cost(schedule, step);
     program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
-    ws_emit_program(schedule, &program->source, &program->scratch_bytes);
+    ws_program_needs needs = ws_emit_program(schedule, &program->source);
+    program->scratch_bytes = needs.scratch_bytes;
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
     dump(program, graph);
-    ws_onednn_open_for(ws_text_string(&program->source));
-    status = ws_library_load(ws_text_string(&program->source), &program->library, error);
+    if (needs.calls_onednn) ws_onednn_open_chosen();
+    status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
     void *entry = ws_library_symbol(program->library, "wholestep_run");
     memcpy((void *)&program->entry, (const void *)&entry, sizeof entry);

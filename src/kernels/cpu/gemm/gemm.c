@@ -453,6 +453,7 @@ static void emit_dot_loops(emitter *e, const char *routine)
 
 static void emit_onednn_attempt(emitter *e, const ws_product *p)
 {
+    e->set->calls_onednn = true;
     bool a_by_rows = p->a.column == 1, b_by_rows = p->b.column == 1;
     ws_line(e->text,
             "if (onednn && !onednn->sgemm('%c', '%c', " I64 ", " I64 ", " I64 ", 1, %s, " I64 ", %s, " I64

@@ -50,7 +50,7 @@ typedef struct {
     WS_ARRAY(ws_emitted_product) products;
     WS_ARRAY(ws_emitted_sliding) slidings;
     ws_function_set routines; /* for register tiles and packing, by name */
-    bool has_tiles, has_winograd;
+    bool has_tiles, has_winograd, calls_onednn;
 } ws_product_set;
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
