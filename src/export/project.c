@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "kernels/cpu/emit.h"
+#include "passes/pipeline.h"
 
 /* The build makes these from the files in project/ and kernels/cpu/prelude/. */
 extern const char ws_project_header[], ws_project_tables[], ws_project_draws[], ws_project_storage[],

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/conv/sliding.h"
 #include "kernels/cpu/conv/writer.h"
 #include "kernels/cpu/prelude.h"
 #include "reference.h"

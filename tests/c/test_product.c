@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/cpu/gemm/blocking.h"
+#include "kernels/cpu/gemm/gemm.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/prelude.h"
 #include "runtime/cpu/library.h"

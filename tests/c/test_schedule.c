@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "ir/build.h"
+#include "passes/pipeline.h"
+#include "passes/schedule/passes.h"
 #include "random_graph.h"
 #include "simulator.h"
 #include "suite.h"
@@ -295,7 +297,47 @@ static void schedules_a_very_deep_graph(void)
     ws_graph_free(graph);
 }
 
-WS_SUITE("schedule", WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_panel_by_panel),
+static bool is_refused(const ws_schedule *schedule, const char *words)
+{
+    ws_error error = {""};
+    return ws_verify_schedule(schedule, false, &error) == WS_INVALID && strstr(error.message, words);
+}
+
+static void swap(ws_step *a, ws_step *b)
+{
+    ws_step other = *a;
+    *a = *b;
+    *b = other;
+}
+
+static void the_verifier_finds_what_a_faulty_pass_would_leave(void)
+{
+    trial test = {.seed = 1};
+    ws_graph *graph = &test.graph;
+    ws_id w = trial_input(&test, WS_F32, SHAPE(4, 4)), index = trial_input(&test, WS_I64, SHAPE(4));
+    ws_append(graph, &(ws_spec){WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &index, (int64_t[]){0, 4, 0}});
+    trial_output(&test, ws_binary(graph, WS_SUB, w, ws_matmul(graph, w, w)), w);
+    ws_schedule schedule;
+    CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(graph, &(ws_target){.threads = 1}, &schedule, NULL), WS_OK);
+    CU_ASSERT_EQUAL_FATAL(schedule.steps.count, 3);
+    ws_step *check = schedule.steps.items, *product = check + 1, *update = check + 2;
+
+    swap(product, update);
+    CU_ASSERT(is_refused(&schedule, "before it is written"));
+    swap(product, update);
+    update->sizes[0]++;
+    CU_ASSERT(is_refused(&schedule, "outside a buffer"));
+    update->sizes[0]--;
+    swap(check, product);
+    swap(product, update); /* the check is now last */
+    CU_ASSERT(is_refused(&schedule, "may fail after"));
+    CU_ASSERT_EQUAL(ws_verify_schedule(&schedule, true, NULL), WS_OK);
+    ws_schedule_free(&schedule);
+    ws_graph_free(graph);
+}
+
+WS_SUITE("schedule", WS_TEST(the_verifier_finds_what_a_faulty_pass_would_leave),
+         WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_panel_by_panel),
          WS_TEST(reads_and_updates_a_weight_in_one_sweep), WS_TEST(keeps_an_embedding_gradient_as_rows),
          WS_TEST(never_stores_all_the_attention_scores), WS_TEST(runs_dependent_reductions_row_by_row),
          WS_TEST(sums_a_norm_as_the_gradient_is_produced), WS_TEST(recomputes_a_cheap_value),

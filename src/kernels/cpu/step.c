@@ -1,4 +1,5 @@
-/* The steps that need no vectors of their own: products, which product.c computes, and indexing and scans. */
+/* The steps that need no vectors of their own: products, which gemm/ and conv/ compute, and indexing and
+ * scans. */
 #include "kernels/cpu/step.h"
 
 #include "ir/strides.h"

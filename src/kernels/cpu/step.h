@@ -11,7 +11,6 @@
 #include <inttypes.h>
 
 #include "kernels/cpu/gemm/gemm.h"
-#include "kernels/cpu/tile.h"
 #include "passes/schedule/schedule.h"
 
 typedef struct {
@@ -25,6 +24,7 @@ typedef struct {
     int64_t scratch_bytes; /* to be set: how much of piece->scratch the body uses */
 } ws_step_emitter;
 
+/* Only emit.c calls these. The first is in loop.c. */
 void ws_emit_loop(ws_step_emitter *emit);
 void ws_emit_product_step(ws_step_emitter *emit);
 void ws_emit_sliding_step(ws_step_emitter *emit);

@@ -1,7 +1,5 @@
 #include "kernels/cpu/tile.h"
 
-extern const char ws_prelude_tile[];
-
 static int host_vector_bytes(void)
 {
 #ifdef __x86_64__
@@ -20,14 +18,6 @@ ws_vector_unit ws_vector_unit_for(int vector_bytes, ws_dtype dtype)
     int registers = 32;
 #endif
     return (ws_vector_unit){vector_bytes / (int)ws_dtypes[dtype].bytes, registers};
-}
-
-void ws_require_tiles(ws_text *text, ws_product_set *set)
-{
-    if (set->has_tiles) return;
-    set->has_tiles = true;
-    ws_print(text, "#define WS_TILE_BYTES %d\n%s\n",
-             set->vector_bytes ? set->vector_bytes : host_vector_bytes(), ws_prelude_tile);
 }
 
 ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns)

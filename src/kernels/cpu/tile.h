@@ -6,7 +6,6 @@
 #include <inttypes.h>
 
 #include "kernels/code.h"
-#include "kernels/cpu/gemm/gemm.h"
 #include "support/integers.h"
 
 #define I64 "%" PRId64
@@ -18,11 +17,8 @@ typedef struct {
     int lanes, registers;
 } ws_vector_unit;
 
-/* `vector_bytes` is as in ws_product_set. */
+/* `vector_bytes` is 16, 32 or 64, or zero for this processor's. */
 ws_vector_unit ws_vector_unit_for(int vector_bytes, ws_dtype dtype);
-
-/* Pastes prelude/tile.h, unless the set's file has it. */
-void ws_require_tiles(ws_text *text, ws_product_set *set);
 
 typedef struct {
     ws_dtype dtype;
@@ -44,6 +40,11 @@ void ws_tile_declare(ws_text *text, const ws_tile *tile); /* as zeros */
 
 /* Declares the array `totals`, in which each of the sums has its lanes added up. */
 void ws_tile_total(ws_text *text, const ws_tile *tile);
+
+/* In elements, from one row to the next and from one column to the next. */
+typedef struct {
+    int64_t row, column;
+} ws_matrix_strides;
 
 typedef struct {
     const char *at;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "kernels/code.h"
+#include "kernels/cuda/step.h"
 
 extern const char ws_prelude_device[];
 

@@ -11,7 +11,4 @@
 /* Sets the function of each kernel's launch, and returns how many there are. */
 int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out);
 
-/* The body of `void step_N(const ws_word *at, unsigned block)`, where `at` is the step's first word. */
-void ws_cuda_emit_step(const ws_cuda_plan *plan, int32_t number, ws_text *out);
-
 #endif

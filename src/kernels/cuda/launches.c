@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "kernels/cuda/walk.h"
-#include "passes/passes.h"
 
 enum {
     MOST_JOBS = 256,
@@ -69,10 +68,7 @@ static use use_of(const former *form, int32_t number, const ws_access *access)
     const ws_step *step = &form->plan->schedule.steps.items[number];
     use made = {number, WS_NONE, 0, INT64_MAX, 0};
     if (step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_DELEGATE) return made;
-    made.low = made.high = access->offset;
-    for (int axis = 0; axis < step->rank; axis++)
-        *(access->strides[axis] < 0 ? &made.low : &made.high) +=
-            access->strides[axis] * (step->sizes[axis] - 1);
+    ws_access_range(step, access, &made.low, &made.high);
     ws_cuda_walk walk = ws_cuda_walk_of(form->plan, step);
     if (walk.kept.count) made.period = ws_access_period(step, access, walk.kept.axes[0]);
     return made;
@@ -276,7 +272,6 @@ static bool lay_out(former *form)
     free(schedule->steps.items);
     schedule->steps.items = sorted;
     schedule->steps.capacity = (size_t)count + 1;
-    schedule->kernels.count = 0;
     WS_EACH (launch, plan->launches) {
         launch->first_step = at;
         launch->first_job = (int32_t)plan->jobs.count;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "ir/build.h"
-#include "passes/passes.h"
+#include "passes/graph/passes.h"
 
 typedef struct {
     bool bound;    /* it depends on the GPU's memory or on a delegate */

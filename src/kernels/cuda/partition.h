@@ -7,7 +7,7 @@
 #ifndef WS_KERNELS_CUDA_PARTITION_H
 #define WS_KERNELS_CUDA_PARTITION_H
 
-#include "passes/schedule/schedule.h"
+#include "ir/graph.h"
 
 typedef enum { WS_PARCEL_UP, WS_PARCEL_DOWN, WS_PARCEL_KEPT, WS_PARCEL_ROUTES } ws_parcel_route;
 

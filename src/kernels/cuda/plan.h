@@ -11,6 +11,7 @@
 #ifndef WS_KERNELS_CUDA_PLAN_H
 #define WS_KERNELS_CUDA_PLAN_H
 
+#include "ir/sliding.h"
 #include "passes/schedule/schedule.h"
 
 enum { WS_CUDA_THREADS = 256, WS_CUDA_WARP = 32, WS_CUDA_LANES = 4, WS_CUDA_ALIGNMENT = 16 };
@@ -61,7 +62,7 @@ typedef struct {
     int32_t words;
 } ws_cuda_plan;
 
-/* WS_UNSUPPORTED for a step that has no CUDA form. Free the plan either way. */
+/* In pipeline.c. WS_UNSUPPORTED for a step that has no CUDA form. Free the plan either way. */
 ws_status ws_cuda_plan_graph(const ws_graph *graph, const ws_cuda_options *options, ws_cuda_plan *plan,
                              ws_error *error);
 void ws_cuda_plan_free(ws_cuda_plan *plan);
@@ -73,9 +74,11 @@ int64_t ws_cuda_alignment(const ws_cuda_plan *plan, const ws_access *access);
  */
 bool ws_cuda_check_waits(const ws_cuda_plan *plan, const ws_step *step);
 
-/* Shared by the passes, each of which is false if memory runs out. */
+/* The passes, in order, and what they share. None calls another. Each is false if memory runs out. */
 
 bool ws_cuda_prepare_products(ws_cuda_plan *plan);
+bool ws_cuda_split_long_reductions(ws_cuda_plan *plan);
+bool ws_cuda_defer_small_updates(ws_cuda_plan *plan);
 bool ws_cuda_form_launches(ws_cuda_plan *plan);
 
 /* Points `access` at a new buffer in the arena, which holds the points of `loop` in row-major order. */
@@ -86,6 +89,11 @@ bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_
 static inline ws_dtype ws_cuda_dtype(const ws_cuda_plan *plan, const ws_access *access)
 {
     return plan->schedule.buffers.items[access->buffer].dtype;
+}
+
+static inline bool ws_cuda_has_kernel(ws_op op)
+{
+    return !ws_is_sliding(op);
 }
 
 #endif

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/loop.h"
 
 enum { FARTHEST_READER = 32 };

@@ -1,13 +1,14 @@
-/* Prints one step. pK points at access K's first element, iA is the index on axis A, and vN is line N's
+/* pK points at access K's first element, iA is the index on axis A, and vN is line N's
  * value. Where a loop's fastest axis allows, each thread takes a pack of neighbouring points, and aN holds
  * line N's. */
+#include "kernels/cuda/step.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "kernels/code.h"
-#include "kernels/cuda/emit.h"
 #include "kernels/cuda/walk.h"
 
 enum { LARGEST_NARROW_INDEX = 1 << 30, LEAST_PACKED_POINTS = 512 };

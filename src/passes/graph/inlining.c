@@ -3,7 +3,7 @@
  */
 #include <stdlib.h>
 
-#include "passes/passes.h"
+#include "passes/graph/passes.h"
 
 enum {
     MANY = -2,

@@ -3,8 +3,8 @@
  * disagree or where, as for a product, any layout is as cheap as another. */
 #include <stdlib.h>
 
-#include "passes/passes.h"
-#include "passes/schedule/sliding.h"
+#include "ir/sliding.h"
+#include "passes/graph/passes.h"
 
 enum { FEW_CHANNELS = 4 };
 
@@ -18,6 +18,16 @@ typedef struct {
     ws_value *values;
     opinion *opinions;
 } chooser;
+
+/* Channels last for images, and row-major for weights. */
+static ws_layout sliding_layout(const ws_graph *graph, ws_id id, int place)
+{
+    static const ws_layout channels_last = {.strides = {4, 1, 3, 2}};
+    const ws_sliding sliding = ws_sliding_of(graph, id);
+    const ws_sliding_role role = ws_sliding_role_of(sliding.op, place);
+    const ws_shape shape = ws_sliding_shape(&sliding, role);
+    return ws_dense_layout(&shape, role == WS_ROLE_W ? NULL : &channels_last);
+}
 
 static void wish(const chooser *choose, ws_id id, const ws_layout *like)
 {
@@ -55,7 +65,7 @@ static void pass_wishes_back(const chooser *choose, ws_id id)
         wish(choose, ws_operand(graph, id, 0), &layout);
     } else if (ws_is_sliding(op)) {
         for (int i = 0; i < 2; i++) {
-            layout = ws_sliding_layout(graph, id, i);
+            layout = sliding_layout(graph, id, i);
             wish(choose, ws_operand(graph, id, i), &layout);
         }
     } else if (op == WS_VIEW) {
@@ -125,7 +135,7 @@ static void settle(const chooser *choose, ws_id id)
     case WS_CONV_TO_INPUT:
     case WS_MAX_POOL:
     case WS_MAX_UNPOOL: /* a few channels fill no vector, so they may lie as they are wished */
-        if (!own->wished || shape.sizes[1] > FEW_CHANNELS) *layout = ws_sliding_layout(graph, id, 2);
+        if (!own->wished || shape.sizes[1] > FEW_CHANNELS) *layout = sliding_layout(graph, id, 2);
         own->firm = true;
         break;
     default: follow_operands(choose, id);

@@ -2,7 +2,7 @@
  * that read an input's old value, therefore go first. */
 #include <stdlib.h>
 
-#include "passes/passes.h"
+#include "passes/graph/passes.h"
 
 typedef struct {
     const ws_graph *graph;

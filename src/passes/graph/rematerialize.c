@@ -4,7 +4,7 @@
  * tiles of one kernel. */
 #include <stdlib.h>
 
-#include "passes/passes.h"
+#include "passes/graph/passes.h"
 
 enum {
     SMALLER = 8,      /* how many times smaller an operand must be to be kept instead */
@@ -117,8 +117,8 @@ static ws_id build_again(const rebuilder *build, ws_id id) /* NOLINT(misc-no-rec
     return build->again[id];
 }
 
-bool ws_rebuild_late_values(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
-                            ws_id *again)
+bool ws_rematerialize(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
+                      ws_id *again)
 {
     rebuilder build = {graph,   target, rebuilt,
                        renamed, again,  calloc((size_t)ws_count(graph) + 1, sizeof(recipe))};

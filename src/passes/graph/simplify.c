@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "ir/build.h"
-#include "passes/passes.h"
+#include "passes/graph/passes.h"
 #include "support/table.h"
 
 enum {

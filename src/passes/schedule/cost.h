@@ -4,7 +4,7 @@
 
 #include "passes/schedule/schedule.h"
 
-enum { WS_COST_LANES = 16, WS_SHARED_CACHES = 16 /* the shared cache, in a target's `cache_bytes` */ };
+enum { WS_SHARED_CACHES = 16 }; /* the shared cache, in a target's `cache_bytes` */
 
 #define WS_REMOTE_BYTE (1.0 / 4) /* moving a byte to or from memory that no cache holds */
 #define WS_FAR_BYTE (1.0 / 16)   /* that only the shared cache holds */

@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/cost.h"
 #include "passes/schedule/loop.h"
 

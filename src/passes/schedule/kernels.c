@@ -4,10 +4,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/cost.h"
 #include "passes/schedule/group.h"
 #include "passes/schedule/loop.h"
+#include "passes/schedule/passes.h"
 
 enum {
     BARRIERS_TO_WAKE = 88,

@@ -1,9 +1,9 @@
 #include "passes/schedule/loop.h"
 
+#include "ir/strides.h"
+
 #include <stdlib.h>
 #include <string.h>
-
-#include "passes/passes.h"
 
 bool ws_access_same(const ws_access *a, const ws_access *b)
 {

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/loop.h"
+#include "passes/schedule/passes.h"
 #include "passes/schedule/sliding.h"
 
 /* Where a value lies. Without a buffer it is a view of `generator`, a CONST or an IOTA. */

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/loop.h"
+#include "passes/schedule/passes.h"
 
 typedef struct {
     int64_t at, bytes;
@@ -135,12 +135,6 @@ static void move_into_tiles(const planner *plan)
             if (life->has_gaps) close_gaps(access, life->period, &schedule->kernels.items[life->kernel]);
         }
     }
-}
-
-int64_t ws_storage_bytes(const ws_storage *buffer)
-{
-    int64_t bytes = buffer->elements * ws_dtype_bytes(buffer->dtype);
-    return ws_round_up(ws_max(bytes, 1), WS_ALIGNMENT);
 }
 
 static pool *pool_of(planner *plan, const ws_storage *buffer)

@@ -3,8 +3,8 @@
  * dependent. */
 #include <stdlib.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/loop.h"
+#include "passes/schedule/passes.h"
 
 enum { REMEMBERED = 4, MOST_LINES = 160, MOST_ACCESSES = 24 };
 
@@ -87,11 +87,12 @@ static int32_t join_any(merger *merge, int32_t at, bool upward)
     return WS_NONE;
 }
 
-static void merge_all(merger *merge, const int32_t *epochs)
+static void merge_all(merger *merge)
 {
     ws_schedule *schedule = merge->schedule;
-    for (int32_t at = 0; at < (int32_t)schedule->steps.count && !merge->failed; at++) {
-        if (at && epochs[at] != epochs[at - 1]) merge->floor = at;
+    for (int32_t at = 0, epoch = 0; at < (int32_t)schedule->steps.count && !merge->failed; at++) {
+        if (schedule->steps.items[at].epoch != epoch) merge->floor = at;
+        epoch = schedule->steps.items[at].epoch;
         int32_t settled = WS_NONE;
         if (ws_step_is_fence(schedule, &schedule->steps.items[at])) {
             merge->floor = at + 1;
@@ -123,14 +124,14 @@ static bool drop_dead_stores(ws_schedule *schedule)
     return succeeded;
 }
 
-bool ws_merge_loops(ws_schedule *schedule, const ws_target *target, const int32_t *epochs)
+bool ws_merge_loops(ws_schedule *schedule, const ws_target *target)
 {
     if (!ws_enabled(target, WS_FUSE_LOOPS)) return true;
     merger merge = {.schedule = schedule, .buffers = calloc(schedule->buffers.count + 1, sizeof(history))};
     if (!merge.buffers) return false;
     for (size_t i = 0; i < schedule->buffers.count; i++)
         merge.buffers[i] = (history){WS_NONE, WS_NONE, {WS_NONE, WS_NONE, WS_NONE, WS_NONE}};
-    merge_all(&merge, epochs);
+    merge_all(&merge);
     free(merge.buffers);
     if (merge.failed || !drop_dead_stores(schedule)) return false;
 

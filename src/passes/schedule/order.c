@@ -3,8 +3,8 @@
  * so a large gradient is computed only when its update can use it. */
 #include <stdlib.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/cost.h"
+#include "passes/schedule/passes.h"
 
 enum { SWEEP_RATIO = 8, BROADCAST_RATIO = 4 };
 
@@ -179,7 +179,7 @@ static void put_overlaps_last(const ws_schedule *schedule, turn *turns)
     }
 }
 
-bool ws_order_steps(ws_schedule *schedule, int32_t *epochs)
+bool ws_order_steps(ws_schedule *schedule)
 {
     size_t count = schedule->steps.count;
     history *buffers = calloc(schedule->buffers.count + 1, sizeof *buffers);
@@ -195,7 +195,7 @@ bool ws_order_steps(ws_schedule *schedule, int32_t *epochs)
         qsort(turns, count, sizeof *turns, compare_turns);
         for (size_t at = 0; at < count; at++) {
             sorted[at] = schedule->steps.items[turns[at].step];
-            epochs[at] = turns[at].epoch;
+            sorted[at].epoch = turns[at].epoch;
         }
         for (size_t at = 0; at < count; at++)
             schedule->steps.items[at] = sorted[at];

@@ -2,68 +2,9 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
-
-#include "passes/passes.h"
 
 #define NAME(id, name) name,
-const char *const ws_fusion_names[WS_FUSION_COUNT] = {WS_FUSIONS(NAME)};
 const char *const ws_step_names[WS_STEP_KIND_COUNT] = {WS_STEP_KINDS(NAME)};
-
-static ws_id *new_renaming(const ws_graph *graph)
-{
-    return calloc((size_t)ws_count(graph) + 1, sizeof(ws_id));
-}
-
-/* The passes from graph to graph. Gives the schedule its graph, and returns that graph's values or NULL. */
-static ws_value *rewrite(const ws_graph *graph, const ws_target *target, ws_schedule *schedule)
-{
-    ws_graph simple = {0}, rebuilt = {0};
-    ws_id *moved = NULL, *again = NULL, *kept = NULL;
-    ws_value *values = NULL;
-    /* clang-format off */
-    if ((schedule->renamed = new_renaming(graph)) && ws_simplify(graph, target, &simple, schedule->renamed) &&
-        (moved = new_renaming(&simple)) && (again = new_renaming(&simple)) &&
-        ws_rebuild_late_values(&simple, target, &rebuilt, moved, again) &&
-        (kept = new_renaming(&rebuilt)) && ws_prune(&rebuilt, &schedule->graph, kept))
-        values = calloc((size_t)ws_count(&schedule->graph) + 1, sizeof *values);
-    /* clang-format on */
-    for (ws_id id = 0; values && id < ws_count(graph); id++)
-        schedule->renamed[id] = kept[moved[schedule->renamed[id]]];
-    for (ws_id id = 0; values && id < ws_count(&simple); id++) {
-        ws_id first = kept[moved[id]], second = again[id] == WS_NONE ? WS_NONE : kept[again[id]];
-        if (first != WS_NONE) values[first].original = true;
-        if (first != WS_NONE && second != WS_NONE) values[first].repeated = values[second].repeated = true;
-    }
-    ws_graph_free(&simple);
-    ws_graph_free(&rebuilt);
-    free(moved);
-    free(again);
-    free(kept);
-    return values;
-}
-
-ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
-                            ws_error *error)
-{
-    *schedule = (ws_schedule){0};
-    ws_value *values = NULL;
-    int32_t *epochs = NULL;
-    /* clang-format off */
-    bool succeeded = (values = rewrite(graph, target, schedule)) &&
-                     ws_choose_layouts(&schedule->graph, values) &&
-                     ws_choose_inlining(&schedule->graph, target, values) &&
-                     ws_lower(schedule, target, values) &&
-                     (epochs = calloc(schedule->steps.count + 1, sizeof *epochs)) &&
-                     ws_order_steps(schedule, epochs) &&
-                     ws_merge_loops(schedule, target, epochs) &&
-                     ws_form_kernels(schedule, target) &&
-                     ws_plan_memory(schedule, target);
-    /* clang-format on */
-    free(values);
-    free(epochs);
-    return succeeded ? WS_OK : ws_fail(error, WS_NO_MEMORY, "out of memory while scheduling a graph");
-}
 
 void ws_step_free(ws_step *step)
 {
@@ -85,26 +26,6 @@ void ws_schedule_free(ws_schedule *schedule)
     *schedule = (ws_schedule){0};
 }
 
-ws_status ws_parse_fusions(const char *names, unsigned *fusions, ws_error *error)
-{
-    *fusions = 0;
-    while (names && *(names += strspn(names, ", "))) {
-        size_t length = strcspn(names, ", ");
-        unsigned named = length == 3 && !strncmp(names, "all", length) ? (1U << WS_FUSION_COUNT) - 1 : 0;
-        for (int i = 0; i < WS_FUSION_COUNT; i++)
-            if (strlen(ws_fusion_names[i]) == length && !strncmp(names, ws_fusion_names[i], length))
-                named = 1U << i;
-#define LISTED(id, name) ", " name
-        if (!named)
-            return ws_fail(error, WS_INVALID,
-                           "no fusion is named \"%.*s\"; the names are all" WS_FUSIONS(LISTED), (int)length,
-                           names);
-        *fusions |= named;
-        names += length;
-    }
-    return WS_OK;
-}
-
 int64_t ws_step_points(const ws_step *step)
 {
     int64_t points = 1;
@@ -119,6 +40,31 @@ int64_t ws_access_elements(const ws_step *step, const ws_access *access)
     for (int axis = 0; axis < step->rank; axis++)
         if (access->strides[axis]) elements *= step->sizes[axis];
     return elements;
+}
+
+void ws_access_range(const ws_step *step, const ws_access *access, int64_t *low, int64_t *high)
+{
+    *low = *high = access->offset;
+    for (int axis = 0; axis < step->rank; axis++)
+        *(access->strides[axis] < 0 ? low : high) += access->strides[axis] * (step->sizes[axis] - 1);
+}
+
+int64_t ws_access_period(const ws_step *step, const ws_access *access, int axis)
+{
+    int64_t slab = access->strides[axis], period = slab * step->sizes[axis];
+    if (slab <= 0) return 0;
+    int64_t ends[2] = {access->offset % period, access->offset % period};
+    for (int other = 0; other < step->rank; other++) {
+        int64_t stride = access->strides[other];
+        if (other != axis && stride % period) ends[stride > 0] += stride * (step->sizes[other] - 1);
+    }
+    return ends[0] >= 0 && ends[1] < slab ? period : 0;
+}
+
+int64_t ws_storage_bytes(const ws_storage *buffer)
+{
+    int64_t bytes = buffer->elements * ws_dtype_bytes(buffer->dtype);
+    return ws_round_up(ws_max(bytes, 1), WS_ALIGNMENT);
 }
 
 bool ws_step_overwrites(const ws_schedule *schedule, const ws_step *step)
@@ -169,13 +115,16 @@ void ws_step_dump(const ws_schedule *schedule, const ws_step *step, ws_text *out
 
 void ws_schedule_dump(const ws_schedule *schedule, ws_text *out)
 {
-    WS_EACH (kernel, schedule->kernels) {
-        ws_print(out, "kernel of %" PRId64 " tiles%s\n", ws_ceil_div(kernel->units, kernel->tile),
-                 kernel->parallel ? ", parallel" : "");
-        for (int32_t at = kernel->first_step; at < kernel->first_step + kernel->step_count; at++) {
-            ws_print(out, "    ");
-            ws_step_dump(schedule, &schedule->steps.items[at], out);
-            ws_print(out, "\n");
+    size_t kernels = 0;
+    WS_EACH (step, schedule->steps) {
+        const ws_kernel *next = kernels < schedule->kernels.count ? &schedule->kernels.items[kernels] : NULL;
+        if (next && next->first_step == step - schedule->steps.items) {
+            ws_print(out, "kernel of %" PRId64 " tiles%s\n", ws_ceil_div(next->units, next->tile),
+                     next->parallel ? ", parallel" : "");
+            kernels++;
         }
+        ws_print(out, "    ");
+        ws_step_dump(schedule, step, out);
+        ws_print(out, "\n");
     }
 }

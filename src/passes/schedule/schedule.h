@@ -13,43 +13,10 @@
 #define WS_PASSES_SCHEDULE_SCHEDULE_H
 
 #include "ir/graph.h"
+#include "passes/graph/target.h"
 #include "support/integers.h"
 
 enum { WS_MAX_AXES = 12, WS_ALIGNMENT = 64 };
-
-/* clang-format off */
-#define WS_FUSIONS(X) /* id, name */ \
-    X(LOOPS, "loops")                   /* pointwise work and reductions share a loop */ \
-    X(RECOMPUTE, "recompute")           /* a cheap value is computed by each reader and never stored */ \
-    X(REBUILD, "rebuild")               /* a large value is made again, from small ones, for its late readers */ \
-    X(IN_PLACE, "in_place")             /* a result takes the memory of an operand that dies */ \
-    X(SMALL_STEPS, "small_steps")       /* neighbours too small to cut share a kernel of one tile */ \
-    X(WINOGRAD, "winograd")             /* a wide 3 x 3 convolution shares products among neighbouring pixels */ \
-    X(ROWS, "rows")                     /* dependent loops run tile by tile */ \
-    X(EPILOGUE, "epilogue")             /* a loop follows a product tile by tile */ \
-    X(CHAIN, "chain")                   /* a product follows other steps tile by tile */ \
-    X(RUNNING_SUM, "running_sum")       /* a sum across tiles is taken as they are produced */ \
-    X(PANEL_UPDATE, "panel_update")     /* an input is updated behind the product that gives its gradient */ \
-    X(SHARED_SWEEP, "shared_sweep")     /* and right after another product has read the same panel of it */ \
-    X(EMBEDDING_ROWS, "embedding_rows") /* an input is updated behind the scatter that gives its gradient */
-
-typedef enum {
-#define WS_ID(id, name) WS_FUSE_##id,
-    WS_FUSIONS(WS_ID)
-#undef WS_ID
-    WS_FUSION_COUNT
-} ws_fusion;
-/* clang-format on */
-
-extern const char *const ws_fusion_names[WS_FUSION_COUNT];
-
-typedef struct {
-    int threads; /* how many tiles can run at once */
-    int64_t
-        cache_bytes; /* what one tile may touch and still find in cache; 0 for no tiling on that account */
-    double barrier_cost; /* for threads to wait for each other, in the cycles of cost.h */
-    unsigned disabled;   /* a bit for each ws_fusion */
-} ws_target;
 
 typedef enum {
     WS_IN_SLOT,    /* the caller's memory; `at` is the slot */
@@ -122,6 +89,7 @@ typedef struct {
     bool accumulates; /* its sums add to what their buffers hold */
     bool in_order;    /* a product that adds its terms one by one, so that no tiling changes a bit of it */
     unsigned fusions; /* a bit for each ws_fusion that shaped it */
+    int32_t epoch;    /* for merge.c: neighbours that wait for the same heavy step share one */
     WS_ARRAY(ws_access) accesses;
     WS_ARRAY(ws_instruction) body; /* loops only */
     WS_ARRAY(ws_id) nodes;         /* those it computes */
@@ -143,20 +111,24 @@ typedef struct {
     int64_t arena_bytes, scratch_bytes; /* scratch is for each thread; both are multiples of WS_ALIGNMENT */
 } ws_schedule;
 
-/* The graph must be verified. Fails only for want of memory; free the schedule either way. */
-ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
-                            ws_error *error);
+void ws_step_free(ws_step *step);
 void ws_schedule_free(ws_schedule *schedule);
 void ws_schedule_dump(const ws_schedule *schedule, ws_text *out);
 void ws_step_dump(const ws_schedule *schedule, const ws_step *step, ws_text *out); /* one line, unended */
 
-/* The bits of the fusions named in a comma-separated list, which may be NULL. "all" names every one. */
-ws_status ws_parse_fusions(const char *names, unsigned *fusions, ws_error *error);
-
 int64_t ws_storage_bytes(const ws_storage *buffer); /* rounded up to WS_ALIGNMENT */
 int64_t ws_step_points(const ws_step *step);
 int64_t ws_access_elements(const ws_step *step, const ws_access *access);
+/* The least and the greatest element of its buffer that the access touches. */
+void ws_access_range(const ws_step *step, const ws_access *access, int64_t *low, int64_t *high);
 bool ws_step_overwrites(const ws_schedule *schedule, const ws_step *step);
+
+/* A step that may fail, or that writes memory overlapping others. Nothing is fused across one. */
+bool ws_step_is_fence(const ws_schedule *schedule, const ws_step *step);
+
+/* If cutting `axis` divides the access's buffer into slabs that repeat with some period, so that any two
+ * accesses of one period meet only within a tile: that period, in elements. Otherwise 0. */
+int64_t ws_access_period(const ws_step *step, const ws_access *access, int axis);
 
 static inline bool ws_step_may_fail(const ws_step *step)
 {

@@ -2,23 +2,11 @@
 
 #include <string.h>
 
-#include "passes/passes.h"
-#include "passes/schedule/cost.h"
-
 enum { IMAGES, BLOCKS, X_AXES, Y_AXES = X_AXES + 3, W_AXES = Y_AXES + 3, AXES = W_AXES + 4 };
 
 enum { FEW_IMAGES = 8, FEWEST_TRANSFORMED_CHANNELS = 16, LEAST_TRANSFORMED_SIZE = 4 };
 
 _Static_assert((int)AXES <= (int)WS_MAX_AXES, "a sliding step must fit");
-
-ws_layout ws_sliding_layout(const ws_graph *graph, ws_id id, int place)
-{
-    static const ws_layout channels_last = {.strides = {4, 1, 3, 2}};
-    const ws_sliding sliding = ws_sliding_of(graph, id);
-    const ws_sliding_role role = ws_sliding_role_of(sliding.op, place);
-    const ws_shape shape = ws_sliding_shape(&sliding, role);
-    return ws_dense_layout(&shape, role == WS_ROLE_W ? NULL : &channels_last);
-}
 
 /* The axis of a tensor that the blocks divide, or WS_NONE. They are groups, or else the result's channels. */
 static int divided_axis(const ws_sliding *s, ws_sliding_role role)

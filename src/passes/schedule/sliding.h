@@ -5,11 +5,7 @@
 #define WS_PASSES_SCHEDULE_SLIDING_H
 
 #include "ir/sliding.h"
-#include "ir/strides.h"
 #include "passes/schedule/schedule.h"
-
-/* Channels last for images, and row-major for weights. */
-ws_layout ws_sliding_layout(const ws_graph *graph, ws_id id, int place);
 
 /* Gives its domain to a step whose three accesses have strides over their own shapes, and restates them over
  * it. */

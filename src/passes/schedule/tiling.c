@@ -3,24 +3,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "passes/passes.h"
 #include "passes/schedule/cost.h"
 #include "passes/schedule/loop.h"
 #include "passes/schedule/sliding.h"
 
 enum { TILE_CALL_COST = 40, RUN_BYTES = 256, NEAREST_CACHES = 8, FEWEST_PRODUCT_ROWS = 4 };
-
-int64_t ws_access_period(const ws_step *step, const ws_access *access, int axis)
-{
-    int64_t slab = access->strides[axis], period = slab * step->sizes[axis];
-    if (slab <= 0) return 0;
-    int64_t ends[2] = {access->offset % period, access->offset % period};
-    for (int other = 0; other < step->rank; other++) {
-        int64_t stride = access->strides[other];
-        if (other != axis && stride % period) ends[stride > 0] += stride * (step->sizes[other] - 1);
-    }
-    return ends[0] >= 0 && ends[1] < slab ? period : 0;
-}
 
 /* Tiles that share a result each add to a copy of it, which suits only a float sum that fills its buffer. */
 static bool can_sum_partially(const ws_schedule *schedule, const ws_step *step)

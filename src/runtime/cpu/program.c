@@ -1,12 +1,10 @@
 #define _GNU_SOURCE
 #include "runtime/cpu/program.h"
 
-#include <inttypes.h>
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,6 +14,7 @@
 #include "kernels/cpu/emit.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/prelude/run.h"
+#include "passes/pipeline.h"
 #include "passes/schedule/cost.h"
 #include "runtime/cpu/compiler.h"
 #include "runtime/cpu/library.h"
@@ -56,30 +55,6 @@ ws_status ws_host_target(ws_target *target, ws_error *error)
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
 }
 
-/* For tuning: leaves the graph, the schedule and the source in WHOLESTEP_DUMP_DIR, if it is set and can be
- * written. */
-static void dump(const ws_program *program, const ws_graph *graph)
-{
-    const char *folder = getenv("WHOLESTEP_DUMP_DIR");
-    if (!folder || !*folder) return;
-    static const char *const endings[] = {"graph", "schedule", "c"};
-    ws_text graph_text = {0}, schedule_text = {0};
-    ws_dump(graph, &graph_text);
-    ws_schedule_dump(&program->schedule, &schedule_text);
-    const ws_text *texts[] = {&graph_text, &schedule_text, &program->source};
-    for (int i = 0; i < 3; i++) {
-        ws_text path = {0};
-        ws_print(&path, "%s/%016" PRIx64 ".%s", folder, ws_graph_hash(graph), endings[i]);
-        FILE *file = path.failed ? NULL : fopen(ws_text_string(&path), "we");
-        ws_text_free(&path);
-        if (!file) continue;
-        (void)fputs(ws_text_string(texts[i]), file);
-        (void)fclose(file);
-    }
-    ws_text_free(&graph_text);
-    ws_text_free(&schedule_text);
-}
-
 static ws_status build(ws_program *program, const ws_graph *graph, const ws_target *target, ws_error *error)
 {
     ws_schedule *schedule = &program->schedule;
@@ -93,7 +68,7 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     ws_program_needs needs = ws_emit_program(schedule, &program->source);
     program->scratch_bytes = needs.scratch_bytes;
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
-    dump(program, graph);
+    ws_write_dump(graph, "c", &program->source);
     if (needs.calls_onednn) ws_onednn_open_chosen();
     status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
@@ -160,45 +135,11 @@ typedef struct {
     const ws_bindings *bindings;
     char *arena;
     ws_status failure;
-} session;
-
-static ws_buffer describe(const ws_schedule *schedule, const ws_bindings *bindings, char *arena_start,
-                          const ws_access *access, ws_id value)
-{
-    const ws_storage *storage = &schedule->buffers.items[access->buffer];
-    char *start = storage->space == WS_IN_SLOT      ? bindings->buffers[storage->at]
-                  : storage->space == WS_IN_SCALARS ? (char *)(bindings->scalars + storage->at)
-                                                    : arena_start + storage->at;
-    ws_buffer buffer = {
-        .data = start, .dtype = storage->dtype, .shape = ws_shape_of(&schedule->graph, value)};
-    if (access->offset) buffer.data = start + access->offset * ws_dtype_bytes(storage->dtype);
-    /* An axis that addresses nothing gets the stride it would have in a contiguous tensor. */
-    ws_row_major(&buffer.shape, buffer.strides);
-    for (int axis = 0; axis < buffer.shape.rank; axis++)
-        if (buffer.shape.sizes[axis] > 1) buffer.strides[axis] = access->strides[axis];
-    return buffer;
-}
-
-ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
-                          char *arena_start)
-{
-    const ws_graph *graph = &schedule->graph;
-    int count = (int)step->accesses.count, operands = ws_operand_count(graph, step->node);
-    ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
-    if (!buffers) return WS_NO_MEMORY;
-    for (int i = 0; i < count; i++)
-        buffers[i] =
-            describe(schedule, bindings, arena_start, &step->accesses.items[i],
-                     i < operands ? ws_operand(graph, step->node, i) : step->node + 1 + i - operands);
-    bool succeeded = bindings->delegate(bindings->host, ws_attrs(graph, step->node)[0], buffers, operands,
-                                        buffers + operands, count - operands);
-    free(buffers);
-    return succeeded ? WS_OK : WS_NODE_FAILED;
-}
+} delegation;
 
 static int run_delegate(void *context, int number)
 {
-    session *run = context;
+    delegation *run = context;
     const ws_schedule *schedule = &run->program->schedule;
     ws_status status = ws_run_delegate(schedule, &schedule->steps.items[number], run->bindings, run->arena);
     if (status != WS_OK) run->failure = status;
@@ -217,7 +158,7 @@ ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
     int threads = bindings->threads > 1 ? bindings->threads : 1;
     arena *memory = take_arena(ws_program_memory(program, threads));
     if (!memory) return WS_NO_MEMORY;
-    session host = {program, bindings, (char *)(memory + 1), WS_NODE_FAILED};
+    delegation host = {program, bindings, (char *)(memory + 1), WS_NODE_FAILED};
     int failed = program->entry(&(ws_run){.buffers = bindings->buffers,
                                           .scalars = bindings->scalars,
                                           .arena = host.arena,

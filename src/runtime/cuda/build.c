@@ -207,6 +207,11 @@ static void link_renamings(ws_gpu_program *program, ws_id count)
     program->plan.schedule.renamed = renamed;
 }
 
+bool ws_gpu_supports(ws_op op)
+{
+    return ws_cuda_has_kernel(op);
+}
+
 ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slot_count,
                          const ws_gpu_settings *settings, ws_gpu_program **program, ws_error *error)
 {

@@ -7,6 +7,7 @@
 #define WS_RUNTIME_CUDA_PARTS_H
 
 #include "kernels/cuda/partition.h"
+#include "runtime/cpu/program.h"
 #include "runtime/cuda/product.h"
 #include "runtime/cuda/program.h"
 

@@ -9,7 +9,7 @@
 #ifndef WS_RUNTIME_CUDA_PROGRAM_H
 #define WS_RUNTIME_CUDA_PROGRAM_H
 
-#include "runtime/cpu/program.h"
+#include "runtime/bindings.h"
 #include "runtime/cuda/nvidia.h"
 
 typedef struct ws_gpu_program ws_gpu_program;
@@ -29,6 +29,9 @@ typedef struct {
     int64_t copied_slots;
     ws_error capture_failure; /* why it launches kernel by kernel for good; or empty */
 } ws_gpu_report;
+
+/* ws_gpu_compile gives WS_UNSUPPORTED for a graph that needs any other operator. */
+bool ws_gpu_supports(ws_op op);
 
 /* `on_host` has an entry for each slot. WS_NO_MEMORY may mean the GPU's. */
 ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slot_count,

@@ -2,8 +2,7 @@
 #ifndef WS_KERNELS_CPU_CONV_WRITER_H
 #define WS_KERNELS_CPU_CONV_WRITER_H
 
-#include "kernels/cpu/conv/sliding.h"
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/gemm/gemm.h"
 
 enum { IMAGE, CHANNEL, ROW, COLUMN }; /* an image tensor's axes */
 
@@ -52,6 +51,7 @@ typedef struct {
 void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *given, int rank,
                       bool add);
 
+/* The forms, each in a file of its own. Only sliding.c, which chooses among them, calls these. */
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
 bool ws_is_product(const ws_sliding_kernel *kernel);

@@ -1,8 +1,19 @@
-/* Decides how a product is computed, from an estimate of each way's cycles. product.c prints the result. */
+/* Decides how a product is computed, from an estimate of each way's cycles. gemm.c prints the result. */
 #ifndef WS_KERNELS_CPU_GEMM_BLOCKING_H
 #define WS_KERNELS_CPU_GEMM_BLOCKING_H
 
 #include "kernels/cpu/tile.h"
+
+/* c[m, n] = a[m, k] b[k, n]. Sizes may be zero. a and b may have any strides, zero and negative included;
+ * c's must not make it overlap itself, and one of them should be 1 for speed. */
+typedef struct {
+    ws_dtype dtype; /* f32 or f64 */
+    int64_t m, n, k;
+    ws_matrix_strides a, b, c;
+    bool accumulate; /* add to c; otherwise c is never read */
+    int64_t calls;   /* a hint: how often a run calls it, if more than once */
+    bool in_order;   /* add each element's terms one by one, whatever the other sizes and the strides */
+} ws_product;
 
 typedef enum {
     WS_BY_OUTER_PRODUCTS, /* vectors run along n: needs dense rows of b and c */

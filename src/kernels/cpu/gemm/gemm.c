@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "kernels/cpu/gemm/blocking.h"
+extern const char ws_prelude_tile[];
 
 enum {
     STREAMED_LINES = 4, /* how far ahead each streamed row is fetched */
@@ -461,6 +461,14 @@ static void emit_onednn_attempt(emitter *e, const ws_product *p)
             a_by_rows ? 'N' : 'T', b_by_rows ? 'N' : 'T', p->m, p->n, p->k, e->plan.swapped ? "b" : "a",
             a_by_rows ? p->a.row : p->a.column, e->plan.swapped ? "a" : "b",
             b_by_rows ? p->b.row : p->b.column, p->accumulate, p->c.row);
+}
+
+void ws_require_tiles(ws_text *text, ws_product_set *set)
+{
+    if (set->has_tiles) return;
+    set->has_tiles = true;
+    ws_print(text, "#define WS_TILE_BYTES %d\n%s\n", ws_vector_unit_for(set->vector_bytes, WS_U8).lanes,
+             ws_prelude_tile);
 }
 
 static void emit_function(emitter *e, int number, const ws_product *p)

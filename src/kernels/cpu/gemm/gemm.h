@@ -8,26 +8,8 @@
 #ifndef WS_KERNELS_CPU_GEMM_GEMM_H
 #define WS_KERNELS_CPU_GEMM_GEMM_H
 
-#include <stdint.h>
-
 #include "ir/sliding.h"
-#include "kernels/code.h"
-
-/* In elements, from one row to the next and from one column to the next. */
-typedef struct {
-    int64_t row, column;
-} ws_matrix_strides;
-
-/* c[m, n] = a[m, k] b[k, n]. Sizes may be zero. a and b may have any strides, zero and negative included;
- * c's must not make it overlap itself, and one of them should be 1 for speed. */
-typedef struct {
-    ws_dtype dtype; /* f32 or f64 */
-    int64_t m, n, k;
-    ws_matrix_strides a, b, c;
-    bool accumulate; /* add to c; otherwise c is never read */
-    int64_t calls;   /* a hint: how often a run calls it, if more than once */
-    bool in_order;   /* add each element's terms one by one, whatever the other sizes and the strides */
-} ws_product;
+#include "kernels/cpu/gemm/blocking.h"
 
 typedef struct {
     int number;           /* the N of product_N */
@@ -55,6 +37,8 @@ typedef struct {
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
 ws_product_function ws_emit_product(ws_text *text, ws_product_set *set, const ws_product *product);
+/* Pastes prelude/tile.h, unless the set's file has it. */
+void ws_require_tiles(ws_text *text, ws_product_set *set);
 void ws_product_set_free(ws_product_set *set);
 
 #endif

@@ -1,0 +1,80 @@
+/* The passes that a GPU adds to those of passes/pipeline.c. */
+#include "passes/pipeline.h"
+
+#include <stdlib.h>
+
+#include "kernels/cuda/plan.h"
+#include "passes/schedule/passes.h"
+
+enum { SPARSEST_COPIED = 4 };
+
+static ws_status refuse_foreign_steps(const ws_schedule *schedule, ws_error *error)
+{
+    WS_EACH (step, schedule->steps) {
+        bool whole = step->cut == WS_NONE && !step->accumulates;
+        WS_EACH_IN_MEMORY (access, step->accesses)
+            whole &= schedule->buffers.items[access->buffer].space == WS_IN_SLOT ||
+                     schedule->buffers.items[access->buffer].space == WS_IN_ARENA;
+        if (!whole || !ws_cuda_has_kernel(ws_op_of(&schedule->graph, step->node)))
+            return ws_fail(error, WS_UNSUPPORTED, "%s has no CUDA kernel",
+                           ws_ops[ws_op_of(&schedule->graph, step->node)].name);
+    }
+    return WS_OK;
+}
+
+/* A copy of a slot covers its whole span, so one that is written must have no gaps. */
+static bool describe_slots(ws_cuda_plan *plan)
+{
+    const ws_schedule *schedule = &plan->schedule;
+    const ws_graph *graph = &schedule->graph;
+    int64_t slot_count = 0;
+    WS_EACH (buffer, schedule->buffers)
+        if (buffer->space == WS_IN_SLOT && buffer->at >= slot_count) slot_count = buffer->at + 1;
+    ws_id *nodes = calloc((size_t)slot_count + 1, sizeof *nodes);
+    plan->slots = calloc(schedule->buffers.count + 1, sizeof *plan->slots);
+    if (!nodes || !plan->slots) {
+        free(nodes);
+        return false;
+    }
+    for (ws_id id = 0; id < ws_count(graph); id++)
+        if ((ws_op_of(graph, id) == WS_INPUT || ws_op_of(graph, id) == WS_OUTPUT) &&
+            ws_attrs(graph, id)[0] < slot_count)
+            nodes[ws_attrs(graph, id)[0]] = id;
+    WS_EACH (step, schedule->steps)
+        WS_EACH (access, step->accesses)
+            if (access->writes) plan->slots[access->buffer].written = true;
+    WS_EACH (buffer, schedule->buffers) {
+        if (buffer->space != WS_IN_SLOT) continue;
+        ws_cuda_slot *slot = &plan->slots[buffer - schedule->buffers.items];
+        ws_shape shape = ws_shape_of(graph, nodes[buffer->at]);
+        ws_layout layout = ws_slot_layout(graph, nodes[buffer->at]);
+        int64_t elements = ws_shape_elements(&shape);
+        slot->input = ws_op_of(graph, nodes[buffer->at]) == WS_INPUT;
+        slot->movable = !buffer->overlaps &&
+                        (slot->written ? buffer->elements == elements && ws_layout_distinct(&shape, &layout)
+                                       : buffer->elements <= SPARSEST_COPIED * elements);
+    }
+    free(nodes);
+    return true;
+}
+
+ws_status ws_cuda_plan_graph(const ws_graph *graph, const ws_cuda_options *options, ws_cuda_plan *plan,
+                             ws_error *error)
+{
+    *plan = (ws_cuda_plan){.options = *options};
+    ws_target target = {.threads = 1, .disabled = options->disabled};
+    ws_pipeline run = {graph, &plan->schedule, .error = error, .checks_may_lag = true};
+    if ((run.status = ws_schedule_graph(graph, &target, &plan->schedule, error))) return run.status;
+    if ((run.status = refuse_foreign_steps(&plan->schedule, error))) return run.status;
+    plan->schedule.kernels.count = 0; /* launches take their place */
+
+    if (!ws_after_pass(&run, "cuda-1-gemms", ws_cuda_prepare_products(plan), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-2-split", ws_cuda_split_long_reductions(plan), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-3-defer", ws_cuda_defer_small_updates(plan), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-4-launches", describe_slots(plan) && ws_cuda_form_launches(plan), NULL))
+        return run.status;
+    /* Buffers are placed afresh, since the steps of a launch run at once and so can hand none on. */
+    target.disabled |= 1U << WS_FUSE_IN_PLACE;
+    ws_after_pass(&run, "schedule", ws_plan_memory(&plan->schedule, &target), NULL);
+    return run.status;
+}

@@ -1,0 +1,35 @@
+/* The passes over graphs, in the order of pipeline.c. None calls another. Each is false if memory runs out.
+ */
+#ifndef WS_PASSES_GRAPH_PASSES_H
+#define WS_PASSES_GRAPH_PASSES_H
+
+#include "ir/strides.h"
+#include "passes/graph/target.h"
+
+/* Drops markers, folds and shares equal nodes. `renamed` gets each node's replacement. */
+bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simple, ws_id *renamed);
+
+/* Gives the late readers of some large values a second copy to read. `renamed` gets each node's first, and
+ * `again` its second or WS_NONE. */
+bool ws_rematerialize(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
+                      ws_id *again);
+
+/* Drops dead nodes, and moves checks and outputs as early as they can go. `renamed` gets WS_NONE for the
+ * dead. */
+bool ws_prune(const ws_graph *graph, ws_graph *pruned, ws_id *renamed);
+
+/* What the lowering is told about each node. */
+typedef struct {
+    ws_layout layout; /* dense, and best for its neighbours */
+    ws_id owner;      /* the node whose memory it reads: itself, unless it is a view that is not copied */
+    ws_id last_read;  /* owners only: the last node whose step reads it */
+    bool original;    /* not a second copy */
+    bool repeated;    /* one of two copies, which must agree to the last bit */
+    bool inlined;     /* computed inside the loops that read it */
+    bool recomputed;  /* inlined into more than one */
+} ws_value;
+
+bool ws_choose_layouts(const ws_graph *graph, ws_value *values);
+bool ws_choose_inlining(const ws_graph *graph, const ws_target *target, ws_value *values);
+
+#endif

@@ -1,0 +1,53 @@
+/* What the passes optimise for: a machine, and the fusions that they may make. */
+#ifndef WS_PASSES_GRAPH_TARGET_H
+#define WS_PASSES_GRAPH_TARGET_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "support/status.h"
+
+enum { WS_COST_LANES = 16 }; /* in the vector that costs are counted for */
+
+/* clang-format off */
+#define WS_FUSIONS(X) /* id, name */ \
+    X(LOOPS, "loops")                   /* pointwise work and reductions share a loop */ \
+    X(RECOMPUTE, "recompute")           /* a cheap value is computed by each reader and never stored */ \
+    X(REBUILD, "rebuild")               /* a large value is made again, from small ones, for its late readers */ \
+    X(IN_PLACE, "in_place")             /* a result takes the memory of an operand that dies */ \
+    X(SMALL_STEPS, "small_steps")       /* neighbours too small to cut share a kernel of one tile */ \
+    X(WINOGRAD, "winograd")             /* a wide 3 x 3 convolution shares products among neighbouring pixels */ \
+    X(ROWS, "rows")                     /* dependent loops run tile by tile */ \
+    X(EPILOGUE, "epilogue")             /* a loop follows a product tile by tile */ \
+    X(CHAIN, "chain")                   /* a product follows other steps tile by tile */ \
+    X(RUNNING_SUM, "running_sum")       /* a sum across tiles is taken as they are produced */ \
+    X(PANEL_UPDATE, "panel_update")     /* an input is updated behind the product that gives its gradient */ \
+    X(SHARED_SWEEP, "shared_sweep")     /* and right after another product has read the same panel of it */ \
+    X(EMBEDDING_ROWS, "embedding_rows") /* an input is updated behind the scatter that gives its gradient */
+
+typedef enum {
+#define WS_ID(id, name) WS_FUSE_##id,
+    WS_FUSIONS(WS_ID)
+#undef WS_ID
+    WS_FUSION_COUNT
+} ws_fusion;
+/* clang-format on */
+
+extern const char *const ws_fusion_names[WS_FUSION_COUNT];
+
+typedef struct {
+    int threads;         /* how many tiles can run at once */
+    int64_t cache_bytes; /* what a tile may touch and still find in cache; 0 not to tile for it */
+    double barrier_cost; /* for threads to wait for each other, in the cycles of cost.h */
+    unsigned disabled;   /* a bit for each ws_fusion */
+} ws_target;
+
+/* The bits of the fusions named in a comma-separated list, which may be NULL. "all" names every one. */
+ws_status ws_parse_fusions(const char *names, unsigned *fusions, ws_error *error);
+
+static inline bool ws_enabled(const ws_target *target, ws_fusion fusion)
+{
+    return !(target->disabled >> fusion & 1);
+}
+
+#endif

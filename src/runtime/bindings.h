@@ -1,0 +1,38 @@
+/* What a caller gives a compiled graph for one run, on either back end. */
+#ifndef WS_RUNTIME_BINDINGS_H
+#define WS_RUNTIME_BINDINGS_H
+
+#include "passes/schedule/schedule.h"
+
+typedef struct {
+    void *data;
+    ws_dtype dtype;
+    ws_shape shape;
+    int64_t strides[WS_MAX_RANK];
+    int device; /* 0 for the host, or one more than a GPU's ordinal. Only capture sets it */
+} ws_buffer;
+
+/* Runs the DELEGATE with this slot: reads the operands, fills the results and returns whether it succeeded.
+ * It is called on the thread that began the run, outside any parallel region. */
+typedef bool (*ws_delegate)(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
+                            const ws_buffer *results, int result_count);
+
+typedef struct {
+    void *const *buffers;  /* by INPUT and OUTPUT slot; aligned only to their element size */
+    const double *scalars; /* by SCALAR slot */
+    int threads;
+    ws_delegate delegate;
+    void *host;
+    /* NULL, or a number for each of the schedule's steps and then for each of its kernels. A run adds to them
+     * the seconds that its first thread spent in the step, and that the whole kernel took. */
+    double *seconds;
+    /* NULL, or told the number of each kernel as it begins, on the thread that began the run. */
+    void (*enter_kernel)(void *listener, int kernel);
+    void *listener;
+} ws_bindings;
+
+/* Calls the bindings' delegate for one step of a schedule, whose arena starts at `arena_start`. */
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
+                          char *arena_start);
+
+#endif
