@@ -4,8 +4,8 @@
 
 #include <string.h>
 
+#include "kernels/cpu/nest.h"
 #include "kernels/cpu/prelude.h"
-#include "kernels/cpu/step.h"
 
 extern const char ws_prelude_run[], ws_prelude_driver[];
 

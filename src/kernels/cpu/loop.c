@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/cpu/step.h"
+#include "kernels/cpu/nest.h"
 #include "passes/schedule/cost.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "kernels/code.h"
-#include "kernels/cuda/step.h"
+#include "kernels/cuda/nest.h"
 
 extern const char ws_prelude_device[];
 

@@ -6,7 +6,7 @@
 #ifndef WS_KERNELS_CUDA_EMIT_H
 #define WS_KERNELS_CUDA_EMIT_H
 
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/schedule.h"
 
 /* Sets the function of each kernel's launch, and returns how many there are. */
 int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out);

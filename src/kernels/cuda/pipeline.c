@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/schedule.h"
 #include "passes/schedule/passes.h"
 
 enum { SPARSEST_COPIED = 4 };

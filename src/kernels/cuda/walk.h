@@ -1,8 +1,8 @@
-/* How threads walk a step that is not a product or a delegate. plan.h explains items and teams. */
+/* How threads walk a step that is not a product or a delegate. schedule.h explains items and teams. */
 #ifndef WS_KERNELS_CUDA_WALK_H
 #define WS_KERNELS_CUDA_WALK_H
 
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/schedule.h"
 
 typedef struct {
     int count, axes[WS_MAX_AXES]; /* the slowest in memory first; none has size 1 */

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/partition.h"
 #include "runtime/cpu/program.h"
-#include "runtime/cuda/product.h"
+#include "runtime/cuda/gemm.h"
 #include "runtime/cuda/program.h"
 
 enum { WS_WORKSPACE_ALIGNMENT = 256, WS_COPY_WORDS = 3 };

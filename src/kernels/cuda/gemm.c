@@ -1,6 +1,6 @@
 /* Gives each product operands that cuBLAS can address, and hands it the work of the loop that reads it where
  * it can do that for nothing: a bias, or a scaled addition to the tensor that the loop updates. */
-#include "kernels/cuda/products.h"
+#include "kernels/cuda/gemm.h"
 
 #include <limits.h>
 #include <stdlib.h>

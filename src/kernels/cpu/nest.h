@@ -5,8 +5,8 @@
  * in which pK already points at the first element that access K touches in this tile, and `n` is the length
  * of the variable axis. Equal bodies become one function, so a body should hold nothing that tells its step
  * apart. */
-#ifndef WS_KERNELS_CPU_STEP_H
-#define WS_KERNELS_CPU_STEP_H
+#ifndef WS_KERNELS_CPU_NEST_H
+#define WS_KERNELS_CPU_NEST_H
 
 #include <inttypes.h>
 

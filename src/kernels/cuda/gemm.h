@@ -2,10 +2,10 @@
  *
  * In a plan, a product's step computes result = alpha * a b + beta * result + bias. Its accesses are those of
  * ws_product_operand; an absent one has no buffer, and then alpha is 1, and beta and the bias are 0. */
-#ifndef WS_KERNELS_CUDA_PRODUCTS_H
-#define WS_KERNELS_CUDA_PRODUCTS_H
+#ifndef WS_KERNELS_CUDA_GEMM_H
+#define WS_KERNELS_CUDA_GEMM_H
 
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/schedule.h"
 
 typedef enum {
     WS_LEFT,

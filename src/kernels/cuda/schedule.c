@@ -1,4 +1,4 @@
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/schedule.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 /* The steps that need no vectors of their own: products, which gemm/ and conv/ compute, and indexing and
  * scans. */
-#include "kernels/cpu/step.h"
+#include "kernels/cpu/nest.h"
 
 #include "ir/strides.h"
 #include "kernels/cpu/conv/sliding.h"

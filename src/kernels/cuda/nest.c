@@ -1,7 +1,7 @@
 /* pK points at access K's first element, iA is the index on axis A, and vN is line N's
  * value. Where a loop's fastest axis allows, each thread takes a pack of neighbouring points, and aN holds
  * line N's. */
-#include "kernels/cuda/step.h"
+#include "kernels/cuda/nest.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -8,8 +8,8 @@
  * Kernels find their operands in a TABLE of 64-bit words in device memory, so a captured launch stays valid
  * when tensors move. A step has a word for each access, and one more: its number of items, or where a check
  * that waits reports its failure. */
-#ifndef WS_KERNELS_CUDA_PLAN_H
-#define WS_KERNELS_CUDA_PLAN_H
+#ifndef WS_KERNELS_CUDA_SCHEDULE_H
+#define WS_KERNELS_CUDA_SCHEDULE_H
 
 #include "ir/sliding.h"
 #include "passes/schedule/schedule.h"

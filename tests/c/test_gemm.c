@@ -213,7 +213,7 @@ static void multiplies_large_matrices_with_and_without_onednn(void)
     check(products, COUNT(products), 0);
 }
 
-WS_SUITE("product", WS_TEST(multiplies_every_form_across_cache_blocks), WS_TEST(handles_empty_sizes),
+WS_SUITE("gemm", WS_TEST(multiplies_every_form_across_cache_blocks), WS_TEST(handles_empty_sizes),
          WS_TEST(multiplies_any_strides_at_every_vector_width), WS_TEST(emits_a_repeated_product_once),
          WS_TEST(reads_a_large_weight_in_place_for_a_small_batch), WS_TEST(refuses_what_is_not_onednn),
          WS_TEST(multiplies_large_matrices_with_and_without_onednn))

@@ -1,4 +1,4 @@
-#include "runtime/cuda/product.h"
+#include "runtime/cuda/gemm.h"
 
 #include <limits.h>
 

@@ -1,8 +1,8 @@
 /* A planned product, ready for cuBLAS, or for cuBLASLt if it has a bias. The caller has entered the GPU. */
-#ifndef WS_RUNTIME_CUDA_PRODUCT_H
-#define WS_RUNTIME_CUDA_PRODUCT_H
+#ifndef WS_RUNTIME_CUDA_GEMM_H
+#define WS_RUNTIME_CUDA_GEMM_H
 
-#include "kernels/cuda/products.h"
+#include "kernels/cuda/gemm.h"
 #include "runtime/cuda/gpu.h"
 
 typedef struct {
