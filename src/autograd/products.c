@@ -51,8 +51,7 @@ static bool is_thin(const ws_graph *graph, const ws_product_term *product, ws_id
            2 * ws_elements(graph, owner);
 }
 
-/* The product is formed in the factor's own orientation, so that a weight's gradient lies as the weight does.
- */
+/* The product is not transposed afterwards, so that a weight's gradient is laid out as the weight is. */
 static void add_product(ws_sums *sums, ws_id factor, ws_id left, ws_id right, int transposed)
 {
     ws_graph *graph = sums->graph;

@@ -145,7 +145,7 @@ static ws_id concatenate(ws_graph *graph, ws_id id, int axis, const slab_list *s
     return joined;
 }
 
-/* Each step touches only its window, so the back end can update one buffer in place. */
+/* Each PLACE touches only its window, so the back end can update one buffer in place. */
 static ws_id place_in_turn(ws_sums *sums, ws_id id)
 {
     ws_graph *graph = sums->graph;

@@ -1,5 +1,4 @@
-/* The reader. The file is untrusted: it is read once from start to end, and nothing is allocated on its word.
- */
+/* The reader. The file is untrusted: it is read in one pass, and no size in it decides an allocation. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -9,8 +9,7 @@ ws_id ws_shaped(ws_graph *graph, ws_op op, ws_dtype dtype, const ws_shape *shape
         graph, &(ws_spec){op, dtype, shape->rank, operand_count, attr != NULL, shape->sizes, operands, attr});
 }
 
-/* Writes the strides of `shape` to `out`. Those that address nothing are 0, so that equal nodes look equal.
- */
+/* Strides that address nothing are written as 0, so that equal nodes look equal. */
 static void write_strides(const ws_shape *shape, const int64_t *strides, int64_t *out)
 {
     if (!strides) ws_row_major(shape, out);

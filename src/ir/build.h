@@ -1,5 +1,4 @@
-/* Appends nodes, working out their dtypes and shapes. A call that would change nothing returns its operand.
- */
+/* Appends nodes, inferring their dtypes and shapes. A call that would change nothing returns its operand. */
 #ifndef WS_IR_BUILD_H
 #define WS_IR_BUILD_H
 

@@ -33,12 +33,12 @@ ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b)
     return ws_expression(op, line->dtype, (ws_code[]){a, b});
 }
 
-ws_code ws_distance(const ws_step *step, int access, unsigned axes)
+ws_code ws_distance(const ws_nest *nest, int access, unsigned axes)
 {
     ws_code sum = {""};
-    for (int axis = 0; axis < step->rank; axis++) {
-        int64_t stride = step->accesses.items[access].strides[axis];
-        if (!stride || step->sizes[axis] == 1 || !(axes >> axis & 1)) continue;
+    for (int axis = 0; axis < nest->rank; axis++) {
+        int64_t stride = nest->accesses.items[access].strides[axis];
+        if (!stride || nest->sizes[axis] == 1 || !(axes >> axis & 1)) continue;
         sum = ws_code_of("%s%si%d", sum.text, *sum.text ? " + " : "", axis);
         if (stride != 1) sum = ws_code_of("%s * %" PRId64, sum.text, stride);
     }

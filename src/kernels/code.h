@@ -17,7 +17,7 @@ ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands);
 /* What a reduction's line makes of two partial results. */
 ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b);
 /* An access's distance from its first element, as a sum over the indices iAXIS of `axes`, a bit mask. */
-ws_code ws_distance(const ws_step *step, int access, unsigned axes);
+ws_code ws_distance(const ws_nest *nest, int access, unsigned axes);
 
 /* The distinct functions of a file, told apart by their bodies or their names. Start it zeroed. */
 typedef struct {

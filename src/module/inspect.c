@@ -31,8 +31,8 @@ static PyObject *list_fusions(unsigned fusions)
 
 static PyObject *describe_step(const ws_compiled *compiled, const ws_schedule *schedule, int32_t number)
 {
-    const ws_step *step = &schedule->steps.items[number];
-    return Py_BuildValue("sNNNd", ws_step_names[step->kind], ws_integers(step->sizes, step->rank),
+    const ws_nest *step = &schedule->nests.items[number];
+    return Py_BuildValue("sNNNd", ws_nest_names[step->kind], ws_integers(step->sizes, step->rank),
                          list_fusions(step->fusions), list_ids(step->nodes.items, step->nodes.count),
                          compiled->seconds ? compiled->seconds[number] : 0);
 }
@@ -41,11 +41,11 @@ static PyObject *describe_kernel(const ws_compiled *compiled, const ws_schedule 
 {
     const ws_kernel *kernel = &schedule->kernels.items[number];
     PyObject *steps = PyList_New(0);
-    for (int32_t i = 0; steps && i < kernel->step_count; i++)
-        append(&steps, describe_step(compiled, schedule, kernel->first_step + i));
+    for (int32_t i = 0; steps && i < kernel->nest_count; i++)
+        append(&steps, describe_step(compiled, schedule, kernel->first_nest + i));
     return Py_BuildValue("NLNd", steps, (long long)ws_ceil_div(kernel->units, kernel->tile),
                          PyBool_FromLong(kernel->parallel),
-                         compiled->seconds ? compiled->seconds[schedule->steps.count + number] : 0);
+                         compiled->seconds ? compiled->seconds[schedule->nests.count + number] : 0);
 }
 
 static PyObject *describe_schedule(PyObject *module, PyObject *args)

@@ -47,15 +47,15 @@ ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_s
         schedule->renamed[id] = kept[firsts[schedule->renamed[id]]];
     mark_copies(ws_count(&simple), firsts, seconds, kept, values);
 
-    /* Choices about each value, which show in the steps that they give. */
+    /* Choices about each value, which show in the nests that they give. */
     succeeded = ws_choose_layouts(pruned, values) && ws_choose_inlining(pruned, target, values);
     if (!ws_after_pass(&run, "4-lower", succeeded && ws_lower(schedule, target, values), NULL)) goto done;
 
-    /* From steps to steps. */
-    if (!ws_after_pass(&run, "5-order", ws_order_steps(schedule), NULL)) goto done;
+    /* From nests to nests. */
+    if (!ws_after_pass(&run, "5-order", ws_order_nests(schedule), NULL)) goto done;
     if (!ws_after_pass(&run, "6-merge", ws_merge_loops(schedule, target), NULL)) goto done;
     if (!ws_after_pass(&run, "7-kernels", ws_form_kernels(schedule, target), NULL)) goto done;
-    ws_after_pass(&run, "schedule", ws_plan_memory(schedule, target), NULL);
+    ws_after_pass(&run, "schedule", ws_place_buffers(schedule, target), NULL);
 done:
     ws_graph_free(&simple);
     ws_graph_free(&rebuilt);

@@ -19,18 +19,18 @@ static ws_buffer describe(const ws_schedule *schedule, const ws_bindings *bindin
     return buffer;
 }
 
-ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
                           char *arena_start)
 {
     const ws_graph *graph = &schedule->graph;
-    int count = (int)step->accesses.count, operands = ws_operand_count(graph, step->node);
+    int count = (int)nest->accesses.count, operands = ws_operand_count(graph, nest->node);
     ws_buffer *buffers = malloc(((size_t)count + 1) * sizeof *buffers);
     if (!buffers) return WS_NO_MEMORY;
     for (int i = 0; i < count; i++)
         buffers[i] =
-            describe(schedule, bindings, arena_start, &step->accesses.items[i],
-                     i < operands ? ws_operand(graph, step->node, i) : step->node + 1 + i - operands);
-    bool succeeded = bindings->delegate(bindings->host, ws_attrs(graph, step->node)[0], buffers, operands,
+            describe(schedule, bindings, arena_start, &nest->accesses.items[i],
+                     i < operands ? ws_operand(graph, nest->node, i) : nest->node + 1 + i - operands);
+    bool succeeded = bindings->delegate(bindings->host, ws_attrs(graph, nest->node)[0], buffers, operands,
                                         buffers + operands, count - operands);
     free(buffers);
     return succeeded ? WS_OK : WS_NODE_FAILED;

@@ -23,16 +23,16 @@ typedef struct {
     int threads;
     ws_delegate delegate;
     void *host;
-    /* NULL, or a number for each of the schedule's steps and then for each of its kernels. A run adds to them
-     * the seconds that its first thread spent in the step, and that the whole kernel took. */
+    /* NULL, or a number for each of the schedule's nests and then for each of its kernels. A run adds to them
+     * the seconds that its first thread spent in the nest, and that the whole kernel took. */
     double *seconds;
     /* NULL, or told the number of each kernel as it begins, on the thread that began the run. */
     void (*enter_kernel)(void *listener, int kernel);
     void *listener;
 } ws_bindings;
 
-/* Calls the bindings' delegate for one step of a schedule, whose arena starts at `arena_start`. */
-ws_status ws_run_delegate(const ws_schedule *schedule, const ws_step *step, const ws_bindings *bindings,
+/* Calls the bindings' delegate for one nest of a schedule, whose arena starts at `arena_start`. */
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
                           char *arena_start);
 
 #endif

@@ -18,8 +18,7 @@ static bool same_variable(const char *setting, const char *other)
     return strncmp(setting, other, strcspn(other, "=") + 1) == 0;
 }
 
-/* Returns our environment with two settings replaced. The caller frees the array, which borrows its strings.
- */
+/* Our environment with two settings replaced. The caller frees the array, but not its strings. */
 static char **environment_with(char *first, char *second)
 {
     size_t count = 0, kept = 0;

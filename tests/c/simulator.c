@@ -10,7 +10,7 @@ typedef struct {
     const ws_schedule *schedule;
     const ws_bindings *bindings;
     char *arena, *scratch;
-    const ws_step *step;
+    const ws_nest *nest;
     int64_t from[WS_MAX_AXES], to[WS_MAX_AXES], at[WS_MAX_AXES]; /* the tile, and a point in it */
 } machine;
 
@@ -23,15 +23,15 @@ static void *memory_of(const machine *run, const ws_storage *buffer)
 
 static const ws_storage *buffer_of(const machine *run, int access)
 {
-    return &run->schedule->buffers.items[run->step->accesses.items[access].buffer];
+    return &run->schedule->buffers.items[run->nest->accesses.items[access].buffer];
 }
 
 static int64_t address(const machine *run, int number)
 {
-    const ws_access *access = &run->step->accesses.items[number];
+    const ws_access *access = &run->nest->accesses.items[number];
     bool in_tile = access->buffer != WS_NONE && buffer_of(run, number)->space == WS_IN_TILE;
     int64_t at = access->offset;
-    for (int axis = 0; axis < run->step->rank; axis++)
+    for (int axis = 0; axis < run->nest->rank; axis++)
         at += (run->at[axis] - (in_tile ? run->from[axis] : 0)) * access->strides[axis];
     if (access->buffer != WS_NONE && (at < 0 || at >= buffer_of(run, number)->elements)) abort();
     return at;
@@ -51,9 +51,9 @@ static void put(const machine *run, int access, double value)
 
 static void reduce(const machine *run, ws_op op, int access, double value)
 {
-    bool first = !run->step->accumulates;
-    for (int axis = 0; axis < run->step->rank; axis++)
-        first &= !(run->step->reduced >> axis & 1) || !run->at[axis];
+    bool first = !run->nest->accumulates;
+    for (int axis = 0; axis < run->nest->rank; axis++)
+        first &= !(run->nest->reduced >> axis & 1) || !run->at[axis];
     ws_op combine = op == WS_SUM ? WS_ADD : op == WS_MAX ? WS_MAXIMUM : WS_MINIMUM;
     put(run, access,
         first
@@ -63,10 +63,10 @@ static void reduce(const machine *run, ws_op op, int access, double value)
 
 static void run_body(const machine *run)
 {
-    const ws_instruction *body = run->step->body.items;
-    double values[run->step->body.count];
+    const ws_instruction *body = run->nest->body.items;
+    double values[run->nest->body.count];
     memset(values, 0, sizeof values);
-    WS_EACH (line, run->step->body) {
+    WS_EACH (line, run->nest->body) {
         double operands[3] = {0}, *value = &values[line - body];
         for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++)
             operands[i] = values[line->operands[i]];
@@ -78,7 +78,7 @@ static void run_body(const machine *run)
         if (line->op == WS_CAST || ws_ops[line->op].kind == WS_KIND_POINTWISE)
             *value = reference_apply(line->op, line->dtype, operands);
     }
-    WS_EACH (line, run->step->body) {
+    WS_EACH (line, run->nest->body) {
         if (line->op == WS_OUTPUT) put(run, line->access, values[line - body]);
         if (ws_is_reduction(line->op)) reduce(run, line->op, line->access, values[line - body]);
     }
@@ -86,12 +86,12 @@ static void run_body(const machine *run)
 
 static void run_indexing(machine *run)
 {
-    bool gathers = run->step->kind == WS_STEP_GATHER;
-    int indexed = run->step->rank - 1;
-    int64_t index = (int64_t)fmin(fmax(get(run, gathers), 0), (double)run->step->sizes[indexed] - 1);
+    bool gathers = run->nest->kind == WS_NEST_GATHER;
+    int indexed = run->nest->rank - 1;
+    int64_t index = (int64_t)fmin(fmax(get(run, gathers), 0), (double)run->nest->sizes[indexed] - 1);
     if (index < run->from[indexed] || index >= run->to[indexed]) return;
     run->at[indexed] = index;
-    bool adds = ws_op_of(&run->schedule->graph, run->step->node) == WS_SCATTER_ADD;
+    bool adds = ws_op_of(&run->schedule->graph, run->nest->node) == WS_SCATTER_ADD;
     put(run, 2, get(run, !gathers) + (adds ? get(run, 2) : 0));
 }
 
@@ -99,7 +99,7 @@ static void run_scan(machine *run, int64_t axis)
 {
     int64_t here = run->at[axis];
     double value = get(run, 0), before = here ? (run->at[axis]--, get(run, 1)) : 0;
-    if (run->step->kind == WS_STEP_CUMSUM) {
+    if (run->nest->kind == WS_NEST_CUMSUM) {
         value += before;
     } else {
         run->at[axis] = (int64_t)before;
@@ -112,11 +112,11 @@ static void run_scan(machine *run, int64_t axis)
 static bool run_delegate(const machine *run, const int64_t *attrs)
 {
     const ws_graph *graph = &run->schedule->graph;
-    ws_id id = run->step->node;
-    int count = (int)run->step->accesses.count, operands = count - (int)attrs[1];
+    ws_id id = run->nest->node;
+    int count = (int)run->nest->accesses.count, operands = count - (int)attrs[1];
     ws_buffer buffers[count + 1];
     for (int i = 0; i < count; i++) {
-        const ws_access *access = &run->step->accesses.items[i];
+        const ws_access *access = &run->nest->accesses.items[i];
         const ws_storage *buffer = buffer_of(run, i);
         buffers[i] = (ws_buffer){
             (char *)memory_of(run, buffer) + access->offset * (int64_t)ws_dtypes[buffer->dtype].bytes,
@@ -132,31 +132,31 @@ static bool run_delegate(const machine *run, const int64_t *attrs)
 
 static bool run_point(machine *run)
 {
-    const int64_t *attrs = ws_attrs(&run->schedule->graph, run->step->node);
-    switch (run->step->kind) {
-    case WS_STEP_LOOP: run_body(run); return true;
-    case WS_STEP_PRODUCT: reduce(run, WS_SUM, 2, get(run, 0) * get(run, 1)); return true;
-    case WS_STEP_GATHER:
-    case WS_STEP_SCATTER: run_indexing(run); return true;
-    case WS_STEP_ARGMAX:
-    case WS_STEP_CUMSUM: run_scan(run, attrs[0]); return true;
-    case WS_STEP_CHECK:
+    const int64_t *attrs = ws_attrs(&run->schedule->graph, run->nest->node);
+    switch (run->nest->kind) {
+    case WS_NEST_LOOP: run_body(run); return true;
+    case WS_NEST_GEMM: reduce(run, WS_SUM, 2, get(run, 0) * get(run, 1)); return true;
+    case WS_NEST_GATHER:
+    case WS_NEST_SCATTER: run_indexing(run); return true;
+    case WS_NEST_ARGMAX:
+    case WS_NEST_CUMSUM: run_scan(run, attrs[0]); return true;
+    case WS_NEST_CHECK:
         return (get(run, 0) >= (double)attrs[0] && get(run, 0) < (double)attrs[1]) ||
                get(run, 0) == (double)attrs[2];
-    case WS_STEP_DELEGATE: return run_delegate(run, attrs);
+    case WS_NEST_DELEGATE: return run_delegate(run, attrs);
     default: abort();
     }
 }
 
 static bool run_tile(machine *run, const ws_kernel *kernel, int64_t unit)
 {
-    const ws_step *step = run->step;
-    for (int axis = 0; axis < step->rank; axis++) {
-        int64_t size = step->sizes[axis], end = (unit + kernel->tile) * (size / kernel->units);
-        run->at[axis] = run->from[axis] = axis == step->cut ? unit * (size / kernel->units) : 0;
-        run->to[axis] = axis == step->cut && end < size ? end : size;
+    const ws_nest *nest = run->nest;
+    for (int axis = 0; axis < nest->rank; axis++) {
+        int64_t size = nest->sizes[axis], end = (unit + kernel->tile) * (size / kernel->units);
+        run->at[axis] = run->from[axis] = axis == nest->cut ? unit * (size / kernel->units) : 0;
+        run->to[axis] = axis == nest->cut && end < size ? end : size;
     }
-    int walked = step->rank - (step->kind == WS_STEP_GATHER || step->kind == WS_STEP_SCATTER);
+    int walked = nest->rank - (nest->kind == WS_NEST_GATHER || nest->kind == WS_NEST_SCATTER);
     for (;;) {
         if (!run_point(run)) return false;
         int axis = walked - 1;
@@ -168,8 +168,8 @@ static bool run_tile(machine *run, const ws_kernel *kernel, int64_t unit)
 
 static void each_partial(const machine *run, const ws_kernel *kernel, bool finished)
 {
-    for (int32_t at = kernel->first_step; at < kernel->first_step + kernel->step_count; at++) {
-        WS_EACH (access, run->schedule->steps.items[at].accesses) {
+    for (int32_t at = kernel->first_nest; at < kernel->first_nest + kernel->nest_count; at++) {
+        WS_EACH (access, run->schedule->nests.items[at].accesses) {
             const ws_storage *buffer = access->writes ? &run->schedule->buffers.items[access->buffer] : NULL;
             if (!buffer || buffer->space != WS_IN_PARTIAL) continue;
             size_t bytes = (size_t)buffer->elements * ws_dtypes[buffer->dtype].bytes;
@@ -196,8 +196,8 @@ ws_status simulator_run(const void *subject, const ws_bindings *bindings)
         each_partial(&run, kernel, false);
         for (int64_t unit = (kernel->units - 1) / kernel->tile * kernel->tile; unit >= 0;
              unit -= kernel->tile) {
-            for (int32_t at = 0; at < kernel->step_count && succeeded; at++) {
-                run.step = &schedule->steps.items[kernel->first_step + at];
+            for (int32_t at = 0; at < kernel->nest_count && succeeded; at++) {
+                run.nest = &schedule->nests.items[kernel->first_nest + at];
                 succeeded = run_tile(&run, kernel, unit);
             }
         }

@@ -109,8 +109,8 @@ static bool is_right(ws_library *library, int number, size_t scratch_bytes)
 static void check_added(int vector_bytes)
 {
     ws_text text = {0};
-    ws_product_set set = {.vector_bytes = vector_bytes};
-    ws_product_function functions[MAX_KERNELS];
+    ws_routine_set set = {.vector_bytes = vector_bytes};
+    ws_routine functions[MAX_KERNELS];
     const int count = kernel_count;
     kernel_count = 0;
     ws_emit_prelude(&text, 0);
@@ -128,7 +128,7 @@ static void check_added(int vector_bytes)
         CU_ASSERT(right);
     }
     ws_library_free(library);
-    ws_product_set_free(&set);
+    ws_routine_set_free(&set);
     ws_text_free(&text);
 }
 

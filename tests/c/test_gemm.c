@@ -66,7 +66,7 @@ static void *start(const matrix *x)
     return x->memory + x->origin * (int64_t)ws_dtypes[x->dtype].bytes;
 }
 
-static bool is_right(const ws_product *p, product_function *function, size_t scratch_bytes)
+static bool is_right(const ws_gemm *p, product_function *function, size_t scratch_bytes)
 {
     matrix a = make_matrix(p->dtype, p->m, p->k, p->a, true),
            b = make_matrix(p->dtype, p->k, p->n, p->b, true);
@@ -93,25 +93,25 @@ static bool is_right(const ws_product *p, product_function *function, size_t scr
     return right;
 }
 
-static void check(const ws_product *products, size_t count, int vector_bytes)
+static void check(const ws_gemm *products, size_t count, int vector_bytes)
 {
     ws_text text = {0};
-    ws_product_set set = {.vector_bytes = vector_bytes};
+    ws_routine_set set = {.vector_bytes = vector_bytes};
     ws_emit_prelude(&text, 0);
     for (size_t i = 0; i < count; i++)
-        ws_line(&text, "void *entry_%zu = product_%d;", i, ws_emit_product(&text, &set, &products[i]).number);
+        ws_line(&text, "void *entry_%zu = gemm_%d;", i, ws_emit_gemm(&text, &set, &products[i]).number);
     ws_library *library;
     ws_error error = {""};
     if (ws_library_load(ws_text_string(&text), 1, &library, &error) != WS_OK) puts(error.message);
     CU_ASSERT_STRING_EQUAL_FATAL(error.message, "");
     for (size_t i = 0; i < count; i++) {
         product_function **entry = ws_library_symbol(library, ws_code_of("entry_%zu", i).text);
-        bool right = is_right(&products[i], *entry, ws_emit_product(&text, &set, &products[i]).scratch_bytes);
+        bool right = is_right(&products[i], *entry, ws_emit_gemm(&text, &set, &products[i]).scratch_bytes);
         if (!right) printf("product %zu is wrong with vectors of %d bytes\n", i, vector_bytes);
         CU_ASSERT(right);
     }
     ws_library_free(library);
-    ws_product_set_free(&set);
+    ws_routine_set_free(&set);
     ws_text_free(&text);
 }
 
@@ -124,15 +124,15 @@ static ws_matrix_strides layout(int64_t rows, int64_t columns, int64_t kind)
 }
 
 /* The bits of `form` transpose a, b and c. */
-static ws_product dense(ws_dtype dtype, int64_t m, int64_t k, int64_t n, int form)
+static ws_gemm dense(ws_dtype dtype, int64_t m, int64_t k, int64_t n, int form)
 {
-    return (ws_product){
+    return (ws_gemm){
         dtype, m, n, k, layout(m, k, form & 1), layout(k, n, form >> 1 & 1), .c = layout(m, n, form >> 2)};
 }
 
 static void multiplies_every_form_across_cache_blocks(void)
 {
-    ws_product products[] = {
+    ws_gemm products[] = {
         dense(WS_F32, 60, 300, 520, 0), dense(WS_F32, 60, 300, 520, 1), dense(WS_F32, 60, 300, 520, 2),
         dense(WS_F32, 96, 300, 520, 3), dense(WS_F32, 96, 300, 520, 4), dense(WS_F32, 320, 270, 320, 6),
         dense(WS_F32, 8, 100, 4200, 0), dense(WS_F32, 8, 1030, 50, 2),  dense(WS_F32, 1, 1568, 128, 2),
@@ -146,8 +146,8 @@ static void multiplies_every_form_across_cache_blocks(void)
 
 static void handles_empty_sizes(void)
 {
-    ws_product products[] = {dense(WS_F32, 0, 3, 4, 0), dense(WS_F32, 3, 0, 4, 0), dense(WS_F64, 3, 4, 0, 0),
-                             dense(WS_F64, 3, 0, 4, 4), dense(WS_F32, 3, 0, 4, 0)};
+    ws_gemm products[] = {dense(WS_F32, 0, 3, 4, 0), dense(WS_F32, 3, 0, 4, 0), dense(WS_F64, 3, 4, 0, 0),
+                          dense(WS_F64, 3, 0, 4, 4), dense(WS_F32, 3, 0, 4, 0)};
     products[4].accumulate = true;
     check(products, COUNT(products), 0);
 }
@@ -156,10 +156,10 @@ static void multiplies_any_strides_at_every_vector_width(void)
 {
     static const int64_t sizes[] = {1, 2, 3, 6, 10, 16, 17, 33, 70};
     for (int bytes = 16; bytes <= 4 * ws_vector_unit_for(0, WS_F32).lanes; bytes *= 2) {
-        ws_product products[14];
+        ws_gemm products[14];
         for (size_t i = 0; i < COUNT(products); i++) {
             int64_t m = sizes[draw(9)], n = sizes[draw(9)], k = sizes[draw(9)] * (1 + 4 * draw(2));
-            products[i] = (ws_product){i % 3 ? WS_F32 : WS_F64, m, n, k, .accumulate = draw(2)};
+            products[i] = (ws_gemm){i % 3 ? WS_F32 : WS_F64, m, n, k, .accumulate = draw(2)};
             products[i].a = layout(m, k, draw(9));
             products[i].b = layout(k, n, draw(9));
             products[i].c = layout(m, n, draw(7));
@@ -171,22 +171,22 @@ static void multiplies_any_strides_at_every_vector_width(void)
 static void emits_a_repeated_product_once(void)
 {
     ws_text text = {0};
-    ws_product_set set = {0};
-    const ws_product first = dense(WS_F32, 64, 32, 64, 0), second = dense(WS_F32, 64, 32, 64, 2);
-    int number = ws_emit_product(&text, &set, &first).number;
-    CU_ASSERT_NOT_EQUAL(ws_emit_product(&text, &set, &second).number, number);
+    ws_routine_set set = {0};
+    const ws_gemm first = dense(WS_F32, 64, 32, 64, 0), second = dense(WS_F32, 64, 32, 64, 2);
+    int number = ws_emit_gemm(&text, &set, &first).number;
+    CU_ASSERT_NOT_EQUAL(ws_emit_gemm(&text, &set, &second).number, number);
     size_t length = text.bytes.count;
-    CU_ASSERT_EQUAL(ws_emit_product(&text, &set, &first).number, number);
+    CU_ASSERT_EQUAL(ws_emit_gemm(&text, &set, &first).number, number);
     CU_ASSERT_EQUAL(text.bytes.count, length);
-    ws_product_set_free(&set);
+    ws_routine_set_free(&set);
     ws_text_free(&text);
 }
 
 static void reads_a_large_weight_in_place_for_a_small_batch(void)
 {
     for (int form = 0; form <= 2; form += 2) {
-        const ws_product product = dense(WS_F32, 8, 2048, 2048, form);
-        ws_product_plan plan = ws_plan_product(&product, ws_vector_unit_for(0, WS_F32));
+        const ws_gemm product = dense(WS_F32, 8, 2048, 2048, form);
+        ws_gemm_blocking plan = ws_choose_gemm_blocking(&product, ws_vector_unit_for(0, WS_F32));
         CU_ASSERT(!plan.swapped && !plan.pack_b);
     }
 }
@@ -202,7 +202,7 @@ static void refuses_what_is_not_onednn(void)
 
 static void multiplies_large_matrices_with_and_without_onednn(void)
 {
-    ws_product products[] = {dense(WS_F32, 384, 385, 386, 1), dense(WS_F32, 384, 385, 386, 2)};
+    ws_gemm products[] = {dense(WS_F32, 384, 385, 386, 1), dense(WS_F32, 384, 385, 386, 2)};
     products[1].accumulate = true;
     CU_ASSERT(ws_prefers_onednn(&products[0]));
     check(products, 1, 0);

@@ -15,7 +15,7 @@ static const ws_target small_machine = {.threads = 2, .cache_bytes = 16384, .bar
 typedef struct {
     unsigned fusions;
     size_t kernels;
-    int steps[WS_STEP_KIND_COUNT];
+    int nests[WS_NEST_KIND_COUNT];
     int64_t bytes; /* of arena and scratch */
     bool parallel, strided;
 } summary;
@@ -31,11 +31,11 @@ static summary summarise(trial *test, ws_target target, bool simulate)
                      .bytes = schedule.arena_bytes + schedule.scratch_bytes};
     WS_EACH (kernel, schedule.kernels)
         found.parallel |= kernel->parallel;
-    WS_EACH (step, schedule.steps) {
-        found.fusions |= step->fusions;
-        found.steps[step->kind]++;
-        WS_EACH (access, step->accesses)
-            found.strided |= step->kind == WS_STEP_LOOP && step->rank && access->strides[step->rank - 1] > 1;
+    WS_EACH (nest, schedule.nests) {
+        found.fusions |= nest->fusions;
+        found.nests[nest->kind]++;
+        WS_EACH (access, nest->accesses)
+            found.strided |= nest->kind == WS_NEST_LOOP && nest->rank && access->strides[nest->rank - 1] > 1;
     }
     ws_schedule_free(&schedule);
     return found;
@@ -101,7 +101,7 @@ static void updates_a_weight_panel_by_panel(void)
 {
     summary found = check_fusion(layer_update(false), WS_FUSE_PANEL_UPDATE);
     CU_ASSERT(found.bytes < WEIGHT_BYTES / 4);
-    CU_ASSERT_EQUAL(found.steps[WS_STEP_LOOP], 2); /* the rate's cast, and the update */
+    CU_ASSERT_EQUAL(found.nests[WS_NEST_LOOP], 2); /* the rate's cast, and the update */
     CU_ASSERT_FALSE(found.strided);                /* the gradient is made in the weight's layout */
 }
 
@@ -145,7 +145,7 @@ static void never_stores_all_the_attention_scores(void)
     CU_ASSERT(check_fusion(attention(), WS_FUSE_EPILOGUE).bytes < 16 * 32 * 32 * 4 / 2);
     check_fusion(attention(), WS_FUSE_CHAIN);
     check_fusion(attention(), WS_FUSE_IN_PLACE);
-    CU_ASSERT_EQUAL(check_fusion(attention(), WS_FUSE_LOOPS).steps[WS_STEP_LOOP], 3);
+    CU_ASSERT_EQUAL(check_fusion(attention(), WS_FUSE_LOOPS).nests[WS_NEST_LOOP], 3);
 }
 
 static void runs_dependent_reductions_row_by_row(void)
@@ -223,7 +223,7 @@ static void starts_background_work_early(void)
     ws_append(graph, &(ws_spec){WS_DELEGATE, WS_BOOL, 0, 1, 2, NULL, &first, (int64_t[]){0, 0}});
     ws_schedule schedule;
     CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(graph, &small_machine, &schedule, NULL), WS_OK);
-    CU_ASSERT_EQUAL(schedule.steps.items[1].kind, WS_STEP_DELEGATE);
+    CU_ASSERT_EQUAL(schedule.nests.items[1].kind, WS_NEST_DELEGATE);
     ws_schedule_free(&schedule);
     ws_graph_free(graph);
 }
@@ -303,9 +303,9 @@ static bool is_refused(const ws_schedule *schedule, const char *words)
     return ws_verify_schedule(schedule, false, &error) == WS_INVALID && strstr(error.message, words);
 }
 
-static void swap(ws_step *a, ws_step *b)
+static void swap(ws_nest *a, ws_nest *b)
 {
-    ws_step other = *a;
+    ws_nest other = *a;
     *a = *b;
     *b = other;
 }
@@ -319,8 +319,8 @@ static void the_verifier_finds_what_a_faulty_pass_would_leave(void)
     trial_output(&test, ws_binary(graph, WS_SUB, w, ws_matmul(graph, w, w)), w);
     ws_schedule schedule;
     CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(graph, &(ws_target){.threads = 1}, &schedule, NULL), WS_OK);
-    CU_ASSERT_EQUAL_FATAL(schedule.steps.count, 3);
-    ws_step *check = schedule.steps.items, *product = check + 1, *update = check + 2;
+    CU_ASSERT_EQUAL_FATAL(schedule.nests.count, 3);
+    ws_nest *check = schedule.nests.items, *product = check + 1, *update = check + 2;
 
     swap(product, update);
     CU_ASSERT(is_refused(&schedule, "before it is written"));

@@ -16,7 +16,7 @@ def compiler_with_a_wrong_tanh(tmp_path, monkeypatch):
     script.write_text(f"""#!{sys.executable}
 import os, pathlib, re, sys
 source = next(pathlib.Path(word) for word in sys.argv if word.endswith(".c"))
-prelude, mark, steps = source.read_text().partition("int step_0(")
+prelude, mark, steps = source.read_text().partition("int nest_0(")
 source.write_text(prelude + mark + re.sub(r"ws_tanh_", "1.01f * ws_tanh_", steps))
 os.execvp("cc", ["cc", *sys.argv[1:]])
 """)

@@ -76,7 +76,7 @@ def _ancestors(nodes: Sequence[ir.Node], last: int) -> list[int]:
 
 
 def _first_wrong_node(run: Run, inputs: dict[int, Tensor], last: int) -> tuple[int, str] | None:
-    """Compiles what led to a wrong value again, storing each step. A fault of fusion may then not show."""
+    """Compiles what led to a wrong value again, storing each value. A fault of fusion may then not show."""
     ids = _ancestors(run.nodes, last)
     probes = [id for id in ids if run.nodes[id][0] not in _COMPUTES_NOTHING]
     probes = probes[:: len(probes) // _MOST_PROBES + 1]

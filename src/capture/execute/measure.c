@@ -3,7 +3,7 @@
 static size_t timer_count(const ws_compiled *compiled)
 {
     const ws_schedule *schedule = ws_program_schedule(compiled->program);
-    return schedule->steps.count + schedule->kernels.count;
+    return schedule->nests.count + schedule->kernels.count;
 }
 
 /* `ranges` ends the profiler's current range, and begins this kernel's unless it is WS_NONE. */

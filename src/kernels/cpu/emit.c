@@ -1,4 +1,4 @@
-/* A program is the prelude, one function for each distinct step, and the tables that prelude/driver.h walks.
+/* A program is the prelude, one function for each distinct nest, and the tables that prelude/driver.h walks.
  */
 #include "kernels/cpu/emit.h"
 
@@ -11,60 +11,60 @@ extern const char ws_prelude_run[], ws_prelude_driver[];
 
 typedef struct {
     const ws_schedule *schedule;
-    ws_text functions, stages, calls, arguments, sums;
+    ws_text functions, kernels, calls, arguments, sums;
     int argument_count, sum_count, most_arguments;
     int64_t scratch_bytes;
     unsigned prelude; /* WS_NEEDS bits */
-    ws_product_set products;
+    ws_routine_set routines;
     ws_function_set distinct;
 } emitter;
 
 /* Functions. */
 
 /* A loop takes its outermost length as an argument even when it is not cut, so that more loops are alike. */
-static int variable_axis(const ws_step *step)
+static int variable_axis(const ws_nest *nest)
 {
-    return step->cut == WS_NONE && step->kind == WS_STEP_LOOP && step->rank ? 0 : step->cut;
+    return nest->cut == WS_NONE && nest->kind == WS_NEST_LOOP && nest->rank ? 0 : nest->cut;
 }
 
-static void emit_body(ws_step_emitter *emit)
+static void emit_body(ws_nest_emitter *emit)
 {
-    const ws_step *step = emit->step;
+    const ws_nest *nest = emit->nest;
     if (emit->variable != WS_NONE)
         ws_line(emit->out, "const int64_t n __attribute__((unused)) = piece->length;");
-    for (int i = 0, argument = 0; i < (int)step->accesses.count; i++) {
-        const ws_access *access = &step->accesses.items[i];
+    for (int i = 0, argument = 0; i < (int)nest->accesses.count; i++) {
+        const ws_access *access = &nest->accesses.items[i];
         if (access->buffer == WS_NONE) continue;
         ws_line(emit->out, "%sws_%s *const p%d = (void *)at[%d];", access->writes ? "" : "const ",
                 ws_dtypes[ws_access_dtype(emit, i)].name, i, argument++);
     }
-    switch (step->kind) {
-    case WS_STEP_LOOP: ws_emit_loop(emit); break;
-    case WS_STEP_PRODUCT: ws_emit_product_step(emit); break;
-    case WS_STEP_SLIDING: ws_emit_sliding_step(emit); break;
-    case WS_STEP_GATHER:
-    case WS_STEP_SCATTER: ws_emit_indexing(emit); break;
+    switch (nest->kind) {
+    case WS_NEST_LOOP: ws_emit_loop(emit); break;
+    case WS_NEST_GEMM: ws_emit_gemm_nest(emit); break;
+    case WS_NEST_SLIDING: ws_emit_sliding_nest(emit); break;
+    case WS_NEST_GATHER:
+    case WS_NEST_SCATTER: ws_emit_indexing(emit); break;
     default: ws_emit_scan(emit);
     }
     ws_line(emit->out, "return 0;");
 }
 
-/* Returns the number of a function that does the step with its cut axis `length` long. */
-static int require_function(emitter *emit, const ws_step *step, int64_t length)
+/* Returns the number of a function that does the nest with its cut axis `length` long. */
+static int require_function(emitter *emit, const ws_nest *nest, int64_t length)
 {
     ws_text body = {.depth = 1};
-    ws_step_emitter one = {emit->schedule,  step, variable_axis(step), {0}, &body, &emit->functions,
-                           &emit->products, 0};
-    memcpy(one.sizes, step->sizes, sizeof one.sizes);
-    if (step->cut != WS_NONE) one.sizes[step->cut] = length;
+    ws_nest_emitter one = {emit->schedule,  nest, variable_axis(nest), {0}, &body, &emit->functions,
+                           &emit->routines, 0};
+    memcpy(one.sizes, nest->sizes, sizeof one.sizes);
+    if (nest->cut != WS_NONE) one.sizes[nest->cut] = length;
     emit_body(&one);
     if (one.scratch_bytes > emit->scratch_bytes) emit->scratch_bytes = one.scratch_bytes;
 
     int32_t number = 0;
     const char *fresh = ws_add_function(&emit->distinct, body, &number, &emit->functions);
     if (!fresh) return number;
-    ws_print(&emit->functions, "WS_LINKAGE ws_function step_%d;\n#if WS_IN_PART(%d)\n", number, number);
-    ws_print(&emit->functions, "int step_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n#endif\n\n",
+    ws_print(&emit->functions, "WS_LINKAGE ws_nest_function nest_%d;\n#if WS_IN_PART(%d)\n", number, number);
+    ws_print(&emit->functions, "int nest_%d(char *const *at, const ws_piece *piece)\n{\n%s}\n#endif\n\n",
              number, fresh);
     return number;
 }
@@ -86,22 +86,22 @@ static ws_code argument_for(const ws_storage *buffer, int64_t offset, int64_t pe
                       start + offset * bytes, buffer->space == WS_IN_TILE ? 0 : per_unit * bytes);
 }
 
-static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_step *step)
+static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_nest *nest)
 {
-    if (step->kind == WS_STEP_DELEGATE) {
+    if (nest->kind == WS_NEST_DELEGATE) {
         ws_print(&emit->calls, "    {0, 0, 0, 0, 0},\n");
         return;
     }
-    int variable = variable_axis(step), first = emit->argument_count;
-    int64_t per_unit = variable == WS_NONE ? 0 : step->sizes[variable] / kernel->units,
+    int variable = variable_axis(nest), first = emit->argument_count;
+    int64_t per_unit = variable == WS_NONE ? 0 : nest->sizes[variable] / kernel->units,
             rest = kernel->units % kernel->tile;
-    WS_EACH (line, step->body)
+    WS_EACH (line, nest->body)
         emit->prelude |= ws_ops[line->op].needs | ws_dtypes[line->dtype].needs;
     ws_print(&emit->arguments, "   ");
-    WS_EACH_IN_MEMORY (access, step->accesses) {
+    WS_EACH_IN_MEMORY (access, nest->accesses) {
         const ws_storage *buffer = &emit->schedule->buffers.items[access->buffer];
         emit->prelude |= ws_dtypes[buffer->dtype].needs;
-        int64_t stride = step->cut == WS_NONE ? 0 : access->strides[step->cut];
+        int64_t stride = nest->cut == WS_NONE ? 0 : access->strides[nest->cut];
         ws_print(&emit->arguments, " %s,", argument_for(buffer, access->offset, stride * per_unit).text);
         emit->argument_count++;
         if (buffer->space != WS_IN_PARTIAL) continue;
@@ -113,21 +113,21 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_step *ste
     ws_print(&emit->arguments, "\n");
     int count = emit->argument_count - first;
     if (count > emit->most_arguments) emit->most_arguments = count;
-    int whole = require_function(emit, step, kernel->tile * per_unit);
-    int last = rest ? require_function(emit, step, rest * per_unit) : whole;
-    ws_print(&emit->calls, "    {step_%d, step_%d, %d, %d, %" PRId64 "}, /* ", whole, last, first, count,
+    int whole = require_function(emit, nest, kernel->tile * per_unit);
+    int last = rest ? require_function(emit, nest, rest * per_unit) : whole;
+    ws_print(&emit->calls, "    {nest_%d, nest_%d, %d, %d, %" PRId64 "}, /* ", whole, last, first, count,
              per_unit);
-    ws_step_dump(emit->schedule, step, &emit->calls);
+    ws_nest_dump(emit->schedule, nest, &emit->calls);
     ws_print(&emit->calls, " */\n");
 }
 
-static void emit_stage(emitter *emit, const ws_kernel *kernel)
+static void emit_kernel(emitter *emit, const ws_kernel *kernel)
 {
     int first_sum = emit->sum_count;
-    for (int32_t at = kernel->first_step; at < kernel->first_step + kernel->step_count; at++)
-        emit_call(emit, kernel, &emit->schedule->steps.items[at]);
-    ws_print(&emit->stages, "    {%d, %d, %d, %d, %" PRId64 ", %" PRId64 ", %d},\n", kernel->first_step,
-             kernel->step_count, first_sum, emit->sum_count - first_sum, kernel->units, kernel->tile,
+    for (int32_t at = kernel->first_nest; at < kernel->first_nest + kernel->nest_count; at++)
+        emit_call(emit, kernel, &emit->schedule->nests.items[at]);
+    ws_print(&emit->kernels, "    {%d, %d, %d, %d, %" PRId64 ", %" PRId64 ", %d},\n", kernel->first_nest,
+             kernel->nest_count, first_sum, emit->sum_count - first_sum, kernel->units, kernel->tile,
              kernel->parallel);
 }
 
@@ -143,30 +143,30 @@ ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_text *source)
 {
     emitter emit = {.schedule = schedule, .most_arguments = 1};
     WS_EACH (kernel, schedule->kernels)
-        emit_stage(&emit, kernel);
+        emit_kernel(&emit, kernel);
     ws_program_needs needs = {schedule->scratch_bytes + emit.scratch_bytes,
-                              (int)emit.distinct.texts.count + 1, emit.products.calls_onednn};
+                              (int)emit.distinct.texts.count + 1, emit.routines.calls_onednn};
 
     ws_emit_prelude(source, emit.prelude);
     ws_line(source, "#define WS_ARENA_BYTES %" PRId64, schedule->arena_bytes);
     ws_line(source, "#define WS_SCRATCH_BYTES %" PRId64, needs.scratch_bytes);
-    ws_line(source, "#define WS_PLANNED_SCRATCH_BYTES %" PRId64, schedule->scratch_bytes);
+    ws_line(source, "#define WS_TILE_SCRATCH_BYTES %" PRId64, schedule->scratch_bytes);
     ws_line(source, "#define WS_MOST_ARGUMENTS %d", emit.most_arguments);
     ws_line(source, "#define WS_SUM_COUNT %d", emit.sum_count);
     ws_print(source, "\n%s\n%s\n%s", ws_prelude_run, ws_prelude_driver, ws_text_string(&emit.functions));
     ws_line(source, "#if WS_IN_PART(0)");
     paste_table(source, "ws_argument arguments", &emit.arguments);
     paste_table(source, "ws_call calls", &emit.calls);
-    paste_table(source, "ws_sum sums", &emit.sums);
-    paste_table(source, "ws_stage stages", &emit.stages);
+    paste_table(source, "ws_partial_sum sums", &emit.sums);
+    paste_table(source, "ws_kernel_row kernels", &emit.kernels);
     ws_line(source, "int wholestep_run(const ws_run *run)\n{");
     ws_line(source,
-            "    return ws_drive(&(ws_tables){stages, calls, arguments, sums, %zu, %zu}, run);\n}\n#endif",
-            schedule->kernels.count, schedule->steps.count);
+            "    return ws_drive(&(ws_tables){kernels, calls, arguments, sums, %zu, %zu}, run);\n}\n#endif",
+            schedule->kernels.count, schedule->nests.count);
 
     source->failed |= emit.functions.failed;
     ws_text_free(&emit.functions);
-    ws_product_set_free(&emit.products);
+    ws_routine_set_free(&emit.routines);
     ws_function_set_free(&emit.distinct);
     return needs;
 }

@@ -1,5 +1,4 @@
-/* Prints a schedule as one C file, whose interface is prelude/run.h. The same schedule gives the same text.
- */
+/* Prints a schedule as one C file, whose interface is prelude/run.h. Equal schedules give equal text. */
 #ifndef WS_KERNELS_CPU_EMIT_H
 #define WS_KERNELS_CPU_EMIT_H
 

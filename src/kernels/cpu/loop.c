@@ -27,8 +27,8 @@ enum {
 };
 
 typedef struct {
-    ws_step_emitter *emit;
-    const ws_step *step;
+    ws_nest_emitter *emit;
+    const ws_nest *nest;
     ws_text *out;
     int vector, inner; /* axes, or WS_NONE */
     int outer[WS_MAX_AXES], outer_count, kept_count;
@@ -38,91 +38,91 @@ typedef struct {
     bool in_double;  /* and so many stretches are added up that f32 would not do */
     int turns;       /* how many accumulators each result of a row has */
     int *levels;     /* for each line, how many loops are around it */
-} nest;
+} printer;
 
 static int64_t stride_of(const ws_access *access, int axis)
 {
     return axis == WS_NONE ? 0 : access->strides[axis];
 }
 
-static double cost_along(const ws_step_emitter *emit, int axis)
+static double cost_along(const ws_nest_emitter *emit, int axis)
 {
     int64_t size = emit->sizes[axis], vectors = ws_ceil_div(size, WS_COST_LANES);
-    double each = ws_body_cost(emit->step);
-    WS_EACH_IN_MEMORY (access, emit->step->accesses) {
+    double each = ws_body_cost(emit->nest);
+    WS_EACH_IN_MEMORY (access, emit->nest->accesses) {
         bool scattered = access->strides[axis] != 0 && access->strides[axis] != 1;
         if (scattered) each += (access->writes ? 1.5 : 1) * (double)size / (double)vectors;
     }
-    return ((double)vectors * each + (emit->step->reduced >> axis & 1 ? 4 : 0)) / (double)size;
+    return ((double)vectors * each + (emit->nest->reduced >> axis & 1 ? 4 : 0)) / (double)size;
 }
 
-static void choose_axes(nest *loop)
+static void choose_axes(printer *loop)
 {
-    const ws_step *step = loop->step;
-    loop->vector = step->rank - 1;
-    for (int axis = step->rank - 2; axis >= 0; axis--)
+    const ws_nest *nest = loop->nest;
+    loop->vector = nest->rank - 1;
+    for (int axis = nest->rank - 2; axis >= 0; axis--)
         if (cost_along(loop->emit, axis) < 0.8 * cost_along(loop->emit, loop->vector)) loop->vector = axis;
-    loop->along_rows = step->rank && step->reduced >> loop->vector & 1;
+    loop->along_rows = nest->rank && nest->reduced >> loop->vector & 1;
     loop->inner = WS_NONE;
-    for (int axis = 0; axis < step->rank && !loop->along_rows; axis++) {
+    for (int axis = 0; axis < nest->rank && !loop->along_rows; axis++) {
         bool transposed = false;
-        WS_EACH (access, step->accesses)
+        WS_EACH (access, nest->accesses)
             transposed |= access->strides[axis] == 1 && access->strides[loop->vector] > 1;
-        if (step->reduced ? step->reduced >> axis & 1 : transposed) loop->inner = axis;
+        if (nest->reduced ? nest->reduced >> axis & 1 : transposed) loop->inner = axis;
     }
     for (unsigned reduced = 0; reduced < 2; reduced++) {
         loop->kept_count = loop->outer_count;
-        for (int axis = 0; axis < step->rank; axis++)
-            if (axis != loop->vector && axis != loop->inner && (step->reduced >> axis & 1) == reduced)
+        for (int axis = 0; axis < nest->rank; axis++)
+            if (axis != loop->vector && axis != loop->inner && (nest->reduced >> axis & 1) == reduced)
                 loop->outer[loop->outer_count++] = axis;
     }
 }
 
 /* Rows that lie far apart fall in the same few sets of the cache, so only a few are walked side by side,
  * unless that many blocks would add up too much rounding error. */
-static int choose_block(const nest *loop)
+static int choose_block(const printer *loop)
 {
-    WS_EACH (line, loop->step->body) {
+    WS_EACH (line, loop->nest->body) {
         if (line->access == WS_NONE || line->op == WS_IOTA) continue;
-        const ws_access *access = &loop->step->accesses.items[line->access];
+        const ws_access *access = &loop->nest->accesses.items[line->access];
         int64_t apart = stride_of(access, loop->inner) * ws_dtype_bytes(line->dtype);
-        if (loop->step->reduced && apart >= WIDE_ROW_BYTES)
-            return (int)fmin(fmax((double)loop->step->sizes[loop->inner] / MOST_BLOCKS, WIDE_BLOCK), BLOCK);
+        if (loop->nest->reduced && apart >= WIDE_ROW_BYTES)
+            return (int)fmin(fmax((double)loop->nest->sizes[loop->inner] / MOST_BLOCKS, WIDE_BLOCK), BLOCK);
     }
     return BLOCK;
 }
 
 /* A light body would wait for its one running sum, so several take the terms in turn. */
-static int choose_turns(const nest *loop)
+static int choose_turns(const printer *loop)
 {
     if (!loop->along_rows || loop->emit->sizes[loop->vector] < LONG_ROW) return 1;
     int results = 0;
-    WS_EACH (line, loop->step->body)
+    WS_EACH (line, loop->nest->body)
         results += ws_is_reduction(line->op);
-    double cycles = ws_body_cost(loop->step);
+    double cycles = ws_body_cost(loop->nest);
     return cycles > SUM_LATENCY + 1 ? 1 : results > 1 ? 2 : SUM_LATENCY;
 }
 
-static void choose_runs(nest *loop)
+static void choose_runs(printer *loop)
 {
     if (!loop->along_rows) return;
     int64_t summed = 1, length = loop->emit->sizes[loop->vector];
-    for (int axis = 0; axis < loop->step->rank; axis++)
-        if (loop->step->reduced >> axis & 1) summed *= loop->emit->sizes[axis];
+    for (int axis = 0; axis < loop->nest->rank; axis++)
+        if (loop->nest->reduced >> axis & 1) summed *= loop->emit->sizes[axis];
     loop->in_runs = summed > 4 * (int64_t)LONG_RUN;
     loop->in_double = loop->in_runs && summed / length * ws_ceil_div(length, LONG_RUN) > MOST_RUNS;
 }
 
-static void find_levels(const nest *loop)
+static void find_levels(const printer *loop)
 {
     int deepest = loop->outer_count + (loop->vector != WS_NONE) + (loop->inner != WS_NONE);
-    for (size_t at = 0; at < loop->step->body.count; at++) {
-        const ws_instruction *line = &loop->step->body.items[at];
+    for (size_t at = 0; at < loop->nest->body.count; at++) {
+        const ws_instruction *line = &loop->nest->body.items[at];
         int level = 0;
         for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++)
             if (loop->levels[line->operands[i]] > level) level = loop->levels[line->operands[i]];
         if (line->access != WS_NONE) {
-            const ws_access *access = &loop->step->accesses.items[line->access];
+            const ws_access *access = &loop->nest->accesses.items[line->access];
             for (int i = 0; i < loop->outer_count; i++)
                 if (access->strides[loop->outer[i]]) level = i + 1;
             if (stride_of(access, loop->vector)) level = loop->outer_count + 1;
@@ -161,15 +161,15 @@ static ws_code apply(ws_op op, ws_dtype dtype, const ws_code *operands)
     return ws_expression(op, dtype, operands);
 }
 
-static ws_code address(const nest *loop, int access)
+static ws_code address(const printer *loop, int access)
 {
-    return ws_code_of("p%d + %s", access, ws_distance(loop->step, access, ~0U).text);
+    return ws_code_of("p%d + %s", access, ws_distance(loop->nest, access, ~0U).text);
 }
 
-static ws_code load(const nest *loop, const ws_instruction *line, const char *lanes)
+static ws_code load(const printer *loop, const ws_instruction *line, const char *lanes)
 {
     const char *type = ws_dtypes[line->dtype].name;
-    int64_t stride = stride_of(&loop->step->accesses.items[line->access], loop->vector);
+    int64_t stride = stride_of(&loop->nest->accesses.items[line->access], loop->vector);
     ws_code at = address(loop, line->access);
     if (!stride) return ws_code_of("ws_splat_%s(*(%s))", type, at.text);
     if (stride != 1)
@@ -179,10 +179,10 @@ static ws_code load(const nest *loop, const ws_instruction *line, const char *la
                  : ws_code_of("ws_load_%s(%s)", type, at.text);
 }
 
-static void store(const nest *loop, const ws_instruction *line, const char *value, const char *lanes)
+static void store(const printer *loop, const ws_instruction *line, const char *value, const char *lanes)
 {
     const char *type = ws_dtypes[line->dtype].name;
-    int64_t stride = stride_of(&loop->step->accesses.items[line->access], loop->vector);
+    int64_t stride = stride_of(&loop->nest->accesses.items[line->access], loop->vector);
     ws_code at = address(loop, line->access);
     if (stride != 1)
         ws_line(loop->out, "ws_store_strided_%s(%s, %" PRId64 ", %s, %s);", type, at.text, stride, value,
@@ -193,20 +193,20 @@ static void store(const nest *loop, const ws_instruction *line, const char *valu
         ws_line(loop->out, "ws_store_%s(%s, %s);", type, at.text, value);
 }
 
-static ws_code iota(const nest *loop, const ws_instruction *line)
+static ws_code iota(const printer *loop, const ws_instruction *line)
 {
-    const ws_access *access = &loop->step->accesses.items[line->access];
+    const ws_access *access = &loop->nest->accesses.items[line->access];
     ws_code first =
-        ws_code_of("%" PRId64 " + %s", access->offset, ws_distance(loop->step, line->access, ~0U).text);
-    if (stride_of(access, loop->step->cut))
-        first = ws_code_of("%s + piece->start * %" PRId64, first.text, access->strides[loop->step->cut]);
+        ws_code_of("%" PRId64 " + %s", access->offset, ws_distance(loop->nest, line->access, ~0U).text);
+    if (stride_of(access, loop->nest->cut))
+        first = ws_code_of("%s + piece->start * %" PRId64, first.text, access->strides[loop->nest->cut]);
     int64_t stride = stride_of(access, loop->vector);
     if (stride == 1) return ws_code_of("ws_iota_i64(%s)", first.text);
     if (!stride) return ws_code_of("ws_splat_i64(%s)", first.text);
     return ws_code_of("ws_iota_i64(0) * %" PRId64 " + (%s)", stride, first.text);
 }
 
-static ws_code value_of(const nest *loop, const ws_instruction *line, const char *lanes)
+static ws_code value_of(const printer *loop, const ws_instruction *line, const char *lanes)
 {
     if (line->op == WS_CONST) return literal(line->dtype, line->bits);
     if (line->op == WS_INPUT) return load(loop, line, lanes);
@@ -215,7 +215,7 @@ static ws_code value_of(const nest *loop, const ws_instruction *line, const char
     ws_dtype dtype = line->dtype;
     for (int i = 0; i < 3 && line->operands[i] != WS_NONE; i++) {
         operands[i] = ws_code_of("v%d", line->operands[i]);
-        dtype = loop->step->body.items[line->operands[i]].dtype;
+        dtype = loop->nest->body.items[line->operands[i]].dtype;
     }
     if (line->op == WS_BITCAST)
         return ws_code_of("(ws_v%s)%s", ws_dtypes[line->dtype].name, operands[0].text);
@@ -237,19 +237,19 @@ static ws_code identity(const ws_instruction *line)
                       line->op == WS_MAX ? "MIN" : "MAX");
 }
 
-static ws_code accumulator(const nest *loop, const char *name, const ws_instruction *line)
+static ws_code accumulator(const printer *loop, const char *name, const ws_instruction *line)
 {
-    return ws_code_of("%s%d", name, (int)(line - loop->step->body.items));
+    return ws_code_of("%s%d", name, (int)(line - loop->nest->body.items));
 }
 
-static bool is_widened(const nest *loop, const ws_instruction *line)
+static bool is_widened(const printer *loop, const ws_instruction *line)
 {
     return loop->in_double && line->op == WS_SUM && line->dtype == WS_F32;
 }
 
-static void declare_accumulators(const nest *loop, const char *name)
+static void declare_accumulators(const printer *loop, const char *name)
 {
-    WS_EACH (line, loop->step->body)
+    WS_EACH (line, loop->nest->body)
         if (is_widened(loop, line) && !strcmp(name, "sum"))
             ws_line(loop->out, "ws_vf64 %s = {0};", accumulator(loop, name, line).text);
         else if (ws_is_reduction(line->op))
@@ -257,13 +257,14 @@ static void declare_accumulators(const nest *loop, const char *name)
                     accumulator(loop, name, line).text, identity(line).text);
 }
 
-static ws_code spare(const nest *loop, const ws_instruction *line, int turn)
+static ws_code spare(const printer *loop, const ws_instruction *line, int turn)
 {
     return ws_code_of("%s_%d", accumulator(loop, "spare", line).text, turn);
 }
 
 /* The processor renames registers, so passing the accumulators round costs next to nothing. */
-static void add_in_turn(const nest *loop, const ws_instruction *line, ws_code sum, ws_code value, int turns)
+static void add_in_turn(const printer *loop, const ws_instruction *line, ws_code sum, ws_code value,
+                        int turns)
 {
     if (turns == 1) {
         ws_line(loop->out, "%s = %s;", sum.text, ws_combine(line, sum, value).text);
@@ -276,48 +277,48 @@ static void add_in_turn(const nest *loop, const ws_instruction *line, ws_code su
                 spare(loop, line, turn + 1).text);
 }
 
-static void declare_spares(const nest *loop)
+static void declare_spares(const printer *loop)
 {
-    WS_EACH (line, loop->step->body)
+    WS_EACH (line, loop->nest->body)
         for (int turn = 1; ws_is_reduction(line->op) && turn < loop->turns; turn++)
             ws_line(loop->out, "ws_v%s %s = %s;", ws_dtypes[line->dtype].name, spare(loop, line, turn).text,
                     identity(line).text);
 }
 
-static void gather_spares(const nest *loop, const char *sums)
+static void gather_spares(const printer *loop, const char *sums)
 {
-    WS_EACH (line, loop->step->body)
+    WS_EACH (line, loop->nest->body)
         for (int turn = 1; ws_is_reduction(line->op) && turn < loop->turns; turn++)
             add_in_turn(loop, line, accumulator(loop, sums, line), spare(loop, line, turn), 1);
 }
 
 /* The processor's own prefetching stops at each page, and so cannot keep several far streams coming. */
-static void prefetch(const nest *loop, int number)
+static void prefetch(const printer *loop, int number)
 {
-    const ws_access *access = &loop->step->accesses.items[number];
+    const ws_access *access = &loop->nest->accesses.items[number];
     if (access->buffer == WS_NONE || stride_of(access, loop->vector) != 1) return;
     const ws_storage *buffer = &loop->emit->schedule->buffers.items[access->buffer];
 
-    if (buffer->space > WS_IN_ARENA || ws_access_bytes(loop->emit->schedule, loop->step, access) < FAR_BYTES)
+    if (buffer->space > WS_IN_ARENA || ws_access_bytes(loop->emit->schedule, loop->nest, access) < FAR_BYTES)
         return;
-    WS_EACH (other, loop->step->accesses)
+    WS_EACH (other, loop->nest->accesses)
         if (other < access && other->buffer == access->buffer) return;
     int64_t ahead = loop->block * stride_of(access, loop->inner) * ws_dtype_bytes(buffer->dtype);
     ws_line(loop->out, "__builtin_prefetch((const char *)(%s) + %" PRId64 ");", address(loop, number).text,
             ahead > AHEAD ? ahead : AHEAD);
 }
 
-static void emit_level(const nest *loop, int level, const char *lanes, const char *sums)
+static void emit_level(const printer *loop, int level, const char *lanes, const char *sums)
 {
-    const ws_instruction *body = loop->step->body.items;
-    WS_EACH (line, loop->step->body)
+    const ws_instruction *body = loop->nest->body.items;
+    WS_EACH (line, loop->nest->body)
         if (loop->levels[line - body] == level && line->access != WS_NONE && !lanes)
             prefetch(loop, line->access);
-    WS_EACH (line, loop->step->body)
+    WS_EACH (line, loop->nest->body)
         if (loop->levels[line - body] == level && line->op != WS_OUTPUT && !ws_is_reduction(line->op))
             ws_line(loop->out, "const ws_v%s v%d = %s;", ws_dtypes[line->dtype].name, (int)(line - body),
                     value_of(loop, line, lanes).text);
-    WS_EACH (line, loop->step->body) {
+    WS_EACH (line, loop->nest->body) {
         if (loop->levels[line - body] != level) continue;
         ws_code value = ws_code_of("v%d", line->operands[0]);
         if (line->op == WS_OUTPUT) store(loop, line, value.text, lanes);
@@ -330,12 +331,12 @@ static void emit_level(const nest *loop, int level, const char *lanes, const cha
 }
 
 /* A block's sums go to memory: the first block's as they are, the others' added. */
-static void finish_columns(const nest *loop, const char *lanes)
+static void finish_columns(const printer *loop, const char *lanes)
 {
-    ws_code later = ws_code_of(loop->step->accumulates ? "1" : "block");
+    ws_code later = ws_code_of(loop->nest->accumulates ? "1" : "block");
     for (int i = loop->kept_count; i < loop->outer_count; i++)
         later = ws_code_of("%s || i%d", later.text, loop->outer[i]);
-    WS_EACH (line, loop->step->body) {
+    WS_EACH (line, loop->nest->body) {
         if (!ws_is_reduction(line->op)) continue;
         ws_code sum = accumulator(loop, "sum", line);
         ws_line(loop->out, "if (%s) %s = %s;", later.text, sum.text,
@@ -344,19 +345,19 @@ static void finish_columns(const nest *loop, const char *lanes)
     }
 }
 
-static void finish_rows(const nest *loop)
+static void finish_rows(const printer *loop)
 {
-    WS_EACH (line, loop->step->body)
+    WS_EACH (line, loop->nest->body)
         if (ws_is_reduction(line->op))
             ws_line(loop->out, "*(%s) %s ws_reduce_%s_%s(%s);", address(loop, line->access).text,
-                    loop->step->accumulates ? "+=" : "=", ws_ops[line->op].name,
+                    loop->nest->accumulates ? "+=" : "=", ws_ops[line->op].name,
                     ws_dtypes[is_widened(loop, line) ? WS_F64 : line->dtype].name,
                     accumulator(loop, "sum", line).text);
 }
 
 /* Loops. */
 
-static void emit_vector(const nest *loop, const char *lanes, const char *sums)
+static void emit_vector(const printer *loop, const char *lanes, const char *sums)
 {
     emit_level(loop, loop->outer_count + 1, lanes, sums);
     if (loop->inner == WS_NONE) return;
@@ -368,22 +369,22 @@ static void emit_vector(const nest *loop, const char *lanes, const char *sums)
     finish_columns(loop, lanes);
 }
 
-static void open_stretches(const nest *loop, const char *name, const char *length, int stretch)
+static void open_stretches(const printer *loop, const char *name, const char *length, int stretch)
 {
     ws_open(loop->out, "for (int64_t %s = 0; %s < %s; %s += %d)", name, name, length, name, stretch);
     ws_line(loop->out, "const int64_t %s_end = %s + %d < %s ? %s + %d : %s;", name, name, stretch, length,
             name, stretch, length);
 }
 
-/* An update serves parameters of every size, so it always has a tail. */
-static bool may_have_tail(const nest *loop)
+/* One function updates parameters of every size, so it always handles a last, partial vector. */
+static bool may_have_tail(const printer *loop)
 {
-    const ws_step_emitter *emit = loop->emit;
+    const ws_nest_emitter *emit = loop->emit;
     return emit->sizes[loop->vector] % WIDEST_VECTOR ||
-           (loop->vector == emit->variable && ws_step_overwrites(emit->schedule, loop->step));
+           (loop->vector == emit->variable && ws_nest_overwrites(emit->schedule, loop->nest));
 }
 
-static void emit_vectors(const nest *loop, const char *from, const char *to, const char *sums)
+static void emit_vectors(const printer *loop, const char *from, const char *to, const char *sums)
 {
     int axis = loop->vector;
     bool narrow = axis != loop->emit->variable && loop->emit->sizes[axis] < WIDEST_VECTOR;
@@ -403,7 +404,7 @@ static void emit_vectors(const nest *loop, const char *from, const char *to, con
 }
 
 /* Long sums are taken in stretches, which keeps their rounding error small. */
-static void emit_row(const nest *loop)
+static void emit_row(const printer *loop)
 {
     ws_code length = ws_axis_length(loop->emit, loop->vector);
     if (!loop->in_runs) {
@@ -413,7 +414,7 @@ static void emit_row(const nest *loop)
     open_stretches(loop, "run", length.text, LONG_RUN);
     declare_accumulators(loop, "run");
     emit_vectors(loop, "run", "run_end", "run");
-    WS_EACH (line, loop->step->body) {
+    WS_EACH (line, loop->nest->body) {
         ws_code run = accumulator(loop, "run", line);
         if (is_widened(loop, line)) run = ws_code_of("ws_f64_from_f32(%s)", run.text);
         if (ws_is_reduction(line->op)) add_in_turn(loop, line, accumulator(loop, "sum", line), run, 1);
@@ -421,7 +422,7 @@ static void emit_row(const nest *loop)
     ws_close(loop->out);
 }
 
-static void emit_nest(const nest *loop)
+static void emit_loops(const printer *loop)
 {
     emit_level(loop, 0, "1", "sum");
     if (loop->vector == WS_NONE) return;
@@ -445,12 +446,12 @@ static void emit_nest(const nest *loop)
     }
 }
 
-void ws_emit_loop(ws_step_emitter *emit)
+void ws_emit_loop(ws_nest_emitter *emit)
 {
-    nest loop = {.emit = emit,
-                 .step = emit->step,
-                 .out = emit->out,
-                 .levels = calloc(emit->step->body.count + 1, sizeof(int))};
+    printer loop = {.emit = emit,
+                    .nest = emit->nest,
+                    .out = emit->out,
+                    .levels = calloc(emit->nest->body.count + 1, sizeof(int))};
     if (!loop.levels) {
         emit->out->failed = true;
         return;
@@ -460,6 +461,6 @@ void ws_emit_loop(ws_step_emitter *emit)
     loop.turns = choose_turns(&loop);
     choose_runs(&loop);
     find_levels(&loop);
-    emit_nest(&loop);
+    emit_loops(&loop);
     free(loop.levels);
 }

@@ -1,4 +1,4 @@
-/* The steps that need no vectors of their own: products, which gemm/ and conv/ compute, and indexing and
+/* The nests that need no vectors of their own: products, which gemm/ and conv/ compute, and indexing and
  * scans. */
 #include "kernels/cpu/nest.h"
 
@@ -8,12 +8,12 @@
 
 enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
 
-ws_code ws_axis_length(const ws_step_emitter *emit, int axis)
+ws_code ws_axis_length(const ws_nest_emitter *emit, int axis)
 {
     return axis == emit->variable ? ws_code_of("n") : ws_code_of("%" PRId64, emit->sizes[axis]);
 }
 
-void ws_open_axis(const ws_step_emitter *emit, int axis)
+void ws_open_axis(const ws_nest_emitter *emit, int axis)
 {
     ws_open(emit->out, "for (int64_t i%d = 0; i%d < %s; i%d++)", axis, axis, ws_axis_length(emit, axis).text,
             axis);
@@ -24,53 +24,53 @@ ws_code ws_integer(int64_t value)
     return value == INT64_MIN ? ws_code_of("INT64_MIN") : ws_code_of("%" PRId64, value);
 }
 
-void ws_emit_product_step(ws_step_emitter *emit)
+void ws_emit_gemm_nest(ws_nest_emitter *emit)
 {
-    const ws_access *a = emit->step->accesses.items, *b = a + 1, *c = a + 2;
-    int k = emit->step->rank - 1, n = k - 1, m = k - 2;
-    ws_product product = {.dtype = ws_access_dtype(emit, 2),
-                          .m = emit->sizes[m],
-                          .n = emit->sizes[n],
-                          .k = emit->sizes[k],
-                          .a = {a->strides[m], a->strides[k]},
-                          .b = {b->strides[k], b->strides[n]},
-                          .c = {c->strides[m], c->strides[n]},
-                          .accumulate = emit->step->accumulates,
-                          .in_order = emit->step->in_order};
-    ws_product_function function = ws_emit_product(emit->file, emit->products, &product);
+    const ws_access *a = emit->nest->accesses.items, *b = a + 1, *c = a + 2;
+    int k = emit->nest->rank - 1, n = k - 1, m = k - 2;
+    ws_gemm gemm = {.dtype = ws_access_dtype(emit, 2),
+                    .m = emit->sizes[m],
+                    .n = emit->sizes[n],
+                    .k = emit->sizes[k],
+                    .a = {a->strides[m], a->strides[k]},
+                    .b = {b->strides[k], b->strides[n]},
+                    .c = {c->strides[m], c->strides[n]},
+                    .accumulate = emit->nest->accumulates,
+                    .in_order = emit->nest->in_order};
+    ws_routine function = ws_emit_gemm(emit->file, emit->routines, &gemm);
     emit->scratch_bytes = (int64_t)function.scratch_bytes;
     unsigned batch = (1U << m) - 1;
     for (int axis = 0; axis < m; axis++)
         ws_open_axis(emit, axis);
-    ws_line(emit->out, "product_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn);",
-            function.number, ws_distance(emit->step, 0, batch).text, ws_distance(emit->step, 1, batch).text,
-            ws_distance(emit->step, 2, batch).text);
+    ws_line(emit->out, "gemm_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn);", function.number,
+            ws_distance(emit->nest, 0, batch).text, ws_distance(emit->nest, 1, batch).text,
+            ws_distance(emit->nest, 2, batch).text);
     ws_close_levels(emit->out, m);
 }
 
-void ws_emit_sliding_step(ws_step_emitter *emit)
+void ws_emit_sliding_nest(ws_nest_emitter *emit)
 {
-    const ws_sliding_kernel part = ws_sliding_part(&emit->schedule->graph, emit->step, emit->sizes);
-    ws_product_function function = ws_emit_sliding(emit->file, emit->products, &part);
+    const ws_sliding_kernel part = ws_sliding_part(&emit->schedule->graph, emit->nest, emit->sizes);
+    ws_routine function = ws_emit_sliding(emit->file, emit->routines, &part);
     emit->scratch_bytes = (int64_t)function.scratch_bytes;
     ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch, piece->start);", function.number);
 }
 
 /* As a place in this tile, if the indexed axis is cut. */
-static void declare_index(const ws_step_emitter *emit, int access, int indexed)
+static void declare_index(const ws_nest_emitter *emit, int access, int indexed)
 {
-    int64_t last = emit->step->sizes[indexed] - 1;
-    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit->step, access, ~0U).text);
+    int64_t last = emit->nest->sizes[indexed] - 1;
+    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit->nest, access, ~0U).text);
     ws_line(emit->out, "i%d = i%d < 0 ? 0 : i%d > %" PRId64 " ? %" PRId64 " : i%d;", indexed, indexed,
             indexed, last, last, indexed);
-    if (emit->step->cut == indexed) ws_line(emit->out, "i%d -= piece->start;", indexed);
+    if (emit->nest->cut == indexed) ws_line(emit->out, "i%d -= piece->start;", indexed);
 }
 
 /* Opens two loops, which visit only the places along `axis` whose index falls in this tile. Those are listed
  * first, without branches that would be guessed wrong, and their rows are fetched meanwhile. */
-static void open_places_in_tile(const ws_step_emitter *emit, int axis, unsigned outer_axes, int64_t row_bytes)
+static void open_places_in_tile(const ws_nest_emitter *emit, int axis, unsigned outer_axes, int64_t row_bytes)
 {
-    int indexed = emit->step->rank - 1;
+    int indexed = emit->nest->rank - 1;
     int64_t size = emit->sizes[axis];
     ws_open(emit->out, "for (int64_t first = 0; first < %" PRId64 "; first += %d)", size, LISTED);
     ws_line(emit->out, "int64_t listed[%d], count = 0;", LISTED);
@@ -86,38 +86,38 @@ static void open_places_in_tile(const ws_step_emitter *emit, int axis, unsigned 
             ROWS_AHEAD);
     for (int64_t at = 0; at < row_bytes && at < FETCHED_BYTES; at += WS_ALIGNMENT)
         ws_line(emit->out, "__builtin_prefetch((const char *)(p1 + %s) + %" PRId64 ");",
-                ws_distance(emit->step, 1, outer_axes).text, at);
+                ws_distance(emit->nest, 1, outer_axes).text, at);
     ws_line(emit->out, "i%d = listed[place];", axis);
 }
 
 /* The index is read as far out as it can be, so that whole rows move with vectors. */
-void ws_emit_indexing(ws_step_emitter *emit)
+void ws_emit_indexing(ws_nest_emitter *emit)
 {
-    const ws_step *step = emit->step;
-    bool gathers = step->kind == WS_STEP_GATHER;
-    int indexed = step->rank - 1, index = gathers ? 1 : 0, source = 1 - index, order[WS_MAX_AXES], outer = 1;
-    ws_sort_axes(indexed, step->accesses.items[gathers ? 2 : source].strides, order);
+    const ws_nest *nest = emit->nest;
+    bool gathers = nest->kind == WS_NEST_GATHER;
+    int indexed = nest->rank - 1, index = gathers ? 1 : 0, source = 1 - index, order[WS_MAX_AXES], outer = 1;
+    ws_sort_axes(indexed, nest->accesses.items[gathers ? 2 : source].strides, order);
     for (int at = 0; at < indexed; at++)
-        if (step->accesses.items[index].strides[order[at]]) outer = at + 1;
+        if (nest->accesses.items[index].strides[order[at]]) outer = at + 1;
     int64_t row_bytes = ws_dtype_bytes(ws_access_dtype(emit, source));
     for (int at = outer; at < indexed; at++)
-        row_bytes *= step->sizes[order[at]];
+        row_bytes *= nest->sizes[order[at]];
     unsigned opened = 0;
-    int scattered = (int)ws_attrs(&emit->schedule->graph, step->node)[0];
+    int scattered = (int)ws_attrs(&emit->schedule->graph, nest->node)[0];
     for (int at = 0; at < indexed; at++) {
         if (at >= outer && at == indexed - 1 && order[at] != scattered)
             ws_line(emit->out, "#pragma omp simd");
         opened |= 1U << order[at];
-        if (at + 1 == outer && step->cut == indexed)
+        if (at + 1 == outer && nest->cut == indexed)
             open_places_in_tile(emit, order[at], opened, row_bytes);
         else
             ws_open_axis(emit, order[at]);
         if (at + 1 == outer) declare_index(emit, index, indexed);
     }
-    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit->step, 2, ~0U).text,
-            ws_op_of(&emit->schedule->graph, step->node) == WS_SCATTER_ADD ? "+=" : "=", source,
-            ws_distance(emit->step, source, ~0U).text);
-    ws_close_levels(emit->out, indexed + (step->cut == indexed));
+    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit->nest, 2, ~0U).text,
+            ws_op_of(&emit->schedule->graph, nest->node) == WS_SCATTER_ADD ? "+=" : "=", source,
+            ws_distance(emit->nest, source, ~0U).text);
+    ws_close_levels(emit->out, indexed + (nest->cut == indexed));
 }
 
 static bool fails_check(const int64_t *attrs, int64_t x)
@@ -125,46 +125,46 @@ static bool fails_check(const int64_t *attrs, int64_t x)
     return (x < attrs[0] || x >= attrs[1]) && x != attrs[2];
 }
 
-static void emit_check(const ws_step_emitter *emit)
+static void emit_check(const ws_nest_emitter *emit)
 {
-    const int64_t *attrs = ws_attrs(&emit->schedule->graph, emit->step->node);
+    const int64_t *attrs = ws_attrs(&emit->schedule->graph, emit->nest->node);
     ws_dtype dtype = ws_access_dtype(emit, 0);
     ws_line(emit->out, "ws_%s failed = 0;", ws_dtypes[dtype].name);
-    for (int axis = 0; axis < emit->step->rank; axis++) {
-        if (axis == emit->step->rank - 1) ws_line(emit->out, "#pragma omp simd reduction(| : failed)");
+    for (int axis = 0; axis < emit->nest->rank; axis++) {
+        if (axis == emit->nest->rank - 1) ws_line(emit->out, "#pragma omp simd reduction(| : failed)");
         ws_open_axis(emit, axis);
     }
     ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name,
-            ws_distance(emit->step, 0, ~0U).text);
+            ws_distance(emit->nest, 0, ~0U).text);
     if (dtype == WS_BOOL)
         ws_line(emit->out, "failed |= x ? %d : %d;", fails_check(attrs, 1), fails_check(attrs, 0));
     else
         ws_line(emit->out, "failed |= ((x < %s) | (x >= %s)) & (x != %s);", ws_integer(attrs[0]).text,
                 ws_integer(attrs[1]).text, ws_integer(attrs[2]).text);
-    ws_close_levels(emit->out, emit->step->rank);
+    ws_close_levels(emit->out, emit->nest->rank);
     ws_line(emit->out, "if (failed) return 1;");
 }
 
-void ws_emit_scan(ws_step_emitter *emit)
+void ws_emit_scan(ws_nest_emitter *emit)
 {
-    const ws_step *step = emit->step;
-    if (step->kind == WS_STEP_CHECK) {
+    const ws_nest *nest = emit->nest;
+    if (nest->kind == WS_NEST_CHECK) {
         emit_check(emit);
         return;
     }
-    int along = (int)ws_attrs(&emit->schedule->graph, step->node)[0];
+    int along = (int)ws_attrs(&emit->schedule->graph, nest->node)[0];
     ws_dtype dtype = ws_access_dtype(emit, 0);
-    ws_code source = ws_distance(emit->step, 0, ~0U), result = ws_distance(emit->step, 1, ~0U);
-    for (int axis = 0; axis < step->rank; axis++)
+    ws_code source = ws_distance(emit->nest, 0, ~0U), result = ws_distance(emit->nest, 1, ~0U);
+    for (int axis = 0; axis < nest->rank; axis++)
         if (axis != along) ws_open_axis(emit, axis);
-    if (step->kind == WS_STEP_CUMSUM) {
+    if (nest->kind == WS_NEST_CUMSUM) {
         ws_line(emit->out, "%s total = 0;", ws_is_float(dtype) ? "double" : "int64_t"); /* as PyTorch does */
         ws_open_axis(emit, along);
         ws_line(emit->out, "p1[%s] = total += p0[%s];", result.text, source.text);
         ws_close(emit->out);
     } else {
         ws_line(emit->out, "ws_%s best = p0[%s];", ws_dtypes[dtype].name,
-                ws_distance(emit->step, 0, ~(1U << along)).text);
+                ws_distance(emit->nest, 0, ~(1U << along)).text);
         ws_line(emit->out, "int64_t found = 0;");
         ws_open_axis(emit, along);
         ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, source.text);
@@ -172,5 +172,5 @@ void ws_emit_scan(ws_step_emitter *emit)
         ws_close(emit->out);
         ws_line(emit->out, "p1[%s] = found;", result.text);
     }
-    ws_close_levels(emit->out, step->rank - 1);
+    ws_close_levels(emit->out, nest->rank - 1);
 }

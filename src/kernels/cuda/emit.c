@@ -15,9 +15,9 @@ typedef struct {
 } function_kind;
 
 typedef struct {
-    ws_cuda_plan *plan;
+    ws_cuda_schedule *cuda;
     ws_text *out;
-    function_kind steps, jobs, kernels;
+    function_kind nests, jobs, kernels;
 } emitter;
 
 /* Takes the body, prints it if it is new, and returns its function's number. */
@@ -31,14 +31,14 @@ static int32_t define(const emitter *emit, function_kind *kind, ws_text body)
 
 static int32_t define_job(emitter *emit, const ws_cuda_job *job)
 {
-    const ws_cuda_step *steps = emit->plan->steps;
+    const ws_cuda_nest *nests = emit->cuda->nests;
     ws_text calls = {.depth = 1};
-    for (int32_t at = job->first_step; at < job->first_step + job->step_count; at++) {
+    for (int32_t at = job->first_nest; at < job->first_nest + job->nest_count; at++) {
         ws_text body = {.depth = 1};
-        ws_cuda_emit_step(emit->plan, at, &body);
-        if (at > job->first_step) ws_line(&calls, "__syncthreads();");
-        ws_line(&calls, "step_%d(at + %d, block);", define(emit, &emit->steps, body),
-                steps[at].word - steps[job->first_step].word);
+        ws_cuda_emit_nest(emit->cuda, at, &body);
+        if (at > job->first_nest) ws_line(&calls, "__syncthreads();");
+        ws_line(&calls, "nest_%d(at + %d, block);", define(emit, &emit->nests, body),
+                nests[at].word - nests[job->first_nest].word);
     }
     return define(emit, &emit->jobs, calls);
 }
@@ -46,17 +46,17 @@ static int32_t define_job(emitter *emit, const ws_cuda_job *job)
 /* Each function is called from one place, so that jobs which share it do not multiply the code. */
 static int32_t define_kernel(emitter *emit, const ws_cuda_launch *launch)
 {
-    const ws_cuda_plan *plan = emit->plan;
+    const ws_cuda_schedule *cuda = emit->cuda;
     int32_t *functions = calloc((size_t)launch->job_count, sizeof *functions);
     ws_text body = {.depth = 1, .failed = !functions};
     int64_t first = 0;
     for (int32_t i = 0; functions && i < launch->job_count; i++) {
-        const ws_cuda_job *job = &plan->jobs.items[launch->first_job + i];
+        const ws_cuda_job *job = &cuda->jobs.items[launch->first_job + i];
         functions[i] = define_job(emit, job);
         if (i)
             ws_line(&body, "if (blockIdx.x >= %" PRId64 ") job = %d, first = %" PRId64 ", word = %d;", first,
                     functions[i], first,
-                    plan->steps[job->first_step].word - plan->steps[launch->first_step].word);
+                    cuda->nests[job->first_nest].word - cuda->nests[launch->first_nest].word);
         else
             ws_line(&body, "unsigned job = %d, first = 0, word = 0;", functions[i]);
         first += job->blocks;
@@ -73,20 +73,20 @@ static int32_t define_kernel(emitter *emit, const ws_cuda_launch *launch)
     return define(emit, &emit->kernels, body);
 }
 
-int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out)
+int32_t ws_cuda_emit(ws_cuda_schedule *cuda, ws_text *out)
 {
     const char *parameters = "(const ws_word *__restrict__ at, unsigned block)";
-    emitter emit = {plan,
+    emitter emit = {cuda,
                     out,
-                    {.before = "WS_INLINE void step_", .after = parameters},
+                    {.before = "WS_INLINE void nest_", .after = parameters},
                     {.before = "WS_INLINE void job_", .after = parameters},
                     {.before = "extern \"C\" __global__ void __launch_bounds__(WS_THREADS) kernel_",
                      .after = "(const ws_word *__restrict__ table)"}};
     ws_print(out, "%s", ws_prelude_device);
-    WS_EACH (launch, plan->launches)
+    WS_EACH (launch, cuda->launches)
         if (launch->kind == WS_LAUNCH_KERNEL) launch->function = define_kernel(&emit, launch);
     int32_t count = (int32_t)emit.kernels.distinct.texts.count;
-    ws_function_set_free(&emit.steps.distinct);
+    ws_function_set_free(&emit.nests.distinct);
     ws_function_set_free(&emit.jobs.distinct);
     ws_function_set_free(&emit.kernels.distinct);
     return count;

@@ -1,4 +1,4 @@
-/* Prints a plan as one CUDA file. Equal steps share a function, and equal launches a kernel:
+/* Prints a schedule as one CUDA file. Equal nests share a function, and equal launches a kernel:
  *
  *     extern "C" __global__ void kernel_N(const ws_word *table)
  *
@@ -9,6 +9,6 @@
 #include "kernels/cuda/schedule.h"
 
 /* Sets the function of each kernel's launch, and returns how many there are. */
-int32_t ws_cuda_emit(ws_cuda_plan *plan, ws_text *out);
+int32_t ws_cuda_emit(ws_cuda_schedule *cuda, ws_text *out);
 
 #endif

@@ -1,6 +1,6 @@
-/* Groups steps into jobs and launches, in order. A step joins the end of the jobs that it depends on if it
+/* Groups nests into jobs and launches, in order. A nest joins the end of the jobs that it depends on if it
  * can, and otherwise is a job of its own in a later launch. Only the latest series of kernels takes new
- * steps, and a large step, whose results would take memory early, goes only into the last of those. */
+ * nests, and a large nest, whose results would take memory early, goes only into the last of those. */
 #include <stdlib.h>
 
 #include "kernels/cuda/walk.h"
@@ -8,8 +8,8 @@
 enum {
     MOST_JOBS = 256,
     MOST_CHAINED = 48,
-    MOST_JOINED = 4,      /* jobs that one step may follow */
-    MOST_DELAYED = 2,     /* steps that a chain may put in series though they could run at once */
+    MOST_JOINED = 4,      /* jobs that one nest may follow */
+    MOST_DELAYED = 2,     /* nests that a chain may put in series though they could run at once */
     MOST_SEARCHED = 1024, /* earlier uses of a buffer */
     LEAST_BLOCK_POINTS = 1024,
     MOST_BLOCK_POINTS = 8192, /* unless there are ENOUGH_BLOCKS to fill the GPU anyway */
@@ -18,42 +18,43 @@ enum {
 };
 
 typedef struct {
-    int32_t step, next; /* the use before it in the same list, or WS_NONE */
+    int32_t nest, next; /* the use before it in the same list, or WS_NONE */
     int64_t low, high;  /* elements */
-    int64_t period;     /* along its step's first kept axis, or 0 */
+    int64_t period;     /* along its nest's first kept axis, or 0 */
 } use;
 
 typedef struct {
     int32_t latest[2], launch[2]; /* of the reads, and of the writes */
 } history;
 
-/* A job while it grows. Its steps are cut into `units` equal parts that do not depend on each other. */
+/* A job while it grows. Its nests are cut into `units` equal parts that do not depend on each other. */
 typedef struct {
     int32_t joined; /* the chain that took it over, or itself */
-    int32_t step_count;
+    int32_t nest_count;
     int64_t units, most_points, fewest_columns;
 } chain;
 
 typedef struct {
-    int32_t step, launch, chain, depth;
+    int32_t nest, launch, chain, depth;
 } member;
 
 typedef struct {
-    ws_cuda_plan *plan;
+    ws_cuda_schedule *cuda;
     history *buffers;
     WS_ARRAY(use) uses;
-    chain *chains; /* by the step that began each */
+    chain *chains; /* by the nest that began each */
     member *members;
     int32_t first, last; /* the latest series of kernels' launches, or WS_NONE */
     int32_t floor;       /* nothing goes into a launch before this */
-    bool unread_verdict, failed;
+    bool unread_checks, failed;
 } former;
 
-/* What a step depends on. */
+/* What a nest depends on. */
 typedef struct {
     int32_t launch; /* the latest, or WS_NONE */
     int32_t chains[MOST_JOINED], count, depth;
-    bool aligned, tangled;
+    bool aligned; /* each unit needs only the same unit of those chains */
+    bool tangled; /* there are too many to follow */
 } needs;
 
 static int32_t root_of(const former *form, int32_t number)
@@ -65,18 +66,18 @@ static int32_t root_of(const former *form, int32_t number)
 
 static use use_of(const former *form, int32_t number, const ws_access *access)
 {
-    const ws_step *step = &form->plan->schedule.steps.items[number];
+    const ws_nest *nest = &form->cuda->schedule.nests.items[number];
     use made = {number, WS_NONE, 0, INT64_MAX, 0};
-    if (step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_DELEGATE) return made;
-    ws_access_range(step, access, &made.low, &made.high);
-    ws_cuda_walk walk = ws_cuda_walk_of(form->plan, step);
-    if (walk.kept.count) made.period = ws_access_period(step, access, walk.kept.axes[0]);
+    if (nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_DELEGATE) return made;
+    ws_access_range(nest, access, &made.low, &made.high);
+    ws_cuda_walk walk = ws_cuda_walk_of(form->cuda, nest);
+    if (walk.kept.count) made.period = ws_access_period(nest, access, walk.kept.axes[0]);
     return made;
 }
 
 static void note_need(const former *form, needs *found, const use *earlier, const use *own)
 {
-    const member *other = &form->members[earlier->step];
+    const member *other = &form->members[earlier->nest];
     if (other->launch < found->launch) return;
     if (other->launch > found->launch) *found = (needs){.launch = other->launch, .aligned = true};
     found->aligned &= own->period && own->period == earlier->period;
@@ -94,7 +95,7 @@ static needs needs_of(const former *form, int32_t number)
 {
     needs found = {.launch = WS_NONE, .aligned = true};
     if (!form->uses.items) return found;
-    WS_EACH_IN_MEMORY (access, form->plan->schedule.steps.items[number].accesses) {
+    WS_EACH_IN_MEMORY (access, form->cuda->schedule.nests.items[number].accesses) {
         const history *buffer = &form->buffers[access->buffer];
         use own = use_of(form, number, access);
         for (int writes = !access->writes; writes < 2; writes++) {
@@ -114,7 +115,7 @@ static needs needs_of(const former *form, int32_t number)
 
 static void record(former *form, int32_t number)
 {
-    WS_EACH_IN_MEMORY (access, form->plan->schedule.steps.items[number].accesses) {
+    WS_EACH_IN_MEMORY (access, form->cuda->schedule.nests.items[number].accesses) {
         history *buffer = &form->buffers[access->buffer];
         int32_t *launch = &buffer->launch[access->writes];
         use own = use_of(form, number, access);
@@ -129,16 +130,16 @@ static void record(former *form, int32_t number)
 
 static chain chain_of(const former *form, int32_t number)
 {
-    const ws_step *step = &form->plan->schedule.steps.items[number];
-    ws_cuda_walk walk = ws_cuda_walk_of(form->plan, step);
-    return (chain){number, 1, walk.kept.count ? step->sizes[walk.kept.axes[0]] : 1,
+    const ws_nest *nest = &form->cuda->schedule.nests.items[number];
+    ws_cuda_walk walk = ws_cuda_walk_of(form->cuda, nest);
+    return (chain){number, 1, walk.kept.count ? nest->sizes[walk.kept.axes[0]] : 1,
                    walk.kept.points * walk.inner.points,
                    walk.inner.count && !walk.along_rows ? walk.kept.points : INT64_MAX};
 }
 
 static void absorb(chain *into, const chain *other)
 {
-    into->step_count += other->step_count;
+    into->nest_count += other->nest_count;
     into->units = ws_gcd(into->units, other->units);
     if (other->most_points > into->most_points) into->most_points = other->most_points;
     if (other->fewest_columns < into->fewest_columns) into->fewest_columns = other->fewest_columns;
@@ -161,22 +162,22 @@ static bool extend_chains(former *form, int32_t number, const needs *found)
         absorb(&joined, &form->chains[found->chains[i]]);
     if (!found->aligned) joined.units = 1;
     int64_t blocks = ws_ceil_div(joined.units, tile_of(&joined));
-    if (form->plan->options.disabled >> WS_FUSE_ROWS & 1 || joined.step_count > MOST_CHAINED ||
-        joined.step_count - 1 - found->depth > MOST_DELAYED ||
+    if (form->cuda->options.disabled >> WS_FUSE_ROWS & 1 || joined.nest_count > MOST_CHAINED ||
+        joined.nest_count - 1 - found->depth > MOST_DELAYED ||
         (joined.most_points / blocks > MOST_BLOCK_POINTS && blocks < ENOUGH_BLOCKS))
         return false;
     for (int i = 0; i < found->count; i++)
         form->chains[found->chains[i]].joined = number;
     form->chains[number] = joined;
-    form->members[number] = (member){number, found->launch, number, joined.step_count};
-    form->plan->launches.items[found->launch].job_count -= found->count - 1;
+    form->members[number] = (member){number, found->launch, number, joined.nest_count};
+    form->cuda->launches.items[found->launch].job_count -= found->count - 1;
     return true;
 }
 
 static int32_t add_launch(former *form, ws_launch_kind kind)
 {
-    form->failed |= !WS_PUSH(form->plan->launches, (ws_cuda_launch){.kind = kind});
-    return (int32_t)form->plan->launches.count - 1;
+    form->failed |= !WS_PUSH(form->cuda->launches, (ws_cuda_launch){.kind = kind});
+    return (int32_t)form->cuda->launches.count - 1;
 }
 
 static void place_in_kernel(former *form, int32_t number)
@@ -189,9 +190,9 @@ static void place_in_kernel(former *form, int32_t number)
     int32_t launch = alone.most_points > LARGEST_HOISTED ? form->last : form->first;
     if (launch < form->floor) launch = form->floor;
     if (launch <= found.launch) launch = found.launch + 1;
-    int32_t most_jobs = form->plan->options.disabled >> WS_FUSE_SMALL_STEPS & 1 ? 1 : MOST_JOBS;
-    if (launch < form->last && form->plan->launches.items[launch].job_count == most_jobs) launch = form->last;
-    if (launch > form->last || form->plan->launches.items[launch].job_count == most_jobs) {
+    int32_t most_jobs = form->cuda->options.disabled >> WS_FUSE_SMALL_STEPS & 1 ? 1 : MOST_JOBS;
+    if (launch < form->last && form->cuda->launches.items[launch].job_count == most_jobs) launch = form->last;
+    if (launch > form->last || form->cuda->launches.items[launch].job_count == most_jobs) {
         launch = add_launch(form, WS_LAUNCH_KERNEL);
         if (form->first == WS_NONE || launch != form->last + 1) form->first = launch;
         form->last = launch;
@@ -199,32 +200,31 @@ static void place_in_kernel(former *form, int32_t number)
     if (form->failed) return;
     form->chains[number] = alone;
     form->members[number] = (member){number, launch, number, 1};
-    form->plan->launches.items[launch].job_count++;
+    form->cuda->launches.items[launch].job_count++;
 }
 
-static void await_verdict(former *form)
+static void await_checks(former *form)
 {
-    if (form->unread_verdict) form->floor = add_launch(form, WS_LAUNCH_WAIT);
-    form->unread_verdict = false;
+    if (form->unread_checks) form->floor = add_launch(form, WS_LAUNCH_WAIT);
+    form->unread_checks = false;
 }
 
-static void take_step(former *form, int32_t number)
+static void take_nest(former *form, int32_t number)
 {
-    const ws_schedule *schedule = &form->plan->schedule;
-    const ws_step *step = &schedule->steps.items[number];
-    bool overlaps = !ws_step_may_fail(step) && ws_step_is_fence(schedule, step);
-    if (step->kind == WS_STEP_DELEGATE || ws_step_overwrites(schedule, step)) await_verdict(form);
-    if (overlaps) form->floor = (int32_t)form->plan->launches.count;
-    if (step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_DELEGATE) {
-        int32_t launch =
-            add_launch(form, step->kind == WS_STEP_PRODUCT ? WS_LAUNCH_PRODUCT : WS_LAUNCH_DELEGATE);
-        form->chains[number] = (chain){.joined = number, .step_count = 1};
+    const ws_schedule *schedule = &form->cuda->schedule;
+    const ws_nest *nest = &schedule->nests.items[number];
+    bool overlaps = !ws_nest_may_fail(nest) && ws_nest_is_fence(schedule, nest);
+    if (nest->kind == WS_NEST_DELEGATE || ws_nest_overwrites(schedule, nest)) await_checks(form);
+    if (overlaps) form->floor = (int32_t)form->cuda->launches.count;
+    if (nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_DELEGATE) {
+        int32_t launch = add_launch(form, nest->kind == WS_NEST_GEMM ? WS_LAUNCH_GEMM : WS_LAUNCH_DELEGATE);
+        form->chains[number] = (chain){.joined = number, .nest_count = 1};
         form->members[number] = (member){number, launch, number, 1};
     } else {
         place_in_kernel(form, number);
     }
-    if (overlaps || step->kind == WS_STEP_DELEGATE) form->floor = (int32_t)form->plan->launches.count;
-    form->unread_verdict |= ws_cuda_check_waits(form->plan, step);
+    if (overlaps || nest->kind == WS_NEST_DELEGATE) form->floor = (int32_t)form->cuda->launches.count;
+    form->unread_checks |= ws_cuda_check_waits(form->cuda, nest);
     record(form, number);
 }
 
@@ -233,83 +233,83 @@ static int by_place(const void *left, const void *right)
     const member *a = left, *b = right;
     return a->launch != b->launch ? a->launch - b->launch
            : a->chain != b->chain ? a->chain - b->chain
-                                  : a->step - b->step;
+                                  : a->nest - b->nest;
 }
 
-static void give_words(ws_cuda_plan *plan, int32_t step, int64_t block_items)
+static void give_words(ws_cuda_schedule *cuda, int32_t nest, int64_t block_items)
 {
-    plan->steps[step] = (ws_cuda_step){block_items, plan->words};
-    plan->words += (int32_t)plan->schedule.steps.items[step].accesses.count + 1;
+    cuda->nests[nest] = (ws_cuda_nest){block_items, cuda->words};
+    cuda->words += (int32_t)cuda->schedule.nests.items[nest].accesses.count + 1;
 }
 
-/* The job of the steps from `first`, which are in their final order. */
-static ws_cuda_job lay_out_job(ws_cuda_plan *plan, const chain *job, int32_t first)
+/* The job of the nests from `first`, which are in their final order. */
+static ws_cuda_job lay_out_job(ws_cuda_schedule *cuda, const chain *job, int32_t first)
 {
-    ws_cuda_job made = {first, job->step_count, 0};
-    for (int32_t at = first; at < first + job->step_count; at++) {
-        const ws_step *step = &plan->schedule.steps.items[at];
-        ws_cuda_walk walk = ws_cuda_walk_of(plan, step);
+    ws_cuda_job made = {first, job->nest_count, 0};
+    for (int32_t at = first; at < first + job->nest_count; at++) {
+        const ws_nest *nest = &cuda->schedule.nests.items[at];
+        ws_cuda_walk walk = ws_cuda_walk_of(cuda, nest);
         int64_t items =
-            job->step_count == 1 ? ws_cuda_block_items(&walk) : walk.kept.points / job->units * tile_of(job);
+            job->nest_count == 1 ? ws_cuda_block_items(&walk) : walk.kept.points / job->units * tile_of(job);
         made.blocks = ws_ceil_div(walk.kept.points, items);
-        give_words(plan, at, items);
+        give_words(cuda, at, items);
     }
     return made;
 }
 
 static bool lay_out(former *form)
 {
-    ws_cuda_plan *plan = form->plan;
-    ws_schedule *schedule = &plan->schedule;
-    int32_t count = (int32_t)schedule->steps.count, at = 0;
-    ws_step *sorted = calloc((size_t)count + 1, sizeof *sorted);
+    ws_cuda_schedule *cuda = form->cuda;
+    ws_schedule *schedule = &cuda->schedule;
+    int32_t count = (int32_t)schedule->nests.count, at = 0;
+    ws_nest *sorted = calloc((size_t)count + 1, sizeof *sorted);
     if (!sorted) return false;
     for (int32_t i = count - 1; i >= 0; i--)
         form->members[i].chain = form->chains[i].joined = root_of(form, i);
     qsort(form->members, (size_t)count, sizeof *form->members, by_place);
     for (int32_t i = 0; i < count; i++)
-        sorted[i] = schedule->steps.items[form->members[i].step];
-    free(schedule->steps.items);
-    schedule->steps.items = sorted;
-    schedule->steps.capacity = (size_t)count + 1;
-    WS_EACH (launch, plan->launches) {
-        launch->first_step = at;
-        launch->first_job = (int32_t)plan->jobs.count;
+        sorted[i] = schedule->nests.items[form->members[i].nest];
+    free(schedule->nests.items);
+    schedule->nests.items = sorted;
+    schedule->nests.capacity = (size_t)count + 1;
+    WS_EACH (launch, cuda->launches) {
+        launch->first_nest = at;
+        launch->first_job = (int32_t)cuda->jobs.count;
         for (int32_t i = 0; i < launch->job_count; i++) {
-            ws_cuda_job job = lay_out_job(plan, &form->chains[form->members[at].chain], at);
-            if (!WS_PUSH(plan->jobs, job)) return false;
+            ws_cuda_job job = lay_out_job(cuda, &form->chains[form->members[at].chain], at);
+            if (!WS_PUSH(cuda->jobs, job)) return false;
             launch->blocks += job.blocks;
-            at += job.step_count;
+            at += job.nest_count;
         }
-        if (launch->kind == WS_LAUNCH_PRODUCT) give_words(plan, at, 0);
-        at += launch->kind == WS_LAUNCH_PRODUCT || launch->kind == WS_LAUNCH_DELEGATE;
+        if (launch->kind == WS_LAUNCH_GEMM) give_words(cuda, at, 0);
+        at += launch->kind == WS_LAUNCH_GEMM || launch->kind == WS_LAUNCH_DELEGATE;
         /* More than one unit keeps each of its buffers alive from its start to its end. */
-        ws_kernel kernel = {.first_step = launch->first_step,
-                            .step_count = at - launch->first_step,
+        ws_kernel kernel = {.first_nest = launch->first_nest,
+                            .nest_count = at - launch->first_nest,
                             .units = launch->blocks > 2 ? launch->blocks : 2,
                             .tile = launch->blocks > 1 ? 1 : 2,
                             .parallel = true};
-        if (kernel.step_count && !WS_PUSH(schedule->kernels, kernel)) return false;
+        if (kernel.nest_count && !WS_PUSH(schedule->kernels, kernel)) return false;
     }
     return true;
 }
 
-bool ws_cuda_form_launches(ws_cuda_plan *plan)
+bool ws_cuda_form_launches(ws_cuda_schedule *cuda)
 {
-    size_t steps = plan->schedule.steps.count, buffers = plan->schedule.buffers.count;
-    former form = {.plan = plan,
+    size_t nests = cuda->schedule.nests.count, buffers = cuda->schedule.buffers.count;
+    former form = {.cuda = cuda,
                    .buffers = calloc(buffers + 1, sizeof(history)),
-                   .chains = calloc(steps + 1, sizeof(chain)),
-                   .members = calloc(steps + 1, sizeof(member)),
+                   .chains = calloc(nests + 1, sizeof(chain)),
+                   .members = calloc(nests + 1, sizeof(member)),
                    .first = WS_NONE,
                    .last = WS_NONE};
-    plan->steps = calloc(steps + 1, sizeof *plan->steps);
-    form.failed = !form.buffers || !form.chains || !form.members || !plan->steps;
+    cuda->nests = calloc(nests + 1, sizeof *cuda->nests);
+    form.failed = !form.buffers || !form.chains || !form.members || !cuda->nests;
     for (size_t i = 0; !form.failed && i < buffers; i++)
         form.buffers[i] = (history){{WS_NONE, WS_NONE}, {WS_NONE, WS_NONE}};
-    for (size_t at = 0; !form.failed && at < steps; at++)
-        take_step(&form, (int32_t)at);
-    await_verdict(&form);
+    for (size_t at = 0; !form.failed && at < nests; at++)
+        take_nest(&form, (int32_t)at);
+    await_checks(&form);
     bool succeeded = !form.failed && lay_out(&form);
     free(form.buffers);
     free(form.uses.items);

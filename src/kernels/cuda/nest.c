@@ -14,8 +14,8 @@
 enum { LARGEST_NARROW_INDEX = 1 << 30, LEAST_PACKED_POINTS = 512 };
 
 typedef struct {
-    const ws_cuda_plan *plan;
-    const ws_step *step;
+    const ws_cuda_schedule *cuda;
+    const ws_nest *nest;
     ws_text *out;
     ws_cuda_walk walk;
     int64_t block_items;
@@ -25,7 +25,7 @@ typedef struct {
 
 static const char *type_of(const printer *print, int access)
 {
-    return ws_dtypes[ws_cuda_dtype(print->plan, &print->step->accesses.items[access])].name;
+    return ws_dtypes[ws_cuda_dtype(print->cuda, &print->nest->accesses.items[access])].name;
 }
 
 static ws_code integer(int64_t value)
@@ -36,14 +36,14 @@ static ws_code integer(int64_t value)
 
 static ws_code address(const printer *print, int access)
 {
-    return ws_code_of("p%d + (%s)", access, ws_distance(print->step, access, ~0U).text);
+    return ws_code_of("p%d + (%s)", access, ws_distance(print->nest, access, ~0U).text);
 }
 
 static void declare_indices(const printer *print, const ws_cuda_axes *axes, const char *counter)
 {
     int64_t inside = axes->points;
     for (int at = 0; at < axes->count; at++) {
-        int64_t size = print->step->sizes[axes->axes[at]];
+        int64_t size = print->nest->sizes[axes->axes[at]];
         inside /= size;
         ws_code value = inside > 1 ? ws_code_of("%s / %" PRId64, counter, inside) : ws_code_of("%s", counter);
         if (at) value = ws_code_of("%s %% %" PRId64, value.text, size);
@@ -122,23 +122,23 @@ static ws_code identity(const ws_instruction *line)
 
 static int64_t pack_stride(const printer *print, int access)
 {
-    return print->packed == WS_NONE ? 0 : print->step->accesses.items[access].strides[print->packed];
+    return print->packed == WS_NONE ? 0 : print->nest->accesses.items[access].strides[print->packed];
 }
 
 /* Whether each pack of the access can move as one aligned whole. */
 static bool is_packed(const printer *print, int number)
 {
-    const ws_access *access = &print->step->accesses.items[number];
-    int64_t bytes = WS_CUDA_LANES * ws_dtype_bytes(ws_cuda_dtype(print->plan, access));
-    for (int axis = 0; axis < print->step->rank; axis++)
+    const ws_access *access = &print->nest->accesses.items[number];
+    int64_t bytes = WS_CUDA_LANES * ws_dtype_bytes(ws_cuda_dtype(print->cuda, access));
+    for (int axis = 0; axis < print->nest->rank; axis++)
         if (axis == print->packed ? access->strides[axis] != 1 : access->strides[axis] % WS_CUDA_LANES)
             return false;
-    return ws_cuda_alignment(print->plan, access) >= (bytes < WS_CUDA_ALIGNMENT ? bytes : WS_CUDA_ALIGNMENT);
+    return ws_cuda_alignment(print->cuda, access) >= (bytes < WS_CUDA_ALIGNMENT ? bytes : WS_CUDA_ALIGNMENT);
 }
 
 static ws_code value_of(const printer *print, const ws_instruction *line)
 {
-    const ws_instruction *body = print->step->body.items;
+    const ws_instruction *body = print->nest->body.items;
     if (line->op == WS_CONST) return literal(line->dtype, line->bits);
     if (line->op == WS_INPUT) return ws_code_of("a%d.at[k]", (int)(line - body));
     if (line->op == WS_IOTA) {
@@ -188,9 +188,9 @@ static void emit_store(const printer *print, const ws_instruction *line, int num
 /* All loads come before any store, which may share their memory. */
 static void emit_body(const printer *print)
 {
-    const ws_instruction *body = print->step->body.items;
+    const ws_instruction *body = print->nest->body.items;
     bool packs = print->packed != WS_NONE;
-    WS_EACH (line, print->step->body) {
+    WS_EACH (line, print->nest->body) {
         if (line->op == WS_INPUT) emit_load(print, line, (int)(line - body));
         if (line->op == WS_OUTPUT && packs)
             ws_line(print->out, "ws_pack<ws_%s, %d> a%d;", ws_dtypes[line->dtype].name, WS_CUDA_LANES,
@@ -200,7 +200,7 @@ static void emit_body(const printer *print)
         ws_print(print->out, "#pragma unroll\n");
         ws_open(print->out, "for (int k = 0; k < %d; k++)", WS_CUDA_LANES);
     }
-    WS_EACH (line, print->step->body) {
+    WS_EACH (line, print->nest->body) {
         int number = (int)(line - body);
         if (ws_is_reduction(line->op))
             ws_line(print->out, "sum%d = %s;", number,
@@ -212,22 +212,22 @@ static void emit_body(const printer *print)
                     value_of(print, line).text);
     }
     if (packs) ws_close(print->out);
-    WS_EACH (line, print->step->body)
+    WS_EACH (line, print->nest->body)
         if (line->op == WS_OUTPUT) emit_store(print, line, (int)(line - body));
 }
 
 static void emit_reduction(const printer *print)
 {
-    const ws_instruction *body = print->step->body.items;
+    const ws_instruction *body = print->nest->body.items;
     open_teams(print);
-    WS_EACH (line, print->step->body)
+    WS_EACH (line, print->nest->body)
         if (ws_is_reduction(line->op))
             ws_line(print->out, "ws_%s sum%d = %s;", ws_dtypes[line->dtype].name, (int)(line - body),
                     identity(line).text);
     open_points(print);
     emit_body(print);
     ws_close(print->out);
-    WS_EACH (line, print->step->body) {
+    WS_EACH (line, print->nest->body) {
         if (!ws_is_reduction(line->op)) continue;
         const char *type = ws_dtypes[line->dtype].name;
         int number = (int)(line - body);
@@ -239,13 +239,13 @@ static void emit_reduction(const printer *print)
     }
 }
 
-/* The other steps. */
+/* The other nests. */
 
 static void emit_indexing(const printer *print)
 {
-    const ws_step *step = print->step;
-    bool gathers = step->kind == WS_STEP_GATHER, in_order = print->walk.in_order;
-    int indexed = step->rank - 1;
+    const ws_nest *nest = print->nest;
+    bool gathers = nest->kind == WS_NEST_GATHER, in_order = print->walk.in_order;
+    int indexed = nest->rank - 1;
     open_items(print);
     if (in_order) {
         ws_open(print->out, "for (%s point = 0; point < %" PRId64 "; point++)", print->counter,
@@ -253,10 +253,10 @@ static void emit_indexing(const printer *print)
         declare_indices(print, &print->walk.inner, "point");
     }
     ws_line(print->out, "const %s i%d = ws_clamp_index(ws_load(%s), %" PRId64 ");", print->index, indexed,
-            address(print, gathers).text, step->sizes[indexed] - 1);
+            address(print, gathers).text, nest->sizes[indexed] - 1);
     ws_line(print->out, "ws_%s *const to = %s;", type_of(print, 2), address(print, 2).text);
     ws_line(print->out, "const ws_%s value = ws_load(%s);", type_of(print, 2), address(print, !gathers).text);
-    if (ws_op_of(&print->plan->schedule.graph, step->node) != WS_SCATTER_ADD)
+    if (ws_op_of(&print->cuda->schedule.graph, nest->node) != WS_SCATTER_ADD)
         ws_line(print->out, gathers || in_order ? "ws_store(to, value);" : "ws_store_racing(to, value);");
     else if (in_order)
         ws_line(print->out, "ws_store(to, (ws_%s)(ws_load(to) + value));", type_of(print, 2));
@@ -284,7 +284,7 @@ static void emit_cumsum(const printer *print)
     int64_t stretch = ws_ceil_div(print->walk.inner.points, print->team);
     open_teams(print);
     ws_line(print->out, "%s total = 0;",
-            ws_is_float(ws_cuda_dtype(print->plan, print->step->accesses.items)) ? "ws_f64" : "ws_i64");
+            ws_is_float(ws_cuda_dtype(print->cuda, print->nest->accesses.items)) ? "ws_f64" : "ws_i64");
     for (int pass = print->team == 1; pass < 2; pass++) {
         ws_open(print->out,
                 "for (%s point = lane * %" PRId64 "; point < (lane + 1) * %" PRId64
@@ -301,22 +301,22 @@ static void emit_cumsum(const printer *print)
 
 static void emit_check(const printer *print)
 {
-    const int64_t *attrs = ws_attrs(&print->plan->schedule.graph, print->step->node);
+    const int64_t *attrs = ws_attrs(&print->cuda->schedule.graph, print->nest->node);
     open_items(print);
     ws_line(print->out, "const ws_i64 x = ws_load(%s);", address(print, 0).text);
     ws_line(print->out, "if ((x < %s || x >= %s) && x != %s) %s;", integer(attrs[0]).text,
             integer(attrs[1]).text, integer(attrs[2]).text,
-            ws_cuda_check_waits(print->plan, print->step) ? "ws_store_racing((ws_i32 *)ws_load(at + 1), 1)"
+            ws_cuda_check_waits(print->cuda, print->nest) ? "ws_store_racing((ws_i32 *)ws_load(at + 1), 1)"
                                                           : "ws_refuse_index()");
 }
 
-static bool needs_wide_indices(const ws_step *step, const ws_cuda_walk *walk)
+static bool needs_wide_indices(const ws_nest *nest, const ws_cuda_walk *walk)
 {
     bool wide = walk->kept.points > LARGEST_NARROW_INDEX || walk->inner.points > LARGEST_NARROW_INDEX;
-    WS_EACH (access, step->accesses) {
+    WS_EACH (access, nest->accesses) {
         int64_t reach = 0;
-        for (int axis = 0; axis < step->rank; axis++)
-            reach += llabs(access->strides[axis]) * step->sizes[axis];
+        for (int axis = 0; axis < nest->rank; axis++)
+            reach += llabs(access->strides[axis]) * nest->sizes[axis];
         wide |= reach > LARGEST_NARROW_INDEX;
     }
     return wide;
@@ -325,57 +325,57 @@ static bool needs_wide_indices(const ws_step *step, const ws_cuda_walk *walk)
 static int choose_packed_axis(const printer *print)
 {
     const ws_cuda_walk *walk = &print->walk;
-    const ws_step *step = print->step;
-    if (step->kind != WS_STEP_LOOP || ws_step_points(step) < LEAST_PACKED_POINTS) return WS_NONE;
+    const ws_nest *nest = print->nest;
+    if (nest->kind != WS_NEST_LOOP || ws_nest_points(nest) < LEAST_PACKED_POINTS) return WS_NONE;
     const ws_cuda_axes *fastest = walk->along_rows ? &walk->inner : &walk->kept;
     int axis = fastest->axes[fastest->count - 1];
     bool suits = walk->along_rows ? walk->inner.points >= (int64_t)WS_CUDA_LANES * print->team
-                                  : !step->reduced && print->block_items % WS_CUDA_LANES == 0;
-    return suits && step->sizes[axis] % WS_CUDA_LANES == 0 ? axis : WS_NONE;
+                                  : !nest->reduced && print->block_items % WS_CUDA_LANES == 0;
+    return suits && nest->sizes[axis] % WS_CUDA_LANES == 0 ? axis : WS_NONE;
 }
 
 static void declare_operands(const printer *print)
 {
-    const ws_step *step = print->step;
-    WS_EACH (access, step->accesses) {
-        int number = (int)(access - step->accesses.items);
+    const ws_nest *nest = print->nest;
+    WS_EACH (access, nest->accesses) {
+        int number = (int)(access - nest->accesses.items);
         ws_code type = access->buffer == WS_NONE
                            ? ws_code_of("ws_i64")
                            : ws_code_of("%sws_%s *", access->writes ? "" : "const ", type_of(print, number));
         ws_line(print->out, "const auto p%d = (%s)ws_load(at + %d);", number, type.text, number);
     }
     /* A flat loop reads its length, so that one function updates parameters of every size. */
-    bool flat = step->kind == WS_STEP_LOOP && step->rank == 1 && !step->reduced;
+    bool flat = nest->kind == WS_NEST_LOOP && nest->rank == 1 && !nest->reduced;
     ws_code items =
-        flat ? ws_code_of("ws_load(at + %zu)", step->accesses.count) : integer(print->walk.kept.points);
+        flat ? ws_code_of("ws_load(at + %zu)", nest->accesses.count) : integer(print->walk.kept.points);
     ws_line(print->out, "const %s items = %s, begin = (%s)block * %" PRId64 ";", print->counter, items.text,
             print->counter, print->block_items);
     ws_line(print->out, "const %s end = items - begin < %" PRId64 " ? items : begin + %" PRId64 ";",
             print->counter, print->block_items, print->block_items);
 }
 
-void ws_cuda_emit_step(const ws_cuda_plan *plan, int32_t number, ws_text *out)
+void ws_cuda_emit_nest(const ws_cuda_schedule *cuda, int32_t number, ws_text *out)
 {
-    const ws_step *step = &plan->schedule.steps.items[number];
-    printer print = {.plan = plan,
-                     .step = step,
+    const ws_nest *nest = &cuda->schedule.nests.items[number];
+    printer print = {.cuda = cuda,
+                     .nest = nest,
                      .out = out,
-                     .walk = ws_cuda_walk_of(plan, step),
-                     .block_items = plan->steps[number].block_items};
-    bool wide = needs_wide_indices(step, &print.walk);
+                     .walk = ws_cuda_walk_of(cuda, nest),
+                     .block_items = cuda->nests[number].block_items};
+    bool wide = needs_wide_indices(nest, &print.walk);
     print.counter = wide ? "ws_word" : "unsigned";
     print.index = wide ? "ws_i64" : "int";
     print.team = ws_cuda_team_size(&print.walk, print.block_items);
     print.packed = choose_packed_axis(&print);
     declare_operands(&print);
-    switch (step->kind) {
-    case WS_STEP_GATHER:
-    case WS_STEP_SCATTER: emit_indexing(&print); break;
-    case WS_STEP_ARGMAX: emit_argmax(&print); break;
-    case WS_STEP_CUMSUM: emit_cumsum(&print); break;
-    case WS_STEP_CHECK: emit_check(&print); break;
+    switch (nest->kind) {
+    case WS_NEST_GATHER:
+    case WS_NEST_SCATTER: emit_indexing(&print); break;
+    case WS_NEST_ARGMAX: emit_argmax(&print); break;
+    case WS_NEST_CUMSUM: emit_cumsum(&print); break;
+    case WS_NEST_CHECK: emit_check(&print); break;
     default:
-        if (step->reduced) {
+        if (nest->reduced) {
             emit_reduction(&print);
         } else {
             open_items(&print);

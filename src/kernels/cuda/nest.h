@@ -1,10 +1,10 @@
-/* Prints one step for a GPU. */
+/* Prints one nest for a GPU. */
 #ifndef WS_KERNELS_CUDA_NEST_H
 #define WS_KERNELS_CUDA_NEST_H
 
 #include "kernels/cuda/schedule.h"
 
-/* The body of `void step_N(const ws_word *at, unsigned block)`, where `at` is the step's first word. */
-void ws_cuda_emit_step(const ws_cuda_plan *plan, int32_t number, ws_text *out);
+/* The body of `void nest_N(const ws_word *at, unsigned block)`, where `at` is the nest's first word. */
+void ws_cuda_emit_nest(const ws_cuda_schedule *cuda, int32_t number, ws_text *out);
 
 #endif

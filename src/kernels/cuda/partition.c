@@ -17,24 +17,24 @@ typedef struct {
 typedef struct {
     const ws_graph *graph;
     const bool *on_host;
-    ws_division *division;
+    ws_partition *partition;
     fact *facts;
     bool *hosted; /* what the host's graph computes */
     ws_id *in_host, *in_device;
-} divider;
+} partitioner;
 
-static bool is_host_slot(const divider *work, ws_id id)
+static bool is_host_slot(const partitioner *work, ws_id id)
 {
     return work->on_host[ws_attrs(work->graph, id)[0]];
 }
 
-static bool crosses(const divider *work, ws_id id)
+static bool crosses(const partitioner *work, ws_id id)
 {
     const fact *own = &work->facts[id];
     return !own->bound && own->varies && (own->single || ws_op_of(work->graph, id) == WS_INPUT);
 }
 
-static void find_facts(const divider *work)
+static void find_facts(const partitioner *work)
 {
     const ws_graph *graph = work->graph;
     for (ws_id id = 0; id < ws_count(graph); id++) {
@@ -59,7 +59,7 @@ static void find_facts(const divider *work)
     }
 }
 
-static void find_owners(const divider *work)
+static void find_owners(const partitioner *work)
 {
     const ws_graph *graph = work->graph;
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
@@ -77,15 +77,15 @@ static void find_owners(const divider *work)
     ws_mark_operands(graph, work->hosted);
 }
 
-static int64_t add_parcel(const divider *work, ws_id id, ws_parcel_route route, int64_t output)
+static int64_t add_transfer(const partitioner *work, ws_id id, ws_transfer_route route, int64_t output)
 {
-    ws_division *division = work->division;
+    ws_partition *partition = work->partition;
     int64_t bytes = ws_elements(work->graph, id) * ws_dtype_bytes(ws_dtype_of(work->graph, id));
-    if (!WS_PUSH(division->parcels, (ws_parcel){route, bytes, output})) division->device.failed = true;
-    return division->slot_count + (int64_t)division->parcels.count - 1;
+    if (!WS_PUSH(partition->transfers, (ws_transfer){route, bytes, output})) partition->device.failed = true;
+    return partition->slot_count + (int64_t)partition->transfers.count - 1;
 }
 
-static bool place_output(const divider *work, ws_id id)
+static bool place_output(const partitioner *work, ws_id id)
 {
     const int64_t *attrs = ws_attrs(work->graph, id);
     bool bound = work->facts[id].bound;
@@ -98,15 +98,15 @@ static bool place_output(const divider *work, ws_id id)
         if (!ws_layout_distinct(&shape, &layout) ||
             ws_layout_reach(&shape, &layout) != ws_shape_elements(&shape))
             return false;
-        slot = add_parcel(work, id, bound ? WS_PARCEL_DOWN : WS_PARCEL_KEPT, slot);
+        slot = add_transfer(work, id, bound ? WS_TRANSFER_DOWN : WS_TRANSFER_KEPT, slot);
         overwrites = WS_FRESH;
     }
-    work->in_device[id] = ws_output(bound ? &work->division->device : &work->division->host, slot,
+    work->in_device[id] = ws_output(bound ? &work->partition->device : &work->partition->host, slot,
                                     renamed[ws_operand(work->graph, id, 0)], overwrites, attrs + 2);
     return true;
 }
 
-static void narrow(const divider *work, ws_id id)
+static void narrow(const partitioner *work, ws_id id)
 {
     ws_id operand = ws_operand(work->graph, id, 0);
     ws_shape shape = ws_shape_of(work->graph, id);
@@ -114,17 +114,17 @@ static void narrow(const divider *work, ws_id id)
     work->facts[id].narrow =
         ws_op_of(work->graph, id) == WS_CAST
             ? work->in_device[operand]
-            : ws_view(&work->division->device, work->facts[operand].narrow, &shape, attrs[0], attrs + 1);
+            : ws_view(&work->partition->device, work->facts[operand].narrow, &shape, attrs[0], attrs + 1);
 }
 
-static ws_id place_on_device(const divider *work, ws_id id)
+static ws_id place_on_device(const partitioner *work, ws_id id)
 {
     const ws_graph *graph = work->graph;
-    ws_graph *device = &work->division->device;
+    ws_graph *device = &work->partition->device;
     ws_shape shape = ws_shape_of(graph, id);
     if (crosses(work, id)) {
-        int64_t slot = add_parcel(work, id, WS_PARCEL_UP, WS_NONE);
-        ws_output(&work->division->host, slot, work->in_host[id], WS_FRESH, NULL);
+        int64_t slot = add_transfer(work, id, WS_TRANSFER_UP, WS_NONE);
+        ws_output(&work->partition->host, slot, work->in_host[id], WS_FRESH, NULL);
         return ws_input(device, slot, ws_dtype_of(graph, id), &shape, NULL);
     }
     if (work->facts[id].half != WS_DTYPE_COUNT) narrow(work, id);
@@ -136,7 +136,7 @@ static ws_id place_on_device(const divider *work, ws_id id)
     return ws_append_copy(device, graph, id, work->in_device);
 }
 
-static bool place_nodes(const divider *work)
+static bool place_nodes(const partitioner *work)
 {
     for (ws_id id = 0; id < ws_count(work->graph); id++) {
         if (ws_op_of(work->graph, id) == WS_OUTPUT) {
@@ -144,34 +144,34 @@ static bool place_nodes(const divider *work)
             continue;
         }
         if (work->hosted[id])
-            work->in_host[id] = ws_append_copy(&work->division->host, work->graph, id, work->in_host);
+            work->in_host[id] = ws_append_copy(&work->partition->host, work->graph, id, work->in_host);
         if (work->facts[id].wanted) work->in_device[id] = place_on_device(work, id);
     }
     return true;
 }
 
-ws_status ws_divide(const ws_graph *graph, const bool *on_host, int64_t slot_count, ws_division *division,
-                    ws_error *error)
+ws_status ws_partition_graph(const ws_graph *graph, const bool *on_host, int64_t slot_count,
+                             ws_partition *partition, ws_error *error)
 {
-    *division = (ws_division){.slot_count = slot_count};
+    *partition = (ws_partition){.slot_count = slot_count};
     ws_graph simple = {0};
-    ws_id *renamed = division->renamed = calloc((size_t)ws_count(graph) + 1, sizeof *renamed);
+    ws_id *renamed = partition->renamed = calloc((size_t)ws_count(graph) + 1, sizeof *renamed);
     bool simplified = renamed && ws_simplify(graph, &(ws_target){.threads = 1}, &simple, renamed);
     size_t count = (size_t)ws_count(&simple) + 1;
-    divider work = {&simple,
-                    on_host,
-                    division,
-                    calloc(count, sizeof(fact)),
-                    calloc(count, sizeof(bool)),
-                    calloc(count, sizeof(ws_id)),
-                    calloc(count, sizeof(ws_id))};
+    partitioner work = {&simple,
+                        on_host,
+                        partition,
+                        calloc(count, sizeof(fact)),
+                        calloc(count, sizeof(bool)),
+                        calloc(count, sizeof(ws_id)),
+                        calloc(count, sizeof(ws_id))};
     ws_status status = WS_NO_MEMORY;
     if (simplified && work.facts && work.hosted && work.in_host && work.in_device) {
         find_facts(&work);
         find_owners(&work);
         if (!place_nodes(&work))
             status = ws_fail(error, WS_UNSUPPORTED, "a graph on a GPU writes a host tensor that has gaps");
-        else if (!division->host.failed && !division->device.failed)
+        else if (!partition->host.failed && !partition->device.failed)
             status = WS_OK;
         for (ws_id id = 0; id < ws_count(graph); id++)
             renamed[id] = work.facts[renamed[id]].wanted ? work.in_device[renamed[id]] : WS_NONE;
@@ -184,11 +184,11 @@ ws_status ws_divide(const ws_graph *graph, const bool *on_host, int64_t slot_cou
     return status == WS_NO_MEMORY ? ws_fail(error, status, "out of memory while dividing a graph") : status;
 }
 
-void ws_division_free(ws_division *division)
+void ws_partition_free(ws_partition *partition)
 {
-    ws_graph_free(&division->host);
-    ws_graph_free(&division->device);
-    free(division->parcels.items);
-    free(division->renamed);
-    *division = (ws_division){0};
+    ws_graph_free(&partition->host);
+    ws_graph_free(&partition->device);
+    free(partition->transfers.items);
+    free(partition->renamed);
+    *partition = (ws_partition){0};
 }

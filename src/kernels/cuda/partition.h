@@ -1,34 +1,34 @@
 /* Divides a graph between the host and the GPU.
  *
  * The host takes what depends on nothing of the GPU's and is either a single number or stored in host memory:
- * Adam's step counts and bias corrections, say. The two graphs exchange values through PARCELS, which are
+ * Adam's step counts and bias corrections, say. The two graphs exchange values through TRANSFERS, which are
  * extra slots numbered after the caller's. Neither graph writes the caller's host memory, so that a failed
- * run leaves it alone: a parcel holds each such output until the run has succeeded. */
+ * run leaves it alone: a transfer holds each such output until the run has succeeded. */
 #ifndef WS_KERNELS_CUDA_PARTITION_H
 #define WS_KERNELS_CUDA_PARTITION_H
 
 #include "ir/graph.h"
 
-typedef enum { WS_PARCEL_UP, WS_PARCEL_DOWN, WS_PARCEL_KEPT, WS_PARCEL_ROUTES } ws_parcel_route;
+typedef enum { WS_TRANSFER_UP, WS_TRANSFER_DOWN, WS_TRANSFER_KEPT, WS_TRANSFER_ROUTES } ws_transfer_route;
 
 typedef struct {
-    ws_parcel_route route; /* from the host's graph to the GPU's, from the GPU, or only on the host */
+    ws_transfer_route route; /* from the host's graph to the GPU's, from the GPU, or only on the host */
     int64_t bytes;
     int64_t output; /* the caller's slot that it is copied to, or WS_NONE */
-} ws_parcel;
+} ws_transfer;
 
 typedef struct {
-    ws_graph host, device;       /* the host's is empty if it has nothing to do */
-    WS_ARRAY(ws_parcel) parcels; /* in the order in which they are copied */
-    int64_t slot_count;          /* the caller's */
-    ws_id *renamed;              /* for each of the caller's nodes, its node in the GPU's graph, or WS_NONE */
-} ws_division;
+    ws_graph host, device;           /* the host's is empty if it has nothing to do */
+    WS_ARRAY(ws_transfer) transfers; /* in the order in which they are copied */
+    int64_t slot_count;              /* the caller's */
+    ws_id *renamed; /* for each of the caller's nodes, its node in the GPU's graph, or WS_NONE */
+} ws_partition;
 
 /* The graph must be verified, and `on_host` has an entry for each of its slots. In the GPU's graph, a product
  * of widened f16 or bf16 values takes them as they are, for the tensor cores; the verifier would not allow
- * it. Free the division either way. */
-ws_status ws_divide(const ws_graph *graph, const bool *on_host, int64_t slot_count, ws_division *division,
-                    ws_error *error);
-void ws_division_free(ws_division *division);
+ * it. Free the partition either way. */
+ws_status ws_partition_graph(const ws_graph *graph, const bool *on_host, int64_t slot_count,
+                             ws_partition *partition, ws_error *error);
+void ws_partition_free(ws_partition *partition);
 
 #endif

@@ -8,31 +8,31 @@
 
 enum { SPARSEST_COPIED = 4 };
 
-static ws_status refuse_foreign_steps(const ws_schedule *schedule, ws_error *error)
+static ws_status refuse_foreign_nests(const ws_schedule *schedule, ws_error *error)
 {
-    WS_EACH (step, schedule->steps) {
-        bool whole = step->cut == WS_NONE && !step->accumulates;
-        WS_EACH_IN_MEMORY (access, step->accesses)
+    WS_EACH (nest, schedule->nests) {
+        bool whole = nest->cut == WS_NONE && !nest->accumulates;
+        WS_EACH_IN_MEMORY (access, nest->accesses)
             whole &= schedule->buffers.items[access->buffer].space == WS_IN_SLOT ||
                      schedule->buffers.items[access->buffer].space == WS_IN_ARENA;
-        if (!whole || !ws_cuda_has_kernel(ws_op_of(&schedule->graph, step->node)))
+        if (!whole || !ws_cuda_has_kernel(ws_op_of(&schedule->graph, nest->node)))
             return ws_fail(error, WS_UNSUPPORTED, "%s has no CUDA kernel",
-                           ws_ops[ws_op_of(&schedule->graph, step->node)].name);
+                           ws_ops[ws_op_of(&schedule->graph, nest->node)].name);
     }
     return WS_OK;
 }
 
 /* A copy of a slot covers its whole span, so one that is written must have no gaps. */
-static bool describe_slots(ws_cuda_plan *plan)
+static bool describe_slots(ws_cuda_schedule *cuda)
 {
-    const ws_schedule *schedule = &plan->schedule;
+    const ws_schedule *schedule = &cuda->schedule;
     const ws_graph *graph = &schedule->graph;
     int64_t slot_count = 0;
     WS_EACH (buffer, schedule->buffers)
         if (buffer->space == WS_IN_SLOT && buffer->at >= slot_count) slot_count = buffer->at + 1;
     ws_id *nodes = calloc((size_t)slot_count + 1, sizeof *nodes);
-    plan->slots = calloc(schedule->buffers.count + 1, sizeof *plan->slots);
-    if (!nodes || !plan->slots) {
+    cuda->slots = calloc(schedule->buffers.count + 1, sizeof *cuda->slots);
+    if (!nodes || !cuda->slots) {
         free(nodes);
         return false;
     }
@@ -40,12 +40,12 @@ static bool describe_slots(ws_cuda_plan *plan)
         if ((ws_op_of(graph, id) == WS_INPUT || ws_op_of(graph, id) == WS_OUTPUT) &&
             ws_attrs(graph, id)[0] < slot_count)
             nodes[ws_attrs(graph, id)[0]] = id;
-    WS_EACH (step, schedule->steps)
-        WS_EACH (access, step->accesses)
-            if (access->writes) plan->slots[access->buffer].written = true;
+    WS_EACH (nest, schedule->nests)
+        WS_EACH (access, nest->accesses)
+            if (access->writes) cuda->slots[access->buffer].written = true;
     WS_EACH (buffer, schedule->buffers) {
         if (buffer->space != WS_IN_SLOT) continue;
-        ws_cuda_slot *slot = &plan->slots[buffer - schedule->buffers.items];
+        ws_cuda_slot *slot = &cuda->slots[buffer - schedule->buffers.items];
         ws_shape shape = ws_shape_of(graph, nodes[buffer->at]);
         ws_layout layout = ws_slot_layout(graph, nodes[buffer->at]);
         int64_t elements = ws_shape_elements(&shape);
@@ -58,23 +58,23 @@ static bool describe_slots(ws_cuda_plan *plan)
     return true;
 }
 
-ws_status ws_cuda_plan_graph(const ws_graph *graph, const ws_cuda_options *options, ws_cuda_plan *plan,
-                             ws_error *error)
+ws_status ws_cuda_schedule_graph(const ws_graph *graph, const ws_cuda_options *options,
+                                 ws_cuda_schedule *cuda, ws_error *error)
 {
-    *plan = (ws_cuda_plan){.options = *options};
+    *cuda = (ws_cuda_schedule){.options = *options};
     ws_target target = {.threads = 1, .disabled = options->disabled};
-    ws_pipeline run = {graph, &plan->schedule, .error = error, .checks_may_lag = true};
-    if ((run.status = ws_schedule_graph(graph, &target, &plan->schedule, error))) return run.status;
-    if ((run.status = refuse_foreign_steps(&plan->schedule, error))) return run.status;
-    plan->schedule.kernels.count = 0; /* launches take their place */
+    ws_pipeline run = {graph, &cuda->schedule, .error = error, .checks_may_lag = true};
+    if ((run.status = ws_schedule_graph(graph, &target, &cuda->schedule, error))) return run.status;
+    if ((run.status = refuse_foreign_nests(&cuda->schedule, error))) return run.status;
+    cuda->schedule.kernels.count = 0; /* launches take their place */
 
-    if (!ws_after_pass(&run, "cuda-1-gemms", ws_cuda_prepare_products(plan), NULL)) return run.status;
-    if (!ws_after_pass(&run, "cuda-2-split", ws_cuda_split_long_reductions(plan), NULL)) return run.status;
-    if (!ws_after_pass(&run, "cuda-3-defer", ws_cuda_defer_small_updates(plan), NULL)) return run.status;
-    if (!ws_after_pass(&run, "cuda-4-launches", describe_slots(plan) && ws_cuda_form_launches(plan), NULL))
+    if (!ws_after_pass(&run, "cuda-1-gemms", ws_cuda_prepare_gemms(cuda), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-2-split", ws_cuda_split_long_reductions(cuda), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-3-defer", ws_cuda_defer_small_updates(cuda), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-4-launches", describe_slots(cuda) && ws_cuda_form_launches(cuda), NULL))
         return run.status;
-    /* Buffers are placed afresh, since the steps of a launch run at once and so can hand none on. */
+    /* Buffers are placed afresh, since the nests of a launch run at once and so can hand none on. */
     target.disabled |= 1U << WS_FUSE_IN_PLACE;
-    ws_after_pass(&run, "schedule", ws_plan_memory(&plan->schedule, &target), NULL);
+    ws_after_pass(&run, "schedule", ws_place_buffers(&cuda->schedule, &target), NULL);
     return run.status;
 }

@@ -4,21 +4,21 @@
 
 #include "passes/schedule/loop.h"
 
-bool ws_cuda_add_buffer(ws_cuda_plan *plan, const ws_step *loop, ws_dtype dtype, ws_access *access)
+bool ws_cuda_add_buffer(ws_cuda_schedule *cuda, const ws_nest *loop, ws_dtype dtype, ws_access *access)
 {
     ws_storage buffer = {.space = WS_IN_ARENA, .dtype = dtype, .elements = 1};
-    access->buffer = (int32_t)plan->schedule.buffers.count;
+    access->buffer = (int32_t)cuda->schedule.buffers.count;
     for (int axis = loop->rank - 1; axis >= 0; axis--) {
         access->strides[axis] = loop->sizes[axis] > 1 ? buffer.elements : 0;
         buffer.elements *= loop->sizes[axis];
     }
-    return WS_PUSH(plan->schedule.buffers, buffer);
+    return WS_PUSH(cuda->schedule.buffers, buffer);
 }
 
-bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_access from, ws_access to)
+bool ws_cuda_add_move(const ws_cuda_schedule *cuda, ws_nest *loop, ws_op op, ws_access from, ws_access to)
 {
     ws_instruction line = {
-        .op = WS_INPUT, .dtype = ws_cuda_dtype(plan, &from), .operands = {WS_NONE, WS_NONE, WS_NONE}};
+        .op = WS_INPUT, .dtype = ws_cuda_dtype(cuda, &from), .operands = {WS_NONE, WS_NONE, WS_NONE}};
     from.writes = false;
     to.writes = true;
     line.operands[0] = ws_loop_add(loop, line, &from);
@@ -26,28 +26,28 @@ bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_
     return line.operands[0] != WS_NONE && ws_loop_add(loop, line, &to) != WS_NONE;
 }
 
-int64_t ws_cuda_alignment(const ws_cuda_plan *plan, const ws_access *access)
+int64_t ws_cuda_alignment(const ws_cuda_schedule *cuda, const ws_access *access)
 {
-    const ws_storage *buffer = &plan->schedule.buffers.items[access->buffer];
+    const ws_storage *buffer = &cuda->schedule.buffers.items[access->buffer];
     int64_t alignment = ws_dtype_bytes(buffer->dtype), offset = access->offset * alignment;
-    bool known = buffer->space == WS_IN_ARENA || plan->slots[access->buffer].movable;
+    bool known = buffer->space == WS_IN_ARENA || cuda->slots[access->buffer].movable;
     while (known && alignment < WS_CUDA_ALIGNMENT && offset % (2 * alignment) == 0)
         alignment *= 2;
     return alignment;
 }
 
-bool ws_cuda_check_waits(const ws_cuda_plan *plan, const ws_step *step)
+bool ws_cuda_check_waits(const ws_cuda_schedule *cuda, const ws_nest *nest)
 {
-    return step->kind == WS_STEP_CHECK &&
-           (plan->options.blocking_checks || ws_cuda_dtype(plan, step->accesses.items) == WS_BOOL);
+    return nest->kind == WS_NEST_CHECK &&
+           (cuda->options.blocking_checks || ws_cuda_dtype(cuda, nest->accesses.items) == WS_BOOL);
 }
 
-void ws_cuda_plan_free(ws_cuda_plan *plan)
+void ws_cuda_schedule_free(ws_cuda_schedule *cuda)
 {
-    ws_schedule_free(&plan->schedule);
-    free(plan->slots);
-    free(plan->steps);
-    free(plan->jobs.items);
-    free(plan->launches.items);
-    *plan = (ws_cuda_plan){0};
+    ws_schedule_free(&cuda->schedule);
+    free(cuda->slots);
+    free(cuda->nests);
+    free(cuda->jobs.items);
+    free(cuda->launches.items);
+    *cuda = (ws_cuda_schedule){0};
 }

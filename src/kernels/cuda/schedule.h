@@ -1,12 +1,12 @@
-/* A graph planned for a GPU: the steps of passes/schedule/schedule.h, regrouped into launches.
+/* A graph scheduled for a GPU: the nests of passes/schedule/schedule.h, regrouped into launches.
  *
- * A kernel's LAUNCH runs independent JOBS side by side, each on blocks of its own. A job is a chain of steps
+ * A kernel's LAUNCH runs independent JOBS side by side, each on blocks of its own. A job is a chain of nests
  * in which a block needs only what the same block wrote, so a barrier within the block is enough between
- * them. A step's ITEMS are the points of its kept axes; a block takes a range of them, and a team of its
+ * them. A nest's ITEMS are the points of its kept axes; a block takes a range of them, and a team of its
  * threads walks each item's inner axes.
  *
  * Kernels find their operands in a TABLE of 64-bit words in device memory, so a captured launch stays valid
- * when tensors move. A step has a word for each access, and one more: its number of items, or where a check
+ * when tensors move. A nest has a word for each access, and one more: its number of items, or where a check
  * that waits reports its failure. */
 #ifndef WS_KERNELS_CUDA_SCHEDULE_H
 #define WS_KERNELS_CUDA_SCHEDULE_H
@@ -26,23 +26,23 @@ typedef struct {
 typedef struct {
     int64_t block_items;
     int32_t word; /* its first in the table */
-} ws_cuda_step;
+} ws_cuda_nest;
 
 typedef struct {
-    int32_t first_step, step_count;
+    int32_t first_nest, nest_count;
     int64_t blocks;
 } ws_cuda_job;
 
 typedef enum {
     WS_LAUNCH_KERNEL,
-    WS_LAUNCH_PRODUCT,
+    WS_LAUNCH_GEMM,
     WS_LAUNCH_DELEGATE,
-    WS_LAUNCH_WAIT, /* the host reads whether a check has failed; no step */
+    WS_LAUNCH_WAIT, /* the host reads whether a check has failed; no nest */
 } ws_launch_kind;
 
 typedef struct {
     ws_launch_kind kind;
-    int32_t first_step, first_job, job_count;
+    int32_t first_nest, first_job, job_count;
     int64_t blocks;
     int32_t function; /* the N of kernel_N, once emitted */
 } ws_cuda_launch;
@@ -54,41 +54,40 @@ typedef struct {
 
 typedef struct {
     ws_cuda_options options;
-    ws_schedule schedule; /* its steps are in the order of the launches, with a kernel for each */
+    ws_schedule schedule; /* its nests are in the order of the launches, with a kernel for each */
     ws_cuda_slot *slots;  /* by buffer, for those WS_IN_SLOT */
-    ws_cuda_step *steps;
+    ws_cuda_nest *nests;
     WS_ARRAY(ws_cuda_job) jobs;
     WS_ARRAY(ws_cuda_launch) launches;
     int32_t words;
-} ws_cuda_plan;
+} ws_cuda_schedule;
 
-/* In pipeline.c. WS_UNSUPPORTED for a step that has no CUDA form. Free the plan either way. */
-ws_status ws_cuda_plan_graph(const ws_graph *graph, const ws_cuda_options *options, ws_cuda_plan *plan,
-                             ws_error *error);
-void ws_cuda_plan_free(ws_cuda_plan *plan);
+/* In pipeline.c. WS_UNSUPPORTED for a nest that has no CUDA form. Free `cuda` either way. */
+ws_status ws_cuda_schedule_graph(const ws_graph *graph, const ws_cuda_options *options,
+                                 ws_cuda_schedule *cuda, ws_error *error);
+void ws_cuda_schedule_free(ws_cuda_schedule *cuda);
 
 /* What the address of the access's first element is a multiple of, up to WS_CUDA_ALIGNMENT. */
-int64_t ws_cuda_alignment(const ws_cuda_plan *plan, const ws_access *access);
+int64_t ws_cuda_alignment(const ws_cuda_schedule *cuda, const ws_access *access);
 
-/* Whether the host waits for this step's verdict. PyTorch on a GPU waits for all but the checks of indices.
- */
-bool ws_cuda_check_waits(const ws_cuda_plan *plan, const ws_step *step);
+/* Whether this is a check whose result the host waits for. As in PyTorch, that of an index is not. */
+bool ws_cuda_check_waits(const ws_cuda_schedule *cuda, const ws_nest *nest);
 
 /* The passes, in order, and what they share. None calls another. Each is false if memory runs out. */
 
-bool ws_cuda_prepare_products(ws_cuda_plan *plan);
-bool ws_cuda_split_long_reductions(ws_cuda_plan *plan);
-bool ws_cuda_defer_small_updates(ws_cuda_plan *plan);
-bool ws_cuda_form_launches(ws_cuda_plan *plan);
+bool ws_cuda_prepare_gemms(ws_cuda_schedule *cuda);
+bool ws_cuda_split_long_reductions(ws_cuda_schedule *cuda);
+bool ws_cuda_defer_small_updates(ws_cuda_schedule *cuda);
+bool ws_cuda_form_launches(ws_cuda_schedule *cuda);
 
 /* Points `access` at a new buffer in the arena, which holds the points of `loop` in row-major order. */
-bool ws_cuda_add_buffer(ws_cuda_plan *plan, const ws_step *loop, ws_dtype dtype, ws_access *access);
+bool ws_cuda_add_buffer(ws_cuda_schedule *cuda, const ws_nest *loop, ws_dtype dtype, ws_access *access);
 /* Adds to `loop` a line that loads `from`, and one that stores it, or reduces it by `op`, at `to`. */
-bool ws_cuda_add_transfer(const ws_cuda_plan *plan, ws_step *loop, ws_op op, ws_access from, ws_access to);
+bool ws_cuda_add_move(const ws_cuda_schedule *cuda, ws_nest *loop, ws_op op, ws_access from, ws_access to);
 
-static inline ws_dtype ws_cuda_dtype(const ws_cuda_plan *plan, const ws_access *access)
+static inline ws_dtype ws_cuda_dtype(const ws_cuda_schedule *cuda, const ws_access *access)
 {
-    return plan->schedule.buffers.items[access->buffer].dtype;
+    return cuda->schedule.buffers.items[access->buffer].dtype;
 }
 
 static inline bool ws_cuda_has_kernel(ws_op op)

@@ -1,4 +1,4 @@
-/* How threads walk a step that is not a product or a delegate. schedule.h explains items and teams. */
+/* How threads walk a nest that is not a product or a delegate. schedule.h explains items and teams. */
 #ifndef WS_KERNELS_CUDA_WALK_H
 #define WS_KERNELS_CUDA_WALK_H
 
@@ -15,9 +15,9 @@ typedef struct {
     bool in_order;   /* a scatter whose items are each walked by one thread */
 } ws_cuda_walk;
 
-ws_cuda_walk ws_cuda_walk_of(const ws_cuda_plan *plan, const ws_step *step);
+ws_cuda_walk ws_cuda_walk_of(const ws_cuda_schedule *cuda, const ws_nest *nest);
 
-/* For a step that is a job by itself. */
+/* For a nest that is a job by itself. */
 int64_t ws_cuda_block_items(const ws_cuda_walk *walk);
 int ws_cuda_team_size(const ws_cuda_walk *walk, int64_t block_items);
 

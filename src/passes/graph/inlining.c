@@ -30,7 +30,8 @@ static bool is_source(ws_op op)
     return op == WS_INPUT || op == WS_CONST || op == WS_SCALAR || op == WS_IOTA;
 }
 
-/* A small view that was read after a later PLACE would make that copy the whole, so it is copied instead. */
+/* A view shares its operand's memory, unless it is a small part of what a later PLACE changes. Reading that
+ * after the PLACE would stop it from working in place, so the view gets a copy of its own. */
 static void find_owners(const ws_graph *graph, ws_value *values, usage *uses)
 {
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
@@ -92,7 +93,7 @@ static bool should_inline(const ws_graph *graph, const ws_target *target, const 
     if (use->loop == MANY)
         return ws_enabled(target, WS_FUSE_RECOMPUTE) && worth_recomputing(graph, values, use, id);
 
-    /* Gradients are added up as they come, or all of them would wait for the last. */
+    /* Inlining a sum of gradients would keep each of them alive until the last is ready. */
     bool waits = ws_op_of(graph, id) == WS_ADD && use->epoch < use->last_epoch &&
                  large_operands(graph, values, id, false) > 1;
     return !waits && uses[use->loop].size < LARGEST_LOOP;

@@ -1,5 +1,4 @@
-/* The passes over graphs, in the order of pipeline.c. None calls another. Each is false if memory runs out.
- */
+/* The passes over graphs, in pipeline.c's order. None calls another. Each is false if memory runs out. */
 #ifndef WS_PASSES_GRAPH_PASSES_H
 #define WS_PASSES_GRAPH_PASSES_H
 
@@ -22,7 +21,7 @@ bool ws_prune(const ws_graph *graph, ws_graph *pruned, ws_id *renamed);
 typedef struct {
     ws_layout layout; /* dense, and best for its neighbours */
     ws_id owner;      /* the node whose memory it reads: itself, unless it is a view that is not copied */
-    ws_id last_read;  /* owners only: the last node whose step reads it */
+    ws_id last_read;  /* owners only: the last node whose nest reads it */
     bool original;    /* not a second copy */
     bool repeated;    /* one of two copies, which must agree to the last bit */
     bool inlined;     /* computed inside the loops that read it */

@@ -16,7 +16,7 @@ static void copy_node(const copier *copy, ws_id id)
     copy->renamed[id] = ws_append_copy(copy->pruned, copy->graph, id, copy->renamed);
 }
 
-/* Copies a node, or with `op` INPUT all of them, or a DELEGATE with its results; and then their outputs. */
+/* Copies the nodes from `first` to `last`, then their outputs. If `op` is INPUT, it takes only the inputs. */
 static void copy_run(const copier *copy, ws_id first, ws_id last, ws_op op)
 {
     for (ws_id id = first; id <= last; id++)
@@ -36,8 +36,7 @@ static void copy_marked(const copier *copy, const bool *marked)
     }
 }
 
-/* Marks the checks and what they need. Delegates keep their order, so one that is needed brings the earlier.
- */
+/* Marks the checks and what they need. A marked delegate marks the earlier ones, to keep their order. */
 static void mark_checks(const ws_graph *graph, bool *marked)
 {
     bool delegated = false;

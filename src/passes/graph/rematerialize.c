@@ -88,7 +88,8 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
 
 static ws_id build_again(const rebuilder *build, ws_id id);
 
-/* Appends a node. It reads second copies: of its recipe's parts if it is one itself, else of what is old. */
+/* Appends a node, or with `again` its second copy. A second copy reads the second copies of its recipe's
+ * parts. Any other node reads the second copy of an operand that was made LATER levels before, or more. */
 static ws_id append(const rebuilder *build, ws_id id,
                     bool again) /* NOLINT(misc-no-recursion): recipes are short */
 {

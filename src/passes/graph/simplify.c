@@ -107,8 +107,8 @@ static bool are_apart(const ws_shape *base, const ws_shape shapes[2], const ws_l
     return false;
 }
 
-/* Looks under the latest few PLACEs for the part that a window shows, or for a constant that it shows. It
- * never settles on a version in between, whose memory the later ones could then not take over. */
+/* Forwards a store to a load: gives the part that a recent PLACE put at this window, or the constant beneath
+ * it, or WS_NONE. It never gives an earlier PLACE, since a reader of that would make the later ones copy. */
 static ws_id under_places(const ws_graph *graph, ws_id source, const ws_shape *shape, const ws_layout *window)
 {
     ws_shape base = ws_shape_of(graph, source);

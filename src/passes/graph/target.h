@@ -19,7 +19,7 @@ enum { WS_COST_LANES = 16 }; /* in the vector that costs are counted for */
     X(WINOGRAD, "winograd")             /* a wide 3 x 3 convolution shares products among neighbouring pixels */ \
     X(ROWS, "rows")                     /* dependent loops run tile by tile */ \
     X(EPILOGUE, "epilogue")             /* a loop follows a product tile by tile */ \
-    X(CHAIN, "chain")                   /* a product follows other steps tile by tile */ \
+    X(CHAIN, "chain")                   /* a product follows other nests tile by tile */ \
     X(RUNNING_SUM, "running_sum")       /* a sum across tiles is taken as they are produced */ \
     X(PANEL_UPDATE, "panel_update")     /* an input is updated behind the product that gives its gradient */ \
     X(SHARED_SWEEP, "shared_sweep")     /* and right after another product has read the same panel of it */ \

@@ -4,7 +4,7 @@
 
 enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100 };
 
-double ws_body_cost(const ws_step *loop)
+double ws_body_cost(const ws_nest *loop)
 {
     double cost = 0;
     WS_EACH (line, loop->body)
@@ -12,11 +12,11 @@ double ws_body_cost(const ws_step *loop)
     return cost;
 }
 
-double ws_access_bytes(const ws_schedule *schedule, const ws_step *step, const ws_access *access)
+double ws_access_bytes(const ws_schedule *schedule, const ws_nest *nest, const ws_access *access)
 {
     if (access->buffer == WS_NONE) return 0;
     const ws_storage *buffer = &schedule->buffers.items[access->buffer];
-    int64_t elements = step->kind == WS_STEP_DELEGATE ? buffer->elements : ws_access_elements(step, access);
+    int64_t elements = nest->kind == WS_NEST_DELEGATE ? buffer->elements : ws_access_elements(nest, access);
     return (double)elements * (double)ws_dtypes[buffer->dtype].bytes;
 }
 
@@ -26,41 +26,41 @@ double ws_byte_cost(const ws_target *target, double bytes)
                                                                                          : WS_FAR_BYTE;
 }
 
-double ws_step_bytes(const ws_schedule *schedule, const ws_step *step)
+double ws_nest_bytes(const ws_schedule *schedule, const ws_nest *nest)
 {
     double bytes = 0;
-    WS_EACH (access, step->accesses)
-        bytes += ws_access_bytes(schedule, step, access);
+    WS_EACH (access, nest->accesses)
+        bytes += ws_access_bytes(schedule, nest, access);
     return bytes;
 }
 
-static double arithmetic_cost(const ws_schedule *schedule, const ws_step *step)
+static double arithmetic_cost(const ws_schedule *schedule, const ws_nest *nest)
 {
     double points = 1;
-    for (int axis = 0; axis < step->rank; axis++)
-        points *= (double)step->sizes[axis];
-    switch (step->kind) {
-    case WS_STEP_LOOP: {
-        int64_t row = step->rank ? step->sizes[step->rank - 1] : 1;
-        return points / (double)row * (double)ws_ceil_div(row, WS_COST_LANES) * ws_body_cost(step);
+    for (int axis = 0; axis < nest->rank; axis++)
+        points *= (double)nest->sizes[axis];
+    switch (nest->kind) {
+    case WS_NEST_LOOP: {
+        int64_t row = nest->rank ? nest->sizes[nest->rank - 1] : 1;
+        return points / (double)row * (double)ws_ceil_div(row, WS_COST_LANES) * ws_body_cost(nest);
     }
-    case WS_STEP_PRODUCT:
-        return points * (double)ws_dtypes[ws_dtype_of(&schedule->graph, step->node)].bytes /
+    case WS_NEST_GEMM:
+        return points * (double)ws_dtypes[ws_dtype_of(&schedule->graph, nest->node)].bytes /
                MULTIPLY_ADD_BYTES;
-    case WS_STEP_SLIDING: return ws_sliding_cost(&schedule->graph, step);
-    case WS_STEP_DELEGATE: return DELEGATE_COST;
+    case WS_NEST_SLIDING: return ws_sliding_cost(&schedule->graph, nest);
+    case WS_NEST_DELEGATE: return DELEGATE_COST;
     default: return 2 * points;
     }
 }
 
-double ws_step_cost(const ws_schedule *schedule, const ws_step *step)
+double ws_nest_cost(const ws_schedule *schedule, const ws_nest *nest)
 {
-    const ws_access *accesses = step->accesses.items;
-    if (step->kind == WS_STEP_GATHER || step->kind == WS_STEP_SCATTER) {
+    const ws_access *accesses = nest->accesses.items;
+    if (nest->kind == WS_NEST_GATHER || nest->kind == WS_NEST_SCATTER) {
         /* Only the elements that are picked count, not the whole of what is indexed. */
-        bool gathers = step->kind == WS_STEP_GATHER;
-        return CALL_COST + 2 * WS_FAR_BYTE * ws_access_bytes(schedule, step, &accesses[gathers ? 2 : 1]) +
-               4 * (double)ws_access_elements(step, &accesses[gathers ? 1 : 0]);
+        bool gathers = nest->kind == WS_NEST_GATHER;
+        return CALL_COST + 2 * WS_FAR_BYTE * ws_access_bytes(schedule, nest, &accesses[gathers ? 2 : 1]) +
+               4 * (double)ws_access_elements(nest, &accesses[gathers ? 1 : 0]);
     }
-    return CALL_COST + arithmetic_cost(schedule, step) + WS_FAR_BYTE * ws_step_bytes(schedule, step);
+    return CALL_COST + arithmetic_cost(schedule, nest) + WS_FAR_BYTE * ws_nest_bytes(schedule, nest);
 }

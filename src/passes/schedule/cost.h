@@ -10,10 +10,10 @@ enum { WS_SHARED_CACHES = 16 }; /* the shared cache, in a target's `cache_bytes`
 #define WS_FAR_BYTE (1.0 / 16)   /* that only the shared cache holds */
 #define WS_NEAR_BYTE (1.0 / 64)  /* that the core's own cache holds */
 
-double ws_body_cost(const ws_step *loop);
-double ws_access_bytes(const ws_schedule *schedule, const ws_step *step, const ws_access *access);
+double ws_body_cost(const ws_nest *loop);
+double ws_access_bytes(const ws_schedule *schedule, const ws_nest *nest, const ws_access *access);
 double ws_byte_cost(const ws_target *target, double bytes); /* for each of so many, swept again much later */
-double ws_step_bytes(const ws_schedule *schedule, const ws_step *step);
-double ws_step_cost(const ws_schedule *schedule, const ws_step *step);
+double ws_nest_bytes(const ws_schedule *schedule, const ws_nest *nest);
+double ws_nest_cost(const ws_schedule *schedule, const ws_nest *nest);
 
 #endif

@@ -11,12 +11,12 @@ bool ws_access_same(const ws_access *a, const ws_access *b)
            !memcmp(a->strides, b->strides, sizeof a->strides);
 }
 
-bool ws_access_is_full(const ws_step *step, const ws_access *access)
+bool ws_access_is_full(const ws_nest *nest, const ws_access *access)
 {
-    return access->buffer != WS_NONE && ws_access_elements(step, access) == ws_step_points(step);
+    return access->buffer != WS_NONE && ws_access_elements(nest, access) == ws_nest_points(nest);
 }
 
-int32_t ws_loop_add(ws_step *loop, ws_instruction line, const ws_access *access)
+int32_t ws_loop_add(ws_nest *loop, ws_instruction line, const ws_access *access)
 {
     for (int32_t at = (int32_t)loop->body.count - 1; at >= 0 && !(access && access->writes); at--) {
         const ws_instruction *other = &loop->body.items[at];
@@ -49,7 +49,7 @@ static ws_access access_over(const domain *axes, const ws_access *access)
     return moved;
 }
 
-static unsigned reduced_over(const domain *axes, const ws_step *loop)
+static unsigned reduced_over(const domain *axes, const ws_nest *loop)
 {
     unsigned reduced = 0;
     for (int axis = 0; axis < axes->rank; axis++)
@@ -64,7 +64,7 @@ static void add_axis(domain *axes, int from, int64_t size, int64_t scale)
     axes->scales[axes->rank++] = scale;
 }
 
-static void restate(ws_step *loop, const domain *axes)
+static void restate(ws_nest *loop, const domain *axes)
 {
     WS_EACH (access, loop->accesses)
         *access = access_over(axes, access);
@@ -73,7 +73,7 @@ static void restate(ws_step *loop, const domain *axes)
     memcpy(loop->sizes, axes->sizes, sizeof loop->sizes);
 }
 
-static bool walked_as_one(const ws_step *loop, int outer, int inner)
+static bool walked_as_one(const ws_nest *loop, int outer, int inner)
 {
     if ((loop->reduced >> outer & 1) != (loop->reduced >> inner & 1)) return false;
     WS_EACH (access, loop->accesses)
@@ -82,7 +82,7 @@ static bool walked_as_one(const ws_step *loop, int outer, int inner)
 }
 
 /* A store if there is one, since scattered writes cost more than scattered reads. */
-static const ws_access *leading_access(const ws_step *loop)
+static const ws_access *leading_access(const ws_nest *loop)
 {
     const ws_access *leader = NULL;
     WS_EACH (access, loop->accesses)
@@ -91,7 +91,7 @@ static const ws_access *leading_access(const ws_step *loop)
     return leader;
 }
 
-void ws_loop_tidy(ws_step *loop)
+void ws_loop_tidy(ws_nest *loop)
 {
     const ws_access *leader = leading_access(loop);
     int order[WS_MAX_AXES];
@@ -108,7 +108,7 @@ void ws_loop_tidy(ws_step *loop)
     restate(loop, &axes);
 }
 
-bool ws_loop_split(ws_step *loop, const ws_access *access, int64_t period)
+bool ws_loop_split(ws_nest *loop, const ws_access *access, int64_t period)
 {
     domain axes = {0};
     for (int axis = 0; axis < loop->rank && loop->rank < WS_MAX_AXES; axis++) {
@@ -127,7 +127,7 @@ bool ws_loop_split(ws_step *loop, const ws_access *access, int64_t period)
 
 /* Joining. */
 
-static const ws_access *full_access_to(const ws_step *loop, int32_t buffer)
+static const ws_access *full_access_to(const ws_nest *loop, int32_t buffer)
 {
     WS_EACH (access, loop->accesses)
         if (access->buffer == buffer && ws_access_is_full(loop, access)) return access;
@@ -135,7 +135,7 @@ static const ws_access *full_access_to(const ws_step *loop, int32_t buffer)
 }
 
 /* Splits the axes of both loops, in the order in which they walk `buffer`, until they are the same. */
-static bool common_domain(const ws_step *const loops[2], int32_t buffer, domain axes[2])
+static bool common_domain(const ws_nest *const loops[2], int32_t buffer, domain axes[2])
 {
     int orders[2][WS_MAX_AXES], next[2] = {0};
     int64_t left[2] = {1, 1};
@@ -157,7 +157,7 @@ static bool common_domain(const ws_step *const loops[2], int32_t buffer, domain 
 }
 
 /* Where either writes a buffer that both touch, each point must meet only itself. */
-static bool meet_pointwise(const ws_step *const loops[2], const domain axes[2])
+static bool meet_pointwise(const ws_nest *const loops[2], const domain axes[2])
 {
     WS_EACH (a, loops[0]->accesses) {
         WS_EACH (b, loops[1]->accesses) {
@@ -170,7 +170,7 @@ static bool meet_pointwise(const ws_step *const loops[2], const domain axes[2])
 }
 
 /* Appends the lines of `loop` that `kept` holds, or all of them if it is NULL. */
-static bool append_body(ws_step *into, const ws_step *loop, const domain *axes, const bool *kept)
+static bool append_body(ws_nest *into, const ws_nest *loop, const domain *axes, const bool *kept)
 {
     int32_t *renamed = malloc((loop->body.count + 1) * sizeof *renamed);
     bool appended = renamed != NULL;
@@ -192,15 +192,15 @@ static bool append_body(ws_step *into, const ws_step *loop, const domain *axes, 
     return appended;
 }
 
-ws_status ws_loop_join(const ws_step *first, const ws_step *second, int32_t buffer, ws_step *joined)
+ws_status ws_loop_join(const ws_nest *first, const ws_nest *second, int32_t buffer, ws_nest *joined)
 {
-    const ws_step *const loops[] = {first, second};
+    const ws_nest *const loops[] = {first, second};
     domain axes[2] = {0};
     if (!common_domain(loops, buffer, axes) || !meet_pointwise(loops, axes)) return WS_UNSUPPORTED;
     unsigned reduced[] = {reduced_over(&axes[0], first), reduced_over(&axes[1], second)};
     if (reduced[0] && reduced[1] && reduced[0] != reduced[1]) return WS_UNSUPPORTED;
 
-    *joined = (ws_step){.kind = WS_STEP_LOOP,
+    *joined = (ws_nest){.kind = WS_NEST_LOOP,
                         .node = second->node,
                         .rank = axes[0].rank,
                         .reduced = reduced[0] | reduced[1],
@@ -208,14 +208,14 @@ ws_status ws_loop_join(const ws_step *first, const ws_step *second, int32_t buff
                         .fusions = first->fusions | second->fusions | 1U << WS_FUSE_LOOPS};
     memcpy(joined->sizes, axes[0].sizes, sizeof joined->sizes);
     if (!append_body(joined, first, &axes[0], NULL) || !append_body(joined, second, &axes[1], NULL)) {
-        ws_step_free(joined);
+        ws_nest_free(joined);
         return WS_NO_MEMORY;
     }
     ws_loop_tidy(joined);
     return WS_OK;
 }
 
-bool ws_loop_drop_stores(ws_step *loop, const bool *needed)
+bool ws_loop_drop_stores(ws_nest *loop, const bool *needed)
 {
     bool *kept = calloc(loop->body.count + 1, sizeof *kept);
     if (!kept) return false;
@@ -228,7 +228,7 @@ bool ws_loop_drop_stores(ws_step *loop, const bool *needed)
         for (int i = 0; kept[at] && i < 3 && line->operands[i] != WS_NONE; i++)
             kept[line->operands[i]] = true;
     }
-    ws_step lean = {.kind = WS_STEP_LOOP,
+    ws_nest lean = {.kind = WS_NEST_LOOP,
                     .node = loop->node,
                     .rank = loop->rank,
                     .reduced = reduces ? loop->reduced : 0,
@@ -237,7 +237,7 @@ bool ws_loop_drop_stores(ws_step *loop, const bool *needed)
     memcpy(lean.sizes, loop->sizes, sizeof lean.sizes);
     bool appended = append_body(&lean, loop, NULL, kept);
     free(kept);
-    ws_step_free(loop);
+    ws_nest_free(loop);
     *loop = lean;
     ws_loop_tidy(loop);
     return appended;

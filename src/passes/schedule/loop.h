@@ -1,4 +1,4 @@
-/* Building, tidying and joining the steps that are loops. */
+/* Building, tidying and joining the nests that are loops. */
 #ifndef WS_PASSES_SCHEDULE_LOOP_H
 #define WS_PASSES_SCHEDULE_LOOP_H
 
@@ -6,23 +6,23 @@
 
 /* Appends an instruction, with its access if it has one, and returns its number: that of an equal one if the
  * loop has it, or of the value stored if it loads what the loop stores. WS_NONE if memory runs out. */
-int32_t ws_loop_add(ws_step *loop, ws_instruction line, const ws_access *access);
+int32_t ws_loop_add(ws_nest *loop, ws_instruction line, const ws_access *access);
 
 /* Sorts the axes into memory order, drops those of size 1 and joins those that every access walks as one. */
-void ws_loop_tidy(ws_step *loop);
+void ws_loop_tidy(ws_nest *loop);
 
 /* Undoes a join: splits the axis along which `access` crosses multiples of `period`. False if none can be. */
-bool ws_loop_split(ws_step *loop, const ws_access *access, int64_t period);
+bool ws_loop_split(ws_nest *loop, const ws_access *access, int64_t period);
 
 /* Whether the access has a different element for each point. */
-bool ws_access_is_full(const ws_step *step, const ws_access *access);
+bool ws_access_is_full(const ws_nest *nest, const ws_access *access);
 bool ws_access_same(const ws_access *a, const ws_access *b);
 
 /* Builds in `joined` a loop that does `first` and then `second` point by point, pairing the points at which
  * they touch the same element of `buffer`. WS_UNSUPPORTED if that would change the result. */
-ws_status ws_loop_join(const ws_step *first, const ws_step *second, int32_t buffer, ws_step *joined);
+ws_status ws_loop_join(const ws_nest *first, const ws_nest *second, int32_t buffer, ws_nest *joined);
 
 /* Removes the stores to buffers that are not `needed`, and whatever only they used. */
-bool ws_loop_drop_stores(ws_step *loop, const bool *needed);
+bool ws_loop_drop_stores(ws_nest *loop, const bool *needed);
 
 #endif

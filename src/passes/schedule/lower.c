@@ -1,4 +1,4 @@
-/* Gives every stored value a place in a buffer, and makes the steps that fill those places, in the graph's
+/* Gives every stored value a place in a buffer, and makes the nests that fill those places, in the graph's
  * order. Views cost nothing: they are other strides over the same buffer. A value that an OUTPUT stores is
  * built in the output's own memory wherever nothing can tell. */
 #include <stdlib.h>
@@ -61,23 +61,23 @@ static location in_slot(lowering *lower, ws_id id, bool overlaps)
     return (location){add_buffer(lower, buffer), WS_NONE, layout};
 }
 
-/* Steps. */
+/* Nests. */
 
-static ws_step start_step(lowering *lower, ws_step_kind kind, ws_id id, ws_id shaped)
+static ws_nest start_nest(lowering *lower, ws_nest_kind kind, ws_id id, ws_id shaped)
 {
-    ws_step step = {.kind = kind, .node = id, .rank = ws_at(lower->graph, shaped)->rank, .cut = WS_NONE};
-    for (int axis = 0; axis < step.rank; axis++)
-        step.sizes[axis] = ws_sizes(lower->graph, shaped)[axis];
-    if (!lower->values[id].original) step.fusions = 1U << WS_FUSE_REBUILD;
-    if (!WS_PUSH(step.nodes, id)) lower->failed = true;
-    return step;
+    ws_nest nest = {.kind = kind, .node = id, .rank = ws_at(lower->graph, shaped)->rank, .cut = WS_NONE};
+    for (int axis = 0; axis < nest.rank; axis++)
+        nest.sizes[axis] = ws_sizes(lower->graph, shaped)[axis];
+    if (!lower->values[id].original) nest.fusions = 1U << WS_FUSE_REBUILD;
+    if (!WS_PUSH(nest.nodes, id)) lower->failed = true;
+    return nest;
 }
 
-static void finish_step(lowering *lower, ws_step *step)
+static void finish_nest(lowering *lower, ws_nest *nest)
 {
-    if (step->kind == WS_STEP_LOOP || step->kind == WS_STEP_CHECK) ws_loop_tidy(step);
-    if (!WS_PUSH(lower->schedule->steps, *step)) {
-        ws_step_free(step);
+    if (nest->kind == WS_NEST_LOOP || nest->kind == WS_NEST_CHECK) ws_loop_tidy(nest);
+    if (!WS_PUSH(lower->schedule->nests, *nest)) {
+        ws_nest_free(nest);
         lower->failed = true;
     }
 }
@@ -90,19 +90,19 @@ static ws_access access_to(const location *where, int own, int rank, bool writes
     return access;
 }
 
-static void add_access(lowering *lower, ws_step *step, ws_access access)
+static void add_access(lowering *lower, ws_nest *nest, ws_access access)
 {
-    if (!WS_PUSH(step->accesses, access)) lower->failed = true;
+    if (!WS_PUSH(nest->accesses, access)) lower->failed = true;
 }
 
-static int32_t add_line(lowering *lower, ws_step *loop, ws_instruction line, const ws_access *access)
+static int32_t add_line(lowering *lower, ws_nest *loop, ws_instruction line, const ws_access *access)
 {
     int32_t number = ws_loop_add(loop, line, access);
     if (number == WS_NONE) lower->failed = true;
     return number;
 }
 
-static int32_t add_load(lowering *lower, ws_step *loop, ws_id id, const location *where)
+static int32_t add_load(lowering *lower, ws_nest *loop, ws_id id, const location *where)
 {
     ws_instruction line = {WS_INPUT, ws_dtype_of(lower->graph, id), {WS_NONE, WS_NONE, WS_NONE}, WS_NONE, 0};
     if (where->buffer == WS_NONE) line.op = ws_op_of(lower->graph, where->generator);
@@ -111,7 +111,7 @@ static int32_t add_load(lowering *lower, ws_step *loop, ws_id id, const location
     return add_line(lower, loop, line, line.op == WS_CONST ? NULL : &access);
 }
 
-static void add_store(lowering *lower, ws_step *loop, ws_op op, ws_dtype dtype, int32_t value,
+static void add_store(lowering *lower, ws_nest *loop, ws_op op, ws_dtype dtype, int32_t value,
                       const location *to)
 {
     ws_access access = access_to(to, loop->rank, loop->rank, true);
@@ -122,10 +122,10 @@ static void add_store(lowering *lower, ws_step *loop, ws_op op, ws_dtype dtype, 
 static void copy(lowering *lower, ws_id id, ws_id value, const location *from, const location *to)
 {
     if (!ws_elements(lower->graph, value)) return;
-    ws_step loop = start_step(lower, WS_STEP_LOOP, id, value);
+    ws_nest loop = start_nest(lower, WS_NEST_LOOP, id, value);
     add_store(lower, &loop, WS_OUTPUT, ws_dtype_of(lower->graph, value), add_load(lower, &loop, value, from),
               to);
-    finish_step(lower, &loop);
+    finish_nest(lower, &loop);
 }
 
 static location dense_copy(lowering *lower, ws_id id, ws_id value)
@@ -140,7 +140,7 @@ static location dense_copy(lowering *lower, ws_id id, ws_id value)
     return (location){place->dense_copy, WS_NONE, ws_dense_layout(&shape, NULL)};
 }
 
-/* An operand for a step that is not a loop: in memory, at strides that are not negative. */
+/* An operand for a nest that is not a loop: in memory, at strides that are not negative. */
 static ws_access stored_operand(lowering *lower, ws_id id, int number)
 {
     ws_id value = ws_operand(lower->graph, id, number);
@@ -153,7 +153,7 @@ static ws_access stored_operand(lowering *lower, ws_id id, int number)
     return access_to(&where, rank, rank, false);
 }
 
-/* Homes. */
+/* A value's HOME is the memory of the OUTPUT that stores it. Building it there saves a copy. */
 
 static ws_id overwritten_input(const lowering *lower, ws_id output)
 {
@@ -202,7 +202,7 @@ static void find_homes(lowering *lower)
 }
 
 /* Whether node `id` may write `home` now. A pointwise `loop` may also read it, at the points it writes. */
-static bool home_is_free(const lowering *lower, ws_id id, const location *home, const ws_step *loop)
+static bool home_is_free(const lowering *lower, ws_id id, const location *home, const ws_nest *loop)
 {
     ws_id input = overwritten_input(lower, lower->places[id].home);
     if (input == WS_FRESH) return true;
@@ -217,7 +217,7 @@ static bool home_is_free(const lowering *lower, ws_id id, const location *home, 
 }
 
 /* Chooses where node `id` is built. Only a loop is as fast in any layout as in the one chosen for it. */
-static location settle(lowering *lower, ws_id id, const ws_step *loop)
+static location settle(lowering *lower, ws_id id, const ws_nest *loop)
 {
     placement *place = &lower->places[id];
     const ws_layout *chosen = &lower->values[id].layout;
@@ -231,9 +231,9 @@ static location settle(lowering *lower, ws_id id, const ws_step *loop)
 
 /* Operators. */
 
-static int32_t compute(lowering *lower, ws_step *loop, ws_id id);
+static int32_t compute(lowering *lower, ws_nest *loop, ws_id id);
 
-static int32_t value_in(lowering *lower, ws_step *loop,
+static int32_t value_in(lowering *lower, ws_nest *loop,
                         ws_id id) /* NOLINT(misc-no-recursion): loops are small */
 {
     placement *place = &lower->places[id];
@@ -247,7 +247,7 @@ static int32_t value_in(lowering *lower, ws_step *loop,
     return place->line;
 }
 
-static int32_t compute(lowering *lower, ws_step *loop, ws_id id) /* NOLINT(misc-no-recursion) */
+static int32_t compute(lowering *lower, ws_nest *loop, ws_id id) /* NOLINT(misc-no-recursion) */
 {
     const ws_graph *graph = lower->graph;
     ws_instruction line = {
@@ -262,12 +262,12 @@ static void lower_loop(lowering *lower, ws_id id)
     ws_op op = ws_op_of(lower->graph, id);
     bool reduces = ws_is_reduction(op);
     ws_id source = reduces ? ws_operand(lower->graph, id, 0) : id;
-    ws_step loop = start_step(lower, WS_STEP_LOOP, id, source);
+    ws_nest loop = start_nest(lower, WS_NEST_LOOP, id, source);
     if (reduces) loop.reduced = (unsigned)ws_attrs(lower->graph, id)[0];
     int32_t value = reduces ? value_in(lower, &loop, source) : compute(lower, &loop, id);
     location to = settle(lower, id, &loop);
     add_store(lower, &loop, reduces ? op : WS_OUTPUT, ws_dtype_of(lower->graph, id), value, &to);
-    finish_step(lower, &loop);
+    finish_nest(lower, &loop);
 }
 
 static bool look_through(const ws_graph *graph, ws_id id, const location *base, location *result)
@@ -329,7 +329,7 @@ static void lower_place(lowering *lower, ws_id id)
     location to;
     look_through(lower->graph, id, &lower->places[id].where, &to);
     copy(lower, id, part, &lower->places[part].where, &to);
-    if (!lower->failed) lower->schedule->steps.items[lower->schedule->steps.count - 1].fusions |= fusions;
+    if (!lower->failed) lower->schedule->nests.items[lower->schedule->nests.count - 1].fusions |= fusions;
 }
 
 static void lower_concat(lowering *lower, ws_id id)
@@ -351,89 +351,89 @@ static void move_axis(ws_access *access, int from, int to)
     access->strides[from] = 0;
 }
 
-static void add_result(lowering *lower, ws_step *step, ws_id id)
+static void add_result(lowering *lower, ws_nest *nest, ws_id id)
 {
     location to = settle(lower, id, NULL);
     int rank = ws_at(lower->graph, id)->rank;
-    add_access(lower, step, access_to(&to, rank, rank, true));
+    add_access(lower, nest, access_to(&to, rank, rank, true));
 }
 
-static void lower_product(lowering *lower, ws_id id)
+static void lower_gemm(lowering *lower, ws_id id)
 {
-    ws_step step = start_step(lower, WS_STEP_PRODUCT, id, id);
-    int k = step.rank++, n = k - 1, m = k - 2;
-    step.sizes[k] = ws_sizes(lower->graph, ws_operand(lower->graph, id, 0))[n];
-    step.reduced = 1U << k;
-    step.in_order = lower->values[id].repeated;
-    if (step.in_order) step.whole = step.reduced;
+    ws_nest nest = start_nest(lower, WS_NEST_GEMM, id, id);
+    int k = nest.rank++, n = k - 1, m = k - 2;
+    nest.sizes[k] = ws_sizes(lower->graph, ws_operand(lower->graph, id, 0))[n];
+    nest.reduced = 1U << k;
+    nest.in_order = lower->values[id].repeated;
+    if (nest.in_order) nest.whole = nest.reduced;
     ws_access a = stored_operand(lower, id, 0), b = stored_operand(lower, id, 1);
     move_axis(&a, n, k);
     move_axis(&b, m, k);
-    add_access(lower, &step, a);
-    add_access(lower, &step, b);
-    add_result(lower, &step, id);
-    finish_step(lower, &step);
+    add_access(lower, &nest, a);
+    add_access(lower, &nest, b);
+    add_result(lower, &nest, id);
+    finish_nest(lower, &nest);
 }
 
 static void lower_sliding(lowering *lower, ws_id id)
 {
-    ws_step step = start_step(lower, WS_STEP_SLIDING, id, id);
-    add_access(lower, &step, stored_operand(lower, id, 0));
-    add_access(lower, &step, stored_operand(lower, id, 1));
-    add_result(lower, &step, id);
-    if (!lower->failed) ws_shape_sliding_step(lower->graph, lower->target, &step);
-    finish_step(lower, &step);
+    ws_nest nest = start_nest(lower, WS_NEST_SLIDING, id, id);
+    add_access(lower, &nest, stored_operand(lower, id, 0));
+    add_access(lower, &nest, stored_operand(lower, id, 1));
+    add_result(lower, &nest, id);
+    if (!lower->failed) ws_shape_sliding_nest(lower->graph, lower->target, &nest);
+    finish_nest(lower, &nest);
 }
 
 static void lower_gather(lowering *lower, ws_id id)
 {
-    ws_step step = start_step(lower, WS_STEP_GATHER, id, id);
-    int axis = (int)ws_attrs(lower->graph, id)[0], indexed = step.rank++;
-    step.sizes[indexed] = ws_sizes(lower->graph, ws_operand(lower->graph, id, 0))[axis];
-    step.whole = 1U << indexed;
+    ws_nest nest = start_nest(lower, WS_NEST_GATHER, id, id);
+    int axis = (int)ws_attrs(lower->graph, id)[0], indexed = nest.rank++;
+    nest.sizes[indexed] = ws_sizes(lower->graph, ws_operand(lower->graph, id, 0))[axis];
+    nest.whole = 1U << indexed;
     ws_access source = stored_operand(lower, id, 0);
     move_axis(&source, axis, indexed);
-    add_access(lower, &step, source);
-    add_access(lower, &step, stored_operand(lower, id, 1));
-    add_result(lower, &step, id);
-    finish_step(lower, &step);
+    add_access(lower, &nest, source);
+    add_access(lower, &nest, stored_operand(lower, id, 1));
+    add_result(lower, &nest, id);
+    finish_nest(lower, &nest);
 }
 
 static void lower_scatter(lowering *lower, ws_id id)
 {
-    ws_step step = start_step(lower, WS_STEP_SCATTER, id, ws_operand(lower->graph, id, 2));
-    int axis = (int)ws_attrs(lower->graph, id)[0], indexed = step.rank++;
-    step.sizes[indexed] = ws_sizes(lower->graph, id)[axis];
-    step.whole = 1U << axis;
-    add_access(lower, &step, stored_operand(lower, id, 1));
-    add_access(lower, &step, stored_operand(lower, id, 2));
-    step.fusions |= start_from_base(lower, id);
+    ws_nest nest = start_nest(lower, WS_NEST_SCATTER, id, ws_operand(lower->graph, id, 2));
+    int axis = (int)ws_attrs(lower->graph, id)[0], indexed = nest.rank++;
+    nest.sizes[indexed] = ws_sizes(lower->graph, id)[axis];
+    nest.whole = 1U << axis;
+    add_access(lower, &nest, stored_operand(lower, id, 1));
+    add_access(lower, &nest, stored_operand(lower, id, 2));
+    nest.fusions |= start_from_base(lower, id);
     ws_access result = access_to(&lower->places[id].where, indexed, indexed, true);
     move_axis(&result, axis, indexed);
-    add_access(lower, &step, result);
-    finish_step(lower, &step);
+    add_access(lower, &nest, result);
+    finish_nest(lower, &nest);
 }
 
 /* ARGMAX, CUMSUM and CHECK walk their one operand. */
-static void lower_scan(lowering *lower, ws_step_kind kind, ws_id id)
+static void lower_scan(lowering *lower, ws_nest_kind kind, ws_id id)
 {
-    ws_step step = start_step(lower, kind, id, ws_operand(lower->graph, id, 0));
-    step.whole = kind == WS_STEP_CHECK ? ~0U : 1U << ws_attrs(lower->graph, id)[0];
-    if (kind == WS_STEP_ARGMAX) step.reduced = step.whole;
-    add_access(lower, &step, stored_operand(lower, id, 0));
-    if (kind != WS_STEP_CHECK) add_result(lower, &step, id);
-    finish_step(lower, &step);
+    ws_nest nest = start_nest(lower, kind, id, ws_operand(lower->graph, id, 0));
+    nest.whole = kind == WS_NEST_CHECK ? ~0U : 1U << ws_attrs(lower->graph, id)[0];
+    if (kind == WS_NEST_ARGMAX) nest.reduced = nest.whole;
+    add_access(lower, &nest, stored_operand(lower, id, 0));
+    if (kind != WS_NEST_CHECK) add_result(lower, &nest, id);
+    finish_nest(lower, &nest);
 }
 
 static void lower_delegate(lowering *lower, ws_id id)
 {
-    ws_step step = start_step(lower, WS_STEP_DELEGATE, id, id);
-    step.rank = 0;
+    ws_nest nest = start_nest(lower, WS_NEST_DELEGATE, id, id);
+    nest.rank = 0;
     for (int i = 0; i < ws_operand_count(lower->graph, id); i++)
-        add_access(lower, &step, stored_operand(lower, id, i));
+        add_access(lower, &nest, stored_operand(lower, id, i));
     for (ws_id result = id + 1; result <= id + ws_attrs(lower->graph, id)[1]; result++)
-        add_result(lower, &step, result);
-    finish_step(lower, &step);
+        add_result(lower, &nest, result);
+    finish_nest(lower, &nest);
 }
 
 static bool is_home(const lowering *lower, ws_id output)
@@ -486,13 +486,13 @@ static void lower_node(lowering *lower, ws_id id)
     case WS_VIEW: lower_view(lower, id); break;
     case WS_PLACE: lower_place(lower, id); break;
     case WS_CONCAT: lower_concat(lower, id); break;
-    case WS_MATMUL: lower_product(lower, id); break;
+    case WS_MATMUL: lower_gemm(lower, id); break;
     case WS_GATHER: lower_gather(lower, id); break;
     case WS_SCATTER:
     case WS_SCATTER_ADD: lower_scatter(lower, id); break;
-    case WS_ARGMAX: lower_scan(lower, WS_STEP_ARGMAX, id); break;
-    case WS_CUMSUM: lower_scan(lower, WS_STEP_CUMSUM, id); break;
-    case WS_CHECK: lower_scan(lower, WS_STEP_CHECK, id); break;
+    case WS_ARGMAX: lower_scan(lower, WS_NEST_ARGMAX, id); break;
+    case WS_CUMSUM: lower_scan(lower, WS_NEST_CUMSUM, id); break;
+    case WS_CHECK: lower_scan(lower, WS_NEST_CHECK, id); break;
     case WS_DELEGATE: lower_delegate(lower, id); break;
     case WS_OUTPUT: lower_output(lower, id); break;
     default:

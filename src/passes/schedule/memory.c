@@ -1,6 +1,6 @@
 /* Gives each buffer its offset, reusing memory by liveness. Tiles interleave, so a buffer in the arena lives
  * through the whole of every tiled kernel that touches it. One that only a tile sees goes in scratch, and
- * lives by steps. */
+ * lives by nests. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,7 +17,7 @@ typedef struct {
 } pool;
 
 typedef struct {
-    int32_t first, last; /* steps, or WS_NONE */
+    int32_t first, last; /* nests, or WS_NONE */
     int32_t kernel;      /* the last to touch it */
     int64_t period;      /* that all of that kernel's accesses share, or 0 */
     bool has_gaps;       /* a tile of it is not one stretch */
@@ -31,7 +31,7 @@ typedef struct {
     lifetime *lives;
     pool arena, scratch;
     bool failed;
-} planner;
+} placer;
 
 static void remove_gap(pool *memory, block *gap)
 {
@@ -75,30 +75,30 @@ static bool give_back(pool *memory, block freed)
     return true;
 }
 
-static void note_use(const planner *plan, int32_t buffer, int32_t kernel, int32_t step, int64_t period)
+static void note_use(const placer *place, int32_t buffer, int32_t kernel, int32_t nest, int64_t period)
 {
-    lifetime *life = &plan->lives[buffer];
+    lifetime *life = &place->lives[buffer];
     life->period = life->first == WS_NONE || life->kernel != kernel || life->period == period ? period : 0;
-    if (life->first == WS_NONE) life->first = step;
-    life->last = step;
+    if (life->first == WS_NONE) life->first = nest;
+    life->last = nest;
     life->kernel = kernel;
 }
 
-static void find_lifetimes(const planner *plan)
+static void find_lifetimes(const placer *place)
 {
-    ws_schedule *schedule = plan->schedule;
+    ws_schedule *schedule = place->schedule;
     for (size_t i = 0; i < schedule->buffers.count; i++)
-        plan->lives[i].first = plan->lives[i].last = WS_NONE;
+        place->lives[i].first = place->lives[i].last = WS_NONE;
     for (int32_t number = 0; number < (int32_t)schedule->kernels.count; number++) {
         const ws_kernel *kernel = &schedule->kernels.items[number];
-        for (int32_t at = kernel->first_step; at < kernel->first_step + kernel->step_count; at++) {
-            const ws_step *step = &schedule->steps.items[at];
-            WS_EACH_IN_MEMORY (access, step->accesses) {
-                note_use(plan, access->buffer, number, at,
-                         step->cut == WS_NONE ? 0 : ws_access_period(step, access, step->cut));
-                plan->lives[access->buffer].slides |= step->kind == WS_STEP_SLIDING;
+        for (int32_t at = kernel->first_nest; at < kernel->first_nest + kernel->nest_count; at++) {
+            const ws_nest *nest = &schedule->nests.items[at];
+            WS_EACH_IN_MEMORY (access, nest->accesses) {
+                note_use(place, access->buffer, number, at,
+                         nest->cut == WS_NONE ? 0 : ws_access_period(nest, access, nest->cut));
+                place->lives[access->buffer].slides |= nest->kind == WS_NEST_SLIDING;
                 const ws_storage *buffer = &schedule->buffers.items[access->buffer];
-                if (buffer->space == WS_IN_PARTIAL) note_use(plan, buffer->total, number, at, 0);
+                if (buffer->space == WS_IN_PARTIAL) note_use(place, buffer->total, number, at, 0);
             }
         }
     }
@@ -114,138 +114,139 @@ static void close_gaps(ws_access *access, int64_t period, const ws_kernel *kerne
             access->strides[axis] = access->strides[axis] / period * stretch;
 }
 
-static void move_into_tiles(const planner *plan)
+static void move_into_tiles(const placer *place)
 {
-    ws_schedule *schedule = plan->schedule;
+    ws_schedule *schedule = place->schedule;
     for (size_t i = 0; i < schedule->buffers.count; i++) {
         ws_storage *buffer = &schedule->buffers.items[i];
-        lifetime *life = &plan->lives[i];
+        lifetime *life = &place->lives[i];
         if (buffer->space != WS_IN_ARENA || !life->period || buffer->elements % life->period) continue;
         life->has_gaps = life->period != buffer->elements;
-        if (life->has_gaps && (life->slides || !plan->target->cache_bytes)) continue;
+        if (life->has_gaps && (life->slides || !place->target->cache_bytes)) continue;
         const ws_kernel *kernel = &schedule->kernels.items[life->kernel];
-        if (life->first < kernel->first_step) continue;
+        if (life->first < kernel->first_nest) continue;
         buffer->space = WS_IN_TILE;
         buffer->elements = buffer->elements / kernel->units * kernel->tile;
     }
-    WS_EACH (step, schedule->steps) {
-        WS_EACH_IN_MEMORY (access, step->accesses) {
+    WS_EACH (nest, schedule->nests) {
+        WS_EACH_IN_MEMORY (access, nest->accesses) {
             if (schedule->buffers.items[access->buffer].space != WS_IN_TILE) continue;
-            const lifetime *life = &plan->lives[access->buffer];
+            const lifetime *life = &place->lives[access->buffer];
             if (life->has_gaps) close_gaps(access, life->period, &schedule->kernels.items[life->kernel]);
         }
     }
 }
 
-static pool *pool_of(planner *plan, const ws_storage *buffer)
+static pool *pool_of(placer *place, const ws_storage *buffer)
 {
-    return buffer->space == WS_IN_ARENA ? &plan->arena : &plan->scratch;
+    return buffer->space == WS_IN_ARENA ? &place->arena : &place->scratch;
 }
 
-/* The buffer that a loop's store can take over: it dies in this step, which reads it only where it writes. */
-static int32_t find_dying_twin(const planner *plan, int32_t at, const ws_access *store)
+/* The buffer that a loop's store can take over: it dies in this nest, which reads it only where it writes. */
+static int32_t find_dying_twin(const placer *place, int32_t at, const ws_access *store)
 {
-    const ws_step *step = &plan->schedule->steps.items[at];
-    const ws_storage *buffers = plan->schedule->buffers.items, *made = &buffers[store->buffer];
-    if (step->kind != WS_STEP_LOOP || !ws_enabled(plan->target, WS_FUSE_IN_PLACE) ||
-        !ws_access_is_full(step, store) ||
-        (made->space == WS_IN_ARENA && ws_step_points(step) != made->elements))
+    const ws_nest *nest = &place->schedule->nests.items[at];
+    const ws_storage *buffers = place->schedule->buffers.items, *made = &buffers[store->buffer];
+    if (nest->kind != WS_NEST_LOOP || !ws_enabled(place->target, WS_FUSE_IN_PLACE) ||
+        !ws_access_is_full(nest, store) ||
+        (made->space == WS_IN_ARENA && ws_nest_points(nest) != made->elements))
         return WS_NONE;
-    WS_EACH (load, step->accesses) {
+    WS_EACH (load, nest->accesses) {
         if (load->writes || load->buffer == WS_NONE) continue;
         const ws_storage *dying = &buffers[load->buffer];
-        const lifetime *life = &plan->lives[load->buffer];
+        const lifetime *life = &place->lives[load->buffer];
         bool suits = life->held && life->last == at && dying->space == made->space &&
                      dying->elements == made->elements &&
                      ws_dtypes[dying->dtype].bytes == ws_dtypes[made->dtype].bytes &&
-                     (step->cut == WS_NONE || life->period);
+                     (nest->cut == WS_NONE || life->period);
         ws_access twin = *store;
         twin.buffer = load->buffer;
-        WS_EACH (other, step->accesses)
+        WS_EACH (other, nest->accesses)
             suits &= other->buffer != load->buffer || (!other->writes && ws_access_same(other, &twin));
         if (suits) return load->buffer;
     }
     return WS_NONE;
 }
 
-static void allocate(planner *plan, int32_t number)
+static void allocate(placer *place, int32_t number)
 {
-    ws_storage *buffer = &plan->schedule->buffers.items[number];
-    if (buffer->space < WS_IN_ARENA || plan->lives[number].held) return;
-    buffer->at = take(pool_of(plan, buffer), ws_storage_bytes(buffer));
-    plan->lives[number].held = true;
+    ws_storage *buffer = &place->schedule->buffers.items[number];
+    if (buffer->space < WS_IN_ARENA || place->lives[number].held) return;
+    buffer->at = take(pool_of(place, buffer), ws_storage_bytes(buffer));
+    place->lives[number].held = true;
 }
 
-static void allocate_results(planner *plan, int32_t at)
+static void allocate_results(placer *place, int32_t at)
 {
-    ws_step *step = &plan->schedule->steps.items[at];
-    ws_storage *buffers = plan->schedule->buffers.items;
-    WS_EACH_IN_MEMORY (access, step->accesses) {
-        if (plan->lives[access->buffer].first != at) continue;
-        if (buffers[access->buffer].space < WS_IN_ARENA || plan->lives[access->buffer].held) continue;
-        int32_t twin = find_dying_twin(plan, at, access);
+    ws_nest *nest = &place->schedule->nests.items[at];
+    ws_storage *buffers = place->schedule->buffers.items;
+    WS_EACH_IN_MEMORY (access, nest->accesses) {
+        if (place->lives[access->buffer].first != at) continue;
+        if (buffers[access->buffer].space < WS_IN_ARENA || place->lives[access->buffer].held) continue;
+        int32_t twin = find_dying_twin(place, at, access);
         if (twin == WS_NONE) {
-            allocate(plan, access->buffer);
+            allocate(place, access->buffer);
             continue;
         }
         buffers[access->buffer].at = buffers[twin].at;
-        plan->lives[access->buffer].held = true;
-        plan->lives[twin].held = false;
-        step->fusions |= 1U << WS_FUSE_IN_PLACE;
+        place->lives[access->buffer].held = true;
+        place->lives[twin].held = false;
+        nest->fusions |= 1U << WS_FUSE_IN_PLACE;
     }
 }
 
-static void release(planner *plan, int32_t number, int32_t at)
+static void release(placer *place, int32_t number, int32_t at)
 {
-    const ws_storage *buffer = &plan->schedule->buffers.items[number];
-    if (!plan->lives[number].held || plan->lives[number].last != at) return;
-    plan->lives[number].held = false;
-    if (!give_back(pool_of(plan, buffer), (block){buffer->at, ws_storage_bytes(buffer)})) plan->failed = true;
+    const ws_storage *buffer = &place->schedule->buffers.items[number];
+    if (!place->lives[number].held || place->lives[number].last != at) return;
+    place->lives[number].held = false;
+    if (!give_back(pool_of(place, buffer), (block){buffer->at, ws_storage_bytes(buffer)}))
+        place->failed = true;
 }
 
-/* Frees what dies in step `at`: everything, or only what is in a tile. */
-static void release_dead(planner *plan, int32_t at, bool everything)
+/* Frees what dies in nest `at`: everything, or only what is in a tile. */
+static void release_dead(placer *place, int32_t at, bool everything)
 {
-    WS_EACH_IN_MEMORY (access, plan->schedule->steps.items[at].accesses) {
-        const ws_storage *buffer = &plan->schedule->buffers.items[access->buffer];
-        if (everything || buffer->space == WS_IN_TILE) release(plan, access->buffer, at);
-        if (everything && buffer->space == WS_IN_PARTIAL) release(plan, buffer->total, at);
+    WS_EACH_IN_MEMORY (access, place->schedule->nests.items[at].accesses) {
+        const ws_storage *buffer = &place->schedule->buffers.items[access->buffer];
+        if (everything || buffer->space == WS_IN_TILE) release(place, access->buffer, at);
+        if (everything && buffer->space == WS_IN_PARTIAL) release(place, buffer->total, at);
     }
 }
 
-static void plan_kernel(planner *plan, const ws_kernel *kernel)
+static void place_kernel(placer *place, const ws_kernel *kernel)
 {
-    int32_t end = kernel->first_step + kernel->step_count;
-    for (int32_t at = kernel->first_step; at < end; at++) {
-        WS_EACH (access, plan->schedule->steps.items[at].accesses) {
-            if (!access->writes || plan->schedule->buffers.items[access->buffer].space != WS_IN_PARTIAL)
+    int32_t end = kernel->first_nest + kernel->nest_count;
+    for (int32_t at = kernel->first_nest; at < end; at++) {
+        WS_EACH (access, place->schedule->nests.items[at].accesses) {
+            if (!access->writes || place->schedule->buffers.items[access->buffer].space != WS_IN_PARTIAL)
                 continue;
-            allocate(plan, access->buffer);
-            allocate(plan, plan->schedule->buffers.items[access->buffer].total);
+            allocate(place, access->buffer);
+            allocate(place, place->schedule->buffers.items[access->buffer].total);
         }
     }
-    for (int32_t at = kernel->first_step; at < end; at++) {
-        allocate_results(plan, at);
-        release_dead(plan, at, kernel->units == 1);
+    for (int32_t at = kernel->first_nest; at < end; at++) {
+        allocate_results(place, at);
+        release_dead(place, at, kernel->units == 1);
     }
-    for (int32_t at = kernel->first_step; at < end; at++)
-        release_dead(plan, at, true);
+    for (int32_t at = kernel->first_nest; at < end; at++)
+        release_dead(place, at, true);
 }
 
-bool ws_plan_memory(ws_schedule *schedule, const ws_target *target)
+bool ws_place_buffers(ws_schedule *schedule, const ws_target *target)
 {
-    planner plan = {.schedule = schedule,
+    placer place = {.schedule = schedule,
                     .target = target,
                     .lives = calloc(schedule->buffers.count + 1, sizeof(lifetime))};
-    if (!plan.lives) return false;
-    find_lifetimes(&plan);
-    move_into_tiles(&plan);
+    if (!place.lives) return false;
+    find_lifetimes(&place);
+    move_into_tiles(&place);
     WS_EACH (kernel, schedule->kernels)
-        plan_kernel(&plan, kernel);
-    schedule->arena_bytes = plan.arena.top;
-    schedule->scratch_bytes = plan.scratch.top;
-    free(plan.lives);
-    free(plan.arena.gaps.items);
-    free(plan.scratch.gaps.items);
-    return !plan.failed;
+        place_kernel(&place, kernel);
+    schedule->arena_bytes = place.arena.top;
+    schedule->scratch_bytes = place.scratch.top;
+    free(place.lives);
+    free(place.arena.gaps.items);
+    free(place.scratch.gaps.items);
+    return !place.failed;
 }

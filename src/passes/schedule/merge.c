@@ -1,4 +1,4 @@
-/* Joins loops of one epoch that walk the same buffer: a producer and its reader, or two readers. The steps
+/* Joins loops of one epoch that walk the same buffer: a producer and its reader, or two readers. The nests
  * are taken in order, and either the earlier loop comes down or the later goes up, whichever passes no
  * dependent. */
 #include <stdlib.h>
@@ -21,30 +21,30 @@ typedef struct {
     bool failed;
 } merger;
 
-/* A loop that was joined into another leaves a step with no accesses. */
-static bool is_gone(const ws_step *step)
+/* A loop that was joined into another leaves a nest with no accesses. */
+static bool is_gone(const ws_nest *nest)
 {
-    return step->kind == WS_STEP_LOOP && !step->accesses.count;
+    return nest->kind == WS_NEST_LOOP && !nest->accesses.count;
 }
 
 static void record(const merger *merge, int32_t at)
 {
-    const ws_step *step = &merge->schedule->steps.items[at];
-    WS_EACH_IN_MEMORY (access, step->accesses) {
+    const ws_nest *nest = &merge->schedule->nests.items[at];
+    WS_EACH_IN_MEMORY (access, nest->accesses) {
         history *buffer = &merge->buffers[access->buffer];
         if (access->writes && at > buffer->written) buffer->written = at;
         if (at > buffer->touched) buffer->touched = at;
-        if (step->kind != WS_STEP_LOOP || buffer->recent[0] == at) continue;
+        if (nest->kind != WS_NEST_LOOP || buffer->recent[0] == at) continue;
         for (int i = REMEMBERED - 1; i > 0; i--)
             buffer->recent[i] = buffer->recent[i - 1];
         buffer->recent[0] = at;
     }
 }
 
-/* Whether `step` is independent of all the recorded steps after position `at`. */
-static bool is_free_after(const merger *merge, const ws_step *step, int32_t at)
+/* Whether `nest` is independent of all the recorded nests after position `at`. */
+static bool is_free_after(const merger *merge, const ws_nest *nest, int32_t at)
 {
-    WS_EACH_IN_MEMORY (access, step->accesses) {
+    WS_EACH_IN_MEMORY (access, nest->accesses) {
         const history *buffer = &merge->buffers[access->buffer];
         if ((access->writes ? buffer->touched : buffer->written) > at) return false;
     }
@@ -54,33 +54,33 @@ static bool is_free_after(const merger *merge, const ws_step *step, int32_t at)
 /* Leaves the joined loop at `into`, which is one of the two. */
 static bool join(merger *merge, int32_t first, int32_t second, int32_t buffer, int32_t into)
 {
-    ws_step *steps = merge->schedule->steps.items, joined;
-    if (steps[first].body.count + steps[second].body.count > MOST_LINES ||
-        steps[first].accesses.count + steps[second].accesses.count > MOST_ACCESSES)
+    ws_nest *nests = merge->schedule->nests.items, joined;
+    if (nests[first].body.count + nests[second].body.count > MOST_LINES ||
+        nests[first].accesses.count + nests[second].accesses.count > MOST_ACCESSES)
         return false;
-    ws_status status = ws_loop_join(&steps[first], &steps[second], buffer, &joined);
+    ws_status status = ws_loop_join(&nests[first], &nests[second], buffer, &joined);
     merge->failed |= status == WS_NO_MEMORY;
     if (status != WS_OK) return false;
-    ws_step_free(&steps[first]);
-    ws_step_free(&steps[second]);
-    steps[into] = joined;
+    ws_nest_free(&nests[first]);
+    ws_nest_free(&nests[second]);
+    nests[into] = joined;
     return true;
 }
 
 /* Joins the loop at `at` with one before it, and returns where the result is; or WS_NONE. */
 static int32_t join_any(merger *merge, int32_t at, bool upward)
 {
-    const ws_step *steps = merge->schedule->steps.items;
-    WS_EACH (access, steps[at].accesses) {
-        if (!ws_access_is_full(&steps[at], access)) continue;
+    const ws_nest *nests = merge->schedule->nests.items;
+    WS_EACH (access, nests[at].accesses) {
+        if (!ws_access_is_full(&nests[at], access)) continue;
         const history *buffer = &merge->buffers[access->buffer];
         for (int i = 0; i < REMEMBERED; i++) {
             int32_t other = buffer->recent[i];
-            if (other < merge->floor || is_gone(&steps[other])) continue;
+            if (other < merge->floor || is_gone(&nests[other])) continue;
             /* Every parameter reads the same few scalars. Apart, their loops are alike and share one
              * function. */
-            if (ws_step_points(&steps[at]) == 1 && other != buffer->written) continue;
-            if (!is_free_after(merge, &steps[upward ? at : other], other)) continue;
+            if (ws_nest_points(&nests[at]) == 1 && other != buffer->written) continue;
+            if (!is_free_after(merge, &nests[upward ? at : other], other)) continue;
             if (join(merge, other, at, access->buffer, upward ? other : at)) return upward ? other : at;
         }
     }
@@ -90,13 +90,13 @@ static int32_t join_any(merger *merge, int32_t at, bool upward)
 static void merge_all(merger *merge)
 {
     ws_schedule *schedule = merge->schedule;
-    for (int32_t at = 0, epoch = 0; at < (int32_t)schedule->steps.count && !merge->failed; at++) {
-        if (schedule->steps.items[at].epoch != epoch) merge->floor = at;
-        epoch = schedule->steps.items[at].epoch;
+    for (int32_t at = 0, epoch = 0; at < (int32_t)schedule->nests.count && !merge->failed; at++) {
+        if (schedule->nests.items[at].epoch != epoch) merge->floor = at;
+        epoch = schedule->nests.items[at].epoch;
         int32_t settled = WS_NONE;
-        if (ws_step_is_fence(schedule, &schedule->steps.items[at])) {
+        if (ws_nest_is_fence(schedule, &schedule->nests.items[at])) {
             merge->floor = at + 1;
-        } else if (schedule->steps.items[at].kind == WS_STEP_LOOP) {
+        } else if (schedule->nests.items[at].kind == WS_NEST_LOOP) {
             while (join_any(merge, at, false) != WS_NONE) {
             }
             settled = join_any(merge, at, true);
@@ -105,20 +105,20 @@ static void merge_all(merger *merge)
     }
 }
 
-/* Going backward, a store is needed if the caller or a later step reads its buffer. */
+/* Going backward, a store is needed if the caller or a later nest reads its buffer. */
 static bool drop_dead_stores(ws_schedule *schedule)
 {
     bool *needed = calloc(schedule->buffers.count + 1, sizeof *needed), succeeded = needed != NULL;
     for (size_t i = 0; succeeded && i < schedule->buffers.count; i++)
         needed[i] = schedule->buffers.items[i].space != WS_IN_ARENA;
-    for (size_t at = schedule->steps.count; succeeded && at-- > 0;) {
-        ws_step *step = &schedule->steps.items[at];
+    for (size_t at = schedule->nests.count; succeeded && at-- > 0;) {
+        ws_nest *nest = &schedule->nests.items[at];
         bool dead = false;
-        WS_EACH (access, step->accesses)
+        WS_EACH (access, nest->accesses)
             dead |= access->writes && !needed[access->buffer];
-        if (dead && step->kind == WS_STEP_LOOP) succeeded = ws_loop_drop_stores(step, needed);
-        WS_EACH_IN_MEMORY (access, step->accesses)
-            if ((!access->writes || step->kind == WS_STEP_SCATTER)) needed[access->buffer] = true;
+        if (dead && nest->kind == WS_NEST_LOOP) succeeded = ws_loop_drop_stores(nest, needed);
+        WS_EACH_IN_MEMORY (access, nest->accesses)
+            if ((!access->writes || nest->kind == WS_NEST_SCATTER)) needed[access->buffer] = true;
     }
     free(needed);
     return succeeded;
@@ -136,12 +136,12 @@ bool ws_merge_loops(ws_schedule *schedule, const ws_target *target)
     if (merge.failed || !drop_dead_stores(schedule)) return false;
 
     size_t kept = 0;
-    WS_EACH (step, schedule->steps) {
-        if (is_gone(step))
-            ws_step_free(step);
+    WS_EACH (nest, schedule->nests) {
+        if (is_gone(nest))
+            ws_nest_free(nest);
         else
-            schedule->steps.items[kept++] = *step;
+            schedule->nests.items[kept++] = *nest;
     }
-    schedule->steps.count = kept;
+    schedule->nests.count = kept;
     return true;
 }

@@ -1,14 +1,14 @@
-/* A graph lowered for any back end: steps over buffers, in execution order, grouped into kernels.
+/* A graph lowered for any back end: nests over buffers, in execution order, grouped into kernels.
  *
- * A STEP is one loop nest. It has a domain of axes, and each of its accesses gives an element of a buffer for
- * every point of the domain: offset + sum(index[axis] * strides[axis]). No domain is empty. Running the steps
+ * A NEST of loops has a domain of axes, and each of its accesses gives an element of a buffer for
+ * every point of the domain: offset + sum(index[axis] * strides[axis]). No domain is empty. Running the nests
  * whole, one after another, is always correct when the schedule was made with one thread and no cache.
  *
- * A KERNEL is a run of steps that are each cut along one axis into the same number of tiles. Tile t of a step
- * depends only on tile t of the steps before it, so tiles may run in any order or at once, and what only
+ * A KERNEL is a run of nests that are each cut along one axis into the same number of tiles. Tile t of a nest
+ * depends only on tile t of the nests before it, so tiles may run in any order or at once, and what only
  * they exchange never leaves the cache. Kernels run one after another.
  *
- * Steps that write memory the caller already holds a value in come after every CHECK and DELEGATE. */
+ * Nests that write memory the caller already holds a value in come after every CHECK and DELEGATE. */
 #ifndef WS_PASSES_SCHEDULE_SCHEDULE_H
 #define WS_PASSES_SCHEDULE_SCHEDULE_H
 
@@ -26,13 +26,14 @@ typedef enum {
     WS_IN_PARTIAL, /* in a thread's scratch: zeroed before the kernel, and added up into `total` after it */
 } ws_space;
 
+/* One of the schedule's buffers. */
 typedef struct {
     ws_space space;
     ws_dtype dtype;
     int64_t elements, at;
     int32_t total;    /* WS_IN_PARTIAL only: a buffer of as many elements */
     bool overwritten; /* WS_IN_SLOT only: writing it destroys something of the caller's */
-    bool overlaps;    /* WS_IN_SLOT only: it may share memory with any input, so its steps come last */
+    bool overlaps;    /* WS_IN_SLOT only: it may share memory with any input, so its nests come last */
 } ws_storage;
 
 typedef struct {
@@ -45,7 +46,7 @@ typedef struct {
  *   CONST           `bits`, as the node's attr
  *   INPUT, IOTA     the element, or the address, of `access`
  *   OUTPUT          stores operand 0 at `access`
- *   SUM, MAX, MIN   reduces operand 0 over the step's reduced axes, into `access`
+ *   SUM, MAX, MIN   reduces operand 0 over the nest's reduced axes, into `access`
  * A store may share its memory with a load of the same point, so do a point's loads before its stores. */
 typedef struct {
     ws_op op;
@@ -56,9 +57,9 @@ typedef struct {
 } ws_instruction;
 
 /* clang-format off */
-#define WS_STEP_KINDS(X) /* id, name; the axes, and the accesses in order */ \
+#define WS_NEST_KINDS(X) /* id, the name that users see; the axes, and the accesses in order */ \
     X(LOOP, "loop")         /* axes in memory order, the slowest first */ \
-    X(PRODUCT, "product")   /* batch..., m, n, k; a, b, result */ \
+    X(GEMM, "product")      /* batch..., m, n, k; a, b, result */ \
     X(SLIDING, "sliding")   /* as passes/schedule/sliding.h says; a, b, result */ \
     X(GATHER, "gather")     /* the result's, then the source's indexed axis; source, index, result */ \
     X(SCATTER, "scatter")   /* the source's, then the result's indexed axis; index, source, result. The \
@@ -69,17 +70,17 @@ typedef struct {
     X(DELEGATE, "delegate") /* none; operands, then results, each with strides over its own shape */
 
 typedef enum {
-#define WS_ID(id, name) WS_STEP_##id,
-    WS_STEP_KINDS(WS_ID)
+#define WS_ID(id, name) WS_NEST_##id,
+    WS_NEST_KINDS(WS_ID)
 #undef WS_ID
-    WS_STEP_KIND_COUNT
-} ws_step_kind;
+    WS_NEST_KIND_COUNT
+} ws_nest_kind;
 /* clang-format on */
 
-extern const char *const ws_step_names[WS_STEP_KIND_COUNT];
+extern const char *const ws_nest_names[WS_NEST_KIND_COUNT];
 
 typedef struct {
-    ws_step_kind kind;
+    ws_nest_kind kind;
     ws_id node; /* in the schedule's graph, for its attrs; a loop names one of its nodes */
     int rank;
     int64_t sizes[WS_MAX_AXES];
@@ -89,15 +90,15 @@ typedef struct {
     bool accumulates; /* its sums add to what their buffers hold */
     bool in_order;    /* a product that adds its terms one by one, so that no tiling changes a bit of it */
     unsigned fusions; /* a bit for each ws_fusion that shaped it */
-    int32_t epoch;    /* for merge.c: neighbours that wait for the same heavy step share one */
+    int32_t epoch;    /* for merge.c: neighbours that wait for the same heavy nest share one */
     WS_ARRAY(ws_access) accesses;
     WS_ARRAY(ws_instruction) body; /* loops only */
     WS_ARRAY(ws_id) nodes;         /* those it computes */
-} ws_step;
+} ws_nest;
 
-/* Each step's cut axis is `units` equal parts, and a tile takes `tile` of them; the last may take fewer. */
+/* Each nest's cut axis is `units` equal parts, and a tile takes `tile` of them; the last may take fewer. */
 typedef struct {
-    int32_t first_step, step_count;
+    int32_t first_nest, nest_count;
     int64_t units, tile;
     bool parallel; /* whether it is worth several threads */
 } ws_kernel;
@@ -106,38 +107,38 @@ typedef struct {
     ws_graph graph; /* simplified */
     ws_id *renamed; /* for each of the caller's nodes, its node in `graph`, or WS_NONE */
     WS_ARRAY(ws_storage) buffers;
-    WS_ARRAY(ws_step) steps;
+    WS_ARRAY(ws_nest) nests;
     WS_ARRAY(ws_kernel) kernels;
     int64_t arena_bytes, scratch_bytes; /* scratch is for each thread; both are multiples of WS_ALIGNMENT */
 } ws_schedule;
 
-void ws_step_free(ws_step *step);
+void ws_nest_free(ws_nest *nest);
 void ws_schedule_free(ws_schedule *schedule);
 void ws_schedule_dump(const ws_schedule *schedule, ws_text *out);
-void ws_step_dump(const ws_schedule *schedule, const ws_step *step, ws_text *out); /* one line, unended */
+void ws_nest_dump(const ws_schedule *schedule, const ws_nest *nest, ws_text *out); /* one line, unended */
 
 int64_t ws_storage_bytes(const ws_storage *buffer); /* rounded up to WS_ALIGNMENT */
-int64_t ws_step_points(const ws_step *step);
-int64_t ws_access_elements(const ws_step *step, const ws_access *access);
+int64_t ws_nest_points(const ws_nest *nest);
+int64_t ws_access_elements(const ws_nest *nest, const ws_access *access);
 /* The least and the greatest element of its buffer that the access touches. */
-void ws_access_range(const ws_step *step, const ws_access *access, int64_t *low, int64_t *high);
-bool ws_step_overwrites(const ws_schedule *schedule, const ws_step *step);
+void ws_access_range(const ws_nest *nest, const ws_access *access, int64_t *low, int64_t *high);
+bool ws_nest_overwrites(const ws_schedule *schedule, const ws_nest *nest);
 
-/* A step that may fail, or that writes memory overlapping others. Nothing is fused across one. */
-bool ws_step_is_fence(const ws_schedule *schedule, const ws_step *step);
+/* A nest that may fail, or that writes memory overlapping others. Nothing is fused across one. */
+bool ws_nest_is_fence(const ws_schedule *schedule, const ws_nest *nest);
 
-/* If cutting `axis` divides the access's buffer into slabs that repeat with some period, so that any two
+/* If tiling `axis` divides the access's buffer into slabs that repeat with some period, so that any two
  * accesses of one period meet only within a tile: that period, in elements. Otherwise 0. */
-int64_t ws_access_period(const ws_step *step, const ws_access *access, int axis);
+int64_t ws_access_period(const ws_nest *nest, const ws_access *access, int axis);
 
-static inline bool ws_step_may_fail(const ws_step *step)
+static inline bool ws_nest_may_fail(const ws_nest *nest)
 {
-    return step->kind == WS_STEP_CHECK || step->kind == WS_STEP_DELEGATE;
+    return nest->kind == WS_NEST_CHECK || nest->kind == WS_NEST_DELEGATE;
 }
 
-static inline bool ws_step_multiplies(const ws_step *step)
+static inline bool ws_nest_multiplies(const ws_nest *nest)
 {
-    return step->kind == WS_STEP_PRODUCT || step->kind == WS_STEP_SLIDING;
+    return nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_SLIDING;
 }
 
 /* As WS_EACH over a list of accesses, but for an IOTA's, which touch no memory. */

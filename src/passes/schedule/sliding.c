@@ -6,7 +6,7 @@ enum { IMAGES, BLOCKS, X_AXES, Y_AXES = X_AXES + 3, W_AXES = Y_AXES + 3, AXES = 
 
 enum { FEW_IMAGES = 8, FEWEST_TRANSFORMED_CHANNELS = 16, LEAST_TRANSFORMED_SIZE = 4 };
 
-_Static_assert((int)AXES <= (int)WS_MAX_AXES, "a sliding step must fit");
+_Static_assert((int)AXES <= (int)WS_MAX_AXES, "a sliding nest must fit");
 
 /* The axis of a tensor that the blocks divide, or WS_NONE. They are groups, or else the result's channels. */
 static int divided_axis(const ws_sliding *s, ws_sliding_role role)
@@ -25,18 +25,18 @@ static int64_t count_blocks(const ws_sliding *s)
     return channels % 8 == 0 && channels > 8 * (int64_t)WS_COST_LANES ? channels / 8 : 1;
 }
 
-static int step_axis(ws_sliding_role role, int axis)
+static int nest_axis(ws_sliding_role role, int axis)
 {
     if (role == WS_ROLE_W) return W_AXES + axis;
     return axis == 0 ? IMAGES : (role == WS_ROLE_X ? X_AXES : Y_AXES) + axis - 1;
 }
 
-/* The rows that can be computed in bands, as a step's axis, or WS_NONE. Only a few images need that. */
+/* The rows that can be computed in bands, as a nest's axis, or WS_NONE. Only a few images need that. */
 static int banded_axis(const ws_sliding *s)
 {
     if (s->images > FEW_IMAGES || (ws_is_pooling(s->op) && !ws_covers_once(&s->axes[0]))) return WS_NONE;
-    if (s->op != WS_CONV_TO_INPUT) return step_axis(WS_ROLE_Y, 2);
-    return s->axes[0].stride == 1 ? step_axis(WS_ROLE_X, 2) : WS_NONE;
+    if (s->op != WS_CONV_TO_INPUT) return nest_axis(WS_ROLE_Y, 2);
+    return s->axes[0].stride == 1 ? nest_axis(WS_ROLE_X, 2) : WS_NONE;
 }
 
 /* Narrow layers gain nothing by Winograd's method, and float64 is chosen for its precision. */
@@ -50,82 +50,82 @@ static bool is_transformable(const ws_sliding *s)
            s->y_channels >= FEWEST_TRANSFORMED_CHANNELS;
 }
 
-static bool transforms(const ws_step *step)
+static bool transforms(const ws_nest *nest)
 {
-    return step->fusions >> WS_FUSE_WINOGRAD & 1;
+    return nest->fusions >> WS_FUSE_WINOGRAD & 1;
 }
 
-void ws_shape_sliding_step(const ws_graph *graph, const ws_target *target, ws_step *step)
+void ws_shape_sliding_nest(const ws_graph *graph, const ws_target *target, ws_nest *nest)
 {
-    const ws_sliding s = ws_sliding_of(graph, step->node);
-    if (ws_enabled(target, WS_FUSE_WINOGRAD) && is_transformable(&s)) step->fusions |= 1U << WS_FUSE_WINOGRAD;
-    step->rank = AXES;
+    const ws_sliding s = ws_sliding_of(graph, nest->node);
+    if (ws_enabled(target, WS_FUSE_WINOGRAD) && is_transformable(&s)) nest->fusions |= 1U << WS_FUSE_WINOGRAD;
+    nest->rank = AXES;
     const unsigned rows = banded_axis(&s) == WS_NONE ? 0 : 1U << banded_axis(&s);
-    step->whole = ~0U << X_AXES & ~rows;
-    step->reduced = s.op == WS_CONV_TO_WEIGHT ? 1U << IMAGES | rows : 0;
+    nest->whole = ~0U << X_AXES & ~rows;
+    nest->reduced = s.op == WS_CONV_TO_WEIGHT ? 1U << IMAGES | rows : 0;
     for (int axis = 0; axis < AXES; axis++)
-        step->sizes[axis] = 1;
-    const int64_t blocks = step->sizes[BLOCKS] = count_blocks(&s);
+        nest->sizes[axis] = 1;
+    const int64_t blocks = nest->sizes[BLOCKS] = count_blocks(&s);
     for (int place = 0; place < 3; place++) {
         const ws_sliding_role role = ws_sliding_role_of(s.op, place);
         const ws_shape shape = ws_sliding_shape(&s, role);
-        const ws_access own = step->accesses.items[place];
-        int64_t *strides = step->accesses.items[place].strides;
+        const ws_access own = nest->accesses.items[place];
+        int64_t *strides = nest->accesses.items[place].strides;
         memset(strides, 0, sizeof own.strides);
         for (int axis = 0; axis < 4; axis++) {
             bool divided = axis == divided_axis(&s, role);
             int64_t size = divided ? shape.sizes[axis] / blocks : shape.sizes[axis];
-            step->sizes[step_axis(role, axis)] = size;
-            strides[step_axis(role, axis)] = own.strides[axis];
+            nest->sizes[nest_axis(role, axis)] = size;
+            strides[nest_axis(role, axis)] = own.strides[axis];
             if (divided && blocks > 1) strides[BLOCKS] = own.strides[axis] * size;
         }
         if (rows && ws_is_pooling(s.op) && role == WS_ROLE_X) { /* each row of y has rows of x to itself */
-            step->sizes[step_axis(WS_ROLE_X, 2)] = s.axes[0].taps;
-            strides[step_axis(WS_ROLE_Y, 2)] = own.strides[2] * s.axes[0].taps;
+            nest->sizes[nest_axis(WS_ROLE_X, 2)] = s.axes[0].taps;
+            strides[nest_axis(WS_ROLE_Y, 2)] = own.strides[2] * s.axes[0].taps;
         }
     }
 }
 
-ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_step *step, const int64_t *sizes)
+ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_nest *nest, const int64_t *sizes)
 {
-    const ws_sliding whole = ws_sliding_of(graph, step->node);
-    const ws_access *accesses = step->accesses.items;
+    const ws_sliding whole = ws_sliding_of(graph, nest->node);
+    const ws_access *accesses = nest->accesses.items;
     ws_sliding_kernel part = {
-        .sliding = whole, .accumulate = step->accumulates, .may_transform = transforms(step)};
+        .sliding = whole, .accumulate = nest->accumulates, .may_transform = transforms(nest)};
     ws_sliding *s = &part.sliding;
     s->images = sizes[IMAGES];
-    if (whole.groups > 1) s->groups = whole.groups / step->sizes[BLOCKS] * sizes[BLOCKS];
+    if (whole.groups > 1) s->groups = whole.groups / nest->sizes[BLOCKS] * sizes[BLOCKS];
     if (divided_axis(&whole, WS_ROLE_X) != WS_NONE) s->x_channels = sizes[X_AXES] * sizes[BLOCKS];
     if (divided_axis(&whole, WS_ROLE_Y) != WS_NONE) s->y_channels = sizes[Y_AXES] * sizes[BLOCKS];
     for (int place = 0; place < 3; place++)
         for (int axis = 0; axis < 4; axis++)
             part.strides[place][axis] =
-                accesses[place].strides[step_axis(ws_sliding_role_of(s->op, place), axis)];
-    if (step->cut != WS_NONE && step->cut == banded_axis(&whole)) {
+                accesses[place].strides[nest_axis(ws_sliding_role_of(s->op, place), axis)];
+    if (nest->cut != WS_NONE && nest->cut == banded_axis(&whole)) {
         ws_sliding_axis *down = &s->axes[0];
-        *(s->op == WS_CONV_TO_INPUT ? &down->x_size : &down->y_size) = sizes[step->cut];
+        *(s->op == WS_CONV_TO_INPUT ? &down->x_size : &down->y_size) = sizes[nest->cut];
         if (ws_is_pooling(s->op))
             down->x_size = down->y_size * down->taps;
         else
-            part.banded_rows = step->sizes[step->cut];
+            part.banded_rows = nest->sizes[nest->cut];
     }
-    part.same_operands = ws_operand(graph, step->node, 0) == ws_operand(graph, step->node, 1);
+    part.same_operands = ws_operand(graph, nest->node, 0) == ws_operand(graph, nest->node, 1);
     return part;
 }
 
-double ws_sliding_cost(const ws_graph *graph, const ws_step *step)
+double ws_sliding_cost(const ws_graph *graph, const ws_nest *nest)
 {
-    const ws_sliding s = ws_sliding_of(graph, step->node);
+    const ws_sliding s = ws_sliding_of(graph, nest->node);
     double taps = (double)s.images * (double)s.y_channels * (double)ws_dtypes[s.dtype].bytes / 4;
     for (int i = 0; i < 2; i++)
         taps *= (double)s.axes[i].y_size * (double)s.axes[i].taps;
     double each = ws_is_pooling(s.op) ? 3 : 0.5 + 0.55 * (double)s.x_channels / (double)s.groups;
-    return taps / WS_COST_LANES * each * (transforms(step) ? 0.55 : 1);
+    return taps / WS_COST_LANES * each * (transforms(nest) ? 0.55 : 1);
 }
 
-double ws_sliding_tile_cost(const ws_step *step, const ws_access *access, int axis)
+double ws_sliding_tile_cost(const ws_nest *nest, const ws_access *access, int axis)
 {
     const bool is_weight = access->strides[W_AXES] || access->strides[W_AXES + 1];
     if (!is_weight && axis != BLOCKS) return 0; /* a band reads only its own rows, and their neighbours */
-    return (double)ws_access_elements(step, access) * (is_weight ? 0.25 : 0.1) * (transforms(step) ? 3 : 1);
+    return (double)ws_access_elements(nest, access) * (is_weight ? 0.25 : 0.1) * (transforms(nest) ? 3 : 1);
 }

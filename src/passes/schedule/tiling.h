@@ -1,4 +1,4 @@
-/* What it costs to run a group of steps tile by tile, each cut along a given axis. */
+/* What it costs to run a group of nests tile by tile, each cut along a given axis. */
 #ifndef WS_PASSES_SCHEDULE_TILING_H
 #define WS_PASSES_SCHEDULE_TILING_H
 
@@ -7,21 +7,20 @@
 /* Start it zeroed. Costs are as in cost.h. */
 typedef struct {
     int64_t units;        /* the greatest common divisor of the cut axes */
-    int64_t most_tiles;   /* more would leave some step's vectors part empty */
+    int64_t most_tiles;   /* more would leave some nest's vectors part empty */
     double work;          /* shared out among the tiles */
     double per_tile;      /* paid again by each tile, such as for an operand that is not cut */
     double per_thread;    /* adding up partial sums */
-    double reused;        /* bytes that a step finds in cache, if tiles are small enough */
+    double reused;        /* bytes that a nest finds in cache, if tiles are small enough */
     double reused_remote; /* those of them that would otherwise be in no cache at all */
-    double width;         /* the most bytes that all the tiles of one step touch */
-} ws_cutting;
+    double width;         /* the most bytes that all the tiles of one nest touch */
+} ws_tiling;
 
-bool ws_can_cut(const ws_schedule *schedule, const ws_step *step, int axis);
-void ws_cutting_add(ws_cutting *cutting, const ws_schedule *schedule, const ws_target *target,
-                    const ws_step *step, int axis);
+bool ws_can_cut(const ws_schedule *schedule, const ws_nest *nest, int axis);
+void ws_tiling_add(ws_tiling *tiling, const ws_schedule *schedule, const ws_target *target,
+                   const ws_nest *nest, int axis);
 
-/* The least time that the group can take. `kernel` gets the `units`, `tile` and `parallel` that achieve it.
- */
-double ws_cutting_time(const ws_cutting *cutting, const ws_target *target, ws_kernel *kernel);
+/* The least time for any size of tile. `kernel` gets the `units`, `tile` and `parallel` that achieve it. */
+double ws_tiling_time(const ws_tiling *tiling, const ws_target *target, ws_kernel *kernel);
 
 #endif

@@ -4,27 +4,27 @@
 
 /* Each of these says what is wrong, or gives NULL. */
 
-static const char *fault_in_access(const ws_schedule *schedule, const ws_step *step, const ws_access *access,
+static const char *fault_in_access(const ws_schedule *schedule, const ws_nest *nest, const ws_access *access,
                                    const bool *written)
 {
     if ((size_t)access->buffer >= schedule->buffers.count) return "names no buffer";
     const ws_storage *buffer = &schedule->buffers.items[access->buffer];
     if (!access->writes && buffer->space >= WS_IN_ARENA && buffer->elements && !written[access->buffer])
         return "reads a buffer before it is written";
-    if (step->kind == WS_STEP_DELEGATE || buffer->space == WS_IN_TILE) return NULL;
+    if (nest->kind == WS_NEST_DELEGATE || buffer->space == WS_IN_TILE) return NULL;
     int64_t low = 0, high = 0;
-    ws_access_range(step, access, &low, &high);
+    ws_access_range(nest, access, &low, &high);
     return low < 0 || high >= buffer->elements ? "reaches outside a buffer" : NULL;
 }
 
-static const char *fault_in_step(const ws_schedule *schedule, const ws_step *step, bool *written)
+static const char *fault_in_nest(const ws_schedule *schedule, const ws_nest *nest, bool *written)
 {
-    if (ws_step_points(step) <= 0) return "has an empty domain";
-    WS_EACH (line, step->body)
+    if (ws_nest_points(nest) <= 0) return "has an empty domain";
+    WS_EACH (line, nest->body)
         for (int i = 0; i < 3; i++)
-            if (line->operands[i] >= line - step->body.items) return "uses a line before it is computed";
-    WS_EACH_IN_MEMORY (access, step->accesses) {
-        const char *fault = fault_in_access(schedule, step, access, written);
+            if (line->operands[i] >= line - nest->body.items) return "uses a line before it is computed";
+    WS_EACH_IN_MEMORY (access, nest->accesses) {
+        const char *fault = fault_in_access(schedule, nest, access, written);
         if (fault) return fault;
         const ws_storage *buffer = &schedule->buffers.items[access->buffer];
         if (access->writes) written[buffer->space == WS_IN_PARTIAL ? buffer->total : access->buffer] = true;
@@ -37,15 +37,15 @@ ws_status ws_verify_schedule(const ws_schedule *schedule, bool checks_may_lag, w
     bool *written = calloc(schedule->buffers.count + 1, sizeof *written), has_overwritten = false;
     if (!written) return ws_fail(error, WS_NO_MEMORY, "out of memory while verifying a schedule");
     ws_status status = WS_OK;
-    for (size_t at = 0; status == WS_OK && at < schedule->steps.count; at++) {
-        const ws_step *step = &schedule->steps.items[at];
-        const char *fault = fault_in_step(schedule, step, written);
-        if (has_overwritten && (checks_may_lag ? step->kind == WS_STEP_DELEGATE : ws_step_may_fail(step)))
+    for (size_t at = 0; status == WS_OK && at < schedule->nests.count; at++) {
+        const ws_nest *nest = &schedule->nests.items[at];
+        const char *fault = fault_in_nest(schedule, nest, written);
+        if (has_overwritten && (checks_may_lag ? nest->kind == WS_NEST_DELEGATE : ws_nest_may_fail(nest)))
             fault = "may fail after the caller's memory was overwritten";
         if (fault)
-            status = ws_fail(error, WS_INVALID, "step %zu, a %s, %s", at, ws_step_names[step->kind], fault);
+            status = ws_fail(error, WS_INVALID, "nest %zu, a %s, %s", at, ws_nest_names[nest->kind], fault);
         else
-            has_overwritten |= ws_step_overwrites(schedule, step);
+            has_overwritten |= ws_nest_overwrites(schedule, nest);
     }
     free(written);
     return status;

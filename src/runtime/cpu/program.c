@@ -62,8 +62,8 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     if (status == WS_OK) status = ws_schedule_graph(graph, target, schedule, error);
     if (status != WS_OK) return status;
     double cycles = 0;
-    WS_EACH (step, schedule->steps)
-        cycles += ws_step_cost(schedule, step);
+    WS_EACH (nest, schedule->nests)
+        cycles += ws_nest_cost(schedule, nest);
     program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
     ws_program_needs needs = ws_emit_program(schedule, &program->source);
     program->scratch_bytes = needs.scratch_bytes;
@@ -141,7 +141,7 @@ static int run_delegate(void *context, int number)
 {
     delegation *run = context;
     const ws_schedule *schedule = &run->program->schedule;
-    ws_status status = ws_run_delegate(schedule, &schedule->steps.items[number], run->bindings, run->arena);
+    ws_status status = ws_run_delegate(schedule, &schedule->nests.items[number], run->bindings, run->arena);
     if (status != WS_OK) run->failure = status;
     return status == WS_OK;
 }

@@ -13,32 +13,34 @@ static bool no_memory(ws_outcome *outcome)
     return false;
 }
 
-static void free_plan(ws_gpu_program *program)
+static void free_schedule(ws_gpu_program *program)
 {
-    for (size_t i = 0; program->products && i < program->plan.launches.count; i++)
-        ws_gpu_product_free(&program->products[i]);
-    free(program->products);
-    program->products = NULL;
-    ws_cuda_plan_free(&program->plan);
+    for (size_t i = 0; program->gemms && i < program->cuda.launches.count; i++)
+        ws_gpu_gemm_free(&program->gemms[i]);
+    free(program->gemms);
+    program->gemms = NULL;
+    ws_cuda_schedule_free(&program->cuda);
 }
 
 /* False also if cuBLASLt refuses a bias. */
-static bool make_plan(ws_gpu_program *program, const ws_cuda_options *options, bool tf32, ws_outcome *outcome)
+static bool make_schedule(ws_gpu_program *program, const ws_cuda_options *options, bool tf32,
+                          ws_outcome *outcome)
 {
-    ws_cuda_plan *plan = &program->plan;
-    if ((outcome->status = ws_cuda_plan_graph(&program->division.device, options, plan, &outcome->error)))
+    ws_cuda_schedule *cuda = &program->cuda;
+    if ((outcome->status =
+             ws_cuda_schedule_graph(&program->partition.device, options, cuda, &outcome->error)))
         return false;
-    if (!(program->products = calloc(plan->launches.count + 1, sizeof *program->products)))
+    if (!(program->gemms = calloc(cuda->launches.count + 1, sizeof *program->gemms)))
         return no_memory(outcome);
     if (!ws_gpu_enter(program->gpu, outcome)) return false;
     bool prepared = true;
-    WS_EACH (launch, plan->launches) {
+    WS_EACH (launch, cuda->launches) {
         if (launch->blocks > INT_MAX)
             outcome->status = ws_fail(&outcome->error, WS_UNSUPPORTED, "a kernel is too large for one grid");
-        if (launch->kind == WS_LAUNCH_PRODUCT && prepared)
+        if (launch->kind == WS_LAUNCH_GEMM && prepared)
             prepared =
-                ws_gpu_product_prepare(program->gpu, plan, &plan->schedule.steps.items[launch->first_step],
-                                       tf32, &program->products[launch - plan->launches.items], outcome);
+                ws_gpu_gemm_prepare(program->gpu, cuda, &cuda->schedule.nests.items[launch->first_nest], tf32,
+                                    &program->gemms[launch - cuda->launches.items], outcome);
     }
     ws_gpu_leave(program->gpu, outcome);
     return prepared && !outcome->status;
@@ -46,7 +48,7 @@ static bool make_plan(ws_gpu_program *program, const ws_cuda_options *options, b
 
 static bool load_kernels(ws_gpu_program *program, ws_outcome *outcome)
 {
-    int32_t count = ws_cuda_emit(&program->plan, &program->source);
+    int32_t count = ws_cuda_emit(&program->cuda, &program->source);
     program->functions = (ws_function *)calloc((size_t)count + 1, sizeof *program->functions);
     if (program->source.failed || !program->functions) return no_memory(outcome);
     char *image = ws_cubin_for(ws_text_string(&program->source), program->gpu->architecture, outcome);
@@ -65,106 +67,106 @@ static bool load_kernels(ws_gpu_program *program, ws_outcome *outcome)
 
 static bool find_stretches(ws_gpu_program *program)
 {
-    const ws_schedule *schedule = &program->plan.schedule;
+    const ws_schedule *schedule = &program->cuda.schedule;
     ws_stretch stretch = {0};
-    WS_EACH (launch, program->plan.launches) {
+    WS_EACH (launch, program->cuda.launches) {
         if (launch->kind == WS_LAUNCH_DELEGATE || launch->kind == WS_LAUNCH_WAIT) {
             if (!WS_PUSH(program->stretches, stretch)) return false;
             stretch = (ws_stretch){.first = stretch.end + 1, .end = stretch.end + 1};
             program->report.waits = true;
             continue;
         }
-        bool is_last = (size_t)++stretch.end == program->plan.launches.count;
-        for (int32_t at = launch->first_step;
-             at < (is_last ? (int32_t)schedule->steps.count : launch[1].first_step); at++)
-            stretch.overwrites |= ws_step_overwrites(schedule, &schedule->steps.items[at]);
-        stretch.multiplies |= launch->kind == WS_LAUNCH_PRODUCT;
-        ++*(launch->kind == WS_LAUNCH_PRODUCT ? &program->report.products : &program->report.kernels);
+        bool is_last = (size_t)++stretch.end == program->cuda.launches.count;
+        for (int32_t at = launch->first_nest;
+             at < (is_last ? (int32_t)schedule->nests.count : launch[1].first_nest); at++)
+            stretch.overwrites |= ws_nest_overwrites(schedule, &schedule->nests.items[at]);
+        stretch.multiplies |= launch->kind == WS_LAUNCH_GEMM;
+        ++*(launch->kind == WS_LAUNCH_GEMM ? &program->report.products : &program->report.kernels);
     }
     return WS_PUSH(program->stretches, stretch);
 }
 
 static bool list_slots(ws_gpu_program *program)
 {
-    const ws_schedule *schedule = &program->plan.schedule;
+    const ws_schedule *schedule = &program->cuda.schedule;
     bool *frozen = calloc(schedule->buffers.count + 1, sizeof *frozen), listed = frozen != NULL;
-    WS_EACH (step, schedule->steps)
-        WS_EACH_IN_MEMORY (access, step->accesses)
-            if (listed && step->kind == WS_STEP_PRODUCT) frozen[access->buffer] = true;
+    WS_EACH (nest, schedule->nests)
+        WS_EACH_IN_MEMORY (access, nest->accesses)
+            if (listed && nest->kind == WS_NEST_GEMM) frozen[access->buffer] = true;
     for (size_t i = 0; listed && i < schedule->buffers.count; i++) {
         const ws_storage *buffer = &schedule->buffers.items[i];
-        if (buffer->space == WS_IN_SLOT && buffer->at < program->division.slot_count)
+        if (buffer->space == WS_IN_SLOT && buffer->at < program->partition.slot_count)
             listed = WS_PUSH(program->slots,
                              (ws_gpu_slot){.slot = buffer->at,
                                            .bytes = buffer->elements * ws_dtype_bytes(buffer->dtype),
-                                           .use = program->plan.slots[i],
+                                           .use = program->cuda.slots[i],
                                            .frozen = frozen[i]});
     }
     free(frozen);
     return listed;
 }
 
-static int64_t place_parcels(ws_gpu_program *program, ws_parcel_route route, int64_t at)
+static int64_t place_transfers(ws_gpu_program *program, ws_transfer_route route, int64_t at)
 {
-    WS_EACH (parcel, program->division.parcels) {
-        if (parcel->route != route) continue;
-        at = program->parcels_at[parcel - program->division.parcels.items] =
+    WS_EACH (transfer, program->partition.transfers) {
+        if (transfer->route != route) continue;
+        at = program->transfers_at[transfer - program->partition.transfers.items] =
             ws_round_up(at, WS_CUDA_ALIGNMENT);
-        at += parcel->bytes;
+        at += transfer->bytes;
     }
     return ws_round_up(at, WS_CUDA_ALIGNMENT);
 }
 
 static bool lay_out_memory(ws_gpu_program *program)
 {
-    size_t parcels = program->division.parcels.count;
-    program->workspace_base = (int32_t)(program->division.slot_count + (int64_t)parcels);
+    size_t transfers = program->partition.transfers.count;
+    program->workspace_base = (int32_t)(program->partition.slot_count + (int64_t)transfers);
     program->bases = (void **)calloc((size_t)program->workspace_base + 1, sizeof(void *));
     program->host_buffers = (void **)calloc((size_t)program->workspace_base + 1, sizeof(void *));
-    program->parcels_at = calloc(parcels + 1, sizeof(int64_t));
-    if (!program->bases || !program->host_buffers || !program->parcels_at) return false;
-    program->copies_at = place_parcels(program, WS_PARCEL_UP,
-                                       (int64_t)(sizeof(ws_mail) + program->plan.words * sizeof(uint64_t)));
+    program->transfers_at = calloc(transfers + 1, sizeof(int64_t));
+    if (!program->bases || !program->host_buffers || !program->transfers_at) return false;
+    program->copies_at = place_transfers(program, WS_TRANSFER_UP,
+                                         (int64_t)(sizeof(ws_mail) + program->cuda.words * sizeof(uint64_t)));
     program->down_at =
         program->copies_at + (int64_t)(program->slots.count * 2 * WS_COPY_WORDS * sizeof(uint64_t));
-    program->down_bytes = place_parcels(program, WS_PARCEL_DOWN, program->down_at) - program->down_at;
-    program->mail_bytes = place_parcels(program, WS_PARCEL_KEPT, program->down_at + program->down_bytes);
+    program->down_bytes = place_transfers(program, WS_TRANSFER_DOWN, program->down_at) - program->down_at;
+    program->mail_bytes = place_transfers(program, WS_TRANSFER_KEPT, program->down_at + program->down_bytes);
     program->arena_at = ws_round_up(program->down_at + program->down_bytes, WS_WORKSPACE_ALIGNMENT);
     program->blas_at =
-        ws_round_up(program->arena_at + program->plan.schedule.arena_bytes, WS_WORKSPACE_ALIGNMENT);
+        ws_round_up(program->arena_at + program->cuda.schedule.arena_bytes, WS_WORKSPACE_ALIGNMENT);
     program->fixed_bytes =
         program->blas_at + (program->report.products ? (int64_t)ws_blas_workspace_bytes(program->gpu) : 0);
     program->report.waits |= program->down_bytes > 0;
     if (!(program->mail = calloc(1, (size_t)program->mail_bytes))) return false;
     program->mail->one64 = program->mail->one32 = 1;
-    for (size_t i = 0; i < parcels; i++)
-        program->host_buffers[program->division.slot_count + (int64_t)i] =
-            (char *)program->mail + program->parcels_at[i];
+    for (size_t i = 0; i < transfers; i++)
+        program->host_buffers[program->partition.slot_count + (int64_t)i] =
+            (char *)program->mail + program->transfers_at[i];
     return true;
 }
 
 /* Fills in the numbers of the table, and lists its addresses. */
 static bool link_table(ws_gpu_program *program)
 {
-    const ws_cuda_plan *plan = &program->plan;
-    WS_EACH (step, plan->schedule.steps) {
-        if (step->kind == WS_STEP_DELEGATE) continue;
-        int32_t word = plan->steps[step - plan->schedule.steps.items].word;
-        if (!WS_RESERVE(program->relocations, step->accesses.count + 1)) return false;
-        WS_EACH (access, step->accesses) {
+    const ws_cuda_schedule *cuda = &program->cuda;
+    WS_EACH (nest, cuda->schedule.nests) {
+        if (nest->kind == WS_NEST_DELEGATE) continue;
+        int32_t word = cuda->nests[nest - cuda->schedule.nests.items].word;
+        if (!WS_RESERVE(program->relocations, nest->accesses.count + 1)) return false;
+        WS_EACH (access, nest->accesses) {
             if (access->buffer == WS_NONE) {
                 program->mail->table[word++] = (uint64_t)access->offset;
                 continue;
             }
-            const ws_storage *buffer = &plan->schedule.buffers.items[access->buffer];
+            const ws_storage *buffer = &cuda->schedule.buffers.items[access->buffer];
             int64_t offset = access->offset * ws_dtype_bytes(buffer->dtype);
             program->relocations.items[program->relocations.count++] =
                 buffer->space == WS_IN_SLOT ? (ws_relocation){word++, (int32_t)buffer->at, offset}
                                             : (ws_relocation){word++, program->workspace_base,
                                                               program->arena_at + buffer->at + offset};
         }
-        program->mail->table[word] = (uint64_t)ws_step_points(step);
-        if (step->kind == WS_STEP_CHECK)
+        program->mail->table[word] = (uint64_t)ws_nest_points(nest);
+        if (nest->kind == WS_NEST_CHECK)
             program->relocations.items[program->relocations.count++] =
                 (ws_relocation){word, program->workspace_base, offsetof(ws_mail, failed)};
     }
@@ -178,10 +180,10 @@ static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_o
         !(program->gpu = ws_gpu_numbered(settings->ordinal, outcome)))
         return;
     ws_cuda_options options = {settings->deterministic, settings->blocking_checks, true, target.disabled};
-    if (!make_plan(program, &options, settings->tf32, outcome) && !outcome->status) {
-        free_plan(program);
+    if (!make_schedule(program, &options, settings->tf32, outcome) && !outcome->status) {
+        free_schedule(program);
         options.bias_epilogues = false;
-        make_plan(program, &options, settings->tf32, outcome);
+        make_schedule(program, &options, settings->tf32, outcome);
     }
     if (outcome->status || !load_kernels(program, outcome)) return;
     if (!find_stretches(program) || !list_slots(program) || !lay_out_memory(program) ||
@@ -189,22 +191,22 @@ static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_o
         no_memory(outcome);
         return;
     }
-    program->report.schedule = &program->plan.schedule;
+    program->report.schedule = &program->cuda.schedule;
     program->report.source = ws_text_string(&program->source);
     target.threads = 1;
-    if (ws_count(&program->division.host))
+    if (ws_count(&program->partition.host))
         outcome->status =
-            ws_program_compile_for(&program->division.host, &target, &program->host, &outcome->error);
+            ws_program_compile_for(&program->partition.host, &target, &program->host, &outcome->error);
 }
 
 /* Makes the schedule's renaming start from the caller's graph, as it does for the CPU. */
 static void link_renamings(ws_gpu_program *program, ws_id count)
 {
-    ws_id *renamed = program->division.renamed;
+    ws_id *renamed = program->partition.renamed;
     for (ws_id id = 0; id < count; id++)
-        if (renamed[id] != WS_NONE) renamed[id] = program->plan.schedule.renamed[renamed[id]];
-    program->division.renamed = program->plan.schedule.renamed;
-    program->plan.schedule.renamed = renamed;
+        if (renamed[id] != WS_NONE) renamed[id] = program->cuda.schedule.renamed[renamed[id]];
+    program->partition.renamed = program->cuda.schedule.renamed;
+    program->cuda.schedule.renamed = renamed;
 }
 
 bool ws_gpu_supports(ws_op op)
@@ -219,7 +221,8 @@ ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slo
     if (!(*program = calloc(1, sizeof **program)))
         no_memory(&outcome);
     else if (!(outcome.status = ws_verify(graph, &outcome.error)) &&
-             !(outcome.status = ws_divide(graph, on_host, slot_count, &(*program)->division, &outcome.error)))
+             !(outcome.status =
+                   ws_partition_graph(graph, on_host, slot_count, &(*program)->partition, &outcome.error)))
         build(*program, settings, &outcome);
     if (!outcome.status) {
         link_renamings(*program, ws_count(graph));
@@ -241,16 +244,16 @@ void ws_gpu_program_free(ws_gpu_program *program)
     WS_EACH (stretch, program->stretches)
         ws_gpu_retire(program->gpu, NULL, stretch->graph);
     ws_gpu_retire(program->gpu, program->module, NULL);
-    free_plan(program);
+    free_schedule(program);
     ws_program_free(program->host);
-    ws_division_free(&program->division);
+    ws_partition_free(&program->partition);
     ws_text_free(&program->source);
     free((void *)program->functions);
     free(program->stretches.items);
     free(program->relocations.items);
     free(program->slots.items);
     free(program->mail);
-    free(program->parcels_at);
+    free(program->transfers_at);
     free((void *)program->bases);
     free((void *)program->host_buffers);
     free(program);

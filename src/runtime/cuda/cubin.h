@@ -4,8 +4,7 @@
 
 #include "runtime/cuda/nvidia.h"
 
-/* An image for cuModuleLoadData, which the caller frees; or NULL, and then the message holds NVRTC's words.
- */
+/* An image for cuModuleLoadData, which the caller frees; or NULL, with NVRTC's log as the message. */
 char *ws_cubin_for(const char *source, int architecture, ws_outcome *outcome);
 
 #endif

@@ -22,24 +22,24 @@ void ws_blas_use(const ws_blas_setting *setting, ws_outcome *outcome)
                       ws_blas_workspace_bytes(gpu));
 }
 
-static unsigned transposition(const ws_gemm_matrix *matrix)
+static unsigned transposition(const ws_blas_matrix *matrix)
 {
     return matrix->transposed ? WS_CUBLAS_OP_T : WS_CUBLAS_OP_N;
 }
 
-static void describe(const ws_gpu_product *product, uint32_t attribute, uint32_t value, ws_outcome *outcome)
+static void describe(const ws_gpu_gemm *product, uint32_t attribute, uint32_t value, ws_outcome *outcome)
 {
     (void)WS_CALL(outcome, cublasLtMatmulDescSetAttribute, product->operation, attribute, &value,
                   sizeof value);
 }
 
-static void set_bias(const ws_gpu_product *product, const void *bias, ws_outcome *outcome)
+static void set_bias(const ws_gpu_gemm *product, const void *bias, ws_outcome *outcome)
 {
     (void)WS_CALL(outcome, cublasLtMatmulDescSetAttribute, product->operation,
                   WS_CUBLASLT_MATMUL_DESC_BIAS_POINTER, (const void *)&bias, sizeof bias);
 }
 
-static bool choose_algorithm(ws_gpu *gpu, const ws_cuda_plan *plan, ws_gpu_product *product,
+static bool choose_algorithm(ws_gpu *gpu, const ws_cuda_schedule *cuda, ws_gpu_gemm *product,
                              ws_outcome *outcome)
 {
     ws_lt_preference preference = NULL;
@@ -48,7 +48,7 @@ static bool choose_algorithm(ws_gpu *gpu, const ws_cuda_plan *plan, ws_gpu_produ
     (void)WS_CALL(outcome, cublasLtMatmulPreferenceSetAttribute, preference,
                   WS_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &room, sizeof room);
     /* Unless it is told otherwise, it assumes 256 bytes. */
-    const ws_gemm *gemm = &product->gemm;
+    const ws_blas_gemm *gemm = &product->gemm;
     const struct {
         unsigned attribute;
         const ws_access *access;
@@ -57,13 +57,13 @@ static bool choose_algorithm(ws_gpu *gpu, const ws_cuda_plan *plan, ws_gpu_produ
                     {WS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, gemm->c.access},
                     {WS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, gemm->c.access}};
     for (size_t i = 0; i < sizeof matrices / sizeof *matrices; i++) {
-        uint32_t alignment = (uint32_t)ws_cuda_alignment(plan, matrices[i].access);
+        uint32_t alignment = (uint32_t)ws_cuda_alignment(cuda, matrices[i].access);
         (void)WS_CALL(outcome, cublasLtMatmulPreferenceSetAttribute, preference, matrices[i].attribute,
                       &alignment, sizeof alignment);
     }
     /* The heuristic looks only at how the bias's address is aligned. */
     set_bias(product,
-             (const void *)(uintptr_t)ws_cuda_alignment(plan, &product->step->accesses.items[WS_BIAS]),
+             (const void *)(uintptr_t)ws_cuda_alignment(cuda, &product->nest->accesses.items[WS_BIAS]),
              outcome);
     int found = 0;
     if (!outcome->status) {
@@ -80,49 +80,49 @@ static bool choose_algorithm(ws_gpu *gpu, const ws_cuda_plan *plan, ws_gpu_produ
            !product->choice.status;
 }
 
-static bool prepare_bias(ws_gpu *gpu, const ws_cuda_plan *plan, ws_gpu_product *product, ws_outcome *outcome)
+static bool prepare_bias(ws_gpu *gpu, const ws_cuda_schedule *cuda, ws_gpu_gemm *product, ws_outcome *outcome)
 {
-    const ws_gemm *gemm = &product->gemm;
+    const ws_blas_gemm *gemm = &product->gemm;
     (void)WS_CALL(outcome, cublasLtMatmulDescCreate, &product->operation, product->compute_type,
                   product->result_type);
     describe(product, WS_CUBLASLT_MATMUL_DESC_TRANSA, transposition(&gemm->a), outcome);
     describe(product, WS_CUBLASLT_MATMUL_DESC_TRANSB, transposition(&gemm->b), outcome);
     describe(product, WS_CUBLASLT_MATMUL_DESC_EPILOGUE, WS_CUBLASLT_EPILOGUE_BIAS, outcome);
-    const ws_gemm_matrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
+    const ws_blas_matrix *matrices[] = {&gemm->a, &gemm->b, &gemm->c};
     const int64_t shapes[][2] = {{gemm->m, gemm->k}, {gemm->k, gemm->n}, {gemm->m, gemm->n}};
     for (int i = 0; i < 3; i++) /* a layout has the shape that is stored, before any transposition */
         (void)WS_CALL(outcome, cublasLtMatrixLayoutCreate, &product->layouts[i], product->result_type,
                       (uint64_t)shapes[i][matrices[i]->transposed],
                       (uint64_t)shapes[i][!matrices[i]->transposed], matrices[i]->leading);
-    return choose_algorithm(gpu, plan, product, outcome);
+    return choose_algorithm(gpu, cuda, product, outcome);
 }
 
-bool ws_gpu_product_prepare(ws_gpu *gpu, const ws_cuda_plan *plan, const ws_step *step, bool tf32,
-                            ws_gpu_product *product, ws_outcome *outcome)
+bool ws_gpu_gemm_prepare(ws_gpu *gpu, const ws_cuda_schedule *cuda, const ws_nest *nest, bool tf32,
+                         ws_gpu_gemm *product, ws_outcome *outcome)
 {
-    ws_dtype dtype = ws_cuda_dtype(plan, step->accesses.items);
-    ws_gemm gemm = ws_gemm_of(step);
-    *product = (ws_gpu_product){.step = step,
-                                .gemm = gemm,
-                                .operand_type = data_types[dtype],
-                                .result_type = data_types[dtype == WS_F64 ? WS_F64 : WS_F32],
-                                .compute_type = dtype == WS_F64           ? WS_CUBLAS_COMPUTE_64F
-                                                : dtype == WS_F32 && tf32 ? WS_CUBLAS_COMPUTE_32F_FAST_TF32
-                                                                          : WS_CUBLAS_COMPUTE_32F};
+    ws_dtype dtype = ws_cuda_dtype(cuda, nest->accesses.items);
+    ws_blas_gemm gemm = ws_blas_gemm_of(nest);
+    *product = (ws_gpu_gemm){.nest = nest,
+                             .gemm = gemm,
+                             .operand_type = data_types[dtype],
+                             .result_type = data_types[dtype == WS_F64 ? WS_F64 : WS_F32],
+                             .compute_type = dtype == WS_F64           ? WS_CUBLAS_COMPUTE_64F
+                                             : dtype == WS_F32 && tf32 ? WS_CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                       : WS_CUBLAS_COMPUTE_32F};
     if (gemm.m > INT_MAX || gemm.n > INT_MAX || gemm.k > INT_MAX || gemm.batches > INT_MAX)
         outcome->status = ws_fail(&outcome->error, WS_UNSUPPORTED, "a product is too large for cuBLAS");
     if (!gpu->blas && !WS_CALL(outcome, cublasCreate_v2, &gpu->blas)) gpu->blas = NULL;
     if (outcome->status) return false;
-    return step->accesses.items[WS_BIAS].buffer == WS_NONE || prepare_bias(gpu, plan, product, outcome);
+    return nest->accesses.items[WS_BIAS].buffer == WS_NONE || prepare_bias(gpu, cuda, product, outcome);
 }
 
-void ws_gpu_product_enqueue(const ws_gpu_product *product, const ws_blas_setting *setting,
-                            void *const *operands, ws_outcome *outcome)
+void ws_gpu_gemm_enqueue(const ws_gpu_gemm *product, const ws_blas_setting *setting, void *const *operands,
+                         ws_outcome *outcome)
 {
     static const float singles[] = {1, 0};
     static const double doubles[] = {1, 0};
-    const ws_gemm *gemm = &product->gemm;
-    const ws_access *accesses = product->step->accesses.items;
+    const ws_blas_gemm *gemm = &product->gemm;
+    const ws_access *accesses = product->nest->accesses.items;
     const void *a = operands[gemm->a.access - accesses], *b = operands[gemm->b.access - accesses];
     void *c = operands[WS_PRODUCT];
     ws_blas blas = setting->gpu->blas;
@@ -135,7 +135,7 @@ void ws_gpu_product_enqueue(const ws_gpu_product *product, const ws_blas_setting
         return;
     }
     /* Factors on the host would be frozen into a captured graph. */
-    bool wide = product->result_type == WS_CUDA_R_64F, on_device = product->step->accumulates;
+    bool wide = product->result_type == WS_CUDA_R_64F, on_device = product->nest->accumulates;
     const void *factors[2];
     for (int i = 0; i < 2; i++)
         factors[i] = !on_device               ? wide ? (const void *)&doubles[i] : &singles[i]
@@ -160,10 +160,10 @@ void ws_gpu_product_enqueue(const ws_gpu_product *product, const ws_blas_setting
 }
 
 /* These free host memory only, and a failure leaves nothing to be done. */
-void ws_gpu_product_free(ws_gpu_product *product)
+void ws_gpu_gemm_free(ws_gpu_gemm *product)
 {
     if (product->operation) (void)ws_nvidia.cublasLtMatmulDescDestroy(product->operation);
     for (int i = 0; i < 3; i++)
         if (product->layouts[i]) (void)ws_nvidia.cublasLtMatrixLayoutDestroy(product->layouts[i]);
-    *product = (ws_gpu_product){0};
+    *product = (ws_gpu_gemm){0};
 }

@@ -1,8 +1,8 @@
 /* The inside of a ws_gpu_program, for build.c and run.c.
  *
  * The workspace holds the mail, the arena, cuBLAS's own, and the copies of slots. The MAIL has a twin in host
- * memory, and holds a header, the table, the parcels that go up, the list of copies, and the other parcels.
- * Each run sends it as far as the end of that list, in one transfer. */
+ * memory, and holds a header, the table, the transfers that go up, the list of copies, and the other
+ * transfers. Each run sends it as far as the end of that list, in one copy. */
 #ifndef WS_RUNTIME_CUDA_PARTS_H
 #define WS_RUNTIME_CUDA_PARTS_H
 
@@ -46,24 +46,24 @@ typedef struct {
 
 struct ws_gpu_program {
     ws_gpu *gpu;
-    ws_division division;
+    ws_partition partition;
     ws_program *host; /* or NULL */
-    ws_cuda_plan plan;
+    ws_cuda_schedule cuda;
     ws_text source;
     ws_gpu_report report;
 
     ws_module module;
     ws_function *functions, copy;
-    ws_gpu_product *products; /* by launch */
+    ws_gpu_gemm *gemms; /* by launch */
     WS_ARRAY(ws_stretch) stretches;
     WS_ARRAY(ws_relocation) relocations;
     WS_ARRAY(ws_gpu_slot) slots;
 
     ws_mail *mail;
-    int64_t *parcels_at; /* in the mail */
+    int64_t *transfers_at; /* in the mail */
     int64_t copies_at, down_at, down_bytes, mail_bytes, arena_at, blas_at, fixed_bytes;
 
-    /* Of the latest run. The bases are the slots, the parcels, and then the workspace. */
+    /* Of the latest run. The bases are the slots, the transfers, and then the workspace. */
     void **bases, **host_buffers;
     int32_t workspace_base;
     bool settled;  /* it froze the same addresses as the run before */

@@ -95,8 +95,8 @@ static void fill_mail(run *state)
     bases[program->workspace_base] = state->workspace;
     WS_EACH (slot, program->slots)
         bases[slot->slot] = slot->copied ? state->workspace + slot->copy_at : slot->address;
-    for (size_t i = 0; i < program->division.parcels.count; i++)
-        bases[program->division.slot_count + (int64_t)i] = state->workspace + program->parcels_at[i];
+    for (size_t i = 0; i < program->partition.transfers.count; i++)
+        bases[program->partition.slot_count + (int64_t)i] = state->workspace + program->transfers_at[i];
     WS_EACH (entry, program->relocations)
         program->mail->table[entry->word] = (uintptr_t)bases[entry->base] + (uint64_t)entry->offset;
     state->in = list_copies(state, program->copies_at, true);
@@ -132,7 +132,7 @@ static ws_blas_setting blas_on(const run *state, ws_stream stream)
 
 static bool is_last(const ws_gpu_program *program, const ws_stretch *stretch)
 {
-    return (size_t)stretch->end == program->plan.launches.count;
+    return (size_t)stretch->end == program->cuda.launches.count;
 }
 
 static bool is_empty(const run *state, const ws_stretch *stretch)
@@ -147,18 +147,18 @@ static void launch_stretch(const run *state, const ws_stretch *stretch, const ws
     const ws_gpu_program *program = state->program;
     if (!stretch->first) launch_copies(state, state->in, blas->stream, outcome);
     for (int32_t at = stretch->first; at < stretch->end; at++) {
-        const ws_cuda_launch *launch = &program->plan.launches.items[at];
-        int32_t word = program->plan.steps[launch->first_step].word;
+        const ws_cuda_launch *launch = &program->cuda.launches.items[at];
+        int32_t word = program->cuda.nests[launch->first_nest].word;
         if (launch->kind == WS_LAUNCH_KERNEL) {
             launch_kernel(program->functions[launch->function], launch->blocks, 1,
                           state->workspace + offsetof(ws_mail, table) + word * sizeof(uint64_t), blas->stream,
                           outcome);
             continue;
         }
-        void *operands[WS_PRODUCT_OPERANDS];
-        for (int i = 0; i < WS_PRODUCT_OPERANDS; i++)
+        void *operands[WS_GEMM_OPERANDS];
+        for (int i = 0; i < WS_GEMM_OPERANDS; i++)
             operands[i] = (void *)(uintptr_t)program->mail->table[word + i];
-        ws_gpu_product_enqueue(&program->products[at], blas, operands, outcome);
+        ws_gpu_gemm_enqueue(&program->gemms[at], blas, operands, outcome);
     }
     if (is_last(program, stretch)) launch_copies(state, state->out, blas->stream, outcome);
 }
@@ -220,7 +220,7 @@ static void run_stretch(run *state, const ws_stretch *stretch, ws_stream stream)
         state->overwritten |= stretch->overwrites && !outcome->status;
         launch_stretch(state, stretch, &blas, outcome);
     }
-    if (!is_last(program, stretch) && program->plan.launches.items[stretch->end].kind == WS_LAUNCH_WAIT)
+    if (!is_last(program, stretch) && program->cuda.launches.items[stretch->end].kind == WS_LAUNCH_WAIT)
         download(state, offsetof(ws_mail, failed), sizeof program->mail->failed, stream);
     if (is_last(program, stretch) && program->down_bytes)
         download(state, program->down_at, program->down_bytes, stream);
@@ -237,12 +237,12 @@ static ws_status run_stretches(run *state, const ws_bindings *bindings, ws_strea
         if (state->outcome.status) return state->overwritten ? WS_INVALID : state->outcome.status;
         if (program->mail->failed) return WS_NODE_FAILED;
         if (is_last(program, stretch)) break;
-        const ws_cuda_launch *next = &program->plan.launches.items[stretch->end];
+        const ws_cuda_launch *next = &program->cuda.launches.items[stretch->end];
         if (next->kind != WS_LAUNCH_DELEGATE) continue;
         ws_bindings on_gpu = *bindings;
         on_gpu.buffers = program->bases;
-        const ws_schedule *schedule = &program->plan.schedule;
-        if (ws_run_delegate(schedule, &schedule->steps.items[next->first_step], &on_gpu,
+        const ws_schedule *schedule = &program->cuda.schedule;
+        if (ws_run_delegate(schedule, &schedule->nests.items[next->first_nest], &on_gpu,
                             state->workspace + program->arena_at))
             return WS_NODE_FAILED;
     }
@@ -252,10 +252,10 @@ static ws_status run_stretches(run *state, const ws_bindings *bindings, ws_strea
 ws_status ws_gpu_run(ws_gpu_program *program, const ws_bindings *bindings, ws_stream stream, void *workspace,
                      ws_error *error)
 {
-    const ws_division *division = &program->division;
+    const ws_partition *partition = &program->partition;
     if (program->host) {
         memcpy((void *)program->host_buffers, (const void *)bindings->buffers,
-               (size_t)division->slot_count * sizeof(void *));
+               (size_t)partition->slot_count * sizeof(void *));
         ws_status status = ws_program_run(
             program->host,
             &(ws_bindings){.buffers = program->host_buffers, .scalars = bindings->scalars, .threads = 1});
@@ -267,10 +267,10 @@ ws_status ws_gpu_run(ws_gpu_program *program, const ws_bindings *bindings, ws_st
     if (status != WS_OK) return ws_fail(error, status, "%s", state.outcome.error.message);
     program->settled = true;
     program->report.replays += program->captured;
-    WS_EACH (parcel, division->parcels)
-        if (parcel->output != WS_NONE)
-            memcpy(bindings->buffers[parcel->output],
-                   (char *)program->mail + program->parcels_at[parcel - division->parcels.items],
-                   (size_t)parcel->bytes);
+    WS_EACH (transfer, partition->transfers)
+        if (transfer->output != WS_NONE)
+            memcpy(bindings->buffers[transfer->output],
+                   (char *)program->mail + program->transfers_at[transfer - partition->transfers.items],
+                   (size_t)transfer->bytes);
     return WS_OK;
 }

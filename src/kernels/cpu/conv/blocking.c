@@ -9,7 +9,7 @@ enum {
     MAX_TILE_VECTORS = 6,
 };
 
-ws_grid ws_grid_of(const ws_convolution_axis *axis, int64_t number)
+ws_grid ws_grid_of(const ws_conv_axis *axis, int64_t number)
 {
     const ws_sliding_axis *given = &axis->given;
     if (!axis->transposed) return (ws_grid){given->y_size, given->taps, -given->padding, 0};
@@ -23,18 +23,22 @@ ws_grid ws_grid_of(const ws_convolution_axis *axis, int64_t number)
     return grid;
 }
 
-static ws_convolution_axis plan_axis(const ws_sliding_axis *given, bool transposed)
+static ws_conv_axis describe_axis(const ws_sliding_axis *given, bool transposed)
 {
-    ws_convolution_axis axis = {*given,          transposed,   {.size = given->x_size, .step = given->stride},
-                                .grids = 1,      .spacing = 1, .tap_step = given->dilation,
-                                .weight_step = 1};
+    ws_conv_axis axis = {*given,
+                         transposed,
+                         {.size = given->x_size, .stride = given->stride},
+                         .grids = 1,
+                         .spacing = 1,
+                         .tap_stride = given->dilation,
+                         .weight_stride = 1};
     if (transposed) {
         int64_t common = ws_gcd(given->stride, given->dilation);
-        axis.reading = (ws_reading){.size = given->y_size, .step = 1};
+        axis.reading = (ws_reading){.size = given->y_size, .stride = 1};
         axis.grids = ws_min(given->stride, given->x_size);
         axis.spacing = given->stride;
-        axis.tap_step = given->dilation / common;
-        axis.weight_step = -given->stride / common;
+        axis.tap_stride = given->dilation / common;
+        axis.weight_stride = -given->stride / common;
     }
     int64_t end = 1;
     for (int64_t number = 0; number < axis.grids; number++) {
@@ -42,7 +46,7 @@ static ws_convolution_axis plan_axis(const ws_sliding_axis *given, bool transpos
         if (number == 0) axis.reading.pixels = grid.pixels;
         axis.reading.least_pixels = grid.pixels;
         if (!grid.taps) continue;
-        int64_t grid_end = grid.start + (grid.taps - 1) * axis.tap_step + 1;
+        int64_t grid_end = grid.start + (grid.taps - 1) * axis.tap_stride + 1;
         axis.reading.start = axis.taps ? ws_min(axis.reading.start, grid.start) : grid.start;
         end = axis.taps ? ws_max(end, grid_end) : grid_end;
         axis.taps = ws_max(axis.taps, grid.taps);
@@ -51,54 +55,55 @@ static ws_convolution_axis plan_axis(const ws_sliding_axis *given, bool transpos
     return axis;
 }
 
-static int64_t panel_bytes(const ws_writer *w, const ws_convolution_plan *p)
+static int64_t panel_bytes(const ws_writer *w, const ws_conv_blocking *p)
 {
-    return p->steps * p->axes[0].given.taps * p->axes[1].given.taps * p->tile_vectors * w->unit.lanes *
+    return p->trips * p->axes[0].given.taps * p->axes[1].given.taps * p->tile_vectors * w->unit.lanes *
            w->bytes;
 }
 
-/* Completes the plan for the tile that it names. False if that does not fit the registers. */
-static bool estimate(const ws_writer *w, ws_convolution_plan *p, int64_t images)
+/* Completes the blocking for the tile that it names. False if that does not fit the registers. */
+static bool estimate(const ws_writer *w, ws_conv_blocking *p, int64_t images)
 {
     bool along_source = p->vector_axis == WS_ALONG_SOURCE;
     p->panel_width = along_source ? p->tile_vectors : p->tile_vectors * w->unit.lanes;
     p->panels = ws_ceil_div(p->width, p->panel_width);
-    p->steps = along_source ? ws_ceil_div(p->depth, w->unit.lanes) : p->depth;
+    p->trips = along_source ? ws_ceil_div(p->depth, w->unit.lanes) : p->depth;
     int64_t sums = p->tile_images * p->tile_vectors, held = p->tile_vectors, streamed = p->tile_images;
     double tiles = (double)(p->groups * p->panels * ws_ceil_div(images, p->tile_images)),
-           steps = (double)p->steps;
-    for (const ws_convolution_axis *axis = p->axes; axis < p->axes + 2; axis++) {
+           trips = (double)p->trips;
+    for (const ws_conv_axis *axis = p->axes; axis < p->axes + 2; axis++) {
         int64_t taps = axis->unrolled ? axis->taps : 1;
         if (axis->unrolled && (axis->grids > 1 || taps < 2)) return false;
         sums *= axis->tile;
         held *= taps;
-        streamed *= ws_positions_met(axis->tile, axis->reading.step, taps, axis->tap_step);
+        streamed *= ws_positions_met(axis->tile, axis->reading.stride, taps, axis->tap_stride);
         tiles *= (double)(axis->grids * ws_ceil_div(axis->reading.pixels, axis->tile));
-        if (!axis->unrolled) steps *= (double)axis->given.taps / (double)axis->grids;
+        if (!axis->unrolled) trips *= (double)axis->given.taps / (double)axis->grids;
     }
     int64_t terms = sums * held / p->tile_vectors, bytes = panel_bytes(w, p);
-    if (!ws_step_fits(w, terms, sums, held)) return false;
-    double step = ws_step_cycles(terms, sums, streamed, held);
+    if (!ws_microkernel_fits(w, terms, sums, held)) return false;
+    double trip = ws_microkernel_cycles(terms, sums, streamed, held);
     double fetch = (double)held * (bytes > 2 * (int64_t)FAR_BYTES ? 6 : bytes > NEAR_BYTES ? 2.5 : 0);
-    p->cycles = tiles * (steps * (step > fetch ? step + fetch / 20 : fetch) + 20 +
+    p->cycles = tiles * (trips * (trip > fetch ? trip + fetch / 20 : fetch) + 20 +
                          (along_source ? 3 : 1) * (double)sums);
     return true;
 }
 
-static void try_unrollings(const ws_writer *w, ws_convolution_plan plan, int64_t images,
-                           ws_convolution_plan *best)
+static void try_unrollings(const ws_writer *w, ws_conv_blocking blocking, int64_t images,
+                           ws_conv_blocking *best)
 {
     for (int unrolled = 0; unrolled < 4; unrolled++) {
-        plan.axes[0].unrolled = unrolled & 2;
-        plan.axes[1].unrolled = unrolled & 1;
-        if (estimate(w, &plan, images) && (best->cycles == 0 || plan.cycles < best->cycles)) *best = plan;
+        blocking.axes[0].unrolled = unrolled & 2;
+        blocking.axes[1].unrolled = unrolled & 1;
+        if (estimate(w, &blocking, images) && (best->cycles == 0 || blocking.cycles < best->cycles))
+            *best = blocking;
     }
 }
 
-static void try_tiles(const ws_writer *w, ws_convolution_plan p, int64_t images, int64_t most_vectors,
-                      ws_convolution_plan *best)
+static void try_tiles(const ws_writer *w, ws_conv_blocking p, int64_t images, int64_t most_vectors,
+                      ws_conv_blocking *best)
 {
-    ws_convolution_axis *down = &p.axes[0], *across = &p.axes[1];
+    ws_conv_axis *down = &p.axes[0], *across = &p.axes[1];
     for (p.tile_vectors = 1; p.tile_vectors <= ws_min(most_vectors, MAX_TILE_VECTORS); p.tile_vectors++) {
         int64_t most = WS_MAX_SUMS / p.tile_vectors;
         for (across->tile = ws_min(most, across->reading.least_pixels); across->tile > 0; across->tile--)
@@ -113,12 +118,13 @@ static void try_tiles(const ws_writer *w, ws_convolution_plan p, int64_t images,
     }
 }
 
-static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, const ws_convolution_plan *p)
+static ws_staging choose_staging(const ws_writer *w, const ws_sliding_kernel *kernel,
+                                 const ws_conv_blocking *p)
 {
     const ws_sliding *s = &kernel->sliding;
     int64_t channels = s->op == WS_CONV ? s->x_channels : s->y_channels, panels = p->groups * p->panels;
     int64_t weight_bytes = panels * panel_bytes(w, p);
-    ws_stage_request request = {
+    ws_staging_request request = {
         .images = s->images,
         .channels = channels,
         .source = kernel->strides[0],
@@ -132,24 +138,24 @@ static ws_stage plan_stage(const ws_writer *w, const ws_sliding_kernel *kernel, 
     };
     /* A piece's result is prefetched into the same cache. */
     double growth = (double)(p->groups * p->width * p->axes[0].grids * p->axes[1].grids) /
-                    (double)(channels * request.down.step * request.across.step);
+                    (double)(channels * request.down.stride * request.across.stride);
     if (growth > 2) request.target_bytes = (int64_t)((double)request.target_bytes * 2 / growth) + 1;
     request.padded_channels = request.by_vectors ? ws_round_up(channels, w->unit.lanes) : channels;
-    return ws_plan_stage(w, &request);
+    return ws_choose_staging(w, &request);
 }
 
-ws_convolution_plan ws_plan_convolution(const ws_writer *w, const ws_sliding_kernel *kernel)
+ws_conv_blocking ws_choose_conv_blocking(const ws_writer *w, const ws_sliding_kernel *kernel)
 {
     const ws_sliding *s = &kernel->sliding;
     const int lanes = w->unit.lanes;
     bool transposed = s->op == WS_CONV_TO_INPUT;
-    ws_convolution_plan best = {0},
-                        p = {
-                            .axes = {plan_axis(&s->axes[0], transposed), plan_axis(&s->axes[1], transposed)},
-                            .groups = s->groups,
-                            .depth = (transposed ? s->y_channels : s->x_channels) / s->groups,
-                            .width = (transposed ? s->x_channels : s->y_channels) / s->groups,
-                        };
+    ws_conv_blocking best = {0}, p = {
+                                     .axes = {describe_axis(&s->axes[0], transposed),
+                                              describe_axis(&s->axes[1], transposed)},
+                                     .groups = s->groups,
+                                     .depth = (transposed ? s->y_channels : s->x_channels) / s->groups,
+                                     .width = (transposed ? s->x_channels : s->y_channels) / s->groups,
+                                 };
     if (p.depth == 1 && p.width == 1) {
         p.vector_axis = WS_ALONG_GROUPS;
         p.width = p.groups;
@@ -164,6 +170,6 @@ ws_convolution_plan ws_plan_convolution(const ws_writer *w, const ws_sliding_ker
     }
     best.panels_inside = best.groups * best.panels * panel_bytes(w, &best) <= NEAR_BYTES ||
                          best.vector_axis == WS_ALONG_GROUPS;
-    best.stage = plan_stage(w, kernel, &best);
+    best.stage = choose_staging(w, kernel, &best);
     return best;
 }

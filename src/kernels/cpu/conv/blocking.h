@@ -23,29 +23,29 @@ typedef struct {
     ws_sliding_axis given;
     bool transposed;
     ws_reading reading;
-    int64_t grids, spacing;        /* pixel i of grid g is the result's position g + i * spacing */
-    int64_t taps;                  /* the most that a grid has */
-    int64_t tap_step, weight_step; /* from one tap to the next, in the source and in w */
-    int64_t tile;                  /* in pixels */
-    bool unrolled;                 /* a step has all of the taps */
-} ws_convolution_axis;
+    int64_t grids, spacing;            /* pixel i of grid g is the result's position g + i * spacing */
+    int64_t taps;                      /* the most that a grid has */
+    int64_t tap_stride, weight_stride; /* from one tap to the next, in the source and in w */
+    int64_t tile;                      /* in pixels */
+    bool unrolled;                     /* the microkernel has all of the taps */
+} ws_conv_axis;
 
-ws_grid ws_grid_of(const ws_convolution_axis *axis, int64_t number);
+ws_grid ws_grid_of(const ws_conv_axis *axis, int64_t number);
 
 /* A panel is the result channels of one tile. The last tile of a row, or panel of a group, moves back to
  * fit, so a single routine serves them all. */
 typedef struct {
     ws_vector_axis vector_axis;
-    ws_convolution_axis axes[2];
+    ws_conv_axis axes[2];
     int64_t groups, depth, width; /* a group's source and result channels; along groups, they count as one */
     int64_t tile_images, tile_vectors;
     int64_t panel_width, panels; /* of a group */
-    int64_t steps;               /* over a group's source channels */
+    int64_t trips;               /* of the microkernel, over a group's source channels */
     bool panels_inside; /* the weights are so few that a tile's pixels get all of their channels at once */
-    ws_stage stage;
+    ws_staging stage;
     double cycles;
-} ws_convolution_plan;
+} ws_conv_blocking;
 
-ws_convolution_plan ws_plan_convolution(const ws_writer *w, const ws_sliding_kernel *kernel);
+ws_conv_blocking ws_choose_conv_blocking(const ws_writer *w, const ws_sliding_kernel *kernel);
 
 #endif

@@ -2,21 +2,21 @@
 #include "kernels/cpu/conv/blocking.h"
 #include "kernels/cpu/conv/microkernel.h"
 
-/* Packed weights are [group and panel][step][tap down][tap across][vector of the tile][lane]. A gradient
+/* Packed weights are [group and panel][trip][tap down][tap across][vector of the tile][lane]. A gradient
  * meets the taps backward, so it packs them backward, and reads memory in order. */
 typedef struct {
     ws_writer *w;
     const ws_sliding_kernel *kernel;
-    ws_convolution_plan plan;
-    bool taps_outside; /* of the steps, in memory and in the loops: for a strided gradient */
-    int64_t first_tap, step_elements, panel_elements;
+    ws_conv_blocking blocking;
+    bool taps_outside; /* of the trips, in memory and in the loops: for a strided gradient */
+    int64_t first_tap, trip_elements, panel_elements;
     int64_t packed_strides[2]; /* from one tap of w to the next, down and across */
     int64_t panel_channels;    /* in use */
 } emitter;
 
 static void declare_panel(emitter *e)
 {
-    const ws_convolution_plan *p = &e->plan;
+    const ws_conv_blocking *p = &e->blocking;
     ws_line(e->w->text,
             "const int64_t group = panel / " I64 ", channel = ws_clamp(panel %% " I64 " * " I64 ", 0, " I64
             ");",
@@ -28,7 +28,7 @@ static void declare_panel(emitter *e)
 static void emit_packing(emitter *e)
 {
     ws_writer *w = e->w;
-    const ws_convolution_plan *p = &e->plan;
+    const ws_conv_blocking *p = &e->blocking;
     const ws_sliding *s = &e->kernel->sliding;
     const int64_t *from = e->kernel->strides[1], panels = p->groups * p->panels, lanes = w->unit.lanes;
     const bool along_source = p->vector_axis == WS_ALONG_SOURCE;
@@ -41,7 +41,7 @@ static void emit_packing(emitter *e)
     const ws_copy_axis axes[] = {{s->axes[0].taps, NULL, e->packed_strides[0], from[2]},
                                  {s->axes[1].taps, NULL, e->packed_strides[1], from[3]},
                                  {p->depth % block ? 1 : block, p->depth % block ? count.text : NULL,
-                                  along_source ? 1 : e->step_elements, source_stride},
+                                  along_source ? 1 : e->trip_elements, source_stride},
                                  {e->panel_channels, NULL, along_source ? lanes : 1, result_stride}};
 
     ws_declare_scratch(w, "panels", panels * e->panel_elements);
@@ -52,7 +52,7 @@ static void emit_packing(emitter *e)
     declare_panel(e);
     ws_emit_box_copy(w,
                      ws_code_of("packed + " I64 " + block * " I64, e->first_tap,
-                                e->step_elements * (along_source ? 1 : block))
+                                e->trip_elements * (along_source ? 1 : block))
                          .text,
                      ws_code_of("b + group * " I64 " + channel * " I64 " + block * " I64,
                                 s->y_channels / s->groups * from[0], result_stride, block * source_stride)
@@ -61,13 +61,12 @@ static void emit_packing(emitter *e)
     ws_close_levels(w->text, 2);
 }
 
-static int tile_pixels(const ws_convolution_plan *p)
+static int tile_pixels(const ws_conv_blocking *p)
 {
     return (int)(p->tile_images * p->axes[0].tile * p->axes[1].tile);
 }
 
-static int64_t pixel_offset(const ws_convolution_plan *p, int pixel, int64_t image, int64_t down,
-                            int64_t across)
+static int64_t pixel_offset(const ws_conv_blocking *p, int pixel, int64_t image, int64_t down, int64_t across)
 {
     int64_t row = pixel / p->axes[1].tile;
     return row / p->axes[0].tile * image + row % p->axes[0].tile * down + pixel % p->axes[1].tile * across;
@@ -76,47 +75,47 @@ static int64_t pixel_offset(const ws_convolution_plan *p, int pixel, int64_t ima
 static int64_t result_offset(const emitter *e, int pixel)
 {
     const int64_t *to = e->kernel->strides[2];
-    return pixel_offset(&e->plan, pixel, to[IMAGE], to[ROW] * e->plan.axes[0].spacing,
-                        to[COLUMN] * e->plan.axes[1].spacing);
+    return pixel_offset(&e->blocking, pixel, to[IMAGE], to[ROW] * e->blocking.axes[0].spacing,
+                        to[COLUMN] * e->blocking.axes[1].spacing);
 }
 
 /* A tile as wide as the image knows which of its taps lie beside it. */
-static bool is_always_padding(const ws_convolution_axis *axis, int64_t pixel, int64_t tap)
+static bool is_always_padding(const ws_conv_axis *axis, int64_t pixel, int64_t tap)
 {
     const ws_reading *reading = &axis->reading;
-    int64_t position = reading->start + pixel * reading->step + tap * axis->tap_step;
+    int64_t position = reading->start + pixel * reading->stride + tap * axis->tap_stride;
     return axis->unrolled && axis->tile == reading->pixels && (position < 0 || position >= reading->size);
 }
 
-static void emit_tile_step(emitter *e)
+static void emit_microkernel(emitter *e)
 {
-    const ws_convolution_plan *p = &e->plan;
-    const ws_convolution_axis *down = &p->axes[0], *across = &p->axes[1];
+    const ws_conv_blocking *p = &e->blocking;
+    const ws_conv_axis *down = &p->axes[0], *across = &p->axes[1];
     const int64_t *staged = p->stage.strides;
-    ws_step step = {.streams_vectors = p->vector_axis != WS_ALONG_RESULT,
-                    .spread = across->unrolled ? (int)across->taps : 1};
+    ws_microkernel micro = {.streams_vectors = p->vector_axis != WS_ALONG_RESULT,
+                            .spread = across->unrolled ? (int)across->taps : 1};
     for (int pixel = 0; pixel < tile_pixels(p); pixel++) {
-        int64_t origin = pixel_offset(p, pixel, staged[IMAGE], staged[ROW] * down->reading.step,
-                                      staged[COLUMN] * across->reading.step);
+        int64_t origin = pixel_offset(p, pixel, staged[IMAGE], staged[ROW] * down->reading.stride,
+                                      staged[COLUMN] * across->reading.stride);
         for (int64_t i = 0; i < (down->unrolled ? down->taps : 1); i++)
             for (int64_t j = 0; j < (across->unrolled ? across->taps : 1); j++) {
                 if (is_always_padding(across, pixel % across->tile, j)) continue;
                 int64_t source =
-                    origin + i * down->tap_step * staged[ROW] + j * across->tap_step * staged[COLUMN];
-                int64_t weight = i * down->weight_step * e->packed_strides[0] +
-                                 j * across->weight_step * e->packed_strides[1];
+                    origin + i * down->tap_stride * staged[ROW] + j * across->tap_stride * staged[COLUMN];
+                int64_t weight = i * down->weight_stride * e->packed_strides[0] +
+                                 j * across->weight_stride * e->packed_strides[1];
                 for (int vector = 0; vector < p->tile_vectors; vector++)
-                    step.terms[step.count++] =
+                    micro.terms[micro.count++] =
                         (ws_term){pixel, vector, source, weight + (int64_t)vector * e->w->unit.lanes};
             }
     }
-    ws_emit_step(e->w, &step, "x3", "w3");
+    ws_emit_microkernel(e->w, &micro, "x3", "w3");
 }
 
 /* Stores `totals`, which has `width` elements for each pixel. */
 static void emit_scattered_store(emitter *e, int64_t width)
 {
-    const ws_convolution_plan *p = &e->plan;
+    const ws_conv_blocking *p = &e->blocking;
     const int64_t *to = e->kernel->strides[2], columns = p->axes[1].tile, rows = p->axes[0].tile;
     const ws_copy_axis axes[] = {{p->tile_images, NULL, to[IMAGE], rows * columns * width},
                                  {rows, NULL, to[ROW] * p->axes[0].spacing, columns * width},
@@ -128,36 +127,36 @@ static void emit_scattered_store(emitter *e, int64_t width)
 static void emit_tile_store(emitter *e, const ws_tile *tile)
 {
     ws_text *text = e->w->text;
-    if (e->plan.vector_axis == WS_ALONG_SOURCE) {
+    if (e->blocking.vector_axis == WS_ALONG_SOURCE) {
         ws_tile_total(text, tile);
         emit_scattered_store(e, tile->vectors);
         return;
     }
     bool direct = e->kernel->strides[2][CHANNEL] == 1;
-    if (!direct) ws_line(text, "ws_%s totals[" I64 "];", e->w->type, tile->rows * e->plan.panel_width);
+    if (!direct) ws_line(text, "ws_%s totals[" I64 "];", e->w->type, tile->rows * e->blocking.panel_width);
     for (int pixel = 0; pixel < tile->rows; pixel++) {
         ws_code row = direct ? ws_code_of("y + " I64, result_offset(e, pixel))
-                             : ws_code_of("totals + " I64, pixel * e->plan.panel_width);
+                             : ws_code_of("totals + " I64, pixel * e->blocking.panel_width);
         for (int vector = 0; vector < tile->vectors; vector++)
             ws_tile_store(text, tile, row.text, vector, ws_code_of("c%d_%d", pixel, vector).text);
     }
-    if (!direct) emit_scattered_store(e, e->plan.panel_width);
+    if (!direct) emit_scattered_store(e, e->blocking.panel_width);
 }
 
-/* The loops of a tile are over steps, taps down and taps across. Counts that vary go outside. */
+/* The loops of a tile are over trips, taps down and taps across. Counts that vary go outside. */
 static void open_tile_level(emitter *e, int level)
 {
     ws_writer *w = e->w;
-    const ws_convolution_plan *p = &e->plan;
+    const ws_conv_blocking *p = &e->blocking;
     const int i = e->taps_outside ? level : (level + 2) % 3;
-    ws_code count = ws_code_of(I64, p->steps);
+    ws_code count = ws_code_of(I64, p->trips);
     int64_t source = p->vector_axis == WS_ALONG_SOURCE ? w->unit.lanes : p->stage.strides[CHANNEL];
-    int64_t weight = e->step_elements;
+    int64_t weight = e->trip_elements;
     if (i < 2) {
-        const ws_convolution_axis *axis = &p->axes[i];
+        const ws_conv_axis *axis = &p->axes[i];
         count = axis->grids > 1 ? ws_code_of("taps%d", i) : ws_code_of(I64, axis->unrolled ? 1 : axis->taps);
-        source = axis->tap_step * p->stage.strides[ROW + i];
-        weight = axis->weight_step * e->packed_strides[i];
+        source = axis->tap_stride * p->stage.strides[ROW + i];
+        weight = axis->weight_stride * e->packed_strides[i];
     }
     ws_open(w->text, "for (int64_t t%d = 0; t%d < %s; t%d++)", level, level, count.text, level);
     ws_line(w->text, "const ws_%s *x%d = x%d + t%d * " I64 ", *w%d = w%d + t%d * " I64 ";", w->type,
@@ -167,7 +166,7 @@ static void open_tile_level(emitter *e, int level)
 static void emit_tile(emitter *e)
 {
     ws_writer *w = e->w;
-    const ws_convolution_plan *p = &e->plan;
+    const ws_conv_blocking *p = &e->blocking;
     const bool along_source = p->vector_axis == WS_ALONG_SOURCE;
     const ws_tile tile = ws_tile_of(w->dtype, w->unit.lanes, tile_pixels(p),
                                     e->panel_channels * (along_source ? w->unit.lanes : 1));
@@ -180,7 +179,7 @@ static void emit_tile(emitter *e)
     for (int level = 0; level < 3; level++)
         open_tile_level(e, level);
     ws_line(w->text, "WS_KEEP_ADDRESS(x3);");
-    emit_tile_step(e);
+    emit_microkernel(e);
     ws_close_levels(w->text, 3);
     emit_tile_store(e, &tile);
     ws_close(w->text);
@@ -191,12 +190,12 @@ static void emit_tile(emitter *e)
 static void open_grids(emitter *e, int i, const char *name)
 {
     ws_text *text = e->w->text;
-    const ws_convolution_axis *axis = &e->plan.axes[i];
+    const ws_conv_axis *axis = &e->blocking.axes[i];
     ws_open(text, "static const struct { int64_t pixels, taps, x, w, y; } grids%d[] =", i);
     for (int64_t number = 0; number < axis->grids; number++) {
         ws_grid grid = ws_grid_of(axis, number);
         ws_line(text, "{" I64 ", " I64 ", " I64 ", " I64 ", " I64 "},", grid.pixels, grid.taps,
-                grid.taps ? (grid.start - axis->reading.start) * e->plan.stage.strides[ROW + i] : 0,
+                grid.taps ? (grid.start - axis->reading.start) * e->blocking.stage.strides[ROW + i] : 0,
                 (i ? 0 : e->first_tap) + grid.weight * e->packed_strides[i],
                 number * e->kernel->strides[2][ROW + i]);
     }
@@ -217,7 +216,7 @@ static void open_tiles(emitter *e, const char *index, const char *length, int64_
 static void open_panels(emitter *e)
 {
     ws_writer *w = e->w;
-    const ws_convolution_plan *p = &e->plan;
+    const ws_conv_blocking *p = &e->blocking;
     const int64_t *to = e->kernel->strides[2];
     ws_open_count(w, "panel", p->groups * p->panels);
     declare_panel(e);
@@ -228,7 +227,7 @@ static void open_panels(emitter *e)
             w->type, to[IMAGE], p->axes[0].spacing * to[ROW], p->width, to[CHANNEL]);
 }
 
-static int64_t tiles_in_piece(const ws_convolution_plan *p)
+static int64_t tiles_in_piece(const ws_conv_blocking *p)
 {
     return p->groups * p->panels * ws_ceil_div(ws_longest_piece(&p->stage.images), p->tile_images) *
            p->axes[0].grids * ws_ceil_div(ws_longest_piece(&p->stage.rows), p->axes[0].tile) *
@@ -238,8 +237,8 @@ static int64_t tiles_in_piece(const ws_convolution_plan *p)
 static void emit_piece(emitter *e)
 {
     ws_writer *w = e->w;
-    const ws_convolution_plan *p = &e->plan;
-    const ws_convolution_axis *down = &p->axes[0], *across = &p->axes[1];
+    const ws_conv_blocking *p = &e->blocking;
+    const ws_conv_axis *down = &p->axes[0], *across = &p->axes[1];
     const int64_t *staged = p->stage.strides, *to = e->kernel->strides[2];
     const ws_prefetch source = ws_start_prefetching(w, &p->stage, e->kernel, 0, tiles_in_piece(p));
     const ws_prefetch result = ws_start_prefetching(w, &p->stage, e->kernel, 2, tiles_in_piece(p));
@@ -256,8 +255,8 @@ static void emit_piece(emitter *e)
     ws_line(w->text,
             "sliding_%d_tile(x + down.x + across.x + n * " I64 " + i * " I64 " + j * " I64
             ", packed + down.w + across.w,",
-            w->number, staged[IMAGE], down->reading.step * staged[ROW],
-            across->reading.step * staged[COLUMN]);
+            w->number, staged[IMAGE], down->reading.stride * staged[ROW],
+            across->reading.stride * staged[COLUMN]);
     ws_line(w->text,
             "    y + down.y + across.y + n * " I64 " + i * " I64 " + j * " I64 ", down.taps, across.taps);",
             to[IMAGE], down->spacing * to[ROW], across->spacing * to[COLUMN]);
@@ -266,17 +265,17 @@ static void emit_piece(emitter *e)
 
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel)
 {
-    emitter e = {w, kernel, .plan = ws_plan_convolution(w, kernel)};
-    const ws_convolution_plan *p = &e.plan;
+    emitter e = {w, kernel, .blocking = ws_choose_conv_blocking(w, kernel)};
+    const ws_conv_blocking *p = &e.blocking;
     const ws_sliding_axis *axes = kernel->sliding.axes;
     const int64_t taps = axes[0].taps * axes[1].taps, tile_elements = p->tile_vectors * w->unit.lanes;
-    e.taps_outside = p->axes[0].grids * p->axes[1].grids > 1 && p->steps > 1;
-    const int64_t tap_elements = tile_elements * (e.taps_outside ? p->steps : 1);
-    e.step_elements = tile_elements * (e.taps_outside ? 1 : taps);
+    e.taps_outside = p->axes[0].grids * p->axes[1].grids > 1 && p->trips > 1;
+    const int64_t tap_elements = tile_elements * (e.taps_outside ? p->trips : 1);
+    e.trip_elements = tile_elements * (e.taps_outside ? 1 : taps);
     e.first_tap = p->axes[0].transposed ? (taps - 1) * tap_elements : 0;
     e.packed_strides[1] = p->axes[0].transposed ? -tap_elements : tap_elements;
     e.packed_strides[0] = e.packed_strides[1] * axes[1].taps;
-    e.panel_elements = taps * tile_elements * p->steps;
+    e.panel_elements = taps * tile_elements * p->trips;
     e.panel_channels = ws_min(p->panel_width, p->width);
 
     ws_line(w->text, "/* tiles of " I64 " x " I64 " x " I64 " pixels and " I64 " channels */", p->tile_images,

@@ -1,6 +1,6 @@
-/* A step is the body of a register tile's innermost loop: a list of products added to the tile's sums.
- * One factor of each is held in a register throughout. The other streams past, and is loaded once however
- * many taps meet it, which is what lets a narrow tile keep the multipliers busy. */
+/* A microkernel is the body of a register tile's innermost loop: a list of products added to the tile's
+ * sums. One factor of each is held in a register throughout. The other streams past, and is loaded once
+ * however many taps meet it, which is what lets a narrow tile keep the multipliers busy. */
 #ifndef WS_KERNELS_CPU_CONV_MICROKERNEL_H
 #define WS_KERNELS_CPU_CONV_MICROKERNEL_H
 
@@ -19,16 +19,16 @@ typedef struct {
     int spread;           /* how many neighbouring streamed values share a sum; at least 1 */
     int count;
     ws_term terms[WS_MAX_TERMS];
-} ws_step;
+} ws_microkernel;
 
 /* The strings name the two pointers. */
-void ws_emit_step(ws_writer *w, ws_step *step, const char *streamed, const char *held);
+void ws_emit_microkernel(ws_writer *w, ws_microkernel *micro, const char *streamed, const char *held);
 
-/* An estimate of one step's cycles, from how many of each thing it has. */
-double ws_step_cycles(int64_t terms, int64_t sums, int64_t streamed, int64_t held);
-bool ws_step_fits(const ws_writer *w, int64_t terms, int64_t sums, int64_t held);
+/* An estimate of one trip's cycles, from how many of each thing it has. */
+double ws_microkernel_cycles(int64_t terms, int64_t sums, int64_t streamed, int64_t held);
+bool ws_microkernel_fits(const ws_writer *w, int64_t terms, int64_t sums, int64_t held);
 
-/* How many different values i * step + t * tap_step takes. */
-int64_t ws_positions_met(int64_t pixels, int64_t step, int64_t taps, int64_t tap_step);
+/* How many different values i * stride + t * tap_stride takes. */
+int64_t ws_positions_met(int64_t pixels, int64_t stride, int64_t taps, int64_t tap_stride);
 
 #endif

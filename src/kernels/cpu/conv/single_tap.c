@@ -22,7 +22,7 @@ static bool continues(const ws_sliding_kernel *kernel, int axis, int64_t pixels)
     return true;
 }
 
-bool ws_is_product(const ws_sliding_kernel *kernel)
+bool ws_is_gemm(const ws_sliding_kernel *kernel)
 {
     const ws_sliding *s = &kernel->sliding;
     for (const ws_sliding_axis *axis = s->axes; axis < s->axes + 2; axis++)
@@ -38,46 +38,45 @@ static ws_matrix_strides matrix(const int64_t *strides, int row, int column)
     return (ws_matrix_strides){strides[row], strides[column]};
 }
 
-void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel)
+void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel)
 {
     const ws_sliding *s = &kernel->sliding;
     const int64_t *a = kernel->strides[0], *b = kernel->strides[1], *result = kernel->strides[2];
     const int64_t area = rows_of(s) * s->axes[1].y_size;
     const int64_t calls = continues(kernel, IMAGE, area) ? 1 : s->images, pixels = area * s->images / calls;
-    ws_product product = {s->dtype,
-                          pixels,
-                          s->y_channels,
-                          s->x_channels,
-                          matrix(a, COLUMN, CHANNEL),
-                          matrix(b, 1, 0),
-                          matrix(result, COLUMN, CHANNEL),
-                          .calls = calls};
+    ws_gemm gemm = {s->dtype,
+                    pixels,
+                    s->y_channels,
+                    s->x_channels,
+                    matrix(a, COLUMN, CHANNEL),
+                    matrix(b, 1, 0),
+                    matrix(result, COLUMN, CHANNEL),
+                    .calls = calls};
     if (s->op == WS_CONV_TO_INPUT) {
-        product.n = s->x_channels;
-        product.k = s->y_channels;
-        product.b = matrix(b, 0, 1);
+        gemm.n = s->x_channels;
+        gemm.k = s->y_channels;
+        gemm.b = matrix(b, 0, 1);
     } else if (s->op == WS_CONV_TO_WEIGHT) {
-        product = (ws_product){s->dtype,
-                               s->x_channels,
-                               s->y_channels,
-                               pixels,
-                               matrix(a, CHANNEL, COLUMN),
-                               matrix(b, COLUMN, CHANNEL),
-                               matrix(result, 1, 0),
-                               kernel->accumulate,
-                               .calls = calls};
+        gemm = (ws_gemm){s->dtype,
+                         s->x_channels,
+                         s->y_channels,
+                         pixels,
+                         matrix(a, CHANNEL, COLUMN),
+                         matrix(b, COLUMN, CHANNEL),
+                         matrix(result, 1, 0),
+                         kernel->accumulate,
+                         .calls = calls};
     }
-    const ws_product_function first = ws_emit_product(w->text, w->set, &product);
-    product.accumulate |= s->op == WS_CONV_TO_WEIGHT && calls > 1;
-    const ws_product_function later = ws_emit_product(w->text, w->set, &product);
+    const ws_routine first = ws_emit_gemm(w->text, w->set, &gemm);
+    gemm.accumulate |= s->op == WS_CONV_TO_WEIGHT && calls > 1;
+    const ws_routine later = ws_emit_gemm(w->text, w->set, &gemm);
     w->scratch_bytes = first.scratch_bytes > later.scratch_bytes ? first.scratch_bytes : later.scratch_bytes;
 
     ws_open_function(w);
     if (kernel->banded_rows) ws_line(w->text, "a += first_row * " I64 ";", a[ROW]);
     ws_open_count(w, "n", calls);
     ws_line(w->text,
-            "(n ? product_%d : product_%d)(a + n * " I64 ", b + n * " I64 ", result + n * " I64
-            ", scratch, 0);",
+            "(n ? gemm_%d : gemm_%d)(a + n * " I64 ", b + n * " I64 ", result + n * " I64 ", scratch, 0);",
             later.number, first.number, a[IMAGE], is_image(kernel, 1) ? b[IMAGE] : 0,
             is_image(kernel, 2) ? result[IMAGE] : 0);
     ws_close_levels(w->text, 2);

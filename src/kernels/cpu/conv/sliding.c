@@ -33,7 +33,7 @@ static bool same_kernel(const ws_sliding_kernel *a, const ws_sliding_kernel *b)
            a->banded_rows == b->banded_rows;
 }
 
-ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws_sliding_kernel *given)
+ws_routine ws_emit_sliding(ws_text *text, ws_routine_set *set, const ws_sliding_kernel *given)
 {
     for (size_t i = 0; i < set->slidings.count; i++)
         if (same_kernel(&set->slidings.items[i].kernel, given)) return set->slidings.items[i].function;
@@ -55,8 +55,8 @@ ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws
     if (s->op == WS_CONV || s->op == WS_CONV_TO_WEIGHT) skip_unread_pixels(&kernel);
     if (ws_is_pooling(s->op))
         ws_emit_pooling(&w, &kernel);
-    else if (ws_is_product(&kernel))
-        ws_emit_as_product(&w, &kernel);
+    else if (ws_is_gemm(&kernel))
+        ws_emit_as_gemm(&w, &kernel);
     else if (ws_suits_winograd(&w, &kernel))
         ws_emit_winograd(&w, &kernel);
     else if (s->op == WS_CONV_TO_WEIGHT)
@@ -65,7 +65,7 @@ ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws
         ws_emit_convolution(&w, &kernel);
     ws_print(text, "\n");
 
-    ws_product_function function = {w.number, w.scratch_bytes};
+    ws_routine function = {w.number, w.scratch_bytes};
     if (!WS_PUSH(set->slidings, (ws_emitted_sliding){*given, function})) text->failed = true;
     return function;
 }

@@ -13,6 +13,6 @@
 #include "kernels/cpu/gemm/gemm.h"
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
-ws_product_function ws_emit_sliding(ws_text *text, ws_product_set *set, const ws_sliding_kernel *given);
+ws_routine ws_emit_sliding(ws_text *text, ws_routine_set *set, const ws_sliding_kernel *given);
 
 #endif

@@ -9,7 +9,7 @@ enum {
 
 static int64_t span(const ws_reading *reading, int64_t pixels)
 {
-    return (pixels - 1) * reading->step + reading->reach;
+    return (pixels - 1) * reading->stride + reading->reach;
 }
 
 static bool is_inside(const ws_reading *reading, int64_t pixels)
@@ -17,21 +17,21 @@ static bool is_inside(const ws_reading *reading, int64_t pixels)
     return reading->start >= 0 && reading->start + span(reading, pixels) <= reading->size;
 }
 
-static bool rows_are_inside(const ws_stage_request *r)
+static bool rows_are_inside(const ws_staging_request *r)
 {
     return is_inside(&r->down, r->banded_rows ? r->banded_rows : r->down.pixels);
 }
 
-static bool needs_no_copy(const ws_writer *w, const ws_stage_request *r)
+static bool needs_no_copy(const ws_writer *w, const ws_staging_request *r)
 {
     return rows_are_inside(r) && is_inside(&r->across, r->across.pixels) &&
            r->padded_channels == r->channels && r->source[CHANNEL] == 1 &&
-           r->source[COLUMN] * r->across.step * w->bytes % ALIASING_BYTES;
+           r->source[COLUMN] * r->across.stride * w->bytes % ALIASING_BYTES;
 }
 
-ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
+ws_staging ws_choose_staging(const ws_writer *w, const ws_staging_request *r)
 {
-    ws_stage stage = {.request = *r};
+    ws_staging stage = {.request = *r};
     int64_t columns = span(&r->across, r->across.pixels), pixel = r->padded_channels;
     if (pixel * w->bytes % ALIASING_BYTES == 0) pixel += 64 / w->bytes;
     bool planar = !r->by_vectors && r->channels <= MAX_PLANAR_CHANNELS && r->source[CHANNEL] != 1;
@@ -44,7 +44,7 @@ ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *r)
     stage.images = ws_cut_into(r->images, r->images, r->tile_images, pieces);
     /* Neighbouring bands stage the same rows again, so none is much thinner than their overlap. */
     int64_t bands = ws_min(ws_ceil_div(pieces, stage.images.pieces),
-                           ws_ceil_div(r->down.pixels * r->down.step, r->down.reach));
+                           ws_ceil_div(r->down.pixels * r->down.stride, r->down.reach));
     stage.rows = ws_cut_into(r->down.pixels, r->down.least_pixels, r->tile_rows, bands);
 
     stage.strides[IMAGE] = span(&r->down, ws_longest_piece(&stage.rows)) * stage.strides[ROW];
@@ -66,9 +66,9 @@ static int64_t last_column(const ws_reading *across)
 }
 
 /* Nothing else is ever written beside the rows, so those zeros are written once. */
-static void emit_margins(ws_writer *w, const ws_stage *stage)
+static void emit_margins(ws_writer *w, const ws_staging *stage)
 {
-    const ws_stage_request *r = &stage->request;
+    const ws_staging_request *r = &stage->request;
     const int64_t columns = span(&r->across, r->across.pixels), left = first_column(&r->across),
                   right = last_column(&r->across);
     const int64_t pixel = stage->strides[COLUMN];
@@ -84,14 +84,14 @@ static void emit_margins(ws_writer *w, const ws_stage *stage)
     }
 }
 
-static void emit_staging(ws_writer *w, const ws_stage *stage)
+static void emit_staging(ws_writer *w, const ws_staging *stage)
 {
     ws_text *text = w->text;
-    const ws_stage_request *r = &stage->request;
+    const ws_staging_request *r = &stage->request;
     const int64_t *to = stage->strides, *from = r->source;
     const int64_t left = first_column(&r->across), columns = last_column(&r->across) - left;
     if (columns <= 0) return;
-    ws_line(text, "const int64_t height = (rows - 1) * " I64 " + " I64 ";", r->down.step, r->down.reach);
+    ws_line(text, "const int64_t height = (rows - 1) * " I64 " + " I64 ";", r->down.stride, r->down.reach);
     ws_line(text,
             "const int64_t low = ws_clamp(-start, 0, height), high = ws_clamp(" I64 " - start, low, height);",
             r->down.size);
@@ -112,9 +112,9 @@ static void emit_staging(ws_writer *w, const ws_stage *stage)
     ws_close(text);
 }
 
-void ws_open_pieces(ws_writer *w, const ws_stage *stage)
+void ws_open_pieces(ws_writer *w, const ws_staging *stage)
 {
-    const ws_stage_request *r = &stage->request;
+    const ws_staging_request *r = &stage->request;
     if (!stage->in_place) {
         ws_declare_scratch(w, "staged", stage->elements);
         emit_margins(w, stage);
@@ -125,7 +125,7 @@ void ws_open_pieces(ws_writer *w, const ws_stage *stage)
     ws_declare_piece(w, &stage->images, "chunk", "image", "images");
     ws_declare_piece(w, &stage->rows, "band", "top", "rows");
     ws_line(w->text, "const int64_t start = (%s) * " I64 " + " I64 ";",
-            r->banded_rows ? "first_row + top" : "top", r->down.step, r->down.start);
+            r->banded_rows ? "first_row + top" : "top", r->down.stride, r->down.start);
     if (stage->in_place)
         ws_line(w->text, "const ws_%s *staged = a + image * " I64 " + start * " I64 " + " I64 ";", w->type,
                 r->source[IMAGE], r->source[ROW], r->across.start * r->source[COLUMN]);
@@ -133,7 +133,7 @@ void ws_open_pieces(ws_writer *w, const ws_stage *stage)
         emit_staging(w, stage);
 }
 
-ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_sliding_kernel *kernel,
+ws_prefetch ws_start_prefetching(ws_writer *w, const ws_staging *stage, const ws_sliding_kernel *kernel,
                                  int place, int64_t calls)
 {
     const char *name = ws_place_name(place);
@@ -143,13 +143,14 @@ ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_s
     bool dense = strides[CHANNEL] == 1 && (sizes[COLUMN] == 1 || strides[COLUMN] == sizes[CHANNEL]) &&
                  strides[ROW] == row;
     const ws_reading *down = &stage->request.down;
-    const int64_t step = place == 0 ? down->step : ws_ceil_div(sizes[ROW], down->pixels);
-    int64_t bytes = ws_longest_piece(&stage->images) * ws_longest_piece(&stage->rows) * step * row * w->bytes;
+    const int64_t stride = place == 0 ? down->stride : ws_ceil_div(sizes[ROW], down->pixels);
+    int64_t bytes =
+        ws_longest_piece(&stage->images) * ws_longest_piece(&stage->rows) * stride * row * w->bytes;
     if (!dense || bytes < PREFETCHED_BYTES) return (ws_prefetch){name, 0};
     ws_line(w->text,
             "uintptr_t %s_ahead = (uintptr_t)(%s + (image + images - 1) * " I64 " + ws_clamp(%s + rows * " I64
             ", 0, " I64 ") * " I64 ");",
-            name, name, strides[IMAGE], place == 0 ? "start" : ws_code_of("top * " I64, step).text, step,
+            name, name, strides[IMAGE], place == 0 ? "start" : ws_code_of("top * " I64, stride).text, stride,
             sizes[ROW], row);
     return (ws_prefetch){name, ws_min(ws_ceil_div(bytes / 64, calls), MAX_PREFETCHED_LINES)};
 }

@@ -6,9 +6,9 @@
 #include "kernels/cpu/conv/writer.h"
 
 /* How a grid of result pixels reads the source along one axis. Pixel i reads within the `reach` positions
- * that start at start + i * step, which may lie outside the source's `size`. */
+ * that start at start + i * stride, which may lie outside the source's `size`. */
 typedef struct {
-    int64_t size, start, step, reach;
+    int64_t size, start, stride, reach;
     int64_t pixels, least_pixels; /* the grids of a strided gradient differ by one */
 } ws_reading;
 
@@ -21,30 +21,29 @@ typedef struct {
     bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
     int64_t tile_images, tile_rows;
     int64_t target_bytes;
-} ws_stage_request;
+} ws_staging_request;
 
 typedef struct {
-    ws_stage_request request;
+    ws_staging_request request;
     ws_cut images, rows;
     int64_t strides[4], elements;
     bool in_place; /* the source serves as it lies */
-} ws_stage;
+} ws_staging;
 
-ws_stage ws_plan_stage(const ws_writer *w, const ws_stage_request *request);
+ws_staging ws_choose_staging(const ws_writer *w, const ws_staging_request *request);
 
 /* Declares `staged`, and opens a loop that fills it with each `piece` of operand a: that is `images` from
  * `image` on, and `rows` of the grid from `top` on. */
-void ws_open_pieces(ws_writer *w, const ws_stage *stage);
+void ws_open_pieces(ws_writer *w, const ws_staging *stage);
 
-/* Fetches a tensor's part in the next piece a few lines at a time, so that memory works while tiles compute.
- */
+/* Prefetches a tensor's next piece a few cache lines at a time, while the tiles of this one compute. */
 typedef struct {
     const char *name;
     int64_t lines; /* at a time */
 } ws_prefetch;
 
 /* Goes at the top of a piece in which the code of ws_emit_prefetch runs about `calls` times. */
-ws_prefetch ws_start_prefetching(ws_writer *w, const ws_stage *stage, const ws_sliding_kernel *kernel,
+ws_prefetch ws_start_prefetching(ws_writer *w, const ws_staging *stage, const ws_sliding_kernel *kernel,
                                  int place, int64_t calls);
 void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor);
 

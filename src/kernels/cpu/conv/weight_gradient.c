@@ -12,7 +12,7 @@ enum {
 
 typedef struct {
     int64_t channels, taps[2], vectors;
-    int64_t pixels; /* of a row, in one step */
+    int64_t pixels; /* of a row, in one trip */
     double cycles;
 } tiling;
 
@@ -25,7 +25,7 @@ typedef struct {
     int64_t groups, depth, width; /* a group's x and y channels */
     tiling tile;
     int64_t panel_width, panels, padded_depth, panel_elements;
-    ws_stage stage;
+    ws_staging stage;
     bool stages_y;
     int64_t y_strides[4]; /* as the tile reads y */
 } emitter;
@@ -41,13 +41,13 @@ static void try_tiling(emitter *e, tiling t)
     double pixels = (double)(e->kernel->sliding.images * down->y_size * across->y_size);
     for (t.pixels = 1; t.pixels <= MAX_UNROLLED_PIXELS; t.pixels++) {
         int64_t held = t.pixels * t.vectors;
-        if (across->y_size % t.pixels || !ws_step_fits(e->w, sums * t.pixels, sums, held)) continue;
+        if (across->y_size % t.pixels || !ws_microkernel_fits(e->w, sums * t.pixels, sums, held)) continue;
         int64_t streamed =
             t.channels * t.taps[0] * ws_positions_met(t.pixels, across->stride, t.taps[1], across->dilation);
         /* Each pixel brings new cache lines of both tensors. */
         double fetch = (double)(t.pixels * (t.vectors + t.taps[0])) * 0.15;
         t.cycles = tiles * pixels / (double)t.pixels *
-                   (ws_step_cycles(sums * t.pixels, sums, streamed, held) + fetch);
+                   (ws_microkernel_cycles(sums * t.pixels, sums, streamed, held) + fetch);
         if (e->tile.cycles == 0 || t.cycles < e->tile.cycles) e->tile = t;
     }
 }
@@ -69,11 +69,11 @@ static ws_reading reading_of(const ws_sliding_axis *axis)
                         axis->y_size, axis->y_size};
 }
 
-static void plan_pieces(emitter *e)
+static void choose_pieces(emitter *e)
 {
     const ws_sliding *s = &e->kernel->sliding;
     const int64_t panels = e->groups * e->panels, sum_bytes = panels * e->panel_elements * e->w->bytes;
-    ws_stage_request request = {
+    ws_staging_request request = {
         .images = s->images,
         .channels = s->x_channels,
         .source = e->kernel->strides[0],
@@ -90,11 +90,11 @@ static void plan_pieces(emitter *e)
     /* The tiles read a panel of y as often as they read x, so it too must stay in cache. */
     int64_t x_per_pixel = s->x_channels * e->axes[0].stride * e->axes[1].stride;
     request.target_bytes = ws_min(request.target_bytes, MAX_STAGE_BYTES * x_per_pixel / s->y_channels + 1);
-    e->stage = ws_plan_stage(e->w, &request);
+    e->stage = ws_choose_staging(e->w, &request);
 }
 
 /* A panel of y is read where it lies if it is made of whole vectors, and is either dense or read once. */
-static void plan_y(emitter *e)
+static void choose_y_strides(emitter *e)
 {
     const int64_t *given = e->kernel->strides[1];
     e->stages_y = given[CHANNEL] != 1 || e->width % e->panel_width ||
@@ -129,15 +129,15 @@ static void emit_tile(emitter *e)
     ws_writer *w = e->w;
     ws_text *text = w->text;
     const tiling *t = &e->tile;
-    const int64_t *staged = e->stage.strides, pixel_step = e->axes[1].stride * staged[COLUMN];
+    const int64_t *staged = e->stage.strides, pixel_stride = e->axes[1].stride * staged[COLUMN];
     const ws_tile tile =
         ws_tile_of(w->dtype, w->unit.lanes, t->channels * t->taps[0] * t->taps[1], e->panel_width);
-    ws_step step = {.streams_vectors = e->along_groups, .spread = 1};
+    ws_microkernel micro = {.streams_vectors = e->along_groups, .spread = 1};
     for (int row = 0; row < tile.rows; row++)
         for (int64_t pixel = 0; pixel < t->pixels; pixel++)
             for (int vector = 0; vector < tile.vectors; vector++)
-                step.terms[step.count++] =
-                    (ws_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_step,
+                micro.terms[micro.count++] =
+                    (ws_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_stride,
                               pixel * e->y_strides[COLUMN] + (int64_t)vector * tile.lanes};
 
     ws_open(text,
@@ -149,11 +149,11 @@ static void emit_tile(emitter *e)
     ws_open(text, "for (int64_t i = 0; i < rows; i++)");
     ws_open_count(w, "j", e->axes[1].y_size / t->pixels);
     ws_line(text, "const ws_%s *xs = x + n * " I64 " + i * " I64 " + j * " I64 ";", w->type, staged[IMAGE],
-            e->axes[0].stride * staged[ROW], t->pixels * pixel_step);
+            e->axes[0].stride * staged[ROW], t->pixels * pixel_stride);
     ws_line(text, "const ws_%s *ys = y + n * " I64 " + i * " I64 " + j * " I64 ";", w->type,
             e->y_strides[IMAGE], e->y_strides[ROW], t->pixels * e->y_strides[COLUMN]);
     ws_line(text, "WS_KEEP_ADDRESS(xs);");
-    ws_emit_step(w, &step, "xs", "ys");
+    ws_emit_microkernel(w, &micro, "xs", "ys");
     ws_close_levels(w->text, 3);
     ws_open(text, "if (add)");
     for (int row = 0; row < tile.rows; row++)
@@ -267,10 +267,10 @@ void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel)
     e.panels = ws_ceil_div(e.width, e.panel_width);
     e.padded_depth = ws_round_up(e.depth, e.tile.channels);
     e.panel_elements = sum_offset(&e, e.padded_depth, 0, 0);
-    plan_pieces(&e);
-    plan_y(&e);
+    choose_pieces(&e);
+    choose_y_strides(&e);
     ws_line(w->text,
-            "/* tiles of " I64 " x " I64 " taps and " I64 " x " I64 " channels, " I64 " pixels at a step */",
+            "/* tiles of " I64 " x " I64 " taps and " I64 " x " I64 " channels, " I64 " pixels at a time */",
             e.tile.taps[0], e.tile.taps[1], e.tile.channels, e.panel_width, e.tile.pixels);
     emit_tile(&e);
     ws_open_function(w);

@@ -67,8 +67,7 @@ static int64_t plane_for(int64_t elements)
     return (ws_ceil_div(elements, line) | 1) * line;
 }
 
-/* Each chunk passes over the 16 planes of weights, which the more patches must pay for the further they lie.
- */
+/* Each chunk reads all 16 planes of weights, so larger weights need more patches in a chunk to repay that. */
 static void choose_chunk(emitter *e, int64_t fewest)
 {
     const int64_t patches = ws_min(ws_max(fewest, (e->depth + e->width) / 10), MOST_PATCHES);
@@ -78,18 +77,18 @@ static void choose_chunk(emitter *e, int64_t fewest)
 
 /* Emits the products for a whole chunk and for the last, and returns an expression that picks one. `patches`
  * points at the size in `product` that counts them. */
-static ws_code require_products(emitter *e, ws_product *product, int64_t *patches, size_t *scratch_bytes)
+static ws_code require_gemms(emitter *e, ws_gemm *gemm, int64_t *patches, size_t *scratch_bytes)
 {
     const int64_t strips[] = {e->chunk, (e->strips - 1) % e->chunk + 1};
     int numbers[2];
-    product->calls = PLANES * ws_ceil_div(e->strips, e->chunk);
+    gemm->calls = PLANES * ws_ceil_div(e->strips, e->chunk);
     for (int i = 0; i < 2; i++) {
         *patches = strips[i] * e->across;
-        const ws_product_function function = ws_emit_product(e->w->text, e->w->set, product);
+        const ws_routine function = ws_emit_gemm(e->w->text, e->w->set, gemm);
         numbers[i] = function.number;
         if (function.scratch_bytes > *scratch_bytes) *scratch_bytes = function.scratch_bytes;
     }
-    return ws_code_of("(end < " I64 " ? product_%d : product_%d)", e->strips, numbers[0], numbers[1]);
+    return ws_code_of("(end < " I64 " ? gemm_%d : gemm_%d)", e->strips, numbers[0], numbers[1]);
 }
 
 static void declare_patches(emitter *e, int place)
@@ -223,8 +222,8 @@ static void emit_images(emitter *e)
     const int64_t panel = choose_panel(e), panels = e->width / panel,
                   weights = plane_for(e->depth * e->width);
     const int64_t plane = plane_for(e->chunk * e->across * ws_max(e->depth, e->width));
-    ws_product product = {WS_F32, 0, panel, e->depth, {e->depth, 1}, {panel, 1}, .c = {e->width, 1}};
-    const ws_code multiply = require_products(e, &product, &product.m, &w->scratch_bytes);
+    ws_gemm gemm = {WS_F32, 0, panel, e->depth, {e->depth, 1}, {panel, 1}, .c = {e->width, 1}};
+    const ws_code multiply = require_gemms(e, &gemm, &gemm.m, &w->scratch_bytes);
     open_bands(e);
     emit_weights(e, panel, weights);
     ws_declare_scratch(w, "planes", (PLANES + 1) * plane);
@@ -252,16 +251,15 @@ static void emit_weight_gradient(emitter *e)
     const int64_t *to = e->kernel->strides[2], patches = e->chunk * e->across;
     const int64_t xs = plane_for(patches * e->depth), ys = plane_for(patches * e->width),
                   sums = plane_for(e->depth * e->width);
-    ws_product product = {
-        WS_F32,        e->depth,      e->width,           0,
-        {1, e->depth}, {e->width, 1}, .c = {e->width, 1}, .accumulate = e->chunk < e->strips};
-    const ws_code multiply = require_products(e, &product, &product.k, &w->scratch_bytes);
+    ws_gemm gemm = {WS_F32,        e->depth,      e->width,           0,
+                    {1, e->depth}, {e->width, 1}, .c = {e->width, 1}, .accumulate = e->chunk < e->strips};
+    const ws_code multiply = require_gemms(e, &gemm, &gemm.k, &w->scratch_bytes);
     open_bands(e);
     ws_declare_scratch(w, "xs", PLANES * xs);
     ws_declare_scratch(w, "ys", PLANES * ys);
     ws_declare_scratch(w, "sums", PLANES * sums);
     ws_declare_scratch(w, "taps", e->width * WEIGHT_ROWS * 9);
-    if (product.accumulate) ws_line(w->text, "__builtin_memset(sums, 0, " I64 ");", PLANES * sums * w->bytes);
+    if (gemm.accumulate) ws_line(w->text, "__builtin_memset(sums, 0, " I64 ");", PLANES * sums * w->bytes);
     open_chunks(e);
     ws_line(w->text, "ws_spread_source(xs, " I64 ", a, &a_patches, strip, end, zeros);", xs);
     ws_line(w->text, "ws_spread_result(ys, " I64 ", b, &b_patches, strip, end, zeros);", ys);

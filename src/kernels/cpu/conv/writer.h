@@ -14,7 +14,7 @@ typedef struct {
     int64_t bytes; /* of an element */
     ws_vector_unit unit;
     size_t scratch_bytes;
-    ws_product_set *set;
+    ws_routine_set *set;
 } ws_writer;
 
 static inline const char *ws_place_name(int place)
@@ -54,8 +54,8 @@ void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_c
 /* The forms, each in a file of its own. Only sliding.c, which chooses among them, calls these. */
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
-bool ws_is_product(const ws_sliding_kernel *kernel);
-void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel);
+bool ws_is_gemm(const ws_sliding_kernel *kernel);
+void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel);
 bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);

@@ -34,18 +34,18 @@ static ws_matrix_strides densest(ws_matrix_strides strides, int64_t rows, int64_
     return (ws_matrix_strides){rows == 1 ? 1 : strides.row, columns == 1 ? 1 : strides.column};
 }
 
-static ws_product_plan start_plan(const ws_product *p, ws_product_method method, bool swapped)
+static ws_gemm_blocking start_blocking(const ws_gemm *p, ws_gemm_method method, bool swapped)
 {
     ws_matrix_strides a = densest(p->a, p->m, p->k), b = densest(p->b, p->k, p->n),
                       c = densest(p->c, p->m, p->n);
-    ws_product product = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate, p->calls, p->in_order};
+    ws_gemm gemm = {p->dtype, p->m, p->n, p->k, a, b, c, p->accumulate, p->calls, p->in_order};
     if (swapped)
-        product = (ws_product){p->dtype,   p->n,       p->m,          p->k,     flipped(b),
-                               flipped(a), flipped(c), p->accumulate, p->calls, p->in_order};
-    return (ws_product_plan){
+        gemm = (ws_gemm){p->dtype,   p->n,       p->m,          p->k,     flipped(b),
+                         flipped(a), flipped(c), p->accumulate, p->calls, p->in_order};
+    return (ws_gemm_blocking){
         .method = method,
         .swapped = swapped,
-        .product = product,
+        .gemm = gemm,
         .tile_rows = 1,
         .tile_columns = 1,
         .unrolled = (double)p->m * (double)p->n * (double)p->k * (double)ws_max(p->calls, 1) >= LONG_PRODUCT};
@@ -59,13 +59,13 @@ static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns,
     return 4 * (double)ws_round_up(rows, lanes) * vectors;
 }
 
-/* One step along k of a tile that holds `sums` vectors. */
-static double step_cycles(int64_t sums, int64_t loads)
+/* One trip along k of a tile that holds `sums` vectors. */
+static double trip_cycles(int64_t sums, int64_t loads)
 {
     return (double)ws_max(ws_max(sums, SUMS_IN_FLIGHT), loads + loads / 4) / 2 + 0.1 * (double)loads;
 }
 
-/* Sums step_cycles over the tiles that cover rows x columns, where a column is one register wide. */
+/* Sums trip_cycles over the tiles that cover rows x columns, where a column is one register wide. */
 static double sweep_cycles(int64_t rows, int64_t columns, int64_t tile_rows, int64_t tile_columns)
 {
     const int64_t heights[] = {tile_rows, rows % tile_rows},
@@ -76,14 +76,14 @@ static double sweep_cycles(int64_t rows, int64_t columns, int64_t tile_rows, int
     for (int i = 0; i < 2; i++)
         for (int j = 0; j < 2; j++)
             cycles += (double)downs[i] * (double)acrosses[j] *
-                      step_cycles(heights[i] * widths[j], heights[i] + widths[j]);
+                      trip_cycles(heights[i] * widths[j], heights[i] + widths[j]);
     return cycles;
 }
 
-/* Sets the tile, in rows and registers, that sweeps fastest, and returns its cycles for one step along k. */
-static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
+/* Sets the tile, in rows and registers, that sweeps fastest, and returns its cycles for one trip along k. */
+static double choose_tile(ws_gemm_blocking *blocking, int64_t columns, int registers)
 {
-    int64_t rows = plan->product.m;
+    int64_t rows = blocking->gemm.m;
     double best = 0;
     for (int64_t height = ws_min(rows, MAX_TILE_ROWS); height > 0; height--) {
         int64_t widest = ws_min(ws_min(columns, 8), (registers - 1) / (height + 1));
@@ -91,14 +91,14 @@ static double choose_tile(ws_product_plan *plan, int64_t columns, int registers)
             /* An uneven cover needs more routines, and each takes time to build. */
             double uneven = 1 + 0.005 * ((rows % height > 0) + (columns % width > 0));
             double cycles = sweep_cycles(rows, columns, height, width) * uneven;
-            if (plan->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
+            if (blocking->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
                 cycles *= 1 + 0.05 * (double)ws_ceil_div(rows, height); /* each pass reads b where it lies */
-            if (plan->method == WS_BY_OUTER_PRODUCTS && rows > FEW_ROWS)
+            if (blocking->method == WS_BY_OUTER_PRODUCTS && rows > FEW_ROWS)
                 cycles *= 1 + 0.2 / (double)height; /* b comes from the second-level cache */
             if (best > 0 && cycles >= best) continue;
             best = cycles;
-            plan->tile_rows = height;
-            plan->tile_columns = width;
+            blocking->tile_rows = height;
+            blocking->tile_columns = width;
         }
     }
     return best;
@@ -109,79 +109,80 @@ static bool is_worth_fetching(ws_matrix_strides strides, int64_t bytes)
     return bytes > NEAR_BYTES && ws_min(strides.row, strides.column) == 1;
 }
 
-static void choose_blocks(ws_product_plan *plan, ws_vector_unit unit)
+static void choose_blocks(ws_gemm_blocking *blocking, ws_vector_unit unit)
 {
-    const ws_product *p = &plan->product;
+    const ws_gemm *p = &blocking->gemm;
     const int64_t bytes = ws_dtype_bytes(p->dtype);
     const int64_t block_bytes = bytes * unit.lanes * BLOCK_VECTORS;
-    const bool b_is_far = p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > plan->tile_columns;
-    plan->pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
-    plan->streams_b = !plan->pack_b && b_is_far && p->n * bytes >= STREAM_BYTES;
+    const bool b_is_far =
+        p->k * llabs(p->b.row) * bytes > NEAR_BYTES && llabs(p->b.row) > blocking->tile_columns;
+    blocking->pack_b = p->b.column != 1 || (b_is_far && p->m > FEW_ROWS);
+    blocking->streams_b = !blocking->pack_b && b_is_far && p->n * bytes >= STREAM_BYTES;
 
     /* Shallow blocks are on their way sooner, but pass over c more often. */
     const bool c_stays = p->m * ws_min(p->n * bytes, block_bytes / SHALLOW_BLOCK) <= 2 * block_bytes;
-    plan->k_block = even_piece(p->k, plan->streams_b             ? STREAMED_ROWS
-                                     : !plan->pack_b && b_is_far ? 2 * STREAMED_ROWS
-                                     : c_stays                   ? SHALLOW_BLOCK
-                                                                 : DEEP_BLOCK);
-    plan->k_block = p->in_order ? p->k : ws_min(ws_round_up(plan->k_block, unit.lanes), p->k);
-    const int64_t panels = even_piece(ws_ceil_div(p->n, plan->tile_columns),
-                                      block_bytes / (plan->k_block * plan->tile_columns * bytes));
-    plan->n_block = ws_min(panels * plan->tile_columns, p->n);
-    plan->pack_a =
-        p->a.row == 1 && p->m > 1 && panels > 1 && plan->k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
-    plan->pack_c =
-        p->c.column != 1 || (plan->streams_b && p->m > 2 && p->c.row * bytes % ALIASING_BYTES == 0);
+    blocking->k_block = even_piece(p->k, blocking->streams_b             ? STREAMED_ROWS
+                                         : !blocking->pack_b && b_is_far ? 2 * STREAMED_ROWS
+                                         : c_stays                       ? SHALLOW_BLOCK
+                                                                         : DEEP_BLOCK);
+    blocking->k_block = p->in_order ? p->k : ws_min(ws_round_up(blocking->k_block, unit.lanes), p->k);
+    const int64_t panels = even_piece(ws_ceil_div(p->n, blocking->tile_columns),
+                                      block_bytes / (blocking->k_block * blocking->tile_columns * bytes));
+    blocking->n_block = ws_min(panels * blocking->tile_columns, p->n);
+    blocking->pack_a = p->a.row == 1 && p->m > 1 && panels > 1 &&
+                       blocking->k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
+    blocking->pack_c =
+        p->c.column != 1 || (blocking->streams_b && p->m > 2 && p->c.row * bytes % ALIASING_BYTES == 0);
 
-    plan->fetch_b = !plan->streams_b && is_worth_fetching(p->b, p->k * p->n * bytes) &&
-                    (plan->k_block < p->k || plan->n_block < p->n);
-    plan->fetch_a = is_worth_fetching(p->a, p->m * p->k * bytes) && p->m > FEW_ROWS;
-    plan->m_block = ws_min(plan->tile_rows * (p->a.row == 1 || !plan->fetch_a ? 8 : 2), p->m);
+    blocking->fetch_b = !blocking->streams_b && is_worth_fetching(p->b, p->k * p->n * bytes) &&
+                        (blocking->k_block < p->k || blocking->n_block < p->n);
+    blocking->fetch_a = is_worth_fetching(p->a, p->m * p->k * bytes) && p->m > FEW_ROWS;
+    blocking->m_block = ws_min(blocking->tile_rows * (p->a.row == 1 || !blocking->fetch_a ? 8 : 2), p->m);
 }
 
-static ws_product_plan plan_outer_products(const ws_product *product, ws_vector_unit unit, bool swapped)
+static ws_gemm_blocking by_outer_products(const ws_gemm *gemm, ws_vector_unit unit, bool swapped)
 {
-    ws_product_plan plan = start_plan(product, WS_BY_OUTER_PRODUCTS, swapped);
-    const ws_product *p = &plan.product;
+    ws_gemm_blocking blocking = start_blocking(gemm, WS_BY_OUTER_PRODUCTS, swapped);
+    const ws_gemm *p = &blocking.gemm;
     int64_t vectors = ws_ceil_div(p->n, unit.lanes);
-    plan.cycles = choose_tile(&plan, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
-    plan.tile_columns *= unit.lanes;
-    choose_blocks(&plan, unit);
-    if (plan.pack_b) plan.cycles += copy_cycles(p->b, p->k, p->n, unit.lanes);
-    if (plan.pack_c) plan.cycles += 1.5 * copy_cycles(p->c, p->m, p->n, unit.lanes);
-    return plan;
+    blocking.cycles =
+        choose_tile(&blocking, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
+    blocking.tile_columns *= unit.lanes;
+    choose_blocks(&blocking, unit);
+    if (blocking.pack_b) blocking.cycles += copy_cycles(p->b, p->k, p->n, unit.lanes);
+    if (blocking.pack_c) blocking.cycles += 1.5 * copy_cycles(p->c, p->m, p->n, unit.lanes);
+    return blocking;
 }
 
 /* The columns of b are read once, so a should be the smaller operand. */
-static ws_product_plan plan_dot_products(const ws_product *product, ws_vector_unit unit)
+static ws_gemm_blocking by_dot_products(const ws_gemm *gemm, ws_vector_unit unit)
 {
-    ws_product_plan plan = start_plan(product, WS_BY_DOT_PRODUCTS, product->m > product->n);
-    const ws_product *p = &plan.product;
+    ws_gemm_blocking blocking = start_blocking(gemm, WS_BY_DOT_PRODUCTS, gemm->m > gemm->n);
+    const ws_gemm *p = &blocking.gemm;
     double sums = (double)p->m * (double)p->n;
-    plan.cycles = choose_tile(&plan, p->n, unit.registers) * (double)ws_ceil_div(p->k, unit.lanes);
-    if (p->m * p->k * ws_dtype_bytes(p->dtype) > NEAR_BYTES) plan.cycles *= 1.15;
-    if (p->m > FEW_ROWS) plan.cycles *= 1.15;
-    plan.cycles += 3 * sums;
-    plan.pack_a = p->a.column != 1;
-    plan.pack_b = p->b.row != 1;
-    if (plan.pack_a) plan.cycles += copy_cycles(p->a, p->m, p->k, unit.lanes);
-    if (plan.pack_b) plan.cycles += copy_cycles(flipped(p->b), p->n, p->k, unit.lanes);
-    return plan;
+    blocking.cycles = choose_tile(&blocking, p->n, unit.registers) * (double)ws_ceil_div(p->k, unit.lanes);
+    if (p->m * p->k * ws_dtype_bytes(p->dtype) > NEAR_BYTES) blocking.cycles *= 1.15;
+    if (p->m > FEW_ROWS) blocking.cycles *= 1.15;
+    blocking.cycles += 3 * sums;
+    blocking.pack_a = p->a.column != 1;
+    blocking.pack_b = p->b.row != 1;
+    if (blocking.pack_a) blocking.cycles += copy_cycles(p->a, p->m, p->k, unit.lanes);
+    if (blocking.pack_b) blocking.cycles += copy_cycles(flipped(p->b), p->n, p->k, unit.lanes);
+    return blocking;
 }
 
-ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit)
+ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit unit)
 {
-    ws_product_plan best = plan_outer_products(product, unit, false);
-    const ws_product_plan others[] = {plan_outer_products(product, unit, true),
-                                      plan_dot_products(product, unit)};
+    ws_gemm_blocking best = by_outer_products(gemm, unit, false);
+    const ws_gemm_blocking others[] = {by_outer_products(gemm, unit, true), by_dot_products(gemm, unit)};
     for (size_t i = 0; i < sizeof others / sizeof *others; i++)
-        if (others[i].cycles < best.cycles && !(product->in_order && others[i].method == WS_BY_DOT_PRODUCTS))
+        if (others[i].cycles < best.cycles && !(gemm->in_order && others[i].method == WS_BY_DOT_PRODUCTS))
             best = others[i];
     return best;
 }
 
 /* oneDNN is slower on small and narrow products, where its packing shows. */
-bool ws_prefers_onednn(const ws_product *p)
+bool ws_prefers_onednn(const ws_gemm *p)
 {
     bool dense_a = (p->a.column == 1 && p->a.row >= p->k) || (p->a.row == 1 && p->a.column >= p->m);
     bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);

@@ -13,17 +13,17 @@ typedef struct {
     bool accumulate; /* add to c; otherwise c is never read */
     int64_t calls;   /* a hint: how often a run calls it, if more than once */
     bool in_order;   /* add each element's terms one by one, whatever the other sizes and the strides */
-} ws_product;
+} ws_gemm;
 
 typedef enum {
     WS_BY_OUTER_PRODUCTS, /* vectors run along n: needs dense rows of b and c */
     WS_BY_DOT_PRODUCTS,   /* vectors run along k: needs dense rows of a and dense columns of b */
-} ws_product_method;
+} ws_gemm_method;
 
 typedef struct {
-    ws_product_method method;
-    bool swapped;       /* computes c's transpose, with a and b exchanged */
-    ws_product product; /* after any exchange */
+    ws_gemm_method method;
+    bool swapped; /* computes c's transpose, with a and b exchanged */
+    ws_gemm gemm; /* after any exchange */
     int64_t tile_rows, tile_columns;
     int64_t k_block, n_block;    /* the part of b that stays in cache; outer products only */
     bool pack_a, pack_b, pack_c; /* go through a dense copy in scratch memory */
@@ -32,12 +32,12 @@ typedef struct {
     bool streams_b;              /* a few long rows of b are read side by side, where they lie */
     bool unrolled;               /* long enough to pay for building a longer routine */
     double cycles;
-} ws_product_plan;
+} ws_gemm_blocking;
 
 /* No size may be zero. */
-ws_product_plan ws_plan_product(const ws_product *product, ws_vector_unit unit);
+ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit unit);
 
-/* Whether to try dnnl_sgemm before the plan. */
-bool ws_prefers_onednn(const ws_product *product);
+/* Whether to try dnnl_sgemm before the generated code. */
+bool ws_prefers_onednn(const ws_gemm *gemm);
 
 #endif

@@ -8,25 +8,25 @@
 #include <time.h>
 #endif
 
-/* A long program is built in parts, side by side. Each takes some of the steps, and the first the tables. */
+/* A long program is built in parts, side by side. Each takes some of the nests, and the first the tables. */
 #ifdef WS_PARTS
-#define WS_IN_PART(step) ((step) % WS_PARTS == WS_PART)
+#define WS_IN_PART(nest) ((nest) % WS_PARTS == WS_PART)
 #define WS_LINKAGE __attribute__((visibility("hidden")))
 #else
-#define WS_IN_PART(step) 1
+#define WS_IN_PART(nest) 1
 #define WS_LINKAGE static
 #endif
 
 enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3, WS_SHARED_SUM = 8192, WS_SPINS = 8192 };
 
-/* The piece of its cut axis that a step is to do. */
+/* The piece of its cut axis that a nest is to do. */
 typedef struct {
     int64_t start, length;
     void *scratch;
     const ws_onednn *onednn;
 } ws_piece;
 
-typedef int ws_function(char *const *at, const ws_piece *piece); /* nonzero if a check fails */
+typedef int ws_nest_function(char *const *at, const ws_piece *piece); /* nonzero if a check fails */
 
 typedef struct {
     int64_t base; /* a slot, or one of the constants above */
@@ -34,7 +34,7 @@ typedef struct {
 } ws_argument;
 
 typedef struct {
-    ws_function *whole, *last; /* for a whole tile, and for a shorter last one; NULL for a delegate */
+    ws_nest_function *whole, *last; /* for a whole tile, and for a shorter last one; NULL for a delegate */
     int32_t first_argument, argument_count;
     int64_t length_per_unit;
 } ws_call;
@@ -42,20 +42,20 @@ typedef struct {
 typedef struct {
     int64_t offset, elements, element_bytes; /* the offset is in each thread's scratch */
     ws_argument total;
-} ws_sum;
+} ws_partial_sum;
 
 typedef struct {
     int32_t first_call, call_count, first_sum, sum_count;
     int64_t units, tile;
     int parallel;
-} ws_stage;
+} ws_kernel_row;
 
 typedef struct {
-    const ws_stage *stages;
+    const ws_kernel_row *kernels;
     const ws_call *calls;
     const ws_argument *arguments;
-    const ws_sum *sums;
-    int stage_count, call_count;
+    const ws_partial_sum *sums;
+    int kernel_count, call_count;
 } ws_tables;
 
 /* What the threads share, each on a cache line of its own. */
@@ -87,40 +87,40 @@ static inline char *ws_address(const ws_run *run, const ws_argument *argument, c
     return start + argument->offset;
 }
 
-static int ws_sharers(const ws_stage *stage, int threads)
+static int ws_sharers(const ws_kernel_row *kernel, int threads)
 {
-    int64_t tiles = (stage->units + stage->tile - 1) / stage->tile;
-    return !stage->parallel ? 1 : tiles < threads ? (int)tiles : threads;
+    int64_t tiles = (kernel->units + kernel->tile - 1) / kernel->tile;
+    return !kernel->parallel ? 1 : tiles < threads ? (int)tiles : threads;
 }
 
-static void ws_run_tiles(const ws_worker *worker, const ws_stage *stage)
+static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
 {
     const ws_tables *tables = worker->tables;
     const ws_run *run = worker->run;
-    int sharers = ws_sharers(stage, worker->threads), timed = run->clock && !worker->thread;
+    int sharers = ws_sharers(kernel, worker->threads), timed = run->clock && !worker->thread;
     if (worker->thread >= sharers || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED)) return;
     char *scratch = ws_scratch(run, worker->thread), *at[WS_MOST_ARGUMENTS];
-    for (int i = stage->first_sum; i < stage->first_sum + stage->sum_count; i++) {
-        const ws_sum *sum = &tables->sums[i];
+    for (int i = kernel->first_sum; i < kernel->first_sum + kernel->sum_count; i++) {
+        const ws_partial_sum *sum = &tables->sums[i];
         __builtin_memset(scratch + sum->offset, 0, sum->elements * sum->element_bytes);
     }
-    int64_t unit = 0, end = stage->units;
+    int64_t unit = 0, end = kernel->units;
     if (sharers > 1) {
-        int64_t tiles = (stage->units + stage->tile - 1) / stage->tile;
-        unit = tiles * worker->thread / sharers * stage->tile;
-        if (worker->thread + 1 < sharers) end = tiles * (worker->thread + 1) / sharers * stage->tile;
+        int64_t tiles = (kernel->units + kernel->tile - 1) / kernel->tile;
+        unit = tiles * worker->thread / sharers * kernel->tile;
+        if (worker->thread + 1 < sharers) end = tiles * (worker->thread + 1) / sharers * kernel->tile;
     }
-    for (; unit < end; unit += stage->tile) {
-        int64_t units = end - unit < stage->tile ? end - unit : stage->tile;
-        for (int number = stage->first_call; number < stage->first_call + stage->call_count; number++) {
+    for (; unit < end; unit += kernel->tile) {
+        int64_t units = end - unit < kernel->tile ? end - unit : kernel->tile;
+        for (int number = kernel->first_call; number < kernel->first_call + kernel->call_count; number++) {
             const ws_call *call = &tables->calls[number];
             const ws_argument *arguments = tables->arguments + call->first_argument;
             for (int i = 0; i < call->argument_count; i++)
                 at[i] = ws_address(run, &arguments[i], scratch) + unit * arguments[i].bytes_per_unit;
             ws_piece piece = {unit * call->length_per_unit, units * call->length_per_unit,
-                              scratch + WS_PLANNED_SCRATCH_BYTES, run->onednn};
+                              scratch + WS_TILE_SCRATCH_BYTES, run->onednn};
             double began = timed ? run->clock() : 0;
-            if ((units == stage->tile ? call->whole : call->last)(at, &piece))
+            if ((units == kernel->tile ? call->whole : call->last)(at, &piece))
                 __atomic_store_n(&worker->team->failed, 1, __ATOMIC_RELAXED);
             if (timed) run->seconds[number] += run->clock() - began;
         }
@@ -148,11 +148,11 @@ WS_DEFINE_ADD_UP(f32)
 WS_DEFINE_ADD_UP(f64)
 
 /* Returns whether threads other than the first took part. */
-static int ws_add_up(const ws_worker *worker, const ws_stage *stage)
+static int ws_add_up(const ws_worker *worker, const ws_kernel_row *kernel)
 {
-    int parts = ws_sharers(stage, worker->threads), shared = 0;
-    for (int i = stage->first_sum; i < stage->first_sum + stage->sum_count; i++) {
-        const ws_sum *sum = &worker->tables->sums[i];
+    int parts = ws_sharers(kernel, worker->threads), shared = 0;
+    for (int i = kernel->first_sum; i < kernel->first_sum + kernel->sum_count; i++) {
+        const ws_partial_sum *sum = &worker->tables->sums[i];
         int adders = sum->elements < WS_SHARED_SUM ? 1 : parts;
         shared |= adders > 1;
         if (worker->thread >= adders || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED)) continue;
@@ -168,7 +168,7 @@ static int ws_add_up(const ws_worker *worker, const ws_stage *stage)
     return shared;
 }
 #else
-#define ws_add_up(worker, stage) 0
+#define ws_add_up(worker, kernel) 0
 #endif
 
 /* OpenMP's barrier spins for milliseconds, which on a busy machine keeps out the very thread it waits for.
@@ -192,21 +192,21 @@ static void ws_meet(const ws_worker *worker)
 #endif
 }
 
-/* Every thread goes through every stage, even after a failure, so that all of them meet at every barrier. */
-static void ws_run_stages(const ws_worker *worker, int first, int end)
+/* Every thread goes through every kernel, even after a failure, so that all of them meet at every barrier. */
+static void ws_run_kernels(const ws_worker *worker, int first, int end)
 {
     const ws_run *run = worker->run;
     int timed = run->clock && !worker->thread, others_busy = 0;
     for (int number = first; number < end; number++) {
-        const ws_stage *stage = &worker->tables->stages[number];
+        const ws_kernel_row *kernel = &worker->tables->kernels[number];
         double began = timed ? run->clock() : 0;
-        if (others_busy || (stage->parallel && number > first)) ws_meet(worker);
+        if (others_busy || (kernel->parallel && number > first)) ws_meet(worker);
         if (run->enter_kernel && !worker->thread) run->enter_kernel(run->listener, number);
-        ws_run_tiles(worker, stage);
-        others_busy = stage->parallel;
-        if (stage->sum_count) {
+        ws_run_tiles(worker, kernel);
+        others_busy = kernel->parallel;
+        if (kernel->sum_count) {
             if (others_busy) ws_meet(worker);
-            others_busy = ws_add_up(worker, stage);
+            others_busy = ws_add_up(worker, kernel);
         }
         if (!run->clock) continue;
         if (others_busy) ws_meet(worker);
@@ -214,30 +214,30 @@ static void ws_run_stages(const ws_worker *worker, int first, int end)
     }
 }
 
-/* The stages between two delegates share one parallel region. */
+/* The kernels between two delegates share one parallel region. */
 static int ws_drive(const ws_tables *tables, const ws_run *run)
 {
     ws_team team = {0};
-    for (int first = 0, end = 0; first < tables->stage_count && !team.failed; first = end + 1) {
+    for (int first = 0, end = 0; first < tables->kernel_count && !team.failed; first = end + 1) {
         int parallel = 0;
-        for (end = first; end < tables->stage_count && tables->calls[tables->stages[end].first_call].whole;
+        for (end = first; end < tables->kernel_count && tables->calls[tables->kernels[end].first_call].whole;
              end++)
-            parallel |= tables->stages[end].parallel;
+            parallel |= tables->kernels[end].parallel;
 #ifdef _OPENMP
         if (parallel && run->threads > 1) {
 #pragma omp parallel num_threads(run->threads)
-            ws_run_stages(&(ws_worker){tables, run, omp_get_thread_num(), omp_get_num_threads(), &team},
-                          first, end);
+            ws_run_kernels(&(ws_worker){tables, run, omp_get_thread_num(), omp_get_num_threads(), &team},
+                           first, end);
         } else
 #endif
-            ws_run_stages(&(ws_worker){tables, run, 0, 1, &team}, first, end);
-        if (team.failed || end == tables->stage_count) break;
+            ws_run_kernels(&(ws_worker){tables, run, 0, 1, &team}, first, end);
+        if (team.failed || end == tables->kernel_count) break;
         if (run->enter_kernel) run->enter_kernel(run->listener, end);
         double began = run->clock ? run->clock() : 0;
-        team.failed = !run->delegate(run->host, tables->stages[end].first_call);
+        team.failed = !run->delegate(run->host, tables->kernels[end].first_call);
         if (!run->clock) continue;
         double spent = run->clock() - began;
-        run->seconds[tables->stages[end].first_call] += spent;
+        run->seconds[tables->kernels[end].first_call] += spent;
         run->seconds[tables->call_count + end] += spent;
     }
     return team.failed;

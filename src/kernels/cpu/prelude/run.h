@@ -14,10 +14,10 @@ typedef struct {
     char *arena; /* aligned to 64: WS_ARENA_BYTES, then WS_SCRATCH_BYTES for each thread */
     int threads;
     const void *onednn;                      /* a ws_onednn, or NULL */
-    int (*delegate)(void *host, int number); /* runs the step of this number; nonzero for success */
+    int (*delegate)(void *host, int number); /* runs the nest of this number; nonzero for success */
     void *host;
     double (*clock)(void); /* NULL unless profiling */
-    double *seconds;       /* added to: the first thread's time in each step, then each kernel's whole time */
+    double *seconds;       /* added to: the first thread's time in each nest, then each kernel's whole time */
     void (*enter_kernel)(void *listener, int kernel); /* NULL, or told by the calling thread as each begins */
     void *listener;
 } ws_run;
