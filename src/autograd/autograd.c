@@ -13,8 +13,7 @@ static bool cotangent_fits(const ws_graph *graph, ws_id output, ws_id cotangent)
 {
     if (!in_graph(graph, output) || !in_graph(graph, cotangent)) return false;
     ws_shape shape = ws_shape_of(graph, output), from = ws_shape_of(graph, cotangent);
-    ws_shape both = ws_broadcast_shapes(&shape, &from), reversed = ws_broadcast_shapes(&from, &shape);
-    return ws_shape_equal(&both, &shape) && ws_shape_equal(&reversed, &shape);
+    return ws_broadcasts_to(&from, &shape);
 }
 
 /* Whether the gradient of `id` reaches an operand that depends on an input. */

@@ -183,6 +183,16 @@ bool ws_shape_equal(const ws_shape *a, const ws_shape *b)
     return true;
 }
 
+bool ws_broadcasts_to(const ws_shape *from, const ws_shape *to)
+{
+    if (from->rank > to->rank) return false;
+    for (int axis = 0; axis < from->rank; axis++) {
+        int64_t size = from->sizes[axis];
+        if (size != 1 && size != to->sizes[to->rank - from->rank + axis]) return false;
+    }
+    return true;
+}
+
 ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b)
 {
     ws_shape both = {.rank = a->rank > b->rank ? a->rank : b->rank};

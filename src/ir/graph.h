@@ -117,6 +117,7 @@ ws_shape ws_shape_of(const ws_graph *graph, ws_id id);
 int64_t ws_shape_elements(const ws_shape *shape);
 int64_t ws_elements(const ws_graph *graph, ws_id id);
 bool ws_shape_equal(const ws_shape *a, const ws_shape *b);
+bool ws_broadcasts_to(const ws_shape *from, const ws_shape *to);
 ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b);
 void ws_row_major(const ws_shape *shape, int64_t *strides);
 double ws_const_value(const ws_graph *graph, ws_id id);

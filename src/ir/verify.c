@@ -4,16 +4,6 @@
 
 enum { MAX_ELEMENTS_LOG2 = 48 };
 
-static bool broadcasts_to(const ws_shape *from, const ws_shape *to)
-{
-    if (from->rank > to->rank) return false;
-    for (int axis = 0; axis < from->rank; axis++) {
-        int64_t size = from->sizes[axis];
-        if (size != 1 && size != to->sizes[to->rank - from->rank + axis]) return false;
-    }
-    return true;
-}
-
 static bool sizes_valid(const ws_shape *shape)
 {
     int64_t elements = 1;
@@ -48,7 +38,7 @@ static bool pointwise_valid(const ws_graph *graph, ws_id id)
         ws_id operand = ws_operand(graph, id, i);
         ws_shape from = ws_shape_of(graph, operand);
         ws_dtype wanted = node->op == WS_WHERE && i == 0 ? WS_BOOL : dtype;
-        if (!broadcasts_to(&from, &shape) || ws_dtype_of(graph, operand) != wanted) return false;
+        if (!ws_broadcasts_to(&from, &shape) || ws_dtype_of(graph, operand) != wanted) return false;
     }
     return !node->attr_count && ws_is_accepted(info->accepts, dtype) &&
            node->dtype == (info->gives == WS_GIVES_BOOL ? WS_BOOL : dtype);
@@ -97,7 +87,7 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
     if (!has_axis(node)) return false;
     int64_t axis = node->attrs[0];
     return node->dtype == node->dtypes[0] && node->dtypes[1] == WS_I64 &&
-           node->shapes[1].rank == picked->rank && broadcasts_to(&node->shapes[1], picked) &&
+           node->shapes[1].rank == picked->rank && ws_broadcasts_to(&node->shapes[1], picked) &&
            node->shapes[1].sizes[axis] == picked->sizes[axis] &&
            equal_off_axis(node->shapes[0], picked, axis) &&
            (node->shapes[0].sizes[axis] || !ws_shape_elements(picked));

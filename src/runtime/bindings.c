@@ -5,7 +5,7 @@
 static ws_buffer describe(const ws_schedule *schedule, const ws_bindings *bindings, char *arena_start,
                           const ws_access *access, ws_id value)
 {
-    const ws_storage *storage = &schedule->buffers.items[access->buffer];
+    const ws_storage *storage = ws_storage_of(schedule, access);
     char *start = storage->space == WS_IN_SLOT      ? bindings->buffers[storage->at]
                   : storage->space == WS_IN_SCALARS ? (char *)(bindings->scalars + storage->at)
                                                     : arena_start + storage->at;

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/conv/sliding.h"
 #include "kernels/cpu/conv/writer.h"
-#include "kernels/cpu/prelude.h"
+#include "kernels/cpu/emit.h"
 #include "reference.h"
 #include "reference_sliding.h"
 #include "runtime/cpu/library.h"

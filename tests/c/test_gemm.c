@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/emit.h"
 #include "kernels/cpu/gemm/gemm.h"
 #include "kernels/cpu/onednn.h"
-#include "kernels/cpu/prelude.h"
 #include "runtime/cpu/library.h"
 #include "suite.h"
 

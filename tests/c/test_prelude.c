@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/cpu/prelude.h"
+#include "kernels/cpu/emit.h"
 #include "kernels/cpu/tile.h"
 #include "runtime/cpu/library.h"
 #include "suite.h"

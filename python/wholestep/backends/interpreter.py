@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from wholestep.backends import interpreter_sliding
-from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Node, Shape, resized, row_major
+from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Attrs, Node, Shape, resized, row_major
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
 Scalars = Sequence[float] | Mapping[int, float]
 Delegate = Callable[[int, list[Tensor]], Sequence[Tensor]]
 Kernel = Callable[..., Tensor]  # (dtype, shape, attrs, *operands)
-Attrs = tuple[int, ...]
 
 _EFFECTS = frozenset({"check", "delegate", "output"})
 _LARGEST_SHARED = 1 << 16  # elements

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from wholestep.ir import Shape, row_major
-
-Attrs = tuple[int, ...]
+from wholestep.ir import Attrs, Shape, row_major
 
 
 class _Options(NamedTuple):

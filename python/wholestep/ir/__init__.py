@@ -17,7 +17,8 @@ import torch
 from wholestep import _core
 
 Shape = tuple[int, ...]
-Node = tuple[str, str, Shape, tuple[int, ...], tuple[int, ...]]  # op, dtype, shape, operand ids, attrs
+Attrs = tuple[int, ...]
+Node = tuple[str, str, Shape, tuple[int, ...], Attrs]  # op, dtype, shape, operand ids, attrs
 
 MAX_RANK = 8
 FRESH = -1  # what an OUTPUT overwrites, if nothing

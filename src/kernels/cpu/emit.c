@@ -5,9 +5,14 @@
 #include <string.h>
 
 #include "kernels/cpu/nest.h"
-#include "kernels/cpu/prelude.h"
+#include "kernels/cpu/onednn.h"
 
-extern const char ws_prelude_run[], ws_prelude_driver[];
+#define QUOTED(...) #__VA_ARGS__
+#define EXPANDED_AND_QUOTED(...) QUOTED(__VA_ARGS__)
+
+/* The build makes these from the files in prelude/. */
+extern const char ws_prelude_vector[], ws_prelude_narrow[], ws_prelude_elementary[], ws_prelude_run[],
+    ws_prelude_driver[];
 
 typedef struct {
     const ws_schedule *schedule;
@@ -18,6 +23,14 @@ typedef struct {
     ws_routine_set routines;
     ws_function_set distinct;
 } emitter;
+
+void ws_emit_prelude(ws_text *text, unsigned needs)
+{
+    ws_print(text, "%s\n", ws_prelude_vector);
+    if (needs & WS_NEEDS_NARROW) ws_print(text, "%s\n", ws_prelude_narrow);
+    if (needs & WS_NEEDS_ELEMENTARY) ws_print(text, "%s\n", ws_prelude_elementary);
+    ws_print(text, "typedef %s ws_onednn;\n\n", EXPANDED_AND_QUOTED(WS_ONEDNN_TABLE));
+}
 
 /* Functions. */
 
@@ -99,7 +112,7 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_nest *nes
         emit->prelude |= ws_ops[line->op].needs | ws_dtypes[line->dtype].needs;
     ws_print(&emit->arguments, "   ");
     WS_EACH_IN_MEMORY (access, nest->accesses) {
-        const ws_storage *buffer = &emit->schedule->buffers.items[access->buffer];
+        const ws_storage *buffer = ws_storage_of(emit->schedule, access);
         emit->prelude |= ws_dtypes[buffer->dtype].needs;
         int64_t stride = nest->cut == WS_NONE ? 0 : access->strides[nest->cut];
         ws_print(&emit->arguments, " %s,", argument_for(buffer, access->offset, stride * per_unit).text);

@@ -13,4 +13,9 @@ typedef struct {
 /* Failure shows in `source`. */
 ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_text *source);
 
+/* Pastes the headers of prelude/ that `needs` has the WS_NEEDS bits of, and onednn.h's `ws_onednn`. The rest
+ * are left out because parsing them is much of a small program's build. prelude/vector.h lists what they
+ * offer. */
+void ws_emit_prelude(ws_text *text, unsigned needs);
+
 #endif

@@ -153,14 +153,6 @@ static ws_code literal(ws_dtype dtype, int64_t bits)
     return ws_is_half(dtype) ? ws_code_of("ws_%s_from_f32(%s)", type, splat.text) : splat;
 }
 
-static ws_code apply(ws_op op, ws_dtype dtype, const ws_code *operands)
-{
-    const char *type = ws_dtypes[dtype].name;
-    if (ws_ops[op].gives == WS_GIVES_BOOL)
-        return ws_code_of("ws_%s_%s(%s, %s)", ws_ops[op].name, type, operands[0].text, operands[1].text);
-    return ws_expression(op, dtype, operands);
-}
-
 static ws_code address(const printer *loop, int access)
 {
     return ws_code_of("p%d + %s", access, ws_distance(loop->nest, access, ~0U).text);
@@ -219,7 +211,10 @@ static ws_code value_of(const printer *loop, const ws_instruction *line, const c
     }
     if (line->op == WS_BITCAST)
         return ws_code_of("(ws_v%s)%s", ws_dtypes[line->dtype].name, operands[0].text);
-    if (line->op != WS_CAST) return apply(line->op, dtype, operands);
+    if (ws_ops[line->op].gives == WS_GIVES_BOOL)
+        return ws_code_of("ws_%s_%s(%s, %s)", ws_ops[line->op].name, ws_dtypes[dtype].name, operands[0].text,
+                          operands[1].text);
+    if (line->op != WS_CAST) return ws_expression(line->op, dtype, operands);
     return ws_code_of("ws_%s_from_%s(%s)", ws_dtypes[line->dtype].name, ws_dtypes[dtype].name,
                       operands[0].text);
 }
@@ -297,7 +292,7 @@ static void prefetch(const printer *loop, int number)
 {
     const ws_access *access = &loop->nest->accesses.items[number];
     if (access->buffer == WS_NONE || stride_of(access, loop->vector) != 1) return;
-    const ws_storage *buffer = &loop->emit->schedule->buffers.items[access->buffer];
+    const ws_storage *buffer = ws_storage_of(loop->emit->schedule, access);
 
     if (buffer->space > WS_IN_ARENA || ws_access_bytes(loop->emit->schedule, loop->nest, access) < FAR_BYTES)
         return;

@@ -39,6 +39,7 @@ static int confined_sgemm(char transpose_a, char transpose_b, int64_t m, int64_t
 
 static ws_status load(const char *path, ws_error *error)
 {
+    if (!path) return ws_fail(error, WS_UNSUPPORTED, "no oneDNN was chosen");
     void *handle = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
     if (!handle) return ws_fail(error, WS_UNSUPPORTED, "cannot open oneDNN: %s", dlerror());
 
@@ -60,7 +61,7 @@ static ws_status load(const char *path, ws_error *error)
 ws_status ws_onednn_open(const char *path, ws_error *error)
 {
     pthread_mutex_lock(&opening);
-    ws_status status = is_open ? WS_OK : load(path, error);
+    ws_status status = is_open ? WS_OK : load(path ? path : chosen, error);
     pthread_mutex_unlock(&opening);
     return status;
 }
@@ -72,13 +73,6 @@ bool ws_onednn_choose(const char *path)
     bool kept = (chosen = strdup(path)) != NULL;
     pthread_mutex_unlock(&opening);
     return kept;
-}
-
-void ws_onednn_open_chosen(void)
-{
-    pthread_mutex_lock(&opening);
-    if (!is_open && chosen) (void)load(chosen, NULL);
-    pthread_mutex_unlock(&opening);
 }
 
 const ws_onednn *ws_onednn_table(void)

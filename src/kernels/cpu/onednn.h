@@ -20,9 +20,8 @@ typedef WS_ONEDNN_TABLE ws_onednn;
 
 /* Fails with WS_UNSUPPORTED if `path` is not a usable oneDNN 3. After a success, later calls do nothing. */
 ws_status ws_onednn_open(const char *path, ws_error *error);
-/* The library takes 12 MB and few programs call it, so a path is chosen at import and opened on demand. */
+/* The library takes 12 MB and few programs call it, so this only says what a `path` of NULL will open. */
 bool ws_onednn_choose(const char *path); /* false if memory runs out */
-void ws_onednn_open_chosen(void);
 
 /* Both are NULL until oneDNN is open. */
 const ws_onednn *ws_onednn_table(void);

@@ -58,10 +58,9 @@ ws_blas_gemm ws_blas_gemm_of(const ws_nest *product)
 static bool make_dense(ws_cuda_schedule *cuda, const ws_nest *product, ws_access *operand, int unused,
                        ws_nest *copy)
 {
-    *copy = (ws_nest){.kind = WS_NEST_LOOP, .node = product->node, .rank = product->rank, .cut = WS_NONE};
+    *copy = ws_empty_loop(product->node, product->rank, product->sizes, 0);
+    copy->sizes[unused] = 1;
     ws_access dense = {.writes = operand->writes};
-    for (int axis = 0; axis < product->rank; axis++)
-        copy->sizes[axis] = axis == unused ? 1 : product->sizes[axis];
     if (!ws_cuda_add_buffer(cuda, copy, ws_cuda_dtype(cuda, operand), &dense) ||
         !ws_cuda_add_move(cuda, copy, WS_OUTPUT, dense.writes ? dense : *operand,
                           dense.writes ? *operand : dense))

@@ -41,11 +41,10 @@ static bool split_reduction(ws_cuda_schedule *cuda, ws_nest *nest, int axis, int
         prepend(access->strides, nest->rank, access->strides[axis] * nest->sizes[axis]);
     prepend(nest->sizes, nest->rank++, parts);
     nest->reduced <<= 1;
-    *total =
-        (ws_nest){.kind = WS_NEST_LOOP, .node = nest->node, .rank = nest->rank, .reduced = 1, .cut = WS_NONE};
+    *total = ws_empty_loop(nest->node, nest->rank, nest->sizes, 1);
     ws_access partial = {.writes = true};
     for (int i = 0; i < nest->rank; i++)
-        total->sizes[i] = nest->reduced >> i & 1 ? 1 : nest->sizes[i];
+        if (nest->reduced >> i & 1) total->sizes[i] = 1;
     WS_EACH (line, nest->body) {
         if (!ws_is_reduction(line->op)) continue;
         ws_access *result = &nest->accesses.items[line->access];

@@ -9,7 +9,7 @@
 
 #include "ir/graph.h"
 
-typedef enum { WS_TRANSFER_UP, WS_TRANSFER_DOWN, WS_TRANSFER_KEPT, WS_TRANSFER_ROUTES } ws_transfer_route;
+typedef enum { WS_TRANSFER_UP, WS_TRANSFER_DOWN, WS_TRANSFER_KEPT } ws_transfer_route;
 
 typedef struct {
     ws_transfer_route route; /* from the host's graph to the GPU's, from the GPU, or only on the host */

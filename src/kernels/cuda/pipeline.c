@@ -13,8 +13,8 @@ static ws_status refuse_foreign_nests(const ws_schedule *schedule, ws_error *err
     WS_EACH (nest, schedule->nests) {
         bool whole = nest->cut == WS_NONE && !nest->accumulates;
         WS_EACH_IN_MEMORY (access, nest->accesses)
-            whole &= schedule->buffers.items[access->buffer].space == WS_IN_SLOT ||
-                     schedule->buffers.items[access->buffer].space == WS_IN_ARENA;
+            whole &= ws_storage_of(schedule, access)->space == WS_IN_SLOT ||
+                     ws_storage_of(schedule, access)->space == WS_IN_ARENA;
         if (!whole || !ws_cuda_has_kernel(ws_op_of(&schedule->graph, nest->node)))
             return ws_fail(error, WS_UNSUPPORTED, "%s has no CUDA kernel",
                            ws_ops[ws_op_of(&schedule->graph, nest->node)].name);
@@ -27,34 +27,24 @@ static bool describe_slots(ws_cuda_schedule *cuda)
 {
     const ws_schedule *schedule = &cuda->schedule;
     const ws_graph *graph = &schedule->graph;
-    int64_t slot_count = 0;
-    WS_EACH (buffer, schedule->buffers)
-        if (buffer->space == WS_IN_SLOT && buffer->at >= slot_count) slot_count = buffer->at + 1;
-    ws_id *nodes = calloc((size_t)slot_count + 1, sizeof *nodes);
-    cuda->slots = calloc(schedule->buffers.count + 1, sizeof *cuda->slots);
-    if (!nodes || !cuda->slots) {
-        free(nodes);
-        return false;
+    if (!(cuda->slots = calloc(schedule->buffers.count + 1, sizeof *cuda->slots))) return false;
+    WS_EACH (nest, schedule->nests) {
+        WS_EACH_IN_MEMORY (access, nest->accesses) {
+            cuda->slots[access->buffer].written |= access->writes;
+            cuda->slots[access->buffer].frozen |= nest->kind == WS_NEST_GEMM;
+        }
     }
-    for (ws_id id = 0; id < ws_count(graph); id++)
-        if ((ws_op_of(graph, id) == WS_INPUT || ws_op_of(graph, id) == WS_OUTPUT) &&
-            ws_attrs(graph, id)[0] < slot_count)
-            nodes[ws_attrs(graph, id)[0]] = id;
-    WS_EACH (nest, schedule->nests)
-        WS_EACH (access, nest->accesses)
-            if (access->writes) cuda->slots[access->buffer].written = true;
     WS_EACH (buffer, schedule->buffers) {
         if (buffer->space != WS_IN_SLOT) continue;
         ws_cuda_slot *slot = &cuda->slots[buffer - schedule->buffers.items];
-        ws_shape shape = ws_shape_of(graph, nodes[buffer->at]);
-        ws_layout layout = ws_slot_layout(graph, nodes[buffer->at]);
+        ws_shape shape = ws_shape_of(graph, buffer->node);
+        ws_layout layout = ws_slot_layout(graph, buffer->node);
         int64_t elements = ws_shape_elements(&shape);
-        slot->input = ws_op_of(graph, nodes[buffer->at]) == WS_INPUT;
+        slot->input = ws_op_of(graph, buffer->node) == WS_INPUT;
         slot->movable = !buffer->overlaps &&
                         (slot->written ? buffer->elements == elements && ws_layout_distinct(&shape, &layout)
                                        : buffer->elements <= SPARSEST_COPIED * elements);
     }
-    free(nodes);
     return true;
 }
 

@@ -49,6 +49,7 @@ typedef struct {
 
 typedef struct {
     bool input, written;
+    bool frozen;  /* cuBLAS touches it, so a CUDA graph holds its address */
     bool movable; /* a copy may stand in for it; the run then sees to it that it has WS_CUDA_ALIGNMENT */
 } ws_cuda_slot;
 

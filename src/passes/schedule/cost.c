@@ -15,7 +15,7 @@ double ws_body_cost(const ws_nest *loop)
 double ws_access_bytes(const ws_schedule *schedule, const ws_nest *nest, const ws_access *access)
 {
     if (access->buffer == WS_NONE) return 0;
-    const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+    const ws_storage *buffer = ws_storage_of(schedule, access);
     int64_t elements = nest->kind == WS_NEST_DELEGATE ? buffer->elements : ws_access_elements(nest, access);
     return (double)elements * (double)ws_dtypes[buffer->dtype].bytes;
 }

@@ -16,6 +16,13 @@ bool ws_access_is_full(const ws_nest *nest, const ws_access *access)
     return access->buffer != WS_NONE && ws_access_elements(nest, access) == ws_nest_points(nest);
 }
 
+ws_nest ws_empty_loop(ws_id node, int rank, const int64_t *sizes, unsigned reduced)
+{
+    ws_nest loop = {.kind = WS_NEST_LOOP, .node = node, .rank = rank, .reduced = reduced, .cut = WS_NONE};
+    memcpy(loop.sizes, sizes, sizeof loop.sizes);
+    return loop;
+}
+
 int32_t ws_loop_add(ws_nest *loop, ws_instruction line, const ws_access *access)
 {
     for (int32_t at = (int32_t)loop->body.count - 1; at >= 0 && !(access && access->writes); at--) {
@@ -200,13 +207,8 @@ ws_status ws_loop_join(const ws_nest *first, const ws_nest *second, int32_t buff
     unsigned reduced[] = {reduced_over(&axes[0], first), reduced_over(&axes[1], second)};
     if (reduced[0] && reduced[1] && reduced[0] != reduced[1]) return WS_UNSUPPORTED;
 
-    *joined = (ws_nest){.kind = WS_NEST_LOOP,
-                        .node = second->node,
-                        .rank = axes[0].rank,
-                        .reduced = reduced[0] | reduced[1],
-                        .cut = WS_NONE,
-                        .fusions = first->fusions | second->fusions | 1U << WS_FUSE_LOOPS};
-    memcpy(joined->sizes, axes[0].sizes, sizeof joined->sizes);
+    *joined = ws_empty_loop(second->node, axes[0].rank, axes[0].sizes, reduced[0] | reduced[1]);
+    joined->fusions = first->fusions | second->fusions | 1U << WS_FUSE_LOOPS;
     if (!append_body(joined, first, &axes[0], NULL) || !append_body(joined, second, &axes[1], NULL)) {
         ws_nest_free(joined);
         return WS_NO_MEMORY;
@@ -228,13 +230,8 @@ bool ws_loop_drop_stores(ws_nest *loop, const bool *needed)
         for (int i = 0; kept[at] && i < 3 && line->operands[i] != WS_NONE; i++)
             kept[line->operands[i]] = true;
     }
-    ws_nest lean = {.kind = WS_NEST_LOOP,
-                    .node = loop->node,
-                    .rank = loop->rank,
-                    .reduced = reduces ? loop->reduced : 0,
-                    .cut = WS_NONE,
-                    .fusions = loop->fusions};
-    memcpy(lean.sizes, loop->sizes, sizeof lean.sizes);
+    ws_nest lean = ws_empty_loop(loop->node, loop->rank, loop->sizes, reduces ? loop->reduced : 0);
+    lean.fusions = loop->fusions;
     bool appended = append_body(&lean, loop, NULL, kept);
     free(kept);
     ws_nest_free(loop);

@@ -4,6 +4,8 @@
 
 #include "passes/schedule/schedule.h"
 
+ws_nest ws_empty_loop(ws_id node, int rank, const int64_t *sizes, unsigned reduced);
+
 /* Appends an instruction, with its access if it has one, and returns its number: that of an equal one if the
  * loop has it, or of the value stored if it loads what the loop stores. WS_NONE if memory runs out. */
 int32_t ws_loop_add(ws_nest *loop, ws_instruction line, const ws_access *access);

@@ -56,6 +56,7 @@ static location in_slot(lowering *lower, ws_id id, bool overlaps)
                          .dtype = ws_dtype_of(lower->graph, id),
                          .elements = ws_layout_reach(&shape, &layout),
                          .at = ws_attrs(lower->graph, id)[0],
+                         .node = id,
                          .overwritten = overlaps,
                          .overlaps = overlaps};
     return (location){add_buffer(lower, buffer), WS_NONE, layout};

@@ -97,7 +97,7 @@ static void find_lifetimes(const placer *place)
                 note_use(place, access->buffer, number, at,
                          nest->cut == WS_NONE ? 0 : ws_access_period(nest, access, nest->cut));
                 place->lives[access->buffer].slides |= nest->kind == WS_NEST_SLIDING;
-                const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+                const ws_storage *buffer = ws_storage_of(schedule, access);
                 if (buffer->space == WS_IN_PARTIAL) note_use(place, buffer->total, number, at, 0);
             }
         }
@@ -130,7 +130,7 @@ static void move_into_tiles(const placer *place)
     }
     WS_EACH (nest, schedule->nests) {
         WS_EACH_IN_MEMORY (access, nest->accesses) {
-            if (schedule->buffers.items[access->buffer].space != WS_IN_TILE) continue;
+            if (ws_storage_of(schedule, access)->space != WS_IN_TILE) continue;
             const lifetime *life = &place->lives[access->buffer];
             if (life->has_gaps) close_gaps(access, life->period, &schedule->kernels.items[life->kernel]);
         }
@@ -208,7 +208,7 @@ static void release(placer *place, int32_t number, int32_t at)
 static void release_dead(placer *place, int32_t at, bool everything)
 {
     WS_EACH_IN_MEMORY (access, place->schedule->nests.items[at].accesses) {
-        const ws_storage *buffer = &place->schedule->buffers.items[access->buffer];
+        const ws_storage *buffer = ws_storage_of(place->schedule, access);
         if (everything || buffer->space == WS_IN_TILE) release(place, access->buffer, at);
         if (everything && buffer->space == WS_IN_PARTIAL) release(place, buffer->total, at);
     }
@@ -219,10 +219,9 @@ static void place_kernel(placer *place, const ws_kernel *kernel)
     int32_t end = kernel->first_nest + kernel->nest_count;
     for (int32_t at = kernel->first_nest; at < end; at++) {
         WS_EACH (access, place->schedule->nests.items[at].accesses) {
-            if (!access->writes || place->schedule->buffers.items[access->buffer].space != WS_IN_PARTIAL)
-                continue;
+            if (!access->writes || ws_storage_of(place->schedule, access)->space != WS_IN_PARTIAL) continue;
             allocate(place, access->buffer);
-            allocate(place, place->schedule->buffers.items[access->buffer].total);
+            allocate(place, ws_storage_of(place->schedule, access)->total);
         }
     }
     for (int32_t at = kernel->first_nest; at < end; at++) {

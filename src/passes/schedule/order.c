@@ -123,13 +123,13 @@ static void weigh(const ws_schedule *schedule, history *buffers, balance *balanc
                 nest->kind == WS_NEST_LOOP && ws_access_elements(nest, access) < ws_nest_points(nest);
             if (access->writes)
                 own->made += bytes;
-            else if (schedule->buffers.items[access->buffer].space == WS_IN_ARENA && !broadcast)
+            else if (ws_storage_of(schedule, access)->space == WS_IN_ARENA && !broadcast)
                 own->kept += bytes > spared ? bytes - spared : 0;
         }
         WS_EACH (access, nest->accesses) {
             if (!access->writes) continue;
             history *buffer = &buffers[access->buffer];
-            bool whole = ws_access_elements(nest, access) == schedule->buffers.items[access->buffer].elements;
+            bool whole = ws_access_elements(nest, access) == ws_storage_of(schedule, access)->elements;
             buffer->spared =
                 whole && buffer->readers == 1 && own->made > own->kept ? own->made - own->kept : 0;
         }

@@ -70,14 +70,14 @@ int64_t ws_storage_bytes(const ws_storage *buffer)
 bool ws_nest_overwrites(const ws_schedule *schedule, const ws_nest *nest)
 {
     WS_EACH (access, nest->accesses)
-        if (access->writes && schedule->buffers.items[access->buffer].overwritten) return true;
+        if (access->writes && ws_storage_of(schedule, access)->overwritten) return true;
     return false;
 }
 
 bool ws_nest_is_fence(const ws_schedule *schedule, const ws_nest *nest)
 {
     WS_EACH (access, nest->accesses)
-        if (access->writes && schedule->buffers.items[access->buffer].overlaps) return true;
+        if (access->writes && ws_storage_of(schedule, access)->overlaps) return true;
     return ws_nest_may_fail(nest);
 }
 
@@ -88,7 +88,7 @@ static void dump_access(const ws_schedule *schedule, const ws_nest *nest, const 
 {
     static const char *const spaces[] = {"slot", "scalar", "b", "tile", "partial"};
     if (access->buffer == WS_NONE) return;
-    const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+    const ws_storage *buffer = ws_storage_of(schedule, access);
     int64_t number = buffer->space < WS_IN_ARENA      ? buffer->at
                      : buffer->space == WS_IN_PARTIAL ? buffer->total
                                                       : access->buffer;

@@ -32,6 +32,7 @@ typedef struct {
     ws_dtype dtype;
     int64_t elements, at;
     int32_t total;    /* WS_IN_PARTIAL only: a buffer of as many elements */
+    ws_id node;       /* WS_IN_SLOT only: its INPUT, or else its OUTPUT */
     bool overwritten; /* WS_IN_SLOT only: writing it destroys something of the caller's */
     bool overlaps;    /* WS_IN_SLOT only: it may share memory with any input, so its nests come last */
 } ws_storage;
@@ -130,6 +131,11 @@ bool ws_nest_is_fence(const ws_schedule *schedule, const ws_nest *nest);
 /* If tiling `axis` divides the access's buffer into slabs that repeat with some period, so that any two
  * accesses of one period meet only within a tile: that period, in elements. Otherwise 0. */
 int64_t ws_access_period(const ws_nest *nest, const ws_access *access, int axis);
+
+static inline const ws_storage *ws_storage_of(const ws_schedule *schedule, const ws_access *access)
+{
+    return &schedule->buffers.items[access->buffer];
+}
 
 static inline bool ws_nest_may_fail(const ws_nest *nest)
 {

@@ -16,7 +16,7 @@ static bool can_sum_partially(const ws_schedule *schedule, const ws_nest *nest)
         if (line->op == WS_MAX || line->op == WS_MIN) return false;
     WS_EACH (access, nest->accesses) {
         if (!access->writes || ws_access_elements(nest, access) == ws_nest_points(nest)) continue;
-        const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+        const ws_storage *buffer = ws_storage_of(schedule, access);
         if (!ws_is_float(buffer->dtype) || ws_access_elements(nest, access) != buffer->elements) return false;
     }
     return true;

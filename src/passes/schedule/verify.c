@@ -8,7 +8,7 @@ static const char *fault_in_access(const ws_schedule *schedule, const ws_nest *n
                                    const bool *written)
 {
     if ((size_t)access->buffer >= schedule->buffers.count) return "names no buffer";
-    const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+    const ws_storage *buffer = ws_storage_of(schedule, access);
     if (!access->writes && buffer->space >= WS_IN_ARENA && buffer->elements && !written[access->buffer])
         return "reads a buffer before it is written";
     if (nest->kind == WS_NEST_DELEGATE || buffer->space == WS_IN_TILE) return NULL;
@@ -26,7 +26,7 @@ static const char *fault_in_nest(const ws_schedule *schedule, const ws_nest *nes
     WS_EACH_IN_MEMORY (access, nest->accesses) {
         const char *fault = fault_in_access(schedule, nest, access, written);
         if (fault) return fault;
-        const ws_storage *buffer = &schedule->buffers.items[access->buffer];
+        const ws_storage *buffer = ws_storage_of(schedule, access);
         if (access->writes) written[buffer->space == WS_IN_PARTIAL ? buffer->total : access->buffer] = true;
     }
     return NULL;

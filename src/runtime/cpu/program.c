@@ -69,7 +69,7 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     program->scratch_bytes = needs.scratch_bytes;
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
     ws_write_dump(graph, "c", &program->source);
-    if (needs.calls_onednn) ws_onednn_open_chosen();
+    if (needs.calls_onednn) (void)ws_onednn_open(NULL, NULL); /* the program can do without */
     status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
     void *entry = ws_library_symbol(program->library, "wholestep_run");

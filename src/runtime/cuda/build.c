@@ -88,22 +88,13 @@ static bool find_stretches(ws_gpu_program *program)
 
 static bool list_slots(ws_gpu_program *program)
 {
-    const ws_schedule *schedule = &program->cuda.schedule;
-    bool *frozen = calloc(schedule->buffers.count + 1, sizeof *frozen), listed = frozen != NULL;
-    WS_EACH (nest, schedule->nests)
-        WS_EACH_IN_MEMORY (access, nest->accesses)
-            if (listed && nest->kind == WS_NEST_GEMM) frozen[access->buffer] = true;
-    for (size_t i = 0; listed && i < schedule->buffers.count; i++) {
-        const ws_storage *buffer = &schedule->buffers.items[i];
-        if (buffer->space == WS_IN_SLOT && buffer->at < program->partition.slot_count)
-            listed = WS_PUSH(program->slots,
-                             (ws_gpu_slot){.slot = buffer->at,
-                                           .bytes = buffer->elements * ws_dtype_bytes(buffer->dtype),
-                                           .use = program->cuda.slots[i],
-                                           .frozen = frozen[i]});
+    WS_EACH (buffer, program->cuda.schedule.buffers) {
+        if (buffer->space != WS_IN_SLOT || buffer->at >= program->partition.slot_count) continue;
+        ws_cuda_slot use = program->cuda.slots[buffer - program->cuda.schedule.buffers.items];
+        int64_t bytes = buffer->elements * ws_dtype_bytes(buffer->dtype);
+        if (!WS_PUSH(program->slots, (ws_gpu_slot){buffer->at, bytes, .use = use})) return false;
     }
-    free(frozen);
-    return listed;
+    return true;
 }
 
 static int64_t place_transfers(ws_gpu_program *program, ws_transfer_route route, int64_t at)

@@ -30,7 +30,6 @@ typedef struct {
 typedef struct {
     int64_t slot, bytes;
     ws_cuda_slot use;
-    bool frozen; /* cuBLAS touches it, so a CUDA graph holds its address */
     bool copied;
     int moves, still_runs;
     void *address;   /* in the latest run */

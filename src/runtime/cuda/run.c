@@ -33,14 +33,14 @@ void ws_gpu_start_over(ws_gpu_program *program, bool trial)
     WS_EACH (slot, program->slots) {
         slot->address = NULL;
         slot->moves = slot->still_runs = 0;
-        slot->copied = trial && slot->frozen && slot->use.movable && slot->bytes <= LARGEST_TRIAL_COPY;
+        slot->copied = trial && slot->use.frozen && slot->use.movable && slot->bytes <= LARGEST_TRIAL_COPY;
     }
     program->report.captures = program->report.replays = 0;
 }
 
 static void follow(ws_gpu_program *program, ws_gpu_slot *slot, void *address)
 {
-    bool moved = slot->frozen && address != slot->address;
+    bool moved = slot->use.frozen && address != slot->address;
     slot->still_runs = moved ? 0 : slot->still_runs + (slot->still_runs < RUNS_TO_FORGIVE);
     slot->moves = slot->still_runs == RUNS_TO_FORGIVE
                       ? 0

@@ -282,18 +282,14 @@ static ws_code element(const char *matrix, ws_matrix_strides strides, const char
     return ws_code_of("%s + %s * " I64 " + %s * " I64, matrix, row, strides.row, column, strides.column);
 }
 
-static void declare_length(emitter *e, const char *name, const char *index, const char *end, int64_t size)
-{
-    ws_line(e->text, "const int64_t %s = %s - %s < " I64 " ? %s - %s : " I64 ";", name, end, index, size, end,
-            index, size);
-}
-
 /* Opens a loop over pieces of `size`, and declares how long the current one is. */
 static void open_pieces(emitter *e, const char *index, const char *start, const char *end, int64_t size,
                         const char *length)
 {
     ws_open(e->text, "for (int64_t %s = %s; %s < %s; %s += " I64 ")", index, start, index, end, index, size);
-    if (length) declare_length(e, length, index, end, size);
+    if (length)
+        ws_line(e->text, "const int64_t %s = %s - %s < " I64 " ? %s - %s : " I64 ";", length, end, index,
+                size, end, index, size);
 }
 
 /* Panels that lay a power of two apart would compete for a few cache sets. */
