@@ -1,4 +1,4 @@
-"""What src/capture/execute/cuda.c asks of PyTorch for graphs on NVIDIA GPUs: libraries, settings and memory."""
+"""What src/capture/execute/cuda.c asks of PyTorch for NVIDIA GPUs: libraries, settings and memory."""
 
 from __future__ import annotations
 
