@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# From the bottom. A folder may include itself and those on earlier rows. The longest name that matches counts.
+# From the bottom. A folder may include itself and those on earlier rows. The longest matching name counts.
 LAYERS = (
     "support",
     "ir",

@@ -9,8 +9,7 @@ ws_id ws_shaped(ws_graph *graph, ws_op op, ws_dtype dtype, const ws_shape *shape
         graph, &(ws_spec){op, dtype, shape->rank, operand_count, attr != NULL, shape->sizes, operands, attr});
 }
 
-/* Writes the strides of `shape` to `out`. Those that address nothing are 0, so that equal nodes look equal.
- */
+/* Strides that address nothing are written as 0, so that equal nodes look equal. */
 static void write_strides(const ws_shape *shape, const int64_t *strides, int64_t *out)
 {
     if (!strides) ws_row_major(shape, out);
@@ -59,16 +58,9 @@ ws_id ws_pointwise(ws_graph *graph, ws_op op, const ws_id *operands)
 {
     int count = ws_ops[op].operands;
     ws_shape shape = {0};
-    for (int i = 0; i < count; i++)
-        if (ws_at(graph, operands[i])->rank > shape.rank) shape.rank = ws_at(graph, operands[i])->rank;
-    for (int axis = 0; axis < shape.rank; axis++)
-        shape.sizes[axis] = 1;
     for (int i = 0; i < count; i++) {
-        int rank = ws_at(graph, operands[i])->rank;
-        for (int axis = 0; axis < rank; axis++) {
-            int64_t size = ws_sizes(graph, operands[i])[axis];
-            if (size != 1) shape.sizes[shape.rank - rank + axis] = size;
-        }
+        ws_shape own = ws_shape_of(graph, operands[i]);
+        shape = ws_broadcast_shapes(&shape, &own);
     }
     ws_dtype dtype = ws_ops[op].gives == WS_GIVES_BOOL ? WS_BOOL : ws_dtype_of(graph, operands[count - 1]);
     return ws_shaped(graph, op, dtype, &shape, count, operands, NULL);

@@ -4,28 +4,6 @@
 
 enum { MAX_ELEMENTS_LOG2 = 48 };
 
-static bool broadcasts_to(const ws_shape *from, const ws_shape *to)
-{
-    if (from->rank > to->rank) return false;
-    for (int axis = 0; axis < from->rank; axis++) {
-        int64_t size = from->sizes[axis];
-        if (size != 1 && size != to->sizes[to->rank - from->rank + axis]) return false;
-    }
-    return true;
-}
-
-static bool accepted(ws_accepts accepts, ws_dtype dtype)
-{
-    if (ws_is_half(dtype)) return false;
-    switch (accepts) {
-    case WS_ACCEPTS_NUMBER: return dtype != WS_BOOL;
-    case WS_ACCEPTS_FLOAT: return ws_is_float(dtype);
-    case WS_ACCEPTS_INTEGER: return !ws_is_float(dtype) && dtype != WS_BOOL;
-    case WS_ACCEPTS_BITS: return !ws_is_float(dtype);
-    default: return true;
-    }
-}
-
 static bool sizes_valid(const ws_shape *shape)
 {
     int64_t elements = 1;
@@ -60,9 +38,9 @@ static bool pointwise_valid(const ws_graph *graph, ws_id id)
         ws_id operand = ws_operand(graph, id, i);
         ws_shape from = ws_shape_of(graph, operand);
         ws_dtype wanted = node->op == WS_WHERE && i == 0 ? WS_BOOL : dtype;
-        if (!broadcasts_to(&from, &shape) || ws_dtype_of(graph, operand) != wanted) return false;
+        if (!ws_broadcasts_to(&from, &shape) || ws_dtype_of(graph, operand) != wanted) return false;
     }
-    return !node->attr_count && accepted(info->accepts, dtype) &&
+    return !node->attr_count && ws_is_accepted(info->accepts, dtype) &&
            node->dtype == (info->gives == WS_GIVES_BOOL ? WS_BOOL : dtype);
 }
 
@@ -99,7 +77,7 @@ static bool reduction_valid(const facts *node, ws_op op, int64_t axes)
         shape.sizes[axis] = 1;
     }
     return axes >> shape.rank == 0 && ws_shape_equal(&shape, &node->shape) &&
-           accepted(WS_ACCEPTS_NUMBER, node->dtypes[0]) &&
+           ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtypes[0]) &&
            node->dtype == (op == WS_ARGMAX ? WS_I64 : node->dtypes[0]);
 }
 
@@ -109,7 +87,7 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
     if (!has_axis(node)) return false;
     int64_t axis = node->attrs[0];
     return node->dtype == node->dtypes[0] && node->dtypes[1] == WS_I64 &&
-           node->shapes[1].rank == picked->rank && broadcasts_to(&node->shapes[1], picked) &&
+           node->shapes[1].rank == picked->rank && ws_broadcasts_to(&node->shapes[1], picked) &&
            node->shapes[1].sizes[axis] == picked->sizes[axis] &&
            equal_off_axis(node->shapes[0], picked, axis) &&
            (node->shapes[0].sizes[axis] || !ws_shape_elements(picked));
@@ -118,7 +96,7 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
 static bool matmul_valid(const facts *node)
 {
     int rank = node->shape.rank;
-    return rank >= 2 && !node->attr_count && accepted(WS_ACCEPTS_FLOAT, node->dtype) &&
+    return rank >= 2 && !node->attr_count && ws_is_accepted(WS_ACCEPTS_FLOAT, node->dtype) &&
            node->dtypes[0] == node->dtype && node->dtypes[1] == node->dtype &&
            equal_off_axis(node->shapes[0], &node->shape, rank - 1) &&
            equal_off_axis(node->shapes[1], &node->shape, rank - 2) &&
@@ -129,7 +107,7 @@ static bool concat_valid(const ws_graph *graph, ws_id id, const facts *node)
 {
     if (!has_axis(node)) return false;
     int64_t axis = node->attrs[0], total = 0;
-    for (int i = 0; i < (int)ws_at(graph, id)->operand_count; i++) {
+    for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_shape part = ws_shape_of(graph, ws_operand(graph, id, i));
         if (ws_dtype_of(graph, ws_operand(graph, id, i)) != node->dtype ||
             !equal_off_axis(part, &node->shape, axis) ||
@@ -189,13 +167,14 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_MAX:
     case WS_MIN: return node->attr_count == 1 && reduction_valid(node, op, node->attrs[0]);
     case WS_ARGMAX: return has_axis(node) && reduction_valid(node, op, (int64_t)1 << node->attrs[0]);
-    case WS_CUMSUM: return has_axis(node) && like_first(node) && accepted(WS_ACCEPTS_NUMBER, node->dtype);
+    case WS_CUMSUM:
+        return has_axis(node) && like_first(node) && ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype);
     case WS_MATMUL: return matmul_valid(node);
     case WS_GATHER: return indexing_valid(node, &node->shape);
     case WS_SCATTER:
     case WS_SCATTER_ADD:
         return like_first(node) && node->dtypes[2] == node->dtype && indexing_valid(node, &node->shapes[2]) &&
-               (op == WS_SCATTER || accepted(WS_ACCEPTS_NUMBER, node->dtype));
+               (op == WS_SCATTER || ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype));
     case WS_CHECK: return node->attr_count == 3 && (node->dtypes[0] == WS_I64 || node->dtypes[0] == WS_BOOL);
     case WS_DELEGATE: return delegate_valid(graph, id, node);
     case WS_RESULT: {

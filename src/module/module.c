@@ -17,6 +17,7 @@
 #include "kernels/cpu/onednn.h"
 #include "module/function.h"
 #include "module/inspect.h"
+#include "module/operators.h"
 #include "module/saved.h"
 #include "module/type.h"
 
@@ -124,7 +125,8 @@ PyMODINIT_FUNC PyInit__core(void)
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions,  ws_cuda_functions,
-                             ws_host_functions,       ws_recorder_functions, ws_intercept_functions};
+                             ws_host_functions,       ws_recorder_functions, ws_intercept_functions,
+                             ws_operator_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
         if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
     if (module && (add_tables(module) || ws_add_saved_graphs(module) || ws_add_replay(module)))

@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/conv/sliding.h"
 #include "kernels/cpu/conv/writer.h"
-#include "kernels/cpu/prelude.h"
+#include "kernels/cpu/emit.h"
 #include "reference.h"
 #include "reference_sliding.h"
 #include "runtime/cpu/library.h"
@@ -108,8 +109,8 @@ static bool is_right(ws_library *library, int number, size_t scratch_bytes)
 static void check_added(int vector_bytes)
 {
     ws_text text = {0};
-    ws_product_set set = {.vector_bytes = vector_bytes};
-    ws_product_function functions[MAX_KERNELS];
+    ws_routine_set set = {.vector_bytes = vector_bytes};
+    ws_routine functions[MAX_KERNELS];
     const int count = kernel_count;
     kernel_count = 0;
     ws_emit_prelude(&text, 0);
@@ -119,7 +120,7 @@ static void check_added(int vector_bytes)
     }
     ws_library *library;
     ws_error error = {""};
-    if (ws_library_load(ws_text_string(&text), &library, &error) != WS_OK) puts(error.message);
+    if (ws_library_load(ws_text_string(&text), 1, &library, &error) != WS_OK) puts(error.message);
     CU_ASSERT_STRING_EQUAL_FATAL(error.message, "");
     for (int i = 0; i < count; i++) {
         bool right = is_right(library, i, functions[i].scratch_bytes);
@@ -127,7 +128,7 @@ static void check_added(int vector_bytes)
         CU_ASSERT(right);
     }
     ws_library_free(library);
-    ws_product_set_free(&set);
+    ws_routine_set_free(&set);
     ws_text_free(&text);
 }
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/cpu/prelude.h"
+#include "kernels/cpu/emit.h"
 #include "kernels/cpu/tile.h"
 #include "runtime/cpu/library.h"
 #include "suite.h"
@@ -95,10 +95,10 @@ static void load_library(const char *header)
         emit_map(&body, ws_code_of("%s_from_%s", casts[i][1], casts[i][0]).text, casts[i][0], casts[i][1],
                  false);
     ws_print(&text, "%s", header);
-    ws_emit_prelude(&text, ws_prelude_needs(ws_text_string(&body)));
+    ws_emit_prelude(&text, WS_NEEDS_NARROW | WS_NEEDS_ELEMENTARY);
     ws_print(&text, "%s", ws_text_string(&body));
     ws_error error = {""};
-    if (ws_library_load(ws_text_string(&text), &libraries[library_count], &error) == WS_OK)
+    if (ws_library_load(ws_text_string(&text), 1, &libraries[library_count], &error) == WS_OK)
         library_count++;
     else
         puts(error.message);
@@ -157,7 +157,7 @@ static double ulps(float result, double exact)
     if (isnan(exact) || isnan(result)) return isnan(exact) && isnan(result) ? 0 : INFINITY;
     if (!signbit(result) != !signbit(exact)) return INFINITY;
     if (isinf((float)exact) || exact == 0) return result == (float)exact ? 0 : INFINITY;
-    return fabs(result - exact) / ldexp(1, (int)ws_greatest(ilogb(exact), -126) - 23);
+    return fabs(result - exact) / ldexp(1, (int)ws_max(ilogb(exact), -126) - 23);
 }
 
 static void check_accuracy(size_t library, size_t f)
@@ -210,7 +210,7 @@ static void f64_functions_are_libms(void)
 static double narrowed(double x, int digits, int limit)
 {
     if (!isfinite(x) || x == 0) return x;
-    double step = ldexp(1, (int)ws_greatest(ilogb(x), 1 - limit) - digits), nearest = rint(x / step) * step;
+    double step = ldexp(1, (int)ws_max(ilogb(x), 1 - limit) - digits), nearest = rint(x / step) * step;
     return fabs(nearest) >= ldexp(2, limit) ? copysign(INFINITY, x) : nearest;
 }
 
@@ -257,15 +257,12 @@ static void floats_wrap_into_narrow_integers(void)
     }
 }
 
-static void pastes_only_the_parts_in_use(void)
+static void unloads(void)
 {
-    CU_ASSERT_EQUAL(ws_prelude_needs("ws_store_bool(p, ws_lt_f32(ws_sign_f32(a), b))"), 0);
-    CU_ASSERT_EQUAL(ws_prelude_needs("ws_log1p_f64(a)"), WS_NEEDS_ELEMENTARY);
-    CU_ASSERT_EQUAL(ws_prelude_needs("ws_vbf16 a"), WS_NEEDS_NARROW);
     while (library_count > 0)
         ws_library_free(libraries[--library_count]);
 }
 
 WS_SUITE("prelude", WS_TEST(builds_at_every_width), WS_TEST(f32_functions_are_within_three_ulp),
          WS_TEST(f64_functions_are_libms), WS_TEST(half_floats_round_to_nearest_even),
-         WS_TEST(floats_wrap_into_narrow_integers), WS_TEST(pastes_only_the_parts_in_use))
+         WS_TEST(floats_wrap_into_narrow_integers), WS_TEST(unloads))

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "ir/build.h"
+#include "passes/pipeline.h"
+#include "passes/schedule/passes.h"
 #include "random_graph.h"
 #include "simulator.h"
 #include "suite.h"
@@ -13,7 +15,7 @@ static const ws_target small_machine = {.threads = 2, .cache_bytes = 16384, .bar
 typedef struct {
     unsigned fusions;
     size_t kernels;
-    int steps[WS_STEP_KIND_COUNT];
+    int nests[WS_NEST_KIND_COUNT];
     int64_t bytes; /* of arena and scratch */
     bool parallel, strided;
 } summary;
@@ -29,11 +31,11 @@ static summary summarise(trial *test, ws_target target, bool simulate)
                      .bytes = schedule.arena_bytes + schedule.scratch_bytes};
     WS_EACH (kernel, schedule.kernels)
         found.parallel |= kernel->parallel;
-    WS_EACH (step, schedule.steps) {
-        found.fusions |= step->fusions;
-        found.steps[step->kind]++;
-        WS_EACH (access, step->accesses)
-            found.strided |= step->kind == WS_STEP_LOOP && step->rank && access->strides[step->rank - 1] > 1;
+    WS_EACH (nest, schedule.nests) {
+        found.fusions |= nest->fusions;
+        found.nests[nest->kind]++;
+        WS_EACH (access, nest->accesses)
+            found.strided |= nest->kind == WS_NEST_LOOP && nest->rank && access->strides[nest->rank - 1] > 1;
     }
     ws_schedule_free(&schedule);
     return found;
@@ -99,7 +101,7 @@ static void updates_a_weight_panel_by_panel(void)
 {
     summary found = check_fusion(layer_update(false), WS_FUSE_PANEL_UPDATE);
     CU_ASSERT(found.bytes < WEIGHT_BYTES / 4);
-    CU_ASSERT_EQUAL(found.steps[WS_STEP_LOOP], 2); /* the rate's cast, and the update */
+    CU_ASSERT_EQUAL(found.nests[WS_NEST_LOOP], 2); /* the rate's cast, and the update */
     CU_ASSERT_FALSE(found.strided);                /* the gradient is made in the weight's layout */
 }
 
@@ -143,7 +145,7 @@ static void never_stores_all_the_attention_scores(void)
     CU_ASSERT(check_fusion(attention(), WS_FUSE_EPILOGUE).bytes < 16 * 32 * 32 * 4 / 2);
     check_fusion(attention(), WS_FUSE_CHAIN);
     check_fusion(attention(), WS_FUSE_IN_PLACE);
-    CU_ASSERT_EQUAL(check_fusion(attention(), WS_FUSE_LOOPS).steps[WS_STEP_LOOP], 3);
+    CU_ASSERT_EQUAL(check_fusion(attention(), WS_FUSE_LOOPS).nests[WS_NEST_LOOP], 3);
 }
 
 static void runs_dependent_reductions_row_by_row(void)
@@ -221,7 +223,7 @@ static void starts_background_work_early(void)
     ws_append(graph, &(ws_spec){WS_DELEGATE, WS_BOOL, 0, 1, 2, NULL, &first, (int64_t[]){0, 0}});
     ws_schedule schedule;
     CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(graph, &small_machine, &schedule, NULL), WS_OK);
-    CU_ASSERT_EQUAL(schedule.steps.items[1].kind, WS_STEP_DELEGATE);
+    CU_ASSERT_EQUAL(schedule.nests.items[1].kind, WS_NEST_DELEGATE);
     ws_schedule_free(&schedule);
     ws_graph_free(graph);
 }
@@ -295,7 +297,47 @@ static void schedules_a_very_deep_graph(void)
     ws_graph_free(graph);
 }
 
-WS_SUITE("schedule", WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_panel_by_panel),
+static bool is_refused(const ws_schedule *schedule, const char *words)
+{
+    ws_error error = {""};
+    return ws_verify_schedule(schedule, false, &error) == WS_INVALID && strstr(error.message, words);
+}
+
+static void swap(ws_nest *a, ws_nest *b)
+{
+    ws_nest other = *a;
+    *a = *b;
+    *b = other;
+}
+
+static void the_verifier_finds_what_a_faulty_pass_would_leave(void)
+{
+    trial test = {.seed = 1};
+    ws_graph *graph = &test.graph;
+    ws_id w = trial_input(&test, WS_F32, SHAPE(4, 4)), index = trial_input(&test, WS_I64, SHAPE(4));
+    ws_append(graph, &(ws_spec){WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &index, (int64_t[]){0, 4, 0}});
+    trial_output(&test, ws_binary(graph, WS_SUB, w, ws_matmul(graph, w, w)), w);
+    ws_schedule schedule;
+    CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(graph, &(ws_target){.threads = 1}, &schedule, NULL), WS_OK);
+    CU_ASSERT_EQUAL_FATAL(schedule.nests.count, 3);
+    ws_nest *check = schedule.nests.items, *product = check + 1, *update = check + 2;
+
+    swap(product, update);
+    CU_ASSERT(is_refused(&schedule, "before it is written"));
+    swap(product, update);
+    update->sizes[0]++;
+    CU_ASSERT(is_refused(&schedule, "outside a buffer"));
+    update->sizes[0]--;
+    swap(check, product);
+    swap(product, update); /* the check is now last */
+    CU_ASSERT(is_refused(&schedule, "may fail after"));
+    CU_ASSERT_EQUAL(ws_verify_schedule(&schedule, true, NULL), WS_OK);
+    ws_schedule_free(&schedule);
+    ws_graph_free(graph);
+}
+
+WS_SUITE("schedule", WS_TEST(the_verifier_finds_what_a_faulty_pass_would_leave),
+         WS_TEST(schedules_random_graphs), WS_TEST(updates_a_weight_panel_by_panel),
          WS_TEST(reads_and_updates_a_weight_in_one_sweep), WS_TEST(keeps_an_embedding_gradient_as_rows),
          WS_TEST(never_stores_all_the_attention_scores), WS_TEST(runs_dependent_reductions_row_by_row),
          WS_TEST(sums_a_norm_as_the_gradient_is_produced), WS_TEST(recomputes_a_cheap_value),

@@ -8,7 +8,7 @@ enum { WORTH_RELEASING_THE_GIL = 2000000 };
 static size_t timer_count(const ws_executable *executable)
 {
     const ws_schedule *schedule = ws_program_schedule(executable->code);
-    return schedule->steps.count + schedule->kernels.count;
+    return schedule->nests.count + schedule->kernels.count;
 }
 
 /* `ranges` ends the profiler's current range, and begins this kernel's unless it is WS_NONE. */

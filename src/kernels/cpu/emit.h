@@ -1,11 +1,21 @@
-/* Prints a schedule as one C file, whose interface is prelude/run.h. The same schedule gives the same text.
- */
+/* Prints a schedule as one C file, whose interface is prelude/run.h. Equal schedules give equal text. */
 #ifndef WS_KERNELS_CPU_EMIT_H
 #define WS_KERNELS_CPU_EMIT_H
 
 #include "passes/schedule/schedule.h"
 
-/* `scratch_bytes` gets what each thread needs, which may exceed the schedule's. Failure shows in `source`. */
-void ws_emit_program(const ws_schedule *schedule, ws_text *source, int64_t *scratch_bytes);
+typedef struct {
+    int64_t scratch_bytes; /* for each thread, which may exceed the schedule's */
+    int pieces;            /* that can be compiled apart: each function, and the tables */
+    bool calls_onednn;
+} ws_program_needs;
+
+/* Failure shows in `source`. */
+ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_text *source);
+
+/* Pastes the headers of prelude/ that `needs` has the WS_NEEDS bits of, and onednn.h's `ws_onednn`. The rest
+ * are left out because parsing them is much of a small program's build. prelude/vector.h lists what they
+ * offer. */
+void ws_emit_prelude(ws_text *text, unsigned needs);
 
 #endif

@@ -3,8 +3,7 @@
  */
 #include <stdlib.h>
 
-#include "passes/passes.h"
-#include "passes/schedule/cost.h"
+#include "passes/graph/passes.h"
 
 enum {
     MANY = -2,
@@ -31,7 +30,8 @@ static bool is_source(ws_op op)
     return op == WS_INPUT || op == WS_CONST || op == WS_SCALAR || op == WS_IOTA;
 }
 
-/* A small view that was read after a later PLACE would make that copy the whole, so it is copied instead. */
+/* A view shares its operand's memory, unless it is a small part of what a later PLACE changes. Reading that
+ * after the PLACE would stop it from working in place, so the view gets a copy of its own. */
 static void find_owners(const ws_graph *graph, ws_value *values, usage *uses)
 {
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
@@ -78,10 +78,10 @@ static int large_operands(const ws_graph *graph, const ws_value *values, ws_id i
 
 static bool worth_recomputing(const ws_graph *graph, const ws_value *values, const usage *use, ws_id id)
 {
-    int64_t bytes = ws_elements(graph, id) * (int64_t)ws_dtypes[ws_dtype_of(graph, id)].bytes;
+    int64_t bytes = ws_elements(graph, id) * ws_dtype_bytes(ws_dtype_of(graph, id));
     bool far = use->last_epoch > use->epoch && bytes >= FAR_BYTES;
     return ws_elements(graph, id) > 1 && large_operands(graph, values, id, true) <= 1 &&
-           use->repeated + ws_op_cost(ws_op_of(graph, id)) <= (far ? FAR_RECOMPUTE : NEAR_RECOMPUTE);
+           use->repeated + ws_ops[ws_op_of(graph, id)].cost <= (far ? FAR_RECOMPUTE : NEAR_RECOMPUTE);
 }
 
 static bool should_inline(const ws_graph *graph, const ws_target *target, const ws_value *values,
@@ -93,7 +93,7 @@ static bool should_inline(const ws_graph *graph, const ws_target *target, const 
     if (use->loop == MANY)
         return ws_enabled(target, WS_FUSE_RECOMPUTE) && worth_recomputing(graph, values, use, id);
 
-    /* Gradients are added up as they come, or all of them would wait for the last. */
+    /* Inlining a sum of gradients would keep each of them alive until the last is ready. */
     bool waits = ws_op_of(graph, id) == WS_ADD && use->epoch < use->last_epoch &&
                  large_operands(graph, values, id, false) > 1;
     return !waits && uses[use->loop].size < LARGEST_LOOP;
@@ -128,7 +128,7 @@ bool ws_choose_inlining(const ws_graph *graph, const ws_target *target, ws_value
         values[id].inlined = should_inline(graph, target, values, uses, id);
         values[id].recomputed = values[id].inlined && use->loop == MANY;
         if (values[id].recomputed)
-            use->repeated += ws_op_cost(ws_op_of(graph, id));
+            use->repeated += ws_ops[ws_op_of(graph, id)].cost;
         else if (values[id].inlined)
             uses[use->loop].size++;
         else

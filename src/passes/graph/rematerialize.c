@@ -4,8 +4,7 @@
  * tiles of one kernel. */
 #include <stdlib.h>
 
-#include "passes/passes.h"
-#include "passes/schedule/cost.h"
+#include "passes/graph/passes.h"
 
 enum {
     SMALLER = 8,      /* how many times smaller an operand must be to be kept instead */
@@ -50,7 +49,7 @@ static int level_of_operands(const rebuilder *build, ws_id id)
 
 static bool is_worthwhile(const rebuilder *build, ws_id id, const recipe *made)
 {
-    int64_t bytes = ws_elements(build->graph, id) * (int64_t)ws_dtypes[ws_dtype_of(build->graph, id)].bytes;
+    int64_t bytes = ws_elements(build->graph, id) * ws_dtype_bytes(ws_dtype_of(build->graph, id));
     int64_t caches = made->cost <= CHEAP ? CACHES_IF_CHEAP : CACHES_IF_AFFORDABLE;
     return made->nodes <= MOST_NODES && made->cost <= AFFORDABLE &&
            bytes >= caches * build->target->cache_bytes;
@@ -68,7 +67,7 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
         none.level++;
     if (!light && !source) return none;
 
-    recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_op_cost(op)};
+    recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_ops[op].cost};
     if (op == WS_MATMUL)
         made.cost = 0.6 * (double)ws_sizes(graph, ws_operand(graph, id, 0))[ws_at(graph, id)->rank - 1];
     for (int i = 0; i < ws_operand_count(graph, id); i++) {
@@ -89,7 +88,8 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
 
 static ws_id build_again(const rebuilder *build, ws_id id);
 
-/* Appends a node. It reads second copies: of its recipe's parts if it is one itself, else of what is old. */
+/* Appends a node, or with `again` its second copy. A second copy reads the second copies of its recipe's
+ * parts. Any other node reads the second copy of an operand that was made LATER levels before, or more. */
 static ws_id append(const rebuilder *build, ws_id id,
                     bool again) /* NOLINT(misc-no-recursion): recipes are short */
 {
@@ -109,9 +109,6 @@ static ws_id append(const rebuilder *build, ws_id id,
     const ws_node *node = ws_at(build->rebuilt, copy);
     for (int i = 0; i < count; i++)
         build->rebuilt->operands.items[node->operands_at + (uint32_t)i] = operands[i];
-    if (node->op == WS_OUTPUT && ws_attrs(graph, id)[1] >= 0)
-        build->rebuilt->numbers.items[node->numbers_at + node->rank + 1] =
-            build->renamed[ws_attrs(graph, id)[1]];
     return copy;
 }
 
@@ -121,8 +118,8 @@ static ws_id build_again(const rebuilder *build, ws_id id) /* NOLINT(misc-no-rec
     return build->again[id];
 }
 
-bool ws_rebuild_late_values(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
-                            ws_id *again)
+bool ws_rematerialize(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
+                      ws_id *again)
 {
     rebuilder build = {graph,   target, rebuilt,
                        renamed, again,  calloc((size_t)ws_count(graph) + 1, sizeof(recipe))};

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "ir/build.h"
-#include "passes/passes.h"
+#include "passes/graph/passes.h"
 #include "support/table.h"
 
 enum {
@@ -24,11 +24,6 @@ typedef struct {
     ws_id shared; /* the nodes before this are in the table */
 } builder;
 
-static bool commutes(ws_op op)
-{
-    return op == WS_ADD || op == WS_MUL || op == WS_EQ || op == WS_NE || op == WS_AND || op == WS_OR;
-}
-
 static bool same_node(const void *context, ws_id a, ws_id b)
 {
     const ws_graph *graph = context;
@@ -38,7 +33,7 @@ static bool same_node(const void *context, ws_id a, ws_id b)
         return false;
     for (int i = 0; i < x->rank + x->attr_count; i++)
         if (ws_sizes(graph, a)[i] != ws_sizes(graph, b)[i]) return false;
-    if (commutes((ws_op)x->op) && ws_operand(graph, a, 0) == ws_operand(graph, b, 1) &&
+    if (ws_ops[x->op].commutes && ws_operand(graph, a, 0) == ws_operand(graph, b, 1) &&
         ws_operand(graph, a, 1) == ws_operand(graph, b, 0))
         return true;
     for (int i = 0; i < (int)x->operand_count; i++)
@@ -56,7 +51,7 @@ static ws_id share(builder *build, ws_id id)
                                   (size_t)(node->rank + node->attr_count) * sizeof(int64_t));
     for (int i = 0; i < (int)node->operand_count; i++) {
         ws_id operand = ws_operand(graph, id, i);
-        hash += ws_hash_bytes(commutes((ws_op)node->op) ? 0 : (uint64_t)i << 32U, &operand, sizeof operand);
+        hash += ws_hash_bytes(ws_ops[node->op].commutes ? 0 : (uint64_t)i << 32U, &operand, sizeof operand);
     }
     ws_id found = node->op == WS_DELEGATE ? id : ws_table_intern(&build->table, hash, id, same_node, graph);
     if (found < 0) {
@@ -112,8 +107,8 @@ static bool are_apart(const ws_shape *base, const ws_shape shapes[2], const ws_l
     return false;
 }
 
-/* Looks under the latest few PLACEs for the part that a window shows, or for a constant that it shows. It
- * never settles on a version in between, whose memory the later ones could then not take over. */
+/* Forwards a store to a load: gives the part that a recent PLACE put at this window, or the constant beneath
+ * it, or WS_NONE. It never gives an earlier PLACE, since a reader of that would make the later ones copy. */
 static ws_id under_places(const ws_graph *graph, ws_id source, const ws_shape *shape, const ws_layout *window)
 {
     ws_shape base = ws_shape_of(graph, source);
@@ -218,7 +213,7 @@ static ws_id passed_through(const ws_graph *graph, ws_op op, const ws_id *operan
     default: return WS_NONE;
     }
     if (is_filled_with(graph, b, neutral)) return a;
-    return commutes(op) && is_filled_with(graph, a, neutral) ? b : WS_NONE;
+    return ws_ops[op].commutes && is_filled_with(graph, a, neutral) ? b : WS_NONE;
 }
 
 static ws_id pointwise(builder *build, ws_op op, const ws_id *given, const ws_shape *shape)
@@ -334,7 +329,7 @@ static bool should_flatten_batch(const builder *build, const ws_id *operands, ws
     }
     return batch > outermost && 2 * (sizes[0] + sizes[1] + sizes[2] - largest) <= largest &&
            build->target->cache_bytes &&
-           largest / outermost * (int64_t)ws_dtypes[dtype].bytes > 2 * build->target->cache_bytes;
+           largest / outermost * ws_dtype_bytes(dtype) > 2 * build->target->cache_bytes;
 }
 
 /* `count` stretches of an operand's summed axis, each `length` long, along a new first axis. */
@@ -425,13 +420,6 @@ bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simpl
         ws_id operands[3] = {0};
         for (int i = 0; i < 3 && i < ws_operand_count(graph, id); i++)
             operands[i] = renamed[ws_operand(graph, id, i)];
-        if (ws_op_of(graph, id) == WS_OUTPUT) {
-            ws_id overwrites = (ws_id)ws_attrs(graph, id)[1];
-            renamed[id] = share(&build, ws_output(simple, ws_attrs(graph, id)[0], operands[0],
-                                                  overwrites < 0 ? overwrites : renamed[overwrites],
-                                                  ws_attrs(graph, id) + 2));
-            continue;
-        }
         if (ws_op_of(graph, id) == WS_CHECK && ws_elements(simple, operands[0])) {
             ws_id checked = unexpanded(&build, operands[0]);
             renamed[id] = share(&build, ws_append(simple, &(ws_spec){WS_CHECK, WS_BOOL, 0, 1, 3, NULL,

@@ -12,7 +12,7 @@ enum {
 
 typedef struct {
     int64_t channels, taps[2], vectors;
-    int64_t pixels; /* of a row, in one step */
+    int64_t pixels; /* of a row, in one trip */
     double cycles;
 } tiling;
 
@@ -25,7 +25,7 @@ typedef struct {
     int64_t groups, depth, width; /* a group's x and y channels */
     tiling tile;
     int64_t panel_width, panels, padded_depth, panel_elements;
-    ws_stage stage;
+    ws_staging stage;
     bool stages_y;
     int64_t y_strides[4]; /* as the tile reads y */
 } emitter;
@@ -35,19 +35,19 @@ static void try_tiling(emitter *e, tiling t)
     const ws_sliding_axis *down = &e->axes[0], *across = &e->axes[1];
     int64_t rows = t.channels * t.taps[0] * t.taps[1], sums = rows * t.vectors;
     if (down->taps % t.taps[0] || across->taps % t.taps[1]) return;
-    double tiles = (double)(e->groups * ws_pieces(e->width, t.vectors * e->w->unit.lanes) *
-                            ws_pieces(e->depth, t.channels)) *
+    double tiles = (double)(e->groups * ws_ceil_div(e->width, t.vectors * e->w->unit.lanes) *
+                            ws_ceil_div(e->depth, t.channels)) *
                    (double)(down->taps * across->taps) / (double)(t.taps[0] * t.taps[1]);
     double pixels = (double)(e->kernel->sliding.images * down->y_size * across->y_size);
     for (t.pixels = 1; t.pixels <= MAX_UNROLLED_PIXELS; t.pixels++) {
         int64_t held = t.pixels * t.vectors;
-        if (across->y_size % t.pixels || !ws_step_fits(e->w, sums * t.pixels, sums, held)) continue;
+        if (across->y_size % t.pixels || !ws_microkernel_fits(e->w, sums * t.pixels, sums, held)) continue;
         int64_t streamed =
             t.channels * t.taps[0] * ws_positions_met(t.pixels, across->stride, t.taps[1], across->dilation);
         /* Each pixel brings new cache lines of both tensors. */
         double fetch = (double)(t.pixels * (t.vectors + t.taps[0])) * 0.15;
         t.cycles = tiles * pixels / (double)t.pixels *
-                   (ws_step_cycles(sums * t.pixels, sums, streamed, held) + fetch);
+                   (ws_microkernel_cycles(sums * t.pixels, sums, streamed, held) + fetch);
         if (e->tile.cycles == 0 || t.cycles < e->tile.cycles) e->tile = t;
     }
 }
@@ -55,11 +55,11 @@ static void try_tiling(emitter *e, tiling t)
 static void choose_tiling(emitter *e)
 {
     int64_t most_vectors =
-        e->along_groups ? 1 : ws_least(ws_pieces(e->width, e->w->unit.lanes), MAX_TILE_VECTORS);
+        e->along_groups ? 1 : ws_min(ws_ceil_div(e->width, e->w->unit.lanes), MAX_TILE_VECTORS);
     for (int64_t vectors = 1; vectors <= most_vectors; vectors++)
-        for (int64_t channels = 1; channels <= ws_least(e->depth, WS_MAX_SUMS / vectors); channels++)
-            for (int64_t across = 1; across <= ws_least(e->axes[1].taps, WS_MAX_SUMS); across++)
-                for (int64_t down = 1; down <= ws_least(e->axes[0].taps, WS_MAX_SUMS / across); down++)
+        for (int64_t channels = 1; channels <= ws_min(e->depth, WS_MAX_SUMS / vectors); channels++)
+            for (int64_t across = 1; across <= ws_min(e->axes[1].taps, WS_MAX_SUMS); across++)
+                for (int64_t down = 1; down <= ws_min(e->axes[0].taps, WS_MAX_SUMS / across); down++)
                     try_tiling(e, (tiling){channels, {down, across}, .vectors = vectors});
 }
 
@@ -69,33 +69,32 @@ static ws_reading reading_of(const ws_sliding_axis *axis)
                         axis->y_size, axis->y_size};
 }
 
-static void plan_pieces(emitter *e)
+static void choose_pieces(emitter *e)
 {
     const ws_sliding *s = &e->kernel->sliding;
     const int64_t panels = e->groups * e->panels, sum_bytes = panels * e->panel_elements * e->w->bytes;
-    ws_stage_request request = {
+    ws_staging_request request = {
         .images = s->images,
         .channels = s->x_channels,
+        .source = e->kernel->strides[0],
         .banded_rows = e->kernel->banded_rows,
         .down = reading_of(&e->axes[0]),
         .across = reading_of(&e->axes[1]),
-        .padded_channels = e->along_groups ? ws_padded(s->x_channels, e->w->unit.lanes)
+        .padded_channels = e->along_groups ? ws_round_up(s->x_channels, e->w->unit.lanes)
                                            : s->x_channels + e->padded_depth - e->depth,
         .by_vectors = e->along_groups,
         .tile_images = 1,
         .tile_rows = 1,
-        .target_bytes = ws_least(ws_greatest(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
+        .target_bytes = ws_min(ws_max(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
     };
-    for (int axis = 0; axis < 4; axis++)
-        request.source[axis] = e->kernel->strides[0][axis];
     /* The tiles read a panel of y as often as they read x, so it too must stay in cache. */
     int64_t x_per_pixel = s->x_channels * e->axes[0].stride * e->axes[1].stride;
-    request.target_bytes = ws_least(request.target_bytes, MAX_STAGE_BYTES * x_per_pixel / s->y_channels + 1);
-    e->stage = ws_plan_stage(e->w, &request);
+    request.target_bytes = ws_min(request.target_bytes, MAX_STAGE_BYTES * x_per_pixel / s->y_channels + 1);
+    e->stage = ws_choose_staging(e->w, &request);
 }
 
 /* A panel of y is read where it lies if it is made of whole vectors, and is either dense or read once. */
-static void plan_y(emitter *e)
+static void choose_y_strides(emitter *e)
 {
     const int64_t *given = e->kernel->strides[1];
     e->stages_y = given[CHANNEL] != 1 || e->width % e->panel_width ||
@@ -130,15 +129,15 @@ static void emit_tile(emitter *e)
     ws_writer *w = e->w;
     ws_text *text = w->text;
     const tiling *t = &e->tile;
-    const int64_t *staged = e->stage.strides, pixel_step = e->axes[1].stride * staged[COLUMN];
+    const int64_t *staged = e->stage.strides, pixel_stride = e->axes[1].stride * staged[COLUMN];
     const ws_tile tile =
         ws_tile_of(w->dtype, w->unit.lanes, t->channels * t->taps[0] * t->taps[1], e->panel_width);
-    ws_step step = {.streams_vectors = e->along_groups, .spread = 1};
+    ws_microkernel micro = {.streams_vectors = e->along_groups, .spread = 1};
     for (int row = 0; row < tile.rows; row++)
         for (int64_t pixel = 0; pixel < t->pixels; pixel++)
             for (int vector = 0; vector < tile.vectors; vector++)
-                step.terms[step.count++] =
-                    (ws_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_step,
+                micro.terms[micro.count++] =
+                    (ws_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_stride,
                               pixel * e->y_strides[COLUMN] + (int64_t)vector * tile.lanes};
 
     ws_open(text,
@@ -150,12 +149,12 @@ static void emit_tile(emitter *e)
     ws_open(text, "for (int64_t i = 0; i < rows; i++)");
     ws_open_count(w, "j", e->axes[1].y_size / t->pixels);
     ws_line(text, "const ws_%s *xs = x + n * " I64 " + i * " I64 " + j * " I64 ";", w->type, staged[IMAGE],
-            e->axes[0].stride * staged[ROW], t->pixels * pixel_step);
+            e->axes[0].stride * staged[ROW], t->pixels * pixel_stride);
     ws_line(text, "const ws_%s *ys = y + n * " I64 " + i * " I64 " + j * " I64 ";", w->type,
             e->y_strides[IMAGE], e->y_strides[ROW], t->pixels * e->y_strides[COLUMN]);
     ws_line(text, "WS_KEEP_ADDRESS(xs);");
-    ws_emit_step(w, &step, "xs", "ys");
-    ws_close_levels(w, 3);
+    ws_emit_microkernel(w, &micro, "xs", "ys");
+    ws_close_levels(w->text, 3);
     ws_open(text, "if (add)");
     for (int row = 0; row < tile.rows; row++)
         for (int vector = 0; vector < tile.vectors; vector++)
@@ -210,7 +209,7 @@ static void emit_panel(emitter *e, const ws_prefetch *operands)
     ws_line(w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > 0);",
             sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0),
             sum_offset(e, 0, 0, taps[1]));
-    ws_close_levels(w, 3);
+    ws_close_levels(w->text, 3);
 }
 
 static void emit_sums(emitter *e)
@@ -232,7 +231,7 @@ static void emit_sums(emitter *e)
         operands[place] = ws_start_prefetching(w, &e->stage, e->kernel, place, tiles);
     ws_open_count(w, "panel", e->groups * e->panels);
     emit_panel(e, operands);
-    ws_close_levels(w, 2);
+    ws_close_levels(w->text, 2);
 }
 
 static void emit_unpacking(emitter *e)
@@ -265,13 +264,13 @@ void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel)
     }
     choose_tiling(&e);
     e.panel_width = e.tile.vectors * w->unit.lanes;
-    e.panels = ws_pieces(e.width, e.panel_width);
-    e.padded_depth = ws_padded(e.depth, e.tile.channels);
+    e.panels = ws_ceil_div(e.width, e.panel_width);
+    e.padded_depth = ws_round_up(e.depth, e.tile.channels);
     e.panel_elements = sum_offset(&e, e.padded_depth, 0, 0);
-    plan_pieces(&e);
-    plan_y(&e);
+    choose_pieces(&e);
+    choose_y_strides(&e);
     ws_line(w->text,
-            "/* tiles of " I64 " x " I64 " taps and " I64 " x " I64 " channels, " I64 " pixels at a step */",
+            "/* tiles of " I64 " x " I64 " taps and " I64 " x " I64 " channels, " I64 " pixels at a time */",
             e.tile.taps[0], e.tile.taps[1], e.tile.channels, e.panel_width, e.tile.pixels);
     emit_tile(&e);
     ws_open_function(w);

@@ -2,8 +2,7 @@
 #ifndef WS_KERNELS_CPU_CONV_WRITER_H
 #define WS_KERNELS_CPU_CONV_WRITER_H
 
-#include "kernels/cpu/conv/sliding.h"
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/gemm/gemm.h"
 
 enum { IMAGE, CHANNEL, ROW, COLUMN }; /* an image tensor's axes */
 
@@ -15,7 +14,7 @@ typedef struct {
     int64_t bytes; /* of an element */
     ws_vector_unit unit;
     size_t scratch_bytes;
-    ws_product_set *set;
+    ws_routine_set *set;
 } ws_writer;
 
 static inline const char *ws_place_name(int place)
@@ -28,7 +27,6 @@ void ws_open_function(ws_writer *w);
 void ws_declare_scratch(ws_writer *w, const char *name, int64_t elements);
 /* Opens `for (index = 0; index < count; index++)`. */
 void ws_open_count(ws_writer *w, const char *index, int64_t count);
-void ws_close_levels(ws_writer *w, int levels);
 
 /* Cuts a length into pieces of whole tiles. The last piece also takes what is left over. */
 typedef struct {
@@ -53,10 +51,11 @@ typedef struct {
 void ws_emit_box_copy(ws_writer *w, const char *to, const char *from, const ws_copy_axis *given, int rank,
                       bool add);
 
+/* The forms, each in a file of its own. Only sliding.c, which chooses among them, calls these. */
 void ws_emit_convolution(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_weight_gradient(ws_writer *w, const ws_sliding_kernel *kernel);
-bool ws_is_product(const ws_sliding_kernel *kernel);
-void ws_emit_as_product(ws_writer *w, const ws_sliding_kernel *kernel);
+bool ws_is_gemm(const ws_sliding_kernel *kernel);
+void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel);
 bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);
