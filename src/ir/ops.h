@@ -3,7 +3,7 @@
  * Values are immutable tensors with a dtype and a shape but no layout: only INPUT and OUTPUT have strides
  * in memory, and the back end lays out the rest as it likes.
  *
- * A derivative column holds one formula per operand, separated by ";". A formula is a nest of pointwise
+ * A derivative column holds one formula per operand, separated by ";". A formula is a tree of pointwise
  * operator names over the operands (a, b, c), the result (y), the incoming gradient (g) and numbers.
  * `sum` and `mean` reduce over the node's axes. An empty formula gives no gradient. The formulas follow
  * eager PyTorch's choices at ties, kinks and NaN. */
@@ -26,11 +26,11 @@
  * A shift takes a negative count as a huge one.
  * Accepts: FLOAT f32 and f64; INTEGER, which wrap; NUMBER both; BITS integers and bool; ANY all three.
  * Gives: the operands' SAME dtype, or BOOL.
- * Traits: COMMUTES if swapping its two operands changes no bit; ROUNDS if checking/rounding.py should allow its
- *   result a small relative error. A function of one operand that ROUNDS also serves the ATen operator of its name.
+ * Traits: COMMUTES if equal nodes may be found by swapping its two operands. ROUNDS if checking/rounding.py
+ *   allows its result a small relative error; with one operand, it is then also its ATen operator's rule.
  * Cost: rough cycles for one vector, as in passes/schedule/cost.h.
  * Needs: the file of kernels/cpu/prelude that has what its expression calls.
- * In an expression, $0 to $2 are operands and $T is their dtype. The name is that of the equal torch function. */
+ * In an expression, $0 to $2 are operands and $T is their dtype. Its name is that of its torch function. */
 #define WS_POINTWISE(X) /* id, name, operands, accepts, gives, traits, cost, needs, expression, derivative */ \
     X(ADD, "add", 2, NUMBER, SAME, COMMUTES, 0.5, VECTOR, "$0 + $1", "g; g") \
     X(SUB, "sub", 2, NUMBER, SAME, 0, 0.5, VECTOR, "$0 - $1", "g; neg(g)") \
