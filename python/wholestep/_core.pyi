@@ -44,7 +44,6 @@ class Program:
 
 class Step:
     _observer: Observer
-    _has_listeners: bool
     _is_dry_run: bool
     _disabled: bool
     _calls_to_observe: int

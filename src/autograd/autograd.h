@@ -1,6 +1,5 @@
 /* Reverse mode on the IR. It appends ordinary nodes, so its results can be differentiated again. */
-#ifndef WS_AUTOGRAD_AUTOGRAD_H
-#define WS_AUTOGRAD_AUTOGRAD_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -14,5 +13,3 @@
  * is WS_UNSUPPORTED. After a failure the graph may hold extra nodes that nothing uses. */
 ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outputs, const ws_id *cotangents,
                            int input_count, const ws_id *inputs, ws_id *gradients, ws_error *error);
-
-#endif

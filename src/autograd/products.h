@@ -3,8 +3,7 @@
  * An unrolled recurrence uses one weight in many thin products. Adding their gradients one at a time would
  * pass over the whole weight for each, so they are kept aside and become one product of concatenated factors.
  */
-#ifndef WS_AUTOGRAD_PRODUCTS_H
-#define WS_AUTOGRAD_PRODUCTS_H
+#pragma once
 
 #include "autograd/sums.h"
 
@@ -13,5 +12,3 @@ void ws_count_product(ws_sums *sums, ws_id id);
 void ws_matmul_rule(ws_sums *sums, ws_id id, ws_id gradient);
 /* Adds the products that were kept aside for a wanted node. Call it before taking the node's total. */
 void ws_settle_products(ws_sums *sums, ws_id id);
-
-#endif

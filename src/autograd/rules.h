@@ -1,6 +1,5 @@
 /* The derivatives of the structured operators that have no formula in the operator table. */
-#ifndef WS_AUTOGRAD_RULES_H
-#define WS_AUTOGRAD_RULES_H
+#pragma once
 
 #include "autograd/sums.h"
 
@@ -9,5 +8,3 @@
 typedef void (*ws_rule)(ws_sums *sums, ws_id id, ws_id gradient);
 
 extern const ws_rule ws_rules[WS_OP_COUNT]; /* NULL where there is none */
-
-#endif

@@ -2,8 +2,7 @@
  *
  * This is the one place that undoes broadcasting and converts dtypes. A term that covers only part of a node
  * is kept aside until the total is needed, so that n slices of one tensor never cost n whole tensors. */
-#ifndef WS_AUTOGRAD_SUMS_H
-#define WS_AUTOGRAD_SUMS_H
+#pragma once
 
 #include "autograd/windows.h"
 
@@ -73,5 +72,3 @@ static inline ws_id ws_widen(ws_graph *graph, ws_id value)
 
 /* Zeros with the dtype of `like`. */
 ws_id ws_zeros(ws_graph *graph, ws_id like, const ws_shape *shape);
-
-#endif

@@ -1,6 +1,5 @@
 /* The geometry of running a VIEW backwards: from values, and where each belongs, to the viewed tensor. */
-#ifndef WS_AUTOGRAD_WINDOWS_H
-#define WS_AUTOGRAD_WINDOWS_H
+#pragma once
 
 #include "ir/build.h"
 #include "ir/strides.h"
@@ -29,5 +28,3 @@ bool ws_window_is_range(const ws_window *window, const ws_shape *whole, int axis
 
 /* Its values in the order of their places, in the given shape. */
 ws_id ws_window_in_order(ws_graph *graph, const ws_window *window, const ws_shape *shape);
-
-#endif

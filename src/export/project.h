@@ -1,6 +1,5 @@
 /* Writes a saved step as a C project that needs nothing of wholestep's. Its fixed parts are in project/. */
-#ifndef WS_EXPORT_PROJECT_H
-#define WS_EXPORT_PROJECT_H
+#pragma once
 
 #include "export/saved.h"
 #include "passes/schedule/schedule.h"
@@ -13,5 +12,3 @@ typedef struct {
 ws_status ws_project_write(const ws_saved *saved, const ws_target *target, const char *name,
                            ws_project *project, ws_error *error);
 void ws_project_free(ws_project *project);
-
-#endif

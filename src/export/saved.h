@@ -2,8 +2,7 @@
  *
  * Every tensor is row-major and overlaps no other. Of n tensors, tensor t is read through slot t and written
  * through slot n + t. The file names only the tensor, so it cannot state a slot, a stride or an overlap. */
-#ifndef WS_EXPORT_SAVED_H
-#define WS_EXPORT_SAVED_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -70,5 +69,3 @@ static inline bool ws_is_stored(ws_role role)
 {
     return role == WS_AS_STATE || role == WS_AS_SETTING;
 }
-
-#endif

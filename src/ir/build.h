@@ -1,6 +1,5 @@
 /* Appends nodes, inferring their dtypes and shapes. A call that would change nothing returns its operand. */
-#ifndef WS_IR_BUILD_H
-#define WS_IR_BUILD_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -35,5 +34,3 @@ ws_id ws_scatter(ws_graph *graph, ws_op op, ws_id base, ws_id index, ws_id sourc
 /* Any operator with at most one attr, given its result. */
 ws_id ws_shaped(ws_graph *graph, ws_op op, ws_dtype dtype, const ws_shape *shape, int operand_count,
                 const ws_id *operands, const int64_t *attr);
-
-#endif

@@ -9,8 +9,7 @@
  *   an id       exactly that INPUT (same address, dtype, shape and strides) and nothing else;
  *   WS_OVERLAPS anything: it is stored after every read of every input, in order among its kind.
  * Only WS_FRESH outputs may be written before the last CHECK and DELEGATE have succeeded. */
-#ifndef WS_IR_GRAPH_H
-#define WS_IR_GRAPH_H
+#pragma once
 
 #include <stdint.h>
 
@@ -121,5 +120,3 @@ bool ws_broadcasts_to(const ws_shape *from, const ws_shape *to);
 ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b);
 void ws_row_major(const ws_shape *shape, int64_t *strides);
 double ws_const_value(const ws_graph *graph, ws_id id);
-
-#endif

@@ -7,8 +7,7 @@
  * operator names over the operands (a, b, c), the result (y), the incoming gradient (g) and numbers.
  * `sum` and `mean` reduce over the node's axes. An empty formula gives no gradient. The formulas follow
  * eager PyTorch's choices at ties, kinks and NaN. */
-#ifndef WS_IR_OPS_H
-#define WS_IR_OPS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -202,5 +201,3 @@ static inline bool ws_is_reduction(ws_op op)
 {
     return op == WS_SUM || op == WS_MAX || op == WS_MIN;
 }
-
-#endif

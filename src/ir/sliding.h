@@ -7,8 +7,7 @@
  * On each axis, tap t of y's position i lies on x's position i * stride + t * dilation - padding. Taps that
  * miss x count for nothing. y may have any height and width, which gives uneven padding and ceil_mode.
  * Pooling has no w, has one group for each channel, and every window must reach x. */
-#ifndef WS_IR_SLIDING_H
-#define WS_IR_SLIDING_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -66,5 +65,3 @@ ws_shape ws_sliding_shape(const ws_sliding *sliding, ws_sliding_role role);
 ws_sliding ws_sliding_of(const ws_graph *graph, ws_id id);
 ws_id ws_slide(ws_graph *graph, const ws_sliding *sliding, ws_id a, ws_id b);
 bool ws_sliding_valid(const ws_graph *graph, ws_id id);
-
-#endif

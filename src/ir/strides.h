@@ -1,6 +1,5 @@
 /* Arithmetic on strided layouts. An axis of size 1 always has stride 0. */
-#ifndef WS_IR_STRIDES_H
-#define WS_IR_STRIDES_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -29,5 +28,3 @@ int64_t ws_layout_reach(const ws_shape *shape, const ws_layout *layout); /* one 
 
 /* Fills `order` with the axes by falling magnitude of `keys`; ties keep their order. */
 void ws_sort_axes(int rank, const int64_t *keys, int *order);
-
-#endif

@@ -1,6 +1,5 @@
 /* Short pieces of generated code, passed by value. The C and CUDA emitters share them. */
-#ifndef WS_KERNELS_CODE_H
-#define WS_KERNELS_CODE_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 #include "support/table.h"
@@ -29,5 +28,3 @@ typedef struct {
  * then defines that function in `file`; else NULL. Failure shows in `file`. */
 const char *ws_add_function(ws_function_set *set, ws_text text, int32_t *number, ws_text *file);
 void ws_function_set_free(ws_function_set *set);
-
-#endif

@@ -80,7 +80,7 @@ static PyObject *call_eagerly(step_call *call, PyObject *reason)
 
 static bool may_skip_python(const ws_compiled_function *step)
 {
-    return !step->has_listeners && !step->interpret_only;
+    return !step->runner.is_symbolic && !step->interpret_only;
 }
 
 /* False if the step's Python must run. */

@@ -1,6 +1,5 @@
 /* One call of a compiled function: it is replayed, recorded, or run eagerly. */
-#ifndef WS_MODULE_CALL_H
-#define WS_MODULE_CALL_H
+#pragma once
 
 #include "module/function.h"
 
@@ -8,5 +7,3 @@
 extern _Thread_local bool ws_paused;
 
 PyObject *ws_call_step(ws_compiled_function *step, PyObject *args, PyObject *kwargs);
-
-#endif

@@ -1,6 +1,5 @@
 /* A compiled function, `_core.Step`: its settings, its programs and its figures. */
-#ifndef WS_MODULE_FUNCTION_H
-#define WS_MODULE_FUNCTION_H
+#pragma once
 
 #include "capture/session/session.h"
 #include "module/policy.h"
@@ -12,7 +11,6 @@ typedef struct {
     PyObject *function;
     PyObject *observer;   /* see observer.h; or NULL */
     int calls_to_observe; /* this many more recorded calls are observed, even if the step is warm */
-    char has_listeners;   /* the observer must hear of every call, so none may be skipped */
     char compiles_at_once, interpret_only;
     char disabled; /* it only calls its function */
     ws_policy policy;
@@ -40,5 +38,3 @@ static inline ws_compiled_function *ws_step_of(const ws_session *session)
     X(interrupt_threads) X(start_waiting) X(stop_waiting) X(wrap_signal_handlers)
 /* clang-format on */
 WS_DECLARE_TABLE(step, WS_STEP_TABLE)
-
-#endif

@@ -1,8 +1,8 @@
-#include "module/inspect.h"
-
+/* What Python's tools ask of the core. python/wholestep/_core.pyi describes each function. */
 #include "capture/execute/executable.h"
 #include "capture/torch/nodes.h"
 #include "module/call.h"
+#include "module/contents.h"
 #include "runtime/cache.h"
 #include "runtime/cpu/compiler.h"
 #include "runtime/cpu/program.h"
@@ -49,9 +49,8 @@ static PyObject *describe_kernel(const ws_executable *compiled, const ws_schedul
                          compiled->seconds ? compiled->seconds[schedule->nests.count + number] : 0);
 }
 
-static PyObject *describe_schedule(PyObject *module, PyObject *args)
+static PyObject *describe_schedule(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     const ws_executable *compiled = NULL;
     int threads = 0;
     if (!PyArg_ParseTuple(args, "O!i", &ws_executable_type, &compiled, &threads)) return NULL;
@@ -66,9 +65,8 @@ static PyObject *describe_schedule(PyObject *module, PyObject *args)
                          code.source);
 }
 
-static PyObject *nodes_of(PyObject *module, PyObject *args)
+static PyObject *nodes_of(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     const ws_executable *compiled = NULL;
     return PyArg_ParseTuple(args, "O!", &ws_executable_type, &compiled) ? ws_nodes_of(&compiled->graph)
                                                                         : NULL;
@@ -87,9 +85,8 @@ static ws_status build_and_run(const ws_graph *graph, const ws_bindings *binding
     return status;
 }
 
-static PyObject *run_alone(PyObject *module, PyObject *args)
+static PyObject *run_alone(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *nodes = NULL;
     const char *addresses = NULL, *scalars = NULL;
     Py_ssize_t length = 0;
@@ -107,18 +104,16 @@ static PyObject *run_alone(PyObject *module, PyObject *args)
     return status ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *find_compiler(PyObject *module, PyObject *unused)
+static PyObject *find_compiler(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     ws_compiler compiler;
     ws_error error;
     return ws_compiler_find(&compiler, &error) == WS_OK ? PyUnicode_DecodeFSDefault(compiler.program.text)
                                                         : PyErr_Format(PyExc_OSError, "%s", error.message);
 }
 
-static PyObject *visit_cache(PyObject *module, PyObject *clears)
+static PyObject *visit_cache(PyObject *Py_UNUSED(module), PyObject *clears)
 {
-    (void)module;
     ws_path folder;
     ws_cache_usage usage;
     ws_error error;
@@ -129,9 +124,8 @@ static PyObject *visit_cache(PyObject *module, PyObject *clears)
                          (unsigned long long)usage.bytes, (unsigned long long)usage.limit_bytes);
 }
 
-static PyObject *supports(PyObject *module, PyObject *args)
+static PyObject *supports(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     int device = 0;
     const char *name = NULL;
     if (!PyArg_ParseTuple(args, "is", &device, &name)) return NULL;
@@ -139,9 +133,8 @@ static PyObject *supports(PyObject *module, PyObject *args)
     return PyBool_FromLong(op != WS_OP_COUNT && ws_backend_of(device)->supports(op));
 }
 
-static PyObject *set_paused(PyObject *module, PyObject *paused)
+static PyObject *set_paused(PyObject *Py_UNUSED(module), PyObject *paused)
 {
-    (void)module;
     bool was_paused = ws_paused;
     ws_paused = paused == Py_True;
     return PyBool_FromLong(was_paused);

@@ -15,43 +15,35 @@
 #include "capture/torch/interrupts.h"
 #include "capture/torch/threads.h"
 #include "kernels/cpu/onednn.h"
+#include "module/contents.h"
 #include "module/function.h"
-#include "module/inspect.h"
-#include "module/operators.h"
-#include "module/saved.h"
-#include "module/type.h"
 
 WS_DEFINE_TABLE(step, WS_STEP_TABLE)
 
 /* Once every table of python/wholestep/seam.py is bound. */
-static PyObject *start(PyObject *module, PyObject *unused)
+static PyObject *start(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     ws_default_runner = &((ws_compiled_function *)ws_py_step.orphans)->runner;
     return ws_intern_names() || ws_bind_dlpack() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *active_step(PyObject *module, PyObject *unused)
+static PyObject *active_step(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     return Py_NewRef(ws_active ? (PyObject *)ws_step_of(ws_active) : Py_None);
 }
 
-static PyObject *is_recording(PyObject *module, PyObject *unused)
+static PyObject *is_recording(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     return PyBool_FromLong(ws_active != NULL);
 }
 
-static PyObject *may_fail(PyObject *module, PyObject *unused)
+static PyObject *may_fail(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     return PyBool_FromLong(ws_active && ws_active->may_fail);
 }
 
-static PyObject *open_onednn(PyObject *module, PyObject *path)
+static PyObject *open_onednn(PyObject *Py_UNUSED(module), PyObject *path)
 {
-    (void)module;
     PyObject *encoded = NULL;
     if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
     ws_error error;
@@ -61,9 +53,8 @@ static PyObject *open_onednn(PyObject *module, PyObject *path)
                            : PyErr_Format(PyExc_OSError, "%s", error.message);
 }
 
-static PyObject *choose_onednn(PyObject *module, PyObject *path)
+static PyObject *choose_onednn(PyObject *Py_UNUSED(module), PyObject *path)
 {
-    (void)module;
     PyObject *encoded = NULL;
     if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
     bool kept = ws_onednn_choose(PyBytes_AS_STRING(encoded));

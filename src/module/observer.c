@@ -66,10 +66,9 @@ static void on_flushing(ws_listener *self, ws_executable *executable, bool is_ne
     if (executable && !is_new && !observer->wants_origins) return;
     (void)has_news(observer);
     ws_exception signalled = ws_defer_interrupts();
-    PyObject *contents =
-        step->has_listeners || is_new || !executable
-            ? Py_BuildValue("NN", ws_contents_of(session, &session->graph), storages_of(session))
-            : Py_NewRef(Py_None);
+    PyObject *contents = is_new || !executable ? Py_BuildValue("NN", ws_contents_of(session, &session->graph),
+                                                               storages_of(session))
+                                               : Py_NewRef(Py_None);
     observer->reply = PyObject_CallMethod(
         step->observer, "running", "OOiiKNN", step, executable ? (PyObject *)executable : Py_None, is_new,
         session->costs.graphs, (unsigned long long)session->epoch,
@@ -108,9 +107,8 @@ static void read_value(ws_listener *self, const ws_call *call, PyObject **result
     *result = PyObject_CallMethod(python_half(self), "read", "OO", call->function, call->args);
 }
 
-static void take_graph(ws_listener *self, ws_executable *executable, bool is_new)
+static void take_graph(ws_listener *self, ws_executable *Py_UNUSED(executable), bool Py_UNUSED(is_new))
 {
-    (void)executable, (void)is_new;
     const ws_session *session = self->session;
     PyObject *failures = PyList_New((Py_ssize_t)session->checks.count);
     for (size_t i = 0; failures && i < session->checks.count; i++)
@@ -127,7 +125,7 @@ void ws_observe(ws_observer *observer, ws_session *session, bool is_cold)
     static const ws_listener_events dry_run = {
         .breaking = refuse, .drawing = draw, .reading = read_value, .flushing = take_graph};
     ws_compiled_function *step = ws_step_of(session);
-    *observer = (ws_observer){.wants_origins = is_cold || step->has_listeners || step->calls_to_observe};
+    *observer = (ws_observer){.wants_origins = is_cold || step->calls_to_observe};
     step->calls_to_observe -= step->calls_to_observe > 0;
     if (step->observer) ws_listen(session, &observer->listener, step->runner.is_symbolic ? &dry_run : &usual);
 }

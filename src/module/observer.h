@@ -6,8 +6,7 @@
  * In a dry run, for export, the observer (python/wholestep/exporting/dry_run.py) is also asked to `refuse`
  * each break, to `read` each value that is not constant and to `draw`, and it gets each graph in place of a
  * run. */
-#ifndef WS_MODULE_OBSERVER_H
-#define WS_MODULE_OBSERVER_H
+#pragma once
 
 #include "module/function.h"
 
@@ -23,5 +22,3 @@ typedef struct {
 
 void ws_observe(ws_observer *observer, ws_session *session, bool is_cold);
 void ws_end_observing(ws_observer *observer);
-
-#endif

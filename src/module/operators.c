@@ -1,6 +1,7 @@
-#include "module/operators.h"
-
+/* Shows Python the operator table of ir/ops.h. python/wholestep/_core.pyi describes the rows. */
 #include "ir/ops.h"
+#include "module/contents.h"
+#include <Python.h>
 
 /* Both return a new reference, or NULL with an exception set. */
 

@@ -9,8 +9,7 @@
  * and the faster way stays. A step with many signatures runs each eagerly until it has earned such a trial.
  *
  * Where results must repeat bit for bit, the same rules run on nominal times, which depend only on counts. */
-#ifndef WS_MODULE_POLICY_H
-#define WS_MODULE_POLICY_H
+#pragma once
 #include "capture/session/session.h"
 
 enum { WS_GRAPH_HITS = 256 };
@@ -79,5 +78,3 @@ void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double second
 void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *costs);
 
 void ws_policy_free(ws_policy *policy);
-
-#endif

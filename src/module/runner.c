@@ -59,7 +59,8 @@ static bool splits_at_update(ws_session *session)
 static bool gives_up(ws_session *session)
 {
     const ws_compiled_function *step = ws_step_of(session);
-    return !step->interpret_only && !step->has_listeners && ws_should_retreat(&step->policy, &session->costs);
+    return !step->interpret_only && !step->runner.is_symbolic &&
+           ws_should_retreat(&step->policy, &session->costs);
 }
 
 int ws_make_runner(ws_runner *runner)

@@ -1,5 +1,5 @@
-#include "module/saved.h"
-
+/* Exported steps as Python sees them: the type SavedGraph, and the functions that saving needs. */
+#include "module/contents.h"
 #include <fcntl.h>
 #include <stdio.h>
 
@@ -18,9 +18,8 @@ static PyObject *raise_status(ws_status status, const ws_error *error)
     return status == WS_NO_MEMORY ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "%s", error->message);
 }
 
-static PyObject *saved_graph_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
+static PyObject *saved_graph_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    (void)kwargs;
     const char *bytes = NULL;
     Py_ssize_t length = 0;
     saved_graph *self =
@@ -40,9 +39,8 @@ static void saved_graph_dealloc(saved_graph *self)
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *tensors(saved_graph *self, PyObject *unused)
+static PyObject *tensors(saved_graph *self, PyObject *Py_UNUSED(ignored))
 {
-    (void)unused;
     PyObject *list = PyList_New((Py_ssize_t)self->saved.tensors.count);
     for (size_t i = 0; list && i < self->saved.tensors.count; i++) {
         const ws_saved_tensor *tensor = &self->saved.tensors.items[i];
@@ -57,21 +55,18 @@ static PyObject *tensors(saved_graph *self, PyObject *unused)
     return list;
 }
 
-static PyObject *nodes(saved_graph *self, PyObject *unused)
+static PyObject *nodes(saved_graph *self, PyObject *Py_UNUSED(ignored))
 {
-    (void)unused;
     return ws_nodes_of(&self->saved.graph);
 }
 
-static PyObject *interface(saved_graph *self, PyObject *unused)
+static PyObject *interface(saved_graph *self, PyObject *Py_UNUSED(ignored))
 {
-    (void)unused;
     return PyUnicode_FromString(self->saved.interface);
 }
 
-static PyObject *dump(saved_graph *self, PyObject *unused)
+static PyObject *dump(saved_graph *self, PyObject *Py_UNUSED(ignored))
 {
-    (void)unused;
     ws_text text = {0};
     ws_dump(&self->saved.graph, &text);
     PyObject *result = text.failed ? PyErr_NoMemory() : PyUnicode_FromString(ws_text_string(&text));
@@ -180,9 +175,8 @@ static int parse_tensor(PyObject *fields, ws_saved *saved)
     return 0;
 }
 
-static PyObject *write_graph(PyObject *module, PyObject *args)
+static PyObject *write_graph(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *declared = NULL, *graph = NULL, *result = NULL;
     const char *line = NULL;
     if (!PyArg_ParseTuple(args, "O!Os", &PyTuple_Type, &declared, &graph, &line)) return NULL;
@@ -201,9 +195,8 @@ static PyObject *write_graph(PyObject *module, PyObject *args)
 }
 
 /* Swaps two paths in one step, which `os` cannot. */
-static PyObject *exchange(PyObject *module, PyObject *args)
+static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     const char *first = NULL, *second = NULL;
     if (!PyArg_ParseTuple(args, "yy", &first, &second)) return NULL;
     if (renameat2(AT_FDCWD, first, AT_FDCWD, second, RENAME_EXCHANGE))

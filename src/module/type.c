@@ -1,5 +1,5 @@
-#include "module/type.h"
-
+/* The Python type of a compiled function. */
+#include "module/contents.h"
 #include <structmember.h>
 
 #include "module/call.h"
@@ -61,7 +61,6 @@ static PyMemberDef members[] = {
     SETTING(observer, T_OBJECT),
     SETTING(calls_to_observe, T_INT),
     SETTING(compiles_at_once, T_BOOL),
-    SETTING(has_listeners, T_BOOL),
     FIELD("is_dry_run", T_BOOL, runner.is_symbolic, 0),
     FIELD("may_replay", T_BOOL, replayer.enabled, 0),
     FIELD("replay_refusal", T_OBJECT, replayer.refusal, READONLY),

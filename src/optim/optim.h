@@ -3,8 +3,7 @@
  * They follow torch.optim's single-tensor formulas. Parameters are f32 or f64, and gradients and moments
  * match them. Hyperparameters are 0-d f64 nodes, so a new value changes no graph; those that the flags leave
  * unused are never read. An update replaces the ids in `state` with the new values. */
-#ifndef WS_OPTIM_OPTIM_H
-#define WS_OPTIM_OPTIM_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -32,5 +31,3 @@ typedef struct {
 } ws_sgd_state;
 
 void ws_sgd_update(ws_graph *graph, const ws_sgd_options *options, ws_id gradient, ws_sgd_state *state);
-
-#endif

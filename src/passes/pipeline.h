@@ -1,7 +1,6 @@
 /* From a graph to a schedule. With WHOLESTEP_DUMP_DIR set, what each pass leaves is verified and written
  * there. A build with assertions, as the tests' is, always verifies it. */
-#ifndef WS_PASSES_PIPELINE_H
-#define WS_PASSES_PIPELINE_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 
@@ -24,5 +23,3 @@ bool ws_after_pass(ws_pipeline *run, const char *name, bool succeeded, const ws_
 
 /* Writes WHOLESTEP_DUMP_DIR/HASH.ENDING, named for the graph, if that is set and can be written. */
 void ws_write_dump(const ws_graph *graph, const char *ending, const ws_text *text);
-
-#endif

@@ -8,9 +8,8 @@ bool ws_can_trace(void)
     return false;
 }
 
-int ws_start_tracing(const ws_tracer *chosen)
+int ws_start_tracing(const ws_tracer *Py_UNUSED(chosen))
 {
-    (void)chosen;
     return 0;
 }
 
@@ -31,9 +30,8 @@ static bool has_trace_function(void)
 
 #if PY_VERSION_HEX < 0x030C0000
 
-static int trace(PyObject *unused, PyFrameObject *frame, int event, PyObject *value)
+static int trace(PyObject *Py_UNUSED(ignored), PyFrameObject *frame, int event, PyObject *value)
 {
-    (void)unused;
     _PyInterpreterFrame *inside = frame->f_frame;
     if (event == PyTrace_OPCODE) {
         tracer->instruction(PyFrame_GetLasti(frame));
@@ -71,9 +69,8 @@ void ws_stop_tracing(void)
 
 enum { TOOL_COUNT = 6, OUR_TOOL = 4 };
 
-static PyObject *enter(PyObject *unused, PyObject *const *args, Py_ssize_t count)
+static PyObject *enter(PyObject *Py_UNUSED(ignored), PyObject *const *args, Py_ssize_t Py_UNUSED(count))
 {
-    (void)unused, (void)count;
 #if PY_VERSION_HEX < 0x030D0000
     _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
 #else
@@ -83,16 +80,14 @@ static PyObject *enter(PyObject *unused, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
-static PyObject *instruction(PyObject *unused, PyObject *const *args, Py_ssize_t count)
+static PyObject *instruction(PyObject *Py_UNUSED(ignored), PyObject *const *args, Py_ssize_t Py_UNUSED(count))
 {
-    (void)unused, (void)count;
     tracer->instruction((int)PyLong_AsLong(args[1]));
     Py_RETURN_NONE;
 }
 
-static PyObject *leave(PyObject *has_value, PyObject *const *args, Py_ssize_t count)
+static PyObject *leave(PyObject *has_value, PyObject *const *args, Py_ssize_t Py_UNUSED(count))
 {
-    (void)count;
     tracer->leave(has_value == Py_True ? args[2] : NULL);
     Py_RETURN_NONE;
 }

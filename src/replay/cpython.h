@@ -1,7 +1,6 @@
 /* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, and where a
  * frame keeps its operands. It knows 3.11, 3.12 and 3.13. On any other version nothing can be traced. */
-#ifndef WS_REPLAY_CPYTHON_H
-#define WS_REPLAY_CPYTHON_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -64,5 +63,3 @@ typedef struct {
 bool ws_can_trace(void);
 int ws_start_tracing(const ws_tracer *chosen);
 void ws_stop_tracing(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The Python objects that replay calls, from python/wholestep/replay. */
-#ifndef WS_REPLAY_HOST_H
-#define WS_REPLAY_HOST_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -12,5 +11,3 @@
     X(empty_on_cpu)
 /* clang-format on */
 WS_DECLARE_TABLE(replay, WS_REPLAY_TABLE)
-
-#endif

@@ -133,9 +133,8 @@ PyObject *ws_learn_from_watch(ws_replayer *replayer, ws_watch *watch, PyObject *
 
 /* forbid_replay(reason): the call does something that a replay would leave out. With None, later calls will
  * not. */
-static PyObject *forbid_replay(PyObject *module, PyObject *reason)
+static PyObject *forbid_replay(PyObject *Py_UNUSED(module), PyObject *reason)
 {
-    (void)module;
     if (ws_watching && reason == Py_None) ws_abandon(ws_watching);
     if (ws_watching && reason != Py_None) ws_refuse(ws_watching, "%S", reason);
     Py_RETURN_NONE;

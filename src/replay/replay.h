@@ -1,8 +1,7 @@
 /* Skips the Python of a warm step. docs/replay.md says when; watch/watch.h and plan/plan.h say how.
  *
  * A watch costs many recorded calls, so a step has an allowance of them, which only replays earn back. */
-#ifndef WS_REPLAY_REPLAY_H
-#define WS_REPLAY_REPLAY_H
+#pragma once
 #include "replay/watch/watch.h"
 
 /* Start it zeroed. */
@@ -30,5 +29,3 @@ PyObject *ws_learn_from_watch(ws_replayer *replayer, ws_watch *watch, PyObject *
 
 /* Adds replay's functions and constants to wholestep._core. */
 int ws_add_replay(PyObject *module);
-
-#endif

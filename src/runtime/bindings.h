@@ -1,6 +1,5 @@
 /* What a caller gives a compiled graph for one run, on either back end. */
-#ifndef WS_RUNTIME_BINDINGS_H
-#define WS_RUNTIME_BINDINGS_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 
@@ -34,5 +33,3 @@ typedef struct {
 /* Calls the bindings' delegate for one nest of a schedule, whose arena starts at `arena_start`. */
 ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
                           char *arena_start);
-
-#endif

@@ -5,8 +5,7 @@
  * An entry, KEY.so, appears by rename and ends with a digest of its key and contents, because loading a
  * truncated library would crash. Files with other names are never counted or removed.
  * WS_UNSUPPORTED means that the cache is unusable, and the message says why. */
-#ifndef WS_RUNTIME_CACHE_H
-#define WS_RUNTIME_CACHE_H
+#pragma once
 
 #include "support/folder.h"
 #include "support/sha256.h"
@@ -27,5 +26,3 @@ ws_status ws_cache_store(const ws_path *folder, const ws_digest *key, const ws_p
                          ws_error *error);
 /* Brings the cache back under its limit. Libraries that are already loaded stay valid. */
 void ws_cache_trim(const ws_path *folder);
-
-#endif

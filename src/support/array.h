@@ -1,6 +1,5 @@
 /* A growing array: any struct with `items`, `count` and `capacity`. Start it zeroed; free `items`. */
-#ifndef WS_SUPPORT_ARRAY_H
-#define WS_SUPPORT_ARRAY_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,5 +23,3 @@ bool ws_array_grow(void *items_address, size_t *capacity, size_t needed, size_t 
 #define WS_EACH(item, array) \
     for (__typeof__(*(array).items) *item = (array).items; /* NOLINT(bugprone-macro-parentheses) */ \
          (item) && (item) < (array).items + (array).count; (item)++)
-
-#endif

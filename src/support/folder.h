@@ -1,7 +1,6 @@
 /* Folders that only this user can write: the only places that code is built in or loaded from.
  * Functions that return WS_UNSUPPORTED mean "not here": the caller may try another folder. */
-#ifndef WS_SUPPORT_FOLDER_H
-#define WS_SUPPORT_FOLDER_H
+#pragma once
 
 #include <stdbool.h>
 #include <time.h>
@@ -25,5 +24,3 @@ ws_status ws_workshop_create(const char *parent, ws_path *workshop, ws_error *er
 void ws_workshop_remove(const ws_path *workshop);
 /* Removes this user's workshops that have not changed for `age` seconds: killed processes leave them. */
 void ws_workshop_sweep(const char *parent, time_t age);
-
-#endif

@@ -1,6 +1,5 @@
 /* Arithmetic on sizes. */
-#ifndef WS_SUPPORT_INTEGERS_H
-#define WS_SUPPORT_INTEGERS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -33,5 +32,3 @@ static inline int64_t ws_gcd(int64_t a, int64_t b)
     }
     return a;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A hash map from addresses to numbers. Start it zeroed. It owns nothing that the addresses point to. */
-#ifndef WS_SUPPORT_MAP_H
-#define WS_SUPPORT_MAP_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -18,5 +17,3 @@ int ws_map_get(const ws_map *map, const void *key);
 bool ws_map_put(ws_map *map, const void *key, int value);
 void ws_map_clear(ws_map *map);
 void ws_map_free(ws_map *map);
-
-#endif

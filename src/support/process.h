@@ -1,6 +1,5 @@
 /* Runs another program without a shell, whatever the host has done with its signals and descriptors. */
-#ifndef WS_SUPPORT_PROCESS_H
-#define WS_SUPPORT_PROCESS_H
+#pragma once
 
 typedef enum {
     WS_PROCESS_SUCCEEDED,
@@ -18,5 +17,3 @@ typedef struct {
  * program's name and ends with NULL. Returns 0, or the error number that kept it from starting. */
 int ws_process_run(const char *program, const char *const *arguments, const char *temporary,
                    ws_process_result *result);
-
-#endif

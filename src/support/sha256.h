@@ -1,6 +1,5 @@
 /* SHA-256 (FIPS 180-4), which names cache entries and detects damage to them. */
-#ifndef WS_SUPPORT_SHA256_H
-#define WS_SUPPORT_SHA256_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -20,5 +19,3 @@ void ws_sha256_add(ws_sha256 *hash, const void *data, size_t size);
 /* Includes the terminator, so that a list of strings has only one reading. */
 void ws_sha256_add_string(ws_sha256 *hash, const char *string);
 ws_digest ws_sha256_finish(ws_sha256 hash);
-
-#endif

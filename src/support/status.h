@@ -1,6 +1,5 @@
 /* How the core reports failure. It never prints, exits or aborts. */
-#ifndef WS_SUPPORT_STATUS_H
-#define WS_SUPPORT_STATUS_H
+#pragma once
 
 typedef enum {
     WS_OK,
@@ -19,5 +18,3 @@ typedef struct {
 /* Formats the message into `error`, which may be NULL, and returns `status`. */
 ws_status ws_fail(ws_error *error, ws_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
-
-#endif

@@ -1,7 +1,6 @@
 /* A growing string with indentation, for dumps and generated code. Start it zeroed.
  * It remembers running out of memory in `failed`, so callers check once at the end. */
-#ifndef WS_SUPPORT_TEXT_H
-#define WS_SUPPORT_TEXT_H
+#pragma once
 
 #include "support/array.h"
 
@@ -22,5 +21,3 @@ void ws_close_levels(ws_text *text, int levels);
 void ws_print_numbers(ws_text *text, const char *separator, const int64_t *numbers, int count);
 const char *ws_text_string(const ws_text *text);
 void ws_text_free(ws_text *text);
-
-#endif

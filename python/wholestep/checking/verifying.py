@@ -32,7 +32,7 @@ def _reference(run: Run, inputs: dict[int, Tensor], ids: Sequence[int]) -> round
 
 
 def verify(run: Run) -> Reply | None:
-    """A listener. Its reply raises `VerifyError`."""
+    """The observer's verifier. Its reply raises `VerifyError`."""
     with torch.no_grad():
         buffers = running.buffers_of(run.nodes, run.memories)
         if any(buffer.is_cuda for buffer in buffers.values()):

@@ -1,4 +1,4 @@
-"""Follows what a step records and runs, for `explain`, `export` and `WHOLESTEP_VERIFY`.
+"""Follows what a step records and runs, for `explain` and `WHOLESTEP_VERIFY`.
 
 src/module/observer.h says when the core calls an `Observer`.
 """
@@ -74,7 +74,7 @@ class Origins:
 
 
 class Run(NamedTuple):
-    """A graph that is about to run. Its memory may be used only until the listener's reply has returned."""
+    """A program about to run for the first time. Its memory is valid until the reply has returned."""
 
     nodes: list[ir.Node]
     memories: Mapping[int, Bytes]  # by INPUT and OUTPUT slot
@@ -83,14 +83,13 @@ class Run(NamedTuple):
     storages: Sequence[tuple[torch.UntypedStorage, int]]  # by slot, each with the slot's address
     origins: Origins
     position: int  # among the graphs of its call, from 0
-    program: _core.Program | None  # None if it will be interpreted
-    is_new: bool  # the program has never run
+    program: _core.Program
 
 
-# A listener is called with every mode hidden. It may reply with a function, which is then called once the
+# A verifier is called with every mode hidden. It may reply with a function, which is then called once the
 # graph has run, with whether it ran to its end. What either raises is raised after the graph takes effect.
 Reply = Callable[[bool], None]
-Listener = Callable[[Run], Reply | None]
+Verifier = Callable[[Run], Reply | None]
 
 
 class Notes(NamedTuple):
@@ -105,8 +104,7 @@ class Notes(NamedTuple):
 
 class Observer:
     def __init__(self) -> None:
-        self.listeners: list[Listener] = []
-        self.verifier: Listener | None = None  # hears only of programs that have never run
+        self.verifier: Verifier | None = None  # hears only of programs that have never run
         # The last two graphs that ran without code at each position, unless a program has come since.
         self.interpreted: dict[int, list[Notes]] = {}
         self.failed_build: Break | None = None  # the latest
@@ -168,15 +166,9 @@ class Observer:
         elif not program and position < _MOST_POSITIONS:
             noted = noted._replace(nodes=nodes if len(nodes) <= _MOST_KEPT_NODES else None)
             self.interpreted[position] = [*self.interpreted.get(position, [])[-1:], noted]
-        run = Run(nodes, memories, scalars, delegates, storages, origins, position, program, bool(is_new))
-        listeners = [*self.listeners, *([self.verifier] if self.verifier and is_new else [])]
-        replies = [reply for listener in listeners if (reply := listener(run))]
-
-        def reply_to_all(succeeded: bool) -> None:
-            for reply in replies:
-                reply(succeeded)
-
-        return reply_to_all
+        if not (self.verifier and program and is_new):
+            return None
+        return self.verifier(Run(nodes, memories, scalars, delegates, storages, origins, position, program))
 
 
 def _stepping_optimizer(frame: FrameType | None) -> str:
@@ -191,12 +183,6 @@ def _stepping_optimizer(frame: FrameType | None) -> str:
     return ""
 
 
-def check_new_programs(step: _core.Step, verifier: Listener) -> None:
+def check_new_programs(step: _core.Step, verifier: Verifier) -> None:
     step._observer.verifier = verifier
     step._calls_to_observe = 2**31 - 1  # a fault must come with its line
-
-
-def attach(step: _core.Step, listener: Listener) -> None:
-    """Tells the listener of each graph that the step runs. Meanwhile the step's Python runs on every call."""
-    step._observer.listeners.append(listener)
-    step._has_listeners = True

@@ -59,7 +59,7 @@ class DryRun(Observer):
                 return call()
 
         step = CompiledFunction(call_in_mode, fullgraph=True)
-        step._observer, step._has_listeners, step._is_dry_run = self, True, True
+        step._observer, step._is_dry_run = self, True
         try:
             self.result = step()
         finally:

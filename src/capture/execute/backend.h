@@ -3,8 +3,7 @@
  *
  * A graph runs on the GPU if any of its slots is there. The functions return -1 with an exception if the host
  * fails, and otherwise 0, with the back end's own outcome in a ws_status. */
-#ifndef WS_CAPTURE_EXECUTE_BACKEND_H
-#define WS_CAPTURE_EXECUTE_BACKEND_H
+#pragma once
 
 #include "capture/session/session.h"
 #include "passes/schedule/schedule.h"
@@ -53,5 +52,3 @@ static inline const ws_backend *ws_backend_of(int device)
 {
     return device ? &ws_cuda_backend : &ws_cpu_backend;
 }
-
-#endif

@@ -65,15 +65,14 @@ static int thread_count(void)
     return count;
 }
 
-static bool supports(ws_op op)
+static bool supports(ws_op Py_UNUSED(op))
 {
-    (void)op;
     return true;
 }
 
-static int build(ws_executable *executable, const ws_session *session, ws_status *built, ws_error *error)
+static int build(ws_executable *executable, const ws_session *Py_UNUSED(session), ws_status *built,
+                 ws_error *error)
 {
-    (void)session;
     ws_target target;
     if (ws_host_target(&target, error) != WS_OK) {
         PyErr_Format(PyExc_ValueError, "%s", error->message);

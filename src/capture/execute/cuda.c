@@ -156,9 +156,8 @@ static int run(ws_executable *executable, ws_bindings *bindings, ws_status *outc
     return status;
 }
 
-static ws_code_description describe(const void *code, int threads)
+static ws_code_description describe(const void *code, int Py_UNUSED(threads))
 {
-    (void)threads;
     const ws_gpu_report *report = ws_gpu_report_of(((const gpu_code *)code)->program);
     return (ws_code_description){report->schedule, report->source, report->workspace_bytes};
 }
@@ -202,9 +201,8 @@ static bool delegate_for_trial(void *host, int64_t slot, const ws_buffer *operan
     return !status;
 }
 
-static PyObject *begin_trial(PyObject *module, PyObject *program)
+static PyObject *begin_trial(PyObject *Py_UNUSED(module), PyObject *program)
 {
-    (void)module;
     gpu_code *code = NULL;
     if (!parse_code(program, &code)) return NULL;
     if (code->running || launching) Py_RETURN_FALSE;
@@ -213,9 +211,8 @@ static PyObject *begin_trial(PyObject *module, PyObject *program)
     Py_RETURN_TRUE;
 }
 
-static PyObject *run_trial(PyObject *module, PyObject *args)
+static PyObject *run_trial(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     gpu_code *code = NULL;
     const char *addresses = NULL, *scalars = NULL;
     Py_ssize_t length = 0;
@@ -232,9 +229,8 @@ static PyObject *run_trial(PyObject *module, PyObject *args)
     return launch(code, &bindings, &outcome) || PyErr_Occurred() ? NULL : PyBool_FromLong(outcome == WS_OK);
 }
 
-static PyObject *end_trial(PyObject *module, PyObject *args)
+static PyObject *end_trial(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     ws_executable *executable = NULL;
     gpu_code *code = NULL;
     int passed = 0;
@@ -249,9 +245,8 @@ static PyObject *end_trial(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *report_on_gpu(PyObject *module, PyObject *program)
+static PyObject *report_on_gpu(PyObject *Py_UNUSED(module), PyObject *program)
 {
-    (void)module;
     gpu_code *code = NULL;
     if (!parse_code(program, &code)) return NULL;
     const ws_gpu_report *report = ws_gpu_report_of(code->program);
@@ -260,9 +255,8 @@ static PyObject *report_on_gpu(PyObject *module, PyObject *program)
                          (long long)report->copied_slots, report->capture_failure.message);
 }
 
-static PyObject *open_nvidia(PyObject *module, PyObject *args)
+static PyObject *open_nvidia(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     const char *names[WS_NVIDIA_LIBRARIES];
     ws_error error;
     if (!PyArg_ParseTuple(args, "yyyy", &names[WS_DRIVER], &names[WS_NVRTC], &names[WS_BLAS],

@@ -1,6 +1,5 @@
 /* Finds, builds and runs the code of graphs, through their back ends. */
-#ifndef WS_CAPTURE_EXECUTE_EXECUTABLE_H
-#define WS_CAPTURE_EXECUTE_EXECUTABLE_H
+#pragma once
 
 #include "capture/execute/backend.h"
 
@@ -17,5 +16,3 @@ int ws_run_executable(ws_executable *executable, void *const *buffers, const dou
 
 /* A delegate's operands or results, as python/wholestep/backends/running.py takes them. */
 PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device);
-
-#endif

@@ -1,6 +1,5 @@
 /* What comes before and after each recorded call, and the breaks that end a graph early. */
-#ifndef WS_CAPTURE_FLUSH_BREAKS_H
-#define WS_CAPTURE_FLUSH_BREAKS_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -15,5 +14,3 @@ PyObject *ws_locate(ws_reason reason, const ws_call *call);
 int ws_break(ws_session *session, ws_reason reason, const ws_call *call, bool tentative);
 /* Flushes, and leaves the rest of the call to eager PyTorch. `found` is the Break to report. */
 int ws_stop_recording(ws_session *session, PyObject *found);
-
-#endif

@@ -1,6 +1,5 @@
 /* Runs what a session has recorded. The caller has hidden our modes. */
-#ifndef WS_CAPTURE_FLUSH_FLUSH_H
-#define WS_CAPTURE_FLUSH_FLUSH_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -20,5 +19,3 @@ int ws_run_aside(ws_session *session, ws_session *side);
 PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
 /* The value of the last node of `part`, a graph over the session's slots and scalars. */
 PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
-
-#endif

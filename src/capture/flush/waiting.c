@@ -107,9 +107,8 @@ static int wait_for(PyObject *tensors)
     return status;
 }
 
-PyObject *ws_await_graph(PyObject *module, PyObject *tensors)
+PyObject *ws_await_graph(PyObject *Py_UNUSED(module), PyObject *tensors)
 {
-    (void)module;
     if (tensors != Py_None && !PyList_Check(tensors)) return PyErr_Format(PyExc_TypeError, "expected a list");
     ws_hiding hiding;
     if (is_waiting || !ws_is_another_recording()) Py_RETURN_NONE;

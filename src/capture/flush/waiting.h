@@ -4,8 +4,7 @@
  * (python/wholestep/capture/threads.py), which holds a call on one of the graph's tensors until the graph has
  * run. If the recorder stalls, as it does when it waits for that very thread, the other runs the graph
  * itself. */
-#ifndef WS_CAPTURE_FLUSH_WAITING_H
-#define WS_CAPTURE_FLUSH_WAITING_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -19,5 +18,3 @@ PyObject *ws_await_graph(PyObject *module, PyObject *tensors);
 /* exclude_recorder(function): calls one that moves a storage, at a time when no graph has or can take its
  * address. */
 PyObject *ws_exclude_recorder(PyObject *module, PyObject *function);
-
-#endif

@@ -401,9 +401,8 @@ int ws_plain_backward(ws_session *session, PyObject *loss)
     return ws_steal_status(results) ? -1 : results != Py_NotImplemented;
 }
 
-PyObject *ws_walk(PyObject *module, PyObject *args)
+PyObject *ws_walk(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *outputs = NULL, *gradients = NULL, *inputs = NULL;
     int keep_graph = 0, create_graph = 0, accumulate = 0;
     if (!PyArg_ParseTuple(args, "O!O!ppO!p", &PyTuple_Type, &outputs, &PyTuple_Type, &gradients, &keep_graph,
@@ -590,14 +589,12 @@ static PyObject *backward_for_engine(PyObject *const *args, Py_ssize_t count, bo
     return results;
 }
 
-PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+PyObject *ws_placeholder_backward(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    (void)module;
     return backward_for_engine(args, count, false);
 }
 
-PyObject *ws_repeat_backward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+PyObject *ws_repeat_backward(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    (void)module;
     return backward_for_engine(args, count, true);
 }

@@ -3,8 +3,7 @@
  * A graph made only of this session's entries and of leaves without hooks is walked here. Any other goes to
  * PyTorch's engine, with recording still on, and the engine calls each placeholder's backward. So does any
  * walk that would raise, so that it leaves what eager leaves. */
-#ifndef WS_CAPTURE_RECORD_BACKWARD_H
-#define WS_CAPTURE_RECORD_BACKWARD_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -18,5 +17,3 @@ PyObject *ws_walk(PyObject *module, PyObject *args);
 PyObject *ws_placeholder_backward(PyObject *module, PyObject *const *args, Py_ssize_t count);
 /* The same for one row of a batch. It frees nothing that the call saved. */
 PyObject *ws_repeat_backward(PyObject *module, PyObject *const *args, Py_ssize_t count);
-
-#endif

@@ -100,9 +100,8 @@ static ws_id append_collective(ws_session *session, PyObject *function, PyObject
                                                                                                      : node;
 }
 
-static PyObject *communicate(PyObject *module, PyObject *args)
+static PyObject *communicate(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *function = NULL, *sent = NULL, *received = NULL;
     ws_session *session = active_session();
     if (!session || !PyArg_ParseTuple(args, "OO!O!", &function, &PyList_Type, &sent, &PyList_Type, &received))
@@ -124,9 +123,8 @@ static PyObject *communicate(PyObject *module, PyObject *args)
     return ws_after_recording(session, NULL) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *is_plain(PyObject *module, PyObject *object)
+static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *object)
 {
-    (void)module;
     ws_tensor tensor;
     return PyBool_FromLong(ws_describe(object, &tensor) && ws_is_aligned(&tensor.layout) &&
                            (ws_is_dense(&tensor.layout) || !ws_span(&tensor.layout)));
@@ -134,9 +132,8 @@ static PyObject *is_plain(PyObject *module, PyObject *object)
 
 /* Replicas stay identical only if every rank rounds its update alike, so what follows is always compiled. If
  * what precedes is not worth compiling, as on a rank with a short batch, it runs now and by itself. */
-static PyObject *keep_in_step(PyObject *module, PyObject *unused)
+static PyObject *keep_in_step(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     ws_session *session = active_session();
     if (!session) return NULL;
     if (!session->in_step && session->runner->splits_at_update(session) && ws_flush(session)) return NULL;
@@ -144,9 +141,8 @@ static PyObject *keep_in_step(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-static PyObject *reductions(PyObject *module, PyObject *make)
+static PyObject *reductions(PyObject *Py_UNUSED(module), PyObject *make)
 {
-    (void)module;
     ws_session *session = ws_active;
     if (session && !session->reductions && make != Py_None &&
         !(session->reductions = PyObject_CallNoArgs(make)))
@@ -154,25 +150,22 @@ static PyObject *reductions(PyObject *module, PyObject *make)
     return Py_NewRef(session && session->reductions ? session->reductions : Py_None);
 }
 
-static PyObject *leave_backward_to_engine(PyObject *module, PyObject *unused)
+static PyObject *leave_backward_to_engine(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     if (ws_active) ws_active->hooked = true;
     Py_RETURN_NONE;
 }
 
-static PyObject *break_graph(PyObject *module, PyObject *reason)
+static PyObject *break_graph(PyObject *Py_UNUSED(module), PyObject *reason)
 {
-    (void)module;
     long number = PyLong_AsLong(reason);
     return number > 0 && active_session() && !ws_break(ws_active, (ws_reason)number, NULL, false)
                ? Py_NewRef(Py_None)
                : NULL;
 }
 
-static PyObject *stop_recording(PyObject *module, PyObject *found)
+static PyObject *stop_recording(PyObject *Py_UNUSED(module), PyObject *found)
 {
-    (void)module;
     ws_session *session = active_session();
     if (!session || ws_stop_recording(session, found) || ws_hand_over_reductions(session)) return NULL;
     Py_RETURN_NONE;

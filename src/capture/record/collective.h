@@ -3,11 +3,8 @@
  * A session's `reductions` is that package's record of the DistributedDataParallel forwards that await a
  * backward. Our own walk reduces their gradients. Any other backward needs PyTorch's reducer, so they are
  * handed over to it first. */
-#ifndef WS_CAPTURE_RECORD_COLLECTIVE_H
-#define WS_CAPTURE_RECORD_COLLECTIVE_H
+#pragma once
 
 #include "capture/session/session.h"
 
 extern PyMethodDef ws_collective_functions[];
-
-#endif

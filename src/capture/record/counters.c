@@ -6,16 +6,14 @@ typedef struct {
     int tag;
 } term;
 
-static PyObject *to_float32(PyObject *unused, PyObject *number)
+static PyObject *to_float32(PyObject *Py_UNUSED(ignored), PyObject *number)
 {
-    (void)unused;
     double value = PyFloat_AsDouble(number);
     return PyErr_Occurred() ? NULL : PyFloat_FromDouble((float)value);
 }
 
-static PyObject *to_int64(PyObject *unused, PyObject *number)
+static PyObject *to_int64(PyObject *Py_UNUSED(ignored), PyObject *number)
 {
-    (void)unused;
     PyObject *whole = PyNumber_Long(number);
     if (whole) Py_SETREF(whole, PyLong_FromLongLong((long long)PyLong_AsUnsignedLongLongMask(whole)));
     return whole;

@@ -1,8 +1,7 @@
 /* Reads a pending number that is simple arithmetic on single elements, such as an optimizer's step count.
  *
  * It is computed on Python's numbers, by functions that a listener can call again. */
-#ifndef WS_CAPTURE_RECORD_COUNTERS_H
-#define WS_CAPTURE_RECORD_COUNTERS_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -16,5 +15,3 @@ typedef struct {
 
 /* What `item()` would give, passed through `conversion` unless that is None. None if it is not so simple. */
 PyObject *ws_read_counter(ws_session *session, const ws_cone *cone, PyObject *conversion);
-
-#endif

@@ -1,6 +1,5 @@
 /* The `.grad` of leaves. The caller has hidden our modes. */
-#ifndef WS_CAPTURE_RECORD_GRADS_H
-#define WS_CAPTURE_RECORD_GRADS_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -10,5 +9,3 @@ int ws_accumulate(ws_session *session, PyObject *leaf, ws_id gradient);
 
 /* Sets `.grad` to None. A large gradient that nothing else holds is kept for ws_accumulate to fill again. */
 int ws_clear_grad(ws_session *session, PyObject *leaf);
-
-#endif

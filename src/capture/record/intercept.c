@@ -44,9 +44,8 @@ static PyObject *call_intercepted(PyObject *function, PyObject *const *args, siz
 }
 
 /* intercept(function, handler, callers): `callers` is None, or a tuple of code objects. */
-static PyObject *intercept(PyObject *module, PyObject *args)
+static PyObject *intercept(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyCFunctionObject *function = NULL;
     PyObject *handler = NULL, *callers = NULL;
     if (!PyArg_ParseTuple(args, "O!OO", &PyCFunction_Type, &function, &handler, &callers) ||
@@ -71,9 +70,8 @@ static PyObject *intercept(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *address_of(PyObject *module, PyObject *function)
+static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *function)
 {
-    (void)module;
     PyCFunction code = PyCFunction_GetFunction(function);
     return code ? PyLong_FromSize_t((uintptr_t)code) : NULL;
 }
@@ -92,9 +90,8 @@ static PyObject *set_state(PyObject *generator, PyObject *state)
     return result;
 }
 
-static PyObject *intercept_set_state(PyObject *module, PyObject *args)
+static PyObject *intercept_set_state(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     static PyMethodDef definition;
     PyMethodDescrObject *method = NULL;
     PyObject *handler = NULL;
@@ -129,9 +126,8 @@ static int describe(void *tensor, void *out)
 }
 
 /* Returns a capsule to take the place of torch's. */
-static PyObject *intercept_dlpack(PyObject *module, PyObject *handler)
+static PyObject *intercept_dlpack(PyObject *Py_UNUSED(module), PyObject *handler)
 {
-    (void)module;
     static ws_dl_exchange table;
     table = *(real_exchange = ws_dlpack_exchange());
     table.to_managed = to_managed;

@@ -2,11 +2,8 @@
  *
  * The function object itself is changed, so it does not matter who imported it, or when. Its handler hears of
  * a call only while some thread records a step, or this one has the mode of flush/waiting.h. */
-#ifndef WS_CAPTURE_RECORD_INTERCEPT_H
-#define WS_CAPTURE_RECORD_INTERCEPT_H
+#pragma once
 
 #include "capture/torch/host.h"
 
 extern PyMethodDef ws_intercept_functions[];
-
-#endif

@@ -195,9 +195,8 @@ static PyObject *answer(ws_session *session, const ws_call *call)
     }
 }
 
-static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_t count)
+static PyObject *torch_function(PyObject *Py_UNUSED(mode), PyObject *const *args, Py_ssize_t count)
 {
-    (void)mode;
     ws_call call;
     if (parse_call(args, count, false, &call)) return NULL;
     ws_session *session = ws_active;
@@ -210,9 +209,8 @@ static PyObject *torch_function(PyObject *mode, PyObject *const *args, Py_ssize_
     return result;
 }
 
-PyObject *ws_call_outside_graph(PyObject *module, PyObject *args)
+PyObject *ws_call_outside_graph(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     int reason = 0;
     ws_call call = {0};
     if (!PyArg_ParseTuple(args, "iOO!O!", &reason, &call.function, &PyTuple_Type, &call.args, &PyDict_Type,
@@ -255,9 +253,8 @@ static int bump_foreach_versions(const ws_call *call)
     return status;
 }
 
-static PyObject *torch_dispatch(PyObject *mode, PyObject *const *args, Py_ssize_t count)
+static PyObject *torch_dispatch(PyObject *Py_UNUSED(mode), PyObject *const *args, Py_ssize_t count)
 {
-    (void)mode;
     ws_call call;
     ws_hiding hiding;
     if (parse_call(args, count, true, &call) || ws_hide_function_modes(&hiding)) return NULL;

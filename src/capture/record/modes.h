@@ -2,8 +2,7 @@
  *
  * The function mode sees each call as the user wrote it. The dispatch mode records ATen operators beneath
  * PyTorch's autograd when the function mode asks it to, and is otherwise a backstop for what that misses. */
-#ifndef WS_CAPTURE_RECORD_MODES_H
-#define WS_CAPTURE_RECORD_MODES_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -13,5 +12,3 @@ extern PyTypeObject ws_mode_type;
 /* call_outside_graph(reason, function, args, kwargs): a break, and then the real call with our modes hidden.
  */
 PyObject *ws_call_outside_graph(PyObject *module, PyObject *args);
-
-#endif

@@ -310,9 +310,8 @@ static PyObject *update_all(PyObject *optimizer, const ws_optimizer *kind, bool 
     return status < 0 ? NULL : PyBool_FromLong(status);
 }
 
-PyObject *ws_update(PyObject *module, PyObject *args)
+PyObject *ws_update(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *optimizer = NULL;
     int kind = 0, after_closure = 0;
     if (!PyArg_ParseTuple(args, "Oip", &optimizer, &kind, &after_closure)) return NULL;
@@ -350,9 +349,8 @@ static int give_up_if_asked(ws_session *session)
     return status;
 }
 
-PyObject *ws_zero_grad(PyObject *module, PyObject *optimizer)
+PyObject *ws_zero_grad(PyObject *Py_UNUSED(module), PyObject *optimizer)
 {
-    (void)module;
     if (ws_active && give_up_if_asked(ws_active)) return NULL;
     if (!ws_active) Py_RETURN_FALSE;
     ws_hiding hiding;

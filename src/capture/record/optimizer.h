@@ -1,7 +1,6 @@
 /* The updates of the optimizers in optimizer_table.h, recorded straight from their groups and state.
  * Each function returns False, having changed nothing, if the optimizer's own code must run instead. */
-#ifndef WS_CAPTURE_RECORD_OPTIMIZER_H
-#define WS_CAPTURE_RECORD_OPTIMIZER_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -9,5 +8,3 @@
 PyObject *ws_update(PyObject *module, PyObject *args);
 /* zero_grad(optimizer), which sets the gradients to None */
 PyObject *ws_zero_grad(PyObject *module, PyObject *optimizer);
-
-#endif

@@ -1,7 +1,6 @@
 /* The optimizers that have a native update: where torch.optim keeps their settings and state, and their IR.
  */
-#ifndef WS_CAPTURE_RECORD_OPTIMIZER_TABLE_H
-#define WS_CAPTURE_RECORD_OPTIMIZER_TABLE_H
+#pragma once
 
 #include "capture/torch/host.h"
 #include "ir/graph.h"
@@ -32,5 +31,3 @@ typedef struct {
 } ws_optimizer;
 
 extern const ws_optimizer ws_optimizers[WS_OPTIMIZER_COUNT];
-
-#endif

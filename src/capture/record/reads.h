@@ -2,8 +2,7 @@
  *
  * A pending value that is cheap bookkeeping (a counter, a test of a mask, a constant) is computed on the
  * side. Any other breaks the graph. */
-#ifndef WS_CAPTURE_RECORD_READS_H
-#define WS_CAPTURE_RECORD_READS_H
+#pragma once
 
 #include "capture/record/record.h"
 
@@ -11,5 +10,3 @@ PyObject *ws_call_reading(ws_session *session, const ws_call *call);
 PyObject *ws_call_exposing(ws_session *session, const ws_call *call);
 /* Whether the graph reads or writes any of the call's tensors, as far as can be told. */
 int ws_touches_graph(ws_session *session, const ws_call *call);
-
-#endif

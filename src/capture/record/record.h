@@ -1,6 +1,5 @@
 /* Records one call from its template, learning the template first if the call is new. */
-#ifndef WS_CAPTURE_RECORD_RECORD_H
-#define WS_CAPTURE_RECORD_RECORD_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -14,5 +13,3 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
                                PyObject **result);
 /* a + b, for two gradients. It never flushes. */
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b);
-
-#endif

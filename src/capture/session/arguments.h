@@ -1,8 +1,7 @@
 /* Reduces a call's arguments to its tensors, its numbers that are data, and a key that holds all the rest.
  * Leaves are counted depth first, arguments before keywords, as in
  * python/wholestep/capture/learn/arguments.py. */
-#ifndef WS_CAPTURE_SESSION_ARGUMENTS_H
-#define WS_CAPTURE_SESSION_ARGUMENTS_H
+#pragma once
 #include <math.h>
 
 #include "capture/session/listener.h"
@@ -58,5 +57,3 @@ static inline PyObject *ws_generator_of(const ws_arguments *arguments)
 }
 
 void ws_arguments_free(ws_arguments *arguments);
-
-#endif

@@ -1,6 +1,5 @@
 /* Nodes that may fail when the graph runs, and the journal that takes Python's state back to such a node. */
-#ifndef WS_CAPTURE_SESSION_FALLIBLE_H
-#define WS_CAPTURE_SESSION_FALLIBLE_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -31,5 +30,3 @@ PyObject *ws_rewinding(PyObject *generator);
 int ws_roll_back(ws_session *session, ws_id failed);
 /* Raises what eager raises where this CHECK fails. */
 void ws_raise_check(const ws_session *session, ws_id failed);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * A listener embeds a ws_listener, and links it into a session. It sets the events that it wants. An event
  * fails by leaving an exception set, and its object arguments are borrowed. */
-#ifndef WS_CAPTURE_SESSION_LISTENER_H
-#define WS_CAPTURE_SESSION_LISTENER_H
+#pragma once
 
 #include "capture/session/reasons.h"
 #include "capture/torch/host.h"
@@ -96,5 +95,3 @@ struct ws_listener {
 #define WS_NOTIFY(session, event, ...) \
     for (ws_listener *each = (session)->listeners; each; each = each->next) \
     each->events->event ? each->events->event(each, __VA_ARGS__) : (void)0
-
-#endif

@@ -4,8 +4,7 @@
  * A storage has the regions that were read from its real bytes, and the regions that have a pending value,
  * which are dense and disjoint. It is held weakly: if it dies before the flush, its values are never stored.
  */
-#ifndef WS_CAPTURE_SESSION_MEMORY_H
-#define WS_CAPTURE_SESSION_MEMORY_H
+#pragma once
 
 #include "capture/torch/tensor.h"
 #include "support/map.h"
@@ -70,5 +69,3 @@ int ws_append_outputs_before(ws_session *session, ws_id failed, ws_graph *prefix
 
 void ws_memory_clear(ws_memory *memory);
 void ws_memory_free(ws_memory *memory);
-
-#endif

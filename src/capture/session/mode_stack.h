@@ -1,6 +1,5 @@
 /* Puts our two modes on PyTorch's stacks, and hides them while capture makes real calls of its own. */
-#ifndef WS_CAPTURE_SESSION_MODE_STACK_H
-#define WS_CAPTURE_SESSION_MODE_STACK_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -25,5 +24,3 @@ int ws_push_function_mode(void);
 int ws_push_dispatch_mode(void);
 int ws_pop_function_mode(void);
 int ws_pop_dispatch_mode(void);
-
-#endif

@@ -1,8 +1,7 @@
 /* Every reason for a break, or for a call that runs eagerly, with what the user can do about it. Python reads
  * the table as `_core.REASONS`. In a text, {} stands for the call's name and {cause} for what Python finds
  * out. */
-#ifndef WS_CAPTURE_SESSION_REASONS_H
-#define WS_CAPTURE_SESSION_REASONS_H
+#pragma once
 
 /* clang-format off */
 #define WS_REASONS(X) /* name, text, advice */ \
@@ -62,5 +61,3 @@
 #define WS_REASON_NAME(name, text, advice) WS_##name,
 typedef enum { WS_NO_REASON, WS_REASONS(WS_REASON_NAME) } ws_reason;
 /* clang-format on */
-
-#endif

@@ -44,9 +44,8 @@ void ws_enter_capture(void)
     ws_recorder.depth++;
 }
 
-static int deliver_signals(void *unused)
+static int deliver_signals(void *Py_UNUSED(ignored))
 {
-    (void)unused;
     PyObject *signals = ws_recorder.signals;
     ws_recorder.signals = NULL;
     ws_exception raised = {0};
@@ -91,30 +90,26 @@ void ws_resume_capture(int depth)
     ws_recorder.depth = depth;
 }
 
-static PyObject *put_off_signal(PyObject *module, PyObject *handler)
+static PyObject *put_off_signal(PyObject *Py_UNUSED(module), PyObject *handler)
 {
-    (void)module;
     if (!ws_is_inside_capture()) Py_RETURN_FALSE;
     if (!ws_recorder.signals && !(ws_recorder.signals = PyList_New(0))) return NULL;
     return PyList_Append(ws_recorder.signals, handler) ? NULL : Py_NewRef(Py_True);
 }
 
-static PyObject *is_another_recording(PyObject *module, PyObject *unused)
+static PyObject *is_another_recording(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     return PyBool_FromLong(ws_is_another_recording());
 }
 
-static PyObject *set_thread_waits(PyObject *module, PyObject *waits)
+static PyObject *set_thread_waits(PyObject *Py_UNUSED(module), PyObject *waits)
 {
-    (void)module;
     ws_thread_waits = waits == Py_True;
     Py_RETURN_NONE;
 }
 
-static PyObject *forget_other_threads(PyObject *module, PyObject *unused)
+static PyObject *forget_other_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
-    (void)module, (void)unused;
     ws_recorder.next_thread = ws_recorder.waiters = ws_recorder.is_lent = 0;
     if (!ws_is_another_recording()) Py_RETURN_NONE;
     ws_recorder.session = NULL;

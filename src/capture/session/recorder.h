@@ -2,8 +2,7 @@
  *
  * Another thread may run its graph (flush/waiting.h), and a signal's handler may read its tensors, but
  * neither in the middle of capture's own work, which lies between ws_enter_capture and ws_leave_capture. */
-#ifndef WS_CAPTURE_SESSION_RECORDER_H
-#define WS_CAPTURE_SESSION_RECORDER_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -38,5 +37,3 @@ void ws_nap(double began);
 extern _Thread_local bool ws_thread_waits;
 
 extern PyMethodDef ws_recorder_functions[];
-
-#endif

@@ -2,8 +2,7 @@
  *
  * Calls append to `graph` and return tensors whose bytes are not written yet. A flush runs the graph and
  * starts a new one, in a new epoch: node ids from an earlier epoch mean nothing. */
-#ifndef WS_CAPTURE_SESSION_SESSION_H
-#define WS_CAPTURE_SESSION_SESSION_H
+#pragma once
 #include "capture/session/arguments.h"
 #include "capture/session/memory.h"
 #include "support/map.h"
@@ -155,5 +154,3 @@ ws_id ws_add_scalar(ws_session *session, double number);
 int ws_add_slot(ws_session *session, const ws_tensor_desc *layout, PyObject *owner);
 /* Leaves the reductions that are still to come to DistributedDataParallel's own hooks. Keeps an exception. */
 int ws_hand_over_reductions(ws_session *session);
-
-#endif

@@ -24,9 +24,8 @@ static int differentiate(ws_graph *graph, int output_count, const ws_id *outputs
     return -1;
 }
 
-PyObject *ws_differentiate_nodes(PyObject *module, PyObject *args)
+PyObject *ws_differentiate_nodes(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     enum { MOST_INPUTS = 8 };
     PyObject *nodes = NULL, *wanted = NULL, *result = NULL;
     ws_id output = 0, cotangent = 0, inputs[MOST_INPUTS], gradients[MOST_INPUTS];

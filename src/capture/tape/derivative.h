@@ -6,8 +6,7 @@
  *
  * In the call's own graph it also reads the intermediates that eager saves, as far as they can be told. So a
  * write through `.data` in between changes the gradient as it changes eager's. */
-#ifndef WS_CAPTURE_TAPE_DERIVATIVE_H
-#define WS_CAPTURE_TAPE_DERIVATIVE_H
+#pragma once
 
 #include "capture/tape/template.h"
 
@@ -29,5 +28,3 @@ int ws_prepare_derivative(ws_template *template);
 
 /* differentiate(nodes, output, cotangent, inputs), for the rules of backward operators. */
 PyObject *ws_differentiate_nodes(PyObject *module, PyObject *args);
-
-#endif

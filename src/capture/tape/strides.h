@@ -3,8 +3,7 @@
  *
  * They depend on each operator's formula and on the strides of its cotangents, so they are passed back along
  * with the gradients. Strides are a tuple of integers here, in which zero means that an axis is expanded. */
-#ifndef WS_CAPTURE_TAPE_STRIDES_H
-#define WS_CAPTURE_TAPE_STRIDES_H
+#pragma once
 
 #include "capture/tape/template.h"
 
@@ -19,5 +18,3 @@ PyObject *ws_strides_of_sum(PyObject *first, PyObject *second, const ws_shape *s
 int ws_lay_out_gradient(ws_tensor_desc *layout, PyObject *strides);
 /* A tensor in that layout, as a view that has the strides themselves. Steals it, and it may be NULL. */
 PyObject *ws_expand_gradient(PyObject *tensor, const ws_tensor_desc *layout, PyObject *strides);
-
-#endif

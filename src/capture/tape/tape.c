@@ -288,9 +288,8 @@ static int mark(PyObject *node, PyObject *name, const ws_entry *entry, role want
     return status;
 }
 
-PyObject *ws_placeholder_forward(PyObject *module, PyObject *const *args, Py_ssize_t count)
+PyObject *ws_placeholder_forward(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    (void)module;
     if (count < 2 || !Py_IS_TYPE(args[1], &ws_entry_type) || !((ws_entry *)args[1])->outputs)
         return PyErr_Format(PyExc_TypeError, "only wholestep can apply its placeholder");
     ws_entry *entry = (ws_entry *)args[1];

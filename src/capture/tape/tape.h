@@ -4,8 +4,7 @@
  * view it is PyTorch's own. For the rest it is a placeholder Function that owns the entry, and whose backward
  * records the entry's derivative. Our own walk (backward.h) follows the entries' edges instead, which are
  * valid only in the session that made them, and which PyTorch's graph keeps alive. */
-#ifndef WS_CAPTURE_TAPE_TAPE_H
-#define WS_CAPTURE_TAPE_TAPE_H
+#pragma once
 
 #include "capture/tape/template.h"
 
@@ -92,5 +91,3 @@ void ws_tape_close(ws_session *session);
 
 /* The placeholder's forward(ctx, entry, *inputs). */
 PyObject *ws_placeholder_forward(PyObject *module, PyObject *const *args, Py_ssize_t count);
-
-#endif

@@ -104,9 +104,9 @@ static int parse_saved_nodes(ws_template *template, PyObject *nodes)
 }
 
 /* The fields are those of python/wholestep/capture/learn/template.py. */
-static PyObject *template_from_python(PyTypeObject *type, PyObject *args, PyObject *kwargs)
+static PyObject *template_from_python(PyTypeObject *Py_UNUSED(type), PyObject *args,
+                                      PyObject *Py_UNUSED(kwargs))
 {
-    (void)type, (void)kwargs;
     PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *fallibles = NULL;
     PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *eager_nodes = NULL;
     int is_view = 0, frees = 0, elementwise = 0;

@@ -1,7 +1,6 @@
 /* A template is what one PyTorch call does, for one set of argument layouts, as a small graph that is pasted
  * into the session's. Python learns it once. The template of its derivative is made from it here. */
-#ifndef WS_CAPTURE_TAPE_TEMPLATE_H
-#define WS_CAPTURE_TAPE_TEMPLATE_H
+#pragma once
 
 #include "capture/session/session.h"
 
@@ -74,5 +73,3 @@ ws_template *ws_template_new(int source_count, int output_count, int scalar_coun
 /* Appends the template's nodes. Until the next call, session->renamed maps its ids to the session's. */
 int ws_paste(ws_session *session, const ws_template *template, const ws_operand_ref *sources,
              const ws_scalar_ref *scalars);
-
-#endif

@@ -30,9 +30,8 @@ static void free_or_postpone(PyObject *object)
     memset(&waiting, 0, sizeof waiting);
 }
 
-PyObject *ws_unwind_iteratively(PyObject *module, PyObject *type)
+PyObject *ws_unwind_iteratively(PyObject *Py_UNUSED(module), PyObject *type)
 {
-    (void)module;
     if (!PyType_Check(type) || !PyType_HasFeature((PyTypeObject *)type, Py_TPFLAGS_HEAPTYPE))
         return PyErr_Format(PyExc_TypeError, "expected a Python class");
     ((PyTypeObject *)type)->tp_dealloc = free_or_postpone;

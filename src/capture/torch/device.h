@@ -1,6 +1,5 @@
 /* Devices, numbered as in ws_buffer, and their memory as Python sees it. */
-#ifndef WS_CAPTURE_TORCH_DEVICE_H
-#define WS_CAPTURE_TORCH_DEVICE_H
+#pragma once
 
 #include "capture/torch/host.h"
 #include "capture/torch/layout.h"
@@ -16,5 +15,3 @@ PyObject *ws_device_object(int device);
 PyObject *ws_memory_object(void *data, size_t bytes, int device);
 /* Fills it with NaN, or with zero if it is not of floats. It may be called with an exception set. */
 void ws_spoil_memory(const ws_tensor_desc *layout);
-
-#endif

@@ -3,8 +3,7 @@
  *
  * Throughout src/capture, src/replay and src/module, failure is NULL, -1 or WS_NONE with an exception set, a
  * returned object is a new reference unless its declaration says otherwise, and the GIL is held. */
-#ifndef WS_CAPTURE_TORCH_HOST_H
-#define WS_CAPTURE_TORCH_HOST_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -114,5 +113,3 @@ typedef struct {
 ws_exception ws_set_aside(void);
 /* Raises it again, unless it is empty or a newer exception is set. */
 void ws_raise_again(ws_exception exception);
-
-#endif

@@ -6,9 +6,8 @@ static volatile sig_atomic_t interrupted;
 static struct sigaction python_handler;
 static int deferrals;
 
-static void note_interrupt(int number)
+static void note_interrupt(int Py_UNUSED(number))
 {
-    (void)number;
     interrupted = 1;
 }
 
@@ -29,9 +28,8 @@ void ws_allow_interrupts(void)
     }
 }
 
-PyObject *ws_keep_signal_action(PyObject *module, PyObject *args)
+PyObject *ws_keep_signal_action(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     int number = 0;
     PyObject *function = NULL;
     struct sigaction action;

@@ -1,7 +1,6 @@
 /* Holds Ctrl-C back while our own Python code runs, where it could land between two stores of a flush or
  * leave one of torch's modes switched on. */
-#ifndef WS_CAPTURE_TORCH_INTERRUPTS_H
-#define WS_CAPTURE_TORCH_INTERRUPTS_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -11,5 +10,3 @@ void ws_allow_interrupts(void);
 
 /* keep_signal_action(number, function): calls it, and then puts back the action that the system had. */
 PyObject *ws_keep_signal_action(PyObject *module, PyObject *args);
-
-#endif

@@ -1,6 +1,5 @@
 /* Arithmetic on where a tensor's elements lie in memory. */
-#ifndef WS_CAPTURE_TORCH_LAYOUT_H
-#define WS_CAPTURE_TORCH_LAYOUT_H
+#pragma once
 
 #include "runtime/cpu/program.h"
 
@@ -25,5 +24,3 @@ ws_tensor_desc ws_layout_like(const ws_tensor_desc *layout);
 ws_id ws_read_part(ws_graph *graph, const ws_tensor_desc *whole, ws_id value, const ws_tensor_desc *part);
 ws_id ws_write_part(ws_graph *graph, const ws_tensor_desc *whole, ws_id value, const ws_tensor_desc *part,
                     ws_id written);
-
-#endif

@@ -1,6 +1,5 @@
 /* Graphs as Python sees them: lists of ir.Node tuples. */
-#ifndef WS_CAPTURE_TORCH_NODES_H
-#define WS_CAPTURE_TORCH_NODES_H
+#pragma once
 
 #include "capture/torch/host.h"
 #include "ir/graph.h"
@@ -8,5 +7,3 @@
 PyObject *ws_nodes_of(const ws_graph *graph);
 /* Fills an empty graph, and raises ValueError unless the verifier accepts it. */
 int ws_parse_nodes(PyObject *nodes, ws_graph *graph);
-
-#endif

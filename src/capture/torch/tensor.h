@@ -1,6 +1,5 @@
 /* Reads and makes torch tensors without linking against libtorch. The caller has hidden our modes. */
-#ifndef WS_CAPTURE_TORCH_TENSOR_H
-#define WS_CAPTURE_TORCH_TENSOR_H
+#pragma once
 
 #include "capture/torch/host.h"
 #include "capture/torch/layout.h"
@@ -50,5 +49,3 @@ int ws_bump_versions(PyObject *tensors);
 PyObject *ws_integers(const int64_t *numbers, int count);
 /* The reverse: the count, at most `limit`. */
 int ws_parse_integers(PyObject *sequence, int64_t *numbers, int limit);
-
-#endif

@@ -49,18 +49,17 @@ static int interrupt(PyThreadState *thread, PyObject *function, PyObject *place)
 
 #else
 
-static int interrupt(PyThreadState *thread, PyObject *function, PyObject *place)
+static int interrupt(PyThreadState *Py_UNUSED(thread), PyObject *Py_UNUSED(function),
+                     PyObject *Py_UNUSED(place))
 {
-    (void)thread, (void)function, (void)place;
     PyErr_SetString(PyExc_NotImplementedError, "use sys.monitoring");
     return -1;
 }
 
 #endif
 
-PyObject *ws_interrupt_threads(PyObject *module, PyObject *function)
+PyObject *ws_interrupt_threads(PyObject *Py_UNUSED(module), PyObject *function)
 {
-    (void)module;
     int status = 0, collects = PyGC_Disable(); /* a finaliser could let a thread end under us */
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread && !status;
          thread = PyThreadState_Next(thread))
@@ -69,9 +68,8 @@ PyObject *ws_interrupt_threads(PyObject *module, PyObject *function)
     return status ? NULL : Py_NewRef(Py_None);
 }
 
-PyObject *ws_interrupt_frame(PyObject *module, PyObject *args)
+PyObject *ws_interrupt_frame(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     PyObject *function = NULL, *frame = NULL;
     if (!PyArg_ParseTuple(args, "OO!", &function, &PyFrame_Type, &frame)) return NULL;
     return interrupt(PyThreadState_Get(), function, frame) ? NULL : Py_NewRef(Py_None);

@@ -1,7 +1,6 @@
 /* Has other threads call a function before their next instruction. From Python 3.12 sys.monitoring can do
  * that, and python/wholestep/capture/threads.py uses it. */
-#ifndef WS_CAPTURE_TORCH_THREADS_H
-#define WS_CAPTURE_TORCH_THREADS_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -10,5 +9,3 @@ bool ws_has_other_threads(void);
 PyObject *ws_interrupt_threads(PyObject *module, PyObject *function);
 /* interrupt_frame(function, frame): likewise for this thread, once it is back in that frame. */
 PyObject *ws_interrupt_frame(PyObject *module, PyObject *args);
-
-#endif

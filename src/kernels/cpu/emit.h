@@ -1,6 +1,5 @@
 /* Prints a schedule as one C file, whose interface is prelude/run.h. Equal schedules give equal text. */
-#ifndef WS_KERNELS_CPU_EMIT_H
-#define WS_KERNELS_CPU_EMIT_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 
@@ -17,5 +16,3 @@ ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_text *source);
  * are left out because parsing them is much of a small program's build. prelude/vector.h lists what they
  * offer. */
 void ws_emit_prelude(ws_text *text, unsigned needs);
-
-#endif

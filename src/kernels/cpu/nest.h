@@ -5,8 +5,7 @@
  * in which pK already points at the first element that access K touches in this tile, and `n` is the length
  * of the variable axis. Equal bodies become one function, so a body should hold nothing that tells its nest
  * apart. */
-#ifndef WS_KERNELS_CPU_NEST_H
-#define WS_KERNELS_CPU_NEST_H
+#pragma once
 
 #include <inttypes.h>
 
@@ -39,5 +38,3 @@ static inline ws_dtype ws_access_dtype(const ws_nest_emitter *emit, int access)
 {
     return emit->schedule->buffers.items[emit->nest->accesses.items[access].buffer].dtype;
 }
-
-#endif

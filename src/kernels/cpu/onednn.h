@@ -1,7 +1,6 @@
 /* oneDNN 3, opened at run time and never linked, so that one build works with it and without it.
  * It is opened at most once and stays for the life of the process. Thread-safe. */
-#ifndef WS_KERNELS_CPU_ONEDNN_H
-#define WS_KERNELS_CPU_ONEDNN_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -26,5 +25,3 @@ bool ws_onednn_choose(const char *path); /* false if memory runs out */
 /* Both are NULL until oneDNN is open. */
 const ws_onednn *ws_onednn_table(void);
 const char *ws_onednn_version(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* Prints the pieces that products and convolutions share: register tiles and copies of matrices.
  * A tile's sums are the variables c<row>_<vector>. The code needs prelude/tile.h. */
-#ifndef WS_KERNELS_CPU_TILE_H
-#define WS_KERNELS_CPU_TILE_H
+#pragma once
 
 #include <inttypes.h>
 
@@ -53,5 +52,3 @@ typedef struct {
 
 void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,
                   const char *columns, bool add);
-
-#endif

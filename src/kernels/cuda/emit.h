@@ -3,12 +3,9 @@
  *     extern "C" __global__ void kernel_N(const ws_word *table)
  *
  * takes the table from its launch's first word, on a grid of the launch's blocks. */
-#ifndef WS_KERNELS_CUDA_EMIT_H
-#define WS_KERNELS_CUDA_EMIT_H
+#pragma once
 
 #include "kernels/cuda/schedule.h"
 
 /* Sets the function of each kernel's launch, and returns how many there are. */
 int32_t ws_cuda_emit(ws_cuda_schedule *cuda, ws_text *out);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * On a GPU, a product's nest computes result = alpha * a b + beta * result + bias. Its accesses are those of
  * ws_gemm_operand; an absent one has no buffer, and then alpha is 1, and beta and the bias are 0. */
-#ifndef WS_KERNELS_CUDA_GEMM_H
-#define WS_KERNELS_CUDA_GEMM_H
+#pragma once
 
 #include "kernels/cuda/schedule.h"
 
@@ -22,5 +21,3 @@ typedef struct {
 } ws_blas_gemm;
 
 ws_blas_gemm ws_blas_gemm_of(const ws_nest *product);
-
-#endif

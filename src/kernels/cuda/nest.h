@@ -1,10 +1,7 @@
 /* Prints one nest for a GPU. */
-#ifndef WS_KERNELS_CUDA_NEST_H
-#define WS_KERNELS_CUDA_NEST_H
+#pragma once
 
 #include "kernels/cuda/schedule.h"
 
 /* The body of `void nest_N(const ws_word *at, unsigned block)`, where `at` is the nest's first word. */
 void ws_cuda_emit_nest(const ws_cuda_schedule *cuda, int32_t number, ws_text *out);
-
-#endif

@@ -4,8 +4,7 @@
  * Adam's step counts and bias corrections, say. The two graphs exchange values through TRANSFERS, which are
  * extra slots numbered after the caller's. Neither graph writes the caller's host memory, so that a failed
  * run leaves it alone: a transfer holds each such output until the run has succeeded. */
-#ifndef WS_KERNELS_CUDA_PARTITION_H
-#define WS_KERNELS_CUDA_PARTITION_H
+#pragma once
 
 #include "ir/graph.h"
 
@@ -30,5 +29,3 @@ typedef struct {
 ws_status ws_partition_graph(const ws_graph *graph, const bool *on_host, int64_t slot_count,
                              ws_partition *partition, ws_error *error);
 void ws_partition_free(ws_partition *partition);
-
-#endif

@@ -8,8 +8,7 @@
  * Kernels find their operands in a TABLE of 64-bit words in device memory, so a captured launch stays valid
  * when tensors move. A nest has a word for each access, and one more: its number of items, or where a check
  * that waits reports its failure. */
-#ifndef WS_KERNELS_CUDA_SCHEDULE_H
-#define WS_KERNELS_CUDA_SCHEDULE_H
+#pragma once
 
 #include "ir/sliding.h"
 #include "passes/schedule/schedule.h"
@@ -95,5 +94,3 @@ static inline bool ws_cuda_has_kernel(ws_op op)
 {
     return !ws_is_sliding(op);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* How threads walk a nest that is not a product or a delegate. schedule.h explains items and teams. */
-#ifndef WS_KERNELS_CUDA_WALK_H
-#define WS_KERNELS_CUDA_WALK_H
+#pragma once
 
 #include "kernels/cuda/schedule.h"
 
@@ -20,5 +19,3 @@ ws_cuda_walk ws_cuda_walk_of(const ws_cuda_schedule *cuda, const ws_nest *nest);
 /* For a nest that is a job by itself. */
 int64_t ws_cuda_block_items(const ws_cuda_walk *walk);
 int ws_cuda_team_size(const ws_cuda_walk *walk, int64_t block_items);
-
-#endif

@@ -1,6 +1,5 @@
 /* The passes over graphs, in pipeline.c's order. None calls another. Each is false if memory runs out. */
-#ifndef WS_PASSES_GRAPH_PASSES_H
-#define WS_PASSES_GRAPH_PASSES_H
+#pragma once
 
 #include "ir/strides.h"
 #include "passes/graph/target.h"
@@ -30,5 +29,3 @@ typedef struct {
 
 bool ws_choose_layouts(const ws_graph *graph, ws_value *values);
 bool ws_choose_inlining(const ws_graph *graph, const ws_target *target, ws_value *values);
-
-#endif

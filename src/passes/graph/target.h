@@ -1,6 +1,5 @@
 /* What the passes optimise for: a machine, and the fusions that they may make. */
-#ifndef WS_PASSES_GRAPH_TARGET_H
-#define WS_PASSES_GRAPH_TARGET_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -49,5 +48,3 @@ static inline bool ws_enabled(const ws_target *target, ws_fusion fusion)
 {
     return !(target->disabled >> fusion & 1);
 }
-
-#endif

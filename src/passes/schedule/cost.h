@@ -1,6 +1,5 @@
 /* What work costs, in rough cycles of one core with 64-byte vectors. Only ratios matter. */
-#ifndef WS_PASSES_SCHEDULE_COST_H
-#define WS_PASSES_SCHEDULE_COST_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 
@@ -15,5 +14,3 @@ double ws_access_bytes(const ws_schedule *schedule, const ws_nest *nest, const w
 double ws_byte_cost(const ws_target *target, double bytes); /* for each of so many, swept again much later */
 double ws_nest_bytes(const ws_schedule *schedule, const ws_nest *nest);
 double ws_nest_cost(const ws_schedule *schedule, const ws_nest *nest);
-
-#endif

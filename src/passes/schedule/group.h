@@ -1,7 +1,6 @@
 /* A run of nests that may become one kernel. It keeps a few CHOICES of tiling alive, one for each axis along
  * which its first nest can be cut. A choice dies when a later nest cannot be cut to match it. */
-#ifndef WS_PASSES_SCHEDULE_GROUP_H
-#define WS_PASSES_SCHEDULE_GROUP_H
+#pragma once
 
 #include "passes/schedule/tiling.h"
 
@@ -54,5 +53,3 @@ bool ws_group_precedes(const ws_group *group, const ws_nest *nest);
 
 /* The best choice's time, or infinity if none is alive. `choice` and `kernel` may be NULL. */
 double ws_best_time(const ws_choices *choices, const ws_target *target, int *choice, ws_kernel *kernel);
-
-#endif

@@ -1,6 +1,5 @@
 /* Building, tidying and joining the nests that are loops. */
-#ifndef WS_PASSES_SCHEDULE_LOOP_H
-#define WS_PASSES_SCHEDULE_LOOP_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 
@@ -26,5 +25,3 @@ ws_status ws_loop_join(const ws_nest *first, const ws_nest *second, int32_t buff
 
 /* Removes the stores to buffers that are not `needed`, and whatever only they used. */
 bool ws_loop_drop_stores(ws_nest *loop, const bool *needed);
-
-#endif

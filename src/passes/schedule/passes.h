@@ -1,6 +1,5 @@
 /* The passes over nests, in the order of pipeline.c. None calls another. Each is false if memory runs out. */
-#ifndef WS_PASSES_SCHEDULE_PASSES_H
-#define WS_PASSES_SCHEDULE_PASSES_H
+#pragma once
 
 #include "passes/graph/passes.h"
 #include "passes/schedule/schedule.h"
@@ -16,5 +15,3 @@ bool ws_place_buffers(ws_schedule *schedule, const ws_target *target);
 
 /* Checks what schedule.h promises, after any of them. Updates may pass a CHECK only if `checks_may_lag`. */
 ws_status ws_verify_schedule(const ws_schedule *schedule, bool checks_may_lag, ws_error *error);
-
-#endif

@@ -9,8 +9,7 @@
  * they exchange never leaves the cache. Kernels run one after another.
  *
  * Nests that write memory the caller already holds a value in come after every CHECK and DELEGATE. */
-#ifndef WS_PASSES_SCHEDULE_SCHEDULE_H
-#define WS_PASSES_SCHEDULE_SCHEDULE_H
+#pragma once
 
 #include "ir/graph.h"
 #include "passes/graph/target.h"
@@ -151,5 +150,3 @@ static inline bool ws_nest_multiplies(const ws_nest *nest)
 #define WS_EACH_IN_MEMORY(access, accesses) \
     WS_EACH (access, accesses) \
         if ((access)->buffer != WS_NONE)
-
-#endif

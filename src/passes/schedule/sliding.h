@@ -1,8 +1,7 @@
 /* Convolution and pooling as nests. The domain is the images, then blocks of channels that can be computed
  * apart, then the other axes of x, y and w in turn. Of those only rows can be cut; the rest say what a tile
  * touches. */
-#ifndef WS_PASSES_SCHEDULE_SLIDING_H
-#define WS_PASSES_SCHEDULE_SLIDING_H
+#pragma once
 
 #include "ir/sliding.h"
 #include "passes/schedule/schedule.h"
@@ -17,5 +16,3 @@ ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_nest *nest, co
 double ws_sliding_cost(const ws_graph *graph, const ws_nest *nest); /* of its arithmetic, as in cost.h */
 /* What each tile spends on rearranging an operand, or the result, that is not cut. */
 double ws_sliding_tile_cost(const ws_nest *nest, const ws_access *access, int axis);
-
-#endif

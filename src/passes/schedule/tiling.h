@@ -1,6 +1,5 @@
 /* What it costs to run a group of nests tile by tile, each cut along a given axis. */
-#ifndef WS_PASSES_SCHEDULE_TILING_H
-#define WS_PASSES_SCHEDULE_TILING_H
+#pragma once
 
 #include "passes/schedule/schedule.h"
 
@@ -22,5 +21,3 @@ void ws_tiling_add(ws_tiling *tiling, const ws_schedule *schedule, const ws_targ
 
 /* The least time for any size of tile. `kernel` gets the `units`, `tile` and `parallel` that achieve it. */
 double ws_tiling_time(const ws_tiling *tiling, const ws_target *target, ws_kernel *kernel);
-
-#endif

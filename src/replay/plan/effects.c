@@ -103,9 +103,8 @@ void ws_clear_registers(ws_plan *plan)
         Py_CLEAR(plan->registers[plan->kept.items[i]]);
 }
 
-PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count)
+PyObject *ws_recycle(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    (void)module;
     if (count != 5)
         return PyErr_Format(PyExc_TypeError, "expected (leaf, old_gradient, shape, strides, dtype)");
     if (PyObject_SetAttr(args[0], ws_names.grad, Py_None)) return NULL;

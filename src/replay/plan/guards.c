@@ -7,9 +7,8 @@ static const int skipped = WS_NONE;
 #else
 static int skipped = WS_NONE;
 
-PyObject *ws_skip_check(PyObject *module, PyObject *name)
+PyObject *ws_skip_check(PyObject *Py_UNUSED(module), PyObject *name)
 {
-    (void)module;
 #define NAME(check) #check,
     static const char *const names[] = {WS_CHECKS(NAME)};
     skipped = WS_NONE;

@@ -8,9 +8,8 @@ static PyObject *or_none(PyObject *object)
     return Py_NewRef(object ? object : Py_None);
 }
 
-PyObject *ws_describe_entry(PyObject *module, PyObject *object)
+PyObject *ws_describe_entry(PyObject *Py_UNUSED(module), PyObject *object)
 {
-    (void)module;
     if (!Py_IS_TYPE(object, &ws_entry_type)) return PyErr_Format(PyExc_TypeError, "expected an entry");
     const ws_entry *entry = (ws_entry *)object;
     const ws_template *template = entry->template;
@@ -40,9 +39,8 @@ static bool is_tuple_of(PyObject *object, int count)
     return PyTuple_Check(object) && PyTuple_GET_SIZE(object) == count;
 }
 
-PyObject *ws_retape(PyObject *module, PyObject *const *args, Py_ssize_t count)
+PyObject *ws_retape(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    (void)module;
     const ws_entry *model = count > 2 && Py_IS_TYPE(args[2], &ws_entry_type) ? (ws_entry *)args[2] : NULL;
     if (!model || !is_tuple_of(args[0], 2 * model->template->source_count) ||
         !is_tuple_of(args[1], model->template->output_count))

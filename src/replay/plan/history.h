@@ -1,6 +1,5 @@
 /* For python/wholestep/replay/history.py, which builds an autograd graph again for each replay. */
-#ifndef WS_REPLAY_PLAN_HISTORY_H
-#define WS_REPLAY_PLAN_HISTORY_H
+#pragma once
 
 #include "capture/torch/host.h"
 
@@ -10,5 +9,3 @@
 PyObject *ws_describe_entry(PyObject *module, PyObject *object);
 /* retape(held, outputs, entry, *inputs): makes tensors with no history the outputs of a new placeholder. */
 PyObject *ws_retape(PyObject *module, PyObject *const *args, Py_ssize_t count);
-
-#endif

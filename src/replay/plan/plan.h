@@ -3,8 +3,7 @@
  * Guards walk from the arguments and the function to every object that the call read, and leave each in the
  * register that has the guard's number. Effects are calls on registers, which make tensors and results and
  * store them. Neither holds an object of the user's between calls. */
-#ifndef WS_REPLAY_PLAN_PLAN_H
-#define WS_REPLAY_PLAN_PLAN_H
+#pragma once
 #include "capture/execute/executable.h"
 #include "replay/host.h"
 #include "replay/plan/spans.h"
@@ -159,5 +158,3 @@ PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count);
 /* skip_check(name): only in a build for tests, which show that each kind of check is needed. None restores
  * them. */
 PyObject *ws_skip_check(PyObject *module, PyObject *name);
-
-#endif

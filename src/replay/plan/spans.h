@@ -1,7 +1,6 @@
 /* Tells whether ranges of addresses lie apart, at a cost that depends on how many have moved since they last
  * did. Two ranges may overlap if neither is exclusive. Start it zeroed. */
-#ifndef WS_REPLAY_PLAN_SPANS_H
-#define WS_REPLAY_PLAN_SPANS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -30,5 +29,3 @@ static inline void ws_place_span(ws_spans *spans, int number, const void *start)
 }
 
 bool ws_spans_lie_apart(ws_spans *spans);
-
-#endif

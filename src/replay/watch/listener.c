@@ -278,9 +278,8 @@ static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
     return found;
 }
 
-static void on_flushing(ws_listener *self, ws_executable *executable, bool is_new)
+static void on_flushing(ws_listener *self, ws_executable *executable, bool Py_UNUSED(is_new))
 {
-    (void)is_new;
     const ws_session *session = self->session;
     ws_watch *watch = (ws_watch *)self;
     if (watch->is_refused) return;

@@ -7,8 +7,7 @@
  * again.
  *
  * Refusal is sticky. After it these functions do nothing, and none of them leaves an exception set. */
-#ifndef WS_REPLAY_WATCH_WATCH_H
-#define WS_REPLAY_WATCH_WATCH_H
+#pragma once
 
 #include "replay/cpython.h"
 #include "replay/plan/plan.h"
@@ -220,5 +219,3 @@ PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the step is to
  * blame. */
 ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, const ws_call_report *report, PyObject **refusal);
-
-#endif

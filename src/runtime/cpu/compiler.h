@@ -1,6 +1,5 @@
 /* The system's C compiler: $CC, which may carry arguments, or else the first of cc, gcc and clang on PATH. */
-#ifndef WS_RUNTIME_CPU_COMPILER_H
-#define WS_RUNTIME_CPU_COMPILER_H
+#pragma once
 
 #include "support/folder.h"
 #include "support/sha256.h"
@@ -26,5 +25,3 @@ int ws_processors(void); /* that this process may use */
  * several times at once, with WS_PARTS defined and each WS_PART below it. */
 ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, int pieces,
                             const ws_path *workshop, ws_path *library, ws_error *error);
-
-#endif

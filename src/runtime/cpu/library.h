@@ -1,6 +1,5 @@
 /* Turns C source into loaded code, through the on-disk cache and the system compiler. Thread-safe. */
-#ifndef WS_RUNTIME_CPU_LIBRARY_H
-#define WS_RUNTIME_CPU_LIBRARY_H
+#pragma once
 
 #include "support/status.h"
 
@@ -11,5 +10,3 @@ typedef struct ws_library ws_library;
 ws_status ws_library_load(const char *source, int pieces, ws_library **library, ws_error *error);
 void *ws_library_symbol(const ws_library *library, const char *name);
 void ws_library_free(ws_library *library);
-
-#endif

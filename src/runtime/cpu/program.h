@@ -1,6 +1,5 @@
 /* A graph compiled to native code. Slots, strides and the order of writes are as ir/graph.h states. */
-#ifndef WS_RUNTIME_CPU_PROGRAM_H
-#define WS_RUNTIME_CPU_PROGRAM_H
+#pragma once
 
 #include "runtime/bindings.h"
 
@@ -24,5 +23,3 @@ const char *ws_program_source(const ws_program *program);
 const ws_schedule *ws_program_schedule(const ws_program *program);
 int64_t ws_program_memory(const ws_program *program, int threads); /* the bytes that a run needs for itself */
 void ws_program_free(ws_program *program);
-
-#endif

@@ -1,10 +1,7 @@
 /* Turns CUDA source into machine code, through the on-disk cache and NVRTC. It needs no GPU. Thread-safe. */
-#ifndef WS_RUNTIME_CUDA_CUBIN_H
-#define WS_RUNTIME_CUDA_CUBIN_H
+#pragma once
 
 #include "runtime/cuda/nvidia.h"
 
 /* An image for cuModuleLoadData, which the caller frees; or NULL, with NVRTC's log as the message. */
 char *ws_cubin_for(const char *source, int architecture, ws_outcome *outcome);
-
-#endif

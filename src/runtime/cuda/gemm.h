@@ -1,6 +1,5 @@
 /* A scheduled product, ready for cuBLAS, or for cuBLASLt if it has a bias. The caller has entered the GPU. */
-#ifndef WS_RUNTIME_CUDA_GEMM_H
-#define WS_RUNTIME_CUDA_GEMM_H
+#pragma once
 
 #include "kernels/cuda/gemm.h"
 #include "runtime/cuda/gpu.h"
@@ -32,5 +31,3 @@ bool ws_gpu_gemm_prepare(ws_gpu *gpu, const ws_cuda_schedule *cuda, const ws_nes
 void ws_gpu_gemm_enqueue(const ws_gpu_gemm *product, const ws_blas_setting *setting, void *const *operands,
                          ws_outcome *outcome);
 void ws_gpu_gemm_free(ws_gpu_gemm *product);
-
-#endif

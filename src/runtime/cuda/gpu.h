@@ -1,6 +1,5 @@
 /* What the programs on one GPU share. It lives as long as the process, in the context that PyTorch uses. */
-#ifndef WS_RUNTIME_CUDA_GPU_H
-#define WS_RUNTIME_CUDA_GPU_H
+#pragma once
 
 #include <pthread.h>
 
@@ -29,5 +28,3 @@ void ws_gpu_leave(ws_gpu *gpu, ws_outcome *outcome);
 void ws_gpu_retire(ws_gpu *gpu, ws_module module, ws_replayable graph);
 /* Waits for the GPU, if anything was retired. The caller has entered it. */
 void ws_gpu_sweep(ws_gpu *gpu, ws_outcome *outcome);
-
-#endif

@@ -1,8 +1,7 @@
 /* What we use of NVIDIA's driver, NVRTC, cuBLAS and cuBLASLt. They are opened at run time, so building needs
  * none of their headers; tests/cuda/declarations.c holds every row here against those. Their enums are
  * unsigned. */
-#ifndef WS_RUNTIME_CUDA_NVIDIA_H
-#define WS_RUNTIME_CUDA_NVIDIA_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -140,5 +139,3 @@ bool ws_nvidia_note(ws_outcome *outcome, const char *function, unsigned status);
 #define WS_CALL(outcome, function, ...) (!(outcome)->status && WS_CALL_ANYWAY(outcome, function, __VA_ARGS__))
 #define WS_CALL_ANYWAY(outcome, function, ...) \
     ws_nvidia_note(outcome, #function, ws_nvidia.function(__VA_ARGS__))
-
-#endif

@@ -3,8 +3,7 @@
  * The workspace holds the mail, the arena, cuBLAS's own, and the copies of slots. The MAIL has a twin in host
  * memory, and holds a header, the table, the transfers that go up, the list of copies, and the other
  * transfers. Each run sends it as far as the end of that list, in one copy. */
-#ifndef WS_RUNTIME_CUDA_PARTS_H
-#define WS_RUNTIME_CUDA_PARTS_H
+#pragma once
 
 #include "kernels/cuda/partition.h"
 #include "runtime/cpu/program.h"
@@ -68,5 +67,3 @@ struct ws_gpu_program {
     bool settled;  /* it froze the same addresses as the run before */
     bool captured; /* the stretches' graphs hold those addresses */
 };
-
-#endif

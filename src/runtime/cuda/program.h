@@ -6,8 +6,7 @@
  * fixed place.
  *
  * A program allocates no device memory. It may run on one thread at a time. */
-#ifndef WS_RUNTIME_CUDA_PROGRAM_H
-#define WS_RUNTIME_CUDA_PROGRAM_H
+#pragma once
 
 #include "runtime/bindings.h"
 #include "runtime/cuda/nvidia.h"
@@ -52,5 +51,3 @@ void ws_gpu_start_over(ws_gpu_program *program, bool trial);
 
 const ws_gpu_report *ws_gpu_report_of(const ws_gpu_program *program);
 void ws_gpu_program_free(ws_gpu_program *program);
-
-#endif

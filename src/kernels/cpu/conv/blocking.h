@@ -2,8 +2,7 @@
  *
  * The gradient of a strided convolution has one grid of pixels for each remainder by the stride. Each grid is
  * an unstrided convolution with some of the taps, so no time goes to the zeros in between. */
-#ifndef WS_KERNELS_CPU_CONV_BLOCKING_H
-#define WS_KERNELS_CPU_CONV_BLOCKING_H
+#pragma once
 
 #include "kernels/cpu/conv/stage.h"
 
@@ -47,5 +46,3 @@ typedef struct {
 } ws_conv_blocking;
 
 ws_conv_blocking ws_choose_conv_blocking(const ws_writer *w, const ws_sliding_kernel *kernel);
-
-#endif

@@ -1,8 +1,7 @@
 /* A microkernel is the body of a register tile's innermost loop: a list of products added to the tile's
  * sums. One factor of each is held in a register throughout. The other streams past, and is loaded once
  * however many taps meet it, which is what lets a narrow tile keep the multipliers busy. */
-#ifndef WS_KERNELS_CPU_CONV_MICROKERNEL_H
-#define WS_KERNELS_CPU_CONV_MICROKERNEL_H
+#pragma once
 
 #include "kernels/cpu/conv/writer.h"
 
@@ -30,5 +29,3 @@ bool ws_microkernel_fits(const ws_writer *w, int64_t terms, int64_t sums, int64_
 
 /* How many different values i * stride + t * tap_stride takes. */
 int64_t ws_positions_met(int64_t pixels, int64_t stride, int64_t taps, int64_t tap_stride);
-
-#endif

@@ -7,12 +7,9 @@
  * needs the prelude.
  *
  * Any strides are correct. Images are fastest with channels last, and weights in row-major order. */
-#ifndef WS_KERNELS_CPU_CONV_SLIDING_H
-#define WS_KERNELS_CPU_CONV_SLIDING_H
+#pragma once
 
 #include "kernels/cpu/gemm/gemm.h"
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */
 ws_routine ws_emit_sliding(ws_text *text, ws_routine_set *set, const ws_sliding_kernel *given);
-
-#endif

@@ -1,7 +1,6 @@
 /* A stage is a thread's copy of a band of rows from a few images, with zeros around it. Register tiles read
  * the stage, so they meet no borders and no awkward strides, and find their data in cache. */
-#ifndef WS_KERNELS_CPU_CONV_STAGE_H
-#define WS_KERNELS_CPU_CONV_STAGE_H
+#pragma once
 
 #include "kernels/cpu/conv/writer.h"
 
@@ -46,5 +45,3 @@ typedef struct {
 ws_prefetch ws_start_prefetching(ws_writer *w, const ws_staging *stage, const ws_sliding_kernel *kernel,
                                  int place, int64_t calls);
 void ws_emit_prefetch(ws_writer *w, const ws_prefetch *tensor);
-
-#endif

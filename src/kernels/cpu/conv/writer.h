@@ -1,6 +1,5 @@
 /* What the emitters of this folder share. */
-#ifndef WS_KERNELS_CPU_CONV_WRITER_H
-#define WS_KERNELS_CPU_CONV_WRITER_H
+#pragma once
 
 #include "kernels/cpu/gemm/gemm.h"
 
@@ -59,5 +58,3 @@ void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel);
 bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_winograd(ws_writer *w, const ws_sliding_kernel *kernel);
 void ws_emit_pooling(ws_writer *w, const ws_sliding_kernel *kernel);
-
-#endif

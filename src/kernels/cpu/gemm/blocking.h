@@ -1,6 +1,5 @@
 /* Decides how a product is computed, from an estimate of each way's cycles. gemm.c prints the result. */
-#ifndef WS_KERNELS_CPU_GEMM_BLOCKING_H
-#define WS_KERNELS_CPU_GEMM_BLOCKING_H
+#pragma once
 
 #include "kernels/cpu/tile.h"
 
@@ -39,5 +38,3 @@ ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit uni
 
 /* Whether to try dnnl_sgemm before the generated code. */
 bool ws_prefers_onednn(const ws_gemm *gemm);
-
-#endif

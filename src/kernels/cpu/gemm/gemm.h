@@ -5,8 +5,7 @@
  * The caller divides a product among threads, batches and epilogues by emitting one function for each
  * distinct block size and offsetting the pointers. `scratch` is aligned to 64 bytes and belongs to the call;
  * `onednn` is ws_onednn_table(), and may be NULL. c overlaps neither a nor b. The code needs the prelude. */
-#ifndef WS_KERNELS_CPU_GEMM_GEMM_H
-#define WS_KERNELS_CPU_GEMM_GEMM_H
+#pragma once
 
 #include "ir/sliding.h"
 #include "kernels/cpu/gemm/blocking.h"
@@ -40,5 +39,3 @@ ws_routine ws_emit_gemm(ws_text *text, ws_routine_set *set, const ws_gemm *gemm)
 /* Pastes prelude/tile.h, unless the set's file has it. */
 void ws_require_tiles(ws_text *text, ws_routine_set *set);
 void ws_routine_set_free(ws_routine_set *set);
-
-#endif
