@@ -1,7 +1,5 @@
 """Checks an installation of wholestep, and manages its cache of compiled programs."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 

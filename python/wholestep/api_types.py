@@ -1,7 +1,5 @@
 """The records and errors of the public API. They need nothing of torch."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

@@ -1,7 +1,5 @@
 """Hands the core the Python objects that it calls, a table for each subsystem. _core.pyi has their types."""
 
-from __future__ import annotations
-
 import logging
 import operator
 import os

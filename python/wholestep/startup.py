@@ -1,7 +1,5 @@
 """Starts wholestep, or stands in for it on a torch whose internals are not those that it knows."""
 
-from __future__ import annotations
-
 import importlib
 import warnings
 from typing import Any, NoReturn

@@ -1,7 +1,6 @@
 /* Shows Python the operator table of ir/ops.h. python/wholestep/_core.pyi describes the rows. */
 #include "ir/ops.h"
 #include "module/contents.h"
-#include <Python.h>
 
 /* Both return a new reference, or NULL with an exception set. */
 
@@ -17,11 +16,10 @@ static PyObject *accepted_dtypes(const ws_op_info *op)
     return names;
 }
 
-static PyObject *operators(PyObject *module, PyObject *unused)
+static PyObject *operators(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     static const char *const kinds[] = {
         [WS_KIND_POINTWISE] = "pointwise", [WS_KIND_MARKER] = "marker", [WS_KIND_STRUCTURED] = "structured"};
-    (void)module, (void)unused;
     PyObject *rows = PyList_New(0);
     for (const ws_op_info *op = ws_ops; rows && op < ws_ops + WS_OP_COUNT; op++) {
         PyObject *row =

@@ -37,8 +37,8 @@ static ws_executable *compile(ws_session *session, PyObject *programs, const ws_
 {
     ws_compiled_function *step = ws_step_of(session);
     bool is_side_graph = programs == step->runner.side_programs;
-    bool at_once = !is_side_graph &&
-                   (step->compiles_at_once || (session->in_step && ws_may_compile_update(&step->policy)));
+    bool at_once = !is_side_graph && (step->compiles_at_once ||
+                                      (session->matches_ranks && ws_may_compile_update(&step->policy)));
     bool builds = !step->interpret_only &&
                   (at_once || ws_should_compile(&step->policy, session->signature, graph, is_side_graph));
     return builds ? build(session, programs, graph) : NULL;

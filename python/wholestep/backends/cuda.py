@@ -1,7 +1,5 @@
 """What src/capture/execute/cuda.c asks of PyTorch for NVIDIA GPUs: libraries, settings and memory."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib.util

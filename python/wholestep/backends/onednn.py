@@ -1,7 +1,5 @@
 """Finds oneDNN 3, which the core opens at run time."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import sys

@@ -1,7 +1,5 @@
 """What a flush asks of Python: to interpret a graph, or run a delegated operator, on the core's memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 import torch

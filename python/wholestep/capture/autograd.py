@@ -1,7 +1,5 @@
 """The placeholder node, and the backward calls that take options. The core's backward.h has the rest."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from typing import Any
@@ -89,7 +87,7 @@ def _run_backward(
                 *call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad, **options
             )
         if reduces and _core.is_recording():
-            _core.keep_in_step()
+            _core.match_other_ranks()
         return results
     if not allow_unreachable and any(result is None for result in results):
         raise RuntimeError(

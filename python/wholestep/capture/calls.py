@@ -5,8 +5,6 @@ no other effect and reaches a tensor's elements through ATen. So Python function
 and operators of other libraries, break the graph.
 """
 
-from __future__ import annotations
-
 import types
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Says why a call cannot be part of a graph, for the break that it makes."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Iterator
 from typing import Any

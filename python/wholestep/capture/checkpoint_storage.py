@@ -3,8 +3,6 @@
 Capture copies such memory to read it and breaks the graph to write it, unless it is found here to be private.
 """
 
-from __future__ import annotations
-
 import weakref
 
 import torch

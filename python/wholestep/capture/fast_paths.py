@@ -4,8 +4,6 @@ They avoid it under any function mode. Without a mask it only rounds differently
 better. With one, it zeroes padded rows, and treats additive masks and fully masked rows in its own way.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 

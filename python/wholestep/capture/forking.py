@@ -1,7 +1,5 @@
 """A fork, between steps or in the middle of one, as when it iterates over a DataLoader that has workers."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

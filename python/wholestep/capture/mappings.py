@@ -1,7 +1,5 @@
 """The process's memory mappings."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import NamedTuple

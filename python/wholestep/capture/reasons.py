@@ -1,7 +1,5 @@
 """Why a graph breaks or a call runs eagerly. src/capture/session/reasons.h has the table."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any
 

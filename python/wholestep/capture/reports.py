@@ -1,7 +1,5 @@
 """What wholestep tells its user about a step: breaks, figures and warnings."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings

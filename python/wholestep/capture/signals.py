@@ -4,8 +4,6 @@ Python runs a handler between any two instructions, ours and torch's included. S
 recorded, each of the user's handlers is wrapped. In the middle of our work it is put off until that is done.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """`python -m wholestep doctor`: what wholestep finds on this machine, and whether it works."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

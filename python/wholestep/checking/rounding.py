@@ -5,8 +5,6 @@ zero. So where a result is outside a tight tolerance, PyTorch computes it again 
 exaggerated, and each element may then differ by a few times what that moved it.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re

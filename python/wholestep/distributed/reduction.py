@@ -143,7 +143,7 @@ class Reductions(dict[Replica, Reduction]):
             if reduction.reduces:
                 reduction.finish()
         if starts:
-            _core.keep_in_step()
+            _core.match_other_ranks()
 
     def hand_over(self) -> bool:
         """Whether PyTorch's reducer will now average any gradients."""

@@ -3,8 +3,6 @@
 src/module/observer.h says when the core calls an `Observer`.
 """
 
-from __future__ import annotations
-
 import bisect
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Sets a report out for a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from wholestep.explaining.report import Finding, Graph, Report, duration, printable

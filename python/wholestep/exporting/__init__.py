@@ -1,7 +1,5 @@
 """`export` and `load`. docs/export.md says what they promise, and assembly.py how a step is captured."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Random draws, as a distribution and two parameters. src/export/project/draws.in makes them in C."""
 
-from __future__ import annotations
-
 import struct
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """An exported step, as Python calls it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

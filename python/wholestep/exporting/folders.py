@@ -1,7 +1,5 @@
 """The folder that holds a saved step."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """Relates tensors that share a storage. An exported step has no storages: its tensors never overlap."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Lays the stored tensors out as their modules' and optimizers' own `state_dict`s."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Nests of containers, and their form in JSON. Decoding never imports or calls what the JSON names."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import dataclasses

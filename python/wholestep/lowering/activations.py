@@ -1,7 +1,5 @@
 """Activations, with the backward operators that share their slopes."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Where eager's results differ between versions of torch. Each is found by asking the installed one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """New tensors, fills and copies."""
 
-from __future__ import annotations
-
 import torch
 
 from wholestep.ir import Unsupported, Value

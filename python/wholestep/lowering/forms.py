@@ -1,7 +1,5 @@
 """Finds the rule for an overload, and applies it in that overload's form: in-place, `out` or `_foreach_`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple

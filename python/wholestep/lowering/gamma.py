@@ -3,8 +3,6 @@
 Both use an asymptotic series in float64, after a reflection and a shift have made the argument large.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Reading and writing by index. Every index is checked, with the exception type that eager raises."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

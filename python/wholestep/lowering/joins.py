@@ -1,7 +1,5 @@
 """Joins, repeats, padding and other rearrangements that copy."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from wholestep.ir import Unsupported, Value, resized

@@ -1,7 +1,5 @@
 """The two operators of `torch.amp.GradScaler`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Losses."""
 
-from __future__ import annotations
-
 import torch
 
 from wholestep.ir import Failure, Value

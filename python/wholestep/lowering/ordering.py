@@ -3,8 +3,6 @@
 `topk` is left to PyTorch: which of several equal elements it picks depends on the C++ library.
 """
 
-from __future__ import annotations
-
 import torch
 
 from wholestep.ir import Unsupported, Value

@@ -1,7 +1,5 @@
 """Matrix and vector products."""
 
-from __future__ import annotations
-
 from wholestep.ir import Value
 from wholestep.lowering.table import Call, Scalar, axis_of, known, rule, scaled, widened
 

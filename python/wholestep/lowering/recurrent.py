@@ -1,7 +1,5 @@
 """One layer and direction of an LSTM, unrolled. Eager builds other recurrent layers from plain operators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from wholestep.ir import Unsupported, Value

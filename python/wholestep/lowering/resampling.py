@@ -1,7 +1,5 @@
 """Nearest and linear upsampling, one axis at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Softmax, its logarithm, and attention."""
 
-from __future__ import annotations
-
 import math
 
 from wholestep.ir import Unsupported, Value

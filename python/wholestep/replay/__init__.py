@@ -1,7 +1,5 @@
 """What the watcher in src/replay asks of Python. None of it runs once a step is replayed."""
 
-from __future__ import annotations
-
 import types
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The allow-lists of C classes, C functions and trusted Python. Whatever is missing means no replay."""
 
-from __future__ import annotations
-
 import abc
 import builtins
 import collections

@@ -3,8 +3,6 @@
 Names from every supported Python stand side by side, since none of them changed its operands.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import functools

@@ -5,8 +5,6 @@ graph would. For any other the graph is built again: a placeholder for each reco
 each view.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 import weakref

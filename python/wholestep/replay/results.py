@@ -1,7 +1,5 @@
 """Writes the effects that make again whatever outlives a watched call."""
 
-from __future__ import annotations
-
 import collections
 import types
 import weakref

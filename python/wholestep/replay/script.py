@@ -1,7 +1,5 @@
 """The effects of a plan, as calls on registers. src/replay/plan/plan.c reads them."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple

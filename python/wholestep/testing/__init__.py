@@ -1,7 +1,5 @@
 """Regression tests of a compiled step against eager PyTorch."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs an eager and a compiled instance of a step side by side, and judges their differences."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator
 

@@ -4,8 +4,6 @@ Unlike export's walk, it must give two builds the same names, so it leaves out c
 which they share, and hooks, which torch numbers across the whole process.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import gc

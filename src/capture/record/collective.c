@@ -132,12 +132,13 @@ static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *object)
 
 /* Replicas stay identical only if every rank rounds its update alike, so what follows is always compiled. If
  * what precedes is not worth compiling, as on a rank with a short batch, it runs now and by itself. */
-static PyObject *keep_in_step(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+static PyObject *match_other_ranks(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     ws_session *session = active_session();
     if (!session) return NULL;
-    if (!session->in_step && session->runner->splits_at_update(session) && ws_flush(session)) return NULL;
-    session->in_step = true;
+    if (!session->matches_ranks && session->runner->splits_at_update(session) && ws_flush(session))
+        return NULL;
+    session->matches_ranks = true;
     Py_RETURN_NONE;
 }
 
@@ -180,14 +181,14 @@ static PyObject *stop_recording(PyObject *Py_UNUSED(module), PyObject *found)
         return result; \
     }
 INSIDE_CAPTURE(communicate)
-INSIDE_CAPTURE(keep_in_step)
+INSIDE_CAPTURE(match_other_ranks)
 INSIDE_CAPTURE(break_graph)
 INSIDE_CAPTURE(stop_recording)
 
 PyMethodDef ws_collective_functions[] = {
     {"communicate", communicate_inside, METH_VARARGS, NULL},
     {"is_plain", is_plain, METH_O, NULL},
-    {"keep_in_step", keep_in_step_inside, METH_NOARGS, NULL},
+    {"match_other_ranks", keep_in_step_inside, METH_NOARGS, NULL},
     {"reductions", reductions, METH_O, NULL},
     {"leave_backward_to_engine", leave_backward_to_engine, METH_NOARGS, NULL},
     {"break_graph", break_graph_inside, METH_O, NULL},

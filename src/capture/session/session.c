@@ -19,7 +19,7 @@ ws_session *ws_session_begin(ws_runner *runner)
     session->listeners = NULL;
     session->outer = ws_active;
     session->serial = session->epoch = ++last_serial;
-    session->hooked = session->communicates = session->in_step = false;
+    session->hooked = session->communicates = session->matches_ranks = false;
     session->signature = WS_NONE;
     session->costs = (ws_call_costs){0};
     return ws_active = session;

@@ -119,7 +119,7 @@ typedef struct ws_session {
 
     PyObject *reductions; /* see collective.h; or NULL */
     bool communicates;    /* it has recorded a collective */
-    bool in_step;         /* other ranks compute what is recorded now, and must get the same bits */
+    bool matches_ranks;   /* other ranks compute what is recorded now, and must get the same bits */
 
     WS_ARRAY(PyObject *) spent_grads; /* dropped by zero_grad, for backward to fill again */
 

@@ -4,8 +4,6 @@ That gives eager's own operators, result layouts, aliasing and saved tensors, so
 code here. A call that raises on scratch data is not learned: the real call then raises, or works, by itself.
 """
 
-from __future__ import annotations
-
 import functools
 import logging
 import math

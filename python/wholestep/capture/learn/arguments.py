@@ -1,7 +1,5 @@
 """Stand-ins for a call's arguments. Leaves are counted as in src/capture/session/arguments.c."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator

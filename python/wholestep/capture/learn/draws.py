@@ -3,8 +3,6 @@
 These are the steps that eager takes on the CPU, so they use the same numbers of the same stream.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Says which delegated operators can raise for some values of arguments that they accepted in learning."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Where learning a call on a GPU differs from learning it on the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A template's small objects settle in the hole that its scratch tensors leave, an
 there. So a loop that learns a call for each row of a tensor would keep a copy of the tensor for each row.
 """
 
-from __future__ import annotations
-
 import ctypes
 
 _BYTES_BETWEEN_TRIMS = 64 << 20

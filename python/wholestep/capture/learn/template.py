@@ -1,7 +1,5 @@
 """Makes a `_core.Template` from a finished trace. src/capture/tape/template.h explains the fields."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from torch import Tensor
