@@ -39,3 +39,15 @@ def test_a_long_list_of_indices_is_data():
         rows = torch.randperm(40)[:20].tolist()
         torch.testing.assert_close(step(data, rows), data[rows] * 2)
     assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
+
+
+@agrees(breaks=0)
+def test_an_item_of_an_expanded_tensor_is_assigned(jit):
+    @jit
+    def step(x):
+        x.detach()[0] = 0.1
+        twice = x.expand(2, *x.shape)
+        twice[0] = twice[-1] * 0.75
+        return x
+
+    return [step(torch.randn(2, 130).t()) for _ in range(4)]

@@ -7,7 +7,13 @@ from torch.autograd.graph import GradientEdge
 
 from wholestep import _core, ir
 from wholestep.capture.autograd import nodes_behind
-from wholestep.capture.learn.arguments import Scratch, is_dense, is_representable, tensors_in
+from wholestep.capture.learn.arguments import (
+    Scratch,
+    is_dense,
+    is_representable,
+    may_overlap_itself,
+    tensors_in,
+)
 from wholestep.capture.learn.eager_nodes import EagerNodes
 from wholestep.capture.learn.trace import Trace, Untraceable
 from wholestep.torch_internals import saves_a_number, storage_id, version
@@ -81,6 +87,8 @@ class _Builder:
         for number in self.arguments.values():
             tensor = self.scratch.tensors[number]
             if self.trace.window(tensor).buffer.written:
+                if may_overlap_itself(tensor):
+                    raise Untraceable("it writes to a part of a tensor that overlaps itself")
                 self.add_output(tensor, number)
             elif tensor.grad_fn is not self.scratch.nodes[number]:
                 raise Untraceable("an argument's history changed without a write")
