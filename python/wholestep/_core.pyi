@@ -230,7 +230,7 @@ def bind_learning(
     *,
     classify: Callable[[Any, bool], int],
     settings_of: Mapping[Any, Any],
-    learn: Callable[..., Template | int],
+    learn: Callable[..., Template | int | Callable[..., bool]],
     record_collective: Callable[..., object],
     validation_failure: Callable[[], tuple[type[Exception], str] | None],
     true_tensor: Tensor,
@@ -261,7 +261,7 @@ def bind_step(
     interrupt_threads: Callable[..., None],
     start_waiting: _Action,
     stop_waiting: _Action,
-    wrap_signal_handlers: _Action,
+    wrap_signal_handlers: Callable[[], _Action | None],
 ) -> None: ...
 def bind_replay(
     *,

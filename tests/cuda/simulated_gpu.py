@@ -98,7 +98,7 @@ def _stand_in_for_torch_cuda():
 _take_over_operators()
 _stand_in_for_torch_cuda()
 
-from wholestep import cuda  # noqa: E402
+from wholestep.backends import cuda  # noqa: E402
 
 find_libraries, cuda.libraries = cuda.libraries, lambda: [_DOUBLES] * 4
 

@@ -30,12 +30,6 @@ def _call_on_real_values(function: Callable[..., Any], /, *args: Any, **kwargs: 
     return _core.call_outside_graph(Reason.EXTENSION, function, args, kwargs)
 
 
-def _set_state(function: Callable[[Any], Any], state: Any) -> Any:
-    if isinstance(state, Tensor):
-        state.tolist()  # runs the graph only if that writes the state
-    return function(state)
-
-
 def _is_linked_to_torch(path: str) -> bool:
     if os.path.realpath(path).startswith(os.path.realpath(reports.TORCH) + os.sep):
         return False
@@ -70,7 +64,7 @@ def _watch_imports() -> None:
 def install() -> None:
     for function in internals.DLPACK_EXPORTERS:
         _core.intercept(function, _call_on_real_values, None)
-    _core.intercept_set_state(torch.Generator.set_state, _set_state)
+    _core.intercept_set_state(torch.Generator.set_state, _call_on_real_values)
     Tensor.__dlpack_c_exchange_api__ = _core.intercept_dlpack(Tensor.data_ptr)
     _intercept_extensions()
     _watch_imports()

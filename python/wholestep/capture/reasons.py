@@ -1,12 +1,11 @@
 """Why a graph breaks or a call runs eagerly. src/capture/session/reasons.h has the table."""
 
-import enum
-from typing import Any
+import types
 
 from wholestep import _core
 
 _ROWS = [row.split("\t") for row in _core.REASONS.splitlines()]
-Reason: Any = enum.IntEnum("Reason", [name for name, _, _ in _ROWS])  # type: ignore[misc]
+Reason = types.SimpleNamespace(**{name: number for number, (name, _, _) in enumerate(_ROWS, 1)})
 
 
 class Text(str):

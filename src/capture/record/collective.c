@@ -188,7 +188,7 @@ INSIDE_CAPTURE(stop_recording)
 PyMethodDef ws_collective_functions[] = {
     {"communicate", communicate_inside, METH_VARARGS, NULL},
     {"is_plain", is_plain, METH_O, NULL},
-    {"match_other_ranks", keep_in_step_inside, METH_NOARGS, NULL},
+    {"match_other_ranks", match_other_ranks_inside, METH_NOARGS, NULL},
     {"reductions", reductions, METH_O, NULL},
     {"leave_backward_to_engine", leave_backward_to_engine, METH_NOARGS, NULL},
     {"break_graph", break_graph_inside, METH_O, NULL},

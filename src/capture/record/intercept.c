@@ -1,5 +1,6 @@
 #include "capture/record/intercept.h"
 
+#include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
 
 /* From each function to (an untouched copy of it, its handler, the callers that matter or None). */
@@ -81,9 +82,20 @@ static PyObject *address_of(PyObject *Py_UNUSED(module), PyObject *function)
 static PyMethodDef *real_set_state;
 static PyObject *set_state_handler;
 
+static int may_be_pending(PyObject *state)
+{
+    ws_hiding hiding;
+    ws_tensor tensor;
+    if (!ws_active) return 1; /* in another thread's graph */
+    if (ws_hide_modes(&hiding)) return -1;
+    int found = ws_describe(state, &tensor) ? ws_state_of(ws_active, &tensor) : WS_PENDING;
+    return ws_steal_bool(ws_show_modes(&hiding, found < 0 ? NULL : PyBool_FromLong(found == WS_PENDING)));
+}
+
 static PyObject *set_state(PyObject *generator, PyObject *state)
 {
-    if (!is_listening()) return real_set_state->ml_meth(generator, state);
+    int pending = is_listening() ? may_be_pending(state) : 0;
+    if (pending <= 0) return pending ? NULL : real_set_state->ml_meth(generator, state);
     PyObject *original = PyCFunction_New(real_set_state, generator);
     PyObject *result = original ? call_handler(set_state_handler, original, &state, 1, NULL) : NULL;
     Py_XDECREF(original);

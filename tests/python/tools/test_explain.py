@@ -212,6 +212,6 @@ def test_each_kernel_is_a_range_of_the_profiler(trained):
 
 
 def test_every_reason_has_a_text_of_its_own_and_advice():
-    texts = [reasons.text_of(reason, "call", "cause") for reason in reasons.Reason]
+    texts = [reasons.text_of(reason, "call", "cause") for reason in vars(reasons.Reason).values()]
     assert len(set(texts)) == len(texts) > 20
     assert all(text.advice.endswith(".") and "{" not in text for text in texts)
