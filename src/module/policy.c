@@ -16,8 +16,7 @@ enum {
     LARGE_BYTES = 24 << 20,
     CALLS_BEFORE_TRIAL = 12,
     SAMPLE_CALLS = 4,
-    MOST_INTERPRETED_CALLS =
-        16, /* in a row. Interpreting is never faster than eager, so that needs no trial */
+    MOST_INTERPRETED_CALLS = 16, /* in a row: that is never faster than eager, so it needs no trial */
     RETREAT_GRAPHS = 32,
     RETREAT_OPERATORS = 8, /* in each of those graphs, on average */
 };
@@ -168,8 +167,7 @@ void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double second
 
 /* Comparing with eager */
 
-/* Recording an operator costs about half of what eager takes for a small one, and a break several times more.
- */
+/* Recording an operator costs about half of a small eager one, and a break several times more. */
 static ws_call_costs nominal(ws_call_costs costs)
 {
     double share = 0.5 + (8.0 * costs.graphs + costs.delegates) / (costs.operators + 8);
@@ -273,8 +271,7 @@ void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *measure
     ws_sample *sample = &seen->sample;
     sample->seconds += seconds;
     sample->longest = fmax(sample->longest, seconds);
-    /* Learning goes on for ever where shapes or numbers keep changing, so only the first of it is avoidable.
-     */
+    /* Learning never ends if shapes keep changing, so only the first call's counts as avoidable. */
     sample->avoidable += costs.interpreting + (sample->calls ? 0 : costs.learning);
     sample->calls++;
     if (is_sample_complete(seen)) end_sample(policy, seen, costs.is_eager);

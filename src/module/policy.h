@@ -75,6 +75,6 @@ bool ws_may_compile_update(const ws_policy *policy);
 
 void ws_note_build(ws_policy *policy, const ws_graph *graph, double seconds);
 void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds);
-void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *costs);
+void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *measured);
 
 void ws_policy_free(ws_policy *policy);

@@ -6,7 +6,7 @@
 extern PyTypeObject ws_executable_type;
 
 /* Borrowed from the list, and moved to its front; or NULL, with no exception. */
-ws_executable *ws_find_executable(PyObject *list, const ws_graph *graph);
+ws_executable *ws_find_executable(PyObject *programs, const ws_graph *graph);
 /* For the session's device. It has no code unless `built` is WS_OK. */
 ws_executable *ws_build_executable(const ws_session *session, const ws_graph *graph, ws_status *built,
                                    ws_error *error);

@@ -131,7 +131,7 @@ static int store(ws_session *session, ws_session *side, ws_id id)
     ws_row_major(&tensor.layout.shape, tensor.layout.strides);
     if (!WS_RESERVE(prechecks->stored, 1)) return ws_no_memory();
     if (!(tensor.object = ws_new_tensor(&tensor.layout))) return -1;
-    prechecks->stored.items[prechecks->stored.count++] = tensor;
+    prechecks->stored.items[prechecks->stored.count++] = tensor; /* NOLINT(*NullDereference): reserved */
     int slot = ws_add_slot(side, &tensor.layout, tensor.object);
     if (slot < 0) return -1;
     ws_output(&side->graph, slot, session->renamed.items[id], WS_FRESH, tensor.layout.strides);

@@ -476,8 +476,7 @@ static int pass_on_history(const ws_template *template, PyObject *const *given, 
     return status;
 }
 
-/* Raises if eager's graph of a gradient that is being differentiated saved a tensor that has changed since.
- */
+/* In a second-order backward, raises if a tensor that eager would have saved has changed since. */
 static int check_changes(const ws_entry *entry)
 {
     const ws_template *template = entry->template;

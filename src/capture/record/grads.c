@@ -3,8 +3,7 @@
 #include "capture/session/fallible.h"
 #include "ir/build.h"
 
-/* The allocator recycles smaller blocks itself. It returns larger ones to the system, to be faulted in again.
- */
+/* malloc reuses smaller blocks, but gives larger ones back to the system, so they fault in again. */
 enum { WORTH_REUSING = 64 * 1024, MOST_SEARCHED = 64 };
 
 static bool fits(PyObject *object, const ws_tensor_desc *gradient, ws_tensor *tensor)

@@ -9,6 +9,5 @@
 /* The base of both modes, with __torch_function__ and __torch_dispatch__. */
 extern PyTypeObject ws_mode_type;
 
-/* call_outside_graph(reason, function, args, kwargs): a break, and then the real call with our modes hidden.
- */
+/* call_outside_graph(reason, function, args, kwargs): breaks, then makes the real call. */
 PyObject *ws_call_outside_graph(PyObject *module, PyObject *args);

@@ -1,5 +1,4 @@
-/* The optimizers that have a native update: where torch.optim keeps their settings and state, and their IR.
- */
+/* The optimizers with a native update: where torch.optim keeps their settings and state, and their IR. */
 #pragma once
 
 #include "capture/torch/host.h"

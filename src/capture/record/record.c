@@ -109,8 +109,7 @@ static int is_ambient_state_unusual(const ws_template *template)
     return ws_steal_bool(PyObject_CallOneArg(ws_py_torch.saved_tensor_hooks, Py_True));
 }
 
-/* A template reads all its arguments before it writes to any, which is eager's order only if they are apart.
- */
+/* A template reads every argument before it writes, which matches eager only if they do not overlap. */
 static bool writes_what_it_reads(const ws_template *template, const ws_arguments *arguments)
 {
     const ws_tensor_argument *tensors = arguments->tensors.items;

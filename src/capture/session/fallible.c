@@ -85,9 +85,7 @@ int ws_add_operator(ws_session *session, ws_id node, PyObject *delegate)
     return can_fail > 0 ? await_precheck(session, node, true) : can_fail;
 }
 
-/* Only an object's first change after a fallible node needs an entry. Later ones would keep pending tensors
- * alive.
- */
+/* Only an object's first change after a fallible node is journaled: more would keep tensors alive. */
 static bool needs_entry(const ws_session *session, PyObject *object)
 {
     return session->may_fail && ws_map_get(&session->journaled, object) < 0;

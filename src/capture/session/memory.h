@@ -37,9 +37,7 @@ typedef enum {
     WS_UNTOUCHED,
     WS_WAS_READ,
     WS_PENDING,
-    WS_PENDING_ALIASED, /* pending, through another element size or storage, so that only a flush can give its
-                         * value
-                         */
+    WS_PENDING_ALIASED, /* written through another element size or storage: only a flush can read it */
 } ws_storage_state;
 
 /* A ws_storage_state, or -1. */

@@ -80,8 +80,7 @@ typedef struct {
     /* Adds code for a graph that `programs` lacks, and returns it. NULL, with no exception, to interpret. */
     struct ws_executable *(*compile)(ws_session *session, PyObject *programs, const ws_graph *graph);
     void (*interpreted)(ws_session *session, const ws_graph *graph, double seconds);
-    /* Whether the graph so far should run by itself, before the update that follows a reduction across ranks.
-     */
+    /* Whether to flush before the update that follows a reduction across ranks. */
     bool (*splits_at_update)(ws_session *session);
     /* Whether the rest of the call had better run eagerly. */
     bool (*gives_up)(ws_session *session);

@@ -13,8 +13,7 @@ PyObject *ws_ask_gradient_strides(const ws_template *template, PyObject *given)
     return PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, given);
 }
 
-/* Where eager's nodes cannot be asked, as for a second derivative, it is the layout that most views accept.
- */
+/* The layout that most views accept, for when eager's nodes cannot be asked, as for a second derivative. */
 PyObject *ws_gradient_strides(const ws_template *template, PyObject *answer, int source)
 {
     bool is_known =

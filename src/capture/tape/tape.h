@@ -60,8 +60,7 @@ int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *s
 /* For a real call that made views. */
 int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *sources,
                   PyObject *const *outputs);
-/* An entry of no session, with the same template and numbers, that holds nothing yet and writes to nothing.
- */
+/* A copy of the template and numbers, outside any session. It holds no tensors yet, and writes to none. */
 ws_entry *ws_entry_like(const ws_entry *model);
 /* Once the source's tensor and edge are held. */
 int ws_keep_history(ws_entry *entry, int source);
@@ -83,8 +82,7 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
 void ws_entry_end_walk(ws_entry *entry);
 void ws_entry_release(ws_entry *entry);
 
-/* Before a flush: lets go of what released entries saved, and gives the others' values a tensor to live in.
- */
+/* Before a flush: frees what released entries saved, and stores the other entries' values in tensors. */
 int ws_tape_prepare_flush(ws_session *session);
 void ws_tape_drop_views(ws_session *session);
 void ws_tape_close(ws_session *session);

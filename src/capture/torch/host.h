@@ -72,9 +72,8 @@
     } ws_py_##name;
 #define WS_DEFINE_TABLE(name, ENTRIES) \
     struct ws_py_##name ws_py_##name; \
-    static PyObject *bind_##name(PyObject *module, PyObject *args, PyObject *objects) \
+    static PyObject *bind_##name(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args), PyObject *objects) \
     { \
-        (void)module, (void)args; \
         return ws_bind((PyObject **)&ws_py_##name, (const char *[]){ENTRIES(WS_FIELD_NAME) NULL}, objects); \
     }
 #define WS_BINDER(name) \

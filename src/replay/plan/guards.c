@@ -89,8 +89,7 @@ static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
          (tensor->requires_grad &&
           ws_steal_bool(call_getter(ws_py_replay.is_leaf_getter, object)) != tensor->is_leaf)))
         return false;
-    /* DLPack drops the negation bit. Asking is slow, so weights and state that stay in place are asked once.
-     */
+    /* DLPack drops the negation bit. Asking is slow, so a tensor that has not moved is asked once. */
     bool stayed = object == tensor->last && *pointer == tensor->layout.data;
     if (!tensor->is_used || (stayed && (tensor->is_written || tensor->requires_grad))) return true;
     if (ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_neg, object))) return false;

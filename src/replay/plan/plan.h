@@ -58,8 +58,7 @@ typedef struct {
     unsigned number;
     Py_ssize_t place;
     PyObject *key, *expected; /* the plan's `held` owns them */
-    /* The version of the dict that last passed, and the value that it held, and so holds while it has that.
-     */
+    /* The dict's version and value when it last passed. The same version means the same value. */
     uint64_t version;
     PyObject *value;
 } ws_guard;

@@ -239,8 +239,7 @@ static void guard_against_raising(ws_watch *watch, PyObject *operand, bool is_di
         ws_use_operand(watch, operand, WS_WHOLE);
 }
 
-/* Arithmetic on a number that may change is done again by each replay. A comparison must come out as it did.
- */
+/* Each replay repeats arithmetic on a number that may change. A comparison's result becomes a guard. */
 static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
     PyObject *function = PyTuple_GET_ITEM(how, 0);
@@ -297,8 +296,7 @@ static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, P
     }
 }
 
-/* Of two numbers, min and max give back one or the other, so it is enough that they stay in the same order.
- */
+/* min and max return one of two numbers, so the guard is that those keep their order. */
 static void choose(ws_watch *watch, PyObject *less, PyObject *const *operands, Py_ssize_t count)
 {
     if (count != 2 || !operate_on_numbers(watch, less, operands, 2) ||
