@@ -131,9 +131,7 @@ class DryRun(Observer):
                     continue
                 storage, address = storages[attrs[0]]
                 if storage.device.type != "cpu":
-                    self.refuse(
-                        reports.locate(f"it uses a tensor on {storage.device}, and export is for the CPU")
-                    )
+                    self.refuse(reports.locate("a tensor is on a GPU, and export is for the CPU"))
                 window = self.windows[attrs[0]] = torch.empty(0, dtype=ir.TORCH_DTYPES[dtype])
                 offset = (address - storage.data_ptr()) // window.itemsize
                 window.set_(storage, offset, shape, attrs[len(attrs) - len(shape) :])
