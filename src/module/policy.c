@@ -14,6 +14,7 @@ enum {
     MOST_UPDATE_BUILDS = 64,
     LARGE_BUILDS = 4,
     LARGE_BYTES = 24 << 20,
+    QUICK_NODES = 1500, /* compile in about a second */
     CALLS_BEFORE_TRIAL = 12,
     SAMPLE_CALLS = 4,
     MOST_INTERPRETED_CALLS = 16, /* in a row: that is never faster than eager, so it needs no trial */
@@ -113,13 +114,14 @@ static ws_graph_hit *find_hit(ws_policy *policy, uint64_t hash)
 }
 
 /* Interpreting takes about twice eager's memory. So a large graph is compiled at first sight if it is likely
- * to recur, which one in a signature's first call is not, or if the machine might run out of memory. */
+ * to recur, which one in a signature's first call is not, if that is quick, or if memory might run out. */
 static bool is_too_large_to_interpret(const ws_policy *policy, const ws_signature *seen,
                                       const ws_graph *graph)
 {
     double bytes = policy->builds < LARGE_BUILDS ? ws_peak_bytes(graph) : 0;
     double memory = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    return bytes > (seen->calls ? LARGE_BYTES : memory / 4);
+    bool is_quick = !policy->calls && !policy->builds && ws_count(graph) < QUICK_NODES;
+    return bytes > (seen->calls || is_quick ? LARGE_BYTES : memory / 4);
 }
 
 bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, bool is_side_graph)
