@@ -130,8 +130,9 @@ def test_a_call_that_breaks_all_the_time_finishes_eagerly():
     assert "breaks too often" in wholestep.stats(runs.step).breaks[-1].reason
 
 
-def test_a_large_first_step_is_not_compiled():
-    weight = torch.ones(3 << 20, requires_grad=True)
-    optimizer = torch.optim.Adam([weight])
-    step = wholestep.compile(lambda: descend(optimizer, weight.square().sum()))
-    assert [(step(), wholestep.stats(step).compiles)[1] for _ in range(4)] == [0, 1, 1, 1]
+@pytest.mark.parametrize(("small_weights", "compiles"), [(0, [1, 2, 2, 2]), (60, [0, 1, 1, 1])])
+def test_a_large_first_step_is_compiled_only_if_that_is_quick(small_weights, compiles):
+    weights = [torch.ones(size, requires_grad=True) for size in [3 << 20] + [4] * small_weights]
+    optimizer = torch.optim.Adam(weights)
+    step = wholestep.compile(lambda: descend(optimizer, sum(x.square().sum() for x in weights)))
+    assert [(step(), wholestep.stats(step).compiles)[1] for _ in range(4)] == compiles
