@@ -30,6 +30,7 @@ LAYERS = (
     "replay/plan",
     "replay/watch",
     "replay",
+    "replay/regions",
     "module",
 )
 HEIGHTS = {name: height for height, row in enumerate(LAYERS) for name in row.split()}

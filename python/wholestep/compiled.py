@@ -38,7 +38,8 @@ class CompiledFunction(_core.Step):
         self._warned: set[str] = set()
         self._observer = observing.Observer()
         self._disabled = os.environ.get("WHOLESTEP_DISABLE") == "1"
-        self._may_replay = os.environ.get("WHOLESTEP_REPLAY") != "0"
+        self._replays_whole = os.environ.get("WHOLESTEP_REPLAY") not in ("0", "regions")
+        self._replays_regions = os.environ.get("WHOLESTEP_REPLAY") != "0"
         if os.environ.get("WHOLESTEP_VERIFY") == "1":
             observing.check_new_programs(self, verifying.verify)
 

@@ -92,7 +92,7 @@ def _bind_recording() -> None:
         validation_failure=reports.validation_failure,
         true_tensor=reports.VALID,
     )
-    placeholder_node = internals.derive_node_class(autograd.Wholestep)
+    placeholder_node = internals.derive_node_class(autograd.Wholestep, _core.as_method(_core.placeholder_backward))
     _core.unwind_iteratively(placeholder_node)
     _core.bind_autograd(
         **internals.AUTOGRAD_TABLE,
@@ -103,6 +103,7 @@ def _bind_recording() -> None:
         twin_of=internals.twin_of,
         is_batched=internals.is_batched,
         batched_backward=autograd.batched_backward,
+        wanted_inputs=autograd.wanted_inputs,
     )
     _core.bind_reports(locate=reports.locate, locate_break=causes.locate_break, refuse=reports.refuse)
 

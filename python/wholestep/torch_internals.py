@@ -24,6 +24,7 @@ Operator = torch._ops.OpOverload
 OperatorPacket = torch._ops.OpOverloadPacket
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
+FunctionContext: type = _C._FunctionBase
 # Python that asks the function mode even about plain numbers and truths.
 NUMBER_FUNCTIONS = frozenset(
     function
@@ -43,6 +44,7 @@ is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 profiler_range: Callable[[str], contextlib.AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
 run_engine: Callable[..., Any] = torch.autograd.graph._engine_run_backward
+run_bare_engine: Callable[..., Any] = torch.autograd.Variable._execution_engine.run_backward
 
 
 def _count_references_to_an_unheld_node() -> int:
@@ -80,6 +82,9 @@ MODES_TABLE: dict[str, Any] = {
     "pop_function_mode": _C._pop_torch_function_stack,
     "push_dispatch_mode": _C._push_on_torch_dispatch_stack,
     "pop_dispatch_mode": _C._pop_torch_dispatch_stack,
+    "count_function_modes": function_mode_count,
+    "count_dispatch_modes": dispatch_mode_count,
+    "are_function_modes_enabled": are_function_modes_enabled,
 }
 _GUARDS = _C.DisableTorchFunction, _C._DisableTorchDispatch, _C._DisableAutocast, _C._DisableFuncTorch
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
@@ -217,10 +222,11 @@ def remove_modes(*unwanted: object) -> None:
                 push(mode)
 
 
-def derive_node_class(function: type[torch.autograd.Function]) -> type:
-    """Makes the function's nodes from a new, empty subclass of their class."""
+def derive_node_class(function: type[torch.autograd.Function], apply: object) -> type:
+    """Makes the function's nodes from a new subclass of their class, which the engine runs by `apply`."""
     base = function._backward_cls
-    function._backward_cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__})
+    members = {"__slots__": (), "__module__": base.__module__, "apply": apply}
+    function._backward_cls = type(base.__name__, (base,), members)
     return function._backward_cls
 
 
@@ -448,6 +454,7 @@ UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     _C._get_deterministic_algorithms: ("w", ((_C._get_deterministic_algorithms,),)),
     _C._set_grad_enabled: ("w", None),
     _C._has_torch_function: ("o", None),
+    _C._functorch.unwrap_if_dead: ("r", None),
     _C._group_tensors_by_device_and_dtype: ("w", None),
     _C._dynamo.eval_frame.set_eval_frame: ("t", None),  # only to switch torch.compile off
 }
@@ -492,7 +499,7 @@ def is_released(node: Any) -> bool:
     try:
         for name in dir(node):
             if name.startswith("_raw_saved_"):
-                getattr(node, name.removeprefix("_raw"))
+                getattr(node, name.removeprefix("_raw_" if isinstance(node, FunctionContext) else "_raw"))
     except RuntimeError:
         return True
     return False
@@ -508,6 +515,7 @@ def _is_node_held(leaf: Tensor) -> bool:
 
 REPLAY_TABLE: dict[str, Any] = {
     "empty_on_cpu": empty_on_cpu,
+    "is_torch_function_enabled": _C._is_torch_function_enabled,
     "use_count": _C.TensorBase._use_count,
     "is_node_held": _is_node_held,
     "backward_hooks_getter": vars(_C.TensorBase)["_backward_hooks"],

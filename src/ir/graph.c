@@ -3,56 +3,56 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Makes room for a node and its header. The caller fills its operands and numbers. */
-static const ws_node *open_node(ws_graph *graph, ws_node node)
+/* The spare elements keep both pools allocated, so that accessors never offset a null pointer. */
+static bool reserve(ws_graph *graph, size_t nodes, size_t operands, size_t numbers)
 {
-    size_t numbers = (size_t)node.rank + node.attr_count;
-    /* The spare element keeps both pools allocated, so that accessors never offset a null pointer. */
-    if (graph->failed || graph->nodes.count >= INT32_MAX / 64 || !WS_RESERVE(graph->nodes, 1) ||
-        !WS_RESERVE(graph->operands, node.operand_count + 1) || !WS_RESERVE(graph->numbers, numbers + 1)) {
-        graph->failed = true;
-        return NULL;
-    }
-    node.operands_at = (uint32_t)graph->operands.count;
-    node.numbers_at = (uint32_t)graph->numbers.count;
-    graph->operands.count += node.operand_count;
-    graph->numbers.count += numbers;
-    graph->nodes.items[graph->nodes.count] = node;
-    return &graph->nodes.items[graph->nodes.count++];
+    graph->failed = graph->failed || graph->nodes.count + nodes > INT32_MAX / 64 || !WS_RESERVE(graph->nodes, nodes) ||
+                    !WS_RESERVE(graph->operands, operands + 1) || !WS_RESERVE(graph->numbers, numbers + 1);
+    return !graph->failed;
+}
+
+bool ws_make_room(ws_graph *graph, const ws_graph *from)
+{
+    return reserve(graph, from->nodes.count, from->operands.count, from->numbers.count);
 }
 
 ws_id ws_append(ws_graph *graph, const ws_spec *spec)
 {
-    const ws_node *node = open_node(graph, (ws_node){.op = (uint8_t)spec->op,
-                                                     .dtype = (uint8_t)spec->dtype,
-                                                     .rank = (uint8_t)spec->rank,
-                                                     .attr_count = (uint8_t)spec->attr_count,
-                                                     .operand_count = (uint32_t)spec->operand_count});
-    if (!node) return 0;
-    ws_id *operands = graph->operands.items + node->operands_at;
-    int64_t *numbers = graph->numbers.items + node->numbers_at;
+    if (!reserve(graph, 1, (size_t)spec->operand_count, (size_t)spec->rank + (size_t)spec->attr_count)) return 0;
+    graph->nodes.items[graph->nodes.count] = (ws_node){.op = (uint8_t)spec->op,
+                                                       .dtype = (uint8_t)spec->dtype,
+                                                       .rank = (uint8_t)spec->rank,
+                                                       .attr_count = (uint8_t)spec->attr_count,
+                                                       .operand_count = (uint32_t)spec->operand_count,
+                                                       .operands_at = (uint32_t)graph->operands.count,
+                                                       .numbers_at = (uint32_t)graph->numbers.count};
     for (int i = 0; i < spec->operand_count; i++)
-        operands[i] = spec->operands[i];
+        graph->operands.items[graph->operands.count++] = spec->operands[i];
     for (int i = 0; i < spec->rank; i++)
-        numbers[i] = spec->sizes[i];
+        graph->numbers.items[graph->numbers.count++] = spec->sizes[i];
     for (int i = 0; i < spec->attr_count; i++)
-        numbers[spec->rank + i] = spec->attrs[i];
-    return ws_count(graph) - 1;
+        graph->numbers.items[graph->numbers.count++] = spec->attrs[i];
+    return (ws_id)graph->nodes.count++;
 }
 
 ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed)
 {
     const ws_node original = *ws_at(from, id);
-    const ws_node *node = open_node(graph, original);
-    if (!node) return 0;
-    for (uint32_t i = 0; i < node->operand_count; i++)
-        graph->operands.items[node->operands_at + i] =
-            renamed[from->operands.items[original.operands_at + i]];
-    for (int i = 0; i < node->rank + node->attr_count; i++)
-        graph->numbers.items[node->numbers_at + i] = from->numbers.items[original.numbers_at + i];
-    if (node->op == WS_OUTPUT && ws_attrs(from, id)[1] >= 0)
-        graph->numbers.items[node->numbers_at + node->rank + 1] = renamed[ws_attrs(from, id)[1]];
-    return ws_count(graph) - 1;
+    if (!reserve(graph, 1, original.operand_count, (size_t)original.rank + original.attr_count) ||
+        (size_t)id >= from->nodes.count)
+        return 0;
+    ws_id copy = ws_copy_into_room(graph, from, id, renamed);
+    if (original.op == WS_OUTPUT && ws_attrs(from, id)[1] >= 0)
+        graph->numbers.items[ws_at(graph, copy)->numbers_at + original.rank + 1] = renamed[ws_attrs(from, id)[1]];
+    return copy;
+}
+
+void ws_graph_truncate(ws_graph *graph, ws_id count)
+{
+    if (count >= ws_count(graph)) return;
+    graph->operands.count = ws_at(graph, count)->operands_at;
+    graph->numbers.count = ws_at(graph, count)->numbers_at;
+    graph->nodes.count = (size_t)count;
 }
 
 void ws_graph_clear(ws_graph *graph)

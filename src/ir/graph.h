@@ -55,6 +55,10 @@ typedef struct {
 ws_id ws_append(ws_graph *graph, const ws_spec *spec);
 /* Appends node `id` of another graph, with each node that it names replaced by its entry in `renamed`. */
 ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed);
+/* Reserves what all of `from` would take, for ws_copy_into_room. False if the graph has failed. */
+bool ws_make_room(ws_graph *graph, const ws_graph *from);
+/* Drops the nodes from `count` on. */
+void ws_graph_truncate(ws_graph *graph, ws_id count);
 void ws_graph_clear(ws_graph *graph); /* keeps the memory */
 void ws_graph_free(ws_graph *graph);
 bool ws_graph_copy(ws_graph *copy, const ws_graph *graph);
@@ -110,6 +114,24 @@ static inline const int64_t *ws_sizes(const ws_graph *graph, ws_id id)
 static inline const int64_t *ws_attrs(const ws_graph *graph, ws_id id)
 {
     return ws_sizes(graph, id) + ws_at(graph, id)->rank;
+}
+
+/* ws_append_copy for any node but an OUTPUT, once there is room. Each warm call does this for every node. */
+static inline ws_id ws_copy_into_room(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed)
+{
+    ws_node node = from->nodes.items[id];
+    const ws_id *operands = from->operands.items + node.operands_at;
+    const int64_t *numbers = from->numbers.items + node.numbers_at;
+    node.operands_at = (uint32_t)graph->operands.count;
+    node.numbers_at = (uint32_t)graph->numbers.count;
+    graph->operands.count += node.operand_count;
+    graph->numbers.count += (size_t)node.rank + node.attr_count;
+    graph->nodes.items[graph->nodes.count] = node;
+    for (uint32_t i = 0; i < node.operand_count; i++)
+        graph->operands.items[node.operands_at + i] = renamed[operands[i]];
+    for (int i = 0; i < node.rank + node.attr_count; i++)
+        graph->numbers.items[node.numbers_at + i] = numbers[i];
+    return (ws_id)graph->nodes.count++;
 }
 
 ws_shape ws_shape_of(const ws_graph *graph, ws_id id);

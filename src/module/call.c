@@ -12,6 +12,8 @@
 _Thread_local bool ws_paused;
 
 enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32, TIMED_REPLAYS = 64 };
+enum { COLD_WATCHES = 3 }; /* the calls of a signature, after its first, that may be watched before it has code */
+enum { PRESSURE_A_CALL = 8, PRESSURE_FOR_REGIONS = 64 }; /* and each whole replay takes one off */
 
 /* Hashes the shapes of the tensors among the arguments, whatever the order of the keywords. */
 static uint64_t signature_of(PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
@@ -86,11 +88,14 @@ static bool may_skip_python(const ws_compiled_function *step)
 /* False if the step's Python must run. */
 static bool try_replay(step_call *call, bool is_timed, PyObject **result)
 {
-    int status = may_skip_python(call->step)
-                     ? ws_try_replay(&call->step->replayer, call->roots, is_timed, result, &call->report)
-                     : 0;
-    if (status > 0) publish(call, false);
-    return status;
+    ws_compiled_function *step = call->step;
+    int status = may_skip_python(step) ? ws_replay_step(&step->replayer, step->runner.programs, call->roots, is_timed,
+                                                        result, &call->report)
+                                       : 0;
+    if (status <= 0) return status;
+    publish(call, false);
+    step->pressure -= step->pressure > 0;
+    return true;
 }
 
 /* Readies other threads and signal handlers for pending tensors. Gives None, or a function to call
@@ -100,6 +105,51 @@ static PyObject *warn_the_process(void)
     if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_py_step.interrupt_threads)))
         return NULL;
     return PyObject_CallNoArgs(ws_py_step.wrap_signal_handlers);
+}
+
+/* Regions change a step's graphs. One that mostly replays whole has code for the graphs without them, so it needs
+ * them only once a good share of its calls cannot. */
+static bool needs_regions(const step_call *call)
+{
+    const ws_compiled_function *step = call->step;
+    bool is_forced = step->interpret_only || step->compiles_at_once;
+    return step->replays_regions && (!step->replayer.replays || step->pressure >= PRESSURE_FOR_REGIONS) &&
+           (is_forced || ws_are_regions_worthwhile(&step->policy, call->signature));
+}
+
+static ws_watch *watch_if_worthwhile(const step_call *call, ws_session *session)
+{
+    ws_compiled_function *step = call->step;
+    const ws_signature *seen = call->signature < 0 ? NULL : &step->policy.signatures.items[call->signature];
+    bool is_due = seen && (seen->is_compiled || (seen->calls && seen->calls <= COLD_WATCHES));
+    if (!is_due || !step->replays_whole || !may_skip_python(step) || (step->regions.are_on && step->breaks) ||
+        !ws_is_worth_watching(&step->replayer, step->calls))
+        return NULL;
+    return ws_begin_watching(&step->replayer, session, step->function, step->calls, false);
+}
+
+static void choose_regions(const step_call *call, bool was_watched)
+{
+    ws_compiled_function *step = call->step;
+    ws_replayer *replayer = &step->replayer;
+    bool cannot_replay = replayer->refusal || !step->replays_whole || step->interpret_only || call->report.costs.has_slept;
+    if (cannot_replay && step->pressure < PRESSURE_FOR_REGIONS) step->pressure += PRESSURE_A_CALL;
+    if (was_watched && !cannot_replay && !step->regions.sleep) {
+        step->regions.are_on = false;
+    } else if (cannot_replay && needs_regions(call) && ws_has_untried_site(&step->regions.root)) {
+        step->regions.are_on = true;
+    }
+    if (step->regions.are_on && !replayer->replays) ws_spend_allowance(replayer);
+}
+
+/* With our modes pushed. */
+static PyObject *call_tracked(step_call *call, ws_tracker *tracker)
+{
+    PyObject *result = NULL;
+    if (!tracker->regions || !ws_begin_tracking(tracker))
+        result = tracker->watch ? ws_watch_function(tracker->watch, call->roots[1], call->roots[2]) : call_function(call);
+    if (tracker->regions) ws_end_tracking(tracker);
+    return result;
 }
 
 static PyObject *call_recording(step_call *call)
@@ -113,21 +163,33 @@ static PyObject *call_recording(step_call *call)
     bool has_code = call->signature >= 0 && step->policy.signatures.items[call->signature].is_compiled;
     ws_observer observer;
     ws_observe(&observer, session, !has_code || step->interpreted);
-    ws_watch *watch = finish && has_code && may_skip_python(step)
-                          ? ws_watch_if_worthwhile(&step->replayer, session, step->function, step->calls)
-                          : NULL;
+    bool may_skip = finish && !step->runner.is_symbolic && ws_may_skip_python();
+    ws_watch *watch = may_skip ? watch_if_worthwhile(call, session) : NULL;
+    ws_tracker tracker = {may_skip && step->replays_regions ? &step->regions : NULL, session, step->function,
+                          step->calls, watch, .may_start = watch && needs_regions(call), .expects_break = step->breaks};
+    const ws_tracker *outer_tracker = step->tracker;
+    step->tracker = tracker.regions ? &tracker : NULL;
     if (watch) observer.wants_origins = true; /* the graph may never be recorded again */
     bool begins = !PyErr_Occurred();
-    if (begins && !ws_push_modes())
-        result = watch ? ws_watch_function(watch, call->roots[1], call->roots[2]) : call_function(call);
+    if (begins && !ws_push_modes()) result = call_tracked(call, &tracker);
     ws_enter_capture();
     if (begins && ws_pop_modes()) Py_CLEAR(result);
     if (ws_session_end(session, &call->report)) Py_CLEAR(result);
     ws_leave_capture();
+    step->tracker = outer_tracker;
     ws_set_recorded(outer);
     ws_end_observing(&observer);
-    if ((call->report.costs.is_watched = watch))
-        result = ws_learn_from_watch(&step->replayer, watch, result, &call->report);
+    if (watch) {
+        if (call->report.breaks) ws_refuse(watch, "the step's graph has a break");
+        watch->plan->delegated = Py_XNewRef(call->report.delegated);
+        result = ws_learn_from_watch(&step->replayer, watch, result);
+    }
+    call->report.costs.is_watched = watch || tracker.has_watched;
+    if (tracker.regions) choose_regions(call, watch);
+    if ((step->has_new_regions = tracker.has_watched)) { /* whose flushes hid breaks, and are not the step's */
+        Py_XSETREF(call->report.breaks, Py_XNewRef(step->breaks));
+        call->report.costs.graphs = call->report.costs.interpreted = step->graphs ? step->graphs : 1;
+    }
     publish(call, false);
     ws_exception raised = ws_set_aside();
     if (finish && finish != Py_None && ws_steal_status(PyObject_CallNoArgs(finish))) Py_CLEAR(result);

@@ -3,7 +3,7 @@
 
 #include "capture/session/session.h"
 #include "module/policy.h"
-#include "replay/replay.h"
+#include "replay/regions/regions.h"
 
 typedef struct {
     PyObject ob_base;
@@ -14,7 +14,12 @@ typedef struct {
     char compiles_at_once, interpret_only;
     char disabled; /* it only calls its function */
     ws_policy policy;
+    char replays_whole, replays_regions; /* settings */
     ws_replayer replayer;
+    ws_regions regions;
+    const ws_tracker *tracker; /* of the call in progress, or NULL */
+    int pressure;              /* see call.c */
+    bool has_new_regions;      /* its latest recorded call watched some */
 
     /* Totals. */
     long long calls, compiles;

@@ -62,6 +62,11 @@ static PyObject *choose_onednn(PyObject *Py_UNUSED(module), PyObject *path)
     return kept ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+static PyObject *as_method(PyObject *Py_UNUSED(module), PyObject *function)
+{
+    return PyInstanceMethod_New(function);
+}
+
 #define FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 static PyMethodDef functions[] = {
     WS_BINDER(step),
@@ -71,6 +76,7 @@ static PyMethodDef functions[] = {
     {"exclude_recorder", ws_exclude_recorder, METH_O, NULL},
     {"is_recording", is_recording, METH_NOARGS, NULL},
     {"may_fail", may_fail, METH_NOARGS, NULL},
+    {"as_method", as_method, METH_O, NULL},
     {"open_onednn", open_onednn, METH_O, NULL},
     {"choose_onednn", choose_onednn, METH_O, NULL},
     {"placeholder_forward", FAST(ws_placeholder_forward), NULL},

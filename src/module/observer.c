@@ -19,13 +19,13 @@ static bool has_news(ws_observer *observer)
         observer->epoch = session->epoch;
         observer->noted = 0;
     }
-    return observer->wants_origins && ws_count(&session->graph) > observer->noted;
+    return (observer->wants_origins || session->is_provisional) && ws_count(&session->graph) > observer->noted;
 }
 
 /* Steals `origin`. */
-static void note(ws_observer *observer, PyObject *origin)
+static void note(ws_observer *observer, ws_id length, PyObject *origin)
 {
-    observer->noted = ws_count(&observer->listener.session->graph);
+    observer->noted = length;
     PyObject *entry = Py_BuildValue("iN", observer->noted, origin);
     if (entry) (void)ws_append_item(&observer->origins, entry);
     Py_XDECREF(entry);
@@ -34,14 +34,45 @@ static void note(ws_observer *observer, PyObject *origin)
 static void on_recorded(ws_listener *self, PyObject *function)
 {
     if (has_news((ws_observer *)self))
-        note((ws_observer *)self,
+        note((ws_observer *)self, ws_count(&self->session->graph),
              PyObject_CallMethod(python_half(self), "origin", "(O)", function ? function : Py_None));
 }
 
 static void on_derived(ws_listener *self, uint64_t epoch, ws_id length)
 {
     if (has_news((ws_observer *)self))
-        note((ws_observer *)self, Py_BuildValue("Ki", (unsigned long long)epoch, length));
+        note((ws_observer *)self, ws_count(&self->session->graph), Py_BuildValue("Ki", (unsigned long long)epoch, length));
+}
+
+static void on_keeping(ws_listener *self, PyObject **notes)
+{
+    ws_observer *observer = (ws_observer *)self;
+    (void)has_news(observer);
+    if (observer->origins)
+        *notes = PyList_AsTuple(observer->origins);
+}
+
+/* The length of the session's graph once the region's first `length` nodes were in it. */
+static ws_id pasted_length(const ws_session *session, const ws_id *renamed, ws_id length)
+{
+    while (length && renamed[length - 1] < session->pasted_at)
+        length--;
+    return length ? renamed[length - 1] + 1 : session->pasted_at;
+}
+
+static void on_pasted(ws_listener *self, PyObject *origins, const ws_id *renamed)
+{
+    ws_observer *observer = (ws_observer *)self;
+    const ws_session *session = self->session;
+    for (Py_ssize_t i = 0; has_news(observer) && !PyErr_Occurred() && i < PyTuple_GET_SIZE(origins); i++) {
+        PyObject *origin = PyTuple_GET_ITEM(PyTuple_GET_ITEM(origins, i), 1);
+        ws_id length = (ws_id)PyLong_AsLong(PyTuple_GET_ITEM(PyTuple_GET_ITEM(origins, i), 0));
+        origin = !PyTuple_CheckExact(origin)
+                     ? Py_NewRef(origin)
+                     : Py_BuildValue("Ki", (unsigned long long)session->epoch,
+                                     pasted_length(session, renamed, (ws_id)PyLong_AsLong(PyTuple_GET_ITEM(origin, 1))));
+        note(observer, pasted_length(session, renamed, length), origin);
+    }
 }
 
 static PyObject *storages_of(const ws_session *session)
@@ -64,6 +95,7 @@ static void on_flushing(ws_listener *self, ws_executable *executable, bool is_ne
     const ws_session *session = self->session;
     ws_compiled_function *step = ws_step_of(session);
     if (executable && !is_new && !observer->wants_origins) return;
+    if (!executable && session->is_provisional) return;
     (void)has_news(observer);
     ws_exception signalled = ws_defer_interrupts();
     PyObject *contents = is_new || !executable ? Py_BuildValue("NN", ws_contents_of(session, &session->graph),
@@ -121,7 +153,7 @@ static void take_graph(ws_listener *self, ws_executable *Py_UNUSED(executable), 
 void ws_observe(ws_observer *observer, ws_session *session, bool is_cold)
 {
     static const ws_listener_events usual = {
-        .recorded = on_recorded, .derived = on_derived, .flushing = on_flushing, .flushed = on_flushed};
+        .recorded = on_recorded, .derived = on_derived, .keeping = on_keeping, .pasted = on_pasted, .flushing = on_flushing, .flushed = on_flushed};
     static const ws_listener_events dry_run = {
         .breaking = refuse, .drawing = draw, .reading = read_value, .flushing = take_graph};
     ws_compiled_function *step = ws_step_of(session);

@@ -124,7 +124,7 @@ static bool is_too_large_to_interpret(const ws_policy *policy, const ws_signatur
     return bytes > (seen->calls || is_quick ? LARGE_BYTES : memory / 4);
 }
 
-bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, bool is_side_graph)
+bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook)
 {
     static const ws_signature unknown = {.calls = 1};
     const ws_signature *seen = signature < 0 ? &unknown : &policy->signatures.items[signature];
@@ -134,10 +134,19 @@ bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, 
     if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
     if (seen->shapes_moved) return false;
     bool is_free =
-        !is_side_graph && !policy->is_crowded && !seen->is_unpromising && policy->builds < FREE_BUILDS;
-    if (!hit) return is_free && is_too_large_to_interpret(policy, seen, graph);
+        outlook != WS_ON_THE_SIDE && !policy->is_crowded && !seen->is_unpromising && policy->builds < FREE_BUILDS;
+    if (!hit || outlook == WS_WILL_CHANGE)
+        return is_free && (outlook == WS_WILL_RECUR || is_too_large_to_interpret(policy, seen, graph));
     return (is_free && (hit->call < policy->calls || signature < 0)) ||
            (seen->may_compile && policy->budget >= build_seconds_of(policy, graph));
+}
+
+bool ws_are_regions_worthwhile(const ws_policy *policy, int signature)
+{
+    if (signature < 0 || policy->is_replicated) return false;
+    const ws_signature *seen = &policy->signatures.items[signature];
+    return !policy->builds ||
+           seen->overhead >= 2 * (seen->graphs * build_seconds(policy) + SAMPLE_CALLS * policy->cold_seconds);
 }
 
 bool ws_should_compile_with_update(ws_policy *policy, int signature, const ws_graph *graph)
@@ -145,7 +154,7 @@ bool ws_should_compile_with_update(ws_policy *policy, int signature, const ws_gr
     policy->is_replicated = true;
     const void *key = key_for(ws_graph_hash(graph));
     return ws_map_get(&policy->before_update, key) >= 0 ||
-           (ws_may_compile_update(policy) && ws_should_compile(policy, signature, graph, false) &&
+           (ws_may_compile_update(policy) && ws_should_compile(policy, signature, graph, WS_MAY_RECUR) &&
             ws_map_put(&policy->before_update, key, 0));
 }
 
@@ -174,6 +183,7 @@ static ws_call_costs nominal(ws_call_costs costs)
 {
     double share = 0.5 + (8.0 * costs.graphs + costs.delegates) / (costs.operators + 8);
     costs.building = 0;
+    costs.running = NOMINAL_CALL / 4;
     costs.learning = costs.learned ? NOMINAL_CALL : 0;
     costs.interpreting = costs.interpreted ? 2 * NOMINAL_CALL * costs.interpreted / fmax(costs.graphs, 1) : 0;
     costs.seconds = NOMINAL_CALL * (costs.is_eager ? 1 : share) + costs.learning + costs.interpreting;
@@ -234,8 +244,10 @@ static void note_recorded(ws_policy *policy, ws_signature *seen, const ws_call_c
 {
     seen->shapes_moved = costs->shapes != seen->shapes;
     seen->shapes = costs->shapes;
-    seen->is_unpromising = costs->graphs > FEW_GRAPHS ||
-                           (costs->graphs > 1 && FOREIGN_OPERATORS * (costs->delegates + costs->unrecorded) >
+    seen->graphs = costs->has_slept ? 1 : costs->graphs;
+    if (!costs->interpreted) seen->overhead += seconds - costs->running;
+    seen->is_unpromising = seen->graphs > FEW_GRAPHS ||
+                           (seen->graphs > 1 && FOREIGN_OPERATORS * (costs->delegates + costs->unrecorded) >
                                                      costs->operators + FOREIGN_OPERATORS);
     seen->is_cold = costs->interpreting > 0;
     seen->is_compiled |= !costs->interpreted;

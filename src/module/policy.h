@@ -23,6 +23,8 @@ typedef struct {
 
 typedef struct {
     int64_t calls;
+    double overhead;    /* seconds that its compiled calls have spent outside their programs */
+    int graphs;         /* in its latest recorded call */
     double age, unpaid; /* seconds: of all its calls, and of those since it last compiled */
     double eager, recorded,
         at_best; /* seconds a call, or 0 if unknown. The last is with every graph compiled */
@@ -66,8 +68,12 @@ bool ws_should_record(ws_policy *policy, int signature);
 /* Whether a call in progress breaks so often that the rest of it had better run eagerly. */
 bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs);
 
-/* A side graph is never compiled at once, since a step that goes on to replay soon stops running it. */
-bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, bool is_side_graph);
+/* What is known of a graph's future. A side graph is never compiled at once, since a step that goes on to replay
+ * soon stops running it. */
+typedef enum { WS_MAY_RECUR, WS_WILL_RECUR, WS_WILL_CHANGE, WS_ON_THE_SIDE } ws_outlook;
+bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook);
+/* Whether regions would repay the compiling that they have made needless, and that they need. */
+bool ws_are_regions_worthwhile(const ws_policy *policy, int signature);
 /* For a graph recorded as far as a reduction across ranks. What follows that is compiled at first sight, as
  * long as ws_may_compile_update allows. */
 bool ws_should_compile_with_update(ws_policy *policy, int signature, const ws_graph *graph);

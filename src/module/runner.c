@@ -39,8 +39,13 @@ static ws_executable *compile(ws_session *session, PyObject *programs, const ws_
     bool is_side_graph = programs == step->runner.side_programs;
     bool at_once = !is_side_graph && (step->compiles_at_once ||
                                       (session->matches_ranks && ws_may_compile_update(&step->policy)));
-    bool builds = !step->interpret_only &&
-                  (at_once || ws_should_compile(&step->policy, session->signature, graph, is_side_graph));
+    const ws_tracker *tracker = step->tracker;
+    ws_outlook outlook = is_side_graph                                               ? WS_ON_THE_SIDE
+                         : tracker && ws_are_regions_coming(tracker)                 ? WS_WILL_CHANGE
+                         : tracker && tracker->has_replayed && step->has_new_regions ? WS_WILL_RECUR
+                                                                                     : WS_MAY_RECUR;
+    bool builds = !step->interpret_only && !session->is_provisional &&
+                  (at_once || ws_should_compile(&step->policy, session->signature, graph, outlook));
     return builds ? build(session, programs, graph) : NULL;
 }
 

@@ -25,19 +25,18 @@ static int step_traverse(ws_compiled_function *step, visitproc visit, void *arg)
 {
     Py_VISIT(step->function);
     Py_VISIT(step->observer);
-    Py_VISIT(step->replayer.plans);
-    Py_VISIT(step->replayer.refusal);
     Py_VISIT(step->breaks);
     Py_VISIT(step->delegated);
-    return 0;
+    int status = ws_traverse_replayer(&step->replayer, visit, arg);
+    return status ? status : ws_traverse_sites(&step->regions.root, visit, arg);
 }
 
 static int step_clear(ws_compiled_function *step)
 {
     Py_CLEAR(step->function);
     Py_CLEAR(step->observer);
-    Py_CLEAR(step->replayer.plans);
-    Py_CLEAR(step->replayer.refusal);
+    ws_clear_replayer(&step->replayer);
+    ws_clear_regions(&step->regions);
     Py_CLEAR(step->breaks);
     Py_CLEAR(step->delegated);
     return 0;
@@ -62,7 +61,8 @@ static PyMemberDef members[] = {
     SETTING(calls_to_observe, T_INT),
     SETTING(compiles_at_once, T_BOOL),
     FIELD("is_dry_run", T_BOOL, runner.is_symbolic, 0),
-    FIELD("may_replay", T_BOOL, replayer.enabled, 0),
+    SETTING(replays_whole, T_BOOL),
+    SETTING(replays_regions, T_BOOL),
     FIELD("replay_refusal", T_OBJECT, replayer.refusal, READONLY),
     FIELD("replays", T_LONGLONG, replayer.replays, READONLY),
     FIELD("watches", T_LONGLONG, replayer.watches, READONLY),
@@ -86,6 +86,18 @@ static PyMemberDef members[] = {
     {0},
 };
 
+/* The regions that the latest call replayed, and why other calls are not regions. */
+static PyObject *list_regions(ws_compiled_function *step, PyObject *Py_UNUSED(ignored))
+{
+    PyObject *lists = Py_BuildValue("[][]");
+    if (lists && step->regions.are_on &&
+        ws_list_sites(&step->regions.root, step->calls, PyTuple_GET_ITEM(lists, 0), PyTuple_GET_ITEM(lists, 1)))
+        Py_CLEAR(lists);
+    return lists;
+}
+
+static PyMethodDef methods[] = {{"_list_regions", (PyCFunction)list_regions, METH_NOARGS, NULL}, {0}};
+
 PyTypeObject ws_step_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "wholestep._core.Step",
@@ -97,4 +109,5 @@ PyTypeObject ws_step_type = {
     .tp_clear = (inquiry)step_clear,
     .tp_dealloc = (destructor)step_dealloc,
     .tp_members = members,
+    .tp_methods = methods,
 };

@@ -3,16 +3,16 @@
 #include "capture/flush/waiting.h"
 #include "capture/session/recorder.h"
 #include "replay/plan/history.h"
+#include "replay/plan/pasting.h"
 
 /* In replays, each of which earns one. */
 enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
 enum { MOST_PLANS = 12, SUSPICIOUS_PLANS = 3 };
-enum { FIRST_TRIAL = 256 }; /* by which a counter has outgrown Python's small integers */
+enum { FIRST_TRIAL = 256, MOST_WAITS = 8 };
 
-static bool may_skip_python(const ws_replayer *replayer)
+bool ws_may_skip_python(void)
 {
-    return replayer->enabled && !ws_watching &&
-           PyDict_GetItem(ws_py_torch.profiler_globals, ws_names._is_profiler_enabled) != Py_True &&
+    return !ws_watching && PyDict_GetItem(ws_py_torch.profiler_globals, ws_names._is_profiler_enabled) != Py_True &&
            ws_can_trace();
 }
 
@@ -25,7 +25,7 @@ static int is_clear_of_recorder(const ws_plan *plan)
     return awaited < 0 ? -1 : !awaited;
 }
 
-static void note_replay(ws_replayer *replayer, ws_plan *plan, ws_call_report *report)
+static void note_replay(ws_replayer *replayer, ws_plan *plan)
 {
     PyObject **plans = PySequence_Fast_ITEMS(replayer->plans);
     for (Py_ssize_t i = 1; i < PyList_GET_SIZE(replayer->plans); i++) {
@@ -37,46 +37,101 @@ static void note_replay(ws_replayer *replayer, ws_plan *plan, ws_call_report *re
     replayer->has_delegates |= plan->delegated != NULL;
     replayer->spent -= replayer->spent > 0;
     replayer->replays++;
+    replayer->fruitless = 0;
     Py_CLEAR(replayer->refusal);
-    report->costs.graphs = 1;
-    report->costs.delegates = (int)plan->delegates.count;
-    report->costs.operators = ws_count(&plan->executable->graph);
-    report->delegated = Py_XNewRef(plan->delegated);
 }
 
-int ws_try_replay(ws_replayer *replayer, PyObject *const *roots, bool is_timed, PyObject **result,
-                  ws_call_report *report)
+/* How to carry out a plan whose guards hold. */
+typedef struct {
+    ws_session *session; /* of a region; or NULL, and the rest */
+    PyObject *programs;
+    bool is_timed;
+    ws_call_report *report;
+} attempt;
+
+/* A step is watched before its graph is compiled, and recorded until then. */
+static bool has_code(ws_replayer *replayer, ws_plan *plan, PyObject *programs)
+{
+    if (plan->executable) return true;
+    ws_executable *found = ws_find_executable(programs, &plan->body->graph);
+    if (found && found->code && found->is_trusted) plan->executable = (ws_executable *)Py_NewRef(found);
+    replayer->awaits_code |= !plan->executable && plan->waits++ < MOST_WAITS;
+    return plan->executable;
+}
+
+static int run_step(ws_replayer *replayer, ws_plan *plan, const attempt *how, PyObject **result)
+{
+    if (!has_code(replayer, plan, how->programs)) return WS_NEEDS_ANOTHER_PLAN;
+    int is_clear = ws_is_another_recording() ? is_clear_of_recorder(plan) : 1;
+    if (is_clear <= 0) return is_clear < 0 ? -1 : WS_NEEDS_PYTHON;
+    ws_call_report *report = how->report;
+    int status = ws_run_plan(plan, result, how->is_timed ? &report->costs.running : NULL);
+    if (status != WS_REPLAYED) return status;
+    report->costs.graphs = 1;
+    report->costs.delegates = (int)plan->delegates.count;
+    report->costs.operators = ws_count(&plan->body->graph);
+    report->delegated = Py_XNewRef(plan->delegated);
+    return status;
+}
+
+static int try_plans(ws_replayer *replayer, PyObject *const *roots, const attempt *how, PyObject **result)
 {
     PyObject *plans = replayer->plans;
-    if (!plans || !PyList_GET_SIZE(plans) || !may_skip_python(replayer)) return 0;
-    int status = 0;
-    bool matched = false;
-    for (Py_ssize_t i = 0; !matched && !status && i < PyList_GET_SIZE(plans); i++) {
+    int status = WS_NEEDS_ANOTHER_PLAN;
+    for (Py_ssize_t i = 0; plans && status == WS_NEEDS_ANOTHER_PLAN && i < PyList_GET_SIZE(plans); i++) {
         ws_plan *plan = (ws_plan *)PyList_GET_ITEM(plans, i);
         if (plan->busy) continue;
         Py_INCREF(plan);
         plan->busy = true;
-        status = ws_check_guards(plan, roots);
-        matched = status > 0;
-        if (matched && ws_is_another_recording()) status = is_clear_of_recorder(plan);
-        if (status > 0 && (status = ws_run_plan(plan, result, is_timed ? &report->costs.running : NULL)) > 0)
-            note_replay(replayer, plan, report);
+        int holds = ws_check_guards(plan, roots);
+        if (holds > 0) {
+            plan->failed_guard = WS_NONE;
+            status = how->session ? ws_paste_plan(plan, how->session, result) : run_step(replayer, plan, how, result);
+        }
+        if (holds < 0) status = -1;
+        if (status == WS_REPLAYED) note_replay(replayer, plan);
         ws_clear_registers(plan);
         plan->busy = false;
         Py_DECREF(plan);
     }
-    return status;
+    return status < 0 ? -1 : status == WS_REPLAYED;
 }
 
-ws_watch *ws_watch_if_worthwhile(ws_replayer *replayer, ws_session *session, PyObject *function,
-                                 long long call)
+int ws_replay_step(ws_replayer *replayer, PyObject *programs, PyObject *const *roots, bool is_timed,
+                   PyObject **result, ws_call_report *report)
 {
-    bool is_affordable = replayer->spent < ALLOWANCE;
-    if ((!is_affordable && call < replayer->next_trial) || !may_skip_python(replayer)) return NULL;
+    replayer->awaits_code = false;
+    if (!replayer->plans || !PyList_GET_SIZE(replayer->plans) || !ws_may_skip_python()) return 0;
+    return try_plans(replayer, roots, &(attempt){NULL, programs, is_timed, report}, result);
+}
+
+int ws_replay_region(ws_replayer *replayer, ws_session *session, PyObject *const *roots, PyObject **result)
+{
+    return try_plans(replayer, roots, &(attempt){.session = session}, result);
+}
+
+bool ws_is_worth_watching(const ws_replayer *replayer, long long call)
+{
+    return !replayer->awaits_code && (replayer->spent < ALLOWANCE || call >= replayer->next_trial);
+}
+
+void ws_spend_allowance(ws_replayer *replayer)
+{
+    if (replayer->spent < ALLOWANCE + WATCH_COST) replayer->spent = ALLOWANCE + WATCH_COST;
+}
+
+ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject *function, long long call,
+                            bool is_region)
+{
+    if (!replayer->counters && !(replayer->counters = PySet_New(NULL))) return NULL;
+    const ws_plan *latest = replayer->plans && PyList_GET_SIZE(replayer->plans) ? (ws_plan *)PyList_GET_ITEM(replayer->plans, 0) : NULL;
+    if (latest && latest->failed_guard != WS_NONE && ws_note_counter(replayer->counters, &latest->guards.items[latest->failed_guard]))
+        return NULL;
     replayer->next_trial = 2 * call + FIRST_TRIAL;
-    replayer->spent = (is_affordable ? replayer->spent : ALLOWANCE) + WATCH_COST;
+    replayer->spent = (replayer->spent < ALLOWANCE ? replayer->spent : ALLOWANCE) + WATCH_COST;
     replayer->watches++;
-    return ws_watch_begin(session, function);
+    replayer->fruitless++;
+    return ws_watch_begin(session, function, replayer->counters, is_region);
 }
 
 /* Says what the latest plan found changed, by the nearest name on the way to it. */
@@ -117,11 +172,10 @@ static int add_plan(ws_replayer *replayer, PyObject *function, ws_plan *plan)
                : PyList_SetSlice(replayer->plans, MOST_PLANS, PY_SSIZE_T_MAX, NULL);
 }
 
-PyObject *ws_learn_from_watch(ws_replayer *replayer, ws_watch *watch, PyObject *result,
-                              const ws_call_report *report)
+PyObject *ws_learn_from_watch(ws_replayer *replayer, ws_watch *watch, PyObject *result)
 {
     PyObject *function = watch->function, *refusal = NULL;
-    ws_plan *plan = ws_watch_end(watch, result, report, &refusal);
+    ws_plan *plan = ws_watch_end(watch, result, &refusal);
     if (refusal) {
         Py_XSETREF(replayer->refusal, refusal);
         replayer->spent += REFUSAL_COST - WATCH_COST;
@@ -129,6 +183,25 @@ PyObject *ws_learn_from_watch(ws_replayer *replayer, ws_watch *watch, PyObject *
     if (PyErr_Occurred() || (plan && add_plan(replayer, function, plan))) Py_CLEAR(result);
     Py_XDECREF(plan);
     return result;
+}
+
+int ws_traverse_replayer(const ws_replayer *replayer, visitproc visit, void *arg)
+{
+    Py_VISIT(replayer->plans);
+    Py_VISIT(replayer->refusal);
+    return 0;
+}
+
+void ws_clear_replayer(ws_replayer *replayer)
+{
+    Py_CLEAR(replayer->plans);
+    Py_CLEAR(replayer->refusal);
+    Py_CLEAR(replayer->counters);
+}
+
+static PyObject *is_watching(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return PyBool_FromLong(ws_watching != NULL);
 }
 
 /* forbid_replay(reason): the call does something that a replay would leave out. With None, later calls will
@@ -146,6 +219,11 @@ static PyMethodDef functions[] = {
     {"recycle", (PyCFunction)(void (*)(void))ws_recycle, METH_FASTCALL, NULL},
     {"retape", (PyCFunction)(void (*)(void))ws_retape, METH_FASTCALL, NULL},
     {"describe_entry", ws_describe_entry, METH_O, NULL},
+    {"find_entry", ws_find_entry, METH_VARARGS, NULL},
+    {"describe_sources", ws_describe_sources, METH_O, NULL},
+    {"fuse", ws_fuse_entries, METH_VARARGS, NULL},
+    {"follow_callbacks", (PyCFunction)(void (*)(void))ws_follow_callbacks, METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"is_watching", is_watching, METH_NOARGS, NULL},
     {"forbid_replay", forbid_replay, METH_O, NULL},
     WS_BINDER(replay),
 #ifdef WS_TEST_HOOKS
@@ -157,7 +235,7 @@ static PyMethodDef functions[] = {
 int ws_add_replay(PyObject *module)
 {
 #define NAME(name) #name " "
-    return PyType_Ready(&ws_plan_type) || PyModule_AddFunctions(module, functions) ||
+    return PyType_Ready(&ws_plan_type) || PyModule_AddFunctions(module, functions) || PyModule_AddFunctions(module, ws_pasting_functions) ||
                    PyModule_AddStringConstant(module, "KINDS", WS_KINDS(NAME)) ||
                    PyModule_AddStringConstant(module, "ACTIONS", WS_ACTIONS(NAME)) ||
                    PyModule_AddStringConstant(module, "CHECKS", WS_CHECKS(NAME))

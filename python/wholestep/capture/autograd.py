@@ -1,6 +1,7 @@
 """The placeholder node, and the backward calls that take options. The core's backward.h has the rest."""
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,6 +44,11 @@ def batched_backward(node: Any, *gradients: Tensor | None) -> tuple[Tensor | Non
     return tuple(x if x is None else batch(x) for x in results)
 
 
+def wanted_inputs(node: Any) -> list[bool]:
+    """During a backward: whether the engine will use the gradient for each of the node's edges."""
+    return [following is not None and internals.engine_will_run(following) for following, _ in node.next_functions]
+
+
 def nodes_behind(nodes: Iterable[Any], boundary: Iterable[Any] = ()) -> set[Any]:
     """These autograd nodes and all that they lead to, as far as the boundary and including it."""
     found, ends = set(nodes) - {None}, set(boundary)
@@ -64,6 +70,9 @@ def _journal_grads(outputs: tuple[Any, ...]) -> None:
         leaf.grad = leaf.grad
 
 
+_run_watched_engine = functools.partial(_core.follow_callbacks, internals.run_bare_engine)
+
+
 def _run_backward(
     outputs: tuple[Any, ...],
     gradients: tuple[Any, ...],
@@ -83,7 +92,8 @@ def _run_backward(
             _journal_grads(outputs)
         reduces = accumulate_grad and wrappers.prepare_for_engine()
         with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread would not be recorded
-            results = run_engine(
+            run = _run_watched_engine if _core.is_watching() else run_engine
+            results = run(
                 *call, allow_unreachable=allow_unreachable, accumulate_grad=accumulate_grad, **options
             )
         if reduces and _core.is_recording():

@@ -1,5 +1,6 @@
 """What the watcher in src/replay asks of Python. None of it runs once a step is replayed."""
 
+import sys
 import types
 from typing import Any
 
@@ -8,12 +9,16 @@ import torch
 from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.api_types import Break
+from wholestep.capture import modes
+from wholestep.capture.reports import TORCH, place_of
 from wholestep.replay import allowed, bytecode
 from wholestep.replay.recording import Recording
 from wholestep.replay.rules import Probe, Refusal
 
 
 def ambient_probes() -> tuple[Probe, ...]:
+    if internals.function_mode_count() and not modes.are_all_ours():
+        raise Refusal("it is called under another of PyTorch's modes")
     if internals.is_any_autocast_enabled():
         raise Refusal("the step is called under autocast, whose cache of weights outlives it")
     if internals.top_saved_tensor_hooks(True):
@@ -28,6 +33,13 @@ def locate_refusal(function: Any, reason: str, place: tuple[types.CodeType, int]
     return Break(reason, code.co_filename, code.co_firstlineno) if code else Break(reason, "<unknown>", 0)
 
 
+def locate_region(function: types.FunctionType, first_argument: object) -> Break:
+    """Its name, at the user's line. A module goes by its class."""
+    is_module = isinstance(first_argument, torch.nn.Module) and function.__code__.co_filename.startswith(TORCH)
+    name = type(first_argument).__name__ if is_module else function.__qualname__.rpartition("<locals>.")[2]
+    return Break(name, *place_of(sys._getframe(1)))
+
+
 def install() -> None:
     getters = vars(torch.Tensor.__base__)
     _core.bind_replay(
@@ -38,6 +50,10 @@ def install() -> None:
         trusted=allowed.TRUSTED,
         members=allowed.MEMBERS,
         class_attributes=allowed.CLASS_ATTRIBUTES,
+        context_attributes=allowed.CONTEXT_ATTRIBUTES,
+        read_variable=allowed.read_variable,
+        locate_region=locate_region,
+        handle_torch_function=torch.overrides.handle_torch_function.__code__,
         decode=bytecode.decode,
         ambient_probes=ambient_probes,
         locate_refusal=locate_refusal,

@@ -3,6 +3,7 @@
 import abc
 import builtins
 import collections
+import contextvars
 import functools
 import importlib
 import itertools
@@ -11,6 +12,7 @@ import operator
 import sys
 import types
 import typing
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -22,6 +24,7 @@ from wholestep.distributed import wrappers
 from wholestep.replay.rules import Action, Kind, Operator, Probe, Refusal, Rule, uses
 
 _OrderedDict, _defaultdict = collections.OrderedDict, collections.defaultdict
+_CACHE = type(functools.cache(print))
 _GENERIC: Any = typing.Generic  # which some Pythons write in C
 
 
@@ -34,7 +37,7 @@ def _iterators() -> Iterator[type]:
     views = [view for mapping in mappings for view in (mapping.keys(), mapping.values(), mapping.items())]
     sequences: list[Any] = [[], (), "", "\u00e9", b"", range(0), *mappings, *views]
     yield from map(type, [*views, *map(iter, sequences), *map(reversed, sequences), iter(set())])
-    yield from (enumerate, zip, map, filter)
+    yield from (enumerate, zip, map, filter, collections.deque, type(iter(collections.deque())))
     yield from (kind for kind in vars(itertools).values() if isinstance(kind, type))
 
 
@@ -66,6 +69,11 @@ _KINDS: dict[type, int] = {
     types.MethodWrapperType: Kind.BUILTIN,
     functools.partial: Kind.PARTIAL,
     _core.Step: Kind.STEP,
+    _CACHE: Kind.PLAIN,
+    contextvars.ContextVar: Kind.VALUE,
+    contextvars.Token: Kind.TRANSIENT,
+    internals.FunctionContext: Kind.CONTEXT,
+    **dict.fromkeys(weakref.ProxyTypes, Kind.PROXY),
 }
 _KINDS_OF_SUBCLASSES = {
     type: Kind.CLASS,
@@ -146,6 +154,18 @@ MEMBERS = {
     for name in names.split()
 }
 CLASS_ATTRIBUTES = frozenset("__name__ __qualname__ __module__ __doc__ __mro__ __bases__ __base__".split())
+CONTEXT_ATTRIBUTES = frozenset(
+    "saved_tensors needs_input_grad to_save saved_for_forward dirty_tensors non_differentiable materialize_grads".split()
+)
+_UNSET = ("unset",)
+
+
+def read_variable(variable: contextvars.ContextVar[object]) -> tuple[object, ...]:
+    """Its value, and what `get()` gives, which may be its default."""
+    try:
+        return variable.get(_UNSET), variable.get()
+    except LookupError:
+        return ()
 
 
 def _each(rule: Rule, *groups: Iterable[Any]) -> dict[Any, Rule]:
@@ -185,6 +205,7 @@ _ATTRIBUTES = {
     "__setattr__": Rule(Action.SET_PLAINLY),
     **_each(uses("-"), ["__init__", "__new__"]),
 }
+_NODE = {"name": uses("m"), **_each(Rule(Action.ADD_HOOK, b"m-"), ["register_hook", "register_prehook"])}
 # A method's first operand is its object. One that a class lacks is looked up under its bases.
 _METHODS: dict[type, dict[str, Rule]] = {
     object: _ATTRIBUTES | _each(uses("-"), ["__eq__", "__ne__"]),
@@ -209,6 +230,8 @@ _METHODS: dict[type, dict[str, Rule]] = {
     },
     set: _SET,
     frozenset: _SET,
+    collections.deque: _each(uses("m-"), ["append", "appendleft", "pop", "popleft", "clear"]),
+    contextvars.ContextVar: _each(Rule(Action.USE_VARIABLE), ["get", "set", "reset"]),
     slice: {"indices": uses("w")},
     property: {"__init__": uses("m-")},
     types.FunctionType: {"__get__": uses("-")},
@@ -223,7 +246,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(uses("-w"), [isinstance, issubclass]),
     **_each(uses("n"), [len, bool, operator.not_, operator.truth]),
     **_each(
-        uses("o"), [list, tuple, enumerate, zip, reversed], _named(itertools, "islice pairwise zip_longest")
+        uses("o"), [list, tuple, enumerate, zip, reversed, collections.deque], _named(itertools, "islice pairwise zip_longest")
     ),
     **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
     **_each(
@@ -243,6 +266,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(uses("t"), [str, repr, format, hash, ord, chr]),
     **_each(Rule(Action.GET), [getattr, hasattr]),
     functools.partial: uses("w-"),  # which takes another apart
+    sys.exc_info: uses("-", ((sys.exception,),)),
     type: uses("-!"),
     iter: uses("o!"),
     next: Rule(Action.RESUME, b"o-"),
@@ -313,6 +337,8 @@ def _owner_of(function: Any) -> type | None:
 def _rule_of_c_function(function: Any) -> Rule | None:
     if isinstance(function, tuple(_numpy("ufunc"))):
         return uses("t")
+    if isinstance(function, _CACHE):
+        return Rule(Action.READ_CACHE) if isinstance(function.__wrapped__, types.FunctionType) else None
     if not isinstance(function, (*_DESCRIPTORS[:3], types.BuiltinFunctionType, types.MethodWrapperType)):
         return None
     if function in _FUNCTIONS:
@@ -320,6 +346,11 @@ def _rule_of_c_function(function: Any) -> Rule | None:
     owner, name = _owner_of(function), cast(Any, function).__name__
     if internals.is_dispatched(function, owner):
         return Rule(Action.TORCH)
+    if owner is internals.FunctionContext and name == "apply":
+        parts = (getattr(function.__self__, part, None) for part in ("forward", "backward"))  # type: ignore[union-attr]
+        return uses("r") if all(isinstance(part, types.FunctionType) for part in parts) else None
+    if owner and issubclass(owner, torch.autograd.graph.Node | internals.FunctionContext) and name in _NODE:
+        return _NODE[name]
     if owner is not None and name in _ATTRIBUTES and name != "__init__" and owner not in _METHODS:
         return _ATTRIBUTES[name] if _kind_of_base(owner) != Kind.FOREIGN and name != "__new__" else None
     if owner in _NUMBERS_AND_TEXT:

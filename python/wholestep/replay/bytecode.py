@@ -21,7 +21,7 @@ _MOVES = frozenset(
     """NOP RESUME CACHE EXTENDED_ARG POP_TOP PUSH_NULL COPY SWAP KW_NAMES END_FOR END_SEND
     LOAD_CONST LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_AND_CLEAR LOAD_FAST_LOAD_FAST LOAD_CLOSURE STORE_FAST
     STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST MAKE_CELL COPY_FREE_VARS SET_FUNCTION_ATTRIBUTE
-    BUILD_TUPLE BUILD_LIST BUILD_SLICE BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND LIST_TO_TUPLE IS_OP
+    BUILD_TUPLE BUILD_LIST BUILD_SLICE BUILD_STRING BUILD_CONST_KEY_MAP LIST_APPEND LIST_TO_TUPLE
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE CLEANUP_THROW LOAD_ASSERTION_ERROR
     PUSH_EXC_INFO POP_EXCEPT RERAISE WITH_EXCEPT_START
@@ -62,6 +62,7 @@ _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "BINARY_SUBSCR": (Rule(Action.GET_ITEM), (2, 1)),
     "STORE_SUBSCR": (Rule(Action.SET_ITEM), (2, 1, 3)),
     "CONTAINS_OP": (Rule(Action.CONTAINS), (1, 2)),
+    "IS_OP": (Rule(Action.IDENTIFY), (2, 1)),
     "FOR_ITER": (Rule(Action.RESUME, b"o"), (1,)),
     "SEND": (Rule(Action.RESUME, b"o"), (2,)),
     "MAKE_FUNCTION": (Rule(Action.MAKE_FUNCTION), ()),
@@ -72,6 +73,8 @@ _ARITHMETIC = {
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
     "**": operator.pow,
 }
 _COMPARISONS = {
@@ -110,14 +113,14 @@ def _name_of(instruction: dis.Instruction) -> str:
 def _operator(instruction: dis.Instruction) -> tuple[Operator, int] | None:
     if instruction.opname == "BINARY_OP":
         symbol = instruction.argrepr.removesuffix("=")
-        harmless = {"/": 1, "**": 0}.get(symbol, 2)
+        harmless = {"/": 1, "//": 1, "%": 1, "**": 0}.get(symbol, 2)
         return Operator(_ARITHMETIC.get(symbol), False, harmless, symbol != instruction.argrepr), 2
     if instruction.opname == "COMPARE_OP":
         return Operator(_COMPARISONS[instruction.argval], compares=True), 2
     return (Operator(operator.neg), 1) if instruction.opname == "UNARY_NEGATIVE" else None
 
 
-def _rule(instruction: dis.Instruction) -> tuple[Rule | None, tuple[object, ...]]:
+def _rule(instruction: dis.Instruction, keywords: tuple[str, ...] | None) -> tuple[Rule | None, tuple[object, ...]]:
     name, count = _name_of(instruction), instruction.arg or 0
     letters = _USES.get(name) or {
         "BUILD_SET": "w" * count,
@@ -134,9 +137,9 @@ def _rule(instruction: dis.Instruction) -> tuple[Rule | None, tuple[object, ...]
     if name == "PRECALL":
         return Rule(Action.UNBIND), (count + 1,)
     if name == "CALL":
-        return Rule(Action.CALL), _top(count + 2)
+        return Rule(Action.CALL, extra=keywords), _top(count + 2)
     if name == "CALL_KW":
-        return Rule(Action.CALL), _top(count + 3)[:-1]
+        return Rule(Action.CALL, extra=True), _top(count + 3)
     if name == "CALL_FUNCTION_EX":
         return Rule(Action.CALL_UNPACKED), _top(3 + count % 2)
     refusal = Rule(Action.REFUSE, extra=f"the instruction {name} is not followed")
@@ -178,13 +181,13 @@ def _rows(code: CodeType) -> list[Row | None]:
     depths = _depths(instructions, handlers)
     stack = len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
     rows: list[Row | None] = [None] * (len(code.co_code) // 2)
-    start = 0
+    start, keywords = 0, None
     for instruction, after in itertools.zip_longest(instructions, instructions[1:]):
         if instruction.opname == "EXTENDED_ARG":
             continue
         if instruction.offset in depths:
             top = stack + depths[instruction.offset]
-            rule, places = _rule(instruction)
+            rule, places = _rule(instruction, keywords)
             carried = {_NAME: instruction.argval, _CELL: instruction.arg}
             operands = tuple(top - x if isinstance(x, int) else carried[x] for x in places)
             falls_through = after and instruction.opcode not in dis.hasjrel and after.opname != "RESUME"
@@ -198,6 +201,8 @@ def _rows(code: CodeType) -> list[Row | None]:
             )
             for offset in range(start, instruction.offset + 1, 2):
                 rows[offset // 2] = row
+        if instruction.opname != "PRECALL":
+            keywords = code.co_consts[instruction.arg] if instruction.opname == "KW_NAMES" else None
         start = after.offset if after else 0
     return rows
 

@@ -23,6 +23,7 @@ from wholestep.replay.script import Script
 from wholestep.torch_internals import AccumulateGrad, bare_apply, base_of, is_released, order_nodes, turn_of
 
 Edge = tuple[Any, int]  # a node, and one of its outputs
+End = Edge | Tensor  # a leaf stands for itself
 UNFOLLOWED_HISTORY = "a tensor that outlives the step has a history that is not followed; detach it"
 
 
@@ -56,9 +57,11 @@ def edge_of(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
-class _View(NamedTuple):
-    make: Callable[[Tensor], Any]
-    source: Edge | Tensor  # a leaf stands for itself
+class View(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]  # after the source
+    kwargs: dict[str, Any]
+    source: End
     position: int | None  # among the call's results
 
 
@@ -68,11 +71,16 @@ class _Output(NamedTuple):
     tensor: weakref.ref[Tensor]
     layout: Layout
     device: torch.device
-    view: _View | None
+    view: View | None
+    ends: tuple[End, ...]  # of a view: where each tensor of its call led
 
 
-def _call_on(function: Any, args: Any, kwargs: Any, tensor: Tensor) -> Any:
-    return function(tensor, *args, **kwargs)
+def _end_of(tensor: Tensor) -> End:
+    return tensor if tensor.is_leaf and tensor.requires_grad else edge_of(tensor)
+
+
+def _make_view(view: View, source: Tensor) -> Any:
+    return view.function(source, *view.args, **view.kwargs)
 
 
 def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -84,12 +92,11 @@ def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
         if node is None or (_Output, tensor.output_nr) in node.metadata:
             continue
         view, given = None, tensors_in((args, kwargs))
-        if base_of(tensor) is not None and len(given) == 1 and args and given[0] is args[0] is not tensor:
-            source = args[0] if args[0].is_leaf else edge_of(args[0])
-            make = functools.partial(_call_on, function, args[1:], kwargs or {})
-            view = _View(make, source, None if tensor is result else index)
+        ends = () if hasattr(node, "entry") else tuple(map(_end_of, given))
+        if base_of(tensor) is not None and len(given) == 1 and ends and args and given[0] is args[0] is not tensor:
+            view = View(function, args[1:], kwargs or {}, ends[0], None if tensor is result else index)
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
-        node.metadata[_Output, tensor.output_nr] = _Output(weakref.ref(tensor), layout, tensor.device, view)
+        node.metadata[_Output, tensor.output_nr] = _Output(weakref.ref(tensor), layout, tensor.device, view, ends)
 
 
 class History:
@@ -199,13 +206,16 @@ class History:
             raise Refusal(UNFOLLOWED_HISTORY)
         return self._build(leaf)
 
-    def _view(self, node: Any, view: _View) -> int:
+    def _carrier_of(self, end: End) -> int:
+        return self._leaf(end) if isinstance(end, Tensor) else self._carrier(end)
+
+    def _make_views(self, view: View, source: int) -> int:
+        return self._script.call(functools.partial(_make_view, view._replace(source=(None, 0))), source)
+
+    def _view(self, node: Any, view: View) -> int:
         script = self._script
         if node not in self._views:
-            source = (
-                self._leaf(view.source) if isinstance(view.source, Tensor) else self._carrier(view.source)
-            )
-            self._views[node] = script.call(view.make, source)
+            self._views[node] = self._make_views(view, self._carrier_of(view.source))
         made = self._views[node]
         return (
             made

@@ -110,7 +110,8 @@ def view_of(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offs
 class Memory:
     """Gives a script the tensors that its program and results need."""
 
-    def __init__(self, script: Script, old: dict[int, Window], origins: Origins, slots: list[Slot]) -> None:
+    def __init__(self, script: Script, old: dict[int, Window], origins: Origins, slots: list[Slot], read: list[Window]) -> None:
+        """Python itself has `read` some of the old tensors."""
         self._script, self._origins, self._slots = script, origins, slots
         self._old_storages = {id(window.storage) for window in old.values()}
         self._pending = {id(slot.storage) for slot in slots if slot.was_pending}
@@ -128,6 +129,8 @@ class Memory:
         for slot in slots:
             if id(slot.storage) in self._old_storages:
                 self._use_cluster(slot.address, slot.bytes).is_written |= bool(slot.is_written)
+        for window in read:
+            self._use_cluster(window.address, window.bytes)
 
     def draw(self, generators: Callable[[torch.Generator], int], may_be_undone: bool) -> None:
         script, saved = self._script, set()
@@ -220,19 +223,34 @@ class Memory:
         tensor = script.call(view_of, tensor, *map(script.constant, place), stage=stage)
         return tensor if as_view else script.call(Tensor.detach, tensor, stage=stage)
 
-    def bind_slots(self) -> list[tuple[int, int]]:
-        """A register and an offset in bytes for each. The results must have their tensors already."""
-        addresses = []
+    def storages(self) -> set[int]:
+        """The ids of those that a replay has so far, whether or not it needs their values."""
+        drawn = (origin.storage() for origin in self._origins.draws)
+        return {*self._old_storages, *self._bases, *map(id, filter(None, drawn))}
+
+    def _bind(self, slot: Slot, is_region: bool) -> tuple[int, int, tuple[int, ...] | None]:
+        """A region reads a tensor where the watch read its copy, and drops what only the watch's own tape needed."""
+        key, origin = id(slot.storage), self._origins.find(slot.storage)
+        if key in self._old_storages:
+            cluster = self._use_cluster(slot.address, slot.bytes)
+            return cluster.members[0][0], slot.address - cluster.start, None
+        if is_region and origin and (source := origin.copied):
+            same = Slot(source.storage, source.address, source.bytes, False, False)
+            return *self._bind(same, True)[:2], None if source.strides == origin.layout[1] else source.strides
+        if key not in self._bases:
+            if is_region and slot.was_pending:
+                return -1, 0, None
+            self._bases[key] = self._new_base(slot.storage, None)
+        return self._bases[key].register, slot.address - self._bases[key].address, None
+
+    def bind_slots(self, is_region: bool) -> list[tuple[Any, ...]]:
+        """As src/replay/plan/plan.c reads them. The results must have their tensors already."""
+        bindings = []
         for slot in self._slots:
-            if id(slot.storage) in self._old_storages:
-                cluster = self._use_cluster(slot.address, slot.bytes)
-                addresses.append((cluster.members[0][0], slot.address - cluster.start))
-                continue
-            if id(slot.storage) not in self._bases:
-                self._bases[id(slot.storage)] = self._new_base(slot.storage, None)
-            base = self._bases[id(slot.storage)]
-            addresses.append((base.register, slot.address - base.address))
-        return addresses
+            register, offset, strides = self._bind(slot, is_region)
+            device = slot.storage.device
+            bindings.append((register, offset, device.index + 1 if device.type == "cuda" else 0, slot.was_pending, strides))
+        return bindings
 
     def clusters(self) -> list[tuple[list[tuple[int, int]], int, bool]]:
         return [

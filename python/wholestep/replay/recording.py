@@ -21,7 +21,8 @@ from wholestep.capture.calls import classify, name_of
 from wholestep.capture.learn.arguments import tensors_in
 from wholestep.capture.reports import VALID
 from wholestep.distributed.collectives import Collective
-from wholestep.replay.history import UNFOLLOWED_HISTORY, edge_of, note_results
+from wholestep.replay.fusing import Findings, FusedHistory, Survey
+from wholestep.replay.history import UNFOLLOWED_HISTORY, History, edge_of, note_results
 from wholestep.replay.memory import Memory, Origins, Slot, Window
 from wholestep.replay.results import Computation, Results, item_setter, setter
 from wholestep.replay.rules import Refusal
@@ -39,6 +40,7 @@ _RECORDED = {_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.L
 _RECORDED |= {_core.GET_ITEM, _core.SET_ITEM}
 _BACKWARD = _core.BACKWARD, _core.AUTOGRAD
 _LITERALS = frozenset({"tensor", "as_tensor", "asarray", "lift_fresh"})
+_PRINTING = frozenset({"__repr__", "__str__", "__format__"})  # which also read the print options
 _WORTH_RECYCLING = 64 * 1024
 
 
@@ -61,14 +63,19 @@ def _version(tensor: Tensor) -> int | None:
 def _vet(function: Any) -> tuple[str, int]:
     name, handling = name_of(function), classify(function, False)
     is_known = handling in (*_RECORDED, *_BACKWARD, _core.READ, _core.COLLECTIVE) or name in _METADATA
-    is_known |= function in internals.NUMBER_FUNCTIONS
+    is_known |= function in internals.NUMBER_FUNCTIONS or name == "register_hook"
     if not is_known or handling == _core.OPAQUE or name.startswith("as_strided"):
         raise Refusal(f"the step uses {name}, which is not followed")
     return name, handling
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, is_region: bool) -> None:
+        self._is_region = is_region
+        self._body: _core.Template | None = None
+        self._read: list[Window] = []  # by Python
+        self._obstacle = ""  # to giving its results a history that backward has yet to go through
+        self._runs_backward = False
         self._old: dict[int, _Old] = {}  # by address
         self._old_nodes: set[object] = set()
         self._rebound: set[int] = set()
@@ -90,8 +97,8 @@ class Recording:
             raise Refusal("the step uses the gradient of a tensor that is not a leaf")
         return descriptor.__get__(owner)
 
-    def before(self, function: Any, args: Any, kwargs: Any) -> tuple[list[Tensor], list[Tensor]] | None:
-        """The tensors whose `.grad` a call uses, and the leaves whose hooks it would run."""
+    def before(self, function: Any, args: Any, kwargs: Any) -> object:
+        """The tensors whose `.grad` a call uses and the leaves whose hooks it would run; or the hook that it adds."""
         if internals.is_profiler_operator(function):
             return None
         name, handling = _vet(function)
@@ -99,8 +106,16 @@ class Recording:
             raise Refusal("the step looks at a graph that was made before it")
         if name == "data" and function.__name__ == "__set__":
             self._rebound.add(id(args[0]))
+        if name == "data" and self._is_region:
+            self._obstacle = "it uses .data, and its results have a history"
+        if name == "register_hook":
+            if id(args[0]) in self._old:
+                raise Refusal("the step adds a hook to a tensor that was made before it")
+            self.add_hook()
+            return (*args, *(kwargs or {}).values())[1]
         if handling not in _BACKWARD:
             return [args[0]] if name in ("grad", "_grad") else [], []
+        self._runs_backward = True
         given = tensors_in((args, kwargs))
         nodes = nodes_behind((root.grad_fn for root in tensors_in(args[0])), self._old_nodes)
         if nodes & self._old_nodes or any(tensor.grad_fn in self._old_nodes for tensor in given):
@@ -112,12 +127,19 @@ class Recording:
         leaves.sort(key=lambda leaf: self._old[id(leaf)].register if id(leaf) in self._old else -1)
         return leaves, leaves
 
-    def after(self, function: Any, args: Any, kwargs: Any, result: object) -> bool:
-        """Whether the result is a number that the program computed."""
+    def add_hook(self) -> None:
+        self._obstacle = "the step adds a hook to a graph that outlives it"
+
+    def read(self, tensor: Tensor) -> None:
+        self._read.append(Window.of(tensor))
+
+    def after(self, function: Any, args: Any, kwargs: Any, result: object, assumed: int) -> bool:
+        """Whether the result is a number that the program computed. `assumed` tensors have their values guarded."""
         if internals.is_profiler_operator(function) or _vet(function)[1] != _core.READ:
             note_results(function, args, kwargs, result)
             return False
-        if args[0] is VALID:
+        is_settled = assumed == len(tensors_in((args, kwargs))) and name_of(function) not in _PRINTING
+        if args[0] is VALID or is_settled:
             return False
         if self._slots is None or name_of(function) not in ("item", "__float__") or type(result) is bool:
             raise Refusal(f"{name_of(function)} gives Python a tensor's value")
@@ -151,30 +173,49 @@ class Recording:
         self._computed[id(result)] = computation
 
     def run(
-        self, slots: list[tuple[Any, ...]], delegates: list[object], has_checks: int, may_fail: int
+        self, body: _core.Template, slots: list[tuple[Any, ...]], delegates: list[object], has_checks: int, may_fail: int
     ) -> None:
+        self._body = body
         self._collectives = [delegate for delegate in delegates if isinstance(delegate, Collective)]
         if 0 < len(self._collectives) < len(delegates):
             raise Refusal("a delegated operator could fail after the step has communicated")
         self._slots = [Slot(*slot) for slot in slots]
         self._has_checks, self._may_fail = bool(has_checks), bool(may_fail)
 
-    def finish(
-        self, result: object, writes: list[tuple[Any, ...]], registers: dict[int, int], guards: int
-    ) -> tuple[Any, ...]:
+    def _results(
+        self, registers: dict[int, int], guards: int, history: Callable[..., History]
+    ) -> tuple[Script, Memory, Results]:
         assert self._slots is not None
-        script = Script(guards)
-        memory = Memory(
-            script, {old.register: old.window for old in self._old.values()}, self._origins, self._slots
-        )
+        script, windows = Script(guards), {old.register: old.window for old in self._old.values()}
+        memory = Memory(script, windows, self._origins, self._slots, self._read)
         edges = {edge_of(old.tensor): old.register for old in self._old.values() if old.grad_fn}
-        results = Results(script, memory, registers, self._computed, edges)
+        results = Results(script, memory, registers, self._computed, functools.partial(history, old=edges))
 
         def generator_register(generator: torch.Generator) -> int:
             is_default = generator is torch.default_generator and id(generator) not in registers
-            return script.constant(generator) if is_default else results.build(generator)
+            register = script.constant(generator) if is_default else results.build(generator)
+            if self._is_region:
+                script.call(_core.journal_generator, register, stage=Stage.PREPARE)
+            return register
 
-        memory.draw(generator_register, self._has_checks or self._may_fail)
+        memory.draw(generator_register, self._has_checks or self._may_fail or self._is_region)
+        return script, memory, results
+
+    def _history_of_region(self, outliving: list[object], registers: dict[int, int], guards: int) -> Callable[..., History]:
+        """Which calls are fused depends on all the tensors that outlive them, so a first pass finds those."""
+        _, memory, results = self._results(registers, guards, Survey)
+        for value in outliving:
+            results.build(value)
+        assert isinstance(results.history, Survey) and self._body
+        found = Findings(self._body, results.history.edges, memory.storages(), self._runs_backward)
+        return functools.partial(FusedHistory, found=found)
+
+    def finish(
+        self, result: object, writes: list[tuple[Any, ...]], registers: dict[int, int], guards: int, has_broken: int
+    ) -> tuple[Any, ...]:
+        outliving = [result, *(part for write in writes for part in write[:3] if not _is_field(part))]
+        history = self._history_of_region(outliving, registers, guards) if self._is_region else History
+        script, memory, results = self._results(registers, guards, history)
         for collective in self._collectives:
             script.call(collective.rewind, stage=Stage.PREPARE)
             script.call(collective.bequeath_failure, stage=Stage.UNDO)
@@ -186,16 +227,21 @@ class Recording:
             if (window := Window.of(old.tensor)) != old.window or id(old.tensor) in self._rebound
         ]
         stores = [_store(results, *write[:3]) for write in writes]
-        if (rebindings or self._collectives) and results.history.is_rebuilt:
-            raise Refusal(UNFOLLOWED_HISTORY)
+        if results.history.is_rebuilt and (rebindings or self._collectives or self._obstacle):
+            raise Refusal(self._obstacle or UNFOLLOWED_HISTORY)
+        if results.history.is_rebuilt and has_broken:
+            raise Refusal("it reads a value, and its results have a history")
         results.history.restore_order()
-        slots = memory.bind_slots()
+        slots = memory.bind_slots(self._is_region)
+        for owner, *_ in writes if self._is_region else ():
+            if isinstance(owner, Tensor):
+                script.call(_core.journal_grad, results.build(owner))
         for function, *operands in rebindings + results.last_calls + stores:
             script.call(function, *operands)
-        if not self._may_fail:
+        if not (self._may_fail or self._is_region):
             self._recycle(script, memory, results, writes, script.operands() | {returned})
         parts = script.count, script.constants, script.stages, slots, memory.clusters()
-        return *parts, returned, results.history.is_rebuilt
+        return *parts, returned, results.history.is_rebuilt and not self._is_region
 
     def _mark_old_tensors(self, script: Script, memory: Memory) -> None:
         """Their versions and flags come first, since a history that is built again reads them."""
@@ -245,13 +291,16 @@ class Recording:
         prepare[:] = [effect for effect in prepare if effect.target not in recycled]
 
 
+def _is_field(key: object) -> bool:
+    return isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType)
+
+
 def _store(results: Results, owner: object, key: Any, value: object) -> tuple[Any, ...]:
     target, stored = results.build(owner), results.build(value)
     if issubclass(type(owner), list) and key is None:
         return list.append, target, stored
-    is_field = isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType)
     return (
         (key.__set__, target, stored)
-        if is_field
+        if _is_field(key)
         else (item_setter(owner), target, results.build(key), stored)
     )

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from wholestep.replay.allowed import is_constant
-from wholestep.replay.history import Edge, History
+from wholestep.replay.history import History
 from wholestep.replay.memory import Memory, Window
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script
-from wholestep.torch_internals import base_of
+from wholestep.torch_internals import base_of, hooks_of
 
 _IMMUTABLE_CLASS = 1 << 8
 _REBUILT = (object, list, dict, collections.OrderedDict, types.SimpleNamespace)
@@ -39,14 +39,14 @@ class Results:
         memory: Memory,
         registers: dict[int, int],
         computed: dict[int, Computation],
-        old_edges: dict[Edge, int],
+        history: Callable[..., History],
     ) -> None:
         self._script, self._memory, self._computed = script, memory, computed
         self._registers = dict(registers)  # by the address of an object
         self._old = registers
         # A cycle would keep the watched call's results until the next collection.
         this = weakref.proxy(self)
-        self.history = History(script, memory, lambda value: this.build(value), registers, old_edges)
+        self.history = history(script, memory, lambda value: this.build(value), registers)
         self._built: list[object] = []  # keeps those addresses from being used again
         self.last_calls: list[tuple[Any, ...]] = []  # functions and their operands
 
@@ -104,8 +104,8 @@ class Results:
 
     def _tensor(self, tensor: Tensor) -> int:
         script, base = self._script, base_of(tensor)
-        if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad:
-            raise Refusal("a result is not on the CPU or a GPU, or retains its gradient")
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad or hooks_of(tensor):
+            raise Refusal("a result is not on the CPU or a GPU, retains its gradient, or has a hook")
         if tensor.grad_fn is not None:
             register = self._registers[id(tensor)] = self.history.tensor(tensor)
         elif base is not None and base.requires_grad:

@@ -1,6 +1,7 @@
 #include "capture/flush/flush.h"
 
 #include "capture/execute/executable.h"
+#include "capture/session/aside.h"
 #include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
 #include "capture/torch/device.h"
@@ -107,10 +108,8 @@ static int interpret_and_check(ws_session *session, ws_executable *executable, w
 static int execute(ws_session *session, const ws_session *holder, ws_executable *executable,
                    ws_status *outcome)
 {
-    void **buffers = ws_allocate(holder->slots.count, sizeof *buffers);
+    void **buffers = ws_buffers_of(holder);
     if (!buffers) return -1;
-    for (size_t i = 0; i < holder->slots.count; i++)
-        buffers[i] = holder->slots.items[i].data;
     double start = ws_seconds();
     int status =
         ws_run_executable(executable, buffers, holder->scalars.items, holder->delegates.items, outcome);

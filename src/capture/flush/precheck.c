@@ -4,6 +4,7 @@
 
 #include "capture/execute/backend.h"
 #include "capture/flush/flush.h"
+#include "capture/session/aside.h"
 #include "capture/session/fallible.h"
 #include "ir/build.h"
 
@@ -169,8 +170,26 @@ static int run_cone(const cone *found)
     return status;
 }
 
+/* Takes the checks that need no program off the list. */
+static int pass_small_checks(ws_session *session)
+{
+    ws_prechecks *prechecks = &session->prechecks;
+    size_t left = 0;
+    WS_EACH(waiting, prechecks->waiting)
+    {
+        ws_cone small = {.count = 0};
+        bool is_small = ws_extend_cone(&small, &session->graph, waiting->node) && ws_can_compute_aside(session, &small);
+        int passes = is_small ? ws_compute_aside(session, &small, NULL, NULL) : 0;
+        if (passes < 0) return -1;
+        if (!passes) prechecks->waiting.items[left++] = *waiting;
+    }
+    prechecks->waiting.count = left;
+    return 0;
+}
+
 int ws_precheck(ws_session *session)
 {
+    if (pass_small_checks(session)) return -1;
     cone found = {.session = session};
     int status = find_cone(&found) ? 0 : ws_no_memory();
     if (!status && communicates(&found))

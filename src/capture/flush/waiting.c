@@ -72,7 +72,7 @@ static int must_wait(PyObject *tensors)
     if (!ws_is_another_recording()) return 0;
     if (tensors == Py_None)
         return ws_recorder.depth ||
-               (ws_recorder.session->memory.regions.count && !ws_recorder.session->runner->is_symbolic);
+               (ws_recorder.session->memory.pieces.count && !ws_recorder.session->runner->is_symbolic);
     int found = 0;
     for (Py_ssize_t i = 0; !found && i < PyList_GET_SIZE(tensors); i++)
         found = ws_is_awaited(PyList_GET_ITEM(tensors, i));

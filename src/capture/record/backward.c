@@ -275,8 +275,10 @@ static int visit(walk *pass, ws_entry *entry)
         Py_XDECREF(strides);
         return -1;
     }
-    for (int i = 0; i < sources; i++)
+    for (int i = 0; i < sources; i++) {
         request[i] = is_wanted(pass, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
+        entry->is_partial |= entry->template->stand_ins && entry->template->sources[i].differentiable && !request[i];
+    }
     int status = ws_entry_reverse(pass->session, entry, request, pass->create_graph,
                                   pass->create_graph ? strides : NULL, gradients);
     for (int i = 0; i < sources; i++) {
@@ -518,6 +520,21 @@ static int expand_gradients(const ws_template *template, PyObject *answer, ws_op
     return 0;
 }
 
+/* Eager's engine would skip the calls of a fused template that lead to no gradient that is wanted. */
+static int ask_engine(ws_entry *entry, char *request)
+{
+    const ws_template *template = entry->template;
+    PyObject *wanted = template->stand_ins ? PyObject_CallOneArg(ws_py_autograd.wanted_inputs, entry->node) : NULL;
+    if (template->stand_ins && !wanted) return -1;
+    for (int i = 0, input = 0; i < template->source_count; i++) {
+        if (!template->sources[i].differentiable) continue;
+        request[i] = !wanted || PyList_GET_ITEM(wanted, input++) == Py_True ? WS_WANTED : WS_UNWANTED;
+        entry->is_partial |= !request[i];
+    }
+    Py_XDECREF(wanted);
+    return 0;
+}
+
 static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *const *given,
                                 Py_ssize_t count, bool is_repeated)
 {
@@ -528,17 +545,14 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
     char *request = NULL;
     ws_operand_ref *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
     if (!gradients) return NULL;
-    for (int i = 0; i < template->source_count; i++)
-        request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
     PyObject *results = NULL, *strides = NULL;
-    if (!ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
+    if (!ask_engine(entry, request) && !ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
         !check_changes(entry) && (strides = ask_for_strides_of_cotangents(entry)) &&
         !ws_entry_reverse(session, entry, request, create_graph, strides, gradients) &&
         (create_graph || (!expand_gradients(template, strides, gradients) &&
                           !pass_on_history(template, given, count, gradients))))
         results = pack_gradients(template, gradients);
     Py_XDECREF(strides);
-    ws_entry_end_walk(entry);
     for (int i = 0; i < template->source_count; i++)
         Py_XDECREF(gradients[i].tensor);
     PyMem_Free(gradients);
@@ -546,6 +560,7 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
         ws_entry_release(entry);
         entry->saves_outputs &= !entry->released; /* the engine frees those itself */
     }
+    ws_entry_end_walk(entry);
     if (results && ws_after_recording(session, NULL)) Py_CLEAR(results);
     return results;
 }

@@ -1,5 +1,7 @@
 #include "capture/record/counters.h"
 
+#include "capture/session/aside.h"
+
 /* A term of the counter's arithmetic, with the tag that a listener gave it. */
 typedef struct {
     PyObject *number;
@@ -59,9 +61,33 @@ static bool is_simple(const ws_session *session, ws_id id)
 
 static PyObject *element_at(const void *address, ws_dtype dtype)
 {
-    if (dtype == WS_BOOL) return PyBool_FromLong(*(const uint8_t *)address);
-    if (dtype == WS_I64) return PyLong_FromLongLong(*(const int64_t *)address);
-    return PyFloat_FromDouble(dtype == WS_F32 ? *(const float *)address : *(const double *)address);
+    union {
+        uint8_t truth;
+        int64_t integer;
+        float narrow;
+        double wide;
+    } element = {0};
+    memcpy(&element, address, ws_dtypes[dtype].bytes);
+    if (dtype == WS_BOOL) return PyBool_FromLong(element.truth);
+    if (dtype == WS_I64) return PyLong_FromLongLong(element.integer);
+    return PyFloat_FromDouble(dtype == WS_F32 ? element.narrow : element.wide);
+}
+
+static PyObject *current_item(PyObject *Py_UNUSED(ignored), PyObject *object)
+{
+    ws_tensor tensor;
+    int state = !ws_active ? WS_UNTOUCHED : ws_require_tensor(object, &tensor) ? -1 : ws_state_of(ws_active, &tensor);
+    if (state < WS_PENDING) return state < 0 ? NULL : PyObject_CallOneArg(ws_py_torch.item, object);
+    int64_t element = 0;
+    int found = ws_compute_tensor(ws_active, &tensor, &element, NULL);
+    if (!found) PyErr_SetNone(PyExc_ValueError);
+    return found > 0 ? element_at(&element, tensor.layout.dtype) : NULL;
+}
+
+PyObject *ws_current_item(void)
+{
+    static PyMethodDef definition = {"current_item", current_item, METH_O, NULL};
+    return PyCFunction_New(&definition, NULL);
 }
 
 /* `second` may be NULL. */

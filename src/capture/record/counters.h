@@ -4,14 +4,10 @@
 #pragma once
 
 #include "capture/session/session.h"
+#include "ir/cone.h"
 
-enum { WS_LARGEST_CONE = 200 };
-
-/* A node and all that it depends on. */
-typedef struct {
-    ws_id ids[WS_LARGEST_CONE]; /* ascending */
-    int count;
-} ws_cone;
+/* `item()` of a tensor of one element, as a C function for a guard. It raises ValueError rather than flush. */
+PyObject *ws_current_item(void);
 
 /* What `item()` would give, passed through `conversion` unless that is None. None if it is not so simple. */
 PyObject *ws_read_counter(ws_session *session, const ws_cone *cone, PyObject *conversion);

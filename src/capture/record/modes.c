@@ -152,6 +152,8 @@ static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling
 
 static PyObject *handle_function(ws_session *session, const ws_call *call, ws_handling handling)
 {
+    session->costs.calls += !session->general_depth;
+    session->costs.backwards += handling == WS_BACKWARD || handling == WS_AUTOGRAD;
     int popped = ws_pop_dispatch_mode();
     if (popped < 0) return NULL;
     ws_hiding hiding = {NULL, popped};
@@ -195,18 +197,21 @@ static PyObject *answer(ws_session *session, const ws_call *call)
     }
 }
 
+PyObject *ws_handle_call(ws_session *session, const ws_call *call)
+{
+    ws_enter_capture();
+    WS_NOTIFY(session, calling, call);
+    PyObject *result = answer(session, call);
+    WS_NOTIFY(session, called, call, &result);
+    ws_leave_capture();
+    return result;
+}
+
 static PyObject *torch_function(PyObject *Py_UNUSED(mode), PyObject *const *args, Py_ssize_t count)
 {
     ws_call call;
     if (parse_call(args, count, false, &call)) return NULL;
-    ws_session *session = ws_active;
-    if (!session) return call_for_real(&call);
-    ws_enter_capture();
-    WS_NOTIFY(session, calling, &call);
-    PyObject *result = answer(session, &call);
-    WS_NOTIFY(session, called, &call, &result);
-    ws_leave_capture();
-    return result;
+    return ws_active ? ws_handle_call(ws_active, &call) : call_for_real(&call);
 }
 
 PyObject *ws_call_outside_graph(PyObject *Py_UNUSED(module), PyObject *args)

@@ -316,6 +316,7 @@ PyObject *ws_update(PyObject *Py_UNUSED(module), PyObject *args)
     int kind = 0, after_closure = 0;
     if (!PyArg_ParseTuple(args, "Oip", &optimizer, &kind, &after_closure)) return NULL;
     if (!ws_active || kind < 0 || kind >= WS_OPTIMIZER_COUNT) Py_RETURN_FALSE;
+    ws_active->costs.calls++;
     ws_hiding hiding;
     if (ws_hide_modes(&hiding)) return NULL;
     return ws_show_modes(&hiding, hiding.dispatch ? update_all(optimizer, &ws_optimizers[kind], after_closure)
@@ -340,7 +341,9 @@ static PyObject *clear_all(PyObject *optimizer)
 /* Our modes cannot leave their stacks during a call of theirs, so a loop gives up here, between its turns. */
 static int give_up_if_asked(ws_session *session)
 {
-    if (session->general_depth || session->reductions || !session->runner->gives_up(session)) return 0;
+    if (session->general_depth || session->reductions || session->costs.has_slept || !session->runner->gives_up(session))
+        return 0;
+    session->costs.has_slept = true;
     ws_enter_capture();
     PyObject *found = ws_locate(WS_TOO_MANY_BREAKS, NULL);
     int status = found ? ws_stop_recording(session, found) : -1;

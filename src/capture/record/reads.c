@@ -3,35 +3,36 @@
 #include "capture/flush/breaks.h"
 #include "capture/flush/flush.h"
 #include "capture/record/counters.h"
+#include "capture/session/aside.h"
 #include "capture/session/fallible.h"
 #include "capture/torch/device.h"
-
-static bool include(ws_cone *found, ws_id id)
-{
-    int at = 0;
-    while (at < found->count && found->ids[at] < id)
-        at++;
-    if (at < found->count && found->ids[at] == id) return true;
-    if (found->count == WS_LARGEST_CONE) return false;
-    memmove(found->ids + at + 1, found->ids + at, (size_t)(found->count++ - at) * sizeof id);
-    found->ids[at] = id;
-    return true;
-}
 
 /* Finds what `value` depends on, unless that takes arithmetic on the step's data. */
 static bool find_cheap_cone(const ws_graph *graph, ws_id value, bool constants_only, ws_cone *found)
 {
-    *found = (ws_cone){{value}, 1};
+    found->count = 0;
+    if (!ws_extend_cone(found, graph, value)) return false;
     bool has_inputs = false, has_floats = false;
-    for (int done = 0; done < found->count; done++) {
-        ws_id id = found->ids[found->count - 1 - done];
-        if (ws_op_of(graph, id) == WS_RESULT) return false;
+    for (int i = 0; i < found->count; i++) {
+        ws_id id = found->ids[i];
         has_inputs |= ws_op_of(graph, id) == WS_INPUT;
         has_floats |= ws_is_float(ws_dtype_of(graph, id)) && ws_elements(graph, id) > 1;
-        for (uint32_t i = 0; i < ws_at(graph, id)->operand_count; i++)
-            if (!include(found, ws_operand(graph, id, (int)i))) return false;
     }
     return !has_inputs || (!has_floats && !constants_only);
+}
+
+static PyObject *interpret_cone(ws_session *session, const ws_cone *cone, int device)
+{
+    if (!WS_RESERVE(session->renamed, session->graph.nodes.count)) return PyErr_NoMemory();
+    ws_graph part = {0};
+    for (int i = 0; i < cone->count; i++)
+        session->renamed.items[cone->ids[i]] =
+            ws_append_copy(&part, &session->graph, cone->ids[i], session->renamed.items);
+    PyObject *result = part.failed ? PyErr_NoMemory() : ws_evaluate(session, &part);
+    if (result && ws_gpus_in_use)
+        Py_SETREF(result, PyObject_CallMethod(result, "to", "O", ws_device_object(device)));
+    ws_graph_free(&part);
+    return result;
 }
 
 /* A real tensor with the pending one's values, or None if only a flush can give them. */
@@ -41,18 +42,15 @@ static PyObject *peek(ws_session *session, const ws_tensor *tensor)
     if (tracked) return tracked < 0 ? NULL : Py_NewRef(Py_None);
     ws_id value = ws_read(session, tensor);
     if (value == WS_NONE) return NULL;
-    if (!WS_RESERVE(session->renamed, session->graph.nodes.count) || session->graph.failed)
-        return PyErr_NoMemory();
-    ws_cone found;
-    if (!find_cheap_cone(&session->graph, value, session->runner->is_symbolic, &found)) Py_RETURN_NONE;
-    ws_graph part = {0};
-    for (int i = 0; i < found.count; i++)
-        session->renamed.items[found.ids[i]] =
-            ws_append_copy(&part, &session->graph, found.ids[i], session->renamed.items);
-    PyObject *result = part.failed ? PyErr_NoMemory() : ws_evaluate(session, &part);
-    if (result && ws_gpus_in_use)
-        Py_SETREF(result, PyObject_CallMethod(result, "to", "O", ws_device_object(tensor->layout.device)));
-    ws_graph_free(&part);
+    if (session->graph.failed) return PyErr_NoMemory();
+    ws_cone cone;
+    if (!find_cheap_cone(&session->graph, value, session->runner->is_symbolic, &cone)) Py_RETURN_NONE;
+    ws_tensor_desc layout = tensor->layout;
+    ws_row_major(&layout.shape, layout.strides);
+    bool is_direct = !layout.device && ws_can_compute_aside(session, &cone);
+    PyObject *result = is_direct ? ws_new_tensor(&layout) : interpret_cone(session, &cone, layout.device);
+    if (result && is_direct && ws_compute_aside(session, &cone, layout.data, NULL) < 0) Py_CLEAR(result);
+    if (result) WS_NOTIFY(session, peeked, &cone, is_direct ? layout.data : NULL);
     return result;
 }
 

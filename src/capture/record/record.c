@@ -397,7 +397,7 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
         return ws_record(session, call, result);
     if (!is_plain) return WS_GENERAL; /* there the list becomes a tensor, and so data */
     if (handling == WS_GET_ITEM) return WS_DIRECT;
-    /* A loop that fills a tensor row by row is better served by one value than by a region for each row. */
+    /* A loop that fills a tensor row by row is better served by one value than by a piece for each row. */
     int state = ws_state_of(session, &arguments->tensors.items[0].tensor);
     if (state < 0) return WS_FAILED;
     return state >= WS_PENDING ? ws_record(session, call, result) : write_to_view(session, call, result);

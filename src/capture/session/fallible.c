@@ -85,6 +85,16 @@ int ws_add_operator(ws_session *session, ws_id node, PyObject *delegate)
     return can_fail > 0 ? await_precheck(session, node, true) : can_fail;
 }
 
+void ws_forget_fallibles(ws_session *session, ws_id first)
+{
+    while (session->checks.count && session->checks.items[session->checks.count - 1].node >= first)
+        Py_DECREF(session->checks.items[--session->checks.count].object);
+    while (session->delegates.count && session->delegates.items[session->delegates.count - 1].node >= first)
+        Py_DECREF(session->delegates.items[--session->delegates.count].object);
+    session->prechecks.waiting.count = 0;
+    ws_map_clear(&session->prechecks.computed);
+}
+
 /* Only an object's first change after a fallible node is journaled: more would keep tensors alive. */
 static bool needs_entry(const ws_session *session, PyObject *object)
 {

@@ -11,6 +11,9 @@ int ws_add_operator(ws_session *session, ws_id node, PyObject *delegate);
 /* For a DELEGATE that stands for no operator, and so is not reported. */
 int ws_add_delegate(ws_session *session, ws_id node, PyObject *function, bool communicates);
 
+/* Unregisters the nodes from `first` on, which are about to be dropped. */
+void ws_forget_fallibles(ws_session *session, ws_id first);
+
 /* The node whose elements a CHECK looks at, through any views. */
 ws_id ws_checked_source(const ws_graph *graph, ws_id check);
 /* Whether every element of an INPUT, which lies at `data`, is within a CHECK's limits. */

@@ -6,7 +6,7 @@
 
 #include "capture/session/reasons.h"
 #include "capture/torch/host.h"
-#include "ir/graph.h"
+#include "ir/cone.h"
 
 typedef struct {
     PyObject *function, *args, *kwargs; /* borrowed; kwargs may be NULL */
@@ -59,6 +59,11 @@ typedef struct {
     void (*recorded)(ws_listener *self, PyObject *function);
     void (*derived)(ws_listener *self, uint64_t epoch, ws_id length);
 
+    /* A region's graph is kept, and the listener may set `notes` on it. They come back each time that it has been
+     * pasted, when `renamed` has the session's id for each of its nodes. */
+    void (*keeping)(ws_listener *self, PyObject **notes);
+    void (*pasted)(ws_listener *self, PyObject *notes, const ws_id *renamed);
+
     /* `tensor` becomes an input. It is `source` itself, a copy of it, or was drawn by it from `generator`. */
     void (*input)(ws_listener *self, PyObject *tensor, PyObject *source, PyObject *generator);
     /* The template's scalars, filled from the session's arguments, are the session's latest. */
@@ -69,6 +74,8 @@ typedef struct {
     /* These come first, and the listener may set `result` to stand in for the draw or the pending value. */
     void (*drawing)(ws_listener *self, PyObject *draw, PyObject *generator, PyObject **result);
     void (*reading)(ws_listener *self, const ws_call *call, PyObject **result);
+    /* Python gets the cone's last value. `elements` has it, if it was computed by ws_evaluate_cone. */
+    void (*peeked)(ws_listener *self, const ws_cone *cone, const void *elements);
 
     /* A counter is computed on the side (record/counters.h), from tensors' elements, from constants or the
      * scalar `slot`, and by functions of one or two earlier terms. The listener may tag each. Python gets the

@@ -4,17 +4,17 @@
 #include "capture/torch/device.h"
 #include "ir/build.h"
 
-/* A storage's regions are searched in turn, so there must not be too many. */
-enum { REGION_LIMIT = 4096 };
+/* A storage's pieces are searched in turn, so there must not be too many. */
+enum { PIECE_LIMIT = 4096 };
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `region` */
-#define EACH_REGION(region, memory, first) \
-    for (ws_region *region = region_at(memory, first); (region); (region) = region_at(memory, (region)->next))
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `piece` */
+#define EACH_PIECE(piece, memory, first) \
+    for (ws_piece *piece = piece_at(memory, first); (piece); (piece) = piece_at(memory, (piece)->next))
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-static ws_region *region_at(const ws_memory *memory, int number)
+static ws_piece *piece_at(const ws_memory *memory, int number)
 {
-    return number == WS_NONE ? NULL : &memory->regions.items[number];
+    return number == WS_NONE ? NULL : &memory->pieces.items[number];
 }
 
 /* Borrowed, or NULL if the storage has died. Its tensors keep it alive. */
@@ -52,16 +52,16 @@ static int find_storage(ws_memory *memory, PyObject *tensor, bool fresh)
     return number;
 }
 
-static int add_region(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value,
+static int add_piece(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value,
                       ws_id position)
 {
     ws_memory *memory = &session->memory;
     ws_tracked_storage *storage = &memory->storages.items[number];
     int *list = position == WS_NONE ? &storage->reads : &storage->writes;
-    if (!WS_PUSH(memory->regions, (ws_region){*layout, value, position, number, *list}))
+    if (!WS_PUSH(memory->pieces, (ws_piece){*layout, value, position, number, *list}))
         return ws_no_memory();
-    *list = (int)memory->regions.count - 1;
-    if (++storage->region_count > REGION_LIMIT) session->flush_soon = WS_TOO_MANY_REGIONS;
+    *list = (int)memory->pieces.count - 1;
+    if (++storage->piece_count > PIECE_LIMIT) session->flush_soon = WS_TOO_MANY_PIECES;
     return 0;
 }
 
@@ -70,8 +70,8 @@ static bool is_written_through_another(const ws_memory *memory, int number, cons
     for (size_t i = 0; memory->overwrites && i < memory->storages.count; i++) {
         const ws_tracked_storage *other = &memory->storages.items[i];
         if ((int)i == number || other->fresh) continue;
-        EACH_REGION(region, memory, other->writes)
-        if (ws_spans_overlap(&region->layout, layout) && storage_object(other)) return true;
+        EACH_PIECE(piece, memory, other->writes)
+        if (ws_spans_overlap(&piece->layout, layout) && storage_object(other)) return true;
     }
     return false;
 }
@@ -83,11 +83,11 @@ static bool can_bitcast(const ws_tensor_desc *written, const ws_tensor_desc *rea
            (read->dtype != WS_BOOL || written->dtype == WS_BOOL);
 }
 
-static ws_region region_as(ws_graph *graph, const ws_region *region, ws_dtype dtype)
+static ws_piece piece_as(ws_graph *graph, const ws_piece *piece, ws_dtype dtype)
 {
-    ws_region cast = *region;
+    ws_piece cast = *piece;
     cast.layout.dtype = dtype;
-    cast.value = ws_bitcast(graph, region->value, dtype);
+    cast.value = ws_bitcast(graph, piece->value, dtype);
     return cast;
 }
 
@@ -95,11 +95,11 @@ static ws_storage_state state_of(const ws_memory *memory, int number, const ws_t
 {
     const ws_tracked_storage *storage = &memory->storages.items[number];
     if (storage->shared && is_written_through_another(memory, number, layout)) return WS_PENDING_ALIASED;
-    ws_storage_state state = storage->region_count ? WS_WAS_READ : WS_UNTOUCHED;
-    EACH_REGION(region, memory, storage->writes)
+    ws_storage_state state = storage->piece_count ? WS_WAS_READ : WS_UNTOUCHED;
+    EACH_PIECE(piece, memory, storage->writes)
     {
-        if (!ws_spans_overlap(&region->layout, layout)) continue;
-        if (!can_bitcast(&region->layout, layout)) return WS_PENDING_ALIASED;
+        if (!ws_spans_overlap(&piece->layout, layout)) continue;
+        if (!can_bitcast(&piece->layout, layout)) return WS_PENDING_ALIASED;
         state = WS_PENDING;
     }
     return state;
@@ -115,7 +115,7 @@ bool ws_graph_uses(const ws_memory *memory, PyObject *storage, const ws_tensor_d
 {
     int number = ws_map_get(&memory->index, storage);
     const ws_tracked_storage *tracked = number == WS_NONE ? NULL : &memory->storages.items[number];
-    if (tracked && tracked->region_count && storage_object(tracked)) return tracked->fresh || !only_fresh;
+    if (tracked && tracked->piece_count && storage_object(tracked)) return tracked->fresh || !only_fresh;
     return !only_fresh && is_written_through_another(memory, WS_NONE, layout);
 }
 
@@ -153,41 +153,41 @@ static bool covers_exactly(const ws_tensor_desc *whole, const ws_tensor_desc *pa
 static ws_id read_bytes(ws_session *session, int number, const ws_tensor_desc *layout)
 {
     ws_memory *memory = &session->memory;
-    EACH_REGION(region, memory, memory->storages.items[number].reads)
-    if (ws_same_layout(&region->layout, layout) || covers_exactly(&region->layout, layout))
-        return ws_read_part(&session->graph, &region->layout, region->value, layout);
+    EACH_PIECE(piece, memory, memory->storages.items[number].reads)
+    if (ws_same_layout(&piece->layout, layout) || covers_exactly(&piece->layout, layout))
+        return ws_read_part(&session->graph, &piece->layout, piece->value, layout);
     ws_id input = add_input(session, number, layout);
-    return input == WS_NONE || add_region(session, number, layout, input, WS_NONE) ? WS_NONE : input;
+    return input == WS_NONE || add_piece(session, number, layout, input, WS_NONE) ? WS_NONE : input;
 }
 
-/* Replaces the pending regions that `layout`, which covers them, overlaps. */
-static int replace_regions(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value)
+/* Replaces the pending pieces that `layout`, which covers them, overlaps. */
+static int replace_pieces(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value)
 {
     ws_memory *memory = &session->memory;
     ws_tracked_storage *storage = &memory->storages.items[number];
     for (int *link = &storage->writes; *link != WS_NONE;) {
-        ws_region *region = region_at(memory, *link);
-        if (ws_spans_overlap(&region->layout, layout)) {
-            *link = region->next;
-            storage->region_count--;
+        ws_piece *piece = piece_at(memory, *link);
+        if (ws_spans_overlap(&piece->layout, layout)) {
+            *link = piece->next;
+            storage->piece_count--;
         } else {
-            link = &region->next;
+            link = &piece->next;
         }
     }
     memory->overwrites |= !storage->fresh;
-    return add_region(session, number, layout, value, ws_count(&session->graph));
+    return add_piece(session, number, layout, value, ws_count(&session->graph));
 }
 
-/* The pending region that contains `layout`. If there is none, those that it overlaps are merged into one. */
-static ws_region *region_around(ws_session *session, int number, const ws_tensor_desc *layout)
+/* The pending piece that contains `layout`. If there is none, those that it overlaps are merged into one. */
+static ws_piece *piece_around(ws_session *session, int number, const ws_tensor_desc *layout)
 {
     ws_memory *memory = &session->memory;
     char *start = layout->data, *end = start + ws_span(layout);
-    EACH_REGION(region, memory, memory->storages.items[number].writes)
+    EACH_PIECE(piece, memory, memory->storages.items[number].writes)
     {
-        if (ws_span_contains(&region->layout, layout)) return region;
-        if (!ws_spans_overlap(&region->layout, layout)) continue;
-        char *first = region->layout.data, *last = first + ws_span(&region->layout);
+        if (ws_span_contains(&piece->layout, layout)) return piece;
+        if (!ws_spans_overlap(&piece->layout, layout)) continue;
+        char *first = piece->layout.data, *last = first + ws_span(&piece->layout);
         if (first < start) start = first;
         if (last > end) end = last;
     }
@@ -198,14 +198,14 @@ static ws_region *region_around(ws_session *session, int number, const ws_tensor
                            layout->device};
     ws_id value = read_bytes(session, number, &flat);
     if (value == WS_NONE) return NULL;
-    EACH_REGION(region, memory, memory->storages.items[number].writes)
+    EACH_PIECE(piece, memory, memory->storages.items[number].writes)
     {
-        if (!ws_spans_overlap(&region->layout, &flat)) continue;
-        ws_region part = region_as(&session->graph, region, flat.dtype);
+        if (!ws_spans_overlap(&piece->layout, &flat)) continue;
+        ws_piece part = piece_as(&session->graph, piece, flat.dtype);
         value = ws_write_part(&session->graph, &flat, value, &part.layout, part.value);
     }
-    if (replace_regions(session, number, &flat, value)) return NULL;
-    return region_at(memory, memory->storages.items[number].writes);
+    if (replace_pieces(session, number, &flat, value)) return NULL;
+    return piece_at(memory, memory->storages.items[number].writes);
 }
 
 static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
@@ -230,9 +230,9 @@ ws_id ws_read(ws_session *session, const ws_tensor *tensor)
         return memory->storages.items[number].shared || !ws_is_aligned(layout)
                    ? read_copy(session, tensor)
                    : read_bytes(session, number, layout);
-    const ws_region *region = region_around(session, number, layout);
-    if (!region) return WS_NONE;
-    ws_region whole = region_as(&session->graph, region, layout->dtype);
+    const ws_piece *piece = piece_around(session, number, layout);
+    if (!piece) return WS_NONE;
+    ws_piece whole = piece_as(&session->graph, piece, layout->dtype);
     return ws_read_part(&session->graph, &whole.layout, whole.value, layout);
 }
 
@@ -244,8 +244,8 @@ ws_id ws_read_object(ws_session *session, PyObject *object)
 
 static bool covers_all_it_overlaps(const ws_memory *memory, int number, const ws_tensor_desc *layout)
 {
-    EACH_REGION(region, memory, memory->storages.items[number].writes)
-    if (ws_spans_overlap(&region->layout, layout) && !ws_span_contains(layout, &region->layout)) return false;
+    EACH_PIECE(piece, memory, memory->storages.items[number].writes)
+    if (ws_spans_overlap(&piece->layout, layout) && !ws_span_contains(layout, &piece->layout)) return false;
     return ws_is_dense(layout);
 }
 
@@ -260,11 +260,11 @@ int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
         return refuse_aliased();
     if (memory->storages.items[number].shared) session->flush_soon = WS_SHARED_WRITE;
     if (covers_all_it_overlaps(memory, number, layout))
-        return replace_regions(session, number, layout, value);
-    const ws_region *region = region_around(session, number, layout);
-    if (!region) return -1;
-    ws_region whole = region_as(&session->graph, region, layout->dtype);
-    return replace_regions(session, number, &whole.layout,
+        return replace_pieces(session, number, layout, value);
+    const ws_piece *piece = piece_around(session, number, layout);
+    if (!piece) return -1;
+    ws_piece whole = piece_as(&session->graph, piece, layout->dtype);
+    return replace_pieces(session, number, &whole.layout,
                            ws_write_part(&session->graph, &whole.layout, whole.value, layout, value));
 }
 
@@ -272,7 +272,7 @@ int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value)
 {
     if (!ws_span(&tensor->layout)) return 0;
     int number = find_storage(&session->memory, tensor->object, true);
-    return number < 0 ? -1 : add_region(session, number, &tensor->layout, value, value + 1);
+    return number < 0 ? -1 : add_piece(session, number, &tensor->layout, value, value + 1);
 }
 
 PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_id value)
@@ -283,18 +283,35 @@ PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_i
     return tensor.object;
 }
 
-static int append_output(ws_session *session, const ws_region *written, PyObject *owner)
+int ws_track_private(ws_session *session, PyObject *tensor, PyObject **storage)
+{
+    *storage = PyObject_CallOneArg(ws_py_torch.untyped_storage, tensor);
+    return *storage ? add_storage(&session->memory, tensor, *storage, true) : -1;
+}
+
+int ws_write_private(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value)
+{
+    return add_piece(session, number, layout, value, value + 1);
+}
+
+ws_id ws_read_private(ws_session *session, PyObject *storage, const ws_tensor_desc *layout)
+{
+    int slot = ws_add_slot(session, layout, storage);
+    return slot < 0 ? WS_NONE : ws_input(&session->graph, slot, layout->dtype, &layout->shape, layout->strides);
+}
+
+static int append_output(ws_session *session, const ws_piece *written, PyObject *owner)
 {
     ws_memory *memory = &session->memory;
     const ws_tracked_storage *storage = &memory->storages.items[written->storage];
     const ws_tensor_desc *layout = &written->layout;
     ws_id value = written->value, overwrites = storage->shared ? WS_OVERLAPS : WS_FRESH;
-    const ws_region *read = NULL;
-    EACH_REGION(region, memory, storage->reads)
+    const ws_piece *read = NULL;
+    EACH_PIECE(piece, memory, storage->reads)
     {
-        if (!ws_spans_overlap(&region->layout, layout)) continue;
-        if (read || !covers_exactly(&region->layout, layout)) overwrites = WS_OVERLAPS;
-        read = region;
+        if (!ws_spans_overlap(&piece->layout, layout)) continue;
+        if (read || !covers_exactly(&piece->layout, layout)) overwrites = WS_OVERLAPS;
+        read = piece;
     }
     if (overwrites == WS_FRESH && read) {
         value = ws_read_part(&session->graph, layout, value, &read->layout);
@@ -317,9 +334,9 @@ int ws_append_outputs(ws_session *session)
     for (size_t i = 0; i < memory->storages.count; i++) {
         const ws_tracked_storage *storage = &memory->storages.items[i];
         PyObject *owner = storage->writes == WS_NONE ? NULL : storage_object(storage);
-        EACH_REGION(region, memory, owner ? storage->writes : WS_NONE)
+        EACH_PIECE(piece, memory, owner ? storage->writes : WS_NONE)
         {
-            if (append_output(session, region, owner)) return -1;
+            if (append_output(session, piece, owner)) return -1;
             count++;
         }
     }
@@ -329,19 +346,19 @@ int ws_append_outputs(ws_session *session)
 int ws_append_outputs_before(ws_session *session, ws_id failed, ws_graph *prefix)
 {
     ws_memory *memory = &session->memory;
-    for (size_t i = 0; i < memory->regions.count; i++) {
-        const ws_region *region = &memory->regions.items[i];
-        const ws_tracked_storage *storage = &memory->storages.items[region->storage];
-        PyObject *owner = region->position == WS_NONE ? NULL : storage_object(storage);
+    for (size_t i = 0; i < memory->pieces.count; i++) {
+        const ws_piece *piece = &memory->pieces.items[i];
+        const ws_tracked_storage *storage = &memory->storages.items[piece->storage];
+        PyObject *owner = piece->position == WS_NONE ? NULL : storage_object(storage);
         if (!owner) continue;
-        if (region->position > failed) {
+        if (piece->position > failed) {
             /* Eager would never have made this tensor. It must not show whatever the allocator left. */
-            if (storage->fresh) ws_spoil_memory(&region->layout);
+            if (storage->fresh) ws_spoil_memory(&piece->layout);
             continue;
         }
-        int slot = ws_add_slot(session, &region->layout, owner);
+        int slot = ws_add_slot(session, &piece->layout, owner);
         if (slot < 0) return -1;
-        ws_output(prefix, slot, region->value, WS_OVERLAPS, region->layout.strides);
+        ws_output(prefix, slot, piece->value, WS_OVERLAPS, piece->layout.strides);
     }
     return 0;
 }
@@ -350,7 +367,7 @@ void ws_memory_clear(ws_memory *memory)
 {
     while (memory->storages.count)
         Py_DECREF(memory->storages.items[--memory->storages.count].weak);
-    memory->regions.count = 0;
+    memory->pieces.count = 0;
     memory->overwrites = false;
     ws_map_clear(&memory->index);
 }
@@ -358,6 +375,6 @@ void ws_memory_clear(ws_memory *memory)
 void ws_memory_free(ws_memory *memory)
 {
     free(memory->storages.items);
-    free(memory->regions.items);
+    free(memory->pieces.items);
     ws_map_free(&memory->index);
 }

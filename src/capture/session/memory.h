@@ -1,7 +1,7 @@
 /* What each storage holds, as values of the graph. Tensors are only windows on storages, so views, `.data`
  * and `detach` need no tracking of their own.
  *
- * A storage has the regions that were read from its real bytes, and the regions that have a pending value,
+ * A storage has the pieces that were read from its real bytes, and the pieces that have a pending value,
  * which are dense and disjoint. It is held weakly: if it dies before the flush, its values are never stored.
  */
 #pragma once
@@ -16,19 +16,19 @@ typedef struct {
     ws_id value;
     ws_id position; /* a write takes effect only if no node before this one fails; WS_NONE for a read */
     int storage, next;
-} ws_region;
+} ws_piece;
 
 typedef struct {
     PyObject *weak;
-    int reads, writes; /* lists of regions, newest first, ended by WS_NONE */
-    int region_count;
+    int reads, writes; /* lists of pieces, newest first, ended by WS_NONE */
+    int piece_count;
     bool fresh;  /* made by a recorded call, so its bytes are not written yet */
     bool shared; /* NumPy or another owner may touch its bytes at any time: copy on read, flush on write */
 } ws_tracked_storage;
 
 typedef struct {
     WS_ARRAY(ws_tracked_storage) storages;
-    WS_ARRAY(ws_region) regions; /* in order, with those since replaced: a failed run commits a prefix */
+    WS_ARRAY(ws_piece) pieces; /* in order, with those since replaced: a failed run commits a prefix */
     ws_map index;
     bool overwrites; /* some storage that is not fresh has a pending write */
 } ws_memory;
@@ -60,7 +60,13 @@ PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_i
 /* Makes a dense tensor that nothing else refers to hold `value`, as if it were new. */
 int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value);
 
-/* Appends an OUTPUT for each pending region that Python can still reach, and returns their count. */
+/* Private memory is a new storage that Python cannot reach. Its parts are written once, and read only by later
+ * graphs, so there are no hazards to look for. The first gives a number for the second, and sets `storage`. */
+int ws_track_private(ws_session *session, PyObject *tensor, PyObject **storage);
+int ws_write_private(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value);
+ws_id ws_read_private(ws_session *session, PyObject *storage, const ws_tensor_desc *layout);
+
+/* Appends an OUTPUT for each pending piece that Python can still reach, and returns their count. */
 int ws_append_outputs(ws_session *session);
 /* The same for the writes made before `failed`, into `prefix`, a copy of the graph up to that node. */
 int ws_append_outputs_before(ws_session *session, ws_id failed, ws_graph *prefix);

@@ -26,7 +26,7 @@
       "Clone that tensor once, before training.") \
     X(BAD_INDEX, "an index is out of range", "Correct the index: eager raises here too.") \
     X(FAILED_CHECK, "a check of values fails", "Correct the values: eager raises here too.") \
-    X(TOO_MANY_REGIONS, "one storage was used in too many pieces", \
+    X(TOO_MANY_PIECES, "one storage was used in too many pieces", \
       "Work on the whole tensor, not on one slice at a time.") \
     X(TOO_MANY_NODES, "the graph reached its size limit", WS_COMPILE_THE_BODY) \
     X(TOO_MUCH_DROPPED, "the graph holds too many tensors that the step has dropped", WS_COMPILE_THE_BODY) \

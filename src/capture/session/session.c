@@ -19,7 +19,7 @@ ws_session *ws_session_begin(ws_runner *runner)
     session->listeners = NULL;
     session->outer = ws_active;
     session->serial = session->epoch = ++last_serial;
-    session->hooked = session->communicates = session->matches_ranks = false;
+    session->hooked = session->communicates = session->matches_ranks = session->is_provisional = false;
     session->signature = WS_NONE;
     session->costs = (ws_call_costs){0};
     return ws_active = session;
@@ -82,6 +82,14 @@ void ws_listen(ws_session *session, ws_listener *listener, const ws_listener_eve
 {
     *listener = (ws_listener){events, session, session->listeners};
     session->listeners = listener;
+}
+
+void ws_stop_listening(ws_listener *listener)
+{
+    ws_listener **link = &listener->session->listeners;
+    while (*link != listener)
+        link = &(*link)->next;
+    *link = listener->next;
 }
 
 ws_id ws_add_scalar(ws_session *session, double number)

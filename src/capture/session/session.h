@@ -63,8 +63,10 @@ typedef struct {
     double seconds, building, learning, interpreting, running;
     int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
     int graphs, interpreted, builds, learned;
+    int calls, backwards; /* that the step's own Python made, other than for metadata; and of those */
     uint64_t shapes; /* a hash of those that depended on values */
     bool is_eager, is_watched;
+    bool has_slept; /* it left some of the call to eager PyTorch, for breaking too often */
     bool is_forced; /* it is recorded whatever that costs */
 } ws_call_costs;
 
@@ -122,6 +124,7 @@ typedef struct ws_session {
 
     WS_ARRAY(PyObject *) spent_grads; /* dropped by zero_grad, for backward to fill again */
 
+    bool is_provisional;          /* later calls will record other graphs, so these are not worth compiling */
     int general_depth;            /* above zero, the dispatch mode records; at zero it is only a backstop */
     ws_reason flush_soon;         /* why the graph must run as soon as this call is recorded */
     PyObject *tentative;          /* a break, which counts only if something is recorded after it */
@@ -144,6 +147,7 @@ extern ws_runner *ws_default_runner;
 ws_session *ws_session_begin(ws_runner *runner);
 void ws_session_release(ws_session *session);
 void ws_listen(ws_session *session, ws_listener *listener, const ws_listener_events *events);
+void ws_stop_listening(ws_listener *listener);
 /* Forgets the graph, once it has run. */
 void ws_session_reset(ws_session *session);
 

@@ -100,26 +100,13 @@ typedef struct {
     bool live, tracked, follows_output;
 } node_fact;
 
-/* Whether the node has the elements of its first operand, in their order. */
-static bool only_renames(const ws_graph *graph, ws_id id)
-{
-    ws_op op = ws_op_of(graph, id);
-    if (op != WS_VIEW) return ws_ops[op].kind == WS_KIND_MARKER;
-    ws_shape shape = ws_shape_of(graph, id);
-    int64_t strides[WS_MAX_RANK];
-    ws_row_major(&shape, strides);
-    for (int axis = 0; axis < shape.rank; axis++)
-        if (shape.sizes[axis] > 1 && ws_attrs(graph, id)[1 + axis] != strides[axis]) return false;
-    return ws_elements(graph, id) == ws_elements(graph, ws_operand(graph, id, 0));
-}
-
 /* A saved output also stands for the nodes that it renames, such as a reduction before its axes are dropped.
  */
 static void read_through_outputs(const ws_template *call, node_fact *facts)
 {
     for (int i = 0; i < call->output_count; i++) {
         ws_id id = call->outputs[i].node;
-        while (call->outputs[i].saved && only_renames(&call->graph, id)) {
+        while (call->outputs[i].saved && ws_only_renames(&call->graph, id)) {
             id = ws_operand(&call->graph, id, 0);
             if (facts[id].origin != WS_NONE) break;
             facts[id] = (node_fact){.origin = call->source_count + i, .follows_output = true};
@@ -153,13 +140,26 @@ static char manner_of(const reversal *work)
     return work->request[ws_request_size(work->call) - 1];
 }
 
-/* Returns how many sources the derivative has. */
+/* The source that has this node's value in a derivative of this manner, or WS_NONE. */
+static int stand_in_of(const reversal *work, ws_id id)
+{
+    const ws_template *call = work->call;
+    int source = call->stand_ins && id < ws_count(&call->graph) ? call->stand_ins[id] : WS_NONE;
+    return source == WS_NONE || (call->sources[source].is_intermediate && manner_of(work) != WS_IN_THE_SAME_GRAPH)
+               ? WS_NONE
+               : source;
+}
+
+/* Returns how many sources the derivative has. A second derivative must flow through a node that has a stand-in,
+ * so when creating a graph both are kept. */
 static int find_live_nodes(const reversal *work, node_fact *facts)
 {
     const ws_template *call = work->call;
     const ws_graph *graph = &work->graph;
     for (ws_id id = 0; id < ws_count(graph); id++)
-        facts[id].origin = ws_op_of(graph, id) == WS_INPUT ? (int)ws_attrs(graph, id)[0] : WS_NONE;
+        facts[id].origin = ws_op_of(graph, id) == WS_INPUT             ? (int)ws_attrs(graph, id)[0]
+                           : manner_of(work) == WS_CREATING_A_GRAPH ? WS_NONE
+                                                                     : stand_in_of(work, id);
     for (int i = 0; i < call->output_count; i++)
         if (call->outputs[i].saved && facts[work->outputs[i]].origin == WS_NONE)
             facts[work->outputs[i]].origin = call->source_count + i;
@@ -170,6 +170,8 @@ static int find_live_nodes(const reversal *work, node_fact *facts)
     for (ws_id id = ws_count(graph) - 1; id >= 0; id--) {
         if (!facts[id].live) continue;
         sources += facts[id].origin != WS_NONE;
+        if (facts[id].origin == WS_NONE && stand_in_of(work, id) != WS_NONE)
+            facts[call->sources[stand_in_of(work, id)].node].live = true;
         for (uint32_t i = 0; facts[id].origin == WS_NONE && i < ws_at(graph, id)->operand_count; i++)
             facts[ws_operand(graph, id, (int)i)].live = true;
     }
@@ -208,6 +210,9 @@ static void extract(const reversal *work, node_fact *facts, ws_id *renamed, ws_t
         if (!facts[id].live) continue;
         if (facts[id].origin == WS_NONE) {
             renamed[id] = ws_append_copy(graph, from, id, renamed);
+            if (stand_in_of(work, id) != WS_NONE)
+                derivative->stand_ins[renamed[id]] =
+                    (int)ws_attrs(graph, renamed[work->call->sources[stand_in_of(work, id)].node])[0];
             for (uint32_t i = 0; i < ws_at(from, id)->operand_count; i++)
                 facts[id].tracked |= facts[ws_operand(from, id, (int)i)].tracked;
             continue;
@@ -246,8 +251,10 @@ static ws_template *derive(const ws_template *call, const char *request)
     if (!reverse(&work) && (facts = ws_allocate(work.graph.nodes.count, sizeof *facts)) &&
         (renamed = ws_allocate(work.graph.nodes.count, sizeof *renamed)) &&
         (derivative = ws_template_new(find_live_nodes(&work, facts), (int)sources, call->scalar_count))) {
-        extract(&work, facts, renamed, derivative);
-        if (work.graph.failed || derivative->graph.failed) {
+        bool has_room = !call->stand_ins || manner_of(&work) != WS_CREATING_A_GRAPH ||
+                        !ws_allow_stand_ins(derivative, 2 * work.graph.nodes.count);
+        if (has_room) extract(&work, facts, renamed, derivative);
+        if (!has_room || work.graph.failed || derivative->graph.failed) {
             PyErr_NoMemory();
             Py_CLEAR(derivative);
         }
@@ -308,17 +315,24 @@ static int require_flat_in(const ws_template *derivative, ws_id source)
     return -1;
 }
 
-int ws_prepare_derivative(ws_template *template)
+ws_template *ws_full_derivative(ws_template *template, char manner)
 {
     char *request = ws_allocate(ws_request_size(template), 1);
-    if (!request) return -1;
+    if (!request) return NULL;
+    request[ws_request_size(template) - 1] = manner;
     for (int i = 0; i < template->source_count; i++)
         request[i] = template->sources[i].differentiable ? WS_WANTED : WS_UNWANTED;
     for (int i = 0; i < template->output_count; i++)
         request[template->source_count + i] =
             template->outputs[i].differentiable ? WS_COTANGENT : WS_NO_COTANGENT;
-    const ws_template *derivative = ws_derivative(template, request);
+    ws_template *derivative = ws_derivative(template, request);
     PyMem_Free(request);
+    return derivative;
+}
+
+int ws_prepare_derivative(ws_template *template)
+{
+    const ws_template *derivative = ws_full_derivative(template, WS_IN_ANOTHER_GRAPH);
     if (!derivative) return -1;
     for (int i = 0; i < derivative->source_count; i++) {
         if (derivative->sources[i].origin >= template->source_count) continue;

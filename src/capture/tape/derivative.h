@@ -23,6 +23,9 @@ static inline size_t ws_request_size(const ws_template *template)
 /* Borrowed from `template`. */
 ws_template *ws_derivative(ws_template *template, const char *request);
 
+/* The one with every cotangent and every gradient. Borrowed. */
+ws_template *ws_full_derivative(ws_template *template, char manner);
+
 /* Marks the sources that derivatives read. Raises NotImplementedError if the tape cannot serve the call. */
 int ws_prepare_derivative(ws_template *template);
 

@@ -4,6 +4,7 @@
 
 #include "capture/tape/derivative.h"
 #include "capture/tape/strides.h"
+#include "ir/build.h"
 
 static uint64_t last_order;
 
@@ -23,7 +24,7 @@ void ws_entry_end_walk(ws_entry *entry)
     }
     Py_CLEAR(entry->unpacked);
     Py_CLEAR(entry->strides);
-    entry->visited = entry->needed = entry->is_target = false;
+    entry->visited = entry->needed = entry->is_target = entry->is_partial = false;
 }
 
 static void drop_tensors(ws_entry *entry)
@@ -33,11 +34,12 @@ static void drop_tensors(ws_entry *entry)
         Py_CLEAR(entry->held[i].twin);
         Py_CLEAR(entry->held[i].values);
     }
+    Py_CLEAR(entry->stash);
 }
 
 void ws_entry_release(ws_entry *entry)
 {
-    if (!entry->template->frees) return;
+    if (!entry->template->frees || (entry->is_partial && entry->template->may_split)) return;
     entry->released = true;
     drop_tensors(entry);
 }
@@ -119,20 +121,32 @@ static int nth_differentiable(const ws_template *template, int number)
     return output;
 }
 
+int ws_entry_of(const ws_session *session, PyObject *node, ws_entry **entry)
+{
+    if ((PyObject *)Py_TYPE(node) == ws_py_autograd.PlaceholderNode) {
+        if (ws_steal_status((PyObject *)(*entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry)))) return -1;
+    } else {
+        int view = ws_map_get(&session->view_index, node);
+        *entry = view < 0 ? NULL : session->views.items[view].entry;
+    }
+    if (*entry && (*entry)->serial != session->serial) *entry = NULL;
+    return 0;
+}
+
+int ws_output_of(const ws_session *session, PyObject *node, const ws_entry *entry, int number)
+{
+    if (entry->template->output_count == 1) return 0;
+    return entry->node ? nth_differentiable(entry->template, number)
+                       : session->views.items[ws_map_get(&session->view_index, node)].first_output + number;
+}
+
 static int edge_to_node(ws_session *session, PyObject *tensor, PyObject *node, ws_edge *edge)
 {
-    int view = ws_map_get(&session->view_index, node);
-    ws_entry *entry = view < 0 ? NULL : session->views.items[view].entry;
-    if ((PyObject *)Py_TYPE(node) == ws_py_autograd.PlaceholderNode) {
-        if (ws_steal_status((PyObject *)(entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry))))
-            return -1;
-    }
-    if (!entry || entry->serial != session->serial) return 0;
-    int number = entry->template->output_count == 1 ? 0 : output_number(tensor);
+    if (ws_entry_of(session, node, &edge->entry)) return -1;
+    if (!edge->entry) return 0;
+    int number = edge->entry->template->output_count == 1 ? 0 : output_number(tensor);
     if (number < 0) return -1;
-    edge->entry = entry;
-    edge->output = view < 0 ? nth_differentiable(entry->template, number)
-                            : session->views.items[view].first_output + number;
+    edge->output = ws_output_of(session, node, edge->entry, number);
     return 0;
 }
 
@@ -172,12 +186,13 @@ static int look_for_hooks(ws_session *session, PyObject *node, bool is_chain) /*
     return status;
 }
 
-static int hold(ws_saved_input *held, const ws_source *source, const ws_operand_ref *given)
+/* A differentiable source is kept for its history, if a second derivative can lead back to it. */
+static int hold(ws_saved_input *held, const ws_source *source, const ws_operand_ref *given, bool is_fused)
 {
     held->value = given->value;
     bool is_saved = source->saved || (source->object && source->needed);
     bool is_kept =
-        is_saved || (source->needed && source->differentiable) || (source->may_be_saved && given->tensor);
+        is_saved || ((source->needed || is_fused) && source->differentiable) || (source->may_be_saved && given->tensor);
     if (source->written || !is_kept) return 0;
     held->tensor = Py_NewRef(given->tensor);
     held->version = ws_version(given->tensor);
@@ -199,7 +214,7 @@ int ws_keep_history(ws_entry *entry, int source)
     return (held->twin = PyObject_CallOneArg(ws_py_autograd.twin_of, held->tensor)) ? 0 : -1;
 }
 
-static int tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
                      const ws_scalar_ref *scalars, PyObject *const *outputs)
 {
     ws_entry *entry = entry_new(session, template);
@@ -210,7 +225,7 @@ static int tape_call(ws_session *session, ws_template *template, const ws_operan
     for (int i = 0; !status && i < template->source_count; i++) {
         const ws_source *source = &template->sources[i];
         if (ws_is_placeholder_input(source)) arguments[count++] = sources[i].tensor;
-        status = hold(&entry->held[i], source, &sources[i]);
+        status = hold(&entry->held[i], source, &sources[i], template->stand_ins);
         if (!status && source->differentiable)
             status = connect(session, &entry->held[i], sources[i].tensor, &meets_leaf);
         if (!status) status = ws_keep_history(entry, i);
@@ -260,7 +275,7 @@ int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *s
     }
     if (!status && bumped) status = ws_bump_versions(bumped);
     Py_XDECREF(bumped);
-    return !status && template->differentiable ? tape_call(session, template, sources, scalars, outputs)
+    return !status && template->differentiable ? ws_tape_call(session, template, sources, scalars, outputs)
                                                : status;
 }
 
@@ -347,6 +362,17 @@ static int require_still_attached(const ws_saved_input *held, const ws_source *s
     return is_leaf ? -1 : 0;
 }
 
+static int require_unchanged(const ws_saved_input *held, const ws_source *source)
+{
+    int64_t version = held->tensor && source->saved ? ws_version(held->tensor) : held->version;
+    if (version == held->version) return 0;
+    PyErr_Format(PyExc_RuntimeError,
+                 "one of the variables needed for gradient computation has been modified by an inplace "
+                 "operation: it is at version %lld; expected version %lld instead.",
+                 (long long)version, (long long)held->version);
+    return -1;
+}
+
 int ws_entry_unpack(ws_entry *entry)
 {
     if (entry->released) {
@@ -356,17 +382,9 @@ int ws_entry_unpack(ws_entry *entry)
             "Pass retain_graph=True to the first call of backward() or autograd.grad().");
         return -1;
     }
-    for (int i = 0; i < entry->template->source_count; i++) {
-        const ws_saved_input *held = &entry->held[i];
-        if (require_still_attached(held, &entry->template->sources[i])) return -1;
-        int64_t version =
-            held->tensor && entry->template->sources[i].saved ? ws_version(held->tensor) : held->version;
-        if (version == held->version) continue;
-        PyErr_Format(PyExc_RuntimeError,
-                     "one of the variables needed for gradient computation has been modified by an inplace "
-                     "operation: it is at version %lld; expected version %lld instead.",
-                     (long long)version, (long long)held->version);
-        return -1;
+    for (int i = 0; !entry->is_partial && i < entry->template->source_count; i++) {
+        const ws_source *source = &entry->template->sources[i];
+        if (require_still_attached(&entry->held[i], source) || require_unchanged(&entry->held[i], source)) return -1;
     }
     if (entry->saves_outputs)
         Py_XSETREF(entry->unpacked, PyObject_GetAttr(entry->node, ws_names.saved_tensors));
@@ -382,6 +400,20 @@ static int find_history(const ws_saved_input *held, ws_operand_ref *given)
                     "wholestep cannot create a graph through a call whose argument was changed "
                     "in place afterwards. Change a copy of it instead.");
     return -1;
+}
+
+/* For a source that has no tensor, and no node in this graph. */
+static int fetch_lost_value(ws_session *session, const ws_entry *entry, int number, ws_id *value)
+{
+    const ws_source *source = &entry->template->sources[number];
+    ws_tensor_desc layout = source->layout;
+    if ((layout.data = entry->held[number].stashed))
+        *value = ws_read_private(session, entry->stash, &layout);
+    else if (entry->template->stand_ins && !source->needed) /* it only carries gradients */
+        *value = ws_full(&session->graph, layout.dtype, &layout.shape, 0);
+    else
+        PyErr_SetString(PyExc_RuntimeError, "backward reached a forward pass that did not finish");
+    return PyErr_Occurred() ? -1 : 0;
 }
 
 static int fetch_source(ws_session *session, const ws_entry *entry, const ws_source *source,
@@ -405,10 +437,9 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
         *given = (ws_operand_ref){held->value, held->tensor};
         values = held->values;
         if (source->differentiable && find_history(held, given)) return -1;
-        if (!values && entry->epoch != session->epoch) {
-            PyErr_SetString(PyExc_RuntimeError, "backward reached a forward pass that did not finish");
-            return -1;
-        }
+        if (entry->is_partial && require_unchanged(held, &call->sources[source->origin])) return -1;
+        if (!values && (entry->epoch != session->epoch || held->value == WS_NONE))
+            return fetch_lost_value(session, entry, source->origin, &given->value);
     }
     if (!values) return 0;
     ws_tensor tensor;
@@ -427,7 +458,7 @@ static int note_sources_tracked_since(const ws_entry *entry, char *request)
 {
     for (int i = 0; i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];
-        if (source->differentiable || !source->saved || source->aliased || !entry->held[i].tensor) continue;
+        if (source->differentiable || !source->saved || source->aliased || source->stands_in || !entry->held[i].tensor) continue;
         int tracked = ws_requires_grad(entry->held[i].tensor);
         if (tracked < 0) return -1;
         if (tracked) request[i] |= WS_TRACKED_SINCE;
@@ -451,7 +482,7 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
     }
     cotangents[call->output_count] =
         (char)(create_graph                                          ? WS_CREATING_A_GRAPH
-               : call->saved_nodes && entry->epoch == session->epoch ? WS_IN_THE_SAME_GRAPH
+               : (call->saved_nodes || call->stand_ins) && entry->epoch == session->epoch ? WS_IN_THE_SAME_GRAPH
                                                                      : WS_IN_ANOTHER_GRAPH);
     return ws_derivative(call, request);
 }
@@ -518,7 +549,9 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
         if (!status) WS_NOTIFY(session, derived, entry->epoch, entry->length);
         if (PyErr_Occurred()) status = -1;
     }
+    bool is_partial = entry->is_partial;
     ws_entry_end_walk(entry);
+    entry->is_partial = is_partial; /* for its release */
     return status;
 }
 
@@ -537,21 +570,53 @@ static int forget_saved(PyObject *node)
     return 0;
 }
 
+static size_t bytes_to_stash(const ws_entry *entry, int number, int device)
+{
+    enum { ALIGNMENT = 64, LARGEST = 1 << 20 };
+    const ws_source *source = &entry->template->sources[number];
+    if (!source->needed || entry->held[number].values || source->layout.device != device) return 0;
+    size_t bytes = ws_span(&source->layout);
+    return bytes > LARGEST ? 0 : (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+}
+
+static int stash_values(ws_session *session, ws_entry *entry)
+{
+    const ws_template *template = entry->template;
+    ws_tensor_desc whole = {.dtype = WS_U8, .shape.rank = 1, .strides = {1}, .device = template->outputs[0].layout.device};
+    for (int i = 0; i < template->source_count; i++)
+        whole.shape.sizes[0] += (int64_t)bytes_to_stash(entry, i, whole.device);
+    if (!whole.shape.sizes[0]) return 0;
+    PyObject *tensor = ws_new_tensor(&whole);
+    int storage = tensor ? ws_track_private(session, tensor, &entry->stash) : -1;
+    Py_XDECREF(tensor);
+    char *next = whole.data;
+    for (int i = 0; storage >= 0 && i < template->source_count; i++) {
+        size_t bytes = bytes_to_stash(entry, i, whole.device);
+        if (!bytes) continue;
+        ws_tensor_desc layout = template->sources[i].layout;
+        layout.data = entry->held[i].stashed = next;
+        next += bytes;
+        if (ws_write_private(session, storage, &layout, entry->held[i].value)) return -1;
+    }
+    return storage < 0 ? -1 : 0;
+}
+
 static int prepare_entry(ws_session *session, ws_entry *entry)
 {
     if (entry->released && entry->saves_outputs) {
         entry->saves_outputs = false;
         return forget_saved(entry->node);
     }
-    for (int i = 0; !entry->released && entry->epoch == session->epoch && i < entry->template->source_count;
-         i++) {
+    if (entry->released || entry->epoch != session->epoch) return 0;
+    if (entry->template->stand_ins && stash_values(session, entry)) return -1;
+    for (int i = 0; i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];
         ws_saved_input *held = &entry->held[i];
         /* Its new history may lead back here, in a cycle that no collector can see. */
         if (held->tensor && !source->saved && !source->object && !held->edge.leaf &&
             (held->has_changed = ws_has_changed(held)))
             Py_CLEAR(held->tensor);
-        if (source->needed && !held->values &&
+        if (source->needed && !held->values && !held->stashed &&
             !(held->values = ws_new_pending(session, &source->layout, held->value)))
             return -1;
     }

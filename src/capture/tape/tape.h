@@ -23,6 +23,7 @@ typedef struct {
     bool has_changed; /* and so was let go */
     PyObject *twin;   /* another tensor with the history that the argument had, if a write could lose that */
     PyObject *values; /* the tensor that backward reads; while NULL, it reads `value` */
+    char *stashed;    /* or else these bytes of the entry's stash */
     ws_id value;
 } ws_saved_input;
 
@@ -35,6 +36,7 @@ struct ws_entry {
     ws_entry *next, **link;
     ws_saved_input *held;
     ws_scalar_ref *scalars;
+    PyObject *stash; /* one storage for the many small values that a fused template needs after a flush */
     bool released, saves_outputs;
     PyObject *const *outputs; /* while the placeholder is being made */
 
@@ -43,6 +45,7 @@ struct ws_entry {
     PyObject *strides;          /* a list of theirs, or NULL: see strides.h */
     PyObject *unpacked;         /* the saved outputs */
     bool visited, needed, is_target;
+    bool is_partial; /* eager would not run all the calls of its fused template */
 };
 
 extern PyTypeObject ws_entry_type;
@@ -57,6 +60,9 @@ static inline bool ws_is_placeholder_input(const ws_source *source)
  * ones are laid out as `layouts` says, unless that is NULL. */
 int ws_apply(ws_session *session, ws_template *template, const ws_operand_ref *sources,
              const ws_scalar_ref *scalars, const ws_tensor_desc *layouts, PyObject **outputs);
+/* Only the last of those, for `outputs` that have no history yet. */
+int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
+                 const ws_scalar_ref *scalars, PyObject *const *outputs);
 /* For a real call that made views. */
 int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *sources,
                   PyObject *const *outputs);
@@ -64,6 +70,10 @@ int ws_tape_views(ws_session *session, ws_template *template, PyObject *const *s
 ws_entry *ws_entry_like(const ws_entry *model);
 /* Once the source's tensor and edge are held. */
 int ws_keep_history(ws_entry *entry, int source);
+/* The entry that has this node of PyTorch's graph, or NULL. It is borrowed. */
+int ws_entry_of(const ws_session *session, PyObject *node, ws_entry **entry);
+/* Which output of that entry is the node's output `number`. */
+int ws_output_of(const ws_session *session, PyObject *node, const ws_entry *entry, int number);
 /* The edge's leaf is borrowed. */
 int ws_edge_of(ws_session *session, PyObject *tensor, ws_edge *edge);
 

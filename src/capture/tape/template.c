@@ -3,6 +3,7 @@
 #include "capture/session/fallible.h"
 #include "capture/tape/derivative.h"
 #include "capture/torch/nodes.h"
+#include "ir/build.h"
 
 ws_template *ws_template_new(int source_count, int output_count, int scalar_count)
 {
@@ -20,6 +21,26 @@ ws_template *ws_template_new(int source_count, int output_count, int scalar_coun
     return template;
 }
 
+int ws_allow_stand_ins(ws_template *template, size_t nodes)
+{
+    if (!(template->stand_ins = ws_allocate(nodes, sizeof *template->stand_ins))) return -1;
+    for (size_t i = 0; i < nodes; i++)
+        template->stand_ins[i] = WS_NONE;
+    return 0;
+}
+
+bool ws_only_renames(const ws_graph *graph, ws_id id)
+{
+    ws_op op = ws_op_of(graph, id);
+    if (op != WS_VIEW) return ws_ops[op].kind == WS_KIND_MARKER;
+    ws_shape shape = ws_shape_of(graph, id);
+    int64_t strides[WS_MAX_RANK];
+    ws_row_major(&shape, strides);
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (shape.sizes[axis] > 1 && ws_attrs(graph, id)[1 + axis] != strides[axis]) return false;
+    return ws_elements(graph, id) == ws_elements(graph, ws_operand(graph, id, 0));
+}
+
 static void template_dealloc(ws_template *template)
 {
     for (int i = 0; i < template->source_count; i++)
@@ -29,6 +50,7 @@ static void template_dealloc(ws_template *template)
     PyMem_Free(template->outputs);
     PyMem_Free(template->scalars);
     PyMem_Free(template->saved_nodes);
+    PyMem_Free(template->stand_ins);
     Py_XDECREF(template->eager_nodes);
     Py_XDECREF(template->check_changes);
     Py_XDECREF(template->fallibles);
@@ -147,23 +169,35 @@ PyTypeObject ws_template_type = {
     .tp_dealloc = (destructor)template_dealloc,
 };
 
+static ws_id stand_in_for(ws_graph *graph, const ws_template *template, ws_id id, const ws_operand_ref *sources)
+{
+    ws_shape shape = ws_shape_of(&template->graph, id);
+    return ws_reshape(graph, sources[template->stand_ins[id]].value, &shape);
+}
+
 int ws_paste(ws_session *session, const ws_template *template, const ws_operand_ref *sources,
              const ws_scalar_ref *scalars)
 {
     const ws_graph *from = &template->graph;
-    if (!WS_RESERVE(session->renamed, from->nodes.count)) return ws_no_memory();
+    ws_graph *graph = &session->graph;
+    if (!WS_RESERVE(session->renamed, from->nodes.count) || !ws_make_room(graph, from)) return ws_no_memory();
     ws_id *renamed = session->renamed.items;
     Py_ssize_t fallibles = 0;
-    session->pasted_at = ws_count(&session->graph);
+    session->pasted_at = ws_count(graph);
     for (ws_id id = 0; id < ws_count(from); id++) {
-        ws_op op = ws_op_of(from, id);
-        if (op == WS_INPUT)
+        ws_op op = (ws_op)from->nodes.items[id].op;
+        if (op == WS_INPUT) {
             renamed[id] = sources[ws_attrs(from, id)[0]].value;
-        else if (op == WS_SCALAR)
+        } else if (op == WS_SCALAR) {
             renamed[id] = scalars[ws_attrs(from, id)[0]].value;
-        else
-            renamed[id] = ws_append_copy(&session->graph, from, id, renamed);
-        if (session->graph.failed) return ws_no_memory();
+        } else if (op == WS_OUTPUT) { /* a region's: its value is the caller's to store */
+            renamed[id] = renamed[ws_operand(from, id, 0)];
+        } else if (template->stand_ins && template->stand_ins[id] != WS_NONE) {
+            renamed[id] = stand_in_for(graph, template, id, sources);
+            if (!ws_make_room(graph, from)) return ws_no_memory();
+        } else {
+            renamed[id] = ws_copy_into_room(graph, from, id, renamed);
+        }
         if (op != WS_CHECK && op != WS_DELEGATE) continue;
         PyObject *object = PyTuple_GET_ITEM(template->fallibles, fallibles++);
         if (op == WS_CHECK ? ws_add_check(session, renamed[id], object, false)

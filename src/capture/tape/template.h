@@ -15,6 +15,8 @@ typedef struct {
     bool needed;           /* our derivative reads it */
     bool written;
     bool unread;      /* no node takes it */
+    bool stands_in;       /* in a fused template: it only repeats a differentiable value, see `stand_ins` */
+    bool is_intermediate; /* and may be read only in the call's own graph */
     PyObject *object; /* a constant tensor, a function that draws one from a generator, or NULL */
     int origin; /* in a derivative: which of the call's sources, outputs, cotangents, then pasted nodes */
 } ws_source;
@@ -48,6 +50,10 @@ typedef struct ws_template {
     bool differentiable; /* some output is */
     bool frees;          /* eager's backward can run only once without retain_graph */
     bool *saved_nodes;   /* by node, or NULL if eager saves nothing but the call's arguments */
+    /* Of a fused template (fused.h) and its differentiable derivatives, and otherwise NULL. By node, the source
+     * that has its value, or WS_NONE. Such a node is there only to carry gradients. */
+    int *stand_ins;
+    bool may_split; /* eager can run backward once for some of its sources, and again for the others */
     bool writes;
     bool elementwise;        /* a single operator, which may write to a tensor that it also reads */
     PyObject *eager_nodes;   /* see python/wholestep/capture/learn/eager_nodes.py; or NULL */
@@ -69,6 +75,10 @@ typedef struct {
 } ws_scalar_ref;
 
 ws_template *ws_template_new(int source_count, int output_count, int scalar_count);
+/* Gives it `stand_ins` for this many nodes, with none set. */
+int ws_allow_stand_ins(ws_template *template, size_t nodes);
+/* Whether the node has the elements of its first operand, in their order. */
+bool ws_only_renames(const ws_graph *graph, ws_id id);
 
 /* Appends the template's nodes. Until the next call, session->renamed maps its ids to the session's. */
 int ws_paste(ws_session *session, const ws_template *template, const ws_operand_ref *sources,

@@ -27,14 +27,16 @@
 /* Our two modes, and the stacks that they lie on. */
 #define WS_MODES_TABLE(X) \
     X(DisableTorchFunction) X(function_mode) X(push_function_mode) X(pop_function_mode) X(dispatch_mode) \
-    X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes)
+    X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) X(count_function_modes) \
+    X(count_dispatch_modes) X(are_function_modes_enabled)
 /* What to do with a call. */
 #define WS_LEARNING_TABLE(X) \
     X(classify) X(settings_of) X(learn) X(record_collective) X(validation_failure) X(true_tensor)
 /* The placeholder node, and PyTorch's engine. */
 #define WS_AUTOGRAD_TABLE(X) \
     X(PlaceholderNode) X(apply_placeholder) X(AccumulateGrad) X(unheld_node_references) \
-    X(engine_keeps_graph) X(run_autograd) X(plain_gradient) X(twin_of) X(is_batched) X(batched_backward)
+    X(engine_keeps_graph) X(run_autograd) X(plain_gradient) X(twin_of) X(is_batched) X(batched_backward) \
+    X(wanted_inputs)
 /* Running graphs and delegated operators with PyTorch's kernels. */
 #define WS_RUNNING_TABLE(X) \
     X(interpret) X(evaluate) X(run_delegate) X(kernel_ranges)

@@ -11,7 +11,7 @@ static PyObject *pack(PyObject *const *items, int count)
     return tuple;
 }
 
-static int apply(ws_plan *plan, ws_stage stage)
+int ws_apply_effects(ws_plan *plan, ws_stage stage)
 {
     for (size_t i = 0; i < plan->effects[stage].count; i++) {
         const ws_effect *effect = &plan->effects[stage].items[i];
@@ -29,12 +29,20 @@ static int apply(ws_plan *plan, ws_stage stage)
     return 0;
 }
 
+static double as_double(PyObject *number)
+{
+    if (PyFloat_Check(number)) return PyFloat_AS_DOUBLE(number);
+    int overflow = 0;
+    long integer = PyLong_AsLongAndOverflow(number, &overflow);
+    return overflow ? NAN : (double)integer;
+}
+
 /* Capture learns a call anew for a number so large that eager may refuse it. */
-static bool bind_scalars(ws_plan *plan)
+bool ws_bind_scalars(ws_plan *plan)
 {
     for (size_t i = 0; i < plan->variables.count; i++) {
         const ws_variable *variable = &plan->variables.items[i];
-        double number = PyFloat_AS_DOUBLE(plan->registers[variable->source]);
+        double number = as_double(plan->registers[variable->source]);
         if (!ws_is_within(number, variable->largest)) return false;
         if (plan->has_fixed_scalars && number != plan->scalars.items[variable->slot]) return false;
         plan->scalars.items[variable->slot] = number;
@@ -45,7 +53,7 @@ static bool bind_scalars(ws_plan *plan)
 static void bind_buffers(ws_plan *plan)
 {
     for (size_t i = 0; i < plan->slots.count; i++) {
-        const ws_address *address = &plan->slots.items[i];
+        const ws_address *address = &plan->slots.items[i].address;
         char *start = plan->pointers[address->tensor];
         plan->buffers[i] = start ? start + address->offset : NULL;
     }
@@ -67,11 +75,16 @@ static bool checks_hold(const ws_plan *plan)
 
 static int run(ws_plan *plan, PyObject **result, double *seconds)
 {
-    if (apply(plan, WS_PREPARE)) return -1;
+    if (ws_apply_effects(plan, WS_PREPARE)) return -1;
     bind_buffers(plan);
+    WS_EACH(assumption, plan->assumptions)
+    {
+        int holds = ws_assumption_holds(plan, assumption);
+        if (holds <= 0) return holds < 0 || ws_apply_effects(plan, WS_UNDO) ? -1 : WS_NEEDS_ANOTHER_PLAN;
+    }
     if (plan->effects[WS_RECYCLE].count) {
-        if (!checks_hold(plan)) return apply(plan, WS_UNDO);
-        if (apply(plan, WS_RECYCLE)) return -1;
+        if (!checks_hold(plan)) return ws_apply_effects(plan, WS_UNDO);
+        if (ws_apply_effects(plan, WS_RECYCLE)) return -1;
         bind_buffers(plan);
     }
     ws_status outcome = WS_OK;
@@ -80,15 +93,15 @@ static int run(ws_plan *plan, PyObject **result, double *seconds)
                           &outcome))
         return -1;
     if (seconds) *seconds = ws_seconds() - start;
-    if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? apply(plan, WS_UNDO) : ws_no_memory();
-    if (apply(plan, WS_FINISH)) return -1;
+    if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? ws_apply_effects(plan, WS_UNDO) : ws_no_memory();
+    if (ws_apply_effects(plan, WS_FINISH)) return -1;
     *result = Py_NewRef(plan->registers[plan->result]);
-    return 1;
+    return WS_REPLAYED;
 }
 
 int ws_run_plan(ws_plan *plan, PyObject **result, double *seconds)
 {
-    if (!bind_scalars(plan)) return 0;
+    if (!ws_bind_scalars(plan)) return WS_NEEDS_PYTHON;
     if (!plan->runs_python) return run(plan, result, seconds);
     ws_exception signalled = ws_defer_interrupts();
     int status = signalled.type ? -1 : run(plan, result, seconds);

@@ -1,5 +1,5 @@
 /* Checks a plan's guards. No code of the user's runs here. */
-#include "replay/cpython.h"
+#include "replay/cpython/cpython.h"
 #include "replay/plan/plan.h"
 
 #ifndef WS_TEST_HOOKS
@@ -65,10 +65,20 @@ static PyObject *call_getter(PyObject *descriptor, PyObject *object)
     return definition->get(object, definition->closure);
 }
 
-int ws_is_unhooked(PyObject *leaf)
+static PyObject *fetch_cached(PyObject *cache, PyObject *key, PyObject *const *registers)
 {
-    int hooked = ws_steal_bool(call_getter(ws_py_replay.backward_hooks_getter, leaf));
-    if (!hooked) hooked = ws_steal_bool(call_getter(ws_py_replay.accumulate_hooks_getter, leaf));
+    Py_ssize_t count = PyTuple_GET_SIZE(key) - 1;
+    PyObject *args[WS_MOST_CACHED_ARGUMENTS], *keywords = PyTuple_GET_ITEM(key, count);
+    for (Py_ssize_t i = 0; i < count; i++)
+        args[i] = registers[PyLong_AsLong(PyTuple_GET_ITEM(key, i))];
+    return keywords == Py_None ? ws_call_without_python(cache, args, (size_t)count, NULL)
+                               : ws_call_without_python(cache, args, (size_t)(count - PyTuple_GET_SIZE(keywords)), keywords);
+}
+
+int ws_is_unhooked(PyObject *leaf, bool only_its_node)
+{
+    int hooked = only_its_node ? 0 : ws_steal_bool(call_getter(ws_py_replay.backward_hooks_getter, leaf));
+    if (!hooked && !only_its_node) hooked = ws_steal_bool(call_getter(ws_py_replay.accumulate_hooks_getter, leaf));
     if (hooked) return hooked < 0 ? -1 : 0;
     /* An AccumulateGrad node, which may have hooks of its own, would be a second user of the leaf. */
     PyObject *users = PyObject_CallOneArg(ws_py_replay.use_count, leaf);
@@ -109,7 +119,7 @@ static inline bool holds(ws_plan *plan, const ws_guard *guard, PyObject *value, 
     case WS_IS_SAME_NUMBER: return ws_same_value(value, plan->registers[guard->number]);
     case WS_IS_CLASS: return PyType_Check(value) && ((PyTypeObject *)value)->tp_version_tag == guard->number;
     case WS_IS_TENSOR: return is_like(&plan->tensors.items[guard->number], value, pointer);
-    case WS_IS_UNHOOKED: return ws_is_unhooked(value) > 0;
+    case WS_IS_UNHOOKED: return ws_is_unhooked(value, guard->number) > 0;
     default: return guard->check == WS_IS_PRESENT;
     }
 }
@@ -153,6 +163,7 @@ static inline PyObject *fetch(const ws_plan *plan, const ws_guard *guard, PyObje
     case WS_FETCH_ARITHMETIC:
         return PyObject_CallFunctionObjArgs(
             guard->key, from, guard->place == WS_NONE ? NULL : plan->registers[guard->place], NULL);
+    case WS_FETCH_CACHED: return fetch_cached(from, guard->key, plan->registers);
     default: return Py_NewRef(from);
     }
 }
@@ -185,6 +196,16 @@ static int fail(ws_plan *plan, int guard)
         return -1;
     PyErr_Clear();
     return 0;
+}
+
+int ws_assumption_holds(const ws_plan *plan, const ws_assumption *assumption)
+{
+    ws_assumption found = {assumption->node, {0}};
+    ws_cone cone = {.count = 0};
+    (void)ws_extend_cone(&cone, &plan->body->graph, found.node);
+    if (ws_evaluate_cone(&cone, &plan->body->graph, plan->buffers, plan->scalars.items, found.elements, NULL) != WS_OK)
+        return ws_no_memory();
+    return !memcmp(found.elements, assumption->elements, sizeof found.elements) || skipped == WS_IS_ASSUMED;
 }
 
 int ws_check_guards(ws_plan *plan, PyObject *const *roots)

@@ -1,7 +1,6 @@
-/* Gives a replay's results the placeholders that the watched call's had. */
 #include "replay/plan/history.h"
 
-#include "capture/tape/tape.h"
+#include "capture/tape/fused.h"
 
 static PyObject *or_none(PyObject *object)
 {
@@ -69,4 +68,47 @@ PyObject *ws_retape(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize
     PyMem_Free((void *)inputs);
     Py_XDECREF(entry);
     return result;
+}
+
+PyObject *ws_find_entry(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *node = NULL;
+    ws_entry *entry = NULL;
+    int number = 0;
+    if (!PyArg_ParseTuple(args, "Oi", &node, &number) || (ws_active && ws_entry_of(ws_active, node, &entry)))
+        return NULL;
+    return entry ? Py_BuildValue("Oi", entry, ws_output_of(ws_active, node, entry, number)) : Py_NewRef(Py_None);
+}
+
+static PyObject *describe_source(const ws_source *source, const ws_saved_input *held)
+{
+    bool is_saved = source->saved || (source->object && source->needed);
+    return Py_BuildValue("iiiNN", source->differentiable, ws_is_placeholder_input(source), source->aliased,
+                         or_none(is_saved ? held->tensor : NULL),
+                         ws_integers(source->layout.shape.sizes, source->layout.shape.rank));
+}
+
+PyObject *ws_describe_sources(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    if (!Py_IS_TYPE(object, &ws_entry_type)) return PyErr_Format(PyExc_TypeError, "expected an entry");
+    const ws_entry *entry = (ws_entry *)object;
+    PyObject *sources = PyList_New(entry->template->source_count);
+    for (int i = 0; sources && i < entry->template->source_count; i++) {
+        PyObject *source = describe_source(&entry->template->sources[i], &entry->held[i]);
+        if (source)
+            PyList_SET_ITEM(sources, i, source);
+        else
+            Py_CLEAR(sources);
+    }
+    return Py_BuildValue("NN", sources, or_none(entry->template->eager_nodes));
+}
+
+PyObject *ws_fuse_entries(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    ws_template *body = NULL;
+    PyObject *calls = NULL, *eager_nodes = NULL;
+    int inputs = 0, tensors = 0;
+    if (!PyArg_ParseTuple(args, "O!O!iiO", &ws_template_type, &body, &PyList_Type, &calls, &inputs, &tensors, &eager_nodes))
+        return NULL;
+    return (PyObject *)ws_fuse(&body->graph, calls, inputs, tensors, eager_nodes);
 }

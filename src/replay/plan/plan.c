@@ -4,6 +4,7 @@ ws_plan *ws_plan_new(void)
 {
     ws_plan *plan = (ws_plan *)PyType_GenericAlloc(&ws_plan_type, 0);
     if (plan && !((plan->held = PyList_New(0)) && (plan->places = PyList_New(0)))) Py_CLEAR(plan);
+    if (plan) plan->failed_guard = WS_NONE;
     return plan;
 }
 
@@ -20,11 +21,14 @@ static void plan_dealloc(ws_plan *plan)
     Py_XDECREF(plan->places);
     Py_XDECREF(plan->executable);
     Py_XDECREF(plan->delegated);
+    Py_XDECREF(plan->body);
+    Py_XDECREF(plan->notes);
+    Py_XDECREF(plan->final_break);
     void *arrays[] = {plan->guards.items,      plan->tensors.items,    plan->overlaps.items,
                       plan->objects.all.items, plan->memory.all.items, plan->tensor_objects.all.items,
                       plan->slots.items,       plan->scalars.items,    plan->variables.items,
                       plan->checks.items,      plan->delegates.items,  plan->operands.items,
-                      plan->kept.items};
+                      plan->kept.items, plan->assumptions.items};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(arrays); i++)
         free(arrays[i]);
     for (int stage = 0; stage < WS_STAGE_COUNT; stage++)
@@ -67,11 +71,34 @@ static int add_effect(ws_plan *plan, ws_stage stage, PyObject *fields)
     return WS_PUSH(plan->effects[stage], effect) && WS_PUSH(plan->kept, effect.target) ? 0 : ws_no_memory();
 }
 
+/* (register, offset, device, whether it is fresh, strides or None for the graph's own) */
 static int add_slot(ws_plan *plan, PyObject *fields)
 {
-    ws_address address;
-    if (!PyArg_ParseTuple(fields, "iL", &address.tensor, &address.offset)) return -1;
-    return WS_PUSH(plan->slots, address) ? 0 : ws_no_memory();
+    ws_binding slot = {0};
+    PyObject *strides = NULL;
+    int is_fresh = 0;
+    if (!PyArg_ParseTuple(fields, "iLipO", &slot.address.tensor, &slot.address.offset, &slot.layout.device, &is_fresh, &strides))
+        return -1;
+    slot.is_fresh = is_fresh;
+    if ((slot.is_rearranged = strides != Py_None) && ws_parse_integers(strides, slot.layout.strides, WS_MAX_RANK) < 0)
+        return -1;
+    return WS_PUSH(plan->slots, slot) ? 0 : ws_no_memory();
+}
+
+static void describe_slots(ws_plan *plan)
+{
+    const ws_graph *graph = &plan->body->graph;
+    for (ws_id id = 0; id < ws_count(graph); id++) {
+        ws_op op = ws_op_of(graph, id);
+        if (op != WS_INPUT && op != WS_OUTPUT) continue;
+        ws_binding *slot = &plan->slots.items[ws_attrs(graph, id)[0]];
+        slot->node = id;
+        slot->layout.dtype = ws_dtype_of(graph, id);
+        slot->layout.shape = ws_shape_of(graph, id);
+        if (!slot->is_rearranged)
+            memcpy(slot->layout.strides, ws_attrs(graph, id) + (op == WS_INPUT ? 1 : 2),
+                   (size_t)slot->layout.shape.rank * sizeof(int64_t));
+    }
 }
 
 /* Tensors that overlapped, as (register, offset from the first) each, and the bytes that they all lie in. */
@@ -105,6 +132,8 @@ static int keep_what_guards_read(ws_plan *plan)
         if (guard->fetch >= WS_FETCH_AGAIN) keep(plan, guard->from);
         if (guard->fetch == WS_FETCH_ARITHMETIC) keep(plan, guard->place);
         if (guard->check == WS_IS_SAME || guard->check == WS_IS_SAME_NUMBER) keep(plan, guard->number);
+        for (Py_ssize_t k = 0; guard->fetch == WS_FETCH_CACHED && k < PyTuple_GET_SIZE(guard->key) - 1; k++)
+            keep(plan, PyLong_AsLong(PyTuple_GET_ITEM(guard->key, k)));
         guard->kept |= guard->check == WS_IS_TENSOR || guard->fetch == WS_FETCH_ORDER;
         if (guard->kept && !WS_PUSH(plan->kept, (int)i)) return ws_no_memory();
     }
@@ -154,5 +183,6 @@ int ws_plan_complete(ws_plan *plan, PyObject *script)
     if (add_each(plan, slots, add_slot) || add_each(plan, clusters, add_cluster) ||
         keep_what_guards_read(plan))
         return -1;
+    describe_slots(plan);
     return allocate_registers(plan, (size_t)count, constants);
 }

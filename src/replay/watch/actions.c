@@ -49,6 +49,7 @@ static void follow_partial(ws_watch *watch, PyObject *partial, PyObject *args, i
              *keywords = ws_read_member(watch, partial, "keywords");
     ws_use_operand(watch, first, WS_OPENED);
     ws_use_operand(watch, keywords, WS_OPENED);
+    if (PyDict_GET_SIZE(keywords)) ws_top_frame(watch)->keywords = Py_None;
     PyObject *last = ws_hold(watch, PyDict_Values(keywords));
     if (last && !ws_out_of_memory(watch, !PyList_SetSlice(args, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, last) &&
                                              !PyList_SetSlice(args, 0, 0, first)))
@@ -65,7 +66,7 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
         bool is_bound = self && name && (PyType_Check(self) || _PyType_Lookup(Py_TYPE(self), name));
         if (is_bound && ws_out_of_memory(watch, !PyList_Insert(args, 0, self))) return;
     }
-    if (!rule) return;
+    if (!rule || (action_of(rule) == WS_DO_READ_CACHE && ws_out_of_memory(watch, !PyList_Insert(args, 0, function)))) return;
     ws_top_frame(watch)->passes =
         PyType_Check(function) && !strcmp(uses_of(rule), "-"); /* from its __new__ */
     ws_top_frame(watch)->converts = function == (PyObject *)&PyFloat_Type && PyList_GET_SIZE(args) == 1 &&
@@ -77,7 +78,7 @@ static void follow(ws_watch *watch, PyObject *callable, PyObject *args, int dept
 {
     if (depth == MOST_WRAPPERS) ws_refuse(watch, "a callable is wrapped too many times");
     if (!callable || watch->is_refused) return;
-    (void)ws_old(watch, callable);
+    (void)ws_old(watch, callable = ws_look_through(watch, callable));
     ws_kind kind = ws_kind_of(watch, callable);
     PyObject *method = ws_class_attribute(watch, Py_TYPE(callable), ws_names.__call__);
     if (kind == WS_KIND_FUNCTION) {
@@ -135,6 +136,15 @@ void ws_watch_callback(ws_watch *watch, PyObject *callable)
         ws_use_operand(watch, ws_hold(watch, PyObject_GetAttrString(callable, "__self__")), WS_WHOLE);
 }
 
+/* The engine calls it with new tensors. */
+void ws_watch_hook(ws_watch *watch, PyObject *hook)
+{
+    ws_watched_frame before = *ws_top_frame(watch);
+    ws_top_frame(watch)->keywords = Py_None;
+    ws_watch_callee(watch, hook, (PyObject *[]){Py_None}, 1);
+    *ws_top_frame(watch) = before;
+}
+
 /* function(*args, **keywords). The items of any other iterable are not seen, so only Python may get them. */
 void ws_watch_unpacked_call(ws_watch *watch, PyObject *const *operands, Py_ssize_t count)
 {
@@ -147,6 +157,8 @@ void ws_watch_unpacked_call(ws_watch *watch, PyObject *const *operands, Py_ssize
     PyObject *last = keywords && !watch->is_refused ? PyDict_Values(keywords) : PyList_New(0);
     if (!is_listed) ws_use_operand(watch, args, WS_WHOLE);
     ws_top_frame(watch)->hides_operands = !is_listed;
+    if (keywords && !watch->is_refused && PyDict_GET_SIZE(keywords))
+        ws_top_frame(watch)->keywords = ws_keep(watch, PySequence_Tuple(keywords));
     if (!ws_out_of_memory(watch, all && last && !PyList_SetSlice(all, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, last)))
         follow(watch, callable, all, 0);
     ws_top_frame(watch)->passes &= is_listed;
@@ -159,6 +171,7 @@ void ws_watch_unpacked_call(ws_watch *watch, PyObject *const *operands, Py_ssize
 static void get_item(ws_watch *watch, PyObject *container, PyObject *key)
 {
     ws_kind kind = ws_kind_of(watch, container);
+    if (kind == WS_KIND_PROXY) ws_refuse(watch, "the items of a proxy are not followed");
     if (kind == WS_KIND_TENSOR) {
         ws_use_operand(watch, key, WS_OPENED);
         return;
@@ -198,7 +211,7 @@ static void set_item(ws_watch *watch, PyObject *container, PyObject *key, PyObje
 
 static void contains(ws_watch *watch, PyObject *container, PyObject *key)
 {
-    if (PyDict_Check(container))
+    if (PyDict_Check(container) || PyWeakref_CheckProxy(container))
         get_item(watch, container, key);
     else
         use_all(watch, "w", (PyObject *[]){container, key}, 2);
@@ -280,7 +293,7 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
 static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
     if (operate_on_numbers(watch, how, operands, count)) return;
-    PyObject *first = operands[0], *last = operands[count - 1];
+    PyObject *first = ws_look_through(watch, operands[0]), *last = operands[count - 1];
     bool is_sequence = PyList_Check(first) || PyTuple_Check(first),
          in_place = PyTuple_GET_ITEM(how, 3) == Py_True;
     if (PyUnicode_Check(first) || PyBytes_Check(first)) {
@@ -304,8 +317,10 @@ static void choose(ws_watch *watch, PyObject *less, PyObject *const *operands, P
         use_all(watch, "c", operands, count);
 }
 
-void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result)
+void ws_take_result(ws_watch *watch, ws_watched_frame *frame)
 {
+    if (frame->awaited == WS_DO_OPERATE) ws_set_apart(watch, ws_result_address(watch));
+    PyObject *result = *ws_result_address(watch);
     if (frame->awaited == WS_DO_MAKE_FUNCTION) {
         (void)ws_out_of_memory(watch, ws_map_put(&watch->new_functions, result, 0));
     } else if (frame->awaited == WS_DO_IMPORT) {
@@ -318,7 +333,7 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result)
     } else if (!frame->computation) {
         ws_admit(watch, frame->arithmetic, result);
     } else if (ws_is_shared_integer(result)) {
-        ws_refuse(watch, "a total of integers that the step computes has not passed 256");
+        ws_refuse(watch, "the step computes a small negative integer");
     } else if (ws_call_recording(watch, "compute", PyTuple_Pack(2, result, frame->computation))) {
         ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
     }
@@ -328,7 +343,7 @@ static const int fewest_operands[] = {
     [WS_DO_CALL] = 1,    [WS_DO_CALL_UNPACKED] = 2, [WS_DO_CONSTRUCT] = 1,     [WS_DO_RESUME] = 1,
     [WS_DO_GET] = 2,     [WS_DO_GET_PLAINLY] = 2,   [WS_DO_SET_ATTRIBUTE] = 2, [WS_DO_SET_PLAINLY] = 2,
     [WS_DO_VARS] = 1,    [WS_DO_GET_ITEM] = 2,      [WS_DO_SET_ITEM] = 3,      [WS_DO_CONTAINS] = 2,
-    [WS_DO_OPERATE] = 1, [WS_DO_OPTIMIZE] = 1,      [WS_DO_REFUSE] = 0,
+    [WS_DO_OPERATE] = 1, [WS_DO_OPTIMIZE] = 1, [WS_DO_USE_VARIABLE] = 1, [WS_DO_ADD_HOOK] = 2,     [WS_DO_REFUSE] = 0,
 };
 
 void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_ssize_t count)
@@ -349,7 +364,18 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     case WS_DO_UNBIND:
         if (PyMethod_Check(operands[0])) ws_use_operand(watch, operands[0], WS_WHOLE);
         break;
-    case WS_DO_CALL: ws_watch_callee(watch, operands[0], operands + 1, count - 1); break;
+    case WS_DO_CALL: /* `extra` is the keywords, or True if they are the last operand */
+        frame->keywords = extra == Py_None ? NULL : extra == Py_True ? operands[--count] : extra;
+        ws_watch_callee(watch, operands[0], operands + 1, count - 1);
+        break;
+    case WS_DO_IDENTIFY: ws_compare_identities(watch, operands[0], operands[1]); break;
+    case WS_DO_READ_CACHE: ws_read_cache(watch, operands, count); break;
+    case WS_DO_USE_VARIABLE: ws_use_variable(watch, operands[0]); break;
+    case WS_DO_ADD_HOOK:
+        ws_watch_hook(watch, operands[1]);
+        ws_call_recording(watch, "add_hook", PyTuple_New(0));
+        frame->trusts = true;
+        break;
     case WS_DO_CALL_UNPACKED: ws_watch_unpacked_call(watch, operands, count); break;
     case WS_DO_CONSTRUCT:
         if (PyType_Check(operands[0]) && (rule = rule_of(watch, operands[0])))
@@ -366,7 +392,7 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     case WS_DO_CHOOSE: choose(watch, extra, operands, count); break;
     case WS_DO_GET:
     case WS_DO_GET_PLAINLY:
-        ws_get_attribute(watch, operands[0], operands[1], action == WS_DO_GET_PLAINLY);
+        ws_get_attribute(watch, ws_look_through(watch, operands[0]), operands[1], action == WS_DO_GET_PLAINLY);
         break;
     case WS_DO_GET_SUPER:
         if (operands[0] != (PyObject *)&PySuper_Type) ws_refuse(watch, "the name super has another meaning");
@@ -375,11 +401,11 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
         break;
     case WS_DO_SET_ATTRIBUTE:
     case WS_DO_SET_PLAINLY:
-        ws_set_attribute(watch, operands[0], operands[1], action == WS_DO_SET_PLAINLY);
+        ws_set_attribute(watch, ws_look_through(watch, operands[0]), operands[1], action == WS_DO_SET_PLAINLY);
         break;
     case WS_DO_VARS:
         if (PyType_Check(operands[0])) ws_refuse(watch, "the namespace of a class is not followed");
-        ws_get_attribute(watch, operands[0], ws_names.__dict__, false);
+        ws_get_attribute(watch, ws_look_through(watch, operands[0]), ws_names.__dict__, false);
         break;
     case WS_DO_GET_GLOBAL: get_global(watch, operands[0]); break;
     case WS_DO_SET_GLOBAL: ws_allow_writes(watch, get_global(watch, operands[0])); break;

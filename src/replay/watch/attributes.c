@@ -70,8 +70,8 @@ static void get_by_c_accessor(ws_watch *watch, PyObject *object, PyObject *name,
         ws_top_frame(watch)->awaits_torch = true;
     } else if (kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_NUMBER) {
         ws_use_operand(watch, object, WS_WHOLE);
-    } else if (kind == WS_KIND_CLASS) {
-        if (PySet_Contains(ws_py_replay.class_attributes, name) != 1) refuse_attribute(watch, object, name);
+    } else if (kind == WS_KIND_CLASS || kind == WS_KIND_CONTEXT) {
+        if (PySet_Contains(kind == WS_KIND_CLASS ? ws_py_replay.class_attributes : ws_py_replay.context_attributes, name) != 1) refuse_attribute(watch, object, name);
     } else if (kind == WS_KIND_FUNCTION || kind == WS_KIND_BUILTIN ||
                (kind != WS_KIND_FOREIGN && Py_IS_TYPE(accessor, &PyMemberDescr_Type))) {
         ws_read_descriptor(watch, object, accessor);
@@ -208,6 +208,8 @@ static void set_by_descriptor(ws_watch *watch, PyObject *object, PyObject *name,
         if (ws_kind_of(watch, descriptor) == WS_KIND_FOREIGN) refuse_attribute(watch, object, name);
     } else if (kind == WS_KIND_TENSOR) {
         ws_top_frame(watch)->awaits_torch = true;
+    } else if (kind == WS_KIND_CONTEXT) {
+        get_by_c_accessor(watch, object, name, descriptor);
     } else if (Py_IS_TYPE(descriptor, &PyMemberDescr_Type) && kind != WS_KIND_FOREIGN) {
         ws_read_descriptor(watch, object, descriptor);
         ws_allow_writes(watch, object);

@@ -1,5 +1,6 @@
 /* Turns the terms of a counter (capture/record/counters.h) into guards that compute it again. A tag is a
  * register. */
+#include "capture/record/counters.h"
 #include "replay/watch/watch.h"
 
 void ws_watch_arithmetic(ws_listener *self, PyObject *function, int first, int second, int *tag)
@@ -18,7 +19,8 @@ void ws_watch_element(ws_listener *self, const void *address, ws_dtype dtype, in
         if (tensor && tensor->layout.data == address && tensor->layout.dtype == dtype &&
             ws_shape_elements(&tensor->layout.shape) == 1) {
             tensor->is_used = true;
-            ws_watch_arithmetic(self, ws_py_torch.item, (int)i, WS_NONE, tag);
+            PyObject *item = ws_hold(watch, ws_current_item());
+            if (item) ws_watch_arithmetic(self, item, (int)i, WS_NONE, tag);
             return;
         }
     }
@@ -44,4 +46,18 @@ void ws_watch_counter(ws_listener *self, PyObject *number, int tag)
     if (!watch->is_paused || !watch->answers_python) ws_use_operand(watch, number, WS_WHOLE);
     watch->has_read_counter = watch->is_paused;
     PyThreadState_LeaveTracing(PyThreadState_Get());
+}
+
+bool ws_watch_conversion(ws_watch *watch, const ws_call *call, PyObject *number)
+{
+    PyObject *conversion = PyDict_GetItem(ws_py_builtins.conversions, call->function);
+    const ws_known *old = conversion ? ws_old(watch, PyTuple_GET_ITEM(call->args, 0)) : NULL;
+    if (!old || old->kind != WS_KIND_TENSOR) return false;
+    PyObject *item = ws_hold(watch, ws_current_item());
+    if (!item || !ws_call_recording(watch, "read", PyTuple_Pack(1, old->object))) return true;
+    int tag = WS_NONE;
+    ws_watch_arithmetic(&watch->listener, item, old->guard, WS_NONE, &tag);
+    if (conversion != Py_None) ws_watch_arithmetic(&watch->listener, conversion, tag, WS_NONE, &tag);
+    ws_watch_counter(&watch->listener, number, tag);
+    return true;
 }

@@ -1,5 +1,4 @@
 /* Turns what capture tells a watch into guards, or into a refusal. */
-#include "capture/session/mode_stack.h"
 #include "capture/tape/template.h"
 #include "replay/watch/watch.h"
 
@@ -9,58 +8,50 @@ static void read_gradient(ws_watch *watch, PyObject *tensor)
     ws_allow_writes(watch, tensor);
 }
 
-static void guard_leaf(ws_watch *watch, PyObject *leaf)
-{
-    ws_known *old = ws_old(watch, leaf);
-    if (!old || old->is_unhooked) return;
-    old->is_unhooked = true;
-    ws_hiding hiding;
-    if (ws_hide_modes(&hiding) && ws_failed(watch, NULL)) return;
-    int is_unhooked = ws_is_unhooked(leaf);
-    if (ws_failed(watch, ws_show_modes(&hiding, is_unhooked < 0 ? NULL : Py_NewRef(Py_None)))) return;
-    if (!is_unhooked) ws_refuse(watch, "backward reaches a tensor that has a hook");
-    ws_add_guard(watch, ws_guard_from(old->guard, WS_FETCH_AGAIN, NULL, 0), WS_IS_UNHOOKED, NULL);
-}
-
 /* `needs` is None for a call that changes nothing, or (tensors whose .grad it uses, leaves that it reaches).
- */
+ * It is the hook itself for a call that adds one. */
 static void guard_arguments(ws_watch *watch, const ws_call *call, PyObject *needs)
 {
     if (!needs || needs == Py_None) return;
+    if (!PyTuple_Check(needs)) {
+        ws_watch_hook(watch, needs);
+        return;
+    }
     ws_use_operand(watch, call->args, WS_ARGUMENT);
     if (call->kwargs) ws_use_operand(watch, call->kwargs, WS_ARGUMENT);
     PyObject *owners = PyTuple_GET_ITEM(needs, 0), *leaves = PyTuple_GET_ITEM(needs, 1);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(owners); i++)
         read_gradient(watch, PyList_GET_ITEM(owners, i));
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(leaves); i++)
-        guard_leaf(watch, PyList_GET_ITEM(leaves, i));
+        ws_guard_leaf(watch, PyList_GET_ITEM(leaves, i));
 }
 
-/* The watch tells numbers apart by address, but Python shares one object for each small integer. So a small
- * count that the program computed gets an object of its own. Steals `result`. */
-static PyObject *set_apart(ws_watch *watch, const ws_call *call, PyObject *result)
+static void note_result(ws_watch *watch, const ws_call *call, PyObject **result)
 {
-    if (call->function != ws_py_torch.item || watch->is_refused || !ws_is_shared_integer(result))
-        return result;
-    long count = PyLong_AsLong(result);
-    PyObject *distinct = count < 0 ? NULL : ws_distinct_integer((digit)count);
-    if (distinct)
-        Py_SETREF(result, distinct);
-    else {
-        PyErr_Clear();
-        ws_abandon(watch);
-    }
-    return result;
-}
-
-static void note_result(ws_watch *watch, const ws_call *call, PyObject *result)
-{
+    if (call->function == ws_py_torch.item && !watch->assumed) ws_set_apart(watch, result);
+    if (!watch->assumed && !watch->has_flushed && ws_watch_conversion(watch, call, *result)) return;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
-    if (ws_call_recording(watch, "after", PyTuple_Pack(4, call->function, call->args, keywords, result)) !=
+    if (ws_call_recording(watch, "after", Py_BuildValue("OOOOi", call->function, call->args, keywords, *result, watch->assumed)) !=
         Py_True)
         return;
-    ws_add_known(watch, result, WS_KIND_COMPUTED, WS_NONE);
-    if (!watch->answers_python) ws_use_operand(watch, result, WS_WHOLE); /* as in math.exp(loss) */
+    ws_add_known(watch, *result, WS_KIND_COMPUTED, WS_NONE);
+    if (!watch->answers_python) ws_use_operand(watch, *result, WS_WHOLE); /* as in math.exp(loss) */
+}
+
+static void on_peeked(ws_listener *self, const ws_cone *cone, const void *elements)
+{
+    ws_watch *watch = (ws_watch *)self;
+    const ws_graph *graph = &self->session->graph;
+    bool is_constant = true;
+    for (int i = 0; i < cone->count; i++)
+        is_constant &= ws_op_of(graph, cone->ids[i]) != WS_INPUT && ws_op_of(graph, cone->ids[i]) != WS_SCALAR;
+    ws_assumption assumption = {cone->ids[cone->count - 1], {0}};
+    int64_t bytes = ws_elements(graph, assumption.node) * ws_dtype_bytes(ws_dtype_of(graph, assumption.node));
+    if (!is_constant && (!elements || bytes > WS_LARGEST_ASSUMPTION)) return;
+    watch->assumed++;
+    if (is_constant) return;
+    memcpy(assumption.elements, elements, (size_t)bytes);
+    (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->assumptions, assumption));
 }
 
 /* The Python that handles a call is ours or torch's, so it is not followed. */
@@ -73,6 +64,7 @@ static void on_calling(ws_listener *self, const ws_call *call)
     ws_watched_frame *frame = ws_top_frame(watch);
     watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
     frame->awaits_torch = frame->converts = watch->has_read_counter = false;
+    watch->assumed = 0;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
     guard_arguments(
         watch, call,
@@ -88,8 +80,8 @@ static void on_called(ws_listener *self, const ws_call *call, PyObject **result)
         ws_exception raised = ws_set_aside();
         ws_refuse(watch, "the step catches an error of PyTorch's");
         ws_raise_again(raised);
-    } else if (!watch->has_read_counter) {
-        note_result(watch, call, *result = set_apart(watch, call, *result));
+    } else if (!watch->has_read_counter && !watch->is_refused) {
+        note_result(watch, call, result);
     }
     PyThreadState_LeaveTracing(PyThreadState_Get());
     watch->is_paused = false;
@@ -97,14 +89,14 @@ static void on_called(ws_listener *self, const ws_call *call, PyObject **result)
 
 static void on_handling(ws_listener *self, const ws_call *call, ws_handling handling)
 {
-    if (ws_watching && handling != WS_RECORDED && handling != WS_DIRECT)
+    if (ws_watching == (ws_watch *)self && handling != WS_RECORDED && handling != WS_DIRECT)
         ws_call_recording((ws_watch *)self, "unrecorded",
                           Py_BuildValue("Oi", call->function, handling == WS_READ && !call->is_operator));
 }
 
 static void on_made(ws_listener *self, const ws_call *call, PyObject *result)
 {
-    if (ws_watching)
+    if (ws_watching == (ws_watch *)self)
         ws_call_recording((ws_watch *)self, "made", PyTuple_Pack(3, call->function, call->args, result));
 }
 
@@ -113,8 +105,10 @@ static void bind_scalar(ws_watch *watch, int slot, int source, double largest)
     (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->variables, (ws_variable){slot, source, largest}));
 }
 
-static double largest_for(const ws_template *template, double number)
+static double largest_for(const ws_template *template, PyObject *object)
 {
+    if (!PyFloat_Check(object)) return INT32_MAX - 1;
+    double number = PyFloat_AS_DOUBLE(object);
     for (ws_id id = 0; ws_is_within(number, WS_LARGEST_F16) && id < ws_count(&template->graph); id++)
         if (ws_dtype_of(&template->graph, id) == WS_F16) return WS_LARGEST_F16;
     return WS_LARGEST_BF16;
@@ -123,23 +117,23 @@ static double largest_for(const ws_template *template, double number)
 static void on_scalars(ws_listener *self, const ws_template *template)
 {
     const ws_session *session = self->session;
-    ws_watch *watch = ws_watching;
+    ws_watch *watch = (ws_watch *)self;
     int first = (int)session->scalars.count - template->scalar_count;
     /* Beneath autograd, or in a call of our own, numbers are not the step's objects. */
-    for (size_t k = 0; watch && !session->general_depth && k < session->arguments.numbers.count; k++) {
+    for (size_t k = 0; watch == ws_watching && session->general_depth == watch->general_depth && k < session->arguments.numbers.count; k++) {
         ws_known *old = ws_old(watch, session->arguments.numbers.items[k].object);
-        if (!old || !PyFloat_Check(old->object)) continue;
+        if (!old || old->kind != WS_KIND_NUMBER) continue;
         old->loose_uses--;
         for (int i = 0; i < template->scalar_count; i++)
             if (template->scalars[i].argument == (int)k)
                 bind_scalar(watch, first + i, old->guard,
-                            largest_for(template, PyFloat_AS_DOUBLE(old->object)));
+                            largest_for(template, old->object));
     }
 }
 
 static void on_input(ws_listener *self, PyObject *tensor, PyObject *source, PyObject *generator)
 {
-    if (ws_watching)
+    if (ws_watching == (ws_watch *)self)
         ws_call_recording((ws_watch *)self, "input",
                           PyTuple_Pack(3, tensor, source, generator ? generator : Py_None));
 }
@@ -207,7 +201,7 @@ static int source_of(ws_watch *watch, PyObject *owner, PyObject *key, PyObject *
 static void on_setting(ws_listener *self, PyObject *group, PyObject *key, int index, int slot)
 {
     ws_watch *watch = (ws_watch *)self;
-    PyObject *value = ws_watching ? PyDict_GetItem(group, key) : NULL;
+    PyObject *value = watch == ws_watching ? PyDict_GetItem(group, key) : NULL;
     if (value && index != WS_NONE) {
         group = value;
         value = (key = PyLong_FromLong(index)) ? PySequence_Fast_GET_ITEM(group, index) : NULL;
@@ -278,22 +272,42 @@ static bool checks_need_a_delegate(ws_watch *watch, const ws_session *session)
     return found;
 }
 
-static void on_flushing(ws_listener *self, ws_executable *executable, bool Py_UNUSED(is_new))
+static ws_template *copy_graph(const ws_session *session)
+{
+    const ws_graph *graph = &session->graph;
+    ws_template *body = ws_template_new(0, 0, 0);
+    if (!body) return NULL;
+    body->fallibles = PyTuple_New((Py_ssize_t)(session->checks.count + session->delegates.count));
+    if (!body->fallibles || (!ws_graph_copy(&body->graph, graph) && ws_no_memory())) Py_CLEAR(body);
+    size_t checks = 0, delegates = 0;
+    for (ws_id id = 0; body && id < ws_count(graph); id++) {
+        ws_op op = ws_op_of(graph, id);
+        if (op != WS_CHECK && op != WS_DELEGATE) continue;
+        PyObject *object = op == WS_CHECK ? session->checks.items[checks++].object : session->delegates.items[delegates++].object;
+        PyTuple_SET_ITEM(body->fallibles, checks + delegates - 1, Py_NewRef(object));
+    }
+    return body;
+}
+
+static void on_flushing(ws_listener *self, ws_executable *Py_UNUSED(executable), bool Py_UNUSED(is_new))
 {
     const ws_session *session = self->session;
     ws_watch *watch = (ws_watch *)self;
+    ws_plan *plan = watch->plan;
+    if (watch->has_flushed) ws_refuse(watch, "the step's graph has a break");
     if (watch->is_refused) return;
-    if (session->costs.graphs) ws_refuse(watch, "the step's graph has a break");
-    if (session->communicates && checks_need_a_delegate(watch, session))
+    watch->has_flushed = true;
+    if (session->communicates && (plan->is_region || checks_need_a_delegate(watch, session)))
         ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
-    if (!executable || !executable->is_trusted) ws_abandon(watch);
-    PyObject *delegates = !executable || watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
-    if (!delegates || ws_out_of_memory(watch, copy_bindings(watch->plan, session, delegates))) return;
-    watch->plan->executable = (ws_executable *)Py_NewRef(executable);
+    PyObject *delegates = watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
+    if (!delegates || ws_out_of_memory(watch, copy_bindings(plan, session, delegates) && (plan->body = copy_graph(session))))
+        return;
+    if (plan->is_region) WS_NOTIFY(session, keeping, &plan->notes);
+    bool is_asynchronous = ws_backend_of(session->placement.device)->is_asynchronous;
     ws_call_recording(watch, "run",
-                      Py_BuildValue("NOii", describe_slots(session), delegates, session->checks.count > 0,
-                                    session->may_fail || executable->backend->is_asynchronous));
+                      Py_BuildValue("ONOii", plan->body, describe_slots(session), delegates,
+                                    session->checks.count || plan->assumptions.count, session->may_fail || is_asynchronous));
 }
 
 const ws_listener_events ws_watch_events = {.calling = on_calling,
@@ -303,6 +317,7 @@ const ws_listener_events ws_watch_events = {.calling = on_calling,
                                             .input = on_input,
                                             .scalars = on_scalars,
                                             .setting = on_setting,
+ .peeked = on_peeked,
                                             .element_term = ws_watch_element,
                                             .number_term = ws_watch_number,
                                             .function_term = ws_watch_arithmetic,

@@ -42,19 +42,6 @@ static unsigned version_of(ws_watch *watch, PyTypeObject *type)
     return type->tp_version_tag;
 }
 
-/* Python has one object for each small integer, so its address does not tell where it came from. */
-bool ws_is_shared_integer(PyObject *integer)
-{
-    if (!PyLong_CheckExact(integer)) return false;
-    Py_ssize_t value = PyNumber_AsSsize_t(integer, NULL);
-    PyObject *first = PyLong_FromSsize_t(value), *second = PyLong_FromSsize_t(value);
-    bool is_shared = first == second || !first || !second;
-    PyErr_Clear();
-    Py_XDECREF(first);
-    Py_XDECREF(second);
-    return is_shared;
-}
-
 static ws_kind kind_by_class(ws_watch *watch, PyObject *object)
 {
     PyTypeObject *type = Py_TYPE(object);
@@ -162,7 +149,7 @@ static int admit_object(ws_watch *watch, ws_guard guard, PyObject *object)
     guard.number = version_of(watch, check == WS_IS_CLASS ? (PyTypeObject *)object : Py_TYPE(object));
     if (kind == WS_KIND_TENSOR && add_tensor(watch, object, &guard.number))
         check = WS_IS_TENSOR;
-    else if (kind == WS_KIND_TENSOR || kind == WS_KIND_ITERATOR || kind == WS_KIND_TRANSIENT)
+    else if (kind == WS_KIND_TENSOR || kind == WS_KIND_ITERATOR || kind == WS_KIND_TRANSIENT || kind == WS_KIND_CONTEXT)
         kind = WS_KIND_FOREIGN;
     guard.span =
         ws_add_span(check == WS_IS_TENSOR ? &watch->plan->tensor_objects : &watch->plan->objects, 1, true);
@@ -171,6 +158,7 @@ static int admit_object(ws_watch *watch, ws_guard guard, PyObject *object)
     ws_known *known = ws_add_known(watch, object, kind, number);
     if (!known) return 0;
     known->is_rooted = guard.fetch == WS_FETCH_WEAK || check == WS_IS_CLASS;
+    if (kind == WS_KIND_PROXY) (void)ws_old(watch, ws_look_through(watch, object));
     if (kind == WS_KIND_MEMBER)
         ws_add_guard(watch, ws_guard_from(number, WS_FETCH_AGAIN, NULL, 0), WS_IS_EQUAL, object);
     if (kind == WS_KIND_BUILTIN) {
@@ -210,7 +198,8 @@ static int admit(ws_watch *watch, ws_guard guard, PyObject *value, bool hides_fl
         return number;
     }
     const ws_known *known = ws_find_known(watch, value);
-    if (known ? known->guard == WS_NONE : is_value(watch, value, 0))
+    bool has_counter = guard.fetch == WS_FETCH_ROOT && PyTuple_Check(value) && ws_may_hold_counter(watch, &guard, value);
+    if (known ? known->guard == WS_NONE : !has_counter && is_value(watch, value, 0))
         return ws_add_guard(watch, guard, WS_IS_EQUAL, value);
     if (!known) return admit_object(watch, guard, value);
     guard.number = (unsigned)known->guard;
@@ -324,6 +313,7 @@ static ws_place *read_place(ws_watch *watch, ws_known *owner, PyObject *name, Py
                             PyObject *value, bool hides_floats)
 {
     ws_place *place = ws_out_of_memory(watch, name) ? NULL : place_named(watch, owner, name);
+    if (!place && !watch->is_refused) value = ws_set_counter_apart(watch, owner->object, &guard, value);
     if (!place && !watch->is_refused && (place = add_place(watch, owner, name, key, value))) {
         place->guard = admit(watch, guard, value, true);
         place->is_hidden = value && kind_by_class(watch, value) == WS_KIND_NUMBER;

@@ -69,7 +69,7 @@ static int read_whole(PyObject *object, void *context)
     if (++how.depth > DEEPEST || ++watch->effort > MOST_EFFORT)
         ws_refuse(watch, "the step reads containers that are too large or too deeply nested");
     if (!object || watch->is_refused) return watch->is_refused;
-    (void)ws_old(watch, object);
+    (void)ws_old(watch, object = ws_look_through(watch, object));
     ws_kind kind = ws_kind_of(watch, object);
     ws_known *known = ws_find_known(watch, object);
     if (kind == WS_KIND_FOREIGN) {
@@ -122,7 +122,9 @@ static void change(ws_watch *watch, ws_known *old, ws_use use)
 
 void ws_use_operand(ws_watch *watch, PyObject *operand, ws_use use)
 {
-    ws_known *old = ws_old(watch, operand);
+    if (!operand) return;
+    ws_known *old = ws_old(watch, operand = ws_look_through(watch, operand));
+    if (use == WS_TRACKED) use = ws_is_tensor(operand) ? WS_WHOLE : WS_PASSED;
     if (use == WS_FORBIDDEN) ws_refuse(watch, "a builtin is called in a way that is not followed");
     if (use == WS_PASSED || watch->is_refused) return;
     ws_kind kind = ws_kind_of(watch, operand);
@@ -135,6 +137,10 @@ void ws_use_operand(ws_watch *watch, PyObject *operand, ws_use use)
         if (old) change(watch, old, use);
     } else if (use == WS_SIZED && is_container(kind)) {
         if (old) ws_guard_length(watch, old);
+    } else if (use == WS_SIZED && kind == WS_KIND_NUMBER && old) {
+        ws_admit(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_py_builtins.truth, WS_NONE),
+                 PyObject_IsTrue(operand) ? Py_True : Py_False);
+    } else if (use == WS_SIZED && kind == WS_KIND_ITERATOR) { /* a new deque, or the view of an open dict */
     } else if (use == WS_OPENED && !PyLong_Check(operand)) { /* an integer may say how many */
         if (kind == WS_KIND_FOREIGN) refuse_foreign(watch, operand);
         if (is_container(kind)) ws_guard_items(watch, operand, false);

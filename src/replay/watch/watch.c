@@ -2,6 +2,7 @@
 #include "replay/watch/watch.h"
 
 #include "capture/session/mode_stack.h"
+#include "capture/session/recorder.h"
 
 _Thread_local ws_watch *ws_watching;
 
@@ -28,7 +29,7 @@ PyObject *ws_user_place(const ws_watch *watch)
 {
     for (size_t i = watch->frames.count; i-- > 1;) {
         const ws_watched_frame *frame = &watch->frames.items[i];
-        if (!frame->is_library || i == 1) return Py_BuildValue("Oi", frame->frame.code, frame->line);
+        if (frame->rows && (!frame->is_library || i == 1)) return Py_BuildValue("Oi", frame->frame.code, frame->line);
     }
     Py_RETURN_NONE;
 }
@@ -114,6 +115,18 @@ static int field(PyObject *row, int which)
     return (int)PyLong_AsLong(PyTuple_GET_ITEM(row, which));
 }
 
+PyObject **ws_result_address(ws_watch *watch)
+{
+    const ws_watched_frame *frame = ws_top_frame(watch);
+    return &frame->frame.locals[field(frame->row, RESULT)];
+}
+
+PyObject **ws_operand_address(ws_watch *watch, int number)
+{
+    const ws_watched_frame *frame = ws_top_frame(watch);
+    return &frame->frame.locals[field(PyTuple_GET_ITEM(frame->row, OPERANDS), number)];
+}
+
 /* (rows, is_library). Borrowed. */
 static PyObject *decode(ws_watch *watch, PyCodeObject *code)
 {
@@ -176,7 +189,7 @@ static void on_enter(const ws_frame *frame)
 {
     ws_watch *watch = ws_watching;
     if (!watch || !watch->is_tracing) return;
-    if (watch->trusted_depth || ws_top_frame(watch)->trusts) {
+    if (watch->trusted_depth || ws_top_frame(watch)->trusts || ws_is_inside_capture()) {
         watch->trusted_depth++;
         return;
     }
@@ -200,7 +213,7 @@ static void end_instruction(ws_watch *watch, ws_watched_frame *frame)
     if (frame->awaits_torch) ws_refuse(watch, "capture does not see this call of PyTorch's");
     frame->passes = frame->trusts = frame->converts = frame->hides_operands = false;
     frame->awaited = WS_DO_USE;
-    frame->computation = NULL;
+    frame->computation = frame->keywords = NULL;
 }
 
 static void on_leave(PyObject *value)
@@ -213,7 +226,7 @@ static void on_leave(PyObject *value)
     }
     ws_exception raised = ws_set_aside();
     end_instruction(watch, ws_top_frame(watch));
-    if (watch->frames.count == 1) {
+    if (!ws_top_frame(watch)->rows) {
         ws_abandon(watch);
     } else {
         if (value && !ws_top_frame(watch)[-1].passes) ws_use_operand(watch, value, WS_WHOLE);
@@ -243,7 +256,7 @@ static void perform_row(ws_watch *watch, const ws_watched_frame *frame, PyObject
 static void on_instruction(int offset)
 {
     ws_watch *watch = ws_watching;
-    if (!watch || !watch->is_tracing || watch->trusted_depth || watch->frames.count == 1) return;
+    if (!watch || !watch->is_tracing || watch->trusted_depth || !ws_top_frame(watch)->rows) return;
     ws_watched_frame *frame = ws_top_frame(watch);
     PyObject *row =
         offset / 2 < PyList_GET_SIZE(frame->rows) ? PyList_GET_ITEM(frame->rows, offset / 2) : Py_None;
@@ -254,7 +267,7 @@ static void on_instruction(int offset)
         return;
     }
     if (frame->awaited != WS_DO_USE && next == offset)
-        ws_take_result(watch, frame, frame->frame.locals[field(frame->row, RESULT)]);
+        ws_take_result(watch, frame);
     else if (frame->awaited == WS_DO_IMPORT)
         ws_refuse(watch, "an import fails");
     end_instruction(watch, frame);
@@ -295,23 +308,45 @@ static void watch_free(ws_watch *watch)
     PyMem_Free(watch);
 }
 
-ws_watch *ws_watch_begin(ws_session *session, PyObject *function)
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region)
 {
     ws_watch *watch = ws_allocate(1, sizeof *watch);
     if (!watch) return NULL;
     watch->function = function;
+    watch->counters = counters;
     if (!((watch->plan = ws_plan_new()) && (watch->held = PyList_New(0)) && (watch->kept = PyList_New(0)) &&
           (watch->probes = PyDict_New()) &&
-          (watch->recording = PyObject_CallNoArgs(ws_py_replay.Recording)) &&
+          (watch->recording = PyObject_CallOneArg(ws_py_replay.Recording, is_region ? Py_True : Py_False)) &&
           (WS_PUSH(watch->frames, (ws_watched_frame){0}) || !ws_no_memory()))) {
         watch_free(watch);
         return NULL;
     }
+    watch->plan->is_region = is_region;
     ws_listen(session, &watch->listener, &ws_watch_events);
     /* These come first, since reading a tensor under another mode would run the user's code. */
     PyObject *probes = ws_hold(watch, PyObject_CallNoArgs(ws_py_replay.ambient_probes));
     if (probes) ws_guard_probes(watch, probes);
     return watch;
+}
+
+static void start(ws_watch *watch)
+{
+    ws_let_go(watch);
+    if (!watch->is_refused && ws_start_tracing(&tracer)) (void)ws_failed(watch, NULL);
+    /* A finaliser's Python would pass for the step's. */
+    if ((watch->is_tracing = !watch->is_refused)) watch->collected_garbage = PyGC_Disable();
+}
+
+static PyObject *stop(ws_watch *watch, PyObject *result)
+{
+    ws_exception raised = ws_set_aside();
+    stop_tracing(watch);
+    if (result)
+        end_instruction(watch, watch->frames.items);
+    else
+        ws_abandon(watch);
+    ws_raise_again(raised);
+    return result;
 }
 
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs)
@@ -321,19 +356,29 @@ PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs)
     for (int i = 0; i < 3; i++)
         ws_admit(watch, ws_guard_from(0, WS_FETCH_ROOT, NULL, i), roots[i]);
     ws_watch_unpacked_call(watch, roots, kwargs ? 3 : 2);
-    ws_let_go(watch);
-    if (!watch->is_refused && ws_start_tracing(&tracer)) (void)ws_failed(watch, NULL);
-    /* A finaliser's Python would pass for the step's. */
-    if ((watch->is_tracing = !watch->is_refused)) watch->collected_garbage = PyGC_Disable();
-    PyObject *result = PyObject_Call(roots[0], args, kwargs);
-    ws_exception raised = ws_set_aside();
-    stop_tracing(watch);
-    if (result)
-        end_instruction(watch, watch->frames.items);
-    else
-        ws_abandon(watch);
-    ws_raise_again(raised);
-    return result;
+    start(watch);
+    return stop(watch, PyObject_Call(roots[0], args, kwargs));
+}
+
+/* The roots are the function and its arguments. Python has made the dict for **kwargs, so that is new. */
+PyObject *ws_watch_region(ws_watch *watch, const ws_python_call *call)
+{
+    if (!watch->is_refused) ws_watching = watch;
+    ws_admit(watch, ws_guard_from(0, WS_FETCH_ROOT, NULL, 0), watch->function);
+    PyObject **arguments = call->frame.locals;
+    for (int i = 0; i < call->argument_count; i++) {
+        ws_guard guard = ws_guard_from(0, WS_FETCH_ROOT, NULL, 1 + i);
+        if (ws_may_hold_counter(watch, &guard, arguments[i])) ws_set_apart(watch, &arguments[i]);
+        ws_admit(watch, guard, arguments[i]);
+    }
+    if (call->frame.code->co_flags & CO_VARKEYWORDS) {
+        PyObject *keywords = arguments[call->argument_count - 1];
+        ws_use_operand(watch, keywords, WS_OPENED);
+        if (!watch->is_refused) ws_find_known(watch, keywords)->guard = WS_NONE;
+    }
+    watch->frames.items[0].passes = true;
+    start(watch);
+    return stop(watch, ws_run_call(call));
 }
 
 static void require_ambient_state_restored(ws_watch *watch)
@@ -362,29 +407,26 @@ static PyObject *list_registers(ws_watch *watch)
     return registers;
 }
 
-static ws_plan *complete(ws_watch *watch, PyObject *result, const ws_call_report *report)
+static ws_plan *complete(ws_watch *watch, PyObject *result)
 {
-    if (report->breaks) ws_refuse(watch, "the step's graph has a break");
-    if (!report->costs.graphs) ws_refuse(watch, "the step computes no tensor");
-    if (!result || !watch->plan->executable) ws_abandon(watch);
+    if (!watch->has_flushed) ws_refuse(watch, "the step computes no tensor");
     require_ambient_state_restored(watch);
     PyObject *writes = ws_find_writes(watch), *registers = ws_hold(watch, list_registers(watch));
     PyObject *script = watch->is_refused
                            ? NULL
                            : ws_call_recording(watch, "finish",
-                                               Py_BuildValue("OOOn", result, writes, registers,
-                                                             (Py_ssize_t)watch->plan->guards.count));
+                                               Py_BuildValue("OOOni", result, writes, registers,
+                                                             (Py_ssize_t)watch->plan->guards.count, watch->plan->final_break != NULL));
     if (!script || (ws_plan_complete(watch->plan, script) && ws_failed(watch, NULL))) return NULL;
-    watch->plan->delegated = Py_XNewRef(report->delegated);
     return (ws_plan *)Py_NewRef(watch->plan);
 }
 
-ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, const ws_call_report *report, PyObject **refusal)
+ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, PyObject **refusal)
 {
     ws_exception raised = ws_set_aside();
     ws_watching = NULL;
     if (!result) ws_abandon(watch);
-    ws_plan *plan = watch->is_refused ? NULL : complete(watch, result, report);
+    ws_plan *plan = watch->is_refused ? NULL : complete(watch, result);
     *refusal = watch->refusal;
     ws_exception signalled = watch->signalled;
     watch_free(watch);

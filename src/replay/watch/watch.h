@@ -9,7 +9,7 @@
  * Refusal is sticky. After it these functions do nothing, and none of them leaves an exception set. */
 #pragma once
 
-#include "replay/cpython.h"
+#include "replay/cpython/cpython.h"
 #include "replay/plan/plan.h"
 
 /* What C code can see in an object. python/wholestep/replay/allowed.py gives each C class a kind, by name. */
@@ -23,6 +23,8 @@
     X(PLAIN)     /* nothing: all that it does is Python */ \
     X(TUPLE) X(LIST) X(DICT) X(SET) X(NAMESPACE) X(SLICE) X(TENSOR) \
     X(FUNCTION) X(METHOD) X(BUILTIN) X(PARTIAL) X(STEP) X(CLASS) \
+    X(PROXY)     /* what its referent shows */ \
+    X(CONTEXT)   /* a custom Function's: what it was given, if it is new */ \
     X(ITERATOR)  /* what it refers to. It must be new */ \
     X(TRANSIENT) /* nothing, if it is new: a generator, an exception, a super */
 
@@ -33,6 +35,9 @@
     X(GET) X(GET_PLAINLY) X(GET_SUPER) X(SET_ATTRIBUTE) X(SET_PLAINLY) X(VARS) \
     X(GET_GLOBAL) X(SET_GLOBAL) X(GET_CELL) X(SET_CELL) X(GET_ITEM) X(SET_ITEM) X(CONTAINS) \
     X(CHOOSE)          /* min or max */ \
+    X(IDENTIFY)        /* the operator `is` */ \
+    X(READ_CACHE) X(USE_VARIABLE) /* of functools.lru_cache; of contextvars */ \
+    X(ADD_HOOK)        /* to an autograd node */ \
     X(TORCH)           /* it must come to our function mode, which sees to its arguments */ \
     X(OPTIMIZE)        /* a function of src/capture/record/optimizer.c */ \
     X(REFUSE)
@@ -53,6 +58,7 @@ typedef enum {
     WS_CALLED = 'c',   /* the same, and it may be called */
     WS_TEXT = 't',     /* the same, and it must hold only values, which print alike in every call */
     WS_ARGUMENT = 'g', /* the same, by PyTorch: only values and tensors, and floats may be data */
+    WS_TRACKED = 'r',  /* whether it requires grad, if it is a tensor */
     WS_UPDATED = 'u',  /* a dict, which may get new values and keys; or a set, which must end as it began */
     WS_APPENDED = 'a', /* a list, which is not read */
     WS_MUTATED = 'm',  /* it must be new */
@@ -93,6 +99,7 @@ typedef struct {
     bool trusts;         /* its Python callees are ours */
     bool converts;       /* it is float() of a tensor */
     bool awaits_torch;   /* our function mode has yet to hear of it */
+    PyObject *keywords;  /* the names of the call's last arguments, or NULL; None if they cannot be told */
     ws_action awaited;   /* what to do with its result; or WS_DO_USE */
     ws_guard arithmetic;
     PyObject *computation; /* for arithmetic on a computed float, the function and its operands */
@@ -100,7 +107,8 @@ typedef struct {
 
 typedef struct ws_watch {
     ws_listener listener; /* first, so that an event can find the watch */
-    PyObject *function;   /* the step's; borrowed */
+    PyObject *function;   /* that is called; borrowed */
+    PyObject *counters;   /* see integers.c; borrowed */
     ws_plan *plan;
     PyObject *recording;   /* python/wholestep/replay/recording.py follows tensors */
     PyObject *kept, *held; /* lists */
@@ -115,6 +123,9 @@ typedef struct ws_watch {
     bool is_paused;        /* the outermost of those has paused the tracing */
     bool answers_python;   /* it gives its result to the instruction, not to C code */
     bool has_read_counter; /* and that result has its guards */
+    int assumed;           /* how many of that call's tensors have their values guarded */
+    int general_depth;     /* the session's, where Python is followed */
+    bool has_flushed;
     int64_t effort;
     bool is_tracing, collected_garbage, is_refused;
     PyObject *refusal;      /* a Break; or NULL, if a later call may do better */
@@ -145,6 +156,9 @@ PyObject *ws_keep(ws_watch *watch, PyObject *object);
 PyObject *ws_hold(ws_watch *watch, PyObject *object);
 void ws_let_go(ws_watch *watch);
 ws_watched_frame *ws_top_frame(ws_watch *watch);
+/* Where the top frame has the result of its latest instruction, or else operand `number` of the coming one. */
+PyObject **ws_result_address(ws_watch *watch);
+PyObject **ws_operand_address(ws_watch *watch, int number);
 /* The user's innermost (code, line), or None. */
 PyObject *ws_user_place(const ws_watch *watch);
 /* Calls a method of the recording, with our modes hidden. Steals the tuple `args`. The watch holds the
@@ -159,7 +173,6 @@ ws_known *ws_old(ws_watch *watch, PyObject *object);
 ws_kind ws_kind_of(ws_watch *watch, PyObject *object);
 /* Whether a guard may hold this object, and compare it with whatever takes its place. */
 bool ws_is_value(ws_watch *watch, PyObject *object);
-bool ws_is_shared_integer(PyObject *integer);
 /* The nearest base that is written in C. */
 PyTypeObject *ws_base_in_c(PyTypeObject *type);
 ws_guard ws_guard_from(int from, ws_fetch fetch, PyObject *key, Py_ssize_t place);
@@ -183,6 +196,27 @@ void ws_guard_length(ws_watch *watch, ws_known *container);
 void ws_guard_items(ws_watch *watch, PyObject *container, bool hides_floats);
 void ws_allow_writes(ws_watch *watch, PyObject *object);
 
+/* integers.c */
+bool ws_is_shared_integer(PyObject *integer);
+/* Replaces the shared integer at this address, unless it is negative. */
+void ws_set_apart(ws_watch *watch, PyObject **address);
+/* The same for a place that may hold a counter, given the guard that leads to it. Returns what it then holds. */
+PyObject *ws_set_counter_apart(ws_watch *watch, PyObject *owner, const ws_guard *guard, PyObject *value);
+bool ws_may_hold_counter(const ws_watch *watch, const ws_guard *guard, PyObject *value);
+void ws_compare_identities(ws_watch *watch, PyObject *first, PyObject *second);
+/* Adds to `counters` if this guard, whose value has changed, compares it with a shared integer. */
+int ws_note_counter(PyObject *counters, const ws_guard *guard);
+
+/* libraries.c: C objects that libraries use inside their models. */
+PyObject *ws_look_through(ws_watch *watch, PyObject *object); /* the referent, if it is a proxy */
+void ws_read_cache(ws_watch *watch, PyObject *const *operands, Py_ssize_t count);
+void ws_use_variable(ws_watch *watch, PyObject *variable);
+
+/* engine.c: Python that runs during backward. */
+void ws_guard_leaf(ws_watch *watch, PyObject *leaf);
+/* follow_callbacks(function, *args, **kwargs): calls it, and follows the Python that it calls. */
+PyObject *ws_follow_callbacks(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+
 /* uses.c */
 void ws_use_operand(ws_watch *watch, PyObject *operand, ws_use use);
 
@@ -198,7 +232,8 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
 void ws_watch_callee(ws_watch *watch, PyObject *callable, PyObject *const *args, Py_ssize_t count);
 void ws_watch_unpacked_call(ws_watch *watch, PyObject *const *operands, Py_ssize_t count);
 void ws_watch_callback(ws_watch *watch, PyObject *callable);
-void ws_take_result(ws_watch *watch, ws_watched_frame *frame, PyObject *result);
+void ws_watch_hook(ws_watch *watch, PyObject *hook);
+void ws_take_result(ws_watch *watch, ws_watched_frame *frame);
 
 /* writes.c: a list of (owner, key, new value, old value or None), with None for the key of an appended item.
  */
@@ -211,11 +246,14 @@ void ws_watch_element(ws_listener *self, const void *address, ws_dtype dtype, in
 void ws_watch_number(ws_listener *self, PyObject *number, int slot, int *tag);
 void ws_watch_arithmetic(ws_listener *self, PyObject *function, int first, int second, int *tag);
 void ws_watch_counter(ws_listener *self, PyObject *number, int tag);
+/* For a call that converts an old tensor, which is not pending, to this number. False for any other. */
+bool ws_watch_conversion(ws_watch *watch, const ws_call *call, PyObject *number);
 
-/* For replay.c. The first comes before our modes are pushed, and the last after they are popped. */
-ws_watch *ws_watch_begin(ws_session *session, PyObject *function);
-/* Calls the step's function, once our modes are pushed. */
+/* Our modes are absent or hidden for the first and the last of these. */
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region);
+/* Calls the step's function. */
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
-/* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the step is to
- * blame. */
-ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, const ws_call_report *report, PyObject **refusal);
+/* Runs a region's call. Its graph must then be flushed. */
+PyObject *ws_watch_region(ws_watch *watch, const ws_python_call *call);
+/* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the code is to blame. */
+ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, PyObject **refusal);

@@ -13,14 +13,21 @@ static void note_write(ws_watch *watch, PyObject *writes, const ws_known *owner,
     Py_XDECREF(write);
 }
 
+static void note_counter(ws_watch *watch, const ws_place *place, PyObject *value)
+{
+    if (!watch->is_refused && PyLong_CheckExact(value))
+        (void)ws_out_of_memory(watch, !ws_note_counter(watch->counters, &watch->plan->guards.items[place->guard]));
+}
+
 /* In the dict's order, which new keys must keep. */
 static void compare_dict(ws_watch *watch, PyObject *writes, const ws_known *owner)
 {
     PyObject *key = NULL, *value = NULL;
     for (Py_ssize_t at = 0; !watch->is_refused && PyDict_Next(owner->object, &at, &key, &value);) {
         const ws_place *place = ws_find_place(watch, owner, key);
-        if (place ? place->value != value : owner->is_open)
-            note_write(watch, writes, owner, key, value, NULL);
+        if (place ? place->value == value : !owner->is_open) continue;
+        note_write(watch, writes, owner, key, value, NULL);
+        if (place) note_counter(watch, place, value);
     }
 }
 
@@ -34,7 +41,9 @@ static void compare_place(ws_watch *watch, PyObject *writes, const ws_place *pla
         value = guard->place < Py_SIZE(object) ? PySequence_Fast_GET_ITEM(object, guard->place) : NULL;
     else if (guard->fetch == WS_FETCH_GETTER && ws_is_tensor(object))
         value = ws_call_recording(watch, "get", PyTuple_Pack(2, place->key, object));
-    if (value != place->value) note_write(watch, writes, place->owner, place->key, value, place->value);
+    if (value == place->value) return;
+    note_write(watch, writes, place->owner, place->key, value, place->value);
+    if (value) note_counter(watch, place, value);
 }
 
 PyObject *ws_find_writes(ws_watch *watch)

@@ -1,5 +1,5 @@
-/* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, and where a
- * frame keeps its operands. It knows 3.11, 3.12 and 3.13. On any other version nothing can be traced. */
+/* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, where a
+ * frame keeps its operands, and how to answer a call in its function's place. It knows 3.11, 3.12 and 3.13. On any other version nothing can be traced. */
 #pragma once
 
 #include "capture/torch/host.h"
@@ -59,6 +59,26 @@ typedef struct {
     void (*leave)(PyObject *value); /* NULL for an exception */
 } ws_tracer;
 
+/* A call of a Python function whose frame has its arguments, and has not begun. */
+typedef struct {
+    ws_frame frame;
+    int argument_count; /* the first locals, with a tuple for *args and a dict for **kwargs */
+    const void *caller; /* the instruction that made it */
+    void *inside;
+} ws_python_call;
+
+/* The hook gets each such call on this thread, until it is set to NULL, and must end in one of the next two. False
+ * if something else, such as torch.compile, has taken over Python's frames. */
+typedef PyObject *(*ws_call_hook)(const ws_python_call *call);
+bool ws_hook_calls(ws_call_hook hook);
+PyObject *ws_run_call(const ws_python_call *call);
+/* Passes `result`, which may be NULL, through. */
+PyObject *ws_skip_call(const ws_python_call *call, PyObject *result);
+/* A vectorcall that raises ValueError rather than run any Python. */
+PyObject *ws_call_without_python(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords);
+
+/* Whether a trace or profile function is set, which is quicker to tell than the next. */
+bool ws_has_trace_function(void);
 /* False while a debugger, coverage tool or profiler is following Python. */
 bool ws_can_trace(void);
 int ws_start_tracing(const ws_tracer *chosen);

@@ -1,5 +1,12 @@
+/* Follows a thread instruction by instruction. */
 #define Py_BUILD_CORE_MODULE
-#include "replay/cpython.h"
+#include "replay/cpython/cpython.h"
+
+bool ws_has_trace_function(void)
+{
+    const PyThreadState *thread = PyThreadState_Get();
+    return thread->c_tracefunc || thread->c_profilefunc || thread->tracing;
+}
 
 #if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
 
@@ -22,12 +29,6 @@ void ws_stop_tracing(void)
 
 static const ws_tracer *tracer;
 
-static bool has_trace_function(void)
-{
-    const PyThreadState *thread = PyThreadState_Get();
-    return thread->c_tracefunc || thread->c_profilefunc || thread->tracing;
-}
-
 #if PY_VERSION_HEX < 0x030C0000
 
 static int trace(PyObject *Py_UNUSED(ignored), PyFrameObject *frame, int event, PyObject *value)
@@ -47,7 +48,7 @@ static int trace(PyObject *Py_UNUSED(ignored), PyFrameObject *frame, int event, 
 
 bool ws_can_trace(void)
 {
-    return !has_trace_function();
+    return !ws_has_trace_function();
 }
 
 int ws_start_tracing(const ws_tracer *chosen)
@@ -105,7 +106,7 @@ bool ws_can_trace(void)
 {
     if (!get_tool && (monitoring = Py_XNewRef(PySys_GetObject("monitoring"))))
         get_tool = PyObject_GetAttrString(monitoring, "get_tool");
-    bool is_free = get_tool && !has_trace_function();
+    bool is_free = get_tool && !ws_has_trace_function();
     for (int tool = 0; is_free && tool < TOOL_COUNT; tool++) {
         PyObject *number = PyLong_FromLong(tool), *name = PyObject_CallOneArg(get_tool, number);
         is_free = name == Py_None || (name && PyUnicode_Check(name) &&

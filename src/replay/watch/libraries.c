@@ -1,0 +1,57 @@
+/* Rules for the C objects that libraries use inside their models. */
+#include "replay/watch/watch.h"
+
+PyObject *ws_look_through(ws_watch *watch, PyObject *object)
+{
+    return PyWeakref_CheckProxy(object) ? ws_read_field(watch, object, offsetof(PyWeakReference, wr_object)) : object;
+}
+
+/* The register of an argument by which a cache finds its entry, or WS_NONE. */
+static int register_of_key(ws_watch *watch, PyObject *argument)
+{
+    ws_use_operand(watch, argument, WS_WHOLE);
+    const ws_known *old = ws_old(watch, argument);
+    if (old) return old->guard;
+    return ws_is_value(watch, argument)
+               ? ws_add_guard(watch, ws_guard_from(0, WS_FETCH_HELD, argument, 0), WS_IS_PRESENT, NULL)
+               : WS_NONE;
+}
+
+/* A guard makes the same call, and fails rather than run the function. So the result is an old object. */
+void ws_read_cache(ws_watch *watch, PyObject *const *operands, Py_ssize_t count)
+{
+    ws_watched_frame *frame = ws_top_frame(watch);
+    const ws_known *cache = ws_old(watch, operands[0]);
+    PyObject *keywords = frame->keywords, *key = ws_hold(watch, PyTuple_New(count));
+    bool is_followed = cache && key && count <= WS_MOST_CACHED_ARGUMENTS && keywords != Py_None;
+    for (Py_ssize_t i = 1; is_followed && i < count; i++) {
+        int number = register_of_key(watch, operands[i]);
+        PyTuple_SET_ITEM(key, i - 1, PyLong_FromLong(number));
+        is_followed = number != WS_NONE && !ws_out_of_memory(watch, PyTuple_GET_ITEM(key, i - 1));
+    }
+    if (!is_followed) {
+        ws_refuse(watch, "a cached function is called with a new object, or through another function");
+        return;
+    }
+    PyTuple_SET_ITEM(key, count - 1, Py_NewRef(keywords ? keywords : Py_None));
+    size_t positional = (size_t)(count - 1 - (keywords ? PyTuple_GET_SIZE(keywords) : 0));
+    PyObject *found = ws_call_without_python(operands[0], operands + 1, positional, keywords);
+    if (found) {
+        ws_admit(watch, ws_guard_from(cache->guard, WS_FETCH_CACHED, key, 0), found);
+        Py_DECREF(found);
+    } else {
+        PyErr_Clear();
+        ws_refuse(watch, "a cached function has no result for these arguments yet");
+    }
+}
+
+/* Its value, and its default, are settings like the grad mode: guarded at first, and restored by the end. */
+void ws_use_variable(ws_watch *watch, PyObject *variable)
+{
+    PyObject *probe = ws_hold(watch, PyTuple_Pack(2, ws_py_replay.read_variable, variable));
+    if (!probe || PyDict_GetItem(watch->probes, probe)) return;
+    PyObject *values = ws_hold(watch, ws_probe(probe));
+    if (values && !ws_is_value(watch, values)) ws_refuse(watch, "%R holds an object that can change", variable);
+    PyObject *probes = watch->is_refused ? NULL : ws_hold(watch, PyTuple_Pack(1, probe));
+    if (probes) ws_guard_probes(watch, probes);
+}
