@@ -136,6 +136,7 @@ def _bind_running() -> None:
         start_waiting=threads.start_waiting,
         stop_waiting=threads.stop_waiting,
         wrap_signal_handlers=signals.wrap_handlers,
+        unwrap_signal_handlers=signals.unwrap_handlers,
     )
 
 

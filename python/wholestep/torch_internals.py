@@ -43,6 +43,7 @@ dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 profiler_range: Callable[[str], contextlib.AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
+empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 run_engine: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 run_bare_engine: Callable[..., Any] = torch.autograd.Variable._execution_engine.run_backward
 
@@ -60,6 +61,7 @@ _UNHELD_NODE_REFERENCES = _count_references_to_an_unheld_node()
 TORCH_TABLE: dict[str, Any] = {
     "dlpack_api": Tensor.__dlpack_c_exchange_api__,
     "is_view": Tensor._is_view,
+    "empty_on_cpu": empty_on_cpu,
     "increment_version": _C._increment_version,
     "is_autocast_enabled": _C._is_any_autocast_enabled,
     "is_functorch_active": is_functorch_active,
@@ -278,7 +280,7 @@ _unsafe_view = torch.ops.aten._unsafe_view.default
 
 def twin_of(tensor: Tensor) -> Tensor:
     """An alias whose history leads to the tensor's, and stays as it is if that is written to."""
-    return _unsafe_view(tensor, tensor.shape)
+    return tensor.unsafe_chunk(1)[0] if tensor.dim() else _unsafe_view(tensor, ())  # the first is much quicker
 
 
 def attention_settings() -> bytes:
@@ -411,7 +413,6 @@ def engine_will_reach(leaf: Tensor) -> bool:
 
 # Replay
 
-empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 increment_version: Callable[..., None] = _C._increment_version
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 top_saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
@@ -514,7 +515,6 @@ def _is_node_held(leaf: Tensor) -> bool:
 
 
 REPLAY_TABLE: dict[str, Any] = {
-    "empty_on_cpu": empty_on_cpu,
     "is_torch_function_enabled": _C._is_torch_function_enabled,
     "use_count": _C.TensorBase._use_count,
     "is_node_held": _is_node_held,

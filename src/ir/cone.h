@@ -13,7 +13,7 @@ typedef struct {
     int count;
 } ws_cone;
 
-/* False if the cone would be too large, or would hold the result of a DELEGATE. */
+/* False if the cone would be too large, or would hold a product or the result of a DELEGATE. */
 bool ws_extend_cone(ws_cone *cone, const ws_graph *graph, ws_id id);
 /* Whether ws_evaluate_cone knows each node, and has few enough elements to compute. */
 bool ws_can_evaluate(const ws_cone *cone, const ws_graph *graph);

@@ -3,6 +3,7 @@
 #include "capture/flush/breaks.h"
 #include "capture/flush/flush.h"
 #include "capture/flush/waiting.h"
+#include "capture/record/intercept.h"
 #include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
 #include "capture/torch/device.h"
@@ -98,13 +99,27 @@ static bool try_replay(step_call *call, bool is_timed, PyObject **result)
     return true;
 }
 
-/* Readies other threads and signal handlers for pending tensors. Gives None, or a function to call
- * afterwards. */
-static PyObject *warn_the_process(void)
+/* Setting a signal's handler is an intercepted call. This is their count when there was last none to wrap. */
+static unsigned long calls_without_handlers = ULONG_MAX;
+
+/* Readies other threads and signal handlers for pending tensors. */
+static int warn_the_process(void)
 {
-    if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_py_step.interrupt_threads)))
-        return NULL;
-    return PyObject_CallNoArgs(ws_py_step.wrap_signal_handlers);
+    if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_py_step.interrupt_threads))) return -1;
+    if (calls_without_handlers == ws_intercepted_calls) return 0;
+    int has_none = ws_steal_bool(PyObject_CallNoArgs(ws_py_step.wrap_signal_handlers));
+    if (has_none > 0) calls_without_handlers = ws_intercepted_calls;
+    return has_none < 0 ? -1 : 0;
+}
+
+/* Keeps an exception. */
+static int release_the_process(void)
+{
+    if (calls_without_handlers == ws_intercepted_calls) return 0;
+    ws_exception raised = ws_set_aside();
+    int status = ws_steal_status(PyObject_CallNoArgs(ws_py_step.unwrap_signal_handlers));
+    ws_raise_again(raised);
+    return status;
 }
 
 /* Regions change a step's graphs. One that mostly replays whole has code for the graphs without them, so it needs
@@ -159,11 +174,12 @@ static PyObject *call_recording(step_call *call)
     if (!session) return NULL;
     session->signature = call->signature;
     ws_session *outer = ws_set_recorded(session);
-    PyObject *finish = outer ? Py_NewRef(Py_None) : warn_the_process(), *result = NULL;
+    bool is_ready = outer || !warn_the_process();
+    PyObject *result = NULL;
     bool has_code = call->signature >= 0 && step->policy.signatures.items[call->signature].is_compiled;
     ws_observer observer;
     ws_observe(&observer, session, !has_code || step->interpreted);
-    bool may_skip = finish && !step->runner.is_symbolic && ws_may_skip_python();
+    bool may_skip = is_ready && !step->runner.is_symbolic && ws_may_skip_python();
     ws_watch *watch = may_skip ? watch_if_worthwhile(call, session) : NULL;
     ws_tracker tracker = {may_skip && step->replays_regions ? &step->regions : NULL, session, step->function,
                           step->calls, watch, .may_start = watch && needs_regions(call), .expects_break = step->breaks};
@@ -191,10 +207,7 @@ static PyObject *call_recording(step_call *call)
         call->report.costs.graphs = call->report.costs.interpreted = step->graphs ? step->graphs : 1;
     }
     publish(call, false);
-    ws_exception raised = ws_set_aside();
-    if (finish && finish != Py_None && ws_steal_status(PyObject_CallNoArgs(finish))) Py_CLEAR(result);
-    ws_raise_again(raised);
-    Py_XDECREF(finish);
+    if (!outer && release_the_process()) Py_CLEAR(result);
     return result;
 }
 

@@ -40,6 +40,6 @@ static inline ws_compiled_function *ws_step_of(const ws_session *session)
 /* clang-format off */
 #define WS_STEP_TABLE(X) \
     X(obstacle) X(must_be_reproducible) X(announce_build) X(report_build) X(orphans) \
-    X(interrupt_threads) X(start_waiting) X(stop_waiting) X(wrap_signal_handlers)
+    X(interrupt_threads) X(start_waiting) X(stop_waiting) X(wrap_signal_handlers) X(unwrap_signal_handlers)
 /* clang-format on */
 WS_DECLARE_TABLE(step, WS_STEP_TABLE)

@@ -1,5 +1,6 @@
 """What wholestep tells its user about a step: breaks, figures and warnings."""
 
+import functools
 import os
 import sys
 import warnings
@@ -24,9 +25,13 @@ with torch.inference_mode(False):
 
 def locate(reason: int | str, function: Any = None, cause: str = "") -> Break:
     """At the user's line. `reason` is a `Reason`, or a text in which {} stands for the function's name."""
-    name = name_of(function)
+    return _break_at(reason, name_of(function), cause, *place_of(sys._getframe(1)))
+
+
+@functools.lru_cache(maxsize=1024)  # a warm step breaks in the same places on each call
+def _break_at(reason: int | str, name: str, cause: str, filename: str, lineno: int) -> Break:
     text = reason.format(name) if isinstance(reason, str) else reasons.text_of(reason, name, cause)
-    return Break(text, *place_of(sys._getframe(1)))
+    return Break(text, filename, lineno)
 
 
 def library_frames(frame: FrameType) -> Iterator[FrameType]:
@@ -38,8 +43,9 @@ def library_frames(frame: FrameType) -> Iterator[FrameType]:
 
 def place_of(frame: FrameType) -> tuple[str, int]:
     """The user's file and line behind a frame."""
-    *_, user = library_frames(frame)
-    return user.f_code.co_filename, user.f_lineno
+    while frame.f_code.co_filename.startswith(LIBRARIES) and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def refuse(found: Break) -> NoReturn:

@@ -46,19 +46,23 @@ def _swap(number: int, handler: Handler) -> None:
     _core.keep_signal_action(number, functools.partial(_signal.signal, number, handler))
 
 
-def wrap_handlers() -> Callable[[], None] | None:
-    """Gives the function that unwraps them, unless this is a thread on which none can run."""
-    if threading.get_ident() != threading.main_thread().ident:
-        return None
+def _can_run_handlers() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def wrap_handlers() -> bool:
+    """Whether the process has none to wrap."""
+    if not _can_run_handlers():
+        return False
     for number in itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
         if _needs_wrapping(handler := _signal.getsignal(number)):
             _wrapped.append(number)
             _swap(number, _Wrapped(handler))
-    return _unwrap_handlers
+    return not _wrapped
 
 
-def _unwrap_handlers() -> None:
-    while _wrapped:
+def unwrap_handlers() -> None:
+    while _wrapped and _can_run_handlers():
         if isinstance(wrapper := _signal.getsignal(_wrapped[-1]), _Wrapped):
             _swap(_wrapped[-1], wrapper.handler)
         _wrapped.pop()

@@ -55,6 +55,31 @@ PyObject *ws_locate(ws_reason reason, const ws_call *call)
                                  call->kwargs ? call->kwargs : Py_None);
 }
 
+/* A step that reads a value does so in the same place on each call, and Python takes long to say where. */
+static PyObject *locate_read(const ws_call *call)
+{
+    enum { REMEMBERED = 16 };
+    static struct {
+        PyObject *code, *function, *found;
+        int offset;
+    } reads[REMEMBERED];
+    PyFrameObject *frame = PyEval_GetFrame();
+    if (!frame) return ws_locate(WS_NEEDS_VALUE, call);
+    PyCodeObject *code = PyFrame_GetCode(frame);
+    int offset = PyFrame_GetLasti(frame);
+    __typeof__(*reads) *read = &reads[offset / 2 % REMEMBERED];
+    bool is_known = read->code == (PyObject *)code && read->offset == offset && read->function == call->function;
+    PyObject *found = is_known ? Py_NewRef(read->found) : ws_locate(WS_NEEDS_VALUE, call);
+    if (found && !is_known && !PyUnicode_Compare(PyTuple_GET_ITEM(found, 1), code->co_filename)) { /* and not a caller's file */
+        Py_XSETREF(read->code, Py_NewRef(code));
+        Py_XSETREF(read->function, Py_NewRef(call->function));
+        Py_XSETREF(read->found, Py_NewRef(found));
+        read->offset = offset;
+    }
+    Py_DECREF(code);
+    return found;
+}
+
 int ws_break(ws_session *session, ws_reason reason, const ws_call *call, bool tentative)
 {
     WS_NOTIFY(session, breaking, reason, call);
@@ -62,7 +87,7 @@ int ws_break(ws_session *session, ws_reason reason, const ws_call *call, bool te
     int graphs = session->costs.graphs;
     if (ws_flush(session)) return -1;
     if (session->costs.graphs == graphs) return 0;
-    PyObject *found = ws_locate(reason, call);
+    PyObject *found = reason == WS_NEEDS_VALUE && call ? locate_read(call) : ws_locate(reason, call);
     if (!found) return -1;
     Py_XSETREF(session->tentative, found);
     return tentative ? 0 : settle_break(session);

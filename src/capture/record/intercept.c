@@ -6,6 +6,8 @@
 /* From each function to (an untouched copy of it, its handler, the callers that matter or None). */
 static PyObject *intercepted;
 
+unsigned long ws_intercepted_calls;
+
 static bool is_listening(void)
 {
     return (ws_recorder.session || ws_thread_waits) && !ws_is_inside_capture();
@@ -39,6 +41,7 @@ static PyObject *call_intercepted(PyObject *function, PyObject *const *args, siz
 {
     PyObject *entry = PyDict_GetItem(intercepted, function);
     PyObject *original = PyTuple_GET_ITEM(entry, 0), *callers = PyTuple_GET_ITEM(entry, 2);
+    ws_intercepted_calls++;
     if (!is_listening() || (callers != Py_None && !is_called_by(callers)))
         return PyObject_Vectorcall(original, args, count, keywords);
     return call_handler(PyTuple_GET_ITEM(entry, 1), original, args, count, keywords);

@@ -7,3 +7,6 @@
 #include "capture/torch/host.h"
 
 extern PyMethodDef ws_intercept_functions[];
+
+/* Whether or not a step was being recorded. */
+extern unsigned long ws_intercepted_calls;

@@ -2,7 +2,7 @@
 
 #include "capture/flush/breaks.h"
 #include "capture/record/grads.h"
-#include "capture/record/optimizer_table.h"
+#include "capture/record/update.h"
 #include "capture/session/fallible.h"
 #include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
@@ -264,8 +264,8 @@ static int record_update(optimizer_call *call, const param_group *group, const w
         (parameter = ws_read(session, &update->parameter)) == WS_NONE ||
         (gradient = ws_read(session, &update->grad)) == WS_NONE)
         return -1;
-    parameter = call->kind->update(&session->graph, &group->flags, settings, parameter, gradient, values);
-    return store_state(call, group, update, values) ? -1 : store(call, &update->parameter, parameter);
+    parameter = ws_append_update(session, call->kind, &group->flags, settings, parameter, gradient, values);
+    return parameter == WS_NONE || store_state(call, group, update, values) ? -1 : store(call, &update->parameter, parameter);
 }
 
 static int record_updates(optimizer_call *call)
@@ -275,6 +275,7 @@ static int record_updates(optimizer_call *call)
         const param_group *group = &call->groups.items[g];
         ws_id settings[WS_MOST_SETTINGS] = {0};
         for (int i = 0; at < group->end && i < WS_MOST_SETTINGS; i++) {
+            settings[i] = WS_NONE;
             if (!group->settings[i]) continue;
             if ((settings[i] = setting_value(call->session, group->settings[i])) == WS_NONE) return -1;
             if (is_number(group->settings[i]))

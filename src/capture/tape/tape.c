@@ -211,6 +211,10 @@ int ws_keep_history(ws_entry *entry, int source)
     if (!held->tensor || held->edge.leaf || known->saved || !known->differentiable ||
         !entry->template->eager_nodes)
         return 0;
+    ws_tensor_desc layout; /* nothing can write to an expanded tensor, such as a region's carrier of gradients */
+    if (entry->template->stand_ins && ws_read_layout(held->tensor, &layout) && ws_span(&layout) == ws_dtypes[layout.dtype].bytes &&
+        ws_shape_elements(&layout.shape) > 1)
+        return 0;
     return (held->twin = PyObject_CallOneArg(ws_py_autograd.twin_of, held->tensor)) ? 0 : -1;
 }
 

@@ -20,7 +20,7 @@ static const uint8_t codes[WS_DTYPE_COUNT] = {
 };
 
 static const ws_dl_exchange *exchange;
-static PyObject *dtype_keyword, *placing_keywords;
+static PyObject *placing_keywords;
 
 int ws_bind_dlpack(void)
 {
@@ -30,9 +30,8 @@ int ws_bind_dlpack(void)
         PyErr_SetString(PyExc_ImportError, "torch's DLPack interface is not version 1");
         return -1;
     }
-    Py_XSETREF(dtype_keyword, PyTuple_Pack(1, ws_names.dtype));
     Py_XSETREF(placing_keywords, PyTuple_Pack(2, ws_names.dtype, ws_names.device));
-    return dtype_keyword && placing_keywords ? 0 : -1;
+    return placing_keywords ? 0 : -1;
 }
 
 const ws_dl_exchange *ws_dlpack_exchange(void)
@@ -115,12 +114,12 @@ PyObject *ws_new_tensor(ws_tensor_desc *layout)
     PyObject *strides = sizes ? ws_integers(layout->strides, layout->shape.rank) : NULL, *object = NULL;
     bool is_plain = false;
     PyObject *device = strides ? ws_device_object(layout->device) : NULL;
-    PyObject *keywords = layout->device ? placing_keywords : dtype_keyword;
     if (device) {
         PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype), device};
-        object = PyObject_Vectorcall(ws_py_torch.empty_strided, arguments, 2, keywords);
+        object = layout->device ? PyObject_Vectorcall(ws_py_torch.empty_strided, arguments, 2, placing_keywords)
+                                : PyObject_Vectorcall(ws_py_torch.empty_on_cpu, arguments, 3, NULL);
         if (object && !(is_plain = ws_read_layout(object, layout))) /* a transform or a mode wrapped it */
-            Py_SETREF(object, PyObject_Vectorcall(ws_py_torch.plain_empty_strided, arguments, 2, keywords));
+            Py_SETREF(object, PyObject_Vectorcall(ws_py_torch.plain_empty_strided, arguments, 2, placing_keywords));
     }
     Py_XDECREF(sizes);
     Py_XDECREF(strides);

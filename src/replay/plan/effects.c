@@ -131,5 +131,5 @@ PyObject *ws_recycle(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssiz
     }
     int is_ours = fits ? ws_steal_bool(PyObject_CallOneArg(ws_py_storages.is_unshared, args[1])) : 0;
     if (is_ours) return is_ours < 0 ? NULL : Py_NewRef(args[1]);
-    return PyObject_Vectorcall(ws_py_replay.empty_on_cpu, args + 2, 3, NULL);
+    return PyObject_Vectorcall(ws_py_torch.empty_on_cpu, args + 2, 3, NULL);
 }
