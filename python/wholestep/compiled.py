@@ -137,7 +137,11 @@ def stats(compiled: object) -> Stats:
         place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
         breaks = (Break(text_of(_why_eager(step)), *place),)
     delegated = tuple(dict.fromkeys(place.reason for place in step._delegated or ()))
-    return Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
+    found = Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
+    regions, refusals = step._list_regions()
+    found.regions = tuple(regions)
+    found.refusals = tuple(dict.fromkeys(filter(None, [step._replay_refusal, *refusals])))
+    return found
 
 
 def _why_not_recorded() -> str | None:

@@ -13,6 +13,7 @@ import torch
 import torch.autograd.forward_ad
 import torch.distributed._composable_state
 import torch.optim.optimizer
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -455,14 +456,24 @@ UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     _C._get_deterministic_algorithms: ("w", ((_C._get_deterministic_algorithms,),)),
     _C._set_grad_enabled: ("w", None),
     _C._has_torch_function: ("o", None),
-    _C._functorch.unwrap_if_dead: ("r", None),
+    _C._current_graph_task_id: ("w", None),  # only to tell one backward from another
+    **{f: ("w", ((f,),)) for f in [getattr(_C, "_get_graph_exec_group", None)] if f},
+    **{f: ("r", None) for f in [getattr(_C._autograd, "_make_saved_tensor", None)] if f},
+    **{f.__func__: ("m", None) for f in [getattr(_C._autograd.SavedTensor, "unpack", None)] if f},
+    _C._accelerator_getAccelerator: ("w", None),
+    _C._autograd._pop_saved_tensors_default_hooks: ("-", None),
     _C._group_tensors_by_device_and_dtype: ("w", None),
     _C._dynamo.eval_frame.set_eval_frame: ("t", None),  # only to switch torch.compile off
 }
-# An optimizer's, which only complains while a CUDA graph is being captured.
-CUDA_GRAPH_CHECKS = [
-    f for name, f in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")
+UNFOLLOWED = [
+    # An optimizer's, which only complains while a CUDA graph is being captured.
+    *(f for name, f in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")),
+    torch._functorch.utils.unwrap_dead_wrappers,
+    torch.autograd._is_checkpoint_valid,
+    torch.utils.checkpoint._is_compiling,
 ]
+push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
+StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
 _DISPATCHED_MODULES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
 
 

@@ -1,5 +1,6 @@
 #include "ir/cone.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,10 +36,12 @@ static bool is_known(const ws_graph *graph, ws_id id)
 {
     ws_dtype dtype = ws_dtype_of(graph, id);
     ws_op op = ws_op_of(graph, id);
-    if (dtype != WS_BOOL && dtype != WS_I64 && dtype != WS_F32 && dtype != WS_F64) return false;
+    if (ws_dtypes[dtype].needs == WS_NEEDS_NARROW) return false;
     /* clang-format off */
     switch (op) {
-    case WS_CAST: return dtype != WS_I64 || !ws_is_float(ws_dtype_of(graph, ws_operand(graph, id, 0)));
+    case WS_CAST: /* Processors differ on floats that no integer holds. A SCALAR that is cast was an integer. */
+        return dtype == WS_BOOL || ws_is_float(dtype) || ws_op_of(graph, ws_operand(graph, id, 0)) == WS_SCALAR ||
+               !ws_is_float(ws_dtype_of(graph, ws_operand(graph, id, 0)));
     case WS_SUM: case WS_CUMSUM: case WS_MAX: case WS_MIN: return !ws_is_float(dtype);
     case WS_INPUT: case WS_SCALAR: case WS_CONST: case WS_IOTA: case WS_VIEW: case WS_CONCAT: case WS_CHECK:
     case WS_ADD: case WS_SUB: case WS_MUL: case WS_WHERE: case WS_EQ: case WS_NE: case WS_LT: case WS_LE:
@@ -108,6 +111,7 @@ static ws_shape operand_shape(const ws_graph *graph, ws_id id, int number)
 static cell load(const void *data, ws_dtype dtype, int64_t at)
 {
     if (dtype == WS_BOOL) return (cell){.integer = ((const uint8_t *)data)[at] != 0};
+    if (dtype == WS_I32) return (cell){.integer = ((const int32_t *)data)[at]};
     if (dtype == WS_F32) return (cell){.real = ((const float *)data)[at]};
     return ((const cell *)data)[at];
 }
@@ -143,7 +147,8 @@ static int64_t on_integers(ws_op op, int64_t a, int64_t b)
 static cell convert(cell value, ws_dtype from, ws_dtype to)
 {
     if (to == WS_BOOL) return (cell){.integer = ws_is_float(from) ? value.real != 0 : value.integer != 0};
-    if (!ws_is_float(to) || ws_is_float(from)) return value;
+    if (ws_is_float(to) == ws_is_float(from)) return value;
+    if (!ws_is_float(to)) return (cell){.integer = fabs(value.real) < 0x1p63 ? (int64_t)value.real : INT64_MIN};
     return (cell){.real = to == WS_F32 ? (float)value.integer : (double)value.integer};
 }
 
@@ -165,8 +170,6 @@ static void apply_pointwise(const evaluation *work, ws_id id, cell *out)
                  : op == WS_CAST      ? convert(a, given, dtype)
                  : ws_is_float(given) ? on_reals(op, a.real, b.real)
                                       : (cell){.integer = on_integers(op, a.integer, b.integer)};
-        if (dtype == WS_F32) out[i].real = (float)out[i].real;
-        if (dtype == WS_BOOL) out[i].integer &= 1;
     }
 }
 
@@ -251,11 +254,20 @@ static bool compute(const evaluation *work, ws_id id, void *const *buffers, cons
         out->real = scalars[attrs[0]];
     } else if (op == WS_CONST) {
         out->integer = attrs[0];
-        if (dtype == WS_F32) out->real = (float)out->real;
     }
     for (int64_t i = 0; op == WS_IOTA && i < ws_elements(graph, id); i++)
         out[i].integer = i;
     return op != WS_CHECK || holds(work, id);
+}
+
+static void narrow(ws_dtype dtype, cell *values, int64_t count)
+{
+    for (int64_t i = 0; dtype != WS_I64 && dtype != WS_F64 && i < count; i++) {
+        if (dtype == WS_F32)
+            values[i].real = (float)values[i].real;
+        else
+            values[i].integer = dtype == WS_BOOL ? values[i].integer & 1 : (int32_t)values[i].integer;
+    }
 }
 
 static void store(const ws_graph *graph, ws_id id, const cell *from, void *result, const int64_t *strides)
@@ -267,6 +279,8 @@ static void store(const ws_graph *graph, ws_id id, const cell *from, void *resul
     for (int64_t i = 0, end = ws_elements(graph, id); i < end; i++, advance(&walk)) {
         if (dtype == WS_BOOL)
             ((uint8_t *)result)[walk.at[0]] = (uint8_t)from[i].integer;
+        else if (dtype == WS_I32)
+            ((int32_t *)result)[walk.at[0]] = (int32_t)from[i].integer;
         else if (dtype == WS_F32)
             ((float *)result)[walk.at[0]] = (float)from[i].real;
         else
@@ -286,6 +300,7 @@ ws_status ws_evaluate_cone(const ws_cone *cone, const ws_graph *graph, void *con
     bool passes = true;
     for (int i = 0; passes && i < cone->count; i++) {
         passes = compute(&work, cone->ids[i], buffers, scalars, work.values[i] = next);
+        narrow(ws_dtype_of(graph, cone->ids[i]), next, ws_elements(graph, cone->ids[i]));
         next += ws_elements(graph, cone->ids[i]);
         if (result && i == cone->count - 1) store(graph, cone->ids[i], work.values[i], result, strides);
     }

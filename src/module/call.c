@@ -157,6 +157,15 @@ static void choose_regions(const step_call *call, bool was_watched)
     if (step->regions.are_on && !replayer->replays) ws_spend_allowance(replayer);
 }
 
+/* The flushes around a region's watch are not the step's. They also spare a read its break, so a call that reads
+ * is taken to break as the one before it did. */
+static void discount_watches(step_call *call)
+{
+    ws_call_report *report = &call->report;
+    if (report->costs.reads && call->step->breaks) Py_XSETREF(report->breaks, Py_NewRef(call->step->breaks));
+    report->costs.graphs = report->costs.interpreted = 1 + (report->breaks ? (int)PyList_GET_SIZE(report->breaks) : 0);
+}
+
 /* With our modes pushed. */
 static PyObject *call_tracked(step_call *call, ws_tracker *tracker)
 {
@@ -202,10 +211,7 @@ static PyObject *call_recording(step_call *call)
     }
     call->report.costs.is_watched = watch || tracker.has_watched;
     if (tracker.regions) choose_regions(call, watch);
-    if ((step->has_new_regions = tracker.has_watched)) { /* whose flushes hid breaks, and are not the step's */
-        Py_XSETREF(call->report.breaks, Py_XNewRef(step->breaks));
-        call->report.costs.graphs = call->report.costs.interpreted = step->graphs ? step->graphs : 1;
-    }
+    if ((step->has_new_regions = tracker.has_watched)) discount_watches(call);
     publish(call, false);
     if (!outer && release_the_process()) Py_CLEAR(result);
     return result;

@@ -52,7 +52,7 @@ read() | Base.n | {dict}.get({key}, {number}) | d[{key}] | f[{key}] | len({dict}
 (d == e) | sum(f.values()) | {list}[0] | {list}[-1] | len({list}) | sum({list})
 min(x * 2 for x in {list}) | sorted({list})[0] | [*t][0] | ({list} == {list}) | ({list} is {list})
 ({object} is {object}) | ({number} in {list}) | {list}[1:][0] | ({number} + {number})
-({number} * {number}) | ({number} / {number}) | -{number} | ({number} < {number})
+({number} % {number}) | ({number} // {number}) | ({number} * {number}) | ({number} / {number}) | -{number} | ({number} < {number})
 ({number} if {number} else {number}) | ({number} or {number}) | abs({number}) | len(str({number}))
 getattr({object}, {key}, {number}) | isinstance({number}, float) | dict(d, n={number})[{key}]
 (t + t)[3]"""
@@ -61,7 +61,7 @@ WRITES = """\
 write({number}) | {list}[-1] = {number} | {object}.box = {list} | s.box = [{number}, 1]
 d.setdefault({key}, {number}) | e.update(d) | d.update(m={number}) | half = {number} | large = {number}
 l, m = m, l | a = b | tags.add({key}) | t = ({number}, {number}) | setattr({object}, {key}, {number})
-f[{key}] = {number} | d = dict(e)"""
+f[{key}] = {number} | d = dict(e) | {object}.n += 1 | f[{key}] += 1 | {list}[0] += 1 | write(read() + 1)"""
 CHANGES = """\
 Base.n = {constant} | Plain.n = {constant} | {dict}.pop({key}, 0) | e.move_to_end({key}) | f.clear()
 b = Plain() | {list}.reverse() | {list}.append({constant}) | l = [1, 2] | m = l
@@ -69,7 +69,7 @@ e = collections.OrderedDict(d) | tags.clear() | Base.get.__defaults__ = ({consta
 call = functools.partial(b.get, {constant}) | read, write = cells()"""
 
 
-def _phrases(text):
+def phrases(text):
     return text.replace("\n", " | ").split(" | ")
 
 
@@ -79,7 +79,7 @@ class Blanks:
 
     def __getitem__(self, blank):
         if blank == "number":
-            return self.say(_phrases(READS) if self.depth < 3 else CONSTANTS)
+            return self.say(phrases(READS) if self.depth < 3 else CONSTANTS)
         tables = {"constant": CONSTANTS, "object": OBJECTS, "dict": DICTS, "list": LISTS}
         return self.random.choice(tables.get(blank, ['"n"', '"m"', '"k"']))
 
@@ -90,12 +90,14 @@ class Blanks:
         return line
 
 
-def write_program(seed):
-    """The step, and what runs before each call."""
+def write_program(seed, tensor_lines=False):
+    """The step, and what runs before each call. With `tensor_lines`, any run of its lines can be a region."""
     blanks = Blanks(seed)
-    lines = [blanks.say(_phrases(WRITES)) for _ in range(blanks.random.randrange(4))]
+    lines = [blanks.say(phrases(WRITES)) for _ in range(blanks.random.randrange(4))]
     lines += [f"out.append({blanks['number']})" for _ in range(2)]
     blanks.random.shuffle(lines)
+    if tensor_lines:
+        lines = [each for line in lines for each in ("X.neg().neg()", line)]
     body = [
         "global half, large, l, m, a, t, d",
         "out = []",
@@ -103,7 +105,7 @@ def write_program(seed):
         f"return X * float({blanks['number']}), out",
     ]
     changes = [
-        blanks.say(_phrases(blanks.random.choice([WRITES, CHANGES]))) if call > 4 and call % 3 == 0 else ""
+        blanks.say(phrases(blanks.random.choice([WRITES, CHANGES]))) if call > 4 and call % 3 == 0 else ""
         for call in range(CALLS)
     ]
     return "def step():\n" + "".join(f"    {line}\n" for line in body), changes
@@ -137,19 +139,24 @@ def _observe(source, changes, jit):
         seen.append(
             _picture([names["read"](), *map(names.get, "a b s d e f l m t half large tags".split())], {})
         )
-    return seen, step
+    return seen
+
+
+def compare(source, changes, jit):
+    """The first difference from eager, or None."""
+    want, got = _observe(source, changes, lambda step: step), _observe(source, changes, jit)
+    for at, (one, other) in enumerate(zip(want, got, strict=True)):
+        if one != other:
+            made = [change for change in changes[: at // 3 + 1] if change]
+            return f"after {made}\n{source}eager {one}\ngot   {other}"
+    return None
 
 
 def check(seed):
     """The first difference from eager, and the compiled step."""
-    source, changes = write_program(seed)
-    want, _ = _observe(source, changes, lambda step: step)
-    got, step = _observe(source, changes, wholestep.compile)
-    for at, (one, other) in enumerate(zip(want, got, strict=True)):
-        if one != other:
-            made = [change for change in changes[: at // 3 + 1] if change]
-            return f"seed {seed}: after {made}\n{source}eager {one}\ngot   {other}", step
-    return None, step
+    steps = []
+    problem = compare(*write_program(seed), lambda step: steps.append(wholestep.compile(step)) or steps[0])
+    return problem and f"seed {seed}: {problem}", steps[0]
 
 
 if __name__ == "__main__":

@@ -68,13 +68,13 @@ shift = state.scale
 [t.sum().backward(retain_graph=True) for t in result or () if t.grad_fn]""".splitlines()
 
 
-def source_of(seed):
+def source_of(seed, statements=4, calls=WARM_CALLS):
     chooser = random.Random(seed)
     features = chooser.sample(sorted(set(STATEMENTS) - {"halves", "extremes"}), 2)
-    program = write(seed, features, chooser.randrange(1, 5), 0, chooser.random() < 0.7, WARM_CALLS)
+    program = write(seed, features, chooser.randrange(1, statements + 1), 0, chooser.random() < 0.7, calls)
     blanks = Writer(seed, features)
     changes = []
-    for call in range(5, WARM_CALLS - 1, 4):  # long enough apart for a new plan
+    for call in range(5, calls - 1, 4):  # long enough apart for a new plan
         for phrases in chooser.choices([PYTHON_CHANGES, CHANGES], [3, 1], k=chooser.choice([1, 2])):
             changes.append(
                 f"if call == {call}:\n" + textwrap.indent(blanks.fill(chooser.choice(phrases)), "    ")

@@ -2,7 +2,7 @@
 
 import torch
 
-WARM = 4  # interpreted, compiled, watched, replayed
+WARM = 4  # interpreted, watched, compiled, replayed
 X = torch.arange(1.0, 5.0)
 
 

@@ -26,11 +26,12 @@ def gather(target: object) -> Report:
     step, stats = compiled.find_step(target), compiled.stats(target)
     versions = changes.versions_of(step)
     sections = {
-        "Failed builds": _tally([step._observer.failed_build], lambda _: advice.FAILED_BUILD),
-        "Breaks": _tally(stats.breaks, lambda reason: getattr(reason, "advice", "")),
-        "Delegated to PyTorch": _tally(step._delegated or (), lambda _: advice.DELEGATED),
-        "Recompiles": [found for version in versions if (found := _recompile(version, versions))],
-        "Why its Python is not skipped": _tally([step._replay_refusal], lambda _: advice.NO_REPLAY),
+        "Failed builds": _tally([step._observer.failed_build], lambda *_: advice.FAILED_BUILD),
+        "Breaks": _tally(stats.breaks, advice.for_break),
+        "Delegated to PyTorch": _tally(step._delegated or (), lambda *_: advice.DELEGATED),
+        "Recompiles": _recompiles(versions),
+        "Calls whose Python is skipped": _tally(stats.regions, lambda *_: ""),
+        "Why Python is not skipped": _tally(stats.refusals, advice.for_refusal),
     }
     graphs = [
         _graph(version) for version in versions if version.program or not _is_superseded(version, versions)
@@ -72,11 +73,12 @@ def _finding(place: Break | Origin | None, cause: str, remedy: str = "") -> Find
     return Finding(f"{place.filename}:{place.lineno}", cause, source[:_LONGEST_SOURCE], remedy)
 
 
-def _tally(found: Iterable[Break | None], advise: Callable[[str], str]) -> list[Finding]:
-    return [
-        _finding(place, place.reason + f" ({times:,} times)" * (times > 1), advise(place.reason))
-        for place, times in collections.Counter(filter(None, found)).items()
-    ]
+def _tally(found: Iterable[Break | None], advise: Callable[[Break, str], str]) -> list[Finding]:
+    findings = []
+    for place, times in collections.Counter(filter(None, found)).items():
+        finding = _finding(place, place.reason + f" ({times:,} times)" * (times > 1))
+        findings.append(finding._replace(advice=advise(place, finding.source)))
+    return findings
 
 
 def _is_superseded(version: changes.Version, versions: list[changes.Version]) -> bool:
@@ -86,11 +88,18 @@ def _is_superseded(version: changes.Version, versions: list[changes.Version]) ->
     )
 
 
-def _recompile(version: changes.Version, versions: list[changes.Version]) -> Finding | None:
-    if not (change := changes.change_in(version, versions)):
-        return None
-    fate = "compiled" if version.program else "interpreted"
-    return _finding(change.origin, f"{change.cause} ({fate} at call {version.notes.call:,})", change.advice)
+def _recompiles(versions: list[changes.Version]) -> list[Finding]:
+    """One for each line and kind of change, which its advice tells."""
+    causes: dict[object, list[Finding]] = collections.defaultdict(list)
+    for version in versions:
+        if change := changes.change_in(version, versions):
+            fate = f"{'compiled' if version.program else 'interpreted'} at call {version.notes.call:,}"
+            finding = _finding(change.origin, f"{change.cause} ({fate})", change.advice)
+            causes[finding.place, change.advice].append(finding)
+    return [
+        first._replace(cause=first.cause + f", and {len(rest):,} more like it" * bool(rest))
+        for first, *rest in causes.values()
+    ]
 
 
 def _graph(version: changes.Version) -> Graph:

@@ -52,6 +52,7 @@ def install() -> None:
         class_attributes=allowed.CLASS_ATTRIBUTES,
         context_attributes=allowed.CONTEXT_ATTRIBUTES,
         read_variable=allowed.read_variable,
+        StopRecomputation=internals.StopRecomputation,
         locate_region=locate_region,
         handle_torch_function=torch.overrides.handle_torch_function.__code__,
         decode=bytecode.decode,

@@ -37,7 +37,7 @@ def _iterators() -> Iterator[type]:
     views = [view for mapping in mappings for view in (mapping.keys(), mapping.values(), mapping.items())]
     sequences: list[Any] = [[], (), "", "\u00e9", b"", range(0), *mappings, *views]
     yield from map(type, [*views, *map(iter, sequences), *map(reversed, sequences), iter(set())])
-    yield from (enumerate, zip, map, filter, collections.deque, type(iter(collections.deque())))
+    yield from (enumerate, zip, map, filter, types.MappingProxyType, collections.deque, type(iter(collections.deque())))
     yield from (kind for kind in vars(itertools).values() if isinstance(kind, type))
 
 
@@ -70,6 +70,8 @@ _KINDS: dict[type, int] = {
     functools.partial: Kind.PARTIAL,
     _core.Step: Kind.STEP,
     _CACHE: Kind.PLAIN,
+    _core.Mode: Kind.PLAIN,
+    weakref.ref: Kind.REFERENCE,
     contextvars.ContextVar: Kind.VALUE,
     contextvars.Token: Kind.TRANSIENT,
     internals.FunctionContext: Kind.CONTEXT,
@@ -203,12 +205,13 @@ _SET = {
 _ATTRIBUTES = {
     "__getattribute__": Rule(Action.GET_PLAINLY),
     "__setattr__": Rule(Action.SET_PLAINLY),
+    "__delattr__": uses("mw"),
     **_each(uses("-"), ["__init__", "__new__"]),
 }
 _NODE = {"name": uses("m"), **_each(Rule(Action.ADD_HOOK, b"m-"), ["register_hook", "register_prehook"])}
 # A method's first operand is its object. One that a class lacks is looked up under its bases.
 _METHODS: dict[type, dict[str, Rule]] = {
-    object: _ATTRIBUTES | _each(uses("-"), ["__eq__", "__ne__"]),
+    object: _ATTRIBUTES | _each(uses("-"), ["__eq__", "__ne__"]) | {"__reduce_ex__": Rule(Action.REDUCE)},
     type: {
         "__call__": Rule(Action.CONSTRUCT),
         "__getattribute__": Rule(Action.GET_PLAINLY),
@@ -230,6 +233,8 @@ _METHODS: dict[type, dict[str, Rule]] = {
     },
     set: _SET,
     frozenset: _SET,
+    types.MappingProxyType: _each(uses("mw-"), ["keys", "values", "items", "get"]),
+    torch.Generator: {"get_state": Rule(Action.GET_STATE), "set_state": Rule(Action.SET_STATE)},
     collections.deque: _each(uses("m-"), ["append", "appendleft", "pop", "popleft", "clear"]),
     contextvars.ContextVar: _each(Rule(Action.USE_VARIABLE), ["get", "set", "reset"]),
     slice: {"indices": uses("w")},
@@ -241,7 +246,7 @@ _METHODS: dict[type, dict[str, Rule]] = {
 _FUNCTIONS: dict[Any, Rule] = {
     **_each(
         uses("-"),
-        [callable, object, _GENERIC, property, super, slice, types.MethodType],
+        [callable, object, _GENERIC, property, super, slice, types.MethodType, weakref.ref, weakref.proxy],
     ),
     **_each(uses("-w"), [isinstance, issubclass]),
     **_each(uses("n"), [len, bool, operator.not_, operator.truth]),
@@ -267,10 +272,15 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(Rule(Action.GET), [getattr, hasattr]),
     functools.partial: uses("w-"),  # which takes another apart
     sys.exc_info: uses("-", ((sys.exception,),)),
+    id: Rule(Action.TAKE_ID),
+    internals.push_saved_tensor_hooks: Rule(Action.ADD_SAVING_HOOKS),
+    sys.getrecursionlimit: uses("-", ((sys.getrecursionlimit,),)),
+    types.MappingProxyType: uses("o"),
     type: uses("-!"),
     iter: uses("o!"),
     next: Rule(Action.RESUME, b"o-"),
     vars: Rule(Action.VARS),
+    delattr: uses("mw"),
     setattr: Rule(Action.SET_ATTRIBUTE),
     _defaultdict: uses("cp"),
     itertools.chain.from_iterable: uses("w"),
@@ -304,7 +314,7 @@ TRUSTED: dict[types.FunctionType, tuple[types.CodeType, tuple[Probe, ...]]] = {
         (): [
             torch.overrides.handle_torch_function,
             torch.Tensor.__hash__,
-            *internals.CUDA_GRAPH_CHECKS,
+            *internals.UNFOLLOWED,
             *_typing_subscripts(),
             *wrappers.UNFOLLOWED,
             *_named(torch.autograd.profiler.record_function, "__init__ __enter__ __exit__"),

@@ -37,7 +37,7 @@ _USES = {
         "w": "SET_ADD SET_UPDATE UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE",
         "t": "FORMAT_SIMPLE CONVERT_VALUE",
         "tt": "FORMAT_WITH_SPEC",
-        "w-": "MAP_ADD",
+        "k-": "MAP_ADD",
         "-w": "CHECK_EXC_MATCH",
         "m": "DELETE_ATTR",
         "mw": "DELETE_SUBSCR",
@@ -124,7 +124,7 @@ def _rule(instruction: dis.Instruction, keywords: tuple[str, ...] | None) -> tup
     name, count = _name_of(instruction), instruction.arg or 0
     letters = _USES.get(name) or {
         "BUILD_SET": "w" * count,
-        "BUILD_MAP": "w-" * count,
+        "BUILD_MAP": "k-" * count,
         "RAISE_VARARGS": "-" * count,
         "FORMAT_VALUE": "tt" if count & 4 else "t",
     }.get(name)

@@ -63,8 +63,6 @@ class _Call:
     edges: dict[int, Edge] = field(default_factory=dict)  # of those of its outputs that lead somewhere
     outlives: bool = False
     is_real_view: bool = False  # it is made again for real
-    consumers: set[_Call] = field(default_factory=set)  # the last calls of their groups
-    group: list[_Call] = field(default_factory=list)  # if it is such a call; newest first
 
 
 class _Step(NamedTuple):
@@ -126,7 +124,7 @@ class FusedHistory(History):
             if known := self._edges[edge]:
                 known[0].outlives, known[0].is_real_view = True, not hasattr(edge[0], "entry")
         self._ordered = sorted(self._calls.values(), key=lambda call: turn_of(call.node))
-        self._form_groups()
+        self._groups = self._form_groups()
 
     def _find_calls(self, edges: Iterable[Edge]) -> None:
         waiting = list(edges)
@@ -161,14 +159,18 @@ class FusedHistory(History):
     def _producer(self, end: End | None) -> tuple[_Call, int] | None:
         return self._edges[end] if isinstance(end, tuple) else None
 
-    def _form_groups(self) -> None:
+    def _form_groups(self) -> dict[_Call, list[_Call]]:
+        """Each by its last call, and newest first."""
+        groups: dict[_Call, list[_Call]] = {}
+        consumers: dict[_Call, set[_Call]] = {}  # the groups that use each call
         for call in reversed(self._ordered):
-            last = call if call.outlives or len(call.consumers) > 1 else next(iter(call.consumers))
-            last.group.append(call)
+            last = call if call.outlives or len(consumers[call]) > 1 else next(iter(consumers[call]))
+            groups.setdefault(last, []).append(call)
             for producer, _ in filter(None, map(self._producer, call.ends)):
-                producer.consumers.add(last)
+                consumers.setdefault(producer, set()).add(last)
                 if call.is_real_view:
                     producer.outlives, producer.is_real_view = True, not hasattr(producer.node, "entry")
+        return groups
 
     def _carrier(self, edge: Edge) -> int:
         if not self._is_started:  # oldest first, so that a long chain needs no deep recursion
@@ -177,7 +179,7 @@ class FusedHistory(History):
                 if call.is_real_view:
                     for own in call.edges.values():
                         super()._carrier(own)
-                elif call.group:
+                elif call in self._groups:
                     self._tape(call)
         return super()._carrier(edge)
 
@@ -204,7 +206,7 @@ class FusedHistory(History):
         return registers
 
     def _tape(self, last: _Call) -> None:
-        script, places = self._script, {call: at for at, call in enumerate(reversed(last.group))}
+        script, places = self._script, {call: at for at, call in enumerate(reversed(self._groups[last]))}
         inputs: dict[object, tuple[int, int]] = {}  # each with its place and its register
         tensors: dict[object, tuple[int, int]] = {}
 

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -86,10 +86,18 @@ class Origin:
     draw: tuple[Callable[[torch.Generator], Tensor], torch.Generator] | None = None
 
 
+class StateUse(NamedTuple):
+    """The step got or set a generator's state, as a checkpoint does to draw the same numbers again."""
+
+    generator: torch.Generator
+    state: Tensor
+    is_set: bool
+
+
 class Origins:
     def __init__(self) -> None:
         self._by_storage: dict[int, Origin] = {}
-        self.draws: list[Origin] = []
+        self.draws: list[Origin | StateUse] = []  # in order
 
     def add(self, tensor: Tensor, **how: Any) -> None:
         window = Window.of(tensor)
@@ -133,19 +141,23 @@ class Memory:
             self._use_cluster(window.address, window.bytes)
 
     def draw(self, generators: Callable[[torch.Generator], int], may_be_undone: bool) -> None:
-        script, saved = self._script, set()
-        for origin in self._origins.draws:
-            assert origin.draw
-            maker, generator = origin.draw[0], generators(origin.draw[1])
-            advanced, holder = origin.draw[1], generator
-            if origin.device.type == "cuda" and advanced is torch.default_generator:
-                advanced = cuda.generators()[origin.device.index]
+        script, saved, states = self._script, set(), {}
+        for use in self._origins.draws:
+            advanced = use.generator if isinstance(use, StateUse) else cast(Any, use.draw)[1]
+            holder = generator = generators(advanced)
+            if isinstance(use, Origin) and use.device.type == "cuda" and advanced is torch.default_generator:
+                advanced = cuda.generators()[use.device.index]
                 holder = script.constant(advanced)
             if may_be_undone and id(advanced) not in saved:
                 saved.add(id(advanced))
                 state = script.call(torch.Generator.get_state, holder, stage=Stage.PREPARE)
                 script.call(torch.Generator.set_state, holder, state, stage=Stage.UNDO)
-            self._drawn[id(origin)] = script.make_tensor(maker, generator)
+            if isinstance(use, Origin):
+                self._drawn[id(use)] = script.make_tensor(cast(Any, use.draw)[0], generator)
+            elif use.is_set:
+                script.call(torch.Generator.set_state, generator, states[id(use.state)], stage=Stage.PREPARE)
+            else:
+                states[id(use.state)] = script.call(torch.Generator.get_state, generator, stage=Stage.PREPARE)
 
     def _cluster_at(self, address: int, size: int) -> Cluster | None:
         at = bisect.bisect_right(self._clusters, address, key=lambda cluster: cluster.start) - 1
@@ -225,7 +237,7 @@ class Memory:
 
     def storages(self) -> set[int]:
         """The ids of those that a replay has so far, whether or not it needs their values."""
-        drawn = (origin.storage() for origin in self._origins.draws)
+        drawn = (origin.storage() for origin in self._origins.draws if isinstance(origin, Origin))
         return {*self._old_storages, *self._bases, *map(id, filter(None, drawn))}
 
     def _bind(self, slot: Slot, is_region: bool) -> tuple[int, int, tuple[int, ...] | None]:

@@ -7,6 +7,7 @@ graph has run, since that would make the graph store it.
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from wholestep.capture.reports import VALID
 from wholestep.distributed.collectives import Collective
 from wholestep.replay.fusing import Findings, FusedHistory, Survey
 from wholestep.replay.history import UNFOLLOWED_HISTORY, History, edge_of, note_results
-from wholestep.replay.memory import Memory, Origins, Slot, Window
+from wholestep.replay.memory import Memory, Origins, Slot, StateUse, Window
 from wholestep.replay.results import Computation, Results, item_setter, setter
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Effect, Script, Stage
@@ -129,6 +130,23 @@ class Recording:
 
     def add_hook(self) -> None:
         self._obstacle = "the step adds a hook to a graph that outlives it"
+
+    def add_saving_hooks(self, pack: Any) -> None:
+        """It runs inside PyTorch's calls, where Python is not followed. A checkpoint's touches only new objects."""
+        code = getattr(inspect.unwrap(pack), "__code__", None)
+        if not code or code.co_filename != torch.utils.checkpoint.__file__:
+            raise Refusal("the step sets hooks for saved tensors")
+
+    def take_id(self, address: int) -> None:
+        self._computed[id(address)] = None
+
+    def get_state(self, generator: torch.Generator, state: Tensor) -> None:
+        self._origins.draws.append(StateUse(generator, state, is_set=False))
+
+    def set_state(self, generator: torch.Generator, state: Tensor) -> None:
+        if not any(isinstance(use, StateUse) and use.state is state for use in self._origins.draws):
+            raise Refusal("the step sets a generator to a state that it did not get itself")
+        self._origins.draws.append(StateUse(generator, state, is_set=True))
 
     def read(self, tensor: Tensor) -> None:
         self._read.append(Window.of(tensor))

@@ -20,7 +20,8 @@ _IMMUTABLE_CLASS = 1 << 8
 _REBUILT = (object, list, dict, collections.OrderedDict, types.SimpleNamespace)
 
 # A number that the program gives: a function, and the element that it reads or else its operands.
-Computation = tuple[Callable[..., float], Window | list[object]]
+# None stands for the id of a new object.
+Computation = tuple[Callable[..., float], Window | list[object]] | None
 
 
 def setter(name: str) -> Callable[..., None]:
@@ -60,7 +61,9 @@ class Results:
     def _make(self, value: Any) -> int:
         script, kind = self._script, type(value)
         if id(value) in self._computed:
-            function, source = self._computed[id(value)]
+            if not (computation := self._computed[id(value)]):
+                raise Refusal("the id of a new object outlives the step")
+            function, source = computation
             if isinstance(source, Window):
                 return script.call(function, self._memory.tensor_at(source))
             return script.call(function, *map(self.build, source))

@@ -64,12 +64,13 @@ static PyObject *element_at(const void *address, ws_dtype dtype)
     union {
         uint8_t truth;
         int64_t integer;
+        int32_t half;
         float narrow;
         double wide;
     } element = {0};
     memcpy(&element, address, ws_dtypes[dtype].bytes);
     if (dtype == WS_BOOL) return PyBool_FromLong(element.truth);
-    if (dtype == WS_I64) return PyLong_FromLongLong(element.integer);
+    if (!ws_is_float(dtype)) return PyLong_FromLongLong(dtype == WS_I32 ? element.half : element.integer);
     return PyFloat_FromDouble(dtype == WS_F32 ? element.narrow : element.wide);
 }
 

@@ -153,6 +153,7 @@ static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling
 static PyObject *handle_function(ws_session *session, const ws_call *call, ws_handling handling)
 {
     session->costs.calls += !session->general_depth;
+    session->costs.reads += handling == WS_READ || handling == WS_EXPOSE || handling == WS_SERIALISE;
     session->costs.backwards += handling == WS_BACKWARD || handling == WS_AUTOGRAD;
     int popped = ws_pop_dispatch_mode();
     if (popped < 0) return NULL;

@@ -63,7 +63,7 @@ typedef struct {
     double seconds, building, learning, interpreting, running;
     int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
     int graphs, interpreted, builds, learned;
-    int calls, backwards; /* that the step's own Python made, other than for metadata; and of those */
+    int calls, backwards, reads; /* that the step's own Python made, other than for metadata; and of those */
     uint64_t shapes; /* a hash of those that depended on values */
     bool is_eager, is_watched;
     bool has_slept; /* it left some of the call to eager PyTorch, for breaking too often */

@@ -35,6 +35,7 @@ static void drop_tensors(ws_entry *entry)
         Py_CLEAR(entry->held[i].values);
     }
     Py_CLEAR(entry->stash);
+    Py_CLEAR(entry->intermediates);
 }
 
 void ws_entry_release(ws_entry *entry)
@@ -426,7 +427,12 @@ static int fetch_source(ws_session *session, const ws_entry *entry, const ws_sou
     const ws_template *call = entry->template;
     int output = source->origin - call->source_count;
     PyObject *values = NULL;
-    if (output >= 2 * call->output_count) {
+    if (output >= 2 * call->output_count && entry->intermediates) {
+        PyObject *origin = PyLong_FromLong(source->origin);
+        values = origin ? PyObject_GetItem(entry->intermediates, origin) : NULL;
+        Py_XDECREF(origin);
+        if (ws_steal_status(values)) return -1;
+    } else if (output >= 2 * call->output_count) {
         *given = (ws_operand_ref){entry->start + output - 2 * call->output_count, NULL};
     } else if (output >= call->output_count) {
         *given = entry->cotangents[output - call->output_count];
@@ -486,7 +492,7 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
     }
     cotangents[call->output_count] =
         (char)(create_graph                                          ? WS_CREATING_A_GRAPH
-               : (call->saved_nodes || call->stand_ins) && entry->epoch == session->epoch ? WS_IN_THE_SAME_GRAPH
+               : entry->intermediates || ((call->saved_nodes || call->stand_ins) && entry->epoch == session->epoch) ? WS_IN_THE_SAME_GRAPH
                                                                      : WS_IN_ANOTHER_GRAPH);
     return ws_derivative(call, request);
 }
@@ -605,6 +611,26 @@ static int stash_values(ws_session *session, ws_entry *entry)
     return storage < 0 ? -1 : 0;
 }
 
+/* A flush that the step did not cause must not change what its derivatives read. */
+static int keep_intermediates(ws_session *session, ws_entry *entry)
+{
+    ws_template *call = entry->template;
+    const ws_template *derivative = ws_full_derivative(call, WS_IN_THE_SAME_GRAPH);
+    if (!derivative || !(entry->intermediates = PyDict_New())) return -1;
+    for (int i = 0; i < derivative->source_count; i++) {
+        ws_source source = derivative->sources[i];
+        int pasted = source.origin - call->source_count - 2 * call->output_count;
+        if (pasted < 0) continue;
+        ws_row_major(&source.layout.shape, source.layout.strides);
+        source.layout.device = call->outputs[0].layout.device;
+        PyObject *item = Py_BuildValue("iN", source.origin, ws_new_pending(session, &source.layout, entry->start + pasted));
+        int status = item ? PyDict_SetItem(entry->intermediates, PyTuple_GET_ITEM(item, 0), PyTuple_GET_ITEM(item, 1)) : -1;
+        Py_XDECREF(item);
+        if (status) return -1;
+    }
+    return 0;
+}
+
 static int prepare_entry(ws_session *session, ws_entry *entry)
 {
     if (entry->released && entry->saves_outputs) {
@@ -613,6 +639,7 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
     }
     if (entry->released || entry->epoch != session->epoch) return 0;
     if (entry->template->stand_ins && stash_values(session, entry)) return -1;
+    if (session->is_provisional && entry->template->saved_nodes && keep_intermediates(session, entry)) return -1;
     for (int i = 0; i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];
         ws_saved_input *held = &entry->held[i];

@@ -37,6 +37,7 @@ struct ws_entry {
     ws_saved_input *held;
     ws_scalar_ref *scalars;
     PyObject *stash; /* one storage for the many small values that a fused template needs after a flush */
+    PyObject *intermediates; /* a dict from its derivative's origins to tensors, if a flush has kept those */
     bool released, saves_outputs;
     PyObject *const *outputs; /* while the placeholder is being made */
 

@@ -62,7 +62,7 @@
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
     X(_is_profiler_enabled) X(device) X(grad_dtype) X(_base) X(__name__) \
-    X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(cell_contents)
+    X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(__slots__) X(cell_contents)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */

@@ -12,6 +12,12 @@ enum { WATCHING_COST = 512, ALLOWANCE = 12 * WATCHING_COST, FIRST_TRIAL = 256 };
 
 static ws_tracker *tracking; /* only one thread records */
 
+/* What other ranks must compute alike is recorded call by call. */
+static bool has_ranks(const ws_session *session)
+{
+    return session->reductions || session->communicates || session->matches_ranks;
+}
+
 /* Whether PyTorch's calls would come straight to our modes. Gives 1 with those hidden. */
 static int hide_if_plain(ws_hiding *hiding)
 {
@@ -109,7 +115,7 @@ static bool may_watch_now(ws_tracker *tracker)
     const ws_session *session = tracker->session;
     if (tracker->watch && !is_refused(tracker->watch)) return false;
     regions->are_on |= tracker->may_start && tracker->watch;
-    return regions->are_on && (tracker->may_watch || tracker->watch) && !session->reductions && !session->communicates &&
+    return regions->are_on && (tracker->may_watch || tracker->watch) && !has_ranks(session) &&
            (tracker->has_watched || regions->spent < ALLOWANCE || tracker->call >= regions->next_trial);
 }
 
@@ -158,7 +164,7 @@ static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_ca
 static PyObject *visit(ws_tracker *tracker, ws_site *site, const ws_python_call *call)
 {
     PyObject *result = NULL;
-    bool tries = site->replayer.plans && tracker->regions->are_on && !ws_watching && !ws_has_trace_function() &&
+    bool tries = site->replayer.plans && tracker->regions->are_on && !ws_watching && !has_ranks(tracker->session) && !ws_has_trace_function() &&
                  PyDict_GetItem(ws_py_torch.profiler_globals, ws_names._is_profiler_enabled) != Py_True;
     return tries && try_replay(tracker, site, call, &result) ? ws_skip_call(call, result) : run_site(tracker, site, call);
 }

@@ -176,7 +176,7 @@ static void get_item(ws_watch *watch, PyObject *container, PyObject *key)
         ws_use_operand(watch, key, WS_OPENED);
         return;
     }
-    ws_use_operand(watch, key, kind == WS_KIND_PLAIN ? WS_PASSED : WS_WHOLE);
+    ws_use_operand(watch, key, kind == WS_KIND_PLAIN ? WS_PASSED : kind == WS_KIND_DICT && !ws_old(watch, container) ? WS_KEY : WS_WHOLE);
     if (kind == WS_KIND_DICT && PyUnicode_CheckExact(key)) {
         ws_read_item(watch, container, key);
     } else if ((kind == WS_KIND_LIST || kind == WS_KIND_TUPLE) && PyLong_CheckExact(key)) {
@@ -214,7 +214,7 @@ static void contains(ws_watch *watch, PyObject *container, PyObject *key)
     if (PyDict_Check(container) || PyWeakref_CheckProxy(container))
         get_item(watch, container, key);
     else
-        use_all(watch, "w", (PyObject *[]){container, key}, 2);
+        use_all(watch, PySet_CheckExact(container) && !ws_old(watch, container) ? "-k" : "w", (PyObject *[]){container, key}, 2);
 }
 
 static PyObject *get_global(ws_watch *watch, PyObject *name)
@@ -261,6 +261,7 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
         if (function == Py_None || !(PyFloat_CheckExact(operands[i]) || PyLong_CheckExact(operands[i])))
             return false;
         const ws_known *known = ws_find_known(watch, operands[i]);
+        if (known && known->kind == WS_KIND_ADDRESS) return false;
         is_computed |= known && known->kind == WS_KIND_COMPUTED;
         varies |= known && known->guard != WS_NONE && !known->is_pinned;
     }
@@ -289,17 +290,27 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
     return true;
 }
 
+/* Whether two objects are the same is settled by guards, even if Python asks by their ids. */
+static bool compares_ids(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
+{
+    PyObject *function = PyTuple_GET_ITEM(how, 0), *operators = ws_py_builtins.number_operators;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (operands[i] != Py_None && ws_kind_of(watch, operands[i]) != WS_KIND_ADDRESS) return false;
+    return function == PyDict_GetItemString(operators, "eq") || function == PyDict_GetItemString(operators, "ne");
+}
+
 /* `how` is an Operator of python/wholestep/replay/rules.py. */
 static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
-    if (operate_on_numbers(watch, how, operands, count)) return;
+    if (operate_on_numbers(watch, how, operands, count) || compares_ids(watch, how, operands, count)) return;
     PyObject *first = ws_look_through(watch, operands[0]), *last = operands[count - 1];
     bool is_sequence = PyList_Check(first) || PyTuple_Check(first),
          in_place = PyTuple_GET_ITEM(how, 3) == Py_True;
     if (PyUnicode_Check(first) || PyBytes_Check(first)) {
         use_all(watch, PyTuple_GET_ITEM(how, 1) == Py_True ? "w" : "t", operands, count);
     } else if (ws_is_tensor(first) || ws_is_tensor(last)) {
-        use_all(watch, "o", operands, count); /* a float goes to our function mode, or to Python */
+        for (Py_ssize_t i = 0; i < count; i++) /* a number goes to our function mode, or to Python */
+            ws_use_operand(watch, operands[i], PyLong_CheckExact(operands[i]) ? WS_PASSED : WS_OPENED);
         if (in_place && is_sequence) ws_use_operand(watch, first, WS_MUTATED);
     } else if (in_place && (PyList_Check(first) || PyDict_Check(first) || PySet_Check(first))) {
         bool appends = PyList_Check(first) && (PyList_Check(last) || PyTuple_Check(last));
@@ -323,6 +334,10 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame)
     PyObject *result = *ws_result_address(watch);
     if (frame->awaited == WS_DO_MAKE_FUNCTION) {
         (void)ws_out_of_memory(watch, ws_map_put(&watch->new_functions, result, 0));
+    } else if (frame->awaited == WS_DO_GET_STATE) {
+        ws_call_recording(watch, "get_state", PyTuple_Pack(2, frame->computation, result));
+    } else if (frame->awaited == WS_DO_TAKE_ID) {
+        if (ws_call_recording(watch, "take_id", PyTuple_Pack(1, result))) ws_add_known(watch, result, WS_KIND_ADDRESS, WS_NONE);
     } else if (frame->awaited == WS_DO_IMPORT) {
         PyObject *modules = PyImport_GetModuleDict();
         PyObject *name = ws_hold(watch, PyModule_GetNameObject(result));
@@ -343,7 +358,7 @@ static const int fewest_operands[] = {
     [WS_DO_CALL] = 1,    [WS_DO_CALL_UNPACKED] = 2, [WS_DO_CONSTRUCT] = 1,     [WS_DO_RESUME] = 1,
     [WS_DO_GET] = 2,     [WS_DO_GET_PLAINLY] = 2,   [WS_DO_SET_ATTRIBUTE] = 2, [WS_DO_SET_PLAINLY] = 2,
     [WS_DO_VARS] = 1,    [WS_DO_GET_ITEM] = 2,      [WS_DO_SET_ITEM] = 3,      [WS_DO_CONTAINS] = 2,
-    [WS_DO_OPERATE] = 1, [WS_DO_OPTIMIZE] = 1, [WS_DO_USE_VARIABLE] = 1, [WS_DO_ADD_HOOK] = 2,     [WS_DO_REFUSE] = 0,
+    [WS_DO_OPERATE] = 1, [WS_DO_OPTIMIZE] = 1, [WS_DO_USE_VARIABLE] = 1, [WS_DO_ADD_SAVING_HOOKS] = 1, [WS_DO_GET_STATE] = 1, [WS_DO_SET_STATE] = 2, [WS_DO_TAKE_ID] = 1, [WS_DO_REDUCE] = 1, [WS_DO_ADD_HOOK] = 2,     [WS_DO_REFUSE] = 0,
 };
 
 void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_ssize_t count)
@@ -370,6 +385,14 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
         break;
     case WS_DO_IDENTIFY: ws_compare_identities(watch, operands[0], operands[1]); break;
     case WS_DO_READ_CACHE: ws_read_cache(watch, operands, count); break;
+    case WS_DO_TAKE_ID: ws_take_id(watch, operands[0]); break;
+    case WS_DO_REDUCE: ws_reduce_object(watch, operands[0]); break;
+    case WS_DO_GET_STATE:
+        frame->computation = operands[0];
+        frame->awaited = action;
+        break;
+    case WS_DO_SET_STATE: ws_call_recording(watch, "set_state", PyTuple_Pack(2, operands[0], operands[1])); break;
+    case WS_DO_ADD_SAVING_HOOKS: ws_call_recording(watch, "add_saving_hooks", PyTuple_Pack(1, operands[0])); break;
     case WS_DO_USE_VARIABLE: ws_use_variable(watch, operands[0]); break;
     case WS_DO_ADD_HOOK:
         ws_watch_hook(watch, operands[1]);

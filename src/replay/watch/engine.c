@@ -54,6 +54,6 @@ PyObject *ws_follow_callbacks(PyObject *Py_UNUSED(module), PyObject *const *args
     watch->torch_depth = torch_depth;
     watch->is_paused = true;
     watch->has_read_counter = false;
-    watch->assumed = 0;
+    watch->peeked = watch->assumed = 0;
     return result;
 }

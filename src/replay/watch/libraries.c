@@ -55,3 +55,27 @@ void ws_use_variable(ws_watch *watch, PyObject *variable)
     PyObject *probes = watch->is_refused ? NULL : ws_hold(watch, PyTuple_Pack(1, probe));
     if (probes) ws_guard_probes(watch, probes);
 }
+
+/* An old object must keep its address. That of any other only tells it from its fellows, as in a copy's memo. */
+void ws_take_id(ws_watch *watch, PyObject *object)
+{
+    if (object == Py_None) return;
+    const ws_known *old = ws_old(watch, object);
+    PyObject *address = old && old->kind != WS_KIND_NUMBER ? ws_hold(watch, PyLong_FromVoidPtr(object)) : NULL;
+    if (!address) {
+        ws_top_frame(watch)->awaited = WS_DO_TAKE_ID;
+        return;
+    }
+    ws_add_guard(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_py_builtins.id, WS_NONE), WS_IS_EQUAL, address);
+}
+
+/* It gives the object's class and its __dict__. Python that the class has for this is followed. */
+void ws_reduce_object(ws_watch *watch, PyObject *object)
+{
+    PyTypeObject *type = Py_TYPE(object);
+    PyObject *slots = _PyType_Lookup(type, ws_names.__slots__);
+    if (ws_kind_of(watch, object) != WS_KIND_PLAIN || ws_base_in_c(type) != &PyBaseObject_Type ||
+        (slots && !(PyTuple_CheckExact(slots) && !PyTuple_GET_SIZE(slots))))
+        ws_refuse(watch, "the step copies a %s, whose state is not all in its __dict__", type->tp_name);
+    ws_use_operand(watch, ws_read_attributes(watch, object), WS_OPENED);
+}

@@ -29,7 +29,7 @@ static void guard_arguments(ws_watch *watch, const ws_call *call, PyObject *need
 static void note_result(ws_watch *watch, const ws_call *call, PyObject **result)
 {
     if (call->function == ws_py_torch.item && !watch->assumed) ws_set_apart(watch, result);
-    if (!watch->assumed && !watch->has_flushed && ws_watch_conversion(watch, call, *result)) return;
+    if (!watch->peeked && !watch->has_flushed && ws_watch_conversion(watch, call, *result)) return;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
     if (ws_call_recording(watch, "after", Py_BuildValue("OOOOi", call->function, call->args, keywords, *result, watch->assumed)) !=
         Py_True)
@@ -42,6 +42,7 @@ static void on_peeked(ws_listener *self, const ws_cone *cone, const void *elemen
 {
     ws_watch *watch = (ws_watch *)self;
     const ws_graph *graph = &self->session->graph;
+    watch->peeked++;
     bool is_constant = true;
     for (int i = 0; i < cone->count; i++)
         is_constant &= ws_op_of(graph, cone->ids[i]) != WS_INPUT && ws_op_of(graph, cone->ids[i]) != WS_SCALAR;
@@ -64,7 +65,7 @@ static void on_calling(ws_listener *self, const ws_call *call)
     ws_watched_frame *frame = ws_top_frame(watch);
     watch->answers_python = !watch->trusted_depth && (frame->awaits_torch || frame->converts);
     frame->awaits_torch = frame->converts = watch->has_read_counter = false;
-    watch->assumed = 0;
+    watch->peeked = watch->assumed = 0;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
     guard_arguments(
         watch, call,
@@ -77,8 +78,9 @@ static void on_called(ws_listener *self, const ws_call *call, PyObject **result)
     ws_watch *watch = (ws_watch *)self;
     if (--watch->torch_depth || !watch->is_paused) return;
     if (!*result) {
+        bool is_expected = PyErr_ExceptionMatches(ws_py_replay.StopRecomputation); /* by a checkpoint */
         ws_exception raised = ws_set_aside();
-        ws_refuse(watch, "the step catches an error of PyTorch's");
+        if (!is_expected) ws_refuse(watch, "the step catches an error of PyTorch's");
         ws_raise_again(raised);
     } else if (!watch->has_read_counter && !watch->is_refused) {
         note_result(watch, call, result);
@@ -297,7 +299,9 @@ static void on_flushing(ws_listener *self, ws_executable *Py_UNUSED(executable),
     if (watch->has_flushed) ws_refuse(watch, "the step's graph has a break");
     if (watch->is_refused) return;
     watch->has_flushed = true;
-    if (session->communicates && (plan->is_region || checks_need_a_delegate(watch, session)))
+    if (plan->is_region && (session->communicates || session->reductions))
+        ws_refuse(watch, "it takes part in data-parallel training");
+    if (session->communicates && checks_need_a_delegate(watch, session))
         ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
     PyObject *delegates = watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));

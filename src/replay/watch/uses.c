@@ -72,7 +72,9 @@ static int read_whole(PyObject *object, void *context)
     (void)ws_old(watch, object = ws_look_through(watch, object));
     ws_kind kind = ws_kind_of(watch, object);
     ws_known *known = ws_find_known(watch, object);
-    if (kind == WS_KIND_FOREIGN) {
+    if (kind == WS_KIND_ADDRESS) {
+        if (how.use != WS_KEY) ws_refuse(watch, "the step uses the id of a new object, other than as a key");
+    } else if (kind == WS_KIND_FOREIGN) {
         refuse_foreign(watch, object);
     } else if (!is_acceptable(how.use, kind, object)) {
         refuse_class(watch, how.use == WS_TEXT ? "the step makes text of a %s" : "PyTorch is given a %s",
@@ -93,6 +95,8 @@ static int read_whole(PyObject *object, void *context)
         read_members(&how, object, (const char *[]){"start", "stop", "step", NULL});
     } else if (kind == WS_KIND_PARTIAL) {
         read_members(&how, object, (const char *[]){"func", "args", "keywords", NULL});
+    } else if (kind == WS_KIND_REFERENCE) {
+        read_whole(ws_read_field(watch, object, offsetof(PyWeakReference, wr_object)), &how);
     } else if (kind == WS_KIND_METHOD) {
         ws_read_member(watch, object, "__func__");
         ws_read_member(watch, object, "__self__");

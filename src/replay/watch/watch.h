@@ -20,9 +20,11 @@
     X(MEMBER)    /* a value with attributes, such as an IntEnum's */ \
     X(NUMBER)    /* a float or an integer with an address of its own: a variable, unless its value is read */ \
     X(COMPUTED)  /* a number that the program gives */ \
+    X(ADDRESS)   /* the id of a new object, which may only be a key */ \
     X(PLAIN)     /* nothing: all that it does is Python */ \
     X(TUPLE) X(LIST) X(DICT) X(SET) X(NAMESPACE) X(SLICE) X(TENSOR) \
     X(FUNCTION) X(METHOD) X(BUILTIN) X(PARTIAL) X(STEP) X(CLASS) \
+    X(REFERENCE) /* a weak one: it hashes and compares as its referent does */ \
     X(PROXY)     /* what its referent shows */ \
     X(CONTEXT)   /* a custom Function's: what it was given, if it is new */ \
     X(ITERATOR)  /* what it refers to. It must be new */ \
@@ -37,6 +39,9 @@
     X(CHOOSE)          /* min or max */ \
     X(IDENTIFY)        /* the operator `is` */ \
     X(READ_CACHE) X(USE_VARIABLE) /* of functools.lru_cache; of contextvars */ \
+    X(TAKE_ID) X(REDUCE) /* id; object.__reduce_ex__, as for a copy */ \
+    X(GET_STATE) X(SET_STATE) /* of a generator */ \
+    X(ADD_SAVING_HOOKS) \
     X(ADD_HOOK)        /* to an autograd node */ \
     X(TORCH)           /* it must come to our function mode, which sees to its arguments */ \
     X(OPTIMIZE)        /* a function of src/capture/record/optimizer.c */ \
@@ -55,6 +60,7 @@ typedef enum {
     WS_OPENED = 'o',   /* its items */
     WS_PAIRED = 'p',   /* as by dict(): a dict's items, or all of anything else */
     WS_WHOLE = 'w',    /* its items, their items and the values of floats */
+    WS_KEY = 'k',      /* the same, as a key of a new dict or set */
     WS_CALLED = 'c',   /* the same, and it may be called */
     WS_TEXT = 't',     /* the same, and it must hold only values, which print alike in every call */
     WS_ARGUMENT = 'g', /* the same, by PyTorch: only values and tensors, and floats may be data */
@@ -102,7 +108,7 @@ typedef struct {
     PyObject *keywords;  /* the names of the call's last arguments, or NULL; None if they cannot be told */
     ws_action awaited;   /* what to do with its result; or WS_DO_USE */
     ws_guard arithmetic;
-    PyObject *computation; /* for arithmetic on a computed float, the function and its operands */
+    PyObject *computation; /* for arithmetic on a computed float, the function and its operands; or a generator */
 } ws_watched_frame;
 
 typedef struct ws_watch {
@@ -123,7 +129,7 @@ typedef struct ws_watch {
     bool is_paused;        /* the outermost of those has paused the tracing */
     bool answers_python;   /* it gives its result to the instruction, not to C code */
     bool has_read_counter; /* and that result has its guards */
-    int assumed;           /* how many of that call's tensors have their values guarded */
+    int peeked, assumed;   /* how many of that call's tensors were pending, and have their values guarded */
     int general_depth;     /* the session's, where Python is followed */
     bool has_flushed;
     int64_t effort;
@@ -210,6 +216,8 @@ int ws_note_counter(PyObject *counters, const ws_guard *guard);
 /* libraries.c: C objects that libraries use inside their models. */
 PyObject *ws_look_through(ws_watch *watch, PyObject *object); /* the referent, if it is a proxy */
 void ws_read_cache(ws_watch *watch, PyObject *const *operands, Py_ssize_t count);
+void ws_take_id(ws_watch *watch, PyObject *object);
+void ws_reduce_object(ws_watch *watch, PyObject *object);
 void ws_use_variable(ws_watch *watch, PyObject *variable);
 
 /* engine.c: Python that runs during backward. */

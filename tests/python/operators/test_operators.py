@@ -117,6 +117,7 @@ def check(samples, compare=compare_whole, *, compiled=True):
     for start in range(0, len(samples), SAMPLES_IN_A_STEP):
         batch = samples[start : start + SAMPLES_IN_A_STEP]
         expected, step = leaving_unchanged(differentiate_all, batch), wholestep.compile(differentiate_all)
+        step._replays_regions = False  # which would be looked for before anything is compiled
         for way in ("interpreted", "compiled")[: 1 + compiled]:
             for sample, actual, wanted in zip(batch, leaving_unchanged(step, batch), expected, strict=True):
                 failures += [f"{way} {text}" for text in mismatches(sample, actual, wanted, compare)]

@@ -106,6 +106,10 @@ READS = {
     ),
     "a large bound": ("(k := [1000], range(k[0]))", "(s[0][0] - s[1].stop) * 0.5 + 1", "k[0] = 2000"),
     "an enum": ("[Level.LOW]", "s[0] + s[0].value", "s[0] = Level.HIGH"),
+    "a cache": ("functools.lru_cache(lambda: random.random())", "s()", "s.cache_clear()"),
+    "a tensor's value": ("torch.ones(())", "s.item()", "s.add_(1)"),
+    "a test of a mask": ("torch.ones(3).long()", "1 + bool((s > 0).all())", "s[1] = 0"),
+    "an address": ("[Scale(1)]", "1 + (id(s[0]) == 0)", "pass"),
     "a namespace": ("types.SimpleNamespace(a=1)", "1 + (s == types.SimpleNamespace(a=1))", "s.a = 2"),
     "an absent attribute": ("Scale(1)", "getattr(s, 'extra', 2)", "s.extra = 5"),
     "vars": ("Scale(1)", "len(vars(s))", "s.extra = 5"),
@@ -149,7 +153,6 @@ UNFOLLOWED = {
     "an array": ("np.ones(2)", "float(s[0])", "s[0] = 4"),
     "an iterator": ("itertools.count(1)", "next(s) // 7 + 1", "pass"),
     "a deque": ("collections.deque([1])", "s[0]", "s[0] = 2"),
-    "a cache": ("functools.lru_cache(lambda: random.random())", "s()", "s.cache_clear()"),
     "a getter in C": (
         "type('C', (Scale,), {'a': property(operator.attrgetter('factor'))})(1)",
         "s.a",
@@ -158,10 +161,10 @@ UNFOLLOWED = {
     "a special method in C": ("type('C', (), {'__len__': (k := [1]).__len__})()", "len(s)", "k.append(1)"),
     "a builtin as a callback": ("Scale(1)", "sum(map(getattr, [s], ['factor']))", "s.factor = 2"),
     "a field in a format": ("Scale(1)", "int('{0.factor}'.format(s))", "s.factor = 2"),
-    "a tensor's value": ("torch.ones(())", "s.item()", "s.add_(1)"),
+    "a part of a tensor": ("torch.ones(2)", "s[0].item()", "s.add_(1)"),
     "a tensor's version": ("torch.ones(())", "1 + s._version", "s.add_(1)"),
     "a tensor's offset": ("[X[1:2]]", "s[0].storage_offset()", "s[0] = X[2:3]"),
-    "an address": ("[Scale(1)]", "1 + (id(s[0]) == 0)", "pass"),
+    "the address of a new object": ("None", "1 + id([]) // 16 % 1", "pass"),
     "a list that is popped": ("[3, 2, 2, 2, 2, 2, 2, 2]", "s.pop()", "pass"),
 }
 

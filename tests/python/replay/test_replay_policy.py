@@ -66,20 +66,20 @@ def test_a_float_argument_needs_no_new_watch():
     assert step._watches == 1
 
 
-def test_a_counter_replays_once_it_is_large():
+def test_a_counter_replays_from_its_first_few_calls():
     def body(jit):
         module = nn.Module()
         module.calls = 0
 
         @jit
-        def step():
+        def step(epoch):
             module.calls += 1
-            return X * (module.calls / 1000 if module.calls < 500 else 2.0)
+            return X * (module.calls / 1000 if module.calls % 100 else 2.0) + epoch
 
-        return [step() for _ in range(520)], module.calls
+        return [step(call // 3) for call in range(300)], module.calls
 
     step = assert_agrees(body).step
-    assert step._replays > 150
+    assert step._replays > 285
 
 
 def test_a_step_whose_guards_keep_failing_stops_being_watched():
@@ -184,7 +184,7 @@ def test_a_debugger_can_start_in_a_watched_call():
         return X * 2
 
     step, starts = wholestep.compile(function), False
-    warm(step, calls=2)
+    warm(step, calls=1)
     starts = True
     try:
         step()
@@ -235,7 +235,7 @@ def test_a_signal_handler_does_not_become_part_of_the_step():
         return X * 2
 
     step = wholestep.compile(function)
-    warm(step, calls=2)
+    warm(step, calls=1)
     previous = signal.signal(signal.SIGVTALRM, lambda *_: handled.append(None))
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)

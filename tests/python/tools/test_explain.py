@@ -124,7 +124,7 @@ def test_explain_names_the_line_that_keeps_python_running(capsys):
     compiled = wholestep.compile(step)
     for _ in range(6):
         compiled(torch.ones(3))
-    assert f"Why its Python is not skipped\n  {place(step, 'print')}: " in wholestep.explain(compiled)
+    assert f"Why Python is not skipped\n  {place(step, 'print')}: " in wholestep.explain(compiled)
 
 
 @pytest.mark.filterwarnings("ignore:wholestep")
