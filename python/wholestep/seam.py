@@ -44,7 +44,7 @@ def _choose_onednn() -> None:
 def _bind_torch() -> None:
     methods = ("copy_", "fill_", "detach", "item", "untyped_storage", "is_neg", "is_inference")
     functions = (
-        "add empty_strided is_grad_enabled is_inference_mode_enabled get_default_dtype get_num_threads"
+        "add where empty_strided is_grad_enabled is_inference_mode_enabled get_default_dtype get_num_threads"
     )
     _core.bind_torch(
         **internals.TORCH_TABLE,

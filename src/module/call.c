@@ -151,7 +151,7 @@ static void choose_regions(const step_call *call, bool was_watched)
     if (cannot_replay && step->pressure < PRESSURE_FOR_REGIONS) step->pressure += PRESSURE_A_CALL;
     if (was_watched && !cannot_replay && !step->regions.sleep) {
         step->regions.are_on = false;
-    } else if (cannot_replay && needs_regions(call) && ws_has_untried_site(&step->regions.root)) {
+    } else if (cannot_replay && needs_regions(call) && ws_has_untried_site(&step->regions.root, step->calls)) {
         step->regions.are_on = true;
     }
     if (step->regions.are_on && !replayer->replays) ws_spend_allowance(replayer);

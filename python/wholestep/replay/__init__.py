@@ -53,6 +53,7 @@ def install() -> None:
         context_attributes=allowed.CONTEXT_ATTRIBUTES,
         read_variable=allowed.read_variable,
         StopRecomputation=internals.StopRecomputation,
+        weak_callbacks=allowed.WEAK_CALLBACKS,
         locate_region=locate_region,
         handle_torch_function=torch.overrides.handle_torch_function.__code__,
         decode=bytecode.decode,

@@ -326,6 +326,15 @@ TRUSTED: dict[types.FunctionType, tuple[types.CodeType, tuple[Probe, ...]]] = {
 }
 
 
+# The code by which a weak container drops a dead entry. A replay leaves that to happen by itself.
+WEAK_CALLBACKS = frozenset(
+    code
+    for kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+    for code in kind.__init__.__code__.co_consts  # type: ignore[misc]
+    if isinstance(code, types.CodeType)
+)
+
+
 def _rule_of_class(kind: type, base: type) -> Rule | None:
     rule = uses("-") if issubclass(base, BaseException) else _FUNCTIONS.get(base)
     takes_arguments = kind.__new__ if issubclass(base, tuple | int | str) else kind.__init__  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 #include "capture/flush/breaks.h"
 #include "capture/record/backward.h"
+#include "capture/record/indexing.h"
 #include "capture/record/reads.h"
 #include "capture/session/fallible.h"
 #include "capture/session/mode_stack.h"

@@ -8,9 +8,6 @@
 /* Past about this many bytes of functions and recipes, all are forgotten and learned again. */
 enum { MOST_REMEMBERED = 128 << 20, BYTES_A_RECIPE = 4096, BYTES_A_NODE = 256 };
 
-/* A list of so many indices is more likely a batch than a constant. */
-enum { LONG_LIST = 16 };
-
 /* For functions, then for operators: function -> (handling, {key: recipe}, settings). A recipe is a template,
  * a handling, or a function that resizes an `out=` argument. The last is None, or gives more bytes for the
  * key.
@@ -345,62 +342,6 @@ ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **resul
     }
     Py_DECREF(site);
     return handling;
-}
-
-static bool is_plain_index(PyObject *index)
-{
-    if (!PySlice_Check(index)) return PyLong_CheckExact(index) || index == Py_None || index == Py_Ellipsis;
-    PyObject *parts[] = {((PySliceObject *)index)->start, ((PySliceObject *)index)->stop,
-                         ((PySliceObject *)index)->step};
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(parts); i++)
-        if (parts[i] != Py_None && !PyLong_CheckExact(parts[i])) return false;
-    return true;
-}
-
-static bool holds_only_ints(PyObject *list)
-{
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++)
-        if (!PyLong_CheckExact(PyList_GET_ITEM(list, i))) return false;
-    return true;
-}
-
-static ws_handling write_to_view(ws_session *session, const ws_call *call, PyObject **result)
-{
-    PyObject *whole = NULL, *index = NULL, *value = NULL, *written = NULL;
-    if (!PyArg_ParseTuple(call->args, "OOO", &whole, &index, &value)) return WS_FAILED;
-    ws_call write = {ws_is_tensor(value) ? ws_py_torch.copy_ : ws_py_torch.fill_,
-                     Py_BuildValue("NO", PyObject_GetItem(whole, index), value), NULL, false};
-    ws_handling handling = write.args ? ws_record(session, &write, &written) : WS_FAILED;
-    Py_XDECREF(write.args);
-    Py_XDECREF(written);
-    if (handling == WS_RECORDED) *result = Py_NewRef(Py_None);
-    return handling;
-}
-
-/* A place in a data set or a replay buffer changes on every call. A template would be learned for each, on a
- * copy of the whole tensor, and would put the place in the graph. */
-ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_handling handling,
-                               PyObject **result)
-{
-    PyObject *index = PyTuple_GET_SIZE(call->args) > 1 ? PyTuple_GET_ITEM(call->args, 1) : Py_True;
-    bool is_plain = PyTuple_CheckExact(index) || is_plain_index(index);
-    for (Py_ssize_t i = 0; is_plain && PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); i++)
-        is_plain = is_plain_index(PyTuple_GET_ITEM(index, i));
-    if (!is_plain &&
-        !(PyList_CheckExact(index) && PyList_GET_SIZE(index) >= LONG_LIST && holds_only_ints(index)))
-        return ws_record(session, call, result);
-    ws_arguments *arguments = &session->arguments;
-    int tracks_grad = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
-    if (tracks_grad < 0 || ws_gather_arguments(arguments, call->args, NULL, WS_NUMBERS_IN_KEY, tracks_grad))
-        return WS_FAILED;
-    if (arguments->any_requires_grad || arguments->foreign_tensor || arguments->foreign_object)
-        return ws_record(session, call, result);
-    if (!is_plain) return WS_GENERAL; /* there the list becomes a tensor, and so data */
-    if (handling == WS_GET_ITEM) return WS_DIRECT;
-    /* A loop that fills a tensor row by row is better served by one value than by a piece for each row. */
-    int state = ws_state_of(session, &arguments->tensors.items[0].tensor);
-    if (state < 0) return WS_FAILED;
-    return state >= WS_PENDING ? ws_record(session, call, result) : write_to_view(session, call, result);
 }
 
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b)

@@ -8,8 +8,5 @@ ws_handling ws_classify(const ws_call *call);
 /* For a call classified from LEARN to FOREACH, with our modes hidden. Returns WS_RECORDED with `result` set,
  * or the handling that this particular call needs instead. */
 ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result);
-/* The same for GET_ITEM and SET_ITEM. */
-ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_handling handling,
-                               PyObject **result);
 /* a + b, for two gradients. It never flushes. */
 PyObject *ws_record_add(ws_session *session, PyObject *a, PyObject *b);

@@ -6,7 +6,7 @@
 #include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
 
-enum { MOST_ARGUMENTS = 32, MOST_FRUITLESS = 3 };
+enum { MOST_ARGUMENTS = 32, MOST_FRUITLESS = 3, MOST_SETTLING_CALLS = 4 };
 /* In calls that replay a region, each of which earns one. */
 enum { WATCHING_COST = 512, ALLOWANCE = 12 * WATCHING_COST, FIRST_TRIAL = 256 };
 
@@ -146,6 +146,7 @@ static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_ca
     ws_watch *watch = wants_watching(site, tracker->call) && may_watch_now(tracker) ? begin_watch(tracker, site, call) : NULL;
     if (!watch && PyErr_Occurred()) return ws_skip_call(call, NULL);
     tracker->site = site;
+    site->run_in = tracker->call;
     /* A rare miss of a region's guards is no reason to look for others inside it. */
     tracker->may_watch &= !site->replayer.replays;
     site->has_break |= !site->calls; /* until it has come to its end */
@@ -255,6 +256,7 @@ void ws_end_tracking(ws_tracker *tracker)
     const ws_session *session = tracker->session;
     tracking = tracker->outer;
     (void)ws_hook_calls(tracking ? on_call : NULL);
+    regions->calls_on += regions->are_on;
     regions->spent -= tracker->has_replayed && regions->spent > 0;
     if (regions->sleep && tracker->call < regions->next_waking) return;
     ws_site *islands[WS_MOST_ISLANDS];
@@ -267,7 +269,8 @@ void ws_end_tracking(ws_tracker *tracker)
 bool ws_are_regions_coming(const ws_tracker *tracker)
 {
     return (tracker->regions->are_on || (tracker->may_start && (tracker->expects_break || is_refused(tracker->watch)))) &&
-           ws_has_untried_site(&tracker->regions->root);
+           tracker->regions->calls_on < MOST_SETTLING_CALLS && !has_ranks(tracker->session) &&
+           ws_has_untried_site(&tracker->regions->root, tracker->call - !tracker->session->costs.has_slept);
 }
 
 void ws_clear_regions(ws_regions *regions)

@@ -15,6 +15,7 @@ typedef struct {
     ws_site root;
     int site_count;
     bool are_on;
+    long long calls_on;
     long long spent, next_trial; /* as for a replayer, but of whole calls, since a watch splits their graphs */
     PyObject *sleep;             /* the Break with which the session last fell asleep, while it stays so */
     long long next_waking;       /* the call that is recorded from its start again */

@@ -39,11 +39,11 @@ bool ws_is_candidate(const ws_site *site)
     return site->calls >= FEWEST_CALLS && !site->has_break;
 }
 
-bool ws_has_untried_site(const ws_site *site)
+bool ws_has_untried_site(const ws_site *site, long long since)
 {
-    if (ws_is_candidate(site) && !site->is_refused) return !site->replayer.watches;
+    if (ws_is_candidate(site) && !site->is_refused) return !site->replayer.watches && site->run_in >= since;
     for (const ws_site *child = site->children; child; child = child->next)
-        if (ws_has_untried_site(child)) return true;
+        if (ws_has_untried_site(child, since)) return true;
     return false;
 }
 

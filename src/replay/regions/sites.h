@@ -18,7 +18,7 @@ typedef struct ws_site {
     ws_replayer replayer;
     bool is_refused;
     PyObject *place;       /* a Break with its name, at the user's line; or NULL until it is watched */
-    long long replayed_in; /* the step's latest call in which it was */
+    long long run_in, replayed_in; /* the step's latest calls in which it was */
 } ws_site;
 
 /* The child for this call, added if it is new. NULL if there is no room. */
@@ -27,8 +27,8 @@ void ws_drop_children(ws_site *site, int *count);
 
 /* Whether skipping its Python would save anything. */
 bool ws_is_candidate(const ws_site *site);
-/* Whether it or a site beneath it could be watched, and has not been. */
-bool ws_has_untried_site(const ws_site *site);
+/* Whether it or a site beneath it, of those that have run since that call, could be watched and has not been. */
+bool ws_has_untried_site(const ws_site *site, long long since);
 
 /* The outermost candidates that run backward, and whose function is not also that of a site with a break. */
 enum { WS_MOST_ISLANDS = 4 };

@@ -60,10 +60,16 @@ PyObject *ws_class_attribute(ws_watch *watch, PyTypeObject *type, PyObject *name
     return attribute;
 }
 
+static bool is_part_of_new_exception(ws_watch *watch, PyObject *object, PyObject *name)
+{
+    return PyExceptionInstance_Check(object) && ws_kind_of(watch, object) == WS_KIND_TRANSIENT &&
+           (is_named(name, "__traceback__") || is_named(name, "args"));
+}
+
 static void get_by_c_accessor(ws_watch *watch, PyObject *object, PyObject *name, PyObject *accessor)
 {
     ws_kind kind = ws_kind_of(watch, object);
-    if (is_named(name, "__class__")) return;
+    if (is_named(name, "__class__") || is_part_of_new_exception(watch, object, name)) return;
     if (is_named(name, "__dict__") && kind != WS_KIND_CLASS) {
         ws_read_attributes(watch, object);
     } else if (kind == WS_KIND_TENSOR) {
@@ -208,7 +214,7 @@ static void set_by_descriptor(ws_watch *watch, PyObject *object, PyObject *name,
         if (ws_kind_of(watch, descriptor) == WS_KIND_FOREIGN) refuse_attribute(watch, object, name);
     } else if (kind == WS_KIND_TENSOR) {
         ws_top_frame(watch)->awaits_torch = true;
-    } else if (kind == WS_KIND_CONTEXT) {
+    } else if (kind == WS_KIND_CONTEXT || is_part_of_new_exception(watch, object, name)) {
         get_by_c_accessor(watch, object, name, descriptor);
     } else if (Py_IS_TYPE(descriptor, &PyMemberDescr_Type) && kind != WS_KIND_FOREIGN) {
         ws_read_descriptor(watch, object, descriptor);

@@ -161,6 +161,7 @@ static void guard_function(ws_watch *watch, PyObject *function)
 /* Whether the frame is that of a function that is not followed. A replay must then meet the very same one. */
 static bool enter_trusted(ws_watch *watch, const ws_frame *frame)
 {
+    if (PySet_Contains(ws_py_replay.weak_callbacks, (PyObject *)frame->code) == 1) return ++watch->trusted_depth;
     PyObject *trust = PyDict_GetItem(ws_py_replay.trusted, frame->function);
     if (!trust || PyTuple_GET_ITEM(trust, 0) != (PyObject *)frame->code) return false;
     watch->trusted_depth++;
