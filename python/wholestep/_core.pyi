@@ -47,7 +47,8 @@ class Step:
     _is_dry_run: bool
     _disabled: bool
     _calls_to_observe: int
-    _may_replay: bool
+    _replays_whole: bool
+    _replays_regions: bool
     _replay_refusal: Break | None
     _watches: int
     _compiles_at_once: bool
@@ -73,6 +74,8 @@ class Step:
         cls, function: Callable[..., Any], fullgraph: bool = ..., interpret_only: bool = ...
     ) -> Self: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _list_regions(self) -> tuple[list[Break], list[Break]]:
+        """Those that the latest call replayed, and why other calls are not regions."""
 
 class Template:
     def __new__(
@@ -168,6 +171,16 @@ def describe_entry(
     entry: object, /
 ) -> tuple[tuple[Tensor | None, ...], tuple[tuple[int, int], ...], object, int]: ...
 def retape(held: tuple[Any, ...], outputs: tuple[Any, ...], entry: object, /, *inputs: Tensor) -> Any: ...
+def find_entry(node: object, number: int, /) -> tuple[object, int] | None: ...
+def describe_sources(entry: object, /) -> tuple[list[tuple[Any, ...]], Any]: ...
+def fuse(body: Template, calls: list[Any], inputs: int, tensors: int, eager_nodes: object, /) -> Template: ...
+def tape_fused(template: Template, outputs: tuple[Tensor, ...], /, *tensors: Tensor) -> None: ...
+def record_view(function: Any, keywords: dict[str, Any], args: tuple[Any, ...], /) -> Any: ...
+def journal_grad(tensor: Tensor, /) -> None: ...
+def journal_generator(generator: object, /) -> None: ...
+def is_watching() -> bool: ...
+def follow_callbacks(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+def as_method(function: Callable[..., Any], /) -> object: ...
 def skip_check(name: str | None, /) -> None:
     """Lets every guard of one of the CHECKS pass, to show that tests notice."""
 
@@ -244,6 +257,7 @@ def bind_autograd(
     twin_of: Callable[..., Any],
     is_batched: _Test,
     batched_backward: Callable[..., Any],
+    wanted_inputs: Callable[[Any], list[bool]],
     **torchs: object,
 ) -> None: ...
 def bind_reports(
@@ -261,7 +275,8 @@ def bind_step(
     interrupt_threads: Callable[..., None],
     start_waiting: _Action,
     stop_waiting: _Action,
-    wrap_signal_handlers: Callable[[], _Action | None],
+    wrap_signal_handlers: Callable[[], bool],
+    unwrap_signal_handlers: _Action,
 ) -> None: ...
 def bind_replay(
     *,
@@ -270,6 +285,7 @@ def bind_replay(
     rule_of: Callable[..., object],
     decode: Callable[[CodeType], object],
     locate_refusal: Callable[[Any, str, tuple[CodeType, int] | None], Break],
+    locate_region: Callable[[Any, object], Break],
     watch_errors: tuple[type[Exception], ...],
     **tables: object,
 ) -> None: ...

@@ -51,6 +51,7 @@ def _bind_torch() -> None:
         **{name: getattr(Tensor, name) for name in methods},
         **{name: getattr(torch, name) for name in functions.split()},
         Tensor=Tensor,
+        get_data=vars(Tensor.__base__)["data"].__get__,
         Parameter=torch.nn.Parameter,
         Generator=torch.Generator,
         Device=torch.device,
@@ -92,7 +93,9 @@ def _bind_recording() -> None:
         validation_failure=reports.validation_failure,
         true_tensor=reports.VALID,
     )
-    placeholder_node = internals.derive_node_class(autograd.Wholestep, _core.as_method(_core.placeholder_backward))
+    placeholder_node = internals.derive_node_class(
+        autograd.Wholestep, _core.as_method(_core.placeholder_backward)
+    )
     _core.unwind_iteratively(placeholder_node)
     _core.bind_autograd(
         **internals.AUTOGRAD_TABLE,

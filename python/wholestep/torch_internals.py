@@ -281,7 +281,9 @@ _unsafe_view = torch.ops.aten._unsafe_view.default
 
 def twin_of(tensor: Tensor) -> Tensor:
     """An alias whose history leads to the tensor's, and stays as it is if that is written to."""
-    return tensor.unsafe_chunk(1)[0] if tensor.dim() else _unsafe_view(tensor, ())  # the first is much quicker
+    return (
+        tensor.unsafe_chunk(1)[0] if tensor.dim() else _unsafe_view(tensor, ())
+    )  # the first is much quicker
 
 
 def attention_settings() -> bytes:

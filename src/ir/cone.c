@@ -24,7 +24,9 @@ bool ws_extend_cone(ws_cone *cone, const ws_graph *graph, ws_id id) /* NOLINT(mi
 {
     int at = place_of(cone, id);
     if (at < cone->count && cone->ids[at] == id) return true;
-    if (cone->count == WS_LARGEST_CONE || ws_op_of(graph, id) == WS_RESULT || ws_op_of(graph, id) == WS_MATMUL) return false;
+    if (cone->count == WS_LARGEST_CONE || ws_op_of(graph, id) == WS_RESULT ||
+        ws_op_of(graph, id) == WS_MATMUL)
+        return false;
     memmove(cone->ids + at + 1, cone->ids + at, (size_t)(cone->count++ - at) * sizeof id);
     cone->ids[at] = id;
     for (int i = 0; i < ws_operand_count(graph, id); i++)
@@ -122,7 +124,8 @@ static cell on_reals(ws_op op, double a, double b)
     case WS_ADD: return (cell){.real = a + b};
     case WS_SUB: return (cell){.real = a - b};
     case WS_MUL: return (cell){.real = a * b};
-    default: return (cell){.integer = op == WS_EQ ? a == b : op == WS_NE ? a != b : op == WS_LT ? a < b : a <= b};
+    default:
+        return (cell){.integer = op == WS_EQ ? a == b : op == WS_NE ? a != b : op == WS_LT ? a < b : a <= b};
     }
 }
 
@@ -148,7 +151,8 @@ static cell convert(cell value, ws_dtype from, ws_dtype to)
 {
     if (to == WS_BOOL) return (cell){.integer = ws_is_float(from) ? value.real != 0 : value.integer != 0};
     if (ws_is_float(to) == ws_is_float(from)) return value;
-    if (!ws_is_float(to)) return (cell){.integer = fabs(value.real) < 0x1p63 ? (int64_t)value.real : INT64_MIN};
+    if (!ws_is_float(to))
+        return (cell){.integer = fabs(value.real) < 0x1p63 ? (int64_t)value.real : INT64_MIN};
     return (cell){.real = to == WS_F32 ? (float)value.integer : (double)value.integer};
 }
 
@@ -193,8 +197,8 @@ static void accumulate(const evaluation *work, ws_id id, cell *out)
     cursor walk = {.shape = ws_shape_of(work->graph, id)};
     broadcast(&walk, 0, walk.shape);
     for (int64_t i = 0, end = ws_shape_elements(&walk.shape); i < end; i++, advance(&walk))
-        out[i].integer =
-            on_integers(WS_ADD, walk.index[axis] ? out[i - walk.strides[0][axis]].integer : 0, from[i].integer);
+        out[i].integer = on_integers(WS_ADD, walk.index[axis] ? out[i - walk.strides[0][axis]].integer : 0,
+                                     from[i].integer);
 }
 
 static void join(const evaluation *work, ws_id id, cell *out)

@@ -17,7 +17,7 @@ typedef struct {
 bool ws_extend_cone(ws_cone *cone, const ws_graph *graph, ws_id id);
 /* Whether ws_evaluate_cone knows each node, and has few enough elements to compute. */
 bool ws_can_evaluate(const ws_cone *cone, const ws_graph *graph);
-/* Writes the last node's elements to `result`, unless that is NULL, by `strides` or else in row-major order. The
- * slots are in the host's memory. WS_NODE_FAILED means that a CHECK does not hold. */
+/* Writes the last node's elements to `result`, unless that is NULL, by `strides` or else in row-major order.
+ * The slots are in the host's memory. WS_NODE_FAILED means that a CHECK does not hold. */
 ws_status ws_evaluate_cone(const ws_cone *cone, const ws_graph *graph, void *const *buffers,
                            const double *scalars, void *result, const int64_t *strides);

@@ -6,8 +6,9 @@
 /* The spare elements keep both pools allocated, so that accessors never offset a null pointer. */
 static bool reserve(ws_graph *graph, size_t nodes, size_t operands, size_t numbers)
 {
-    graph->failed = graph->failed || graph->nodes.count + nodes > INT32_MAX / 64 || !WS_RESERVE(graph->nodes, nodes) ||
-                    !WS_RESERVE(graph->operands, operands + 1) || !WS_RESERVE(graph->numbers, numbers + 1);
+    graph->failed = graph->failed || graph->nodes.count + nodes > INT32_MAX / 64 ||
+                    !WS_RESERVE(graph->nodes, nodes) || !WS_RESERVE(graph->operands, operands + 1) ||
+                    !WS_RESERVE(graph->numbers, numbers + 1);
     return !graph->failed;
 }
 
@@ -18,7 +19,8 @@ bool ws_make_room(ws_graph *graph, const ws_graph *from)
 
 ws_id ws_append(ws_graph *graph, const ws_spec *spec)
 {
-    if (!reserve(graph, 1, (size_t)spec->operand_count, (size_t)spec->rank + (size_t)spec->attr_count)) return 0;
+    if (!reserve(graph, 1, (size_t)spec->operand_count, (size_t)spec->rank + (size_t)spec->attr_count))
+        return 0;
     graph->nodes.items[graph->nodes.count] = (ws_node){.op = (uint8_t)spec->op,
                                                        .dtype = (uint8_t)spec->dtype,
                                                        .rank = (uint8_t)spec->rank,
@@ -43,7 +45,8 @@ ws_id ws_append_copy(ws_graph *graph, const ws_graph *from, ws_id id, const ws_i
         return 0;
     ws_id copy = ws_copy_into_room(graph, from, id, renamed);
     if (original.op == WS_OUTPUT && ws_attrs(from, id)[1] >= 0)
-        graph->numbers.items[ws_at(graph, copy)->numbers_at + original.rank + 1] = renamed[ws_attrs(from, id)[1]];
+        graph->numbers.items[ws_at(graph, copy)->numbers_at + original.rank + 1] =
+            renamed[ws_attrs(from, id)[1]];
     return copy;
 }
 

@@ -13,7 +13,9 @@
 _Thread_local bool ws_paused;
 
 enum { DEEPEST_ARGUMENT = 3, MOST_ITEMS = 32, TIMED_REPLAYS = 64 };
-enum { COLD_WATCHES = 3 }; /* the calls of a signature, after its first, that may be watched before it has code */
+enum {
+    COLD_WATCHES = 3
+}; /* the calls of a signature, after its first, that may be watched before it has code */
 enum { PRESSURE_A_CALL = 8, PRESSURE_FOR_REGIONS = 64 }; /* and each whole replay takes one off */
 
 /* Hashes the shapes of the tensors among the arguments, whatever the order of the keywords. */
@@ -90,8 +92,8 @@ static bool may_skip_python(const ws_compiled_function *step)
 static bool try_replay(step_call *call, bool is_timed, PyObject **result)
 {
     ws_compiled_function *step = call->step;
-    int status = may_skip_python(step) ? ws_replay_step(&step->replayer, step->runner.programs, call->roots, is_timed,
-                                                        result, &call->report)
+    int status = may_skip_python(step) ? ws_replay_step(&step->replayer, step->runner.programs, call->roots,
+                                                        is_timed, result, &call->report)
                                        : 0;
     if (status <= 0) return status;
     publish(call, false);
@@ -105,7 +107,8 @@ static unsigned long calls_without_handlers = ULONG_MAX;
 /* Readies other threads and signal handlers for pending tensors. */
 static int warn_the_process(void)
 {
-    if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_py_step.interrupt_threads))) return -1;
+    if (ws_has_other_threads() && ws_steal_status(PyObject_CallNoArgs(ws_py_step.interrupt_threads)))
+        return -1;
     if (calls_without_handlers == ws_intercepted_calls) return 0;
     int has_none = ws_steal_bool(PyObject_CallNoArgs(ws_py_step.wrap_signal_handlers));
     if (has_none > 0) calls_without_handlers = ws_intercepted_calls;
@@ -122,8 +125,8 @@ static int release_the_process(void)
     return status;
 }
 
-/* Regions change a step's graphs. One that mostly replays whole has code for the graphs without them, so it needs
- * them only once a good share of its calls cannot. */
+/* Regions change a step's graphs. One that mostly replays whole has code for the graphs without them, so it
+ * needs them only once a good share of its calls cannot. */
 static bool needs_regions(const step_call *call)
 {
     const ws_compiled_function *step = call->step;
@@ -147,23 +150,26 @@ static void choose_regions(const step_call *call, bool was_watched)
 {
     ws_compiled_function *step = call->step;
     ws_replayer *replayer = &step->replayer;
-    bool cannot_replay = replayer->refusal || !step->replays_whole || step->interpret_only || call->report.costs.has_slept;
+    bool cannot_replay =
+        replayer->refusal || !step->replays_whole || step->interpret_only || call->report.costs.has_slept;
     if (cannot_replay && step->pressure < PRESSURE_FOR_REGIONS) step->pressure += PRESSURE_A_CALL;
     if (was_watched && !cannot_replay && !step->regions.sleep) {
         step->regions.are_on = false;
-    } else if (cannot_replay && needs_regions(call) && ws_has_untried_site(&step->regions.root, step->calls)) {
+    } else if (cannot_replay && needs_regions(call) &&
+               ws_has_untried_site(&step->regions.root, step->calls)) {
         step->regions.are_on = true;
     }
     if (step->regions.are_on && !replayer->replays) ws_spend_allowance(replayer);
 }
 
-/* The flushes around a region's watch are not the step's. They also spare a read its break, so a call that reads
- * is taken to break as the one before it did. */
+/* The flushes around a region's watch are not the step's. They also spare a read its break, so a call that
+ * reads is taken to break as the one before it did. */
 static void discount_watches(step_call *call)
 {
     ws_call_report *report = &call->report;
     if (report->costs.reads && call->step->breaks) Py_XSETREF(report->breaks, Py_NewRef(call->step->breaks));
-    report->costs.graphs = report->costs.interpreted = 1 + (report->breaks ? (int)PyList_GET_SIZE(report->breaks) : 0);
+    report->costs.graphs = report->costs.interpreted =
+        1 + (report->breaks ? (int)PyList_GET_SIZE(report->breaks) : 0);
 }
 
 /* With our modes pushed. */
@@ -171,7 +177,8 @@ static PyObject *call_tracked(step_call *call, ws_tracker *tracker)
 {
     PyObject *result = NULL;
     if (!tracker->regions || !ws_begin_tracking(tracker))
-        result = tracker->watch ? ws_watch_function(tracker->watch, call->roots[1], call->roots[2]) : call_function(call);
+        result = tracker->watch ? ws_watch_function(tracker->watch, call->roots[1], call->roots[2])
+                                : call_function(call);
     if (tracker->regions) ws_end_tracking(tracker);
     return result;
 }
@@ -190,8 +197,13 @@ static PyObject *call_recording(step_call *call)
     ws_observe(&observer, session, !has_code || step->interpreted);
     bool may_skip = is_ready && !step->runner.is_symbolic && ws_may_skip_python();
     ws_watch *watch = may_skip ? watch_if_worthwhile(call, session) : NULL;
-    ws_tracker tracker = {may_skip && step->replays_regions ? &step->regions : NULL, session, step->function,
-                          step->calls, watch, .may_start = watch && needs_regions(call), .expects_break = step->breaks};
+    ws_tracker tracker = {may_skip && step->replays_regions ? &step->regions : NULL,
+                          session,
+                          step->function,
+                          step->calls,
+                          watch,
+                          .may_start = watch && needs_regions(call),
+                          .expects_break = step->breaks};
     const ws_tracker *outer_tracker = step->tracker;
     step->tracker = tracker.regions ? &tracker : NULL;
     if (watch) observer.wants_origins = true; /* the graph may never be recorded again */

@@ -19,7 +19,8 @@ static bool has_news(ws_observer *observer)
         observer->epoch = session->epoch;
         observer->noted = 0;
     }
-    return (observer->wants_origins || session->is_provisional) && ws_count(&session->graph) > observer->noted;
+    return (observer->wants_origins || session->is_provisional) &&
+           ws_count(&session->graph) > observer->noted;
 }
 
 /* Steals `origin`. */
@@ -41,15 +42,15 @@ static void on_recorded(ws_listener *self, PyObject *function)
 static void on_derived(ws_listener *self, uint64_t epoch, ws_id length)
 {
     if (has_news((ws_observer *)self))
-        note((ws_observer *)self, ws_count(&self->session->graph), Py_BuildValue("Ki", (unsigned long long)epoch, length));
+        note((ws_observer *)self, ws_count(&self->session->graph),
+             Py_BuildValue("Ki", (unsigned long long)epoch, length));
 }
 
 static void on_keeping(ws_listener *self, PyObject **notes)
 {
     ws_observer *observer = (ws_observer *)self;
     (void)has_news(observer);
-    if (observer->origins)
-        *notes = PyList_AsTuple(observer->origins);
+    if (observer->origins) *notes = PyList_AsTuple(observer->origins);
 }
 
 /* The length of the session's graph once the region's first `length` nodes were in it. */
@@ -70,7 +71,8 @@ static void on_pasted(ws_listener *self, PyObject *origins, const ws_id *renamed
         origin = !PyTuple_CheckExact(origin)
                      ? Py_NewRef(origin)
                      : Py_BuildValue("Ki", (unsigned long long)session->epoch,
-                                     pasted_length(session, renamed, (ws_id)PyLong_AsLong(PyTuple_GET_ITEM(origin, 1))));
+                                     pasted_length(session, renamed,
+                                                   (ws_id)PyLong_AsLong(PyTuple_GET_ITEM(origin, 1))));
         note(observer, pasted_length(session, renamed, length), origin);
     }
 }
@@ -152,8 +154,12 @@ static void take_graph(ws_listener *self, ws_executable *Py_UNUSED(executable), 
 
 void ws_observe(ws_observer *observer, ws_session *session, bool is_cold)
 {
-    static const ws_listener_events usual = {
-        .recorded = on_recorded, .derived = on_derived, .keeping = on_keeping, .pasted = on_pasted, .flushing = on_flushing, .flushed = on_flushed};
+    static const ws_listener_events usual = {.recorded = on_recorded,
+                                             .derived = on_derived,
+                                             .keeping = on_keeping,
+                                             .pasted = on_pasted,
+                                             .flushing = on_flushing,
+                                             .flushed = on_flushed};
     static const ws_listener_events dry_run = {
         .breaking = refuse, .drawing = draw, .reading = read_value, .flushing = take_graph};
     ws_compiled_function *step = ws_step_of(session);

@@ -133,8 +133,8 @@ bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, 
     if (!hit) policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, 0};
     if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
     if (seen->shapes_moved) return false;
-    bool is_free =
-        outlook != WS_ON_THE_SIDE && !policy->is_crowded && !seen->is_unpromising && policy->builds < FREE_BUILDS;
+    bool is_free = outlook != WS_ON_THE_SIDE && !policy->is_crowded && !seen->is_unpromising &&
+                   policy->builds < FREE_BUILDS;
     if (!hit || outlook == WS_WILL_CHANGE)
         return is_free && (outlook == WS_WILL_RECUR || is_too_large_to_interpret(policy, seen, graph));
     return (is_free && (hit->call < policy->calls || signature < 0)) ||
@@ -248,7 +248,7 @@ static void note_recorded(ws_policy *policy, ws_signature *seen, const ws_call_c
     if (!costs->interpreted) seen->overhead += seconds - costs->running;
     seen->is_unpromising = seen->graphs > FEW_GRAPHS ||
                            (seen->graphs > 1 && FOREIGN_OPERATORS * (costs->delegates + costs->unrecorded) >
-                                                     costs->operators + FOREIGN_OPERATORS);
+                                                    costs->operators + FOREIGN_OPERATORS);
     seen->is_cold = costs->interpreting > 0;
     seen->is_compiled |= !costs->interpreted;
     if (seen->is_cold) policy->cold_seconds = seconds;

@@ -68,8 +68,8 @@ bool ws_should_record(ws_policy *policy, int signature);
 /* Whether a call in progress breaks so often that the rest of it had better run eagerly. */
 bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs);
 
-/* What is known of a graph's future. A side graph is never compiled at once, since a step that goes on to replay
- * soon stops running it. */
+/* What is known of a graph's future. A side graph is not compiled at once while its step may go on to replay
+ * whole, and so stop running it. */
 typedef enum { WS_MAY_RECUR, WS_WILL_RECUR, WS_WILL_CHANGE, WS_ON_THE_SIDE } ws_outlook;
 bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook);
 /* Whether regions would repay the compiling that they have made needless, and that they need. */

@@ -40,7 +40,7 @@ static ws_executable *compile(ws_session *session, PyObject *programs, const ws_
     bool at_once = !is_side_graph && (step->compiles_at_once ||
                                       (session->matches_ranks && ws_may_compile_update(&step->policy)));
     const ws_tracker *tracker = step->tracker;
-    ws_outlook outlook = is_side_graph                                               ? WS_ON_THE_SIDE
+    ws_outlook outlook = is_side_graph && !step->regions.are_on                      ? WS_ON_THE_SIDE
                          : tracker && ws_are_regions_coming(tracker)                 ? WS_WILL_CHANGE
                          : tracker && tracker->has_replayed && step->has_new_regions ? WS_WILL_RECUR
                                                                                      : WS_MAY_RECUR;

@@ -91,7 +91,8 @@ static PyObject *list_regions(ws_compiled_function *step, PyObject *Py_UNUSED(ig
 {
     PyObject *lists = Py_BuildValue("[][]");
     if (lists && step->regions.are_on &&
-        ws_list_sites(&step->regions.root, step->calls, PyTuple_GET_ITEM(lists, 0), PyTuple_GET_ITEM(lists, 1)))
+        ws_list_sites(&step->regions.root, step->calls, PyTuple_GET_ITEM(lists, 0),
+                      PyTuple_GET_ITEM(lists, 1)))
         Py_CLEAR(lists);
     return lists;
 }

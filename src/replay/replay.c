@@ -12,7 +12,8 @@ enum { FIRST_TRIAL = 256, MOST_WAITS = 8 };
 
 bool ws_may_skip_python(void)
 {
-    return !ws_watching && PyDict_GetItem(ws_py_torch.profiler_globals, ws_names._is_profiler_enabled) != Py_True &&
+    return !ws_watching &&
+           PyDict_GetItem(ws_py_torch.profiler_globals, ws_names._is_profiler_enabled) != Py_True &&
            ws_can_trace();
 }
 
@@ -86,7 +87,8 @@ static int try_plans(ws_replayer *replayer, PyObject *const *roots, const attemp
         int holds = ws_check_guards(plan, roots);
         if (holds > 0) {
             plan->failed_guard = WS_NONE;
-            status = how->session ? ws_paste_plan(plan, how->session, result) : run_step(replayer, plan, how, result);
+            status = how->session ? ws_paste_plan(plan, how->session, result)
+                                  : run_step(replayer, plan, how, result);
         }
         if (holds < 0) status = -1;
         if (status == WS_REPLAYED) note_replay(replayer, plan);
@@ -124,8 +126,11 @@ ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject
                             bool is_region)
 {
     if (!replayer->counters && !(replayer->counters = PySet_New(NULL))) return NULL;
-    const ws_plan *latest = replayer->plans && PyList_GET_SIZE(replayer->plans) ? (ws_plan *)PyList_GET_ITEM(replayer->plans, 0) : NULL;
-    if (latest && latest->failed_guard != WS_NONE && ws_note_counter(replayer->counters, &latest->guards.items[latest->failed_guard]))
+    const ws_plan *latest = replayer->plans && PyList_GET_SIZE(replayer->plans)
+                                ? (ws_plan *)PyList_GET_ITEM(replayer->plans, 0)
+                                : NULL;
+    if (latest && latest->failed_guard != WS_NONE &&
+        ws_note_counter(replayer->counters, &latest->guards.items[latest->failed_guard]))
         return NULL;
     replayer->next_trial = 2 * call + FIRST_TRIAL;
     replayer->spent = (replayer->spent < ALLOWANCE ? replayer->spent : ALLOWANCE) + WATCH_COST;
@@ -222,7 +227,8 @@ static PyMethodDef functions[] = {
     {"find_entry", ws_find_entry, METH_VARARGS, NULL},
     {"describe_sources", ws_describe_sources, METH_O, NULL},
     {"fuse", ws_fuse_entries, METH_VARARGS, NULL},
-    {"follow_callbacks", (PyCFunction)(void (*)(void))ws_follow_callbacks, METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"follow_callbacks", (PyCFunction)(void (*)(void))ws_follow_callbacks, METH_FASTCALL | METH_KEYWORDS,
+     NULL},
     {"is_watching", is_watching, METH_NOARGS, NULL},
     {"forbid_replay", forbid_replay, METH_O, NULL},
     WS_BINDER(replay),
@@ -235,7 +241,8 @@ static PyMethodDef functions[] = {
 int ws_add_replay(PyObject *module)
 {
 #define NAME(name) #name " "
-    return PyType_Ready(&ws_plan_type) || PyModule_AddFunctions(module, functions) || PyModule_AddFunctions(module, ws_pasting_functions) ||
+    return PyType_Ready(&ws_plan_type) || PyModule_AddFunctions(module, functions) ||
+                   PyModule_AddFunctions(module, ws_pasting_functions) ||
                    PyModule_AddStringConstant(module, "KINDS", WS_KINDS(NAME)) ||
                    PyModule_AddStringConstant(module, "ACTIONS", WS_ACTIONS(NAME)) ||
                    PyModule_AddStringConstant(module, "CHECKS", WS_CHECKS(NAME))

@@ -1,4 +1,5 @@
-/* Skips the Python of a warm step, or of a region in it. docs/replay.md says when; watch/watch.h and plan/plan.h say how.
+/* Skips the Python of a warm step, or of a region in it. docs/replay.md says when; watch/watch.h and
+ * plan/plan.h say how.
  *
  * A watch costs many recorded calls, so a step has an allowance of them, which only replays earn back. */
 #pragma once

@@ -52,7 +52,8 @@ read() | Base.n | {dict}.get({key}, {number}) | d[{key}] | f[{key}] | len({dict}
 (d == e) | sum(f.values()) | {list}[0] | {list}[-1] | len({list}) | sum({list})
 min(x * 2 for x in {list}) | sorted({list})[0] | [*t][0] | ({list} == {list}) | ({list} is {list})
 ({object} is {object}) | ({number} in {list}) | {list}[1:][0] | ({number} + {number})
-({number} % {number}) | ({number} // {number}) | ({number} * {number}) | ({number} / {number}) | -{number} | ({number} < {number})
+({number} % {number}) | ({number} // {number})
+({number} * {number}) | ({number} / {number}) | -{number} | ({number} < {number})
 ({number} if {number} else {number}) | ({number} or {number}) | abs({number}) | len(str({number}))
 getattr({object}, {key}, {number}) | isinstance({number}, float) | dict(d, n={number})[{key}]
 (t + t)[3]"""

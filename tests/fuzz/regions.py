@@ -37,7 +37,12 @@ def _names(statements, context):
 
 def _as_call(name, chunk, known, later, declared):
     """The definition of a function that does what the statements do, and the statement that calls it."""
-    inner = [x for s in chunk for x in ast.walk(s) if isinstance(x, ast.comprehension | ast.Lambda | ast.FunctionDef)]
+    inner = [
+        x
+        for s in chunk
+        for x in ast.walk(s)
+        if isinstance(x, ast.comprehension | ast.Lambda | ast.FunctionDef)
+    ]
     stored = _names(chunk, ast.Store) - _names([x.target for x in inner if hasattr(x, "target")], ast.Store)
     given = ", ".join(sorted((_names(chunk, ast.Load) | stored) & known))
     kept = "[" + ", ".join(sorted(stored & later - set(declared))) + "]"
@@ -47,9 +52,11 @@ def _as_call(name, chunk, known, later, declared):
 
 
 def cut(source, name, chooser, interlude):
-    """Moves runs of the function's statements into functions of their own, from which only what is needed returns."""
+    """Moves runs of the function's statements into functions, which return only what is needed."""
     tree = ast.parse(source)
-    owner = next(x for x in ast.walk(tree) if any(getattr(y, "name", "") == name for y in getattr(x, "body", ())))
+    owner = next(
+        x for x in ast.walk(tree) if any(getattr(y, "name", "") == name for y in getattr(x, "body", ()))
+    )
     step = next(x for x in owner.body if getattr(x, "name", "") == name)
     waiting, step.body = step.body, []
     declared = waiting[0].names if isinstance(waiting[0], ast.Global) else []
@@ -64,10 +71,14 @@ def cut(source, name, chooser, interlude):
             later = _names(waiting, ast.Load | ast.Store | ast.Del)
             definition, call = _as_call(f"part{len(waiting)}", chunk, known, later | {"x"}, declared)
             place = step.body if chooser.random() < 0.3 else None
-            place.append(definition) if place is not None else owner.body.insert(owner.body.index(step), definition)
+            place.append(definition) if place is not None else owner.body.insert(
+                owner.body.index(step), definition
+            )
             step.body.append(call)
             chunk = [call]
-        known |= _names([s for s in chunk if not isinstance(s, ast.Expr)], ast.Store) & _names(waiting, ast.Load | ast.Store)
+        known |= _names([s for s in chunk if not isinstance(s, ast.Expr)], ast.Store) & _names(
+            waiting, ast.Load | ast.Store
+        )
         known -= {*declared, *_names(chunk, ast.Del), *_comprehended(chunk)}
         if waiting and chooser.random() < 0.6:
             step.body += ast.parse(interlude()).body

@@ -46,7 +46,9 @@ def batched_backward(node: Any, *gradients: Tensor | None) -> tuple[Tensor | Non
 
 def wanted_inputs(node: Any) -> list[bool]:
     """During a backward: whether the engine will use the gradient for each of the node's edges."""
-    return [following is not None and internals.engine_will_run(following) for following, _ in node.next_functions]
+    return [
+        following is not None and internals.engine_will_run(following) for following, _ in node.next_functions
+    ]
 
 
 def nodes_behind(nodes: Iterable[Any], boundary: Iterable[Any] = ()) -> set[Any]:

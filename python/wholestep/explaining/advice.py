@@ -23,7 +23,13 @@ def for_break(place: Break, source: str) -> str:
     usual = getattr(place.reason, "advice", "")
     if usual.startswith("Nothing") or place.reason.startswith(("ran eagerly", "the step runs eagerly")):
         return usual
-    return _IN_A_LIBRARY if _is_installed(place.filename) else _IN_AN_ASSERT if source.startswith("assert ") else usual
+    return (
+        _IN_A_LIBRARY
+        if _is_installed(place.filename)
+        else _IN_AN_ASSERT
+        if source.startswith("assert ")
+        else usual
+    )
 
 
 def for_refusal(place: Break, source: str) -> str:

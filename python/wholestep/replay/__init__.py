@@ -35,7 +35,9 @@ def locate_refusal(function: Any, reason: str, place: tuple[types.CodeType, int]
 
 def locate_region(function: types.FunctionType, first_argument: object) -> Break:
     """Its name, at the user's line. A module goes by its class."""
-    is_module = isinstance(first_argument, torch.nn.Module) and function.__code__.co_filename.startswith(TORCH)
+    is_module = isinstance(first_argument, torch.nn.Module) and function.__code__.co_filename.startswith(
+        TORCH
+    )
     name = type(first_argument).__name__ if is_module else function.__qualname__.rpartition("<locals>.")[2]
     return Break(name, *place_of(sys._getframe(1)))
 

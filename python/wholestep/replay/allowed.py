@@ -37,7 +37,15 @@ def _iterators() -> Iterator[type]:
     views = [view for mapping in mappings for view in (mapping.keys(), mapping.values(), mapping.items())]
     sequences: list[Any] = [[], (), "", "\u00e9", b"", range(0), *mappings, *views]
     yield from map(type, [*views, *map(iter, sequences), *map(reversed, sequences), iter(set())])
-    yield from (enumerate, zip, map, filter, types.MappingProxyType, collections.deque, type(iter(collections.deque())))
+    yield from (
+        enumerate,
+        zip,
+        map,
+        filter,
+        types.MappingProxyType,
+        collections.deque,
+        type(iter(collections.deque())),
+    )
     yield from (kind for kind in vars(itertools).values() if isinstance(kind, type))
 
 
@@ -157,7 +165,8 @@ MEMBERS = {
 }
 CLASS_ATTRIBUTES = frozenset("__name__ __qualname__ __module__ __doc__ __mro__ __bases__ __base__".split())
 CONTEXT_ATTRIBUTES = frozenset(
-    "saved_tensors needs_input_grad to_save saved_for_forward dirty_tensors non_differentiable materialize_grads".split()
+    """saved_tensors needs_input_grad to_save saved_for_forward dirty_tensors non_differentiable
+    materialize_grads""".split()
 )
 _UNSET = ("unset",)
 
@@ -251,7 +260,9 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(uses("-w"), [isinstance, issubclass]),
     **_each(uses("n"), [len, bool, operator.not_, operator.truth]),
     **_each(
-        uses("o"), [list, tuple, enumerate, zip, reversed, collections.deque], _named(itertools, "islice pairwise zip_longest")
+        uses("o"),
+        [list, tuple, enumerate, zip, reversed, collections.deque],
+        _named(itertools, "islice pairwise zip_longest"),
     ),
     **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
     **_each(
@@ -330,7 +341,7 @@ TRUSTED: dict[types.FunctionType, tuple[types.CodeType, tuple[Probe, ...]]] = {
 WEAK_CALLBACKS = frozenset(
     code
     for kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
-    for code in kind.__init__.__code__.co_consts  # type: ignore[misc]
+    for code in kind.__init__.__code__.co_consts
     if isinstance(code, types.CodeType)
 )
 
@@ -366,7 +377,7 @@ def _rule_of_c_function(function: Any) -> Rule | None:
     if internals.is_dispatched(function, owner):
         return Rule(Action.TORCH)
     if owner is internals.FunctionContext and name == "apply":
-        parts = (getattr(function.__self__, part, None) for part in ("forward", "backward"))  # type: ignore[union-attr]
+        parts = (getattr(cast(Any, function).__self__, part, None) for part in ("forward", "backward"))
         return uses("r") if all(isinstance(part, types.FunctionType) for part in parts) else None
     if owner and issubclass(owner, torch.autograd.graph.Node | internals.FunctionContext) and name in _NODE:
         return _NODE[name]

@@ -120,7 +120,9 @@ def _operator(instruction: dis.Instruction) -> tuple[Operator, int] | None:
     return (Operator(operator.neg), 1) if instruction.opname == "UNARY_NEGATIVE" else None
 
 
-def _rule(instruction: dis.Instruction, keywords: tuple[str, ...] | None) -> tuple[Rule | None, tuple[object, ...]]:
+def _rule(
+    instruction: dis.Instruction, keywords: tuple[str, ...] | None
+) -> tuple[Rule | None, tuple[object, ...]]:
     name, count = _name_of(instruction), instruction.arg or 0
     letters = _USES.get(name) or {
         "BUILD_SET": "w" * count,

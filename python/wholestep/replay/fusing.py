@@ -1,8 +1,8 @@
 """Gives a region's results their autograd history, with few placeholders.
 
-Python can take a gradient at any tensor that outlives the region, or hook it. So each such tensor needs a node of
-its own, and so does a call whose gradient comes from two of those. Every other call is fused into the one node
-that all its gradients come from. src/capture/tape/fused.h has the rest.
+Python can take a gradient at any tensor that outlives the region, or hook it. So each such tensor needs a
+node of its own, and so does a call whose gradient comes from two of those. Every other call is fused into the
+one node that all its gradients come from. src/capture/tape/fused.h has the rest.
 """
 
 from __future__ import annotations
@@ -147,7 +147,9 @@ class FusedHistory(History):
         node, (fields, eager_nodes) = edge[0], _core.describe_sources(entry)
         sources = [Source(*source) for source in fields]
         if hasattr(node, "entry"):
-            following = (x.variable if isinstance(x, AccumulateGrad) else (x, n) for x, n in node.next_functions)
+            following = (
+                x.variable if isinstance(x, AccumulateGrad) else (x, n) for x, n in node.next_functions
+            )
             ends = [next(following) if source.is_placeholder_input else None for source in sources]
         else:
             ends = list(self._output(edge).ends)
@@ -186,7 +188,9 @@ class FusedHistory(History):
     def _make_views(self, view: View, source: int) -> int:
         script = self._script
         args = script.call(None, source, *map(script.constant, view.args))
-        return script.call(_core.record_view, script.constant(view.function), script.constant(view.kwargs), args)
+        return script.call(
+            _core.record_view, script.constant(view.function), script.constant(view.kwargs), args
+        )
 
     def _placeholder(self, node: Any) -> None:
         raise Refusal(UNFOLLOWED_HISTORY)
@@ -221,7 +225,10 @@ class FusedHistory(History):
             return tensors[key][0]
 
         def link(end: End | None, source: Source) -> Link:
-            tensor, producer = place_of(source.saved, source.aliased, source.differentiable), self._producer(end)
+            tensor, producer = (
+                place_of(source.saved, source.aliased, source.differentiable),
+                self._producer(end),
+            )
             if end is None:
                 return -1, -1, tensor
             if producer and producer[0] in places:
@@ -236,9 +243,13 @@ class FusedHistory(History):
             links = tuple(map(link, call.ends, call.sources))
             roles = _core.describe_entry(call.entry)[1]
             saved = iter(call.node.saved_tensors if hasattr(call.node, "entry") else ())
-            calls.append((call.entry, links, tuple(place_of(next(saved), False, True) if x else -1 for _, x in roles)))
+            calls.append(
+                (call.entry, links, tuple(place_of(next(saved), False, True) if x else -1 for _, x in roles))
+            )
             followed = [x if end is not None else None for x, end in zip(links, call.ends, strict=True)]
-            steps.append(_Step(call.eager_nodes, followed, [source.shape for source in call.sources], len(roles)))
+            steps.append(
+                _Step(call.eager_nodes, followed, [source.shape for source in call.sources], len(roles))
+            )
         differentiable = [output for output, role in enumerate(roles) if role[0]]
         nodes = FusedNodes(steps, differentiable, len(inputs))
         template = _core.fuse(self._found.body, calls, len(inputs), len(tensors), nodes)

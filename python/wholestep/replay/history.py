@@ -93,10 +93,18 @@ def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
             continue
         view, given = None, tensors_in((args, kwargs))
         ends = () if hasattr(node, "entry") else tuple(map(_end_of, given))
-        if base_of(tensor) is not None and len(given) == 1 and ends and args and given[0] is args[0] is not tensor:
+        if (
+            base_of(tensor) is not None
+            and len(given) == 1
+            and ends
+            and args
+            and given[0] is args[0] is not tensor
+        ):
             view = View(function, args[1:], kwargs or {}, ends[0], None if tensor is result else index)
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
-        node.metadata[_Output, tensor.output_nr] = _Output(weakref.ref(tensor), layout, tensor.device, view, ends)
+        node.metadata[_Output, tensor.output_nr] = _Output(
+            weakref.ref(tensor), layout, tensor.device, view, ends
+        )
 
 
 class History:

@@ -118,7 +118,9 @@ def view_of(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offs
 class Memory:
     """Gives a script the tensors that its program and results need."""
 
-    def __init__(self, script: Script, old: dict[int, Window], origins: Origins, slots: list[Slot], read: list[Window]) -> None:
+    def __init__(
+        self, script: Script, old: dict[int, Window], origins: Origins, slots: list[Slot], read: list[Window]
+    ) -> None:
         """Python itself has `read` some of the old tensors."""
         self._script, self._origins, self._slots = script, origins, slots
         self._old_storages = {id(window.storage) for window in old.values()}
@@ -141,7 +143,8 @@ class Memory:
             self._use_cluster(window.address, window.bytes)
 
     def draw(self, generators: Callable[[torch.Generator], int], may_be_undone: bool) -> None:
-        script, saved, states = self._script, set(), {}
+        script, saved = self._script, set()
+        states: dict[int, int] = {}
         for use in self._origins.draws:
             advanced = use.generator if isinstance(use, StateUse) else cast(Any, use.draw)[1]
             holder = generator = generators(advanced)
@@ -241,7 +244,7 @@ class Memory:
         return {*self._old_storages, *self._bases, *map(id, filter(None, drawn))}
 
     def _bind(self, slot: Slot, is_region: bool) -> tuple[int, int, tuple[int, ...] | None]:
-        """A region reads a tensor where the watch read its copy, and drops what only the watch's own tape needed."""
+        """A region reads a tensor itself, not its copy, and drops what only the watched call's tape needed."""
         key, origin = id(slot.storage), self._origins.find(slot.storage)
         if key in self._old_storages:
             cluster = self._use_cluster(slot.address, slot.bytes)
@@ -261,7 +264,15 @@ class Memory:
         for slot in self._slots:
             register, offset, strides = self._bind(slot, is_region)
             device = slot.storage.device
-            bindings.append((register, offset, device.index + 1 if device.type == "cuda" else 0, slot.was_pending, strides))
+            bindings.append(
+                (
+                    register,
+                    offset,
+                    device.index + 1 if device.type == "cuda" else 0,
+                    slot.was_pending,
+                    strides,
+                )
+            )
         return bindings
 
     def clusters(self) -> list[tuple[list[tuple[int, int]], int, bool]]:

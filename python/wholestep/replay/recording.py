@@ -99,7 +99,7 @@ class Recording:
         return descriptor.__get__(owner)
 
     def before(self, function: Any, args: Any, kwargs: Any) -> object:
-        """The tensors whose `.grad` a call uses and the leaves whose hooks it would run; or the hook that it adds."""
+        """The tensors whose `.grad` a call uses and the leaves that it reaches; or the hook that it adds."""
         if internals.is_profiler_operator(function):
             return None
         name, handling = _vet(function)
@@ -132,7 +132,7 @@ class Recording:
         self._obstacle = "the step adds a hook to a graph that outlives it"
 
     def add_saving_hooks(self, pack: Any) -> None:
-        """It runs inside PyTorch's calls, where Python is not followed. A checkpoint's touches only new objects."""
+        """It runs inside PyTorch's calls, unfollowed. A checkpoint's touches only new objects."""
         code = getattr(inspect.unwrap(pack), "__code__", None)
         if not code or code.co_filename != torch.utils.checkpoint.__file__:
             raise Refusal("the step sets hooks for saved tensors")
@@ -152,7 +152,7 @@ class Recording:
         self._read.append(Window.of(tensor))
 
     def after(self, function: Any, args: Any, kwargs: Any, result: object, assumed: int) -> bool:
-        """Whether the result is a number that the program computed. `assumed` tensors have their values guarded."""
+        """Whether the result is a number that the program computed. `assumed` counts guarded tensors."""
         if internals.is_profiler_operator(function) or _vet(function)[1] != _core.READ:
             note_results(function, args, kwargs, result)
             return False
@@ -191,7 +191,12 @@ class Recording:
         self._computed[id(result)] = computation
 
     def run(
-        self, body: _core.Template, slots: list[tuple[Any, ...]], delegates: list[object], has_checks: int, may_fail: int
+        self,
+        body: _core.Template,
+        slots: list[tuple[Any, ...]],
+        delegates: list[object],
+        has_checks: int,
+        may_fail: int,
     ) -> None:
         self._body = body
         self._collectives = [delegate for delegate in delegates if isinstance(delegate, Collective)]
@@ -219,7 +224,9 @@ class Recording:
         memory.draw(generator_register, self._has_checks or self._may_fail or self._is_region)
         return script, memory, results
 
-    def _history_of_region(self, outliving: list[object], registers: dict[int, int], guards: int) -> Callable[..., History]:
+    def _history_of_region(
+        self, outliving: list[object], registers: dict[int, int], guards: int
+    ) -> Callable[..., History]:
         """Which calls are fused depends on all the tensors that outlive them, so a first pass finds those."""
         _, memory, results = self._results(registers, guards, Survey)
         for value in outliving:
@@ -229,7 +236,12 @@ class Recording:
         return functools.partial(FusedHistory, found=found)
 
     def finish(
-        self, result: object, writes: list[tuple[Any, ...]], registers: dict[int, int], guards: int, has_broken: int
+        self,
+        result: object,
+        writes: list[tuple[Any, ...]],
+        registers: dict[int, int],
+        guards: int,
+        has_broken: int,
     ) -> tuple[Any, ...]:
         outliving = [result, *(part for write in writes for part in write[:3] if not _is_field(part))]
         history = self._history_of_region(outliving, registers, guards) if self._is_region else History

@@ -68,9 +68,11 @@ static PyObject *locate_read(const ws_call *call)
     PyCodeObject *code = PyFrame_GetCode(frame);
     int offset = PyFrame_GetLasti(frame);
     __typeof__(*reads) *read = &reads[offset / 2 % REMEMBERED];
-    bool is_known = read->code == (PyObject *)code && read->offset == offset && read->function == call->function;
+    bool is_known =
+        read->code == (PyObject *)code && read->offset == offset && read->function == call->function;
     PyObject *found = is_known ? Py_NewRef(read->found) : ws_locate(WS_NEEDS_VALUE, call);
-    if (found && !is_known && !PyUnicode_Compare(PyTuple_GET_ITEM(found, 1), code->co_filename)) { /* and not a caller's file */
+    if (found && !is_known &&
+        !PyUnicode_Compare(PyTuple_GET_ITEM(found, 1), code->co_filename)) { /* and not a caller's file */
         Py_XSETREF(read->code, Py_NewRef(code));
         Py_XSETREF(read->function, Py_NewRef(call->function));
         Py_XSETREF(read->found, Py_NewRef(found));

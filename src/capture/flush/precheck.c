@@ -175,10 +175,10 @@ static int pass_small_checks(ws_session *session)
 {
     ws_prechecks *prechecks = &session->prechecks;
     size_t left = 0;
-    WS_EACH(waiting, prechecks->waiting)
-    {
+    WS_EACH (waiting, prechecks->waiting) {
         ws_cone small = {.count = 0};
-        bool is_small = ws_extend_cone(&small, &session->graph, waiting->node) && ws_can_compute_aside(session, &small);
+        bool is_small =
+            ws_extend_cone(&small, &session->graph, waiting->node) && ws_can_compute_aside(session, &small);
         int passes = is_small ? ws_compute_aside(session, &small, NULL, NULL) : 0;
         if (passes < 0) return -1;
         if (!passes) prechecks->waiting.items[left++] = *waiting;

@@ -277,7 +277,8 @@ static int visit(walk *pass, ws_entry *entry)
     }
     for (int i = 0; i < sources; i++) {
         request[i] = is_wanted(pass, &entry->held[i].edge) ? WS_WANTED : WS_UNWANTED;
-        entry->is_partial |= entry->template->stand_ins && entry->template->sources[i].differentiable && !request[i];
+        entry->is_partial |=
+            entry->template->stand_ins && entry->template->sources[i].differentiable && !request[i];
     }
     int status = ws_entry_reverse(pass->session, entry, request, pass->create_graph,
                                   pass->create_graph ? strides : NULL, gradients);
@@ -524,7 +525,8 @@ static int expand_gradients(const ws_template *template, PyObject *answer, ws_op
 static int ask_engine(ws_entry *entry, char *request)
 {
     const ws_template *template = entry->template;
-    PyObject *wanted = template->stand_ins ? PyObject_CallOneArg(ws_py_autograd.wanted_inputs, entry->node) : NULL;
+    PyObject *wanted =
+        template->stand_ins ? PyObject_CallOneArg(ws_py_autograd.wanted_inputs, entry->node) : NULL;
     if (template->stand_ins && !wanted) return -1;
     for (int i = 0, input = 0; i < template->source_count; i++) {
         if (!template->sources[i].differentiable) continue;
@@ -546,8 +548,9 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
     ws_operand_ref *gradients = keep_graph < 0 ? NULL : allocate_gradients(template, &request);
     if (!gradients) return NULL;
     PyObject *results = NULL, *strides = NULL;
-    if (!ask_engine(entry, request) && !ws_before_recording(session) && !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) &&
-        !check_changes(entry) && (strides = ask_for_strides_of_cotangents(entry)) &&
+    if (!ask_engine(entry, request) && !ws_before_recording(session) &&
+        !take_cotangents(entry, given, count) && !ws_entry_unpack(entry) && !check_changes(entry) &&
+        (strides = ask_for_strides_of_cotangents(entry)) &&
         !ws_entry_reverse(session, entry, request, create_graph, strides, gradients) &&
         (create_graph || (!expand_gradients(template, strides, gradients) &&
                           !pass_on_history(template, given, count, gradients))))

@@ -77,7 +77,9 @@ static PyObject *element_at(const void *address, ws_dtype dtype)
 static PyObject *current_item(PyObject *Py_UNUSED(ignored), PyObject *object)
 {
     ws_tensor tensor;
-    int state = !ws_active ? WS_UNTOUCHED : ws_require_tensor(object, &tensor) ? -1 : ws_state_of(ws_active, &tensor);
+    int state = !ws_active                           ? WS_UNTOUCHED
+                : ws_require_tensor(object, &tensor) ? -1
+                                                     : ws_state_of(ws_active, &tensor);
     if (state < WS_PENDING) return state < 0 ? NULL : PyObject_CallOneArg(ws_py_torch.item, object);
     int64_t element = 0;
     int found = ws_compute_tensor(ws_active, &tensor, &element, NULL);

@@ -6,7 +6,8 @@
 #include "capture/session/session.h"
 #include "ir/cone.h"
 
-/* `item()` of a tensor of one element, as a C function for a guard. It raises ValueError rather than flush. */
+/* `item()` of a tensor of one element, as a C function for a guard. It raises ValueError rather than flush.
+ */
 PyObject *ws_current_item(void);
 
 /* What `item()` would give, passed through `conversion` unless that is None. None if it is not so simple. */

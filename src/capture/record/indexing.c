@@ -49,16 +49,22 @@ static PyObject *known_mask(ws_session *session, ws_tensor mask)
 }
 
 /* Eager turns a mask into indices. If that takes no flush, they can be data of the graph. */
-static ws_handling select_by_mask(ws_session *session, const ws_call *call, const ws_tensor *mask, PyObject **result)
+static ws_handling select_by_mask(ws_session *session, const ws_call *call, const ws_tensor *mask,
+                                  PyObject **result)
 {
     ws_tensor whole;
     const ws_shape *shape = &mask->layout.shape;
-    if (!ws_describe(PyTuple_GET_ITEM(call->args, 0), &whole) || !shape->rank || whole.layout.shape.rank < shape->rank ||
+    if (!ws_describe(PyTuple_GET_ITEM(call->args, 0), &whole) || !shape->rank ||
+        whole.layout.shape.rank < shape->rank ||
         memcmp(whole.layout.shape.sizes, shape->sizes, (size_t)shape->rank * sizeof(int64_t)) != 0)
         return ws_record(session, call, result);
-    int state = ws_state_of(session, &whole), matters = state < 0 ? -1 : state == WS_PENDING ? 1 : ws_requires_grad(whole.object);
+    int state = ws_state_of(session, &whole), matters = state < 0 ? -1
+                                                        : state == WS_PENDING
+                                                            ? 1
+                                                            : ws_requires_grad(whole.object);
     PyObject *values = matters < 0 ? NULL : matters ? known_mask(session, *mask) : Py_NewRef(Py_None);
-    if (!values || values == Py_None) return ws_steal_status(values) ? WS_FAILED : ws_record(session, call, result);
+    if (!values || values == Py_None)
+        return ws_steal_status(values) ? WS_FAILED : ws_record(session, call, result);
     WS_NOTIFY(session, handling, call, WS_OPAQUE); /* the indices follow from no guard */
     PyObject *indices = PyObject_CallOneArg(ws_py_torch.where, values);
     Py_DECREF(values);

@@ -265,7 +265,9 @@ static int record_update(optimizer_call *call, const param_group *group, const w
         (gradient = ws_read(session, &update->grad)) == WS_NONE)
         return -1;
     parameter = ws_append_update(session, call->kind, &group->flags, settings, parameter, gradient, values);
-    return parameter == WS_NONE || store_state(call, group, update, values) ? -1 : store(call, &update->parameter, parameter);
+    return parameter == WS_NONE || store_state(call, group, update, values)
+               ? -1
+               : store(call, &update->parameter, parameter);
 }
 
 static int record_updates(optimizer_call *call)
@@ -342,7 +344,8 @@ static PyObject *clear_all(PyObject *optimizer)
 /* Our modes cannot leave their stacks during a call of theirs, so a loop gives up here, between its turns. */
 static int give_up_if_asked(ws_session *session)
 {
-    if (session->general_depth || session->reductions || session->costs.has_slept || !session->runner->gives_up(session))
+    if (session->general_depth || session->reductions || session->costs.has_slept ||
+        !session->runner->gives_up(session))
         return 0;
     session->costs.has_slept = true;
     ws_enter_capture();

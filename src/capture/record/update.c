@@ -20,9 +20,11 @@ static PyObject *build(const ws_graph *graph, const update_key *key, const ws_op
     ws_id ids[OPERANDS];
     for (int i = 0; i < OPERANDS; i++) {
         ws_shape shape = ws_shape_of(graph, operands[i].value);
-        ids[i] = key->dtypes[i] ? ws_input(&template->graph, i, (ws_dtype)(key->dtypes[i] - 1), &shape, NULL) : WS_NONE;
+        ids[i] = key->dtypes[i] ? ws_input(&template->graph, i, (ws_dtype)(key->dtypes[i] - 1), &shape, NULL)
+                                : WS_NONE;
     }
-    ids[PARAMETER] = key->kind->update(&template->graph, &key->flags, ids, ids[PARAMETER], ids[GRADIENT], ids + STATES);
+    ids[PARAMETER] =
+        key->kind->update(&template->graph, &key->flags, ids, ids[PARAMETER], ids[GRADIENT], ids + STATES);
     for (int i = 0; i <= WS_MOST_STATES; i++)
         template->outputs[i].node = ids[STATES + i];
     if (!template->graph.failed) return (PyObject *)template;
@@ -59,13 +61,17 @@ ws_id ws_append_update(ws_session *session, const ws_optimizer *kind, const ws_g
     memcpy(key.shape.sizes, ws_sizes(graph, parameter), (size_t)key.shape.rank * sizeof(int64_t));
     ws_operand_ref operands[OPERANDS];
     for (int i = 0; i < OPERANDS; i++) {
-        ws_id value = i < STATES ? settings[i] : i < PARAMETER ? states[i - STATES] : i == PARAMETER ? parameter : gradient;
+        ws_id value = i < STATES       ? settings[i]
+                      : i < PARAMETER  ? states[i - STATES]
+                      : i == PARAMETER ? parameter
+                                       : gradient;
         operands[i] = (ws_operand_ref){value, NULL};
         key.dtypes[i] = value == WS_NONE ? 0 : (uint8_t)(ws_dtype_of(graph, value) + 1);
     }
     const ws_template *template = find(graph, &key, operands);
     if (!template || ws_paste(session, template, operands, NULL)) return WS_NONE;
     for (int i = 0; i < WS_MOST_STATES; i++)
-        if (template->outputs[i].node != WS_NONE) states[i] = session->renamed.items[template->outputs[i].node];
+        if (template->outputs[i].node != WS_NONE)
+            states[i] = session->renamed.items[template->outputs[i].node];
     return session->renamed.items[template->outputs[WS_MOST_STATES].node];
 }

@@ -22,7 +22,8 @@ int ws_compute_aside(const ws_session *session, const ws_cone *cone, void *resul
 {
     void **buffers = ws_buffers_of(session);
     if (!buffers) return -1;
-    ws_status outcome = ws_evaluate_cone(cone, &session->graph, buffers, session->scalars.items, result, strides);
+    ws_status outcome =
+        ws_evaluate_cone(cone, &session->graph, buffers, session->scalars.items, result, strides);
     PyMem_Free((void *)buffers);
     return outcome == WS_NO_MEMORY ? ws_no_memory() : outcome == WS_OK;
 }

@@ -59,8 +59,8 @@ typedef struct {
     void (*recorded)(ws_listener *self, PyObject *function);
     void (*derived)(ws_listener *self, uint64_t epoch, ws_id length);
 
-    /* A region's graph is kept, and the listener may set `notes` on it. They come back each time that it has been
-     * pasted, when `renamed` has the session's id for each of its nodes. */
+    /* A region's graph is kept, and the listener may set `notes` on it. They come back each time that it has
+     * been pasted, when `renamed` has the session's id for each of its nodes. */
     void (*keeping)(ws_listener *self, PyObject **notes);
     void (*pasted)(ws_listener *self, PyObject *notes, const ws_id *renamed);
 

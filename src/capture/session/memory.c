@@ -53,13 +53,12 @@ static int find_storage(ws_memory *memory, PyObject *tensor, bool fresh)
 }
 
 static int add_piece(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value,
-                      ws_id position)
+                     ws_id position)
 {
     ws_memory *memory = &session->memory;
     ws_tracked_storage *storage = &memory->storages.items[number];
     int *list = position == WS_NONE ? &storage->reads : &storage->writes;
-    if (!WS_PUSH(memory->pieces, (ws_piece){*layout, value, position, number, *list}))
-        return ws_no_memory();
+    if (!WS_PUSH(memory->pieces, (ws_piece){*layout, value, position, number, *list})) return ws_no_memory();
     *list = (int)memory->pieces.count - 1;
     if (++storage->piece_count > PIECE_LIMIT) session->flush_soon = WS_TOO_MANY_PIECES;
     return 0;
@@ -259,13 +258,12 @@ int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
     if (state_of(memory, number, layout) == WS_PENDING_ALIASED || !ws_is_aligned(layout))
         return refuse_aliased();
     if (memory->storages.items[number].shared) session->flush_soon = WS_SHARED_WRITE;
-    if (covers_all_it_overlaps(memory, number, layout))
-        return replace_pieces(session, number, layout, value);
+    if (covers_all_it_overlaps(memory, number, layout)) return replace_pieces(session, number, layout, value);
     const ws_piece *piece = piece_around(session, number, layout);
     if (!piece) return -1;
     ws_piece whole = piece_as(&session->graph, piece, layout->dtype);
     return replace_pieces(session, number, &whole.layout,
-                           ws_write_part(&session->graph, &whole.layout, whole.value, layout, value));
+                          ws_write_part(&session->graph, &whole.layout, whole.value, layout, value));
 }
 
 int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value)
@@ -297,7 +295,8 @@ int ws_write_private(ws_session *session, int number, const ws_tensor_desc *layo
 ws_id ws_read_private(ws_session *session, PyObject *storage, const ws_tensor_desc *layout)
 {
     int slot = ws_add_slot(session, layout, storage);
-    return slot < 0 ? WS_NONE : ws_input(&session->graph, slot, layout->dtype, &layout->shape, layout->strides);
+    return slot < 0 ? WS_NONE
+                    : ws_input(&session->graph, slot, layout->dtype, &layout->shape, layout->strides);
 }
 
 static int append_output(ws_session *session, const ws_piece *written, PyObject *owner)

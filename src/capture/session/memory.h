@@ -60,8 +60,9 @@ PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_i
 /* Makes a dense tensor that nothing else refers to hold `value`, as if it were new. */
 int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value);
 
-/* Private memory is a new storage that Python cannot reach. Its parts are written once, and read only by later
- * graphs, so there are no hazards to look for. The first gives a number for the second, and sets `storage`. */
+/* Private memory is a new storage that Python cannot reach. Its parts are written once, and read only by
+ * later graphs, so there are no hazards to look for. The first gives a number for the second, and sets
+ * `storage`. */
 int ws_track_private(ws_session *session, PyObject *tensor, PyObject **storage);
 int ws_write_private(ws_session *session, int number, const ws_tensor_desc *layout, ws_id value);
 ws_id ws_read_private(ws_session *session, PyObject *storage, const ws_tensor_desc *layout);

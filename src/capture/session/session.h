@@ -64,7 +64,7 @@ typedef struct {
     int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
     int graphs, interpreted, builds, learned;
     int calls, backwards, reads; /* that the step's own Python made, other than for metadata; and of those */
-    uint64_t shapes; /* a hash of those that depended on values */
+    uint64_t shapes;             /* a hash of those that depended on values */
     bool is_eager, is_watched;
     bool has_slept; /* it left some of the call to eager PyTorch, for breaking too often */
     bool is_forced; /* it is recorded whatever that costs */
@@ -86,6 +86,7 @@ typedef struct {
     bool (*splits_at_update)(ws_session *session);
     /* Whether the rest of the call had better run eagerly. */
     bool (*gives_up)(ws_session *session);
+    bool uses_data; /* between a forward and its backward, where a write bumps no version */
     char fullgraph;   /* a break raises */
     char is_symbolic; /* its graphs are not run, and no tensor's present values may be relied on */
 } ws_runner;

@@ -145,21 +145,22 @@ static int stand_in_of(const reversal *work, ws_id id)
 {
     const ws_template *call = work->call;
     int source = call->stand_ins && id < ws_count(&call->graph) ? call->stand_ins[id] : WS_NONE;
-    return source == WS_NONE || (call->sources[source].is_intermediate && manner_of(work) != WS_IN_THE_SAME_GRAPH)
+    return source == WS_NONE ||
+                   (call->sources[source].is_intermediate && manner_of(work) != WS_IN_THE_SAME_GRAPH)
                ? WS_NONE
                : source;
 }
 
-/* Returns how many sources the derivative has. A second derivative must flow through a node that has a stand-in,
- * so when creating a graph both are kept. */
+/* Returns how many sources the derivative has. A second derivative must flow through a node that has a
+ * stand-in, so when creating a graph both are kept. */
 static int find_live_nodes(const reversal *work, node_fact *facts)
 {
     const ws_template *call = work->call;
     const ws_graph *graph = &work->graph;
     for (ws_id id = 0; id < ws_count(graph); id++)
-        facts[id].origin = ws_op_of(graph, id) == WS_INPUT             ? (int)ws_attrs(graph, id)[0]
+        facts[id].origin = ws_op_of(graph, id) == WS_INPUT          ? (int)ws_attrs(graph, id)[0]
                            : manner_of(work) == WS_CREATING_A_GRAPH ? WS_NONE
-                                                                     : stand_in_of(work, id);
+                                                                    : stand_in_of(work, id);
     for (int i = 0; i < call->output_count; i++)
         if (call->outputs[i].saved && facts[work->outputs[i]].origin == WS_NONE)
             facts[work->outputs[i]].origin = call->source_count + i;

@@ -7,10 +7,10 @@ typedef struct {
     const ws_graph *region;
     ws_template *fused;
     int inputs;
-    int *source_of;           /* by node of the region: the source that has its value, or 0 */
-    WS_ARRAY(int) stand_ins;  /* by node of the template, as far as any is set */
-    WS_ARRAY(ws_id) outputs;  /* of each call in turn */
-    WS_ARRAY(size_t) firsts;  /* where each call's are */
+    int *source_of;          /* by node of the region: the source that has its value, or 0 */
+    WS_ARRAY(int) stand_ins; /* by node of the template, as far as any is set */
+    WS_ARRAY(ws_id) outputs; /* of each call in turn */
+    WS_ARRAY(size_t) firsts; /* where each call's are */
     /* Of the call in hand, by node: its copy in the template, and the same value in the region. */
     ws_id *copies, *values;
 } fusion;
@@ -40,10 +40,12 @@ static int value_source(fusion *work, ws_id value, int device, bool is_intermedi
     while (ws_only_renames(work->region, value))
         value = ws_operand(work->region, value, 0);
     if (!work->source_of[value]) {
-        ws_tensor_desc layout = {
-            .dtype = ws_dtype_of(work->region, value), .shape = ws_shape_of(work->region, value), .device = device};
+        ws_tensor_desc layout = {.dtype = ws_dtype_of(work->region, value),
+                                 .shape = ws_shape_of(work->region, value),
+                                 .device = device};
         ws_row_major(&layout.shape, layout.strides);
-        ws_source *source = define_source(work, work->source_of[value] = work->fused->source_count++, &layout);
+        ws_source *source =
+            define_source(work, work->source_of[value] = work->fused->source_count++, &layout);
         source->origin = value;
         source->is_intermediate = true;
     }
@@ -103,7 +105,8 @@ static void locate_values(fusion *work, const ws_entry *entry)
     }
 }
 
-/* Sets `saved`, by node, to the sources that have what the call's derivative reads besides its own sources. */
+/* Sets `saved`, by node, to the sources that have what the call's derivative reads besides its own sources.
+ */
 static int find_saved_values(fusion *work, const ws_entry *entry, PyObject *tensors, int *saved)
 {
     ws_template *template = entry->template;
@@ -111,11 +114,12 @@ static int find_saved_values(fusion *work, const ws_entry *entry, PyObject *tens
         const ws_template_output *output = &template->outputs[i];
         int tensor = number_at(tensors, i);
         if (!output->saved) continue;
-        saved[output->node] = tensor == WS_NONE
-                                  ? value_source(work, work->values[output->node], output->layout.device, false)
-                                  : tensor_source(work, tensor, &output->layout, false, true);
+        saved[output->node] =
+            tensor == WS_NONE ? value_source(work, work->values[output->node], output->layout.device, false)
+                              : tensor_source(work, tensor, &output->layout, false, true);
     }
-    const ws_template *derivative = template->saved_nodes ? ws_full_derivative(template, WS_IN_THE_SAME_GRAPH) : NULL;
+    const ws_template *derivative =
+        template->saved_nodes ? ws_full_derivative(template, WS_IN_THE_SAME_GRAPH) : NULL;
     for (int i = 0; derivative && i < derivative->source_count; i++) {
         int pasted = derivative->sources[i].origin - template->source_count - 2 * template->output_count;
         for (ws_id id = 0; pasted >= 0 && id < ws_count(&template->graph); id++)
@@ -145,9 +149,10 @@ static int add_call(fusion *work, PyObject *call)
     for (ws_id id = 0; !status && id < ws_count(own); id++) {
         ws_op op = ws_op_of(own, id);
         int slot = op == WS_INPUT ? (int)ws_attrs(own, id)[0] : WS_NONE;
-        work->copies[id] = op == WS_INPUT    ? wire_source(work, entry, slot, PyTuple_GET_ITEM(PyTuple_GET_ITEM(call, 1), slot))
-                           : op == WS_SCALAR ? copy_scalar(work, work->values[id])
-                                             : ws_append_copy(&work->fused->graph, own, id, work->copies);
+        work->copies[id] =
+            op == WS_INPUT ? wire_source(work, entry, slot, PyTuple_GET_ITEM(PyTuple_GET_ITEM(call, 1), slot))
+            : op == WS_SCALAR ? copy_scalar(work, work->values[id])
+                              : ws_append_copy(&work->fused->graph, own, id, work->copies);
         if (saved[id]) set_stand_in(work, work->copies[id], saved[id]);
     }
     work->fused->frees |= template->frees;
@@ -182,8 +187,10 @@ static int conclude(fusion *work, PyObject *calls)
     const ws_id *nodes = work->outputs.items + work->outputs.count - last->output_count;
     for (int i = 0; i < last->output_count; i++)
         if (last->outputs[i].differentiable)
-            fused->outputs[fused->output_count++] = (ws_template_output){
-                .node = nodes[i], .layout = last->outputs[i].layout, .argument = WS_NONE, .differentiable = true};
+            fused->outputs[fused->output_count++] = (ws_template_output){.node = nodes[i],
+                                                                         .layout = last->outputs[i].layout,
+                                                                         .argument = WS_NONE,
+                                                                         .differentiable = true};
     fused->differentiable = true;
     fused->may_split = may_split(calls);
     if (ws_allow_stand_ins(fused, fused->graph.nodes.count)) return -1;

@@ -125,7 +125,8 @@ static int nth_differentiable(const ws_template *template, int number)
 int ws_entry_of(const ws_session *session, PyObject *node, ws_entry **entry)
 {
     if ((PyObject *)Py_TYPE(node) == ws_py_autograd.PlaceholderNode) {
-        if (ws_steal_status((PyObject *)(*entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry)))) return -1;
+        if (ws_steal_status((PyObject *)(*entry = (ws_entry *)PyObject_GetAttr(node, ws_names.entry))))
+            return -1;
     } else {
         int view = ws_map_get(&session->view_index, node);
         *entry = view < 0 ? NULL : session->views.items[view].entry;
@@ -192,8 +193,8 @@ static int hold(ws_saved_input *held, const ws_source *source, const ws_operand_
 {
     held->value = given->value;
     bool is_saved = source->saved || (source->object && source->needed);
-    bool is_kept =
-        is_saved || ((source->needed || is_fused) && source->differentiable) || (source->may_be_saved && given->tensor);
+    bool is_kept = is_saved || ((source->needed || is_fused) && source->differentiable) ||
+                   (source->may_be_saved && given->tensor);
     if (source->written || !is_kept) return 0;
     held->tensor = Py_NewRef(given->tensor);
     held->version = ws_version(given->tensor);
@@ -212,15 +213,16 @@ int ws_keep_history(ws_entry *entry, int source)
     if (!held->tensor || held->edge.leaf || known->saved || !known->differentiable ||
         !entry->template->eager_nodes)
         return 0;
-    ws_tensor_desc layout; /* nothing can write to an expanded tensor, such as a region's carrier of gradients */
-    if (entry->template->stand_ins && ws_read_layout(held->tensor, &layout) && ws_span(&layout) == ws_dtypes[layout.dtype].bytes &&
-        ws_shape_elements(&layout.shape) > 1)
+    ws_tensor_desc
+        layout; /* nothing can write to an expanded tensor, such as a region's carrier of gradients */
+    if (entry->template->stand_ins && ws_read_layout(held->tensor, &layout) &&
+        ws_span(&layout) == ws_dtypes[layout.dtype].bytes && ws_shape_elements(&layout.shape) > 1)
         return 0;
     return (held->twin = PyObject_CallOneArg(ws_py_autograd.twin_of, held->tensor)) ? 0 : -1;
 }
 
 int ws_tape_call(ws_session *session, ws_template *template, const ws_operand_ref *sources,
-                     const ws_scalar_ref *scalars, PyObject *const *outputs)
+                 const ws_scalar_ref *scalars, PyObject *const *outputs)
 {
     ws_entry *entry = entry_new(session, template);
     PyObject **arguments = entry ? ws_allocate((size_t)template->source_count + 1, sizeof *arguments) : NULL;
@@ -389,7 +391,8 @@ int ws_entry_unpack(ws_entry *entry)
     }
     for (int i = 0; !entry->is_partial && i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];
-        if (require_still_attached(&entry->held[i], source) || require_unchanged(&entry->held[i], source)) return -1;
+        if (require_still_attached(&entry->held[i], source) || require_unchanged(&entry->held[i], source))
+            return -1;
     }
     if (entry->saves_outputs)
         Py_XSETREF(entry->unpacked, PyObject_GetAttr(entry->node, ws_names.saved_tensors));
@@ -468,7 +471,9 @@ static int note_sources_tracked_since(const ws_entry *entry, char *request)
 {
     for (int i = 0; i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];
-        if (source->differentiable || !source->saved || source->aliased || source->stands_in || !entry->held[i].tensor) continue;
+        if (source->differentiable || !source->saved || source->aliased || source->stands_in ||
+            !entry->held[i].tensor)
+            continue;
         int tracked = ws_requires_grad(entry->held[i].tensor);
         if (tracked < 0) return -1;
         if (tracked) request[i] |= WS_TRACKED_SINCE;
@@ -491,9 +496,11 @@ static ws_template *choose_derivative(const ws_session *session, ws_entry *entry
                                                                           : WS_NO_COTANGENT);
     }
     cotangents[call->output_count] =
-        (char)(create_graph                                          ? WS_CREATING_A_GRAPH
-               : entry->intermediates || ((call->saved_nodes || call->stand_ins) && entry->epoch == session->epoch) ? WS_IN_THE_SAME_GRAPH
-                                                                     : WS_IN_ANOTHER_GRAPH);
+        (char)(create_graph ? WS_CREATING_A_GRAPH
+               : entry->has_intermediates ||
+                       ((call->saved_nodes || call->stand_ins) && entry->epoch == session->epoch)
+                   ? WS_IN_THE_SAME_GRAPH
+                   : WS_IN_ANOTHER_GRAPH);
     return ws_derivative(call, request);
 }
 
@@ -580,11 +587,16 @@ static int forget_saved(PyObject *node)
     return 0;
 }
 
+static bool is_needed(const ws_entry *entry, const ws_source *source)
+{
+    return source->needed || (source->is_intermediate && entry->has_intermediates);
+}
+
 static size_t bytes_to_stash(const ws_entry *entry, int number, int device)
 {
     enum { ALIGNMENT = 64, LARGEST = 1 << 20 };
     const ws_source *source = &entry->template->sources[number];
-    if (!source->needed || entry->held[number].values || source->layout.device != device) return 0;
+    if (!is_needed(entry, source) || entry->held[number].values || source->layout.device != device) return 0;
     size_t bytes = ws_span(&source->layout);
     return bytes > LARGEST ? 0 : (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
@@ -592,7 +604,8 @@ static size_t bytes_to_stash(const ws_entry *entry, int number, int device)
 static int stash_values(ws_session *session, ws_entry *entry)
 {
     const ws_template *template = entry->template;
-    ws_tensor_desc whole = {.dtype = WS_U8, .shape.rank = 1, .strides = {1}, .device = template->outputs[0].layout.device};
+    ws_tensor_desc whole = {
+        .dtype = WS_U8, .shape.rank = 1, .strides = {1}, .device = template->outputs[0].layout.device};
     for (int i = 0; i < template->source_count; i++)
         whole.shape.sizes[0] += (int64_t)bytes_to_stash(entry, i, whole.device);
     if (!whole.shape.sizes[0]) return 0;
@@ -611,7 +624,6 @@ static int stash_values(ws_session *session, ws_entry *entry)
     return storage < 0 ? -1 : 0;
 }
 
-/* A flush that the step did not cause must not change what its derivatives read. */
 static int keep_intermediates(ws_session *session, ws_entry *entry)
 {
     ws_template *call = entry->template;
@@ -623,8 +635,11 @@ static int keep_intermediates(ws_session *session, ws_entry *entry)
         if (pasted < 0) continue;
         ws_row_major(&source.layout.shape, source.layout.strides);
         source.layout.device = call->outputs[0].layout.device;
-        PyObject *item = Py_BuildValue("iN", source.origin, ws_new_pending(session, &source.layout, entry->start + pasted));
-        int status = item ? PyDict_SetItem(entry->intermediates, PyTuple_GET_ITEM(item, 0), PyTuple_GET_ITEM(item, 1)) : -1;
+        PyObject *item = Py_BuildValue("iN", source.origin,
+                                       ws_new_pending(session, &source.layout, entry->start + pasted));
+        int status =
+            item ? PyDict_SetItem(entry->intermediates, PyTuple_GET_ITEM(item, 0), PyTuple_GET_ITEM(item, 1))
+                 : -1;
         Py_XDECREF(item);
         if (status) return -1;
     }
@@ -638,8 +653,11 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
         return forget_saved(entry->node);
     }
     if (entry->released || entry->epoch != session->epoch) return 0;
-    if (entry->template->stand_ins && stash_values(session, entry)) return -1;
-    if (session->is_provisional && entry->template->saved_nodes && keep_intermediates(session, entry)) return -1;
+    const ws_template *template = entry->template;
+    /* Computing them again is right only while their sources stay as they were. */
+    entry->has_intermediates = (session->is_provisional || session->runner->uses_data) && (template->saved_nodes || template->stand_ins);
+    if (template->stand_ins ? stash_values(session, entry) : entry->has_intermediates && keep_intermediates(session, entry))
+        return -1;
     for (int i = 0; i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];
         ws_saved_input *held = &entry->held[i];
@@ -647,7 +665,7 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
         if (held->tensor && !source->saved && !source->object && !held->edge.leaf &&
             (held->has_changed = ws_has_changed(held)))
             Py_CLEAR(held->tensor);
-        if (source->needed && !held->values && !held->stashed &&
+        if (is_needed(entry, source) && !held->values && !held->stashed &&
             !(held->values = ws_new_pending(session, &source->layout, held->value)))
             return -1;
     }

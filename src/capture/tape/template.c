@@ -169,7 +169,8 @@ PyTypeObject ws_template_type = {
     .tp_dealloc = (destructor)template_dealloc,
 };
 
-static ws_id stand_in_for(ws_graph *graph, const ws_template *template, ws_id id, const ws_operand_ref *sources)
+static ws_id stand_in_for(ws_graph *graph, const ws_template *template, ws_id id,
+                          const ws_operand_ref *sources)
 {
     ws_shape shape = ws_shape_of(&template->graph, id);
     return ws_reshape(graph, sources[template->stand_ins[id]].value, &shape);

@@ -14,10 +14,10 @@ typedef struct {
     bool aliased;          /* eager saves a view of it, which a later `.data =` leaves alone */
     bool needed;           /* our derivative reads it */
     bool written;
-    bool unread;      /* no node takes it */
+    bool unread;          /* no node takes it */
     bool stands_in;       /* in a fused template: it only repeats a differentiable value, see `stand_ins` */
     bool is_intermediate; /* and may be read only in the call's own graph */
-    PyObject *object; /* a constant tensor, a function that draws one from a generator, or NULL */
+    PyObject *object;     /* a constant tensor, a function that draws one from a generator, or NULL */
     int origin; /* in a derivative: which of the call's sources, outputs, cotangents, then pasted nodes */
 } ws_source;
 
@@ -50,8 +50,8 @@ typedef struct ws_template {
     bool differentiable; /* some output is */
     bool frees;          /* eager's backward can run only once without retain_graph */
     bool *saved_nodes;   /* by node, or NULL if eager saves nothing but the call's arguments */
-    /* Of a fused template (fused.h) and its differentiable derivatives, and otherwise NULL. By node, the source
-     * that has its value, or WS_NONE. Such a node is there only to carry gradients. */
+    /* Of a fused template (fused.h) and its differentiable derivatives, and otherwise NULL. By node, the
+     * source that has its value, or WS_NONE. Such a node is there only to carry gradients. */
     int *stand_ins;
     bool may_split; /* eager can run backward once for some of its sources, and again for the others */
     bool writes;

@@ -13,7 +13,7 @@
 /* What torch itself provides. */
 #define WS_TORCH_TABLE(X) \
     X(Tensor) X(Parameter) X(Generator) X(Device) X(dtypes) X(singleton_types) X(dlpack_api) \
-    X(default_generator) X(empty_strided) X(plain_empty_strided) X(empty_on_cpu) X(add) X(where) X(copy_) X(fill_) X(detach) \
+    X(default_generator) X(empty_strided) X(plain_empty_strided) X(empty_on_cpu) X(get_data) X(add) X(where) X(copy_) X(fill_) X(detach) \
     X(item) X(untyped_storage) X(is_neg) X(is_view) X(is_inference) X(increment_version) \
     X(is_grad_enabled) X(is_inference_mode_enabled) X(is_autocast_enabled) X(is_functorch_active) \
     X(saved_tensor_hooks) X(get_default_dtype) X(get_num_threads) X(forward_ad_globals) \

@@ -116,10 +116,12 @@ PyObject *ws_new_tensor(ws_tensor_desc *layout)
     PyObject *device = strides ? ws_device_object(layout->device) : NULL;
     if (device) {
         PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype), device};
-        object = layout->device ? PyObject_Vectorcall(ws_py_torch.empty_strided, arguments, 2, placing_keywords)
-                                : PyObject_Vectorcall(ws_py_torch.empty_on_cpu, arguments, 3, NULL);
+        object = layout->device
+                     ? PyObject_Vectorcall(ws_py_torch.empty_strided, arguments, 2, placing_keywords)
+                     : PyObject_Vectorcall(ws_py_torch.empty_on_cpu, arguments, 3, NULL);
         if (object && !(is_plain = ws_read_layout(object, layout))) /* a transform or a mode wrapped it */
-            Py_SETREF(object, PyObject_Vectorcall(ws_py_torch.plain_empty_strided, arguments, 2, placing_keywords));
+            Py_SETREF(object,
+                      PyObject_Vectorcall(ws_py_torch.plain_empty_strided, arguments, 2, placing_keywords));
     }
     Py_XDECREF(sizes);
     Py_XDECREF(strides);

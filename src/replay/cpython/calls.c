@@ -56,7 +56,8 @@ static ws_python_call describe(const PyThreadState *thread, _PyInterpreterFrame 
 #elif PY_VERSION_HEX < 0x030D0000
     ws_python_call call = {{frame->f_funcobj, frame->f_code, frame->localsplus}, .inside = frame};
 #else
-    ws_python_call call = {{frame->f_funcobj, (PyCodeObject *)frame->f_executable, frame->localsplus}, .inside = frame};
+    ws_python_call call = {{frame->f_funcobj, (PyCodeObject *)frame->f_executable, frame->localsplus},
+                           .inside = frame};
 #endif
 #if PY_VERSION_HEX < 0x030D0000
     if (thread->cframe->current_frame) call.caller = thread->cframe->current_frame->prev_instr;
@@ -71,7 +72,8 @@ static ws_python_call describe(const PyThreadState *thread, _PyInterpreterFrame 
 
 static bool is_plain_function(const PyCodeObject *code)
 {
-    return (code->co_flags & (CO_OPTIMIZED | CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) == CO_OPTIMIZED;
+    return (code->co_flags & (CO_OPTIMIZED | CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) ==
+           CO_OPTIMIZED;
 }
 
 static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int throws)
@@ -80,9 +82,10 @@ static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int
     if (steps_aside) uninstall(thread);
     ws_python_call call = describe(thread, frame);
     depth++;
-    PyObject *result = !steps_aside && !throws && thread == hooked_thread && is_plain_function(call.frame.code)
-                           ? hook(&call)
-                           : _PyEval_EvalFrameDefault(thread, frame, throws);
+    PyObject *result =
+        !steps_aside && !throws && thread == hooked_thread && is_plain_function(call.frame.code)
+            ? hook(&call)
+            : _PyEval_EvalFrameDefault(thread, frame, throws);
     depth--;
     if (steps_aside) install(thread);
     return result;

@@ -1,5 +1,6 @@
 /* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, where a
- * frame keeps its operands, and how to answer a call in its function's place. It knows 3.11, 3.12 and 3.13. On any other version nothing can be traced. */
+ * frame keeps its operands, and how to answer a call in its function's place. It knows 3.11, 3.12 and 3.13.
+ * On any other version nothing can be traced. */
 #pragma once
 
 #include "capture/torch/host.h"
@@ -67,8 +68,8 @@ typedef struct {
     void *inside;
 } ws_python_call;
 
-/* The hook gets each such call on this thread, until it is set to NULL, and must end in one of the next two. False
- * if something else, such as torch.compile, has taken over Python's frames. */
+/* The hook gets each such call on this thread, until it is set to NULL, and must end in one of the next two.
+ * False if something else, such as torch.compile, has taken over Python's frames. */
 typedef PyObject *(*ws_call_hook)(const ws_python_call *call);
 bool ws_hook_calls(ws_call_hook hook);
 PyObject *ws_run_call(const ws_python_call *call);

@@ -77,8 +77,7 @@ static int run(ws_plan *plan, PyObject **result, double *seconds)
 {
     if (ws_apply_effects(plan, WS_PREPARE)) return -1;
     bind_buffers(plan);
-    WS_EACH(assumption, plan->assumptions)
-    {
+    WS_EACH (assumption, plan->assumptions) {
         int holds = ws_assumption_holds(plan, assumption);
         if (holds <= 0) return holds < 0 || ws_apply_effects(plan, WS_UNDO) ? -1 : WS_NEEDS_ANOTHER_PLAN;
     }

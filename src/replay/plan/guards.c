@@ -71,14 +71,16 @@ static PyObject *fetch_cached(PyObject *cache, PyObject *key, PyObject *const *r
     PyObject *args[WS_MOST_CACHED_ARGUMENTS], *keywords = PyTuple_GET_ITEM(key, count);
     for (Py_ssize_t i = 0; i < count; i++)
         args[i] = registers[PyLong_AsLong(PyTuple_GET_ITEM(key, i))];
-    return keywords == Py_None ? ws_call_without_python(cache, args, (size_t)count, NULL)
-                               : ws_call_without_python(cache, args, (size_t)(count - PyTuple_GET_SIZE(keywords)), keywords);
+    return keywords == Py_None
+               ? ws_call_without_python(cache, args, (size_t)count, NULL)
+               : ws_call_without_python(cache, args, (size_t)(count - PyTuple_GET_SIZE(keywords)), keywords);
 }
 
 int ws_is_unhooked(PyObject *leaf, bool only_its_node)
 {
     int hooked = only_its_node ? 0 : ws_steal_bool(call_getter(ws_py_replay.backward_hooks_getter, leaf));
-    if (!hooked && !only_its_node) hooked = ws_steal_bool(call_getter(ws_py_replay.accumulate_hooks_getter, leaf));
+    if (!hooked && !only_its_node)
+        hooked = ws_steal_bool(call_getter(ws_py_replay.accumulate_hooks_getter, leaf));
     if (hooked) return hooked < 0 ? -1 : 0;
     /* An AccumulateGrad node, which may have hooks of its own, would be a second user of the leaf. */
     PyObject *users = PyObject_CallOneArg(ws_py_replay.use_count, leaf);
@@ -203,7 +205,8 @@ int ws_assumption_holds(const ws_plan *plan, const ws_assumption *assumption)
     ws_assumption found = {assumption->node, {0}};
     ws_cone cone = {.count = 0};
     (void)ws_extend_cone(&cone, &plan->body->graph, found.node);
-    if (ws_evaluate_cone(&cone, &plan->body->graph, plan->buffers, plan->scalars.items, found.elements, NULL) != WS_OK)
+    if (ws_evaluate_cone(&cone, &plan->body->graph, plan->buffers, plan->scalars.items, found.elements,
+                         NULL) != WS_OK)
         return ws_no_memory();
     return !memcmp(found.elements, assumption->elements, sizeof found.elements) || skipped == WS_IS_ASSUMED;
 }

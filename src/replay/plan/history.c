@@ -77,7 +77,8 @@ PyObject *ws_find_entry(PyObject *Py_UNUSED(module), PyObject *args)
     int number = 0;
     if (!PyArg_ParseTuple(args, "Oi", &node, &number) || (ws_active && ws_entry_of(ws_active, node, &entry)))
         return NULL;
-    return entry ? Py_BuildValue("Oi", entry, ws_output_of(ws_active, node, entry, number)) : Py_NewRef(Py_None);
+    return entry ? Py_BuildValue("Oi", entry, ws_output_of(ws_active, node, entry, number))
+                 : Py_NewRef(Py_None);
 }
 
 static PyObject *describe_source(const ws_source *source, const ws_saved_input *held)
@@ -108,7 +109,8 @@ PyObject *ws_fuse_entries(PyObject *Py_UNUSED(module), PyObject *args)
     ws_template *body = NULL;
     PyObject *calls = NULL, *eager_nodes = NULL;
     int inputs = 0, tensors = 0;
-    if (!PyArg_ParseTuple(args, "O!O!iiO", &ws_template_type, &body, &PyList_Type, &calls, &inputs, &tensors, &eager_nodes))
+    if (!PyArg_ParseTuple(args, "O!O!iiO", &ws_template_type, &body, &PyList_Type, &calls, &inputs, &tensors,
+                          &eager_nodes))
         return NULL;
     return (PyObject *)ws_fuse(&body->graph, calls, inputs, tensors, eager_nodes);
 }

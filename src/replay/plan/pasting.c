@@ -22,7 +22,8 @@ static ws_tensor tensor_in(const ws_plan *plan, const ws_binding *slot)
     return tensor;
 }
 
-/* Sets the buffer of an INPUT. `copy` is set too if its values had to be computed. 0 if that takes a flush. */
+/* Sets the buffer of an INPUT. `copy` is set too if its values had to be computed. 0 if that takes a flush.
+ */
 static int bind_input(ws_plan *plan, ws_session *session, ws_id input, void **copy)
 {
     const int64_t *attrs = ws_attrs(&plan->body->graph, input);
@@ -74,7 +75,8 @@ static int read_inputs(const ws_plan *plan, ws_session *session, ws_operand_ref 
     return 1;
 }
 
-/* Pastes the graph and tries its checks. If one fails, it is taken out again for Python to raise the error. */
+/* Pastes the graph and tries its checks. If one fails, it is taken out again for Python to raise the error.
+ */
 static int paste_checked(const ws_plan *plan, ws_session *session, const ws_operand_ref *sources,
                          ws_scalar_ref *scalars)
 {
@@ -95,8 +97,7 @@ static int paste_checked(const ws_plan *plan, ws_session *session, const ws_oper
 
 static int write_outputs(const ws_plan *plan, ws_session *session)
 {
-    WS_EACH(slot, plan->slots)
-    {
+    WS_EACH (slot, plan->slots) {
         if (slot->address.tensor == WS_NONE || is_input(plan, slot)) continue;
         ws_tensor tensor = tensor_in(plan, slot);
         if ((slot->is_fresh ? ws_adopt : ws_write)(session, &tensor, pasted.items[slot->node])) return -1;
@@ -106,8 +107,7 @@ static int write_outputs(const ws_plan *plan, ws_session *session)
 
 static int paste_graph(ws_plan *plan, ws_session *session)
 {
-    WS_EACH(assumption, plan->assumptions)
-    {
+    WS_EACH (assumption, plan->assumptions) {
         int holds = assumption_holds(plan, session, assumption);
         if (holds <= 0) return holds < 0 ? -1 : WS_NEEDS_ANOTHER_PLAN;
     }
@@ -158,8 +158,8 @@ static PyObject *tape_fused(PyObject *Py_UNUSED(module), PyObject *const *args, 
 {
     if (!ws_active || count < 2 || !Py_IS_TYPE(args[0], &ws_template_type) || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "only a region can apply a fused template");
-    return ws_tape_fused(ws_active, (ws_template *)args[0], args + 2, count - 2, PySequence_Fast_ITEMS(args[1]),
-                         pasted.items)
+    return ws_tape_fused(ws_active, (ws_template *)args[0], args + 2, count - 2,
+                         PySequence_Fast_ITEMS(args[1]), pasted.items)
                ? NULL
                : Py_NewRef(Py_None);
 }

@@ -28,7 +28,7 @@ static void plan_dealloc(ws_plan *plan)
                       plan->objects.all.items, plan->memory.all.items, plan->tensor_objects.all.items,
                       plan->slots.items,       plan->scalars.items,    plan->variables.items,
                       plan->checks.items,      plan->delegates.items,  plan->operands.items,
-                      plan->kept.items, plan->assumptions.items};
+                      plan->kept.items,        plan->assumptions.items};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(arrays); i++)
         free(arrays[i]);
     for (int stage = 0; stage < WS_STAGE_COUNT; stage++)
@@ -77,10 +77,12 @@ static int add_slot(ws_plan *plan, PyObject *fields)
     ws_binding slot = {0};
     PyObject *strides = NULL;
     int is_fresh = 0;
-    if (!PyArg_ParseTuple(fields, "iLipO", &slot.address.tensor, &slot.address.offset, &slot.layout.device, &is_fresh, &strides))
+    if (!PyArg_ParseTuple(fields, "iLipO", &slot.address.tensor, &slot.address.offset, &slot.layout.device,
+                          &is_fresh, &strides))
         return -1;
     slot.is_fresh = is_fresh;
-    if ((slot.is_rearranged = strides != Py_None) && ws_parse_integers(strides, slot.layout.strides, WS_MAX_RANK) < 0)
+    if ((slot.is_rearranged = strides != Py_None) &&
+        ws_parse_integers(strides, slot.layout.strides, WS_MAX_RANK) < 0)
         return -1;
     return WS_PUSH(plan->slots, slot) ? 0 : ws_no_memory();
 }

@@ -4,7 +4,8 @@
  * register that has the guard's number. Effects are calls on registers, which make tensors and results and
  * store them. Neither holds an object of the user's between calls.
  *
- * Between the effects, a whole step's plan runs its graph's program. A region's pastes its graph into the session's. */
+ * Between the effects, a whole step's plan runs its graph's program. A region's pastes its graph into the
+ * session's. */
 #pragma once
 #include "capture/execute/executable.h"
 #include "capture/tape/template.h"
@@ -25,7 +26,7 @@ typedef enum {
     WS_FETCH_INDEX,           /* item `place` of a list or tuple */
     WS_FETCH_ORDER,           /* a tuple of the members of a set, or the keys of an OrderedDict */
     WS_FETCH_ARITHMETIC,      /* the function `key` of it, and of register `place` unless that is WS_NONE */
-    WS_FETCH_CACHED,          /* what this lru_cache has for `key`: argument registers, then keywords or None */
+    WS_FETCH_CACHED, /* what this lru_cache has for `key`: argument registers, then keywords or None */
     /* The rest read a dict. */
     WS_FETCH_ITEM,        /* the string `key`, in a dict */
     WS_FETCH_ENTRY,       /* the value of a dict's entry `place`, whose key must be the string `key` */
@@ -190,7 +191,6 @@ Py_ssize_t ws_length_of(PyObject *container);
 PyObject *ws_order_of(PyObject *container);
 PyObject *ws_probe(PyObject *probe);
 int ws_is_unhooked(PyObject *leaf, bool only_its_node);
-
 
 /* recycle(leaf, old_gradient, shape, strides, dtype): memory for the leaf's next gradient. */
 PyObject *ws_recycle(PyObject *module, PyObject *const *args, Py_ssize_t count);

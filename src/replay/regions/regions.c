@@ -30,7 +30,8 @@ static int hide_if_plain(ws_hiding *hiding)
 static int try_replay(ws_tracker *tracker, ws_site *site, const ws_python_call *call, PyObject **result)
 {
     PyObject *roots[1 + MOST_ARGUMENTS] = {call->frame.function};
-    memcpy((void *)(roots + 1), (const void *)call->frame.locals, (size_t)call->argument_count * sizeof *roots);
+    memcpy((void *)(roots + 1), (const void *)call->frame.locals,
+           (size_t)call->argument_count * sizeof *roots);
     ws_hiding hiding;
     int status = hide_if_plain(&hiding);
     if (status <= 0) return status;
@@ -51,7 +52,8 @@ static bool is_refused(const ws_watch *watch)
     return watch && watch->refusal;
 }
 
-/* A watch needs the values of what the call reads, and a graph to itself. So a flush comes before and after. */
+/* A watch needs the values of what the call reads, and a graph to itself. So a flush comes before and after.
+ */
 static ws_watch *begin_watch(ws_tracker *tracker, ws_site *site, const ws_python_call *call)
 {
     ws_session *session = tracker->session;
@@ -66,11 +68,13 @@ static ws_watch *begin_watch(ws_tracker *tracker, ws_site *site, const ws_python
     if (!site->place)
         site->place = PyObject_CallFunction(ws_py_replay.locate_region, "OO", call->frame.function,
                                             call->argument_count ? call->frame.locals[0] : Py_None);
-    ws_watch *watch = !site->place || ws_before_recording(session) || ws_flush(session)
-                          ? NULL
-                          : ws_begin_watching(&site->replayer, session, call->frame.function, tracker->call, true);
+    ws_watch *watch =
+        !site->place || ws_before_recording(session) || ws_flush(session)
+            ? NULL
+            : ws_begin_watching(&site->replayer, session, call->frame.function, tracker->call, true);
     if (watch && session->tentative) Py_CLEAR(session->tentative);
-    if (!ws_steal_status(ws_show_modes(&hiding, PyErr_Occurred() ? NULL : Py_NewRef(Py_None))) || !watch) return watch;
+    if (!ws_steal_status(ws_show_modes(&hiding, PyErr_Occurred() ? NULL : Py_NewRef(Py_None))) || !watch)
+        return watch;
     ws_abandon(watch);
     return watch;
 }
@@ -92,7 +96,8 @@ static PyObject *end_watch(ws_session *session, ws_site *site, ws_watch *watch, 
     ws_raise_again(raised);
     ws_stop_listening(&watch->listener);
     result = ws_learn_from_watch(&site->replayer, watch, result);
-    if (!site->replayer.replays) site->is_refused = site->replayer.refusal || site->replayer.fruitless >= MOST_FRUITLESS;
+    if (!site->replayer.replays)
+        site->is_refused = site->replayer.refusal || site->replayer.fruitless >= MOST_FRUITLESS;
     return is_hidden ? ws_show_modes(&hiding, result) : result;
 }
 
@@ -122,7 +127,9 @@ static bool may_watch_now(ws_tracker *tracker)
 static bool wants_watching(const ws_site *site, long long call)
 {
     return ws_is_candidate(site) && ws_is_worth_watching(&site->replayer, call) &&
-           (site->replayer.fruitless < MOST_FRUITLESS && !site->is_refused ? true : call >= 16 * site->replayer.next_trial);
+           (site->replayer.fruitless < MOST_FRUITLESS && !site->is_refused
+                ? true
+                : call >= 16 * site->replayer.next_trial);
 }
 
 /* Running a site's Python */
@@ -134,8 +141,10 @@ static void note_profile(ws_tracker *tracker, ws_site *site, const ws_call_costs
     int graphs = session->costs.graphs - before->graphs;
     site->calls = session->costs.calls - before->calls;
     site->backwards = session->costs.backwards - before->backwards;
-    site->has_break = graphs > 1 || (graphs && !session->tentative) || session->costs.unrecorded > before->unrecorded;
-    if (site->calls < 2 && !tracker->outer && !tracker->island_count) ws_drop_children(site, &tracker->regions->site_count);
+    site->has_break =
+        graphs > 1 || (graphs && !session->tentative) || session->costs.unrecorded > before->unrecorded;
+    if (site->calls < 2 && !tracker->outer && !tracker->island_count)
+        ws_drop_children(site, &tracker->regions->site_count);
 }
 
 static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_call *call)
@@ -143,7 +152,9 @@ static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_ca
     ws_site *parent = tracker->site;
     ws_call_costs before = tracker->session->costs;
     bool may_watch = tracker->may_watch, was_refused = is_refused(tracker->watch);
-    ws_watch *watch = wants_watching(site, tracker->call) && may_watch_now(tracker) ? begin_watch(tracker, site, call) : NULL;
+    ws_watch *watch = wants_watching(site, tracker->call) && may_watch_now(tracker)
+                          ? begin_watch(tracker, site, call)
+                          : NULL;
     if (!watch && PyErr_Occurred()) return ws_skip_call(call, NULL);
     tracker->site = site;
     site->run_in = tracker->call;
@@ -153,7 +164,8 @@ static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_ca
     PyObject *result = watch ? run_watched(tracker, site, watch, call) : ws_run_call(call);
     tracker->site = parent;
     tracker->may_watch = may_watch;
-    if (!watch && !was_refused && is_refused(tracker->watch) && !site->replayer.replays && ws_is_candidate(site)) {
+    if (!watch && !was_refused && is_refused(tracker->watch) && !site->replayer.replays &&
+        ws_is_candidate(site)) {
         site->is_refused = true; /* for the same reason */
         site->replayer.next_trial = 2 * tracker->call + FIRST_TRIAL;
         Py_XSETREF(site->replayer.refusal, Py_NewRef(tracker->watch->refusal));
@@ -165,9 +177,11 @@ static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_ca
 static PyObject *visit(ws_tracker *tracker, ws_site *site, const ws_python_call *call)
 {
     PyObject *result = NULL;
-    bool tries = site->replayer.plans && tracker->regions->are_on && !ws_watching && !has_ranks(tracker->session) && !ws_has_trace_function() &&
+    bool tries = site->replayer.plans && tracker->regions->are_on && !ws_watching &&
+                 !has_ranks(tracker->session) && !ws_has_trace_function() &&
                  PyDict_GetItem(ws_py_torch.profiler_globals, ws_names._is_profiler_enabled) != Py_True;
-    return tries && try_replay(tracker, site, call, &result) ? ws_skip_call(call, result) : run_site(tracker, site, call);
+    return tries && try_replay(tracker, site, call, &result) ? ws_skip_call(call, result)
+                                                             : run_site(tracker, site, call);
 }
 
 /* Sleeping */
@@ -196,9 +210,11 @@ static PyObject *visit_island(ws_tracker *tracker, ws_site *site, const ws_pytho
 
 static PyObject *call_asleep(ws_tracker *tracker, const ws_python_call *call)
 {
-    if (!tracker->island_count) tracker->island_count = 1 + ws_find_islands(&tracker->regions->root, tracker->islands);
+    if (!tracker->island_count)
+        tracker->island_count = 1 + ws_find_islands(&tracker->regions->root, tracker->islands);
     for (int i = 0; tracker->regions->are_on && i < tracker->island_count - 1; i++)
-        if (tracker->islands[i]->code == call->frame.code) return visit_island(tracker, tracker->islands[i], call);
+        if (tracker->islands[i]->code == call->frame.code)
+            return visit_island(tracker, tracker->islands[i], call);
     return ws_run_call(call);
 }
 
@@ -222,11 +238,14 @@ static PyObject *on_call(const ws_python_call *call)
     ws_session *session = tracker->session;
     if (ws_recorder.depth || call->argument_count > MOST_ARGUMENTS) return ws_run_call(call);
     if (ws_active != session)
-        return !ws_active && session->costs.has_slept && !tracker->is_awake ? call_asleep(tracker, call) : ws_run_call(call);
-    if ((PyObject *)call->frame.code == ws_py_replay.handle_torch_function && !ws_watching && !ws_has_trace_function())
+        return !ws_active && session->costs.has_slept && !tracker->is_awake ? call_asleep(tracker, call)
+                                                                            : ws_run_call(call);
+    if ((PyObject *)call->frame.code == ws_py_replay.handle_torch_function && !ws_watching &&
+        !ws_has_trace_function())
         return hand_to_mode(session, call);
     if (!tracker->site || session->general_depth) return ws_run_call(call);
-    if (tracker->site == &tracker->regions->root && call->frame.function == tracker->function) return ws_run_call(call);
+    if (tracker->site == &tracker->regions->root && call->frame.function == tracker->function)
+        return ws_run_call(call);
     ws_site *parent = tracker->site, *site = ws_find_site(parent, call, &tracker->regions->site_count);
     if (site) return visit(tracker, site, call);
     tracker->site = NULL;
@@ -242,7 +261,9 @@ int ws_begin_tracking(ws_tracker *tracker)
     tracker->site = &regions->root;
     tracker->may_watch = true;
     tracking = tracker;
-    if (!ws_hook_calls(on_call) || !regions->sleep || !regions->are_on || tracker->call >= regions->next_waking) return 0;
+    if (!ws_hook_calls(on_call) || !regions->sleep || !regions->are_on ||
+        tracker->call >= regions->next_waking)
+        return 0;
     tracker->session->costs.has_slept = true;
     ws_enter_capture();
     int status = ws_stop_recording(tracker->session, regions->sleep);
@@ -268,7 +289,8 @@ void ws_end_tracking(ws_tracker *tracker)
 
 bool ws_are_regions_coming(const ws_tracker *tracker)
 {
-    return (tracker->regions->are_on || (tracker->may_start && (tracker->expects_break || is_refused(tracker->watch)))) &&
+    return (tracker->regions->are_on ||
+            (tracker->may_start && (tracker->expects_break || is_refused(tracker->watch)))) &&
            tracker->regions->calls_on < MOST_SETTLING_CALLS && !has_ranks(tracker->session) &&
            ws_has_untried_site(&tracker->regions->root, tracker->call - !tracker->session->costs.has_slept);
 }

@@ -1,11 +1,12 @@
 /* Replays the calls inside a step that cannot be replayed whole. docs/replay.md says when.
  *
- * Each Python call that the step makes comes here first. A region is one that a watch proved to be a function of
- * what it read. If its guards hold, its graph is pasted into the session's, and its Python is skipped. If not, its
- * Python runs, and the calls that it makes come here in turn. So the outermost regions are the ones that are used.
+ * Each Python call that the step makes comes here first. A region is one that a watch proved to be a function
+ * of what it read. If its guards hold, its graph is pasted into the session's, and its Python is skipped. If
+ * not, its Python runs, and the calls that it makes come here in turn. So the outermost regions are the ones
+ * that are used.
  *
- * A step that breaks too often to gain is left to eager PyTorch, and its session sleeps. That wakes only for the
- * islands, which are calls such as an optimizer's closure, and runs each as a graph of its own. */
+ * A step that breaks too often to gain is left to eager PyTorch, and its session sleeps. That wakes only for
+ * the islands, which are calls such as an optimizer's closure, and runs each as a graph of its own. */
 #pragma once
 
 #include "replay/regions/sites.h"
@@ -16,9 +17,10 @@ typedef struct {
     int site_count;
     bool are_on;
     long long calls_on;
-    long long spent, next_trial; /* as for a replayer, but of whole calls, since a watch splits their graphs */
-    PyObject *sleep;             /* the Break with which the session last fell asleep, while it stays so */
-    long long next_waking;       /* the call that is recorded from its start again */
+    long long spent,
+        next_trial;        /* as for a replayer, but of whole calls, since a watch splits their graphs */
+    PyObject *sleep;       /* the Break with which the session last fell asleep, while it stays so */
+    long long next_waking; /* the call that is recorded from its start again */
 } ws_regions;
 
 /* Follows one recorded call. The caller fills the first part. */

@@ -13,8 +13,10 @@ ws_site *ws_find_site(ws_site *parent, const ws_python_call *call, int *count)
     ws_site **link = &parent->children;
     int children = 0;
     for (; *link; link = &(*link)->next, children++)
-        if ((*link)->caller == call->caller && (*link)->code == call->frame.code && (*link)->type == type) return *link;
-    if (*count == MOST_SITES || children == MOST_CHILDREN || !(*link = PyMem_Malloc(sizeof **link))) return NULL;
+        if ((*link)->caller == call->caller && (*link)->code == call->frame.code && (*link)->type == type)
+            return *link;
+    if (*count == MOST_SITES || children == MOST_CHILDREN || !(*link = PyMem_Malloc(sizeof **link)))
+        return NULL;
     **link = (ws_site){call->caller, type, (PyCodeObject *)Py_NewRef(call->frame.code), .calls = 0};
     ++*count;
     return *link;

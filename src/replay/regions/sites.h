@@ -1,7 +1,7 @@
 /* The Python calls that a step makes, as a tree.
  *
- * A site is one function, called from one instruction, with a first argument of one class. Which site a call belongs
- * to decides only which plans are tried: their guards decide the rest. */
+ * A site is one function, called from one instruction, with a first argument of one class. Which site a call
+ * belongs to decides only which plans are tried: their guards decide the rest. */
 #pragma once
 
 #include "replay/replay.h"
@@ -17,7 +17,7 @@ typedef struct ws_site {
 
     ws_replayer replayer;
     bool is_refused;
-    PyObject *place;       /* a Break with its name, at the user's line; or NULL until it is watched */
+    PyObject *place; /* a Break with its name, at the user's line; or NULL until it is watched */
     long long run_in, replayed_in; /* the step's latest calls in which it was */
 } ws_site;
 
@@ -27,7 +27,8 @@ void ws_drop_children(ws_site *site, int *count);
 
 /* Whether skipping its Python would save anything. */
 bool ws_is_candidate(const ws_site *site);
-/* Whether it or a site beneath it, of those that have run since that call, could be watched and has not been. */
+/* Whether it or a site beneath it, of those that have run since that call, could be watched and has not been.
+ */
 bool ws_has_untried_site(const ws_site *site, long long since);
 
 /* The outermost candidates that run backward, and whose function is not also that of a site with a break. */

@@ -66,7 +66,9 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
         bool is_bound = self && name && (PyType_Check(self) || _PyType_Lookup(Py_TYPE(self), name));
         if (is_bound && ws_out_of_memory(watch, !PyList_Insert(args, 0, self))) return;
     }
-    if (!rule || (action_of(rule) == WS_DO_READ_CACHE && ws_out_of_memory(watch, !PyList_Insert(args, 0, function)))) return;
+    if (!rule ||
+        (action_of(rule) == WS_DO_READ_CACHE && ws_out_of_memory(watch, !PyList_Insert(args, 0, function))))
+        return;
     ws_top_frame(watch)->passes =
         PyType_Check(function) && !strcmp(uses_of(rule), "-"); /* from its __new__ */
     ws_top_frame(watch)->converts = function == (PyObject *)&PyFloat_Type && PyList_GET_SIZE(args) == 1 &&
@@ -176,7 +178,10 @@ static void get_item(ws_watch *watch, PyObject *container, PyObject *key)
         ws_use_operand(watch, key, WS_OPENED);
         return;
     }
-    ws_use_operand(watch, key, kind == WS_KIND_PLAIN ? WS_PASSED : kind == WS_KIND_DICT && !ws_old(watch, container) ? WS_KEY : WS_WHOLE);
+    ws_use_operand(watch, key,
+                   kind == WS_KIND_PLAIN                               ? WS_PASSED
+                   : kind == WS_KIND_DICT && !ws_old(watch, container) ? WS_KEY
+                                                                       : WS_WHOLE);
     if (kind == WS_KIND_DICT && PyUnicode_CheckExact(key)) {
         ws_read_item(watch, container, key);
     } else if ((kind == WS_KIND_LIST || kind == WS_KIND_TUPLE) && PyLong_CheckExact(key)) {
@@ -214,7 +219,8 @@ static void contains(ws_watch *watch, PyObject *container, PyObject *key)
     if (PyDict_Check(container) || PyWeakref_CheckProxy(container))
         get_item(watch, container, key);
     else
-        use_all(watch, PySet_CheckExact(container) && !ws_old(watch, container) ? "-k" : "w", (PyObject *[]){container, key}, 2);
+        use_all(watch, PySet_CheckExact(container) && !ws_old(watch, container) ? "-k" : "w",
+                (PyObject *[]){container, key}, 2);
 }
 
 static PyObject *get_global(ws_watch *watch, PyObject *name)
@@ -296,7 +302,8 @@ static bool compares_ids(ws_watch *watch, PyObject *how, PyObject *const *operan
     PyObject *function = PyTuple_GET_ITEM(how, 0), *operators = ws_py_builtins.number_operators;
     for (Py_ssize_t i = 0; i < count; i++)
         if (operands[i] != Py_None && ws_kind_of(watch, operands[i]) != WS_KIND_ADDRESS) return false;
-    return function == PyDict_GetItemString(operators, "eq") || function == PyDict_GetItemString(operators, "ne");
+    return function == PyDict_GetItemString(operators, "eq") ||
+           function == PyDict_GetItemString(operators, "ne");
 }
 
 /* `how` is an Operator of python/wholestep/replay/rules.py. */
@@ -337,7 +344,8 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame)
     } else if (frame->awaited == WS_DO_GET_STATE) {
         ws_call_recording(watch, "get_state", PyTuple_Pack(2, frame->computation, result));
     } else if (frame->awaited == WS_DO_TAKE_ID) {
-        if (ws_call_recording(watch, "take_id", PyTuple_Pack(1, result))) ws_add_known(watch, result, WS_KIND_ADDRESS, WS_NONE);
+        if (ws_call_recording(watch, "take_id", PyTuple_Pack(1, result)))
+            ws_add_known(watch, result, WS_KIND_ADDRESS, WS_NONE);
     } else if (frame->awaited == WS_DO_IMPORT) {
         PyObject *modules = PyImport_GetModuleDict();
         PyObject *name = ws_hold(watch, PyModule_GetNameObject(result));
@@ -355,10 +363,12 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame)
 }
 
 static const int fewest_operands[] = {
-    [WS_DO_CALL] = 1,    [WS_DO_CALL_UNPACKED] = 2, [WS_DO_CONSTRUCT] = 1,     [WS_DO_RESUME] = 1,
-    [WS_DO_GET] = 2,     [WS_DO_GET_PLAINLY] = 2,   [WS_DO_SET_ATTRIBUTE] = 2, [WS_DO_SET_PLAINLY] = 2,
-    [WS_DO_VARS] = 1,    [WS_DO_GET_ITEM] = 2,      [WS_DO_SET_ITEM] = 3,      [WS_DO_CONTAINS] = 2,
-    [WS_DO_OPERATE] = 1, [WS_DO_OPTIMIZE] = 1, [WS_DO_USE_VARIABLE] = 1, [WS_DO_ADD_SAVING_HOOKS] = 1, [WS_DO_GET_STATE] = 1, [WS_DO_SET_STATE] = 2, [WS_DO_TAKE_ID] = 1, [WS_DO_REDUCE] = 1, [WS_DO_ADD_HOOK] = 2,     [WS_DO_REFUSE] = 0,
+    [WS_DO_CALL] = 1,      [WS_DO_CALL_UNPACKED] = 2, [WS_DO_CONSTRUCT] = 1,     [WS_DO_RESUME] = 1,
+    [WS_DO_GET] = 2,       [WS_DO_GET_PLAINLY] = 2,   [WS_DO_SET_ATTRIBUTE] = 2, [WS_DO_SET_PLAINLY] = 2,
+    [WS_DO_VARS] = 1,      [WS_DO_GET_ITEM] = 2,      [WS_DO_SET_ITEM] = 3,      [WS_DO_CONTAINS] = 2,
+    [WS_DO_OPERATE] = 1,   [WS_DO_OPTIMIZE] = 1,      [WS_DO_USE_VARIABLE] = 1,  [WS_DO_ADD_SAVING_HOOKS] = 1,
+    [WS_DO_GET_STATE] = 1, [WS_DO_SET_STATE] = 2,     [WS_DO_TAKE_ID] = 1,       [WS_DO_REDUCE] = 1,
+    [WS_DO_ADD_HOOK] = 2,  [WS_DO_REFUSE] = 0,
 };
 
 void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_ssize_t count)
@@ -391,8 +401,12 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
         frame->computation = operands[0];
         frame->awaited = action;
         break;
-    case WS_DO_SET_STATE: ws_call_recording(watch, "set_state", PyTuple_Pack(2, operands[0], operands[1])); break;
-    case WS_DO_ADD_SAVING_HOOKS: ws_call_recording(watch, "add_saving_hooks", PyTuple_Pack(1, operands[0])); break;
+    case WS_DO_SET_STATE:
+        ws_call_recording(watch, "set_state", PyTuple_Pack(2, operands[0], operands[1]));
+        break;
+    case WS_DO_ADD_SAVING_HOOKS:
+        ws_call_recording(watch, "add_saving_hooks", PyTuple_Pack(1, operands[0]));
+        break;
     case WS_DO_USE_VARIABLE: ws_use_variable(watch, operands[0]); break;
     case WS_DO_ADD_HOOK:
         ws_watch_hook(watch, operands[1]);
@@ -415,7 +429,8 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     case WS_DO_CHOOSE: choose(watch, extra, operands, count); break;
     case WS_DO_GET:
     case WS_DO_GET_PLAINLY:
-        ws_get_attribute(watch, ws_look_through(watch, operands[0]), operands[1], action == WS_DO_GET_PLAINLY);
+        ws_get_attribute(watch, ws_look_through(watch, operands[0]), operands[1],
+                         action == WS_DO_GET_PLAINLY);
         break;
     case WS_DO_GET_SUPER:
         if (operands[0] != (PyObject *)&PySuper_Type) ws_refuse(watch, "the name super has another meaning");
@@ -424,7 +439,8 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
         break;
     case WS_DO_SET_ATTRIBUTE:
     case WS_DO_SET_PLAINLY:
-        ws_set_attribute(watch, ws_look_through(watch, operands[0]), operands[1], action == WS_DO_SET_PLAINLY);
+        ws_set_attribute(watch, ws_look_through(watch, operands[0]), operands[1],
+                         action == WS_DO_SET_PLAINLY);
         break;
     case WS_DO_VARS:
         if (PyType_Check(operands[0])) ws_refuse(watch, "the namespace of a class is not followed");

@@ -77,7 +77,10 @@ static void get_by_c_accessor(ws_watch *watch, PyObject *object, PyObject *name,
     } else if (kind == WS_KIND_VALUE || kind == WS_KIND_MEMBER || kind == WS_KIND_NUMBER) {
         ws_use_operand(watch, object, WS_WHOLE);
     } else if (kind == WS_KIND_CLASS || kind == WS_KIND_CONTEXT) {
-        if (PySet_Contains(kind == WS_KIND_CLASS ? ws_py_replay.class_attributes : ws_py_replay.context_attributes, name) != 1) refuse_attribute(watch, object, name);
+        if (PySet_Contains(kind == WS_KIND_CLASS ? ws_py_replay.class_attributes
+                                                 : ws_py_replay.context_attributes,
+                           name) != 1)
+            refuse_attribute(watch, object, name);
     } else if (kind == WS_KIND_FUNCTION || kind == WS_KIND_BUILTIN ||
                (kind != WS_KIND_FOREIGN && Py_IS_TYPE(accessor, &PyMemberDescr_Type))) {
         ws_read_descriptor(watch, object, accessor);

@@ -25,7 +25,8 @@ void ws_guard_leaf(ws_watch *watch, PyObject *leaf)
     if (watch->is_refused || (ws_hide_modes(&hiding) && ws_failed(watch, NULL))) return;
     int is_unhooked = ws_is_unhooked(leaf, has_hooks);
     if (ws_failed(watch, ws_show_modes(&hiding, is_unhooked < 0 ? NULL : Py_NewRef(Py_None)))) return;
-    if (!is_unhooked) ws_refuse(watch, "backward reaches a leaf whose autograd node is held, and may have a hook");
+    if (!is_unhooked)
+        ws_refuse(watch, "backward reaches a leaf whose autograd node is held, and may have a hook");
     ws_guard guard = ws_guard_from(old->guard, WS_FETCH_AGAIN, NULL, 0);
     guard.number = has_hooks;
     ws_add_guard(watch, guard, WS_IS_UNHOOKED, NULL);
@@ -38,9 +39,11 @@ PyObject *ws_follow_callbacks(PyObject *Py_UNUSED(module), PyObject *const *args
     if (!count) return PyErr_Format(PyExc_TypeError, "expected a function");
     ws_watch *watch = ws_watching;
     if (watch && !watch->is_paused) ws_refuse(watch, "backward is called in a way that is not followed");
-    if (!watch || watch->is_refused || ws_out_of_memory(watch, WS_PUSH(watch->frames, (ws_watched_frame){.is_library = true})))
+    if (!watch || watch->is_refused ||
+        ws_out_of_memory(watch, WS_PUSH(watch->frames, (ws_watched_frame){.is_library = true})))
         return PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, keywords);
-    int trusted_depth = watch->trusted_depth, torch_depth = watch->torch_depth, general_depth = watch->general_depth;
+    int trusted_depth = watch->trusted_depth, torch_depth = watch->torch_depth,
+        general_depth = watch->general_depth;
     size_t frames = watch->frames.count - 1;
     watch->trusted_depth = watch->torch_depth = 0;
     watch->is_paused = false;

@@ -1,8 +1,8 @@
 /* Follows small integers that change, such as a count of steps.
  *
- * The watch tells numbers apart by address, but Python shares one object for each integer from -5 to 256. So such an
- * integer is guarded by its value, until it has been seen to change. From then on, a watch that reads its place
- * first puts an equal integer with an address of its own there.
+ * The watch tells numbers apart by address, but Python shares one object for each integer from -5 to 256. So
+ * such an integer is guarded by its value, until it has been seen to change. From then on, a watch that reads
+ * its place first puts an equal integer with an address of its own there.
  *
  * `counters` is a set of the names of those places. None stands for all that have no name. */
 #include "replay/watch/watch.h"
@@ -40,7 +40,9 @@ static bool holds_shared_integer(PyObject *value)
 
 int ws_note_counter(PyObject *counters, const ws_guard *guard)
 {
-    return guard->check == WS_IS_EQUAL && holds_shared_integer(guard->expected) ? PySet_Add(counters, name_of(guard)) : 0;
+    return guard->check == WS_IS_EQUAL && holds_shared_integer(guard->expected)
+               ? PySet_Add(counters, name_of(guard))
+               : 0;
 }
 
 bool ws_may_hold_counter(const ws_watch *watch, const ws_guard *guard, PyObject *value)
@@ -75,7 +77,8 @@ void ws_compare_identities(ws_watch *watch, PyObject *first, PyObject *second)
         PyObject **address = ws_operand_address(watch, i);
         ws_use_operand(watch, *address, WS_WHOLE);
         PyObject *usual = PyLong_FromSsize_t(PyNumber_AsSsize_t(*address, NULL));
-        if (!ws_out_of_memory(watch, usual) && ws_is_shared_integer(usual)) Py_SETREF(*address, Py_NewRef(usual));
+        if (!ws_out_of_memory(watch, usual) && ws_is_shared_integer(usual))
+            Py_SETREF(*address, Py_NewRef(usual));
         Py_XDECREF(usual);
     }
 }

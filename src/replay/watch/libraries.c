@@ -3,7 +3,8 @@
 
 PyObject *ws_look_through(ws_watch *watch, PyObject *object)
 {
-    return PyWeakref_CheckProxy(object) ? ws_read_field(watch, object, offsetof(PyWeakReference, wr_object)) : object;
+    return PyWeakref_CheckProxy(object) ? ws_read_field(watch, object, offsetof(PyWeakReference, wr_object))
+                                        : object;
 }
 
 /* The register of an argument by which a cache finds its entry, or WS_NONE. */
@@ -51,22 +52,26 @@ void ws_use_variable(ws_watch *watch, PyObject *variable)
     PyObject *probe = ws_hold(watch, PyTuple_Pack(2, ws_py_replay.read_variable, variable));
     if (!probe || PyDict_GetItem(watch->probes, probe)) return;
     PyObject *values = ws_hold(watch, ws_probe(probe));
-    if (values && !ws_is_value(watch, values)) ws_refuse(watch, "%R holds an object that can change", variable);
+    if (values && !ws_is_value(watch, values))
+        ws_refuse(watch, "%R holds an object that can change", variable);
     PyObject *probes = watch->is_refused ? NULL : ws_hold(watch, PyTuple_Pack(1, probe));
     if (probes) ws_guard_probes(watch, probes);
 }
 
-/* An old object must keep its address. That of any other only tells it from its fellows, as in a copy's memo. */
+/* An old object must keep its address. That of any other only tells it from its fellows, as in a copy's memo.
+ */
 void ws_take_id(ws_watch *watch, PyObject *object)
 {
     if (object == Py_None) return;
     const ws_known *old = ws_old(watch, object);
-    PyObject *address = old && old->kind != WS_KIND_NUMBER ? ws_hold(watch, PyLong_FromVoidPtr(object)) : NULL;
+    PyObject *address =
+        old && old->kind != WS_KIND_NUMBER ? ws_hold(watch, PyLong_FromVoidPtr(object)) : NULL;
     if (!address) {
         ws_top_frame(watch)->awaited = WS_DO_TAKE_ID;
         return;
     }
-    ws_add_guard(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_py_builtins.id, WS_NONE), WS_IS_EQUAL, address);
+    ws_add_guard(watch, ws_guard_from(old->guard, WS_FETCH_ARITHMETIC, ws_py_builtins.id, WS_NONE),
+                 WS_IS_EQUAL, address);
 }
 
 /* It gives the object's class and its __dict__. Python that the class has for this is followed. */

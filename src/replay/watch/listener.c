@@ -31,8 +31,9 @@ static void note_result(ws_watch *watch, const ws_call *call, PyObject **result)
     if (call->function == ws_py_torch.item && !watch->assumed) ws_set_apart(watch, result);
     if (!watch->peeked && !watch->has_flushed && ws_watch_conversion(watch, call, *result)) return;
     PyObject *keywords = call->kwargs ? call->kwargs : Py_None;
-    if (ws_call_recording(watch, "after", Py_BuildValue("OOOOi", call->function, call->args, keywords, *result, watch->assumed)) !=
-        Py_True)
+    if (ws_call_recording(
+            watch, "after",
+            Py_BuildValue("OOOOi", call->function, call->args, keywords, *result, watch->assumed)) != Py_True)
         return;
     ws_add_known(watch, *result, WS_KIND_COMPUTED, WS_NONE);
     if (!watch->answers_python) ws_use_operand(watch, *result, WS_WHOLE); /* as in math.exp(loss) */
@@ -45,7 +46,8 @@ static void on_peeked(ws_listener *self, const ws_cone *cone, const void *elemen
     watch->peeked++;
     bool is_constant = true;
     for (int i = 0; i < cone->count; i++)
-        is_constant &= ws_op_of(graph, cone->ids[i]) != WS_INPUT && ws_op_of(graph, cone->ids[i]) != WS_SCALAR;
+        is_constant &=
+            ws_op_of(graph, cone->ids[i]) != WS_INPUT && ws_op_of(graph, cone->ids[i]) != WS_SCALAR;
     ws_assumption assumption = {cone->ids[cone->count - 1], {0}};
     int64_t bytes = ws_elements(graph, assumption.node) * ws_dtype_bytes(ws_dtype_of(graph, assumption.node));
     if (!is_constant && (!elements || bytes > WS_LARGEST_ASSUMPTION)) return;
@@ -122,14 +124,15 @@ static void on_scalars(ws_listener *self, const ws_template *template)
     ws_watch *watch = (ws_watch *)self;
     int first = (int)session->scalars.count - template->scalar_count;
     /* Beneath autograd, or in a call of our own, numbers are not the step's objects. */
-    for (size_t k = 0; watch == ws_watching && session->general_depth == watch->general_depth && k < session->arguments.numbers.count; k++) {
+    for (size_t k = 0; watch == ws_watching && session->general_depth == watch->general_depth &&
+                       k < session->arguments.numbers.count;
+         k++) {
         ws_known *old = ws_old(watch, session->arguments.numbers.items[k].object);
         if (!old || old->kind != WS_KIND_NUMBER) continue;
         old->loose_uses--;
         for (int i = 0; i < template->scalar_count; i++)
             if (template->scalars[i].argument == (int)k)
-                bind_scalar(watch, first + i, old->guard,
-                            largest_for(template, old->object));
+                bind_scalar(watch, first + i, old->guard, largest_for(template, old->object));
     }
 }
 
@@ -285,7 +288,8 @@ static ws_template *copy_graph(const ws_session *session)
     for (ws_id id = 0; body && id < ws_count(graph); id++) {
         ws_op op = ws_op_of(graph, id);
         if (op != WS_CHECK && op != WS_DELEGATE) continue;
-        PyObject *object = op == WS_CHECK ? session->checks.items[checks++].object : session->delegates.items[delegates++].object;
+        PyObject *object = op == WS_CHECK ? session->checks.items[checks++].object
+                                          : session->delegates.items[delegates++].object;
         PyTuple_SET_ITEM(body->fallibles, checks + delegates - 1, Py_NewRef(object));
     }
     return body;
@@ -305,13 +309,15 @@ static void on_flushing(ws_listener *self, ws_executable *Py_UNUSED(executable),
         ws_refuse(watch, "a check of values must wait for other ranks");
     if (session->placement.several_streams) ws_refuse(watch, "the step changes the current stream");
     PyObject *delegates = watch->is_refused ? NULL : ws_hold(watch, PyList_New(0));
-    if (!delegates || ws_out_of_memory(watch, copy_bindings(plan, session, delegates) && (plan->body = copy_graph(session))))
+    if (!delegates || ws_out_of_memory(watch, copy_bindings(plan, session, delegates) &&
+                                                  (plan->body = copy_graph(session))))
         return;
     if (plan->is_region) WS_NOTIFY(session, keeping, &plan->notes);
     bool is_asynchronous = ws_backend_of(session->placement.device)->is_asynchronous;
     ws_call_recording(watch, "run",
                       Py_BuildValue("ONOii", plan->body, describe_slots(session), delegates,
-                                    session->checks.count || plan->assumptions.count, session->may_fail || is_asynchronous));
+                                    session->checks.count || plan->assumptions.count,
+                                    session->may_fail || is_asynchronous));
 }
 
 const ws_listener_events ws_watch_events = {.calling = on_calling,
@@ -321,7 +327,7 @@ const ws_listener_events ws_watch_events = {.calling = on_calling,
                                             .input = on_input,
                                             .scalars = on_scalars,
                                             .setting = on_setting,
- .peeked = on_peeked,
+                                            .peeked = on_peeked,
                                             .element_term = ws_watch_element,
                                             .number_term = ws_watch_number,
                                             .function_term = ws_watch_arithmetic,

@@ -150,7 +150,8 @@ static int admit_object(ws_watch *watch, ws_guard guard, PyObject *object)
     guard.number = version_of(watch, check == WS_IS_CLASS ? (PyTypeObject *)object : Py_TYPE(object));
     if (kind == WS_KIND_TENSOR && add_tensor(watch, object, &guard.number))
         check = WS_IS_TENSOR;
-    else if (kind == WS_KIND_TENSOR || kind == WS_KIND_ITERATOR || kind == WS_KIND_TRANSIENT || kind == WS_KIND_CONTEXT)
+    else if (kind == WS_KIND_TENSOR || kind == WS_KIND_ITERATOR || kind == WS_KIND_TRANSIENT ||
+             kind == WS_KIND_CONTEXT)
         kind = WS_KIND_FOREIGN;
     guard.span =
         ws_add_span(check == WS_IS_TENSOR ? &watch->plan->tensor_objects : &watch->plan->objects, 1, true);
@@ -199,7 +200,8 @@ static int admit(ws_watch *watch, ws_guard guard, PyObject *value, bool hides_fl
         return number;
     }
     const ws_known *known = ws_find_known(watch, value);
-    bool has_counter = guard.fetch == WS_FETCH_ROOT && PyTuple_Check(value) && ws_may_hold_counter(watch, &guard, value);
+    bool has_counter =
+        guard.fetch == WS_FETCH_ROOT && PyTuple_Check(value) && ws_may_hold_counter(watch, &guard, value);
     if (known ? known->guard == WS_NONE : !has_counter && is_value(watch, value, 0))
         return ws_add_guard(watch, guard, WS_IS_EQUAL, value);
     if (!known) return admit_object(watch, guard, value);

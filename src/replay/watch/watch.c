@@ -29,7 +29,8 @@ PyObject *ws_user_place(const ws_watch *watch)
 {
     for (size_t i = watch->frames.count; i-- > 1;) {
         const ws_watched_frame *frame = &watch->frames.items[i];
-        if (frame->rows && (!frame->is_library || i == 1)) return Py_BuildValue("Oi", frame->frame.code, frame->line);
+        if (frame->rows && (!frame->is_library || i == 1))
+            return Py_BuildValue("Oi", frame->frame.code, frame->line);
     }
     Py_RETURN_NONE;
 }
@@ -161,7 +162,8 @@ static void guard_function(ws_watch *watch, PyObject *function)
 /* Whether the frame is that of a function that is not followed. A replay must then meet the very same one. */
 static bool enter_trusted(ws_watch *watch, const ws_frame *frame)
 {
-    if (PySet_Contains(ws_py_replay.weak_callbacks, (PyObject *)frame->code) == 1) return ++watch->trusted_depth;
+    if (PySet_Contains(ws_py_replay.weak_callbacks, (PyObject *)frame->code) == 1)
+        return ++watch->trusted_depth;
     PyObject *trust = PyDict_GetItem(ws_py_replay.trusted, frame->function);
     if (!trust || PyTuple_GET_ITEM(trust, 0) != (PyObject *)frame->code) return false;
     watch->trusted_depth++;
@@ -417,7 +419,8 @@ static ws_plan *complete(ws_watch *watch, PyObject *result)
                            ? NULL
                            : ws_call_recording(watch, "finish",
                                                Py_BuildValue("OOOni", result, writes, registers,
-                                                             (Py_ssize_t)watch->plan->guards.count, watch->plan->final_break != NULL));
+                                                             (Py_ssize_t)watch->plan->guards.count,
+                                                             watch->plan->final_break != NULL));
     if (!script || (ws_plan_complete(watch->plan, script) && ws_failed(watch, NULL))) return NULL;
     return (ws_plan *)Py_NewRef(watch->plan);
 }

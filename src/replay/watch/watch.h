@@ -108,7 +108,8 @@ typedef struct {
     PyObject *keywords;  /* the names of the call's last arguments, or NULL; None if they cannot be told */
     ws_action awaited;   /* what to do with its result; or WS_DO_USE */
     ws_guard arithmetic;
-    PyObject *computation; /* for arithmetic on a computed float, the function and its operands; or a generator */
+    PyObject
+        *computation; /* for arithmetic on a computed float, the function and its operands; or a generator */
 } ws_watched_frame;
 
 typedef struct ws_watch {
@@ -162,7 +163,8 @@ PyObject *ws_keep(ws_watch *watch, PyObject *object);
 PyObject *ws_hold(ws_watch *watch, PyObject *object);
 void ws_let_go(ws_watch *watch);
 ws_watched_frame *ws_top_frame(ws_watch *watch);
-/* Where the top frame has the result of its latest instruction, or else operand `number` of the coming one. */
+/* Where the top frame has the result of its latest instruction, or else operand `number` of the coming one.
+ */
 PyObject **ws_result_address(ws_watch *watch);
 PyObject **ws_operand_address(ws_watch *watch, int number);
 /* The user's innermost (code, line), or None. */
@@ -206,7 +208,8 @@ void ws_allow_writes(ws_watch *watch, PyObject *object);
 bool ws_is_shared_integer(PyObject *integer);
 /* Replaces the shared integer at this address, unless it is negative. */
 void ws_set_apart(ws_watch *watch, PyObject **address);
-/* The same for a place that may hold a counter, given the guard that leads to it. Returns what it then holds. */
+/* The same for a place that may hold a counter, given the guard that leads to it. Returns what it then holds.
+ */
 PyObject *ws_set_counter_apart(ws_watch *watch, PyObject *owner, const ws_guard *guard, PyObject *value);
 bool ws_may_hold_counter(const ws_watch *watch, const ws_guard *guard, PyObject *value);
 void ws_compare_identities(ws_watch *watch, PyObject *first, PyObject *second);
@@ -263,5 +266,6 @@ ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *coun
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Runs a region's call. Its graph must then be flushed. */
 PyObject *ws_watch_region(ws_watch *watch, const ws_python_call *call);
-/* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the code is to blame. */
+/* Frees the watch. NULL, with no exception, if it made no plan; `refusal` is then set if the code is to
+ * blame. */
 ws_plan *ws_watch_end(ws_watch *watch, PyObject *result, PyObject **refusal);

@@ -16,7 +16,8 @@ static void note_write(ws_watch *watch, PyObject *writes, const ws_known *owner,
 static void note_counter(ws_watch *watch, const ws_place *place, PyObject *value)
 {
     if (!watch->is_refused && PyLong_CheckExact(value))
-        (void)ws_out_of_memory(watch, !ws_note_counter(watch->counters, &watch->plan->guards.items[place->guard]));
+        (void)ws_out_of_memory(watch,
+                               !ws_note_counter(watch->counters, &watch->plan->guards.items[place->guard]));
 }
 
 /* In the dict's order, which new keys must keep. */

@@ -39,10 +39,19 @@ def classifier(model):
 
 MODELS = {
     "bert": lambda: transformer("Bert", "ForMaskedLM", **LAYER),
-    "gpt2": lambda: transformer("GPT2", "LMHeadModel", n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0),
+    "gpt2": lambda: transformer(
+        "GPT2", "LMHeadModel", n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    ),
     "llama": lambda: transformer("Llama", "ForCausalLM", **LAYER),
     "t5": lambda: transformer(
-        "T5", "ForConditionalGeneration", d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0
+        "T5",
+        "ForConditionalGeneration",
+        d_model=16,
+        d_kv=8,
+        d_ff=16,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
     ),
     "lora": adapted,
     "torchvision": lambda: classifier(pytest.importorskip("torchvision.models").squeezenet1_1(num_classes=4)),

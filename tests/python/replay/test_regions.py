@@ -93,8 +93,14 @@ USES = {
     "backward": lambda out, *_: out.sum().backward(),
     "a gradient at an earlier result": lambda out, hidden, *_: torch.autograd.grad(out.sum(), hidden),
     "a hook on an earlier result": hooked,
-    "results that share nothing": lambda out, _, __, apart, *rest: (out.sum().backward(), apart.sum().backward()),
-    "results that share something": lambda out, hidden, *_: (out.sum().backward(), raised(hidden.sum().backward)),
+    "results that share nothing": lambda out, _, __, apart, *rest: (
+        out.sum().backward(),
+        apart.sum().backward(),
+    ),
+    "results that share something": lambda out, hidden, *_: (
+        out.sum().backward(),
+        raised(hidden.sum().backward),
+    ),
     "a kept graph": lambda out, *_: (out.sum().backward(retain_graph=True), out.mean().backward()),
     "some inputs": lambda out, _, __, ___, model, x: out.sum().backward(inputs=[model.second.weight]),
     "a second derivative": penalty,
@@ -162,7 +168,9 @@ def test_backward_after_the_step_and_the_strides_of_gradients():
 
         seen = []
         for _ in range(CALLS):
-            out, strides = step(torch.randn(2, 2, 4, 4).to(memory_format=torch.channels_last).requires_grad_())
+            out, strides = step(
+                torch.randn(2, 2, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
+            )
             out.square().sum().backward()
             seen.append((out.detach(), strides, copy.deepcopy(model[1].weight.grad)))
         return seen, model.state_dict()
@@ -349,7 +357,10 @@ IDIOMS = {
     "a generic alias": ("len(str(holder.gain)) + (list[int] is not None)", "holder.gain = 40"),
     "a logger's level": ("1 + LOG.isEnabledFor(logging.INFO)", "LOG.setLevel(logging.INFO)"),
     "a copy": ("copy.deepcopy(holder).gain", "holder.gain = 9"),
-    "a signature": ("len(inspect.signature(holder.method).parameters)", "holder.method = setting.__wrapped__"),
+    "a signature": (
+        "len(inspect.signature(holder.method).parameters)",
+        "holder.method = setting.__wrapped__",
+    ),
     "the larger of many": ("max(1, holder.gain, min([3, holder.gain]))", "holder.gain = 8"),
 }
 
@@ -408,9 +419,11 @@ IN_BACKWARD = {
     "a hook on an activation": lambda model, settings: functools.partial(with_a_hook_inside, model, settings),
     "a module's backward hook": with_a_backward_hook,
     "a custom Function": lambda model, settings: lambda x: Reversal.apply(model(x), settings["gain"]),
-    "a checkpoint": lambda model, settings: lambda x: checkpoint(model, x, use_reentrant=False) * settings["gain"],
-    "a reentrant checkpoint": lambda model, settings: lambda x: (
-        checkpoint(model[1:], model[0](x), use_reentrant=True) * settings["gain"]
+    "a checkpoint": lambda model, settings: (
+        lambda x: checkpoint(model, x, use_reentrant=False) * settings["gain"]
+    ),
+    "a reentrant checkpoint": lambda model, settings: (
+        lambda x: checkpoint(model[1:], model[0](x), use_reentrant=True) * settings["gain"]
     ),
 }
 
@@ -434,3 +447,34 @@ def test_python_that_runs_during_backward_replays(kind):
 
     step = assert_agrees(body).step
     assert names(step) == ["train"], wholestep.stats(step).refusals
+
+
+def test_a_write_through_data_and_a_break_after_a_norm():
+    def body(jit):
+        x, model = torch.randn(3, 4, requires_grad=True), nn.Sequential(nn.LayerNorm(4), nn.Tanh())
+
+        @jit
+        def step():
+            loss = model(x).sum()
+            x.data.mul_(0.5)
+            loss.item()
+            return torch.autograd.grad(loss, x)
+
+        return [step() for _ in range(CALLS)]
+
+    assert names(assert_agrees(body).step) == ["Sequential"]
+
+
+def test_a_mask_that_is_known_selects_without_a_break():
+    def body(jit):
+        model = mlp()
+
+        @jit
+        def step(labels):
+            picked = model(torch.ones(4, 4))[F.one_hot(labels, 3).bool() & (labels > 0)[:, None]]
+            picked.sum().backward()
+            return picked.detach()
+
+        return [step(torch.tensor([0, 1, call % 3, 2])) for call in range(CALLS)], model[0].weight.grad
+
+    assert wholestep.stats(assert_agrees(body).step).breaks == ()

@@ -19,7 +19,9 @@ def test_no_function_gives_a_stale_result():
     assert sum(was_replayed for _, was_replayed in outcomes) > 10
 
 
-@pytest.mark.parametrize(("check", "count"), [(regions.check_tensors, 25), (regions.check_heap, 100)], ids=["tensors", "heap"])
+@pytest.mark.parametrize(
+    ("check", "count"), [(regions.check_tensors, 25), (regions.check_heap, 100)], ids=["tensors", "heap"]
+)
 def test_regions_match_eager_as_their_state_changes(check, count):
     outcomes = list(map(check, range(count)))
     assert [problem for problem, _ in outcomes if problem] == []
