@@ -140,8 +140,8 @@ static ws_watch *watch_if_worthwhile(const step_call *call, ws_session *session)
     ws_compiled_function *step = call->step;
     const ws_signature *seen = call->signature < 0 ? NULL : &step->policy.signatures.items[call->signature];
     bool is_due = seen && (seen->is_compiled || (seen->calls && seen->calls <= COLD_WATCHES));
-    if (!is_due || !step->replays_whole || !may_skip_python(step) || (step->regions.are_on && step->breaks) ||
-        !ws_is_worth_watching(&step->replayer, step->calls))
+    if (!is_due || !step->replays_whole || !may_skip_python(step) ||
+        (step->regions.are_on && seen->graphs > 1) || !ws_is_worth_watching(&step->replayer, step->calls))
         return NULL;
     return ws_begin_watching(&step->replayer, session, step->function, step->calls, false);
 }

@@ -198,7 +198,8 @@ static PyObject *answer(ws_session *session, const ws_call *call)
     case WS_DIRECT:
         if (!session->costs.backwards && (session->entries || session->costs.graphs) &&
             Py_IS_TYPE(call->function, Py_TYPE(ws_py_torch.get_data)))
-            session->runner->uses_data |= PyObject_RichCompareBool(call->function, ws_py_torch.get_data, Py_EQ) > 0;
+            session->runner->uses_data |=
+                PyObject_RichCompareBool(call->function, ws_py_torch.get_data, Py_EQ) > 0;
         return handle_function(session, call, handling);
     default: return handle_function(session, call, handling);
     }

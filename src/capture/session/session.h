@@ -86,7 +86,7 @@ typedef struct {
     bool (*splits_at_update)(ws_session *session);
     /* Whether the rest of the call had better run eagerly. */
     bool (*gives_up)(ws_session *session);
-    bool uses_data; /* between a forward and its backward, where a write bumps no version */
+    bool uses_data;   /* between a forward and its backward, where a write bumps no version */
     char fullgraph;   /* a break raises */
     char is_symbolic; /* its graphs are not run, and no tensor's present values may be relied on */
 } ws_runner;

@@ -655,8 +655,10 @@ static int prepare_entry(ws_session *session, ws_entry *entry)
     if (entry->released || entry->epoch != session->epoch) return 0;
     const ws_template *template = entry->template;
     /* Computing them again is right only while their sources stay as they were. */
-    entry->has_intermediates = (session->is_provisional || session->runner->uses_data) && (template->saved_nodes || template->stand_ins);
-    if (template->stand_ins ? stash_values(session, entry) : entry->has_intermediates && keep_intermediates(session, entry))
+    entry->has_intermediates = (session->is_provisional || session->runner->uses_data) &&
+                               (template->saved_nodes || template->stand_ins);
+    if (template->stand_ins ? stash_values(session, entry)
+                            : entry->has_intermediates && keep_intermediates(session, entry))
         return -1;
     for (int i = 0; i < entry->template->source_count; i++) {
         const ws_source *source = &entry->template->sources[i];

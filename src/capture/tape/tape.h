@@ -38,7 +38,7 @@ struct ws_entry {
     ws_scalar_ref *scalars;
     PyObject *stash; /* one storage for the many small values that a fused template needs after a flush */
     PyObject *intermediates; /* a dict from its derivative's origins to tensors, if a flush has kept those */
-    bool has_intermediates; /* there, or in the stash */
+    bool has_intermediates;  /* there, or in the stash */
     bool released, saves_outputs;
     PyObject *const *outputs; /* while the placeholder is being made */
 

@@ -289,6 +289,8 @@ void ws_end_tracking(ws_tracker *tracker)
 
 bool ws_are_regions_coming(const ws_tracker *tracker)
 {
+    if (tracker->watch && tracker->regions->calls_on > MOST_SETTLING_CALLS && tracker->regions->are_on)
+        return true; /* back, after a trial of the whole step */
     return (tracker->regions->are_on ||
             (tracker->may_start && (tracker->expects_break || is_refused(tracker->watch)))) &&
            tracker->regions->calls_on < MOST_SETTLING_CALLS && !has_ranks(tracker->session) &&
