@@ -206,7 +206,8 @@ static PyObject *call_recording(step_call *call)
                           .expects_break = step->breaks};
     const ws_tracker *outer_tracker = step->tracker;
     step->tracker = tracker.regions ? &tracker : NULL;
-    if (watch) observer.wants_origins = true; /* the graph may never be recorded again */
+    if (watch || step->replayer.awaits_code)
+        observer.wants_origins = true; /* it may never be recorded again */
     bool begins = !PyErr_Occurred();
     if (begins && !ws_push_modes()) result = call_tracked(call, &tracker);
     ws_enter_capture();

@@ -89,13 +89,13 @@ def _is_superseded(version: changes.Version, versions: list[changes.Version]) ->
 
 
 def _recompiles(versions: list[changes.Version]) -> list[Finding]:
-    """One for each line and kind of change, which its advice tells."""
+    """One for each operator and kind of change, which its advice tells."""
     causes: dict[object, list[Finding]] = collections.defaultdict(list)
     for version in versions:
         if change := changes.change_in(version, versions):
             fate = f"{'compiled' if version.program else 'interpreted'} at call {version.notes.call:,}"
             finding = _finding(change.origin, f"{change.cause} ({fate})", change.advice)
-            causes[finding.place, change.advice].append(finding)
+            causes[change.origin, change.advice].append(finding)
     return [
         first._replace(cause=first.cause + f", and {len(rest):,} more like it" * bool(rest))
         for first, *rest in causes.values()

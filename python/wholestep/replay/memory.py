@@ -244,7 +244,7 @@ class Memory:
         return {*self._old_storages, *self._bases, *map(id, filter(None, drawn))}
 
     def _bind(self, slot: Slot, is_region: bool) -> tuple[int, int, tuple[int, ...] | None]:
-        """A region reads a tensor itself, not its copy, and drops what only the watched call's tape needed."""
+        """A region reads a tensor, not its copy, and drops what only the watched tape needed."""
         key, origin = id(slot.storage), self._origins.find(slot.storage)
         if key in self._old_storages:
             cluster = self._use_cluster(slot.address, slot.bytes)

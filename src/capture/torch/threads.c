@@ -1,8 +1,11 @@
 #include "capture/torch/threads.h"
 
+#include <sched.h>
+
 bool ws_has_other_threads(void)
 {
-    return PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+    PyThreadState *first = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    return first != PyThreadState_Get() || PyThreadState_Next(first);
 }
 
 #if PY_VERSION_HEX < 0x030C0000
@@ -32,6 +35,9 @@ static int on_event(PyObject *interruption, PyFrameObject *frame, int event, PyO
 /* With `place` NULL it happens at the thread's next instruction, wherever that is. */
 static int interrupt(PyThreadState *thread, PyObject *function, PyObject *place)
 {
+    /* A thread of C's is listed just before its state is filled in, for which it needs no GIL. */
+    while (!__atomic_load_n(&thread->_initialized, __ATOMIC_ACQUIRE))
+        sched_yield();
     if (thread->c_tracefunc == on_event) return 0;
     PyObject *frame = place ? Py_NewRef(place) : (PyObject *)PyThreadState_GetFrame(thread);
     PyObject *interruption =

@@ -82,10 +82,10 @@ static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int
     if (steps_aside) uninstall(thread);
     ws_python_call call = describe(thread, frame);
     depth++;
-    PyObject *result =
-        !steps_aside && !throws && thread == hooked_thread && is_plain_function(call.frame.code)
-            ? hook(&call)
-            : _PyEval_EvalFrameDefault(thread, frame, throws);
+    PyObject *result = !steps_aside && !throws && thread == hooked_thread && !thread->tracing &&
+                               is_plain_function(call.frame.code)
+                           ? hook(&call)
+                           : _PyEval_EvalFrameDefault(thread, frame, throws);
     depth--;
     if (steps_aside) install(thread);
     return result;

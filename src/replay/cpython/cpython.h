@@ -68,8 +68,8 @@ typedef struct {
     void *inside;
 } ws_python_call;
 
-/* The hook gets each such call on this thread, until it is set to NULL, and must end in one of the next two.
- * False if something else, such as torch.compile, has taken over Python's frames. */
+/* The hook gets each such call on this thread, but a tracer's own, until it is set to NULL, and must end in
+ * one of the next two. False if something else, such as torch.compile, has taken over Python's frames. */
 typedef PyObject *(*ws_call_hook)(const ws_python_call *call);
 bool ws_hook_calls(ws_call_hook hook);
 PyObject *ws_run_call(const ws_python_call *call);

@@ -18,7 +18,8 @@ void ws_guard_leaf(ws_watch *watch, PyObject *leaf)
     if (!old || old->is_unhooked) return;
     old->is_unhooked = true;
     PyObject *getters[] = {ws_py_replay.backward_hooks_getter, ws_py_replay.accumulate_hooks_getter};
-    bool has_hooks = guard_hooks(watch, leaf, getters[0]) | guard_hooks(watch, leaf, getters[1]);
+    bool has_hooks = guard_hooks(watch, leaf, getters[0]);
+    has_hooks |= guard_hooks(watch, leaf, getters[1]);
     for (int i = 0; has_hooks && i < 2; i++)
         ws_use_operand(watch, ws_read_descriptor(watch, leaf, getters[i]), WS_SIZED);
     ws_hiding hiding;

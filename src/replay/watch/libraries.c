@@ -52,8 +52,13 @@ void ws_use_variable(ws_watch *watch, PyObject *variable)
     PyObject *probe = ws_hold(watch, PyTuple_Pack(2, ws_py_replay.read_variable, variable));
     if (!probe || PyDict_GetItem(watch->probes, probe)) return;
     PyObject *values = ws_hold(watch, ws_probe(probe));
-    if (values && !ws_is_value(watch, values))
-        ws_refuse(watch, "%R holds an object that can change", variable);
+    for (Py_ssize_t i = 0; values && i < PyTuple_GET_SIZE(values); i++) {
+        PyObject *value = PyTuple_GET_ITEM(values, i);
+        if (Py_IS_TYPE(value, &PyBaseObject_Type)) /* a sentinel, which is old */
+            ws_admit(watch, ws_guard_from(0, WS_FETCH_HELD, value, 0), value);
+        else if (!ws_is_value(watch, value))
+            ws_refuse(watch, "%R holds an object that can change", variable);
+    }
     PyObject *probes = watch->is_refused ? NULL : ws_hold(watch, PyTuple_Pack(1, probe));
     if (probes) ws_guard_probes(watch, probes);
 }

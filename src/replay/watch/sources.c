@@ -72,7 +72,6 @@ static bool can_change(PyTypeObject *type)
 
 static bool is_value(ws_watch *watch, PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
 {
-    if (Py_IS_TYPE(object, &PyBaseObject_Type)) return true; /* a sentinel */
     if (PyType_Check(object)) return !can_change((PyTypeObject *)object);
     if (PyInstanceMethod_Check(object))
         object = PyInstanceMethod_GET_FUNCTION(object); /* pybind11's method */

@@ -384,6 +384,18 @@ def test_an_idiom_replays_and_follows_its_state(idiom):
     assert names(step) == ["part"], wholestep.stats(step).refusals
 
 
+def test_a_sentinel_keeps_its_identity():
+    missing = object()
+    variable = contextvars.ContextVar("unset", default=missing)
+
+    def part(x):
+        return x.sin().cos(), missing, variable.get()
+
+    step = wholestep.compile(lambda x: (time.time(), part(x))[1])
+    assert all(step(torch.ones(2))[1:] == (missing, missing) for _ in range(CALLS))
+    assert names(step) == ["part"]
+
+
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(context, x, gain):
