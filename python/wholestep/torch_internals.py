@@ -442,6 +442,7 @@ _AUTOCAST = (
         for device in ("cpu", "cuda")
     ),
 )
+_unwrap_dead_wrappers = torch._functorch.utils.unwrap_dead_wrappers  # which newer versions write in C
 # C functions that no mode sees and that a replayed step may call, with how they read their arguments (see
 # src/replay/watch/watch.h) and the further settings that they read or write.
 UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
@@ -462,6 +463,8 @@ UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     **{f: ("w", ((f,),)) for f in [getattr(_C, "_get_graph_exec_group", None)] if f},
     **{f: ("r", None) for f in [getattr(_C._autograd, "_make_saved_tensor", None)] if f},
     **{f.__func__: ("m", None) for f in [getattr(_C._autograd.SavedTensor, "unpack", None)] if f},
+    top_saved_tensor_hooks: ("w", None),
+    _unwrap_dead_wrappers: ("o", None),
     _C._accelerator_getAccelerator: ("w", None),
     _C._autograd._pop_saved_tensors_default_hooks: ("-", None),
     _C._group_tensors_by_device_and_dtype: ("w", None),
@@ -470,7 +473,8 @@ UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
 UNFOLLOWED = [
     # An optimizer's, which only complains while a CUDA graph is being captured.
     *(f for name, f in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")),
-    torch._functorch.utils.unwrap_dead_wrappers,
+    *(f for f in [_unwrap_dead_wrappers] if isinstance(f, types.FunctionType)),
+    torch.cuda.is_current_stream_capturing,  # and then no step is recorded
     torch.autograd._is_checkpoint_valid,
     torch.utils.checkpoint._is_compiling,
 ]

@@ -1,6 +1,7 @@
 """What the watcher in src/replay asks of Python. None of it runs once a step is replayed."""
 
 import sys
+import threading
 import types
 from typing import Any
 
@@ -56,6 +57,8 @@ def install() -> None:
         read_variable=allowed.read_variable,
         StopRecomputation=internals.StopRecomputation,
         weak_callbacks=allowed.WEAK_CALLBACKS,
+        ThreadLocal=threading.local,
+        vars=vars,
         locate_region=locate_region,
         handle_torch_function=torch.overrides.handle_torch_function.__code__,
         decode=bytecode.decode,

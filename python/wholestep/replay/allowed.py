@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 import sys
+import threading
 import types
 import typing
 import weakref
@@ -78,6 +79,7 @@ _KINDS: dict[type, int] = {
     functools.partial: Kind.PARTIAL,
     _core.Step: Kind.STEP,
     _CACHE: Kind.PLAIN,
+    threading.local: Kind.PLAIN,
     _core.Mode: Kind.PLAIN,
     weakref.ref: Kind.REFERENCE,
     contextvars.ContextVar: Kind.VALUE,
@@ -282,7 +284,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(uses("t"), [str, repr, format, hash, ord, chr]),
     **_each(Rule(Action.GET), [getattr, hasattr]),
     functools.partial: uses("w-"),  # which takes another apart
-    sys.exc_info: uses("-", ((sys.exception,),)),
+    **_each(uses("-", ((sys.exception,),)), [sys.exc_info, sys.exception]),
     id: Rule(Action.TAKE_ID),
     internals.push_saved_tensor_hooks: Rule(Action.ADD_SAVING_HOOKS),
     sys.getrecursionlimit: uses("-", ((sys.getrecursionlimit,),)),
@@ -376,7 +378,7 @@ def _rule_of_c_function(function: Any) -> Rule | None:
     owner, name = _owner_of(function), cast(Any, function).__name__
     if internals.is_dispatched(function, owner):
         return Rule(Action.TORCH)
-    if owner is internals.FunctionContext and name == "apply":
+    if owner in (internals.FunctionContext, torch.autograd.Function) and name == "apply":
         parts = (getattr(cast(Any, function).__self__, part, None) for part in ("forward", "backward"))
         return uses("r") if all(isinstance(part, types.FunctionType) for part in parts) else None
     if owner and issubclass(owner, torch.autograd.graph.Node | internals.FunctionContext) and name in _NODE:

@@ -207,9 +207,18 @@ static ws_piece *piece_around(ws_session *session, int number, const ws_tensor_d
     return piece_at(memory, memory->storages.items[number].writes);
 }
 
+static PyObject *copy_of(const ws_tensor *tensor)
+{
+    ws_tensor_desc layout = tensor->layout;
+    if (layout.device || !ws_is_dense(&layout)) return PyObject_CallOneArg(ws_py_storages.private_copy, tensor->object);
+    PyObject *copy = ws_new_tensor(&layout);
+    if (copy) memcpy(layout.data, tensor->layout.data, ws_span(&layout));
+    return copy;
+}
+
 static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
 {
-    PyObject *copy = PyObject_CallOneArg(ws_py_storages.private_copy, tensor->object);
+    PyObject *copy = copy_of(tensor);
     if (copy) WS_NOTIFY(session, input, copy, tensor->object, NULL);
     ws_id value = copy ? ws_read_object(session, copy) : WS_NONE;
     Py_XDECREF(copy);

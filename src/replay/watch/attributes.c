@@ -192,7 +192,8 @@ void ws_get_attribute(ws_watch *watch, PyObject *object, PyObject *name, bool pl
         (plainly || get == (void *)PyType_Type.tp_getattro || is_from_pybind11(method))) {
         get_from_class(watch, (PyTypeObject *)object, name);
     } else if (plainly || get == (void *)PyObject_GenericGetAttr ||
-               get == (void *)PyModule_Type.tp_getattro) {
+               get == (void *)PyModule_Type.tp_getattro ||
+               get == (void *)((PyTypeObject *)ws_py_replay.ThreadLocal)->tp_getattro) {
         get_from_instance(watch, object, name);
     } else if (get == (void *)PySuper_Type.tp_getattro) {
         get_from_super(watch, object, name);
@@ -235,7 +236,8 @@ void ws_set_attribute(ws_watch *watch, PyObject *object, PyObject *name, bool pl
     PyObject *method =
         watch->is_refused ? NULL : ws_class_attribute(watch, Py_TYPE(object), ws_names.__setattr__);
     if (!method) return;
-    if (!plainly && wrapped_by(method) != (void *)PyObject_GenericSetAttr) {
+    if (!plainly && wrapped_by(method) != (void *)PyObject_GenericSetAttr &&
+        wrapped_by(method) != (void *)((PyTypeObject *)ws_py_replay.ThreadLocal)->tp_setattro) {
         ws_watch_callee(watch, method, (PyObject *[]){object, name, Py_None}, 3);
         return;
     }

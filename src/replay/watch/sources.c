@@ -403,11 +403,16 @@ PyObject *ws_read_member(ws_watch *watch, PyObject *object, const char *name)
 
 PyObject *ws_read_attributes(ws_watch *watch, PyObject *object)
 {
-    ws_known *owner = Py_TYPE(object)->tp_dictoffset ? ws_old(watch, object) : NULL;
-    if (owner && !owner->attributes &&
-        (owner->attributes = ws_hold(watch, PyObject_GenericGetDict(object, NULL))))
-        ws_admit(watch, ws_guard_from(owner->guard, WS_FETCH_DICT, NULL, 0), owner->attributes);
-    return owner ? owner->attributes : NULL;
+    bool is_per_thread = PyObject_TypeCheck(object, (PyTypeObject *)ws_py_replay.ThreadLocal);
+    ws_known *owner = is_per_thread || Py_TYPE(object)->tp_dictoffset ? ws_old(watch, object) : NULL;
+    if (!owner || owner->attributes) return owner ? owner->attributes : NULL;
+    owner->attributes = ws_hold(watch, is_per_thread ? PyObject_CallOneArg(ws_py_replay.vars, object)
+                                                     : PyObject_GenericGetDict(object, NULL));
+    ws_guard guard = is_per_thread
+                         ? ws_guard_from(owner->guard, WS_FETCH_ARITHMETIC, ws_py_replay.vars, WS_NONE)
+                         : ws_guard_from(owner->guard, WS_FETCH_DICT, NULL, 0);
+    if (owner->attributes) ws_admit(watch, guard, owner->attributes);
+    return owner->attributes;
 }
 
 void ws_guard_length(ws_watch *watch, ws_known *container)

@@ -9,6 +9,7 @@ import gc
 import inspect
 import logging
 import sys
+import threading
 import time
 import weakref
 
@@ -323,6 +324,7 @@ def test_regions_keep_nothing_alive_and_leak_nothing(monkeypatch):
 
 # What libraries do inside their models. Each row is a reading, and a change to what it read.
 VARIABLE = contextvars.ContextVar("gain", default=1)
+LOCAL = threading.local()
 LOG = logging.getLogger("a library")
 
 
@@ -353,6 +355,7 @@ IDIOMS = {
     "a context variable": ("VARIABLE.get()", "VARIABLE.set(5)"),
     "an exit stack": ("stacked(holder) + VARIABLE.get()", "holder.gain = 3"),
     "a cache": ("cached(holder, extra=1)", "holder.gain = 7; cached.cache_clear()"),
+    "a thread's own state": ("getattr(LOCAL, 'gain', 1)", "LOCAL.gain = 6"),
     "a proxy": ("proxy.gain", "holder.gain = 4"),
     "a generic alias": ("len(str(holder.gain)) + (list[int] is not None)", "holder.gain = 40"),
     "a logger's level": ("1 + LOG.isEnabledFor(logging.INFO)", "LOG.setLevel(logging.INFO)"),
@@ -376,6 +379,7 @@ def test_an_idiom_replays_and_follows_its_state(idiom):
         exec(f"def part(x): return (x * ({reading})).sin()", scope)
         step = jit(lambda x: (time.time(), scope["part"](x))[1])
         LOG.setLevel(logging.ERROR)
+        vars(LOCAL).clear()
         seen = [step(torch.ones(2)) for _ in range(4)]
         exec(change, scope)
         return seen + [step(torch.ones(2)) for _ in range(5)]
