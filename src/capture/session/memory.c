@@ -210,7 +210,8 @@ static ws_piece *piece_around(ws_session *session, int number, const ws_tensor_d
 static PyObject *copy_of(const ws_tensor *tensor)
 {
     ws_tensor_desc layout = tensor->layout;
-    if (layout.device || !ws_is_dense(&layout)) return PyObject_CallOneArg(ws_py_storages.private_copy, tensor->object);
+    if (layout.device || !ws_is_dense(&layout))
+        return PyObject_CallOneArg(ws_py_storages.private_copy, tensor->object);
     PyObject *copy = ws_new_tensor(&layout);
     if (copy) memcpy(layout.data, tensor->layout.data, ws_span(&layout));
     return copy;

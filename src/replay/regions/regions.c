@@ -9,6 +9,7 @@
 enum { MOST_ARGUMENTS = 32, MOST_FRUITLESS = 3, MOST_SETTLING_CALLS = 4 };
 /* In calls that replay a region, each of which earns one. */
 enum { WATCHING_COST = 512, ALLOWANCE = 12 * WATCHING_COST, FIRST_TRIAL = 256 };
+enum { RARER_TRIALS = 16 }; /* for a site than for a step, since a step has many */
 
 static ws_tracker *tracking; /* only one thread records */
 
@@ -126,10 +127,9 @@ static bool may_watch_now(ws_tracker *tracker)
 
 static bool wants_watching(const ws_site *site, long long call)
 {
-    return ws_is_candidate(site) && ws_is_worth_watching(&site->replayer, call) &&
-           (site->replayer.fruitless < MOST_FRUITLESS && !site->is_refused
-                ? true
-                : call >= 16 * site->replayer.next_trial);
+    if (!ws_is_candidate(site) || !ws_is_worth_watching(&site->replayer, call)) return false;
+    bool is_hopeless = site->is_refused || site->replayer.fruitless >= MOST_FRUITLESS;
+    return !is_hopeless || call >= RARER_TRIALS * site->replayer.next_trial;
 }
 
 /* Running a site's Python */
@@ -143,7 +143,7 @@ static void note_profile(ws_tracker *tracker, ws_site *site, const ws_call_costs
     site->backwards = session->costs.backwards - before->backwards;
     site->has_break =
         graphs > 1 || (graphs && !session->tentative) || session->costs.unrecorded > before->unrecorded;
-    if (site->calls < 2 && !tracker->outer && !tracker->island_count)
+    if (site->calls < WS_FEWEST_CALLS && !tracker->outer && !tracker->island_count)
         ws_drop_children(site, &tracker->regions->site_count);
 }
 

@@ -2,7 +2,7 @@
 
 /* NOLINTBEGIN(misc-no-recursion): the tree is as deep as the calls that are hooked */
 
-enum { MOST_SITES = 4096, MOST_CHILDREN = 256, FEWEST_CALLS = 2 };
+enum { MOST_SITES = 4096, MOST_CHILDREN = 256 };
 
 ws_site *ws_find_site(ws_site *parent, const ws_python_call *call, int *count)
 {
@@ -38,7 +38,7 @@ void ws_drop_children(ws_site *site, int *count)
 
 bool ws_is_candidate(const ws_site *site)
 {
-    return site->calls >= FEWEST_CALLS && !site->has_break;
+    return site->calls >= WS_FEWEST_CALLS && !site->has_break;
 }
 
 bool ws_has_untried_site(const ws_site *site, long long since)

@@ -26,6 +26,7 @@ ws_site *ws_find_site(ws_site *parent, const ws_python_call *call, int *count);
 void ws_drop_children(ws_site *site, int *count);
 
 /* Whether skipping its Python would save anything. */
+enum { WS_FEWEST_CALLS = 2 };
 bool ws_is_candidate(const ws_site *site);
 /* Whether it or a site beneath it, of those that have run since that call, could be watched and has not been.
  */
