@@ -172,6 +172,9 @@ class Memory:
         cluster.is_used = True
         return cluster
 
+    def is_old(self, window: Window) -> bool:
+        return id(window.storage) in self._old_storages
+
     def is_used(self, window: Window) -> bool:
         return bool((cluster := self._cluster_at(window.address, window.bytes)) and cluster.is_used)
 

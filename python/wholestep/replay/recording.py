@@ -76,7 +76,7 @@ class Recording:
         self._body: _core.Template | None = None
         self._read: list[Window] = []  # by Python
         self._obstacle = ""  # to giving its results a history that backward has yet to go through
-        self._runs_backward = False
+        self._runs_backward = self._uses_data = False
         self._old: dict[int, _Old] = {}  # by address
         self._old_nodes: set[object] = set()
         self._rebound: set[int] = set()
@@ -109,6 +109,7 @@ class Recording:
             self._rebound.add(id(args[0]))
         if name == "data" and self._is_region:
             self._obstacle = "it uses .data, and its results have a history"
+            self._uses_data = True
         if name == "register_hook":
             if id(args[0]) in self._old:
                 raise Refusal("the step adds a hook to a tensor that was made before it")
@@ -261,6 +262,10 @@ class Recording:
             raise Refusal(self._obstacle or UNFOLLOWED_HISTORY)
         if results.history.is_rebuilt and has_broken:
             raise Refusal("it reads a value, and its results have a history")
+        if self._uses_data and any(
+            effect.function is Tensor.detach for effect in script.stages[Stage.FINISH]
+        ):
+            raise Refusal("it uses .data, and its results share memory")  # they would share a version too
         results.history.restore_order()
         slots = memory.bind_slots(self._is_region)
         for owner, *_ in writes if self._is_region else ():

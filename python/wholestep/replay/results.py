@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wholestep.replay.allowed import is_constant
 from wholestep.replay.history import History
-from wholestep.replay.memory import Memory, Window
+from wholestep.replay.memory import Memory, Window, view_of
 from wholestep.replay.rules import Refusal
 from wholestep.replay.script import Script
 from wholestep.torch_internals import base_of, hooks_of
@@ -105,6 +105,18 @@ class Results:
             self._registers.setdefault(id(attributes), own)
             self._fill(own, attributes, dict)
 
+    def _without_history(self, tensor: Tensor) -> int:
+        """A view stays one, since a later write to its base may give both a history."""
+        base, window = None if tensor.requires_grad else base_of(tensor), Window.of(tensor)
+        if base is None or id(base) in self._old or not window.bytes or self._memory.is_old(window):
+            return self._memory.tensor_at(
+                window, viewing=self._old.get(id(base)) if base is not None else None
+            )
+        place = window.shape, window.strides, (window.address - base.data_ptr()) // tensor.itemsize
+        if base.dtype != tensor.dtype:
+            raise Refusal("the step's results share memory under two dtypes")
+        return self._script.call(view_of, self.build(base), *map(self._script.constant, place))
+
     def _tensor(self, tensor: Tensor) -> int:
         script, base = self._script, base_of(tensor)
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad or hooks_of(tensor):
@@ -114,10 +126,7 @@ class Results:
         elif base is not None and base.requires_grad:
             raise Refusal("a view that was made without grad outlives the step; detach it")
         else:
-            viewing = None if base is None or tensor.requires_grad else self._old.get(id(base))
-            register = self._registers[id(tensor)] = self._memory.tensor_at(
-                Window.of(tensor), viewing=viewing
-            )
+            register = self._registers[id(tensor)] = self._without_history(tensor)
             if tensor.requires_grad:
                 script.call(setter("requires_grad"), register, self.build(True))
             if tensor.grad is not None:

@@ -5,6 +5,7 @@
 
 void ws_watch_arithmetic(ws_listener *self, PyObject *function, int first, int second, int *tag)
 {
+    if (((ws_watch *)self)->is_refused) return; /* the tag may be a later watch's */
     *tag = ws_add_guard((ws_watch *)self, ws_guard_from(first, WS_FETCH_ARITHMETIC, function, second),
                         WS_IS_PRESENT, NULL);
 }
@@ -30,6 +31,7 @@ void ws_watch_element(ws_listener *self, const void *address, ws_dtype dtype, in
 void ws_watch_number(ws_listener *self, PyObject *number, int slot, int *tag)
 {
     ws_watch *watch = (ws_watch *)self;
+    if (watch->is_refused) return;
     size_t at = watch->plan->variables.count;
     while (at && watch->plan->variables.items[at - 1].slot != slot)
         at--;

@@ -494,3 +494,58 @@ def test_a_mask_that_is_known_selects_without_a_break():
         return [step(torch.tensor([0, 1, call % 3, 2])) for call in range(CALLS)], model[0].weight.grad
 
     assert wholestep.stats(assert_agrees(body).step).breaks == ()
+
+
+def test_a_result_from_data_has_a_version_of_its_own():
+    def body(jit):
+        weight = torch.ones(3, requires_grad=True)
+
+        def part():
+            return weight.data, torch.ones(3).neg()
+
+        @jit
+        def step():
+            time.time()
+            loss = weight.square().sum()
+            part()[0].mul_(0.9)
+            return torch.autograd.grad(loss, weight)
+
+        return [step() for _ in range(CALLS)]
+
+    assert_agrees(body)
+
+
+def test_a_region_reads_counters_after_the_watch_of_its_step_has_failed():
+    def body(jit):
+        model = mlp()
+        optimizer = torch.optim.NAdam(model.parameters())
+
+        @jit
+        def step(x):
+            time.time()
+            model(x).sum().backward()
+            optimizer.step()
+
+        return [step(torch.randn(2, 4)) for _ in range(CALLS)], state(model, optimizer)
+
+    assert len(names(assert_agrees(body).step)) == 2
+
+
+def test_a_view_gets_the_history_that_its_base_is_given_later():
+    def body(jit):
+        weight = torch.ones(3, requires_grad=True)
+
+        def part(x):
+            base = x.exp()
+            return base, base[0]
+
+        @jit
+        def step(x):
+            time.time()
+            base, view = part(x)
+            base.mul_(weight)
+            return torch.autograd.grad(view.sum(), weight)
+
+        return [step(torch.randn(2, 3)) for _ in range(CALLS)]
+
+    assert names(assert_agrees(body).step) == ["part"]
