@@ -170,6 +170,9 @@ static bool enter_trusted(ws_watch *watch, const ws_frame *frame)
     ws_guard_probes(watch, PyTuple_GET_ITEM(trust, 1));
     ws_root(watch, frame->function);
     ws_read_field(watch, frame->function, offsetof(PyFunctionObject, func_code));
+    for (int i = 0; i < frame->code->co_argcount; i++) /* it may do anything with a number */
+        if (frame->locals[i] && (PyLong_Check(frame->locals[i]) || PyFloat_Check(frame->locals[i])))
+            ws_use_operand(watch, frame->locals[i], WS_WHOLE);
     return true;
 }
 
