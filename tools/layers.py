@@ -14,7 +14,7 @@ from pathlib import Path
 LAYERS = (
     "support",
     "ir",
-    "autograd optim",
+    "autograd optim sizes",
     "passes/graph",
     "passes/schedule",
     "passes",
