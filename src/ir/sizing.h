@@ -10,7 +10,7 @@ typedef struct {
     uint32_t at, polynomial;
 } ws_variable;
 
-typedef struct {
+typedef struct ws_sizing {
     int symbol_count;
     int64_t example[WS_MAX_SYMBOLS];     /* the symbols' values in the graph as it stands */
     WS_ARRAY(ws_polynomial) polynomials; /* no two are equal, and none is constant */

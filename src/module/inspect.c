@@ -78,7 +78,7 @@ static ws_status build_and_run(const ws_graph *graph, const ws_bindings *binding
     ws_program *program = NULL;
     ws_status status = ws_host_target(&target, error);
     target.threads = bindings->threads;
-    if (status == WS_OK) status = ws_program_compile_for(graph, &target, &program, error);
+    if (status == WS_OK) status = ws_program_compile_for(graph, NULL, &target, &program, error);
     if (status == WS_OK && (status = ws_program_run(program, bindings)) != WS_OK)
         ws_fail(error, status, "the program did not run to its end");
     ws_program_free(program);

@@ -91,7 +91,7 @@ static PyObject *compile(saved_graph *self, PyObject *args)
     ws_error error;
     ws_program *program = NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    ws_status status = ws_program_compile_for(&self->saved.graph, &target, &program, &error);
+    ws_status status = ws_program_compile_for(&self->saved.graph, NULL, &target, &program, &error);
     PyEval_RestoreThread(thread);
     if (status != WS_OK) return PyBytes_FromString(error.message);
     if (self->program)

@@ -17,8 +17,9 @@ typedef bool (*ws_delegate)(void *host, int64_t slot, const ws_buffer *operands,
                             const ws_buffer *results, int result_count);
 
 typedef struct {
-    void *const *buffers;  /* by INPUT and OUTPUT slot; aligned only to their element size */
-    const double *scalars; /* by SCALAR slot */
+    void *const *buffers;   /* by INPUT and OUTPUT slot; aligned only to their element size */
+    const double *scalars;  /* by SCALAR slot */
+    const int64_t *symbols; /* for a program whose sizes vary: values that it fits */
     int threads;
     ws_delegate delegate;
     void *host;

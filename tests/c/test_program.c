@@ -169,7 +169,7 @@ static void runs_on_several_threads_at_once(void)
     trial test = doubling(LENGTH);
     ws_program *program = NULL;
     ws_target target = host();
-    CU_ASSERT_EQUAL_FATAL(ws_program_compile_for(&test.graph, &target, &program, NULL), WS_OK);
+    CU_ASSERT_EQUAL_FATAL(ws_program_compile_for(&test.graph, NULL, &target, &program, NULL), WS_OK);
     pthread_t threads[3];
     for (int i = 0; i < 3; i++)
         pthread_create(&threads[i], NULL, run_repeatedly, program);
@@ -193,7 +193,7 @@ static void refuses_a_bad_graph_and_an_unknown_fusion(void)
     CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "\"lops\""));
     unsetenv("WHOLESTEP_DISABLE_FUSIONS");
     ws_binary(&test.graph, WS_ADD, 0, trial_input(&test, WS_F64, SHAPE(4)));
-    CU_ASSERT_EQUAL(ws_program_compile_for(&test.graph, &target, &program, &error), WS_INVALID);
+    CU_ASSERT_EQUAL(ws_program_compile_for(&test.graph, NULL, &target, &program, &error), WS_INVALID);
     CU_ASSERT_PTR_NULL(program);
     ws_graph_free(&test.graph);
 }

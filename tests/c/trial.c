@@ -141,7 +141,7 @@ ws_program *trial_compile(trial *test, const ws_target *target)
 {
     ws_program *program = NULL;
     ws_error error = {""};
-    if (ws_program_compile_for(&test->graph, target, &program, &error) != WS_OK)
+    if (ws_program_compile_for(&test->graph, NULL, target, &program, &error) != WS_OK)
         printf("\n%s\n", error.message);
     CU_ASSERT_PTR_NOT_NULL_FATAL(program);
     CU_ASSERT(trial_agrees(test, run_program, program, 1));

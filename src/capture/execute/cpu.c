@@ -81,7 +81,7 @@ static int build(ws_executable *executable, const ws_session *Py_UNUSED(session)
     if ((target.threads = thread_count()) < 0) return -1;
     ws_program *program = NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    *built = ws_program_compile_for(&executable->graph, &target, &program, error);
+    *built = ws_program_compile_for(&executable->graph, NULL, &target, &program, error);
     PyEval_RestoreThread(thread);
     executable->code = program;
     executable->is_trusted = true;

@@ -77,9 +77,21 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
     return entry ? WS_OK : ws_fail(error, WS_BUILD_FAILED, "the compiled program has no entry point");
 }
 
-ws_status ws_program_compile_for(const ws_graph *graph, const ws_target *target, ws_program **program,
-                                 ws_error *error)
+bool ws_program_fits(const ws_program *program, const int64_t *symbols)
 {
+    return program && symbols;
+}
+
+bool ws_program_is_tuned_for(const ws_program *program, const int64_t *symbols)
+{
+    return program && symbols;
+}
+
+ws_status ws_program_compile_for(const ws_graph *graph, const ws_sizing *sizing, const ws_target *target,
+                                 ws_program **program, ws_error *error)
+{
+    *program = NULL;
+    if (sizing) return ws_fail(error, WS_UNSUPPORTED, "sizes that vary are not compiled");
     *program = calloc(1, sizeof **program);
     if (!*program) return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
     ws_status status = build(*program, graph, target, error);

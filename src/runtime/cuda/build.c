@@ -187,7 +187,7 @@ static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_o
     target.threads = 1;
     if (ws_count(&program->partition.host))
         outcome->status =
-            ws_program_compile_for(&program->partition.host, &target, &program->host, &outcome->error);
+            ws_program_compile_for(&program->partition.host, NULL, &target, &program->host, &outcome->error);
 }
 
 /* Makes the schedule's renaming start from the caller's graph, as it does for the CPU. */

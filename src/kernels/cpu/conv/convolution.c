@@ -106,7 +106,7 @@ static void emit_microkernel(emitter *e)
                                  j * across->weight_stride * e->packed_strides[1];
                 for (int vector = 0; vector < p->tile_vectors; vector++)
                     micro.terms[micro.count++] =
-                        (ws_term){pixel, vector, source, weight + (int64_t)vector * e->w->unit.lanes};
+                        (ws_tile_term){pixel, vector, source, weight + (int64_t)vector * e->w->unit.lanes};
             }
     }
     ws_emit_microkernel(e->w, &micro, "x3", "w3");

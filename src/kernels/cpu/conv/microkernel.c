@@ -4,7 +4,7 @@
 
 static int by_streamed_offset(const void *first, const void *second)
 {
-    const ws_term *a = first, *b = second;
+    const ws_tile_term *a = first, *b = second;
     if (a->streamed != b->streamed) return a->streamed < b->streamed ? -1 : 1;
     return a->row != b->row ? a->row - b->row : a->vector - b->vector;
 }
@@ -35,7 +35,7 @@ void ws_emit_microkernel(ws_writer *w, ws_microkernel *micro, const char *stream
     qsort(micro->terms, (size_t)micro->count, sizeof *micro->terms, by_streamed_offset);
     spread_out(micro);
     for (int i = 0, loaded = 0; i < micro->count; i++) {
-        const ws_term *term = &micro->terms[i];
+        const ws_tile_term *term = &micro->terms[i];
         int holder = first_with_held(micro, term->held);
         if (holder == i)
             ws_tile_hold(w->text, &whole, ws_code_of("h%d", i).text,
@@ -65,7 +65,7 @@ double ws_microkernel_cycles(int64_t terms, int64_t sums, int64_t streamed, int6
 
 bool ws_microkernel_fits(const ws_writer *w, int64_t terms, int64_t sums, int64_t held)
 {
-    return terms <= WS_MAX_TERMS && sums <= WS_MAX_SUMS && sums + held < w->unit.registers;
+    return terms <= WS_MAX_TILE_TERMS && sums <= WS_MAX_SUMS && sums + held < w->unit.registers;
 }
 
 int64_t ws_positions_met(int64_t pixels, int64_t stride, int64_t taps, int64_t tap_stride)

@@ -5,19 +5,19 @@
 
 #include "kernels/cpu/conv/writer.h"
 
-enum { WS_MAX_TERMS = 160, WS_MAX_SUMS = 28 };
+enum { WS_MAX_TILE_TERMS = 160, WS_MAX_SUMS = 28 };
 
 /* c<row>_<vector> += streamed[offset] * held[offset] */
 typedef struct {
     int row, vector;
     int64_t streamed, held;
-} ws_term;
+} ws_tile_term;
 
 typedef struct {
     bool streams_vectors; /* rather than elements to broadcast */
     int spread;           /* how many neighbouring streamed values share a sum; at least 1 */
     int count;
-    ws_term terms[WS_MAX_TERMS];
+    ws_tile_term terms[WS_MAX_TILE_TERMS];
 } ws_microkernel;
 
 /* The strings name the two pointers. */

@@ -137,8 +137,8 @@ static void emit_tile(emitter *e)
         for (int64_t pixel = 0; pixel < t->pixels; pixel++)
             for (int vector = 0; vector < tile.vectors; vector++)
                 micro.terms[micro.count++] =
-                    (ws_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_stride,
-                              pixel * e->y_strides[COLUMN] + (int64_t)vector * tile.lanes};
+                    (ws_tile_term){row, vector, offset_of_row(e, row, tap_offset) + pixel * pixel_stride,
+                                   pixel * e->y_strides[COLUMN] + (int64_t)vector * tile.lanes};
 
     ws_open(text,
             "WS_ROUTINE void sliding_%d_tile(const ws_%s *x, const ws_%s *y, ws_%s *sums, int64_t images, "
