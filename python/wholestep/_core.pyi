@@ -244,8 +244,10 @@ def bind_learning(
     classify: Callable[[Any, bool], int],
     settings_of: Mapping[Any, Any],
     learn: Callable[..., Template | int | Callable[..., bool]],
+    Resizable: type,
+    same_leaves: Callable[[list[object], list[object]], bool],
     record_collective: Callable[..., object],
-    validation_failure: Callable[[], tuple[type[Exception], str] | None],
+    validation_failure: Callable[[], object],
     true_tensor: Tensor,
 ) -> None: ...
 def bind_autograd(

@@ -25,6 +25,7 @@ from wholestep.capture import (
     signals,
     threads,
 )
+from wholestep.capture.learn import resizing
 from wholestep.checking import first_run
 from wholestep.distributed import collectives, wrappers
 from wholestep.explaining import kernels, progress
@@ -89,6 +90,8 @@ def _bind_recording() -> None:
         classify=calls.classify,
         settings_of=calls.SETTINGS,
         learn=learn.learn,
+        Resizable=resizing.Resizable,
+        same_leaves=resizing.same_leaves,
         record_collective=collectives.record_call,
         validation_failure=reports.validation_failure,
         true_tensor=reports.VALID,

@@ -18,7 +18,7 @@ ws_polynomial ws_symbol_polynomial(int symbol)
     return (ws_polynomial){1, {{1, 1, {(uint8_t)symbol}}}};
 }
 
-bool ws_add_term(ws_polynomial *sum, const ws_term *term)
+bool ws_add_monomial(ws_polynomial *sum, const ws_term *term)
 {
     ws_term *at = sum->terms, *end = at + sum->count;
     while (at < end && compare_factors(at, term) < 0)
@@ -41,7 +41,7 @@ bool ws_add_multiple(ws_polynomial *sum, int64_t factor, const ws_polynomial *ot
 {
     for (int i = 0; i < other->count; i++) {
         ws_term term = other->terms[i];
-        if (__builtin_mul_overflow(term.coefficient, factor, &term.coefficient) || !ws_add_term(sum, &term))
+        if (__builtin_mul_overflow(term.coefficient, factor, &term.coefficient) || !ws_add_monomial(sum, &term))
             return false;
     }
     return true;
@@ -64,7 +64,7 @@ bool ws_multiply_polynomials(ws_polynomial *product, const ws_polynomial *a, con
     for (int i = 0; i < a->count; i++)
         for (int j = 0; j < b->count; j++) {
             ws_term term;
-            if (!multiply_terms(&term, &a->terms[i], &b->terms[j]) || !ws_add_term(&sum, &term)) return false;
+            if (!multiply_terms(&term, &a->terms[i], &b->terms[j]) || !ws_add_monomial(&sum, &term)) return false;
         }
     *product = sum;
     return true;

@@ -18,24 +18,31 @@ enum {
 }; /* the calls of a signature, after its first, that may be watched before it has code */
 enum { PRESSURE_A_CALL = 8, PRESSURE_FOR_REGIONS = 64 }; /* and each whole replay takes one off */
 
-/* Hashes the shapes of the tensors among the arguments, whatever the order of the keywords. */
-static uint64_t signature_of(PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
+static ws_call_shapes combine(ws_call_shapes sum, uint64_t factor, ws_call_shapes next)
 {
-    uint64_t hash = 0;
+    return (ws_call_shapes){sum.shapes * factor + next.shapes, sum.ranks * factor + next.ranks};
+}
+
+/* Hashes the tensors among the arguments, whatever the order of the keywords. */
+static ws_call_shapes shapes_of(PyObject *object, int depth) /* NOLINT(misc-no-recursion) */
+{
+    ws_call_shapes hashes = {0};
     ws_tensor tensor;
+    if (!object) return hashes;
     if (ws_is_tensor(object)) {
         const ws_shape *shape = &tensor.layout.shape;
         if (ws_read_layout(object, &tensor.layout))
-            hash = ws_hash_bytes(1, shape->sizes, (size_t)shape->rank * sizeof(int64_t));
+            hashes = (ws_call_shapes){ws_hash_bytes(1, shape->sizes, (size_t)shape->rank * sizeof(int64_t)),
+                                      ws_hash_bytes(1, &shape->rank, sizeof shape->rank)};
     } else if (depth < DEEPEST_ARGUMENT && (PyTuple_Check(object) || PyList_Check(object))) {
         for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object) && i < MOST_ITEMS; i++)
-            hash = hash * 31 + signature_of(PySequence_Fast_GET_ITEM(object, i), depth + 1);
+            hashes = combine(hashes, 31, shapes_of(PySequence_Fast_GET_ITEM(object, i), depth + 1));
     } else if (depth < DEEPEST_ARGUMENT && PyDict_Check(object) && PyDict_GET_SIZE(object) <= MOST_ITEMS) {
         PyObject *value = NULL;
         for (Py_ssize_t at = 0; PyDict_Next(object, &at, NULL, &value);)
-            hash += signature_of(value, depth + 1);
+            hashes = combine(hashes, 1, shapes_of(value, depth + 1));
     }
-    return hash;
+    return hashes;
 }
 
 /* Gives this thread the mode that waits for another's graph, or takes it away. Keeps an exception. */
@@ -260,11 +267,10 @@ static PyObject *call_by_policy(step_call *call, bool tries_replay)
     /* A GPU's work is not done when a call returns, so its calls cannot be timed. */
     int is_nominal = ws_gpus_in_use ? 1 : ws_steal_bool(PyObject_CallNoArgs(ws_py_step.must_be_reproducible));
     if (is_nominal < 0) return NULL;
-    uint64_t shapes =
-        signature_of(call->roots[1], 0) + (call->roots[2] ? signature_of(call->roots[2], 0) : 0);
-    call->signature = ws_find_signature(policy, shapes << 1, is_nominal);
+    ws_call_shapes shapes = combine(shapes_of(call->roots[1], 0), 1, shapes_of(call->roots[2], 0));
+    call->signature = ws_find_signature(policy, shapes, is_nominal, !ws_gpus_in_use);
     bool is_typical = true, is_forced = step->runner.fullgraph || !may_skip_python(step);
-    bool records = is_forced || ws_should_record(policy, call->signature);
+    bool records = is_forced || ws_should_record(policy, call->signature, step->calls);
     double start = ws_seconds();
     PyObject *result = NULL;
     if (!records)

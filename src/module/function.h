@@ -3,6 +3,7 @@
 
 #include "capture/session/session.h"
 #include "module/policy.h"
+#include "module/varying.h"
 #include "replay/regions/regions.h"
 
 typedef struct {
@@ -14,6 +15,7 @@ typedef struct {
     char compiles_at_once, interpret_only;
     char disabled; /* it only calls its function */
     ws_policy policy;
+    ws_varying varying;
     char replays_whole, replays_regions; /* settings */
     ws_replayer replayer;
     ws_regions regions;

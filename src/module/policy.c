@@ -8,6 +8,8 @@ enum {
     MOST_SIGNATURES = 4096,
     FEW_SIGNATURES = 3,    /* are always recorded: training, a short last batch and evaluation */
     CHEAP_SIGNATURES = 12, /* are recorded while that stays within EXPLORING_SECONDS */
+    SELDOM = 3,             /* calls of other signatures between two of one */
+    MOST_UNSIZED_CALLS = 12, /* cold ones in a row, before shapes stop sharing a signature */
     FREE_BUILDS = 12,
     FEW_GRAPHS = 8,         /* in a call */
     FOREIGN_OPERATORS = 20, /* a step with breaks seldom gains if PyTorch runs more than one in this many */
@@ -17,6 +19,7 @@ enum {
     QUICK_NODES = 1500, /* compile in about a second */
     CALLS_BEFORE_TRIAL = 12,
     SAMPLE_CALLS = 4,
+    VARIED_SAMPLE_CALLS = 12, /* where their sizes vary */
     MOST_INTERPRETED_CALLS = 16, /* in a row: that is never faster than eager, so it needs no trial */
     RETREAT_GRAPHS = 32,
     RETREAT_OPERATORS = 8, /* in each of those graphs, on average */
@@ -37,27 +40,51 @@ static const void *key_for(uint64_t hash)
 /* Drops all that was concluded from real times. */
 static void forget_times(ws_policy *policy)
 {
-    for (size_t i = 0; i < policy->signatures.count; i++)
-        policy->signatures.items[i] = (ws_signature){.is_compiled = policy->signatures.items[i].is_compiled};
+    WS_EACH (seen, policy->signatures)
+        *seen = (ws_signature){.is_compiled = seen->is_compiled, .form = seen->form, .is_shared = seen->is_shared};
     for (int i = 0; i < WS_GRAPH_HITS; i++)
         policy->hits[i].seconds = 0;
     policy->budget = policy->build_seconds = policy->cold_seconds = policy->exploring = 0;
     policy->is_crowded = policy->signatures.count > CHEAP_SIGNATURES;
 }
 
-int ws_find_signature(ws_policy *policy, uint64_t hash, bool is_nominal)
+static int find_form(ws_policy *policy, uint64_t ranks)
+{
+    int number = ws_map_get(&policy->form_index, key_for(ranks));
+    if (number >= 0 || policy->forms.count == MOST_SIGNATURES) return number;
+    number = (int)policy->forms.count;
+    return WS_PUSH(policy->forms, (ws_form){.shared = WS_NONE}) && ws_map_put(&policy->form_index, key_for(ranks), number)
+               ? number
+               : -1;
+}
+
+static int add_signature(ws_policy *policy, int form, bool is_shared)
+{
+    int number = (int)policy->signatures.count;
+    if (number == MOST_SIGNATURES || !WS_PUSH(policy->signatures, (ws_signature){.form = form, .is_shared = is_shared}))
+        return -1;
+    policy->is_crowded |= !is_shared && (number >= CHEAP_SIGNATURES ||
+                                         (number >= FEW_SIGNATURES && policy->exploring > EXPLORING_SECONDS));
+    policy->forms.items[form].signatures++;
+    return number;
+}
+
+int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal, bool may_vary)
 {
     is_nominal |= policy->is_replicated;
     if (is_nominal && !policy->is_nominal) forget_times(policy);
     policy->is_nominal = is_nominal;
-    const void *key = key_for(hash);
+    const void *key = key_for((policy->shapes = hashes.shapes) << 1);
     int number = ws_map_get(&policy->index, key);
-    if (number >= 0 || policy->signatures.count == MOST_SIGNATURES) return number;
-    number = (int)policy->signatures.count;
-    policy->is_crowded |=
-        number >= CHEAP_SIGNATURES || (number >= FEW_SIGNATURES && policy->exploring > EXPLORING_SECONDS);
-    return WS_PUSH(policy->signatures, (ws_signature){0}) && ws_map_put(&policy->index, key, number) ? number
-                                                                                                     : -1;
+    if (number >= 0 && policy->signatures.items[number].is_compiled) return number;
+    int place = number >= 0 ? policy->signatures.items[number].form : find_form(policy, hashes.ranks << 1);
+    if (place < 0) return -1;
+    ws_form *form = &policy->forms.items[place];
+    if (may_vary && !form->is_unsized && form->signatures >= FEW_SIGNATURES + (number >= 0))
+        return form->shared != WS_NONE ? form->shared : (form->shared = add_signature(policy, place, true));
+    if (number >= 0) return number;
+    number = add_signature(policy, place, false);
+    return number >= 0 && ws_map_put(&policy->index, key, number) ? number : -1;
 }
 
 static double build_seconds(const ws_policy *policy)
@@ -77,7 +104,7 @@ static bool has_earned_code(const ws_policy *policy, const ws_signature *seen)
 {
     double cost = build_seconds(policy) + SAMPLE_CALLS * policy->cold_seconds;
     double gain = seen->at_best && seen->eager ? 1 - seen->at_best / seen->eager : 0.5;
-    return !seen->shapes_moved && seen->unpaid * gain >= cost && policy->budget >= cost;
+    return seen->unpaid * gain >= cost && policy->budget >= cost;
 }
 
 static void begin_trial(const ws_policy *policy, ws_signature *seen)
@@ -87,13 +114,15 @@ static void begin_trial(const ws_policy *policy, ws_signature *seen)
     seen->may_compile = has_earned_code(policy, seen);
 }
 
-bool ws_should_record(ws_policy *policy, int signature)
+bool ws_should_record(ws_policy *policy, int signature, int64_t call)
 {
     if (signature < 0 || policy->is_replicated) return policy->is_replicated;
     ws_signature *seen = &policy->signatures.items[signature];
-    if (policy->is_crowded && !seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
-        seen->prefers_eager = true;
-        if (seen->eager && has_earned_code(policy, seen)) begin_trial(policy, seen);
+    bool is_seldom = seen->calls && policy->forms.items[seen->form].has_code && call > seen->latest_call + SELDOM;
+    seen->latest_call = call;
+    if (!seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
+        seen->prefers_eager = is_seldom || (policy->is_crowded && !seen->is_shared);
+        if (seen->prefers_eager && seen->eager && has_earned_code(policy, seen)) begin_trial(policy, seen);
     }
     return seen->prefers_eager == seen->is_on_trial;
 }
@@ -124,21 +153,51 @@ static bool is_too_large_to_interpret(const ws_policy *policy, const ws_signatur
     return bytes > (seen->calls || is_quick ? LARGE_BYTES : memory / 4);
 }
 
-bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook)
+static const ws_signature *signature_at(const ws_policy *policy, int signature)
 {
     static const ws_signature unknown = {.calls = 1};
-    const ws_signature *seen = signature < 0 ? &unknown : &policy->signatures.items[signature];
+    return signature < 0 ? &unknown : &policy->signatures.items[signature];
+}
+
+static bool is_build_free(const ws_policy *policy, const ws_signature *seen, ws_outlook outlook)
+{
+    return outlook != WS_ON_THE_SIDE && (!policy->is_crowded || seen->is_shared) && !seen->is_unpromising &&
+           policy->builds < FREE_BUILDS;
+}
+
+static bool is_build_earned(const ws_policy *policy, const ws_signature *seen, const ws_graph *graph)
+{
+    return seen->may_compile && policy->budget >= build_seconds_of(policy, graph);
+}
+
+bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook)
+{
+    const ws_signature *seen = signature_at(policy, signature);
     uint64_t hash = ws_graph_hash(graph);
     const ws_graph_hit *hit = find_hit(policy, hash);
-    if (!hit) policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, 0};
+    if (!hit)
+        policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, policy->shapes, 0};
     if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
-    if (seen->shapes_moved) return false;
-    bool is_free = outlook != WS_ON_THE_SIDE && !policy->is_crowded && !seen->is_unpromising &&
-                   policy->builds < FREE_BUILDS;
+    /* Where shapes vary, a graph that comes again with other shapes does not depend on them. */
+    if (seen->is_shared ? !hit || hit->shapes == policy->shapes : seen->shapes_moved) return false;
+    bool is_free = is_build_free(policy, seen, outlook);
     if (!hit || outlook == WS_WILL_CHANGE)
         return is_free && (outlook == WS_WILL_RECUR || is_too_large_to_interpret(policy, seen, graph));
-    return (is_free && (hit->call < policy->calls || signature < 0)) ||
-           (seen->may_compile && policy->budget >= build_seconds_of(policy, graph));
+    return (is_free && (hit->call < policy->calls || signature < 0)) || is_build_earned(policy, seen, graph);
+}
+
+bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook,
+                              int builds, double seconds)
+{
+    const ws_signature *seen = signature_at(policy, signature);
+    if (seconds >= (builds ? 1 : 2) * build_seconds_of(policy, graph)) return true;
+    return !builds && outlook != WS_WILL_CHANGE &&
+           (is_build_free(policy, seen, outlook) || is_build_earned(policy, seen, graph));
+}
+
+bool ws_can_afford_build(const ws_policy *policy, const ws_graph *graph)
+{
+    return policy->builds < FREE_BUILDS || policy->budget >= build_seconds_of(policy, graph);
 }
 
 bool ws_are_regions_worthwhile(const ws_policy *policy, int signature)
@@ -170,10 +229,12 @@ void ws_note_build(ws_policy *policy, const ws_graph *graph, double seconds)
     policy->budget -= policy->is_nominal ? NOMINAL_BUILD : seconds;
 }
 
-void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds)
+double ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds)
 {
+    if (policy->is_nominal) seconds = 3 * NOMINAL_CALL;
     ws_graph_hit *hit = find_hit(policy, ws_graph_hash(graph));
-    if (hit) hit->seconds += policy->is_nominal ? 3 * NOMINAL_CALL : seconds;
+    if (hit) hit->seconds += seconds;
+    return seconds;
 }
 
 /* Comparing with eager */
@@ -220,7 +281,8 @@ static bool is_sample_complete(const ws_signature *seen)
     const ws_sample *sample = &seen->sample;
     bool has_lost = seen->is_on_trial && !seen->may_compile && sample->calls > 2 &&
                     mean_of(sample) > 3 * (seen->prefers_eager ? seen->eager : seen->recorded);
-    return has_lost || (sample->calls >= SAMPLE_CALLS && sample->seconds >= SAMPLE_SECONDS);
+    int calls = seen->is_shared || seen->is_sized ? VARIED_SAMPLE_CALLS : SAMPLE_CALLS;
+    return (has_lost && 2 * sample->calls > calls) || (sample->calls >= calls && sample->seconds >= SAMPLE_SECONDS);
 }
 
 static void end_sample(const ws_policy *policy, ws_signature *seen, bool is_eager)
@@ -251,6 +313,11 @@ static void note_recorded(ws_policy *policy, ws_signature *seen, const ws_call_c
                                                     costs->operators + FOREIGN_OPERATORS);
     seen->is_cold = costs->interpreting > 0;
     seen->is_compiled |= !costs->interpreted;
+    seen->is_sized |= costs->sized > 0;
+    seen->cold_calls = costs->interpreted ? seen->cold_calls + !costs->is_watched : 0;
+    ws_form *form = &policy->forms.items[seen->form];
+    form->has_code |= seen->is_compiled;
+    form->is_unsized |= seen->is_shared && !seen->is_sized && seen->cold_calls >= MOST_UNSIZED_CALLS;
     if (seen->is_cold) policy->cold_seconds = seconds;
     if (!seen->calls && seen != policy->signatures.items) policy->exploring += seconds;
     if (seen->eager) policy->budget += seen->eager - seconds;
@@ -294,6 +361,8 @@ void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *measure
 void ws_policy_free(ws_policy *policy)
 {
     free(policy->signatures.items);
+    free(policy->forms.items);
     ws_map_free(&policy->index);
+    ws_map_free(&policy->form_index);
     ws_map_free(&policy->before_update);
 }

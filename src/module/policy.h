@@ -8,6 +8,10 @@
  * A signature whose Python keeps running is compared with eager: now and then a few calls go the other way,
  * and the faster way stays. A step with many signatures runs each eagerly until it has earned such a trial.
  *
+ * Once calls of one form, the ranks of their arguments, have had a few signatures, all that have no code share
+ * one, for as long as there is hope of code whose sizes vary. A signature that comes seldom, beside one of its
+ * form that has code, runs eagerly until it has earned its own: that is a short last batch.
+ *
  * Where results must repeat bit for bit, the same rules run on nominal times, which depend only on counts. */
 #pragma once
 #include "capture/session/session.h"
@@ -36,18 +40,33 @@ typedef struct {
     int interpreted_calls; /* in a row, that ran no compiled code */
     uint64_t shapes;
     bool shapes_moved;
+    int form;
+    int64_t latest_call; /* of the step */
+    bool is_shared, is_sized; /* by many shapes; some call of it has run code whose sizes vary */
+    int cold_calls;           /* in a row, other than watches, that interpreted a graph */
 } ws_signature;
+
+typedef struct {
+    int signatures;
+    int shared;    /* a signature, or WS_NONE */
+    bool has_code; /* for one of its signatures */
+    bool is_unsized; /* sharing has come to nothing */
+} ws_form;
 
 /* A graph that has been interpreted. */
 typedef struct {
     uint64_t hash;
-    int64_t call; /* in which it was first seen */
+    int64_t call;    /* in which it was first seen */
+    uint64_t shapes; /* of that call's arguments */
     double seconds;
 } ws_graph_hit;
 
 typedef struct {
     WS_ARRAY(ws_signature) signatures;
     ws_map index;
+    WS_ARRAY(ws_form) forms;
+    ws_map form_index;
+    uint64_t shapes; /* of the call in progress */
     ws_graph_hit hits[WS_GRAPH_HITS]; /* the latest */
     unsigned hit_count;
     ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */
@@ -62,9 +81,15 @@ typedef struct {
     double exploring; /* the seconds of all its signatures' first calls but one */
 } ws_policy;
 
-/* -1 if there is no room for another. */
-int ws_find_signature(ws_policy *policy, uint64_t hash, bool is_nominal);
-bool ws_should_record(ws_policy *policy, int signature);
+/* Hashes of a call's arguments. */
+typedef struct {
+    uint64_t shapes, ranks;
+} ws_call_shapes;
+
+/* -1 if there is no room for another. Sizes `may_vary` unless the step may be on a GPU. */
+int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal, bool may_vary);
+/* For the step's call with this number. */
+bool ws_should_record(ws_policy *policy, int signature, int64_t call);
 /* Whether a call in progress breaks so often that the rest of it had better run eagerly. */
 bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs);
 
@@ -72,6 +97,11 @@ bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs);
  * whole, and so stop running it. */
 typedef enum { WS_MAY_RECUR, WS_WILL_RECUR, WS_WILL_CHANGE, WS_ON_THE_SIDE } ws_outlook;
 bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook);
+/* For a graph whose sizes vary. Its family has had some `builds`, and `seconds` of interpreting since. */
+bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook,
+                              int builds, double seconds);
+/* For a graph that has code, and would be somewhat faster with more. */
+bool ws_can_afford_build(const ws_policy *policy, const ws_graph *graph);
 /* Whether regions would repay the compiling that they have made needless, and that they need. */
 bool ws_are_regions_worthwhile(const ws_policy *policy, int signature);
 /* For a graph recorded as far as a reduction across ranks. What follows that is compiled at first sight, as
@@ -80,7 +110,8 @@ bool ws_should_compile_with_update(ws_policy *policy, int signature, const ws_gr
 bool ws_may_compile_update(const ws_policy *policy);
 
 void ws_note_build(ws_policy *policy, const ws_graph *graph, double seconds);
-void ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds);
+/* Returns the seconds that it counts as. */
+double ws_note_interpreted(ws_policy *policy, const ws_graph *graph, double seconds);
 void ws_note_call(ws_policy *policy, int signature, const ws_call_costs *measured);
 
 void ws_policy_free(ws_policy *policy);

@@ -49,6 +49,7 @@ static void step_dealloc(ws_compiled_function *step)
     Py_XDECREF(step->runner.programs);
     Py_XDECREF(step->runner.side_programs);
     ws_policy_free(&step->policy);
+    ws_varying_free(&step->varying);
     Py_TYPE(step)->tp_free(step);
 }
 

@@ -53,9 +53,10 @@ typedef struct {
 /* A step is watched before its graph is compiled, and recorded until then. */
 static bool has_code(ws_replayer *replayer, ws_plan *plan, PyObject *programs)
 {
-    if (plan->executable) return true;
-    ws_executable *found = ws_find_executable(programs, &plan->body->graph);
-    if (found && found->code && found->is_trusted) plan->executable = (ws_executable *)Py_NewRef(found);
+    if (plan->executable && !plan->executable->family.is_fitted && !plan->sizes) return true;
+    ws_executable *found = ws_find_executable(programs, &plan->body->graph, plan->symbols);
+    bool is_ready = found && found->code && found->is_trusted && ws_wish_of(found, plan->symbols) == WS_CONTENT;
+    Py_XSETREF(plan->executable, is_ready ? (ws_executable *)Py_NewRef(found) : NULL);
     replayer->awaits_code |= !plan->executable && plan->waits++ < MOST_WAITS;
     return plan->executable;
 }

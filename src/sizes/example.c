@@ -98,7 +98,6 @@ void ws_take_number(ws_cursor *cursor, int64_t *number)
     size_t at = cursor->at++;
     int role = cursor->example->roles.items[at];
     if (!(role & WS_VARIES)) return;
-    cursor->has_varied = true;
     *number = cursor->example->numbers.items[at];
     if (role & WS_DOUBLE) memcpy(number, &(double){(double)*number}, sizeof *number);
 }

@@ -8,11 +8,12 @@
 
 /* What a number is. These are bits. */
 enum {
-    WS_GIVEN = 1,  /* known beforehand. The others must be predicted from these */
-    WS_SIZE = 2,   /* an axis's length or an integer argument, which its call may compare with its others */
-    WS_OPENS = 4,  /* the first number of a call */
-    WS_DOUBLE = 8, /* the graph holds it as a double */
-    WS_VARIES = 16 /* in a family's model: it differs among the examples */
+    WS_GIVEN = 1,    /* known beforehand. The others must be predicted from these */
+    WS_SIZE = 2,     /* an axis's length or an integer argument, and so the best choice for a symbol */
+    WS_COMPARED = 4, /* one of a call's sizes, which the call may compare with its others */
+    WS_OPENS = 8,    /* a zero that comes before each call's numbers */
+    WS_DOUBLE = 16,  /* the graph holds it as a double */
+    WS_VARIES = 32,  /* in a family's model: it differs among the examples */
 };
 
 typedef struct {
@@ -38,7 +39,6 @@ void ws_example_free(ws_example *example);
 typedef struct {
     const ws_example *example;
     size_t at;
-    bool has_varied; /* some number that it read does */
 } ws_cursor;
 
 /* Each changes only what varies. */

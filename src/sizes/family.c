@@ -89,7 +89,7 @@ uint64_t ws_solve_before(ws_family *family, const int64_t *numbers, size_t end)
     return known;
 }
 
-bool ws_instantiate(ws_family *family)
+static bool instantiate(ws_family *family)
 {
     const ws_sizing *sizing = &family->sizing;
     for (size_t i = 0; i < sizing->polynomials.count; i++)
@@ -99,14 +99,16 @@ bool ws_instantiate(ws_family *family)
     return true;
 }
 
-static bool is_solvable(ws_family *family, const int64_t *numbers)
+bool ws_solve(ws_family *family, const int64_t *numbers)
 {
-    return __builtin_popcountll(ws_solve_before(family, numbers, SIZE_MAX)) == family->sizing.symbol_count;
+    return family->is_fitted &&
+           __builtin_popcountll(ws_solve_before(family, numbers, SIZE_MAX)) == family->sizing.symbol_count &&
+           instantiate(family);
 }
 
 bool ws_predict(ws_family *family, const int64_t *numbers)
 {
-    if (!family->is_fitted || !is_solvable(family, numbers) || !ws_instantiate(family)) return false;
+    if (!ws_solve(family, numbers)) return false;
     WS_EACH (at, family->givens)
         if (numbers[*at] != family->model.numbers.items[*at]) return false;
     return true;
@@ -136,6 +138,27 @@ static bool fit_latest(ws_family *family, int count)
 bool ws_fit_family(ws_family *family)
 {
     return family->count > 1 && fit_latest(family, family->count);
+}
+
+static double total_of(const ws_family *family, int number)
+{
+    double total = 0;
+    for (size_t at = 0; at < length_of(family); at++)
+        total += (double)row(family, number)[at];
+    return total;
+}
+
+bool ws_copy_family(ws_family *copy, const ws_family *family)
+{
+    int largest = 0;
+    for (int i = 1; i < family->count; i++)
+        if (total_of(family, i) > total_of(family, largest)) largest = i;
+    ws_example example = family->model;
+    for (int i = 1; i <= family->count; i++) {
+        example.numbers.items = (int64_t *)row(family, (largest + i) % family->count);
+        if (!ws_add_to_family(copy, &example)) return false;
+    }
+    return ws_fit_family(copy);
 }
 
 static int by_place(const void *at, const void *variable)
@@ -172,10 +195,10 @@ static bool add_differences(ws_family *family, size_t first, size_t end)
 {
     const uint8_t *roles = family->model.roles.items;
     for (size_t at = first; at < end; at++) {
-        int own = roles[at] & WS_SIZE ? polynomial_number(family, at) : WS_NONE;
+        int own = roles[at] & WS_COMPARED ? polynomial_number(family, at) : WS_NONE;
         for (size_t other = first; own != WS_NONE && other < end; other++) {
-            int second = polynomial_number(family, other);
-            if (roles[other] & WS_SIZE && second < own &&
+            int second = roles[other] & WS_COMPARED ? polynomial_number(family, other) : own;
+            if (second < own &&
                 !add_range(family, own, second, second == WS_NONE ? family->model.numbers.items[other] : 0))
                 return false;
         }
@@ -183,16 +206,15 @@ static bool add_differences(ws_family *family, size_t first, size_t end)
     return true;
 }
 
-/* A call's numbers end where the next call opens. One that opens with no size only marks an end. */
 static bool add_ranges(ws_family *family)
 {
     const uint8_t *roles = family->model.roles.items;
     family->ranges.count = 0;
     for (size_t i = 0; i < family->sizing.polynomials.count; i++)
         if (!WS_PUSH(family->ranges, (ws_range){(int)i, WS_NONE, 0, INT64_MAX, INT64_MIN, false})) return false;
-    for (size_t at = 0, first = SIZE_MAX; at < length_of(family); at++) {
-        if (!(roles[at] & WS_OPENS)) continue;
-        if (first != SIZE_MAX && roles[first] & WS_SIZE && !add_differences(family, first, at)) return false;
+    for (size_t at = 1, first = 0; at <= length_of(family); at++) {
+        if (at < length_of(family) && !(roles[at] & WS_OPENS)) continue;
+        if (!add_differences(family, first, at)) return false;
         first = at;
     }
     return true;
@@ -280,7 +302,7 @@ bool ws_look_further(ws_family *family)
         *symbol += distance / step * step;
         has_moved |= distance / step != 0;
     }
-    return has_moved && ws_instantiate(family);
+    return has_moved && instantiate(family);
 }
 
 void ws_family_free(ws_family *family)

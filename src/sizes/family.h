@@ -49,14 +49,16 @@ typedef struct {
 bool ws_add_to_family(ws_family *family, const ws_example *example);
 /* Fits the examples, for numbers that are all given. */
 bool ws_fit_family(ws_family *family);
+/* A fitted copy of such a family, whose sizing stands at its largest example. `copy` starts zeroed. */
+bool ws_copy_family(ws_family *copy, const ws_family *family);
 /* Fits the latest examples if they are enough to predict numbers that are not given, and sets the domain. */
 bool ws_fit_domain(ws_family *family);
 
 /* Works out the symbols that follow from the given numbers before `end`, and says which as a bit each. */
 uint64_t ws_solve_before(ws_family *family, const int64_t *numbers, size_t end);
-/* Sets the model's numbers for the family's symbols. False if one overflows. */
-bool ws_instantiate(ws_family *family);
-/* Both of those. False unless all the given numbers are then the model's. Only they are read. */
+/* Works out all of them, and sets the model's numbers. False if that fails. Only given numbers are read. */
+bool ws_solve(ws_family *family, const int64_t *numbers);
+/* The same, and false unless all the given numbers are then the model's. */
 bool ws_predict(ws_family *family, const int64_t *numbers);
 /* Whether the latest prediction is in the domain. */
 bool ws_is_in_domain(const ws_family *family);

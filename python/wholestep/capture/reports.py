@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from wholestep import ir
 from wholestep.api_types import Break, GraphBreakError
 from wholestep.capture import reasons
 from wholestep.capture.calls import name_of
@@ -65,7 +66,7 @@ def note_fallback(step: Any, found: Break) -> None:
         warn(found)
 
 
-def validation_failure() -> tuple[type[Exception], str] | None:
+def validation_failure() -> ir.Failure | None:
     """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
     frame = sys._getframe(1)
     if frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES[1]):  # export's mode lies between
@@ -76,7 +77,8 @@ def validation_failure() -> tuple[type[Exception], str] | None:
         frame = frame.f_back
     names = frame.f_locals
     what = f"parameter {names['param']}" if "param" in names else "value argument"
-    return ValueError, f"Expected the {what} of {type(names.get('self')).__name__} to satisfy its constraint"
+    owner = type(names.get("self")).__name__
+    return ir.Failure(ValueError, f"Expected the {what} of {owner} to satisfy its constraint")
 
 
 _told: set[str] = set()

@@ -196,7 +196,7 @@ def _assemble(example: _Example) -> tuple[bytes, dict[str, Tensor], Interface]:
         layout,
         sorted(name for _, name in late if name in state),
         state_dicts.hyperparameters(settable),
-        [(kind.__name__, message) for kind, message in outputs.checks.values()],
+        [(kind.__name__, message) for kind, message, _ in outputs.checks.values()],
     )
     tensors: dict[Key, Tensor | Distribution] = {
         **calls[1].ends,

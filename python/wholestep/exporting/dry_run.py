@@ -124,7 +124,7 @@ class DryRun(Observer):
 
     def take_graph(self, contents: Any, storages: Any, failures: list[ir.Failure]) -> None:
         self.nodes, _, self.scalars, _ = contents
-        self.failures = failures
+        self.failures = [failure.spelled_out() for failure in failures]
         with plain_torch():
             for op, dtype, shape, _, attrs in self.nodes:
                 if op not in ("input", "output"):

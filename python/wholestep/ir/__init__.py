@@ -104,6 +104,10 @@ class Failure(NamedTuple):
 
     kind: type[Exception]
     message: str
+    size: int | None = None  # that an index must be below. It is kept apart since it may vary
+
+    def spelled_out(self) -> Failure:
+        return self if self.size is None else Failure(self.kind, f"{self.message} with size {self.size}")
 
 
 def row_major(shape: Sequence[int]) -> Shape:

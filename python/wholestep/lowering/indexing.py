@@ -28,7 +28,7 @@ def _checked(index: Value, x: Value, axis: int, kind: type[Exception], *, wraps:
     """An i64 index into one axis of `x`. If it `wraps`, a negative one counts from the end."""
     size = x.shape[axis]
     index = index.cast(torch.int64)
-    failure = Failure(kind, f"index is out of bounds for dimension {axis} with size {size}")
+    failure = Failure(kind, f"index is out of bounds for dimension {axis}", size)
     x.graph.check(index, -size if wraps else 0, size, failure)
     return (index < 0).where(index + size, index) if wraps else index
 

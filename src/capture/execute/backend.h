@@ -7,6 +7,7 @@
 
 #include "capture/session/session.h"
 #include "passes/schedule/schedule.h"
+#include "sizes/family.h"
 
 typedef struct ws_backend ws_backend;
 
@@ -21,6 +22,13 @@ typedef struct ws_executable {
     PyObject *notes; /* the host's; or NULL */
     long long runs;
     double *seconds; /* the least that a timed run gave for each entry of ws_bindings.seconds; or NULL */
+
+    /* Code for sizes that vary has a fitted family, whose examples are graphs. `graph` is then the latest that
+     * was tried against it. */
+    ws_family family;
+    int64_t commonest[WS_MAX_SYMBOLS];
+    int lead;    /* of the runs at those symbols over all others, as in a majority vote */
+    int untuned; /* runs at sizes that it is not tuned for */
 } ws_executable;
 
 typedef struct {
@@ -42,6 +50,9 @@ struct ws_backend {
     int (*build)(ws_executable *executable, const ws_session *session, ws_status *built, ws_error *error);
     /* The outcome is WS_NODE_FAILED, and nothing has run, if the code cannot be used just now. */
     int (*run)(ws_executable *executable, ws_bindings *bindings, ws_status *outcome);
+    /* For code whose sizes vary: whether it is right for these symbols, and fast. NULL if there is none. */
+    bool (*fits)(const void *code, const int64_t *symbols);
+    bool (*is_tuned_for)(const void *code, const int64_t *symbols);
     ws_code_description (*describe)(const void *code, int threads);
     void (*free)(void *code);
 };

@@ -81,7 +81,8 @@ static int build(ws_executable *executable, const ws_session *Py_UNUSED(session)
     if ((target.threads = thread_count()) < 0) return -1;
     ws_program *program = NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    *built = ws_program_compile_for(&executable->graph, NULL, &target, &program, error);
+    const ws_sizing *sizing = executable->family.is_fitted ? &executable->family.sizing : NULL;
+    *built = ws_program_compile_for(&executable->graph, sizing, &target, &program, error);
     PyEval_RestoreThread(thread);
     executable->code = program;
     executable->is_trusted = true;
@@ -100,6 +101,16 @@ static int run(ws_executable *executable, ws_bindings *bindings, ws_status *outc
     return 0;
 }
 
+static bool fits(const void *code, const int64_t *symbols)
+{
+    return ws_program_fits(code, symbols);
+}
+
+static bool is_tuned_for(const void *code, const int64_t *symbols)
+{
+    return ws_program_is_tuned_for(code, symbols);
+}
+
 static ws_code_description describe(const void *code, int threads)
 {
     return (ws_code_description){ws_program_schedule(code), ws_program_source(code),
@@ -112,4 +123,4 @@ static void free_code(void *code)
 }
 
 const ws_backend ws_cpu_backend = {
-    .supports = supports, .build = build, .run = run, .describe = describe, .free = free_code};
+    .supports = supports, .build = build, .run = run, .fits = fits, .is_tuned_for = is_tuned_for, .describe = describe, .free = free_code};

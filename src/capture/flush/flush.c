@@ -43,7 +43,7 @@ static PyObject *call_interpreter(PyObject *function, const ws_session *session,
     return result;
 }
 
-PyObject *ws_evaluate(ws_session *session, const ws_graph *part)
+PyObject *ws_interpret_value(ws_session *session, const ws_graph *part)
 {
     return call_interpreter(ws_py_running.evaluate, session, part);
 }
@@ -104,15 +104,23 @@ static int interpret_and_check(ws_session *session, ws_executable *executable, w
     return status;
 }
 
+/* What will run a graph. */
+typedef struct {
+    ws_executable *executable; /* NULL to interpret */
+    int64_t symbols[WS_MAX_SYMBOLS];
+    bool is_new, runs_python;
+    ws_exception signalled; /* since interrupts were deferred, as they are while Python runs */
+} code;
+
 /* Runs it on the bindings of `holder`, and charges the time to `session`. */
-static int execute(ws_session *session, const ws_session *holder, ws_executable *executable,
-                   ws_status *outcome)
+static int execute(ws_session *session, const ws_session *holder, const code *found, ws_status *outcome)
 {
     void **buffers = ws_buffers_of(holder);
     if (!buffers) return -1;
     double start = ws_seconds();
     int status =
-        ws_run_executable(executable, buffers, holder->scalars.items, holder->delegates.items, outcome);
+        ws_run_executable(found->executable, buffers, holder->scalars.items, found->symbols, holder->delegates.items, outcome);
+    session->costs.sized += found->executable->family.is_fitted;
     session->costs.running += ws_seconds() - start;
     PyMem_Free((void *)buffers);
     return status || *outcome == WS_OK || *outcome == WS_NODE_FAILED ? status : ws_no_memory();
@@ -125,39 +133,45 @@ static void note_interpreted(ws_session *session, const ws_graph *graph, double 
     session->runner->interpreted(session, graph, seconds);
 }
 
-/* Takes over `known`, which is borrowed and may be NULL, or else asks for code. NULL if there is none. */
-static ws_executable *code_for(ws_session *session, PyObject *programs, const ws_graph *graph,
-                               ws_executable *known)
+/* Looks among `programs` for the graph of `holder`, and asks the runner for more if it `may_compile`. */
+static void find_code(ws_session *session, PyObject *programs, const ws_session *holder, bool may_compile,
+                      code *found)
 {
-    ws_executable *executable =
-        known ? (ws_executable *)Py_NewRef(known) : session->runner->compile(session, programs, graph);
-    if (executable && !executable->code) Py_CLEAR(executable);
-    return executable;
+    const ws_graph *graph = &holder->graph;
+    ws_executable *known = (ws_executable *)Py_XNewRef(ws_find_executable(programs, graph, found->symbols));
+    bool asks = !known || ws_wish_of(known, found->symbols) != WS_CONTENT;
+    found->runs_python = asks || !known->code || holder->delegates.count;
+    found->signalled = found->runs_python ? ws_defer_interrupts() : (ws_exception){0};
+    found->is_new = may_compile && asks && session->runner->compile(session, programs, graph, known, found->symbols) > 0;
+    if (found->is_new) Py_XSETREF(known, (ws_executable *)Py_XNewRef(ws_find_executable(programs, graph, found->symbols)));
+    if (known && (!known->code || !may_compile)) Py_CLEAR(known);
+    found->executable = known;
+}
+
+static void release_code(const code *found)
+{
+    Py_XDECREF(found->executable);
+    if (found->runs_python) ws_allow_interrupts();
+    ws_raise_again(found->signalled);
 }
 
 int ws_run_aside(ws_session *session, ws_session *side)
 {
     ws_session *active = ws_active;
     ws_active = NULL;
-    PyObject *programs = session->runner->side_programs;
-    ws_executable *known = (ws_executable *)Py_XNewRef(ws_find_executable(programs, &side->graph));
-    bool runs_python = !known || !known->code || side->delegates.count;
-    ws_exception signalled = runs_python ? ws_defer_interrupts() : (ws_exception){0};
+    code found;
     bool needs_trial = ws_backend_of(side->placement.device)->is_asynchronous;
-    ws_executable *executable = needs_trial ? NULL : code_for(session, programs, &side->graph, known);
+    find_code(session, session->runner->side_programs, side, !needs_trial, &found);
     ws_status outcome = WS_NODE_FAILED;
-    if (executable) {
-        (void)execute(session, side, executable, &outcome);
+    if (found.executable) {
+        (void)execute(session, side, &found, &outcome);
     } else if (!PyErr_Occurred()) {
         double start = ws_seconds();
         PyObject *failure = call_interpreter(ws_py_running.interpret, side, &side->graph);
         if (!ws_steal_status(failure) && failure == Py_None) outcome = WS_OK;
         note_interpreted(session, &side->graph, start);
     }
-    Py_XDECREF(known);
-    Py_XDECREF(executable);
-    if (runs_python) ws_allow_interrupts();
-    ws_raise_again(signalled);
+    release_code(&found);
     ws_active = active;
     return PyErr_Occurred() ? -1 : outcome == WS_OK;
 }
@@ -166,33 +180,28 @@ int ws_run_aside(ws_session *session, ws_session *side)
  * effect. */
 static int run(ws_session *session)
 {
-    PyObject *programs = session->runner->programs;
-    ws_executable *known = (ws_executable *)Py_XNewRef(ws_find_executable(programs, &session->graph));
-    bool runs_python = !known || !known->code || session->delegates.count;
-    ws_exception signalled = runs_python ? ws_defer_interrupts() : (ws_exception){0};
-    ws_executable *executable = code_for(session, programs, &session->graph, known);
+    code found;
+    find_code(session, session->runner->programs, session, true, &found);
+    ws_executable *executable = found.executable;
     ws_exception reported = ws_set_aside();
-    WS_NOTIFY(session, flushing, executable, executable && !known);
+    WS_NOTIFY(session, flushing, executable, executable && found.is_new);
     ws_exception observed = ws_set_aside();
     session->costs.graphs++;
     session->costs.interpreted += !executable;
     ws_status outcome = WS_NODE_FAILED;
-    int status = executable && execute(session, session, executable, &outcome) ? abandon(session) : 0;
+    int status = executable && execute(session, session, &found, &outcome) ? abandon(session) : 0;
     if (!status && outcome == WS_NODE_FAILED) {
-        if (!runs_python) signalled = ws_defer_interrupts();
-        runs_python = true;
+        if (!found.runs_python) found.signalled = ws_defer_interrupts();
+        found.runs_python = true;
         double start = ws_seconds();
         status = executable && !executable->is_trusted ? interpret_and_check(session, executable, &reported)
                                                        : interpret(session, ws_py_running.interpret);
         if (!executable) note_interpreted(session, &session->graph, start);
     }
-    Py_XDECREF(known);
-    Py_XDECREF(executable);
     ws_exception raised = ws_set_aside();
     WS_NOTIFY(session, flushed, !status);
     ws_raise_again(raised);
-    if (runs_python) ws_allow_interrupts();
-    ws_raise_again(signalled);
+    release_code(&found);
     ws_raise_again(reported);
     ws_raise_again(observed);
     return PyErr_Occurred() ? -1 : status;

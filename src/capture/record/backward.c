@@ -458,13 +458,13 @@ static PyObject *pack_gradients(const ws_template *template, const ws_operand_re
 }
 
 /* Without create_graph, only a cotangent that eager passes on can give a gradient a history. */
-static int pass_on_history(const ws_template *template, PyObject *const *given, Py_ssize_t count,
+static int pass_on_history(ws_template *template, PyObject *const *given, Py_ssize_t count,
                            ws_operand_ref *gradients)
 {
     int tracked = 0;
     for (Py_ssize_t i = 0; template->eager_nodes && !tracked && i < count; i++)
         tracked = given[i] == Py_None ? 0 : ws_requires_grad(given[i]);
-    if (tracked <= 0) return tracked;
+    if (tracked <= 0 || ws_learn_eager_nodes(template)) return tracked ? -1 : 0;
     PyObject *cotangents = PyTuple_New(count);
     int status = cotangents ? 0 : -1;
     for (Py_ssize_t i = 0; !status && i < count; i++)
@@ -553,7 +553,7 @@ static PyObject *run_for_engine(ws_session *session, ws_entry *entry, PyObject *
         (strides = ask_for_strides_of_cotangents(entry)) &&
         !ws_entry_reverse(session, entry, request, create_graph, strides, gradients) &&
         (create_graph || (!expand_gradients(template, strides, gradients) &&
-                          !pass_on_history(template, given, count, gradients))))
+                          !pass_on_history(entry->template, given, count, gradients))))
         results = pack_gradients(template, gradients);
     Py_XDECREF(strides);
     for (int i = 0; i < template->source_count; i++)

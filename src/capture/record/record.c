@@ -1,26 +1,38 @@
 #include "capture/record/record.h"
 
 #include "capture/flush/breaks.h"
+#include "capture/record/families.h"
 #include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
 #include "capture/torch/interrupts.h"
 
-/* Past about this many bytes of functions and recipes, all are forgotten and learned again. */
-enum { MOST_REMEMBERED = 128 << 20, BYTES_A_RECIPE = 4096, BYTES_A_NODE = 256 };
+/* Past about this many bytes of functions and recipes, all are forgotten and learned again. Templates that were
+ * only resized are cheap to make again, and so have a lower limit. */
+enum { MOST_REMEMBERED = 128 << 20, MOST_RESIZED = 16 << 20, BYTES_A_RECIPE = 4096, BYTES_A_NODE = 256 };
 
-/* For functions, then for operators: function -> (handling, {key: recipe}, settings). A recipe is a template,
- * a handling, or a function that resizes an `out=` argument. The last is None, or gives more bytes for the
- * key.
- */
+/* What is known of a function. A recipe is a template, a handling, or a function that resizes an `out=` argument.
+ * Settings are None, or a function that gives more bytes for the key. */
+enum { HANDLING, RECIPES_BY_KEY, SETTINGS, RESIZED_BY_KEY, FAMILIES };
+/* For functions, then for operators: a dict of those tuples. */
 static PyObject *sites[2];
-static size_t remembered;
+static size_t remembered, resized;
 
 static void count_remembered(size_t bytes)
 {
     if ((remembered += BYTES_A_RECIPE + bytes) < MOST_REMEMBERED) return;
-    remembered = 0;
+    remembered = resized = 0;
     for (int i = 0; i < 2; i++)
         if (sites[i]) PyDict_Clear(sites[i]);
+}
+
+static void count_resized(size_t bytes)
+{
+    if ((resized += BYTES_A_RECIPE + bytes) < MOST_RESIZED) return;
+    resized = 0;
+    PyObject *site = NULL;
+    for (int i = 0; i < 2; i++)
+        for (Py_ssize_t at = 0; sites[i] && PyDict_Next(sites[i], &at, NULL, &site);)
+            PyDict_Clear(PyTuple_GET_ITEM(site, RESIZED_BY_KEY));
 }
 
 /* Borrowed. */
@@ -33,7 +45,7 @@ static PyObject *find_site(const ws_call *call)
     count_remembered(0);
     PyObject *settings = PyDict_GetItem(ws_py_learning.settings_of, call->function);
     PyObject *fresh =
-        Py_BuildValue("N{}O",
+        Py_BuildValue("N{}O{}{}",
                       PyObject_CallFunctionObjArgs(ws_py_learning.classify, call->function,
                                                    call->is_operator ? Py_True : Py_False, NULL),
                       settings ? settings : Py_None);
@@ -45,7 +57,7 @@ static PyObject *find_site(const ws_call *call)
 ws_handling ws_classify(const ws_call *call)
 {
     PyObject *site = find_site(call);
-    return site ? (ws_handling)PyLong_AsLong(PyTuple_GET_ITEM(site, 0)) : WS_FAILED;
+    return site ? (ws_handling)PyLong_AsLong(PyTuple_GET_ITEM(site, HANDLING)) : WS_FAILED;
 }
 
 static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_grad)
@@ -73,6 +85,25 @@ static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_gra
     return recipe;
 }
 
+/* For a key that the site has not met. `example` describes the call. */
+static PyObject *make_recipe(ws_session *session, const ws_call *call, PyObject *site, PyObject *key,
+                             ws_example *example, bool tracks_grad)
+{
+    PyObject *families = PyTuple_GET_ITEM(site, FAMILIES);
+    PyObject *recipe = ws_template_from_family(families, example, session);
+    bool is_learned = recipe == Py_None;
+    if (is_learned) Py_SETREF(recipe, learn(session, call, tracks_grad));
+    if (!recipe) return NULL;
+    ws_template *template = Py_IS_TYPE(recipe, &ws_template_type) ? (ws_template *)recipe : NULL;
+    /* A list of indices is in the key, and again in the template. */
+    size_t bytes = 2 * (size_t)PyBytes_GET_SIZE(key) + (template ? template->graph.nodes.count * BYTES_A_NODE : 0);
+    if (PyDict_SetItem(PyTuple_GET_ITEM(site, is_learned ? RECIPES_BY_KEY : RESIZED_BY_KEY), key, recipe) ||
+        (is_learned && template && ws_add_to_families(families, example, session, template)))
+        Py_CLEAR(recipe);
+    (is_learned ? count_remembered : count_resized)(bytes);
+    return recipe;
+}
+
 static PyObject *find_recipe(ws_session *session, const ws_call *call, PyObject *site, ws_number_rule rule,
                              bool tracks_grad)
 {
@@ -81,15 +112,18 @@ static PyObject *find_recipe(ws_session *session, const ws_call *call, PyObject 
     if (arguments->foreign_tensor) return PyLong_FromLong(WS_OPAQUE);
     if (arguments->foreign_object) return PyLong_FromLong(WS_GENERAL);
     PyObject *key = PyBytes_FromStringAndSize(arguments->key.items, (Py_ssize_t)arguments->key.count);
-    PyObject *recipes = PyTuple_GET_ITEM(site, 1), *settings = PyTuple_GET_ITEM(site, 2);
+    PyObject *settings = PyTuple_GET_ITEM(site, SETTINGS);
     if (key && settings != Py_None) PyBytes_ConcatAndDel(&key, PyObject_CallNoArgs(settings));
     if (!key) return NULL;
-    PyObject *recipe = Py_XNewRef(PyDict_GetItemWithError(recipes, key));
-    if (!recipe && !PyErr_Occurred() && (recipe = learn(session, call, tracks_grad))) {
-        size_t nodes = Py_IS_TYPE(recipe, &ws_template_type) ? ((ws_template *)recipe)->graph.nodes.count : 0;
-        if (PyDict_SetItem(recipes, key, recipe)) Py_CLEAR(recipe);
-        /* A list of indices is in the key, and again in the template. */
-        count_remembered(2 * (size_t)PyBytes_GET_SIZE(key) + nodes * BYTES_A_NODE);
+    PyObject *recipe = PyDict_GetItem(PyTuple_GET_ITEM(site, RECIPES_BY_KEY), key);
+    if (!recipe) recipe = PyDict_GetItem(PyTuple_GET_ITEM(site, RESIZED_BY_KEY), key);
+    if (!Py_XNewRef(recipe)) {
+        ws_example example = {0};
+        ws_add_bones(&example, PyBytes_AS_STRING(key) + arguments->key.count,
+                     (size_t)PyBytes_GET_SIZE(key) - arguments->key.count);
+        if (!ws_describe_arguments(arguments, call, rule, tracks_grad, &example, WS_GIVEN))
+            recipe = make_recipe(session, call, site, key, &example, tracks_grad);
+        ws_example_free(&example);
     }
     Py_DECREF(key);
     return recipe;
@@ -312,8 +346,8 @@ static bool is_handling(PyObject *recipe, ws_handling handling)
 
 static ws_handling resize_out(PyObject *recipe, const ws_call *call)
 {
-    int resized = ws_steal_bool(PyObject_Call(recipe, call->args, call->kwargs));
-    return resized < 0 ? WS_FAILED : resized ? WS_PER_VALUE : WS_OPAQUE;
+    int has_resized = ws_steal_bool(PyObject_Call(recipe, call->args, call->kwargs));
+    return has_resized < 0 ? WS_FAILED : has_resized ? WS_PER_VALUE : WS_OPAQUE;
 }
 
 ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **result)
@@ -321,7 +355,7 @@ ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **resul
     int tracks_grad = call->is_operator ? 0 : ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
     PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
     if (!site) return WS_FAILED;
-    PyObject *kind = PyTuple_GET_ITEM(site, 0);
+    PyObject *kind = PyTuple_GET_ITEM(site, HANDLING);
     ws_number_rule rule = is_handling(kind, WS_FOREACH)      ? WS_LISTED_NUMBERS_ARE_DATA
                           : is_handling(kind, WS_ARITHMETIC) ? WS_NUMBERS_ARE_DATA
                                                              : WS_NUMBERS_IN_KEY;

@@ -10,13 +10,33 @@ typedef struct {
     bool tracks_grad;
 } gathering;
 
-static int put(ws_arguments *out, char tag, const void *bytes, size_t length)
+static int put_in_key(ws_arguments *out, char tag, const void *bytes, size_t length)
 {
     if (!WS_RESERVE(out->key, length + 1)) return ws_no_memory();
     out->key.items[out->key.count] = tag;
     if (length) memcpy(out->key.items + out->key.count + 1, bytes, length);
     out->key.count += length + 1;
     return 0;
+}
+
+static int put(ws_arguments *out, char tag, const void *bytes, size_t length)
+{
+    if (out->example) {
+        ws_add_bones(out->example, &tag, 1);
+        ws_add_bones(out->example, bytes, length);
+    }
+    return put_in_key(out, tag, bytes, length);
+}
+
+/* Sizes, or else strides. */
+static int put_sizes(ws_arguments *out, const int64_t *numbers, int count, bool are_strides)
+{
+    for (int i = 0; out->example && i < count; i++)
+        if (are_strides)
+            ws_add_number(out->example, numbers[i], out->role);
+        else
+            ws_add_size(out->example, numbers[i], out->role | WS_COMPARED);
+    return put_in_key(out, ',', numbers, (size_t)count * sizeof *numbers);
 }
 
 static int put_integer(ws_arguments *out, char tag, int64_t number)
@@ -52,9 +72,9 @@ static int put_tensor(const gathering *how, PyObject *object)
     const ws_tensor_desc *layout = &argument->tensor.layout;
     char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
                      (char)layout->device};
-    size_t length = (size_t)layout->shape.rank * sizeof(int64_t);
-    if (put(out, 'T', header, sizeof header) || put(out, ',', layout->shape.sizes, length)) return -1;
-    return put(out, ',', layout->strides, length);
+    int rank = layout->shape.rank;
+    if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, false)) return -1;
+    return put_sizes(out, layout->strides, rank, true);
 }
 
 static int put_data(ws_arguments *out, char tag, double value, PyObject *object)
@@ -92,7 +112,7 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
         out->foreign_object |= overflow != 0;
         if (is_data && number > INT32_MIN && number < INT32_MAX)
             return put_data(out, 'i', (double)number, object);
-        return put_integer(out, 'I', number);
+        return put(out, 'I', NULL, 0) ? -1 : put_sizes(out, &number, 1, false);
     }
     if (ws_is_tensor(object)) return put_tensor(how, object);
     if (is_singleton(object)) return put(out, 'o', (const void *)&object, sizeof(PyObject *));
@@ -152,6 +172,17 @@ int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwarg
         if (put(arguments, 'k', NULL, 0) || put_text(arguments, name) || put_object(&how, value, 0))
             return -1;
     return 0;
+}
+
+int ws_describe_arguments(ws_arguments *arguments, const ws_call *call, ws_number_rule rule, bool tracks_grad,
+                          ws_example *example, int role)
+{
+    ws_add_number(example, 0, WS_OPENS);
+    arguments->example = example;
+    arguments->role = role;
+    int status = ws_gather_arguments(arguments, call->args, call->kwargs, rule, tracks_grad);
+    arguments->example = NULL;
+    return !status && example->failed ? ws_no_memory() : status;
 }
 
 void ws_arguments_free(ws_arguments *arguments)

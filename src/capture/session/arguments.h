@@ -6,6 +6,7 @@
 
 #include "capture/session/listener.h"
 #include "capture/torch/tensor.h"
+#include "sizes/example.h"
 
 /* Eager may refuse a number that a tensor's dtype cannot hold. So one beyond f16 has templates of its own,
  * and one beyond bf16 is not data. */
@@ -41,6 +42,8 @@ typedef struct {
     WS_ARRAY(ws_tensor_argument) tensors;
     WS_ARRAY(ws_number_argument) numbers;
     PyObject *generator;
+    ws_example *example; /* that gets the key too, with `role`; or NULL */
+    int role;
     int leaves;
     bool any_requires_grad;
     bool foreign_tensor; /* one that the graph cannot hold */
@@ -50,6 +53,9 @@ typedef struct {
 /* `kwargs` may be NULL. With `tracks_grad` false, no tensor counts as requiring grad. */
 int ws_gather_arguments(ws_arguments *arguments, PyObject *args, PyObject *kwargs, ws_number_rule rule,
                         bool tracks_grad);
+/* The same, and appends the key to `example`, with this role for its sizes, strides and integers. */
+int ws_describe_arguments(ws_arguments *arguments, const ws_call *call, ws_number_rule rule, bool tracks_grad,
+                          ws_example *example, int role);
 /* The one that the call draws from. Borrowed. */
 static inline PyObject *ws_generator_of(const ws_arguments *arguments)
 {

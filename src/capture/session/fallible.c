@@ -169,7 +169,9 @@ void ws_raise_check(const ws_session *session, ws_id failed)
 {
     for (size_t i = 0; i < session->checks.count; i++) {
         PyObject *failure = session->checks.items[i].object;
-        if (session->checks.items[i].node == failed)
-            PyErr_SetObject(PyTuple_GET_ITEM(failure, 0), PyTuple_GET_ITEM(failure, 1));
+        if (session->checks.items[i].node != failed) continue;
+        PyObject *whole = PyObject_CallMethod(failure, "spelled_out", NULL);
+        if (whole) PyErr_SetObject(PyTuple_GET_ITEM(whole, 0), PyTuple_GET_ITEM(whole, 1));
+        Py_XDECREF(whole);
     }
 }

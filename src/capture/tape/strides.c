@@ -7,10 +7,46 @@ static PyObject *row_major(const ws_shape *shape)
     return ws_integers(strides, shape->rank);
 }
 
+/* Strides with no gaps, and the same order of axes, for a shape that has its ones in the same places. */
+static PyObject *restride(PyObject *strides, const ws_shape *shape)
+{
+    int64_t old[WS_MAX_RANK], moved[WS_MAX_RANK];
+    if (strides == Py_None) Py_RETURN_NONE;
+    if (ws_parse_integers(strides, old, WS_MAX_RANK) < 0) return NULL;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        moved[axis] = old[axis] != 0;
+        for (int inner = 0; inner < shape->rank; inner++)
+            if (old[inner] && old[inner] < old[axis]) moved[axis] *= shape->sizes[inner];
+    }
+    return ws_integers(moved, shape->rank);
+}
+
+/* A tuple that has strides or None for each of the template's outputs, or else for its first sources. Steals
+ * `all`, which may be NULL. */
+static PyObject *restride_all(PyObject *all, const ws_template *template, bool are_outputs)
+{
+    PyObject *moved = all ? PyTuple_New(PyTuple_GET_SIZE(all)) : NULL;
+    for (Py_ssize_t i = 0; moved && i < PyTuple_GET_SIZE(all); i++) {
+        const ws_tensor_desc *layout = are_outputs ? &template->outputs[i].layout : &template->sources[i].layout;
+        PyObject *strides = restride(PyTuple_GET_ITEM(all, i), &layout->shape);
+        if (strides)
+            PyTuple_SET_ITEM(moved, i, strides);
+        else
+            Py_CLEAR(moved);
+    }
+    Py_XDECREF(all);
+    return moved;
+}
+
 PyObject *ws_ask_gradient_strides(const ws_template *template, PyObject *given)
 {
     if (!template->eager_nodes) Py_RETURN_NONE;
-    return PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, given);
+    if (!template->model)
+        return PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, given);
+    PyObject *answer = restride_all(Py_NewRef(given), template->model, true);
+    if (answer)
+        Py_SETREF(answer, PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, answer));
+    return restride_all(answer, template, false);
 }
 
 /* The layout that most views accept, for when eager's nodes cannot be asked, as for a second derivative. */

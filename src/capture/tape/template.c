@@ -21,6 +21,49 @@ ws_template *ws_template_new(int source_count, int output_count, int scalar_coun
     return template;
 }
 
+static void *copy_of(const void *items, size_t count, size_t size)
+{
+    void *copy = items ? ws_allocate(count, size) : NULL;
+    return copy ? memcpy(copy, items, count * size) : NULL;
+}
+
+ws_template *ws_copy_template(ws_template *model)
+{
+    ws_template *copy = (ws_template *)PyType_GenericAlloc(&ws_template_type, 0);
+    if (!copy) return NULL;
+    PyObject header = copy->ob_base;
+    *copy = *model;
+    copy->ob_base = header;
+    copy->graph = (ws_graph){0};
+    copy->derivatives = NULL;
+    copy->model = model->model ? model->model : model;
+    PyObject *shared[] = {copy->fallibles,   copy->returns,       copy->container,        copy->lesson,
+                          copy->eager_nodes, copy->check_changes, (PyObject *)copy->model};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(shared); i++)
+        Py_XINCREF(shared[i]);
+    copy->sources = copy_of(model->sources, (size_t)model->source_count, sizeof(ws_source));
+    copy->outputs = copy_of(model->outputs, (size_t)model->output_count, sizeof(ws_template_output));
+    copy->scalars = copy_of(model->scalars, (size_t)model->scalar_count, sizeof(ws_template_scalar));
+    copy->saved_nodes = copy_of(model->saved_nodes, model->graph.nodes.count, sizeof(bool));
+    copy->stand_ins = copy_of(model->stand_ins, model->graph.nodes.count, sizeof(int));
+    if (!copy->sources) copy->source_count = 0;
+    for (int i = 0; i < copy->source_count; i++)
+        Py_XINCREF(copy->sources[i].object);
+    if (PyErr_Occurred() || (!ws_graph_copy(&copy->graph, &model->graph) && ws_no_memory())) Py_CLEAR(copy);
+    return copy;
+}
+
+int ws_learn_eager_nodes(ws_template *template)
+{
+    if (!template->model || !template->lesson) return 0;
+    PyObject *learned = PyObject_CallNoArgs(template->lesson);
+    if (learned && Py_IS_TYPE(learned, &ws_template_type)) {
+        Py_XSETREF(template->eager_nodes, Py_XNewRef(((ws_template *)learned)->eager_nodes));
+        Py_CLEAR(template->model);
+    }
+    return ws_steal_status(learned);
+}
+
 int ws_allow_stand_ins(ws_template *template, size_t nodes)
 {
     if (!(template->stand_ins = ws_allocate(nodes, sizeof *template->stand_ins))) return -1;
@@ -57,6 +100,8 @@ static void template_dealloc(ws_template *template)
     Py_XDECREF(template->returns);
     Py_XDECREF(template->container);
     Py_XDECREF(template->derivatives);
+    Py_XDECREF(template->lesson);
+    Py_XDECREF(template->model);
     Py_TYPE(template)->tp_free(template);
 }
 
@@ -130,11 +175,11 @@ static PyObject *template_from_python(PyTypeObject *Py_UNUSED(type), PyObject *a
                                       PyObject *Py_UNUSED(kwargs))
 {
     PyObject *nodes = NULL, *sources = NULL, *outputs = NULL, *scalars = NULL, *fallibles = NULL;
-    PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *eager_nodes = NULL;
+    PyObject *returns = NULL, *container = NULL, *saved_nodes = NULL, *eager_nodes = NULL, *lesson = NULL;
     int is_view = 0, frees = 0, elementwise = 0;
-    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppOpO", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
+    if (!PyArg_ParseTuple(args, "OO!O!O!O!OOppOpOO", &nodes, &PyList_Type, &sources, &PyList_Type, &outputs,
                           &PyList_Type, &scalars, &PyTuple_Type, &fallibles, &returns, &container, &is_view,
-                          &frees, &saved_nodes, &elementwise, &eager_nodes))
+                          &frees, &saved_nodes, &elementwise, &eager_nodes, &lesson))
         return NULL;
     ws_template *template = ws_template_new((int)PyList_GET_SIZE(sources), (int)PyList_GET_SIZE(outputs),
                                             (int)PyList_GET_SIZE(scalars));
@@ -146,6 +191,7 @@ static PyObject *template_from_python(PyTypeObject *Py_UNUSED(type), PyObject *a
     template->frees = frees;
     template->eager_nodes = eager_nodes == Py_None ? NULL : Py_NewRef(eager_nodes);
     template->elementwise = elementwise;
+    template->lesson = Py_NewRef(lesson);
     int status = ws_parse_nodes(nodes, &template->graph);
     for (int i = 0; !status && i < template->source_count; i++)
         status = parse_source(template, PyList_GET_ITEM(sources, i), &template->sources[i]);

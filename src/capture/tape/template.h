@@ -59,6 +59,9 @@ typedef struct ws_template {
     PyObject *eager_nodes;   /* see python/wholestep/capture/learn/eager_nodes.py; or NULL */
     PyObject *check_changes; /* in a derivative: what EagerNodes.checker gave; or NULL */
     PyObject *derivatives;   /* a dict, or NULL */
+    PyObject *lesson;        /* a function that learns it again; or NULL */
+    /* Of one that was made by resizing: the template whose sizes `eager_nodes` has. Otherwise NULL. */
+    struct ws_template *model;
 } ws_template;
 
 extern PyTypeObject ws_template_type;
@@ -75,6 +78,10 @@ typedef struct {
 } ws_scalar_ref;
 
 ws_template *ws_template_new(int source_count, int output_count, int scalar_count);
+/* A copy to be resized, which has no derivatives yet. */
+ws_template *ws_copy_template(ws_template *model);
+/* Gives it eager's nodes at its own sizes. */
+int ws_learn_eager_nodes(ws_template *template);
 /* Gives it `stand_ins` for this many nodes, with none set. */
 int ws_allow_stand_ins(ws_template *template, size_t nodes);
 /* Whether the node has the elements of its first operand, in their order. */

@@ -31,7 +31,7 @@
     X(count_dispatch_modes) X(are_function_modes_enabled)
 /* What to do with a call. */
 #define WS_LEARNING_TABLE(X) \
-    X(classify) X(settings_of) X(learn) X(record_collective) X(validation_failure) X(true_tensor)
+    X(classify) X(settings_of) X(learn) X(Resizable) X(same_leaves) X(record_collective) X(validation_failure) X(true_tensor)
 /* The placeholder node, and PyTorch's engine. */
 #define WS_AUTOGRAD_TABLE(X) \
     X(PlaceholderNode) X(apply_placeholder) X(AccumulateGrad) X(unheld_node_references) \
@@ -61,7 +61,7 @@
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
-    X(_is_profiler_enabled) X(device) X(grad_dtype) X(_base) X(__name__) \
+    X(_is_profiler_enabled) X(n_sequence_fields) X(device) X(grad_dtype) X(_base) X(__name__) \
     X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(__slots__) X(cell_contents)
 /* clang-format on */
 

@@ -41,7 +41,7 @@ static double as_double(PyObject *number)
 bool ws_bind_scalars(ws_plan *plan)
 {
     for (size_t i = 0; i < plan->variables.count; i++) {
-        const ws_variable *variable = &plan->variables.items[i];
+        const ws_scalar_source *variable = &plan->variables.items[i];
         double number = as_double(plan->registers[variable->source]);
         if (!ws_is_within(number, variable->largest)) return false;
         if (plan->has_fixed_scalars && number != plan->scalars.items[variable->slot]) return false;
@@ -62,7 +62,7 @@ static void bind_buffers(ws_plan *plan)
 /* Old gradients are overwritten only by a program that cannot fail, all of whose checks can be made first. */
 static bool checks_hold(const ws_plan *plan)
 {
-    const ws_graph *graph = &plan->executable->graph;
+    const ws_graph *graph = &plan->body->graph;
     for (size_t i = 0; i < plan->checks.count; i++) {
         ws_id check = plan->checks.items[i], source = ws_checked_source(graph, check);
         if (ws_op_of(graph, source) == WS_INPUT &&
@@ -88,7 +88,7 @@ static int run(ws_plan *plan, PyObject **result, double *seconds)
     }
     ws_status outcome = WS_OK;
     double start = seconds ? ws_seconds() : 0;
-    if (ws_run_executable(plan->executable, plan->buffers, plan->scalars.items, plan->delegates.items,
+    if (ws_run_executable(plan->executable, plan->buffers, plan->scalars.items, plan->symbols, plan->delegates.items,
                           &outcome))
         return -1;
     if (seconds) *seconds = ws_seconds() - start;

@@ -119,7 +119,7 @@ typedef enum { WS_PREPARE, WS_RECYCLE, WS_FINISH, WS_UNDO, WS_STAGE_COUNT } ws_s
 typedef struct {
     int slot, source;
     double largest; /* that eager is known to accept */
-} ws_variable;
+} ws_scalar_source;
 
 typedef struct {
     PyObject ob_base;
@@ -132,14 +132,17 @@ typedef struct {
 
     ws_template *body;         /* the graph, with its fallibles */
     ws_executable *executable; /* of a whole step, once it has been compiled */
+    int64_t symbols[WS_MAX_SYMBOLS]; /* for that */
     WS_ARRAY(ws_binding) slots;
     WS_ARRAY(ws_assumption) assumptions;
     WS_ARRAY(double) scalars;
-    WS_ARRAY(ws_variable) variables;
+    WS_ARRAY(ws_scalar_source) variables;
     bool has_fixed_scalars; /* since its effects have copies of them */
     WS_ARRAY(ws_id) checks;
     WS_ARRAY(ws_fallible_node) delegates; /* `held` owns their objects */
     PyObject *delegated;                  /* for the step's figures; or NULL */
+
+    struct ws_plan_sizes *sizes; /* see sizes.h; or NULL */
 
     /* Of a region. */
     bool is_region;

@@ -106,7 +106,7 @@ static void on_made(ws_listener *self, const ws_call *call, PyObject *result)
 
 static void bind_scalar(ws_watch *watch, int slot, int source, double largest)
 {
-    (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->variables, (ws_variable){slot, source, largest}));
+    (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->variables, (ws_scalar_source){slot, source, largest}));
 }
 
 static double largest_for(const ws_template *template, PyObject *object)

@@ -17,8 +17,10 @@ from torch import Tensor
 from wholestep import _core, ir
 from wholestep.capture.calls import name_of
 from wholestep.capture.learn import template
-from wholestep.capture.learn.arguments import Scratch, tensors_in
+from wholestep.capture.learn.arguments import Scratch, map_leaves, tensors_in
 from wholestep.capture.learn.eager_nodes import noting_saved
+from wholestep.capture.learn.effects import Layout
+from wholestep.capture.learn.resizing import Resizable
 from wholestep.capture.learn.trace import NeedsValues, Resizes, Trace, Untraceable
 from wholestep.torch_internals import schema, without_autocast
 
@@ -50,7 +52,8 @@ def learn(
     with torch.inference_mode(False), torch.set_grad_enabled(bool(tracks_grad)), without_autocast():
         for fill in (0, 1):  # an index must be in range, and a divisor must not be zero
             try:
-                return _recipe(function, Scratch(args, kwargs, data_leaves, tracks_grad, fill), is_operator)
+                scratch = Scratch(args, kwargs, data_leaves, tracks_grad, fill)
+                return _recipe(function, scratch, Lesson(function, scratch, data_leaves, is_operator))
             except (Untraceable, ir.Unsupported, ir.NeedsValue) as error:
                 failure = error.with_traceback(None)
                 break
@@ -71,6 +74,45 @@ def learn(
     )
 
 
+class _StandIn(Resizable):
+    """For the tensor with this number, or else for a generator on this device."""
+
+    def __init__(self, place: int | torch.device) -> None:
+        self.place = place
+
+
+class Lesson(Resizable):
+    """Learns a call again, with none of its tensors. A resized copy learns it at other sizes."""
+
+    def __init__(self, function: Any, scratch: Scratch, data_leaves: tuple[int, ...], is_operator: bool) -> None:
+        tensors = {id(tensor): tensor for tensor in scratch.tensors}
+        numbers = {key: number for number, key in enumerate(tensors)}
+
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Generator):
+                return _StandIn(leaf.device)
+            return _StandIn(numbers[id(leaf)]) if isinstance(leaf, Tensor) else leaf
+
+        self.function, self.data_leaves = function, data_leaves
+        self.is_operator, self.tracks_grad = is_operator, torch.is_grad_enabled()
+        self.tensors = [(Layout.of(tensor), tensor.requires_grad) for tensor in tensors.values()]
+        self.tree = map_leaves(stand_in, (scratch.args, scratch.kwargs))
+
+    def __call__(self) -> Recipe:
+        def real(leaf: Any) -> Any:
+            if not isinstance(leaf, _StandIn):
+                return leaf
+            return tensors[leaf.place] if isinstance(leaf.place, int) else torch.Generator(leaf.place)
+
+        with torch.inference_mode(False):
+            try:
+                tensors = [layout.empty().requires_grad_(is_tracked) for layout, is_tracked in self.tensors]
+            except RuntimeError:  # no tensor has these sizes, or there is no memory for one
+                return _core.GENERAL
+            args, kwargs = map_leaves(real, self.tree)
+            return learn(self.function, args, kwargs, self.data_leaves, self.is_operator, self.tracks_grad)
+
+
 def _reads_integers_unseen(function: Any, args: Any, kwargs: Any) -> bool:
     lists = isinstance(function, types.FunctionType) and "tolist" in function.__code__.co_names
     reads = lists or name_of(function) in _READ_INTEGERS
@@ -87,7 +129,8 @@ def _resize(argument: int, layout: Any, /, *args: Any, **kwargs: Any) -> bool:
     return True
 
 
-def _recipe(function: Any, scratch: Scratch, is_operator: bool) -> Recipe:
+def _recipe(function: Any, scratch: Scratch, lesson: Lesson) -> Recipe:
+    is_operator = lesson.is_operator
     trace = Trace(scratch, delegates=is_operator)
     if function is torch.nn.functional.one_hot:
         function = functools.partial(_one_hot, trace)
@@ -107,7 +150,7 @@ def _recipe(function: Any, scratch: Scratch, is_operator: bool) -> Recipe:
     if len(trace.found_numbers) != len(scratch.numbers):
         raise Untraceable("a number did not reach an operator unchanged")
     try:
-        return template.build(trace, scratch, result, saved, is_operator=is_operator)
+        return template.build(trace, scratch, result, saved, lesson, is_operator=is_operator)
     except NotImplementedError as error:
         raise Untraceable(str(error)) from None
     except ValueError as error:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wholestep.capture.learn.arguments import map_leaves, tensors_in
 from wholestep.capture.learn.fallible import can_fail
+from wholestep.capture.learn.resizing import Resizable
 from wholestep.torch_internals import Operator, operator_name, schema
 
 # What these draw depends on no tensor's values.
@@ -85,7 +86,7 @@ def written_tensors(operator: Operator, args: Any, kwargs: Any) -> list[Tensor]:
     return tensors_in([given.get(name) for name in names])
 
 
-class Draw:
+class Draw(Resizable):
     """Makes the draw that eager makes, from the same stream."""
 
     def __init__(self, operator: Operator, args: Any, kwargs: Any) -> None:
@@ -101,12 +102,12 @@ class Draw:
         return tensors_in(self.operator(*args, **kwargs))[-1]  # of dropout's two, the mask
 
 
-class _Operand:
+class _Operand(Resizable):
     def __init__(self, number: int) -> None:
         self.number = number
 
 
-class Delegate:
+class Delegate(Resizable):
     """Runs an operator on a DELEGATE's operands. Its results are its new tensors, then those it writes to."""
 
     def __init__(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:

@@ -148,7 +148,7 @@ class _Builder:
 
 
 def build(
-    trace: Trace, scratch: Scratch, result: Any, saved: list[Tensor], *, is_operator: bool
+    trace: Trace, scratch: Scratch, result: Any, saved: list[Tensor], lesson: object, *, is_operator: bool
 ) -> _core.Template:
     is_sequence = isinstance(result, tuple | list)
     items = list(result) if is_sequence else [result]
@@ -193,4 +193,5 @@ def build(
         and sum(output.argument >= 0 for output in builder.outputs) == 1
         and trace.is_elementwise,
         builder.eager_nodes(sources) if tracked else None,
+        lesson,
     )
