@@ -243,7 +243,7 @@ def bind_learning(
     *,
     classify: Callable[[Any, bool], int],
     settings_of: Mapping[Any, Any],
-    learn: Callable[..., Template | int | Callable[..., bool]],
+    learn: Callable[..., object],
     Resizable: type,
     same_leaves: Callable[[list[object], list[object]], bool],
     record_collective: Callable[..., object],

@@ -58,6 +58,7 @@ def _bind_torch() -> None:
         Device=torch.device,
         dtypes=tuple(ir.DTYPES),
         singleton_types=(type(None), bool, type(Ellipsis), torch.dtype, torch.layout, torch.memory_format),
+        Size=torch.Size,
         default_generator=torch.default_generator,
         plain_empty_strided=internals.plain_torch()(torch.empty_strided),
     )
@@ -65,6 +66,7 @@ def _bind_torch() -> None:
         setattr=setattr,
         delitem=operator.delitem,
         id=id,
+        len=len,
         truth=operator.truth,
         conversions={Tensor.item: None, Tensor.__bool__: bool, Tensor.__float__: float, Tensor.__int__: int},
         number_operators={name: getattr(operator, name) for name in "add sub mul eq ne lt le".split()},

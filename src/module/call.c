@@ -146,7 +146,7 @@ static ws_watch *watch_if_worthwhile(const step_call *call, ws_session *session)
 {
     ws_compiled_function *step = call->step;
     const ws_signature *seen = call->signature < 0 ? NULL : &step->policy.signatures.items[call->signature];
-    bool is_due = seen && (seen->is_compiled || (seen->calls && seen->calls <= COLD_WATCHES));
+    bool is_due = seen && (seen->is_compiled || (seen->calls + seen->is_shared && seen->calls <= COLD_WATCHES));
     if (!is_due || !step->replays_whole || !may_skip_python(step) ||
         (step->regions.are_on && seen->graphs > 1) || !ws_is_worth_watching(&step->replayer, step->calls))
         return NULL;
@@ -199,7 +199,9 @@ static PyObject *call_recording(step_call *call)
     ws_session *outer = ws_set_recorded(session);
     bool is_ready = outer || !warn_the_process();
     PyObject *result = NULL;
-    bool has_code = call->signature >= 0 && step->policy.signatures.items[call->signature].is_compiled;
+    const ws_signature *seen = call->signature < 0 ? NULL : &step->policy.signatures.items[call->signature];
+    bool has_code = seen && seen->is_compiled;
+    session->sizes_vary = seen && (seen->is_shared || seen->is_sized || seen->shapes_moved);
     ws_observer observer;
     ws_observe(&observer, session, !has_code || step->interpreted);
     bool may_skip = is_ready && !step->runner.is_symbolic && ws_may_skip_python();

@@ -2,12 +2,16 @@
 
 #include "capture/flush/waiting.h"
 #include "capture/session/recorder.h"
+#include "capture/torch/device.h"
 #include "replay/plan/history.h"
 #include "replay/plan/pasting.h"
+#include "replay/plan/sizes.h"
 
 /* In replays, each of which earns one. */
 enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
 enum { MOST_PLANS = 12, SUSPICIOUS_PLANS = 3 };
+/* Watches whose sizes were new: sizes are followed from this many, and may then take that many to be fitted. */
+enum { RESIZINGS_TO_FOLLOW = 2, WATCHES_TO_FIT = 8 };
 enum { FIRST_TRIAL = 256, MOST_WAITS = 8 };
 
 bool ws_may_skip_python(void)
@@ -53,7 +57,7 @@ typedef struct {
 /* A step is watched before its graph is compiled, and recorded until then. */
 static bool has_code(ws_replayer *replayer, ws_plan *plan, PyObject *programs)
 {
-    if (plan->executable && !plan->executable->family.is_fitted && !plan->sizes) return true;
+    if (plan->executable && !plan->executable->family.is_fitted && !ws_is_sized(plan)) return true;
     ws_executable *found = ws_find_executable(programs, &plan->body->graph, plan->symbols);
     bool is_ready = found && found->code && found->is_trusted && ws_wish_of(found, plan->symbols) == WS_CONTENT;
     Py_XSETREF(plan->executable, is_ready ? (ws_executable *)Py_NewRef(found) : NULL);
@@ -123,6 +127,11 @@ void ws_spend_allowance(ws_replayer *replayer)
     if (replayer->spent < ALLOWANCE + WATCH_COST) replayer->spent = ALLOWANCE + WATCH_COST;
 }
 
+bool ws_is_fitting(const ws_replayer *replayer)
+{
+    return replayer->sized_watches && replayer->sized_watches < WATCHES_TO_FIT && !replayer->is_sized && !replayer->refusal;
+}
+
 ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject *function, long long call,
                             bool is_region)
 {
@@ -130,14 +139,16 @@ ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject
     const ws_plan *latest = replayer->plans && PyList_GET_SIZE(replayer->plans)
                                 ? (ws_plan *)PyList_GET_ITEM(replayer->plans, 0)
                                 : NULL;
-    if (latest && latest->failed_guard != WS_NONE &&
-        ws_note_counter(replayer->counters, &latest->guards.items[latest->failed_guard]))
-        return NULL;
+    const ws_guard *failed = latest && latest->failed_guard != WS_NONE ? &latest->guards.items[latest->failed_guard] : NULL;
+    if (failed && ws_note_counter(replayer->counters, failed)) return NULL;
+    replayer->resizings += failed && (failed->check == WS_IS_TENSOR || (failed->expected && PyLong_CheckExact(failed->expected)));
+    bool follows_sizes = !ws_gpus_in_use && (session->sizes_vary || replayer->resizings >= RESIZINGS_TO_FOLLOW);
+    replayer->sized_watches += follows_sizes;
     replayer->next_trial = 2 * call + FIRST_TRIAL;
     replayer->spent = (replayer->spent < ALLOWANCE ? replayer->spent : ALLOWANCE) + WATCH_COST;
     replayer->watches++;
-    replayer->fruitless++;
-    return ws_watch_begin(session, function, replayer->counters, is_region);
+    replayer->fruitless += !ws_is_fitting(replayer);
+    return ws_watch_begin(session, function, replayer->counters, is_region, follows_sizes);
 }
 
 /* Says what the latest plan found changed, by the nearest name on the way to it. */
@@ -161,8 +172,14 @@ static int add_plan(ws_replayer *replayer, PyObject *function, ws_plan *plan)
 {
     if (!replayer->plans && !(replayer->plans = PyList_New(0))) return -1;
     Py_CLEAR(replayer->refusal);
+    int is_served = ws_generalise(replayer->plans, plan);
+    if (is_served || ws_is_sized(plan)) {
+        replayer->is_sized = true;
+        replayer->fruitless = 0;
+    }
+    if (is_served) return is_served < 0 ? -1 : 0;
     bool is_spent = replayer->spent >= ALLOWANCE;
-    if (PyList_GET_SIZE(replayer->plans) >= (is_spent ? 1 : SUSPICIOUS_PLANS) &&
+    if (!ws_is_sized(plan) && !ws_is_fitting(replayer) && PyList_GET_SIZE(replayer->plans) >= (is_spent ? 1 : SUSPICIOUS_PLANS) &&
         (is_spent || !replayer->replays)) {
         replayer->refusal = describe_failure(function, (ws_plan *)PyList_GET_ITEM(replayer->plans, 0));
         if (!replayer->refusal) return -1;

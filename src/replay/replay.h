@@ -14,6 +14,8 @@ typedef struct {
     long long spent;      /* of the allowance */
     long long next_trial; /* the call from which one with none left is watched once more */
     int fruitless;        /* watches since the latest replay */
+    int resizings, sized_watches; /* watches that followed a change of sizes; and that followed the sizes */
+    bool is_sized;        /* it has had a plan for sizes that vary */
     bool has_delegates;   /* some replay had, and so may be slower than eager */
     bool awaits_code;     /* the latest call met a plan whose graph is not compiled yet */
 } ws_replayer;
@@ -30,6 +32,8 @@ int ws_replay_region(ws_replayer *replayer, ws_session *session, PyObject *const
 
 /* Whether a watch is affordable, or is due in the step's call number `call`. */
 bool ws_is_worth_watching(const ws_replayer *replayer, long long call);
+/* Whether a few more watches may give it a plan for sizes that vary. */
+bool ws_is_fitting(const ws_replayer *replayer);
 /* Leaves only the trials. */
 void ws_spend_allowance(ws_replayer *replayer);
 /* A watch that listens to this session. */

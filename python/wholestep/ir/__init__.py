@@ -211,6 +211,10 @@ class Graph:
         self.scalars.append(number)
         return self.append("scalar", torch.float64, (), (), (len(self.scalars) - 1,)).cast(dtype)
 
+    def ratio(self, numerator: float, denominator: float, dtype: torch.dtype) -> Value:
+        """For sizes, which must stay whole numbers in the graph if they are to vary."""
+        return (self.const(numerator, torch.float64) / denominator).cast(dtype)
+
     def full(self, shape: Sequence[int], number: float, dtype: torch.dtype) -> Value:
         return self.const(number, dtype).expand(shape)
 

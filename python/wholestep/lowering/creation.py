@@ -67,7 +67,7 @@ def linspace(call: Call, start: Scalar, end: Scalar, count: int) -> Value:
         first + step * steps.cast(call.dtype),
         last - step * (count - 1 - steps).cast(call.dtype),
     )
-    return (steps < count // 2).where(rising, falling)
+    return (2 * steps + 1 < count).where(rising, falling)
 
 
 @rule("clone _to_copy _foreach_clone")

@@ -185,7 +185,7 @@ def batch_norm(
     if count == 1:
         raise Unsupported("batch normalisation of one element")
     share = call.graph.scalar(momentum, torch.float64)
-    unbiased = normalized.variance * (count / (count - 1))
+    unbiased = normalized.variance * call.graph.ratio(count, count - 1, normalized.variance.dtype)
     for running, current in ((running_mean, normalized.mean), (running_variance, unbiased)):
         if running is not None:
             kept = running.cast(x.dtype) * (1 - share).cast(x.dtype)

@@ -223,7 +223,7 @@ def _moments(call: Call, x: Value, dims: Dims, correction: Scalar | None) -> _Mo
     else:  # there are digits to spare, so one pass will do
         squares = ((shifted * shifted).sum(axes) - offset * offset * count).apply("relu")
     exact, average = squares / freedom, x.mean(axes)
-    variance = exact.cast(x.dtype).with_slope(x, (x - average) * (2 / freedom))
+    variance = exact.cast(x.dtype).with_slope(x, (x - average) * call.graph.ratio(2, freedom, x.dtype))
     deviation = root(exact).cast(x.dtype)
     varies = deviation.ne(0)
     deviation = deviation.with_slope(variance.with_gate(variance, varies), 0.5 / varies.where(deviation, 1))

@@ -60,11 +60,15 @@ def _for_each_head(x: Value, heads: int) -> Value:
     return x.unsqueeze(2).expand((batch, groups, heads // groups, *matrix)).reshape((batch, heads, *matrix))
 
 
-def _block_length(queries: int, keys: int, is_causal: bool) -> int:
-    """Blocks of queries keep a head's scores in cache, and causal ones skip the keys that come after them."""
+def _block_starts(queries: int, keys: int, is_causal: bool) -> list[int]:
+    """Blocks of queries keep a head's scores in cache, and causal ones skip the keys that come after them.
+
+    Their count is a power of two, so that lengths that vary need few programs.
+    """
     wanted = queries // _SHORTEST_BLOCK if is_causal else queries * keys // _SCORES_IN_CACHE
-    blocks = max(min(wanted, queries // _SHORTEST_BLOCK, _MOST_BLOCKS), 1)
-    return math.ceil(queries / blocks / 16) * 16
+    blocks = 1 << (max(min(wanted, queries // _SHORTEST_BLOCK, _MOST_BLOCKS), 1).bit_length() - 1)
+    length = round(queries / blocks / 16) * 16
+    return [block * length for block in range(blocks)]
 
 
 def _part_of_mask(mask: Value, start: int, rows: int, columns: int) -> Value:
@@ -90,12 +94,12 @@ def attention(
     key, value = (_for_each_head(widened(x), query.shape[1]) for x in (key, value))
     (batch, heads, queries, width), keys = query.shape, key.shape[2]
     factor = 1 / math.sqrt(width) if scale is None else query.scalar(scale)
-    results, logs, length = [], [], _block_length(queries, keys, is_causal)
-    if length < queries:  # tiles cut one axis, so all the heads go on it
+    results, logs, starts = [], [], _block_starts(queries, keys, is_causal)
+    if len(starts) > 1:  # tiles cut one axis, so all the heads go on it
         query, key, value = (x.reshape((1, batch * heads, *x.shape[2:])) for x in (query, key, value))
-    for start in range(0, queries, length):
-        rows = min(length, queries - start)
-        seen = min(start + rows, keys) if is_causal else keys
+    for start, end in zip(starts, [*starts[1:], queries], strict=True):
+        rows = end - start
+        seen = min(end, keys) if is_causal else keys
         scores = query.narrow(2, start, rows) @ key.narrow(2, 0, seen).transposed() * factor
         if is_causal:
             scores = (scores.positions(3) <= scores.positions(2) + start).where(scores, -math.inf)

@@ -51,6 +51,7 @@ def install() -> None:
         kind_of=allowed.kind_of,
         rule_of=allowed.rule_of,
         trusted=allowed.TRUSTED,
+        size_readers=allowed.SIZE_READERS,
         members=allowed.MEMBERS,
         class_attributes=allowed.CLASS_ATTRIBUTES,
         context_attributes=allowed.CONTEXT_ATTRIBUTES,

@@ -170,6 +170,13 @@ CONTEXT_ATTRIBUTES = frozenset(
     """saved_tensors needs_input_grad to_save saved_for_forward dirty_tensors non_differentiable
     materialize_grads""".split()
 )
+SIZE_READERS = frozenset(
+    [
+        *_named(torch.Tensor, "size numel nelement stride __len__"),
+        *(getter.__get__ for getter in _named(torch.Tensor, "shape nbytes")),
+        torch.numel,
+    ]
+)
 _UNSET = ("unset",)
 
 
@@ -268,7 +275,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     ),
     **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
     **_each(
-        uses("w"), _named(builtins, "abs all any divmod pow round sum int float complex range set frozenset")
+        uses("w"), _named(builtins, "abs all any divmod pow round sum float complex range set frozenset")
     ),
     **_each(
         uses("w"), _public(math), _named(operator, "add sub mul truediv floordiv neg eq ne lt le gt ge index")
@@ -278,7 +285,9 @@ _FUNCTIONS: dict[Any, Rule] = {
         for f in _named(math, "sqrt exp log pow sin cos")
     },
     **_each(uses("w"), _named(itertools, "chain count cycle repeat product combinations permutations")),
-    **_each(uses("w"), _named(torch, "Size device finfo iinfo")),
+    **{f: Rule(Action.OPERATE, extra=Operator(f, harmless=0)) for f in (int, math.ceil, math.floor)},
+    **_each(uses("w"), _named(torch, "device finfo iinfo")),
+    torch.Size: uses("s"),
     **_each(Rule(Action.CHOOSE, extra=Operator(operator.lt, compares=True)), [min, max]),
     **_each(uses("c"), [map, filter, sorted, functools.reduce, itertools.accumulate]),
     **_each(uses("t"), [str, repr, format, hash, ord, chr]),

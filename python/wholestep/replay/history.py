@@ -64,6 +64,9 @@ class View(NamedTuple):
     source: End
     position: int | None  # among the call's results
 
+    def __call__(self, source: Tensor) -> Any:
+        return self.function(source, *self.args, **self.kwargs)
+
 
 class _Output(NamedTuple):
     """Kept in a node's metadata, which unlike a table of ours lets the node die."""
@@ -77,10 +80,6 @@ class _Output(NamedTuple):
 
 def _end_of(tensor: Tensor) -> End:
     return tensor if tensor.is_leaf and tensor.requires_grad else edge_of(tensor)
-
-
-def _make_view(view: View, source: Tensor) -> Any:
-    return view.function(source, *view.args, **view.kwargs)
 
 
 def note_results(function: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -218,7 +217,7 @@ class History:
         return self._leaf(end) if isinstance(end, Tensor) else self._carrier(end)
 
     def _make_views(self, view: View, source: int) -> int:
-        return self._script.call(functools.partial(_make_view, view._replace(source=(None, 0))), source)
+        return self._script.call(view._replace(source=(None, 0)), source)
 
     def _view(self, node: Any, view: View) -> int:
         script = self._script

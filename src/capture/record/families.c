@@ -52,11 +52,11 @@ static PyObject *instantiate(const template_family *one)
     return ws_resize_object(one->model, &(ws_cursor){&one->family.model, one->key_length});
 }
 
-static PyObject *relearn(ws_session *session, const ws_template *predicted)
+static PyObject *relearn(ws_session *session, PyObject *predicted)
 {
     double start = ws_seconds();
     ws_exception signalled = ws_defer_interrupts();
-    PyObject *learned = PyObject_CallNoArgs(predicted->lesson);
+    PyObject *learned = PyObject_CallNoArgs(PyTuple_Check(predicted) ? PyTuple_GET_ITEM(predicted, 1) : ((ws_template *)predicted)->lesson);
     ws_allow_interrupts();
     session->costs.learned++;
     session->costs.learning += ws_seconds() - start;
@@ -74,7 +74,7 @@ static int probe(template_family *one, ws_session *session)
     for (size_t i = 0; i < one->key_length; i++)
         ws_add_number(&example, model->numbers.items[i], 0);
     PyObject *predicted = instantiate(one), *leaves = predicted ? PyList_New(0) : NULL;
-    PyObject *learned = leaves ? relearn(session, (ws_template *)predicted) : NULL;
+    PyObject *learned = leaves ? relearn(session, predicted) : NULL;
     int agrees = !learned || ws_describe_object(learned, &example, leaves) ? -1 : is_alike(one, &example, leaves);
     one->failed_probes += agrees <= 0 || !ws_confirm(&one->family, &example);
     ws_example_free(&example);
@@ -94,18 +94,20 @@ static int serves(template_family *one, const ws_example *key, ws_session *sessi
     return ws_predict(family, key->numbers.items) && ws_is_in_domain(family);
 }
 
-PyObject *ws_template_from_family(PyObject *families, const ws_example *key, ws_session *session)
+PyObject *ws_recipe_from_family(PyObject *families, const ws_example *key, ws_session *session)
 {
     if (key->numbers.count > LONGEST_KEY) Py_RETURN_NONE;
-    PyObject *list = list_for(families, key), *template = list ? Py_NewRef(Py_None) : NULL;
-    for (Py_ssize_t i = 0; template == Py_None && i < PyList_GET_SIZE(list); i++) {
+    PyObject *list = list_for(families, key), *recipe = list ? Py_NewRef(Py_None) : NULL;
+    for (Py_ssize_t i = 0; recipe == Py_None && i < PyList_GET_SIZE(list); i++) {
         PyObject *capsule = Py_NewRef(PyList_GET_ITEM(list, i));
-        int status = serves(family_in(capsule), key, session);
-        if (status) Py_SETREF(template, status < 0 ? NULL : instantiate(family_in(capsule)));
+        template_family *one = family_in(capsule);
+        int status = serves(one, key, session);
+        if (status)
+            Py_SETREF(recipe, status < 0 ? NULL : PyTuple_Check(one->model) ? Py_NewRef(one->model) : instantiate(one));
         Py_DECREF(capsule);
     }
     Py_XDECREF(list);
-    return template;
+    return recipe;
 }
 
 /* Growing a family */
@@ -153,16 +155,16 @@ static template_family *choose_family(PyObject *list, const ws_example *example,
     return nearest ? nearest : add_family(list);
 }
 
-int ws_add_to_families(PyObject *families, ws_example *key, const ws_session *session, ws_template *template)
+int ws_add_to_families(PyObject *families, ws_example *key, const ws_session *session, PyObject *recipe)
 {
     size_t key_length = key->numbers.count, key_bones = key->skeleton.count;
     if (key_length > LONGEST_KEY) return 0;
     PyObject *list = list_for(families, key), *leaves = list ? PyList_New(0) : NULL;
-    template_family *one = leaves && !ws_describe_object((PyObject *)template, key, leaves)
+    template_family *one = leaves && !ws_describe_object(recipe, key, leaves)
                                ? choose_family(list, key, leaves, session)
                                : NULL;
     if (one && ws_add_to_family(&one->family, key)) {
-        Py_XSETREF(one->model, Py_NewRef(template));
+        Py_XSETREF(one->model, Py_NewRef(recipe));
         Py_XSETREF(one->leaves, Py_NewRef(leaves));
         one->key_length = key_length;
         one->key_bones = key_bones;

@@ -90,15 +90,16 @@ static PyObject *make_recipe(ws_session *session, const ws_call *call, PyObject 
                              ws_example *example, bool tracks_grad)
 {
     PyObject *families = PyTuple_GET_ITEM(site, FAMILIES);
-    PyObject *recipe = ws_template_from_family(families, example, session);
+    PyObject *recipe = ws_recipe_from_family(families, example, session);
     bool is_learned = recipe == Py_None;
     if (is_learned) Py_SETREF(recipe, learn(session, call, tracks_grad));
     if (!recipe) return NULL;
     ws_template *template = Py_IS_TYPE(recipe, &ws_template_type) ? (ws_template *)recipe : NULL;
     /* A list of indices is in the key, and again in the template. */
     size_t bytes = 2 * (size_t)PyBytes_GET_SIZE(key) + (template ? template->graph.nodes.count * BYTES_A_NODE : 0);
-    if (PyDict_SetItem(PyTuple_GET_ITEM(site, is_learned ? RECIPES_BY_KEY : RESIZED_BY_KEY), key, recipe) ||
-        (is_learned && template && ws_add_to_families(families, example, session, template)))
+    bool failed = is_learned && (template || PyTuple_Check(recipe)) && ws_add_to_families(families, example, session, recipe);
+    if (PyTuple_Check(recipe)) Py_SETREF(recipe, Py_NewRef(PyTuple_GET_ITEM(recipe, 0)));
+    if (failed || PyDict_SetItem(PyTuple_GET_ITEM(site, is_learned ? RECIPES_BY_KEY : RESIZED_BY_KEY), key, recipe))
         Py_CLEAR(recipe);
     (is_learned ? count_remembered : count_resized)(bytes);
     return recipe;
@@ -355,10 +356,7 @@ ws_handling ws_record(ws_session *session, const ws_call *call, PyObject **resul
     int tracks_grad = call->is_operator ? 0 : ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
     PyObject *site = tracks_grad < 0 ? NULL : Py_XNewRef(find_site(call));
     if (!site) return WS_FAILED;
-    PyObject *kind = PyTuple_GET_ITEM(site, HANDLING);
-    ws_number_rule rule = is_handling(kind, WS_FOREACH)      ? WS_LISTED_NUMBERS_ARE_DATA
-                          : is_handling(kind, WS_ARITHMETIC) ? WS_NUMBERS_ARE_DATA
-                                                             : WS_NUMBERS_IN_KEY;
+    ws_number_rule rule = ws_number_rule_of((ws_handling)PyLong_AsLong(PyTuple_GET_ITEM(site, HANDLING)));
     ws_handling handling = WS_PER_VALUE;
     while (handling == WS_PER_VALUE) {
         PyObject *recipe = find_recipe(session, call, site, rule, tracks_grad);

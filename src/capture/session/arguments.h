@@ -24,6 +24,11 @@ typedef enum {
     WS_LISTED_NUMBERS_ARE_DATA, /* and those in a list */
 } ws_number_rule;
 
+static inline ws_number_rule ws_number_rule_of(ws_handling handling)
+{
+    return handling == WS_FOREACH ? WS_LISTED_NUMBERS_ARE_DATA : handling == WS_ARITHMETIC ? WS_NUMBERS_ARE_DATA : WS_NUMBERS_IN_KEY;
+}
+
 typedef struct {
     ws_tensor tensor;
     bool requires_grad;

@@ -96,7 +96,8 @@ typedef struct {
 
 typedef struct ws_session {
     ws_runner *runner;
-    int signature; /* the runner's */
+    int signature;   /* the runner's */
+    bool sizes_vary; /* from call to call, as far as it knows */
     ws_listener *listeners;
     struct ws_session *outer;
     uint64_t serial, epoch; /* both unique in the process */

@@ -12,7 +12,7 @@
 /* clang-format off */
 /* What torch itself provides. */
 #define WS_TORCH_TABLE(X) \
-    X(Tensor) X(Parameter) X(Generator) X(Device) X(dtypes) X(singleton_types) X(dlpack_api) \
+    X(Tensor) X(Parameter) X(Generator) X(Device) X(Size) X(dtypes) X(singleton_types) X(dlpack_api) \
     X(default_generator) X(empty_strided) X(plain_empty_strided) X(empty_on_cpu) X(get_data) X(add) X(where) X(copy_) X(fill_) X(detach) \
     X(item) X(untyped_storage) X(is_neg) X(is_view) X(is_inference) X(increment_version) \
     X(is_grad_enabled) X(is_inference_mode_enabled) X(is_autocast_enabled) X(is_functorch_active) \
@@ -20,7 +20,7 @@
     X(profiler_globals)
 /* And Python. */
 #define WS_BUILTINS_TABLE(X) \
-    X(setattr) X(delitem) X(id) X(truth) X(conversions) X(number_operators)
+    X(setattr) X(delitem) X(id) X(len) X(truth) X(conversions) X(number_operators)
 /* Who else can reach a tensor's memory. */
 #define WS_STORAGES_TABLE(X) \
     X(is_private) X(is_unshared) X(may_be_frozen_leaf) X(dropped_bytes) X(align) X(private_copy)

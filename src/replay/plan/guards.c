@@ -1,6 +1,6 @@
 /* Checks a plan's guards. No code of the user's runs here. */
 #include "replay/cpython/cpython.h"
-#include "replay/plan/plan.h"
+#include "replay/plan/sizes.h"
 
 #ifndef WS_TEST_HOOKS
 static const int skipped = WS_NONE;
@@ -91,11 +91,20 @@ int ws_is_unhooked(PyObject *leaf, bool only_its_node)
     return hooked < 0 ? -1 : !hooked;
 }
 
+static bool take_sizes(ws_tensor_guard *tensor, PyObject *object)
+{
+    ws_tensor_desc found;
+    if (!ws_read_layout(object, &found) || found.shape.rank != tensor->layout.shape.rank) return false;
+    tensor->layout.shape = found.shape;
+    memcpy(tensor->layout.strides, found.strides, sizeof found.strides);
+    return true;
+}
+
 static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
 {
     if (Py_TYPE(object)->tp_version_tag != tensor->version) return false;
     if (!tensor->is_used && !tensor->is_argument) return true;
-    if (!ws_has_layout(object, &tensor->layout, pointer)) return false;
+    if ((tensor->varies && !take_sizes(tensor, object)) || !ws_has_layout(object, &tensor->layout, pointer)) return false;
     if (tensor->is_argument &&
         (ws_steal_bool(call_getter(ws_py_replay.requires_grad_getter, object)) != tensor->requires_grad ||
          (tensor->requires_grad &&
@@ -147,7 +156,7 @@ static PyObject *look_up(PyObject *dict, const ws_guard *guard, dict_cursor *cur
 }
 
 /* Earlier guards have shown that `from` is of the class that this one needs. */
-static inline PyObject *fetch(const ws_plan *plan, const ws_guard *guard, PyObject *from,
+static inline PyObject *fetch(ws_plan *plan, const ws_guard *guard, PyObject *from,
                               PyObject *const *roots)
 {
     if (guard->fetch == WS_FETCH_FIELD) return Py_XNewRef(*(PyObject **)((char *)from + guard->place));
@@ -156,6 +165,7 @@ static inline PyObject *fetch(const ws_plan *plan, const ws_guard *guard, PyObje
     case WS_FETCH_HELD: return Py_NewRef(guard->key);
     case WS_FETCH_WEAK: return Py_NewRef(((PyWeakReference *)guard->key)->wr_object);
     case WS_FETCH_PROBE: return ws_probe(guard->key);
+    case WS_FETCH_SIZE: return guard->place == WS_NONE ? Py_NewRef(guard->key) : ws_predict_size(plan, guard);
     case WS_FETCH_GETTER: return call_getter(guard->key, from);
     case WS_FETCH_DICT: return PyObject_GenericGetDict(from, NULL);
     case WS_FETCH_CLASS_ATTRIBUTE: return Py_XNewRef(_PyType_Lookup((PyTypeObject *)from, guard->key));
@@ -239,6 +249,8 @@ int ws_check_guards(ws_plan *plan, PyObject *const *roots)
         guard->version = version;
         guard->value = value;
     }
+    int has_sizes = ws_is_sized(plan) ? ws_resize_plan(plan, skipped != WS_IS_IN_DOMAIN) : 1;
+    if (has_sizes <= 0) return has_sizes < 0 ? -1 : fail(plan, WS_NONE);
     bool are_distinct = (ws_spans_lie_apart(&plan->objects) && ws_spans_lie_apart(&plan->tensor_objects)) ||
                         skipped == WS_IS_DISTINCT;
     return are_distinct && (overlap_as_they_did(plan) || skipped == WS_IS_OVERLAP) ? 1 : fail(plan, WS_NONE);

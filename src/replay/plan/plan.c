@@ -1,5 +1,7 @@
 #include "replay/plan/plan.h"
 
+#include "replay/plan/sizes.h"
+
 ws_plan *ws_plan_new(void)
 {
     ws_plan *plan = (ws_plan *)PyType_GenericAlloc(&ws_plan_type, 0);
@@ -17,6 +19,7 @@ static int plan_traverse(ws_plan *plan, visitproc visit, void *arg)
 static void plan_dealloc(ws_plan *plan)
 {
     PyObject_GC_UnTrack(plan);
+    ws_free_plan_sizes(plan->sizes);
     Py_XDECREF(plan->held);
     Py_XDECREF(plan->places);
     Py_XDECREF(plan->executable);
@@ -87,7 +90,7 @@ static int add_slot(ws_plan *plan, PyObject *fields)
     return WS_PUSH(plan->slots, slot) ? 0 : ws_no_memory();
 }
 
-static void describe_slots(ws_plan *plan)
+void ws_describe_slots(ws_plan *plan)
 {
     const ws_graph *graph = &plan->body->graph;
     for (ws_id id = 0; id < ws_count(graph); id++) {
@@ -136,7 +139,7 @@ static int keep_what_guards_read(ws_plan *plan)
         if (guard->check == WS_IS_SAME || guard->check == WS_IS_SAME_NUMBER) keep(plan, guard->number);
         for (Py_ssize_t k = 0; guard->fetch == WS_FETCH_CACHED && k < PyTuple_GET_SIZE(guard->key) - 1; k++)
             keep(plan, PyLong_AsLong(PyTuple_GET_ITEM(guard->key, k)));
-        guard->kept |= guard->check == WS_IS_TENSOR || guard->fetch == WS_FETCH_ORDER;
+        guard->kept |= guard->check == WS_IS_TENSOR || guard->is_size || guard->fetch == WS_FETCH_ORDER;
         if (guard->kept && !WS_PUSH(plan->kept, (int)i)) return ws_no_memory();
     }
     return 0;
@@ -185,6 +188,7 @@ int ws_plan_complete(ws_plan *plan, PyObject *script)
     if (add_each(plan, slots, add_slot) || add_each(plan, clusters, add_cluster) ||
         keep_what_guards_read(plan))
         return -1;
-    describe_slots(plan);
-    return allocate_registers(plan, (size_t)count, constants);
+    ws_describe_slots(plan);
+    if (allocate_registers(plan, (size_t)count, constants)) return -1;
+    return plan->sizes ? ws_describe_plan(plan, constants) : 0;
 }

@@ -18,6 +18,7 @@ typedef enum {
     WS_FETCH_HELD,            /* `key` itself */
     WS_FETCH_WEAK,            /* what the weak reference `key` refers to */
     WS_FETCH_PROBE,           /* the result of `key`, a function and its arguments in one tuple */
+    WS_FETCH_SIZE,            /* `key`, a size that Python read, or what sizes.h predicts in its place */
     WS_FETCH_AGAIN,           /* the register itself */
     WS_FETCH_FIELD,           /* the pointer `place` bytes into it */
     WS_FETCH_GETTER,          /* what the C descriptor `key` gives for it */
@@ -36,7 +37,7 @@ typedef enum {
 
 enum { WS_MOST_CACHED_ARGUMENTS = 16 };
 
-/* What must hold of the value. The last five are no guard's check, but what else a replay depends on. */
+/* What must hold of the value. The last six are no guard's check, but what else a replay depends on. */
 /* clang-format off */
 #define WS_CHECKS(X) \
     X(PRESENT) X(ABSENT) /* these and EQUAL ask nothing of the value's own state */ \
@@ -47,7 +48,7 @@ enum { WS_MOST_CACHED_ARGUMENTS = 16 };
     X(CLASS)       /* it is a class, with the version `number` */ \
     X(TENSOR)      /* it is like tensor `number` */ \
     X(UNHOOKED)    /* a leaf with no hooks on its node, nor on itself unless `number` is set */ \
-    X(LENGTH) X(AMBIENT) X(DISTINCT) X(OVERLAP) X(ASSUMED)
+    X(LENGTH) X(AMBIENT) X(DISTINCT) X(OVERLAP) X(ASSUMED) X(IN_DOMAIN)
 
 typedef enum {
 #define WS_CHECK_NAME(name) WS_IS_##name,
@@ -59,6 +60,7 @@ typedef enum {
 typedef struct {
     uint8_t fetch, check;
     bool kept; /* something reads its register */
+    bool is_size; /* it compares an integer that only PyTorch was given, and that may therefore vary */
     int from;
     int span;   /* objects that were distinct must still be: its number among them, or WS_NONE */
     int length; /* of a container, or WS_NONE for any */
@@ -75,6 +77,7 @@ typedef struct {
     const PyObject *last;
     unsigned version; /* of its class */
     bool requires_grad, is_leaf;
+    bool varies; /* its sizes and strides are checked by sizes.h */
     bool is_used, is_written; /* by the program */
     bool is_argument; /* of a call of PyTorch's. Otherwise only an optimizer or backward has looked at it */
 } ws_tensor_guard;
@@ -181,6 +184,9 @@ enum { WS_NEEDS_PYTHON, WS_NEEDS_ANOTHER_PLAN, WS_REPLAYED };
 int ws_run_plan(ws_plan *plan, PyObject **result, double *seconds);
 /* For a region. The caller has hidden our modes. */
 int ws_paste_plan(ws_plan *plan, ws_session *session, PyObject **result);
+
+/* Gives the slots their layouts, from the graph. */
+void ws_describe_slots(ws_plan *plan);
 
 /* The parts of those two. The first is false if a number is out of range. The second needs `buffers`. */
 bool ws_bind_scalars(ws_plan *plan);

@@ -28,4 +28,11 @@ static inline void ws_place_span(ws_spans *spans, int number, const void *start)
     span->moved = true;
 }
 
+static inline void ws_resize_span(ws_spans *spans, int number, size_t bytes)
+{
+    ws_span_entry *span = &spans->all.items[number];
+    if (span->bytes != bytes) span->start = 0; /* so that it is placed again */
+    span->bytes = bytes;
+}
+
 bool ws_spans_lie_apart(ws_spans *spans);

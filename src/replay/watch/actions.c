@@ -73,6 +73,12 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
         PyType_Check(function) && !strcmp(uses_of(rule), "-"); /* from its __new__ */
     ws_top_frame(watch)->converts = function == (PyObject *)&PyFloat_Type && PyList_GET_SIZE(args) == 1 &&
                                     ws_is_tensor(PyList_GET_ITEM(args, 0));
+    if (function == ws_py_builtins.len && watch->plan->sizes && PyList_GET_SIZE(args) == 1 &&
+        ws_kind_of(watch, PyList_GET_ITEM(args, 0)) == WS_KIND_TENSOR) {
+        ws_top_frame(watch)->passes = true;
+        ws_top_frame(watch)->awaited = WS_DO_MEASURE;
+        watch->latest_size = NULL;
+    }
     ws_perform(watch, rule, PySequence_Fast_ITEMS(args), PyList_GET_SIZE(args));
 }
 
@@ -174,8 +180,8 @@ static void get_item(ws_watch *watch, PyObject *container, PyObject *key)
 {
     ws_kind kind = ws_kind_of(watch, container);
     if (kind == WS_KIND_PROXY) ws_refuse(watch, "the items of a proxy are not followed");
-    if (kind == WS_KIND_TENSOR) {
-        ws_use_operand(watch, key, WS_OPENED);
+    if (kind == WS_KIND_TENSOR) { /* an integer goes to our function mode */
+        ws_use_operand(watch, key, PyLong_CheckExact(key) ? WS_PASSED : WS_OPENED);
         return;
     }
     ws_use_operand(watch, key,
@@ -296,20 +302,40 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
     return true;
 }
 
+static bool tests_equality(PyObject *how)
+{
+    PyObject *function = PyTuple_GET_ITEM(how, 0), *operators = ws_py_builtins.number_operators;
+    return function == PyDict_GetItemString(operators, "eq") || function == PyDict_GetItemString(operators, "ne");
+}
+
 /* Whether two objects are the same is settled by guards, even if Python asks by their ids. */
 static bool compares_ids(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
-    PyObject *function = PyTuple_GET_ITEM(how, 0), *operators = ws_py_builtins.number_operators;
     for (Py_ssize_t i = 0; i < count; i++)
         if (operands[i] != Py_None && ws_kind_of(watch, operands[i]) != WS_KIND_ADDRESS) return false;
-    return function == PyDict_GetItemString(operators, "eq") ||
-           function == PyDict_GetItemString(operators, "ne");
+    return tests_equality(how);
+}
+
+/* Two shapes are compared size by size, which pins none. */
+static bool compare_shapes(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyTypeObject *type = Py_TYPE(operands[i]);
+        if (type != &PyTuple_Type && type != &PyList_Type && (PyObject *)type != ws_py_torch.Size) return false;
+    }
+    if (!watch->plan->sizes || count != 2 || !tests_equality(how)) return false;
+    use_all(watch, "o", operands, count);
+    for (Py_ssize_t i = 0; i < Py_SIZE(operands[0]) && i < Py_SIZE(operands[1]); i++) {
+        PyObject *pair[] = {PySequence_Fast_GET_ITEM(operands[0], i), PySequence_Fast_GET_ITEM(operands[1], i)};
+        if (!PyLong_CheckExact(pair[0]) || !operate_on_numbers(watch, how, pair, 2)) use_all(watch, "w", pair, 2);
+    }
+    return true;
 }
 
 /* `how` is an Operator of python/wholestep/replay/rules.py. */
 static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
-    if (operate_on_numbers(watch, how, operands, count) || compares_ids(watch, how, operands, count)) return;
+    if (operate_on_numbers(watch, how, operands, count) || compares_ids(watch, how, operands, count) || compare_shapes(watch, how, operands, count)) return;
     PyObject *first = ws_look_through(watch, operands[0]), *last = operands[count - 1];
     bool is_sequence = PyList_Check(first) || PyTuple_Check(first),
          in_place = PyTuple_GET_ITEM(how, 3) == Py_True;
@@ -339,7 +365,9 @@ void ws_take_result(ws_watch *watch, ws_watched_frame *frame)
 {
     if (frame->awaited == WS_DO_OPERATE) ws_set_apart(watch, ws_result_address(watch));
     PyObject *result = *ws_result_address(watch);
-    if (frame->awaited == WS_DO_MAKE_FUNCTION) {
+    if (frame->awaited == WS_DO_MEASURE) {
+        ws_take_length(watch);
+    } else if (frame->awaited == WS_DO_MAKE_FUNCTION) {
         (void)ws_out_of_memory(watch, ws_map_put(&watch->new_functions, result, 0));
     } else if (frame->awaited == WS_DO_GET_STATE) {
         ws_call_recording(watch, "get_state", PyTuple_Pack(2, frame->computation, result));
@@ -383,6 +411,7 @@ void ws_perform(ws_watch *watch, PyObject *rule, PyObject *const *operands, Py_s
     use_all(watch, uses_of(rule), operands, count);
     if (watch->is_refused) return;
     switch (action) {
+    case WS_DO_MEASURE:
     case WS_DO_USE:
         if (extra != Py_None) ws_guard_probes(watch, extra);
         break;

@@ -1,5 +1,6 @@
 /* Turns what capture tells a watch into guards, or into a refusal. */
 #include "capture/tape/template.h"
+#include "replay/plan/sizes.h"
 #include "replay/watch/watch.h"
 
 static void read_gradient(ws_watch *watch, PyObject *tensor)
@@ -50,9 +51,11 @@ static void on_peeked(ws_listener *self, const ws_cone *cone, const void *elemen
             ws_op_of(graph, cone->ids[i]) != WS_INPUT && ws_op_of(graph, cone->ids[i]) != WS_SCALAR;
     ws_assumption assumption = {cone->ids[cone->count - 1], {0}};
     int64_t bytes = ws_elements(graph, assumption.node) * ws_dtype_bytes(ws_dtype_of(graph, assumption.node));
-    if (!is_constant && (!elements || bytes > WS_LARGEST_ASSUMPTION)) return;
-    watch->assumed++;
-    if (is_constant) return;
+    bool is_kept = elements && bytes <= WS_LARGEST_ASSUMPTION;
+    watch->assumed += is_constant || is_kept;
+    ws_plan_sizes *sizes = watch->plan->sizes; /* where they vary, so may a constant */
+    if (sizes) sizes->must_not_vary |= !is_kept;
+    if (!is_kept || (is_constant && !sizes)) return;
     memcpy(assumption.elements, elements, (size_t)bytes);
     (void)ws_out_of_memory(watch, WS_PUSH(watch->plan->assumptions, assumption));
 }
@@ -72,6 +75,7 @@ static void on_calling(ws_listener *self, const ws_call *call)
     guard_arguments(
         watch, call,
         ws_call_recording(watch, "before", PyTuple_Pack(3, call->function, call->args, keywords)));
+    ws_note_sizes_of_call(watch, call);
     ws_let_go(watch);
 }
 
@@ -87,6 +91,7 @@ static void on_called(ws_listener *self, const ws_call *call, PyObject **result)
     } else if (!watch->has_read_counter && !watch->is_refused) {
         note_result(watch, call, result);
     }
+    if (*result) ws_note_sizes_of_result(watch, call, result);
     PyThreadState_LeaveTracing(PyThreadState_Get());
     watch->is_paused = false;
 }

@@ -84,7 +84,7 @@ static int read_whole(PyObject *object, void *context)
     } else if (known && kind == WS_KIND_TENSOR) {
         watch->plan->tensors.items[watch->plan->guards.items[known->guard].number].is_argument = true;
     } else if (known && kind == WS_KIND_NUMBER && how.use == WS_ARGUMENT) {
-        known->loose_uses++;
+        ws_note_loose_use(watch, known);
     } else if (known && (kind == WS_KIND_NUMBER || kind == WS_KIND_COMPUTED)) {
         ws_pin(watch, known);
     } else if (kind == WS_KIND_NAMESPACE) {
@@ -135,7 +135,13 @@ void ws_use_operand(ws_watch *watch, PyObject *operand, ws_use use)
     if (use == WS_PAIRED)
         use =
             kind == WS_KIND_DICT || kind == WS_KIND_NUMBER || kind == WS_KIND_COMPUTED ? WS_OPENED : WS_WHOLE;
-    if (use == WS_CALLED && PyCallable_Check(operand)) {
+    if (use == WS_SHAPED && (kind == WS_KIND_TUPLE || kind == WS_KIND_LIST)) {
+        ws_guard_items(watch, operand, false);
+        for (Py_ssize_t i = 0; i < Py_SIZE(operand); i++) {
+            PyObject *item = PySequence_Fast_GET_ITEM(operand, i);
+            ws_use_operand(watch, item, PyLong_CheckExact(item) ? WS_PASSED : WS_WHOLE);
+        }
+    } else if (use == WS_CALLED && PyCallable_Check(operand)) {
         ws_watch_callback(watch, operand);
     } else if (use == WS_UPDATED || use == WS_APPENDED || use == WS_MUTATED) {
         if (old) change(watch, old, use);

@@ -3,6 +3,7 @@
 
 #include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
+#include "replay/plan/sizes.h"
 
 _Thread_local ws_watch *ws_watching;
 
@@ -303,6 +304,8 @@ static void watch_free(ws_watch *watch)
     free((void *)watch->places.items);
     free((void *)watch->known.items);
     free(watch->frames.items);
+    free((void *)watch->loose.items);
+    ws_arguments_free(&watch->arguments);
     ws_map *maps[] = {&watch->index, &watch->kinds, &watch->new_functions, &watch->codes};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(maps); i++)
         ws_map_free(maps[i]);
@@ -314,13 +317,14 @@ static void watch_free(ws_watch *watch)
     PyMem_Free(watch);
 }
 
-ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region)
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region, bool follows_sizes)
 {
     ws_watch *watch = ws_allocate(1, sizeof *watch);
     if (!watch) return NULL;
     watch->function = function;
     watch->counters = counters;
     if (!((watch->plan = ws_plan_new()) && (watch->held = PyList_New(0)) && (watch->kept = PyList_New(0)) &&
+          (!follows_sizes || (watch->plan->sizes = ws_allocate(1, sizeof(ws_plan_sizes)))) &&
           (watch->probes = PyDict_New()) &&
           (watch->recording = PyObject_CallOneArg(ws_py_replay.Recording, is_region ? Py_True : Py_False)) &&
           (WS_PUSH(watch->frames, (ws_watched_frame){0}) || !ws_no_memory()))) {
@@ -404,7 +408,7 @@ static PyObject *list_registers(ws_watch *watch)
     for (size_t i = 0; registers && i < watch->known.count; i++) {
         ws_known *known = watch->known.items[i];
         if (known->guard == WS_NONE) continue;
-        if (known->loose_uses) ws_pin(watch, known);
+        if (known->loose_uses && !known->is_given) ws_pin(watch, known);
         PyObject *address = PyLong_FromVoidPtr(known->object), *number = PyLong_FromLong(known->guard);
         if (!address || !number || PyDict_SetItem(registers, address, number)) Py_CLEAR(registers);
         Py_XDECREF(address);

@@ -36,6 +36,7 @@
     X(UNBIND) X(CALL) X(CALL_UNPACKED) X(CONSTRUCT) X(MAKE_FUNCTION) X(IMPORT) X(RESUME) X(OPERATE) \
     X(GET) X(GET_PLAINLY) X(GET_SUPER) X(SET_ATTRIBUTE) X(SET_PLAINLY) X(VARS) \
     X(GET_GLOBAL) X(SET_GLOBAL) X(GET_CELL) X(SET_CELL) X(GET_ITEM) X(SET_ITEM) X(CONTAINS) \
+    X(MEASURE)         /* only awaited: len of a tensor */ \
     X(CHOOSE)          /* min or max */ \
     X(IDENTIFY)        /* the operator `is` */ \
     X(READ_CACHE) X(USE_VARIABLE) /* of functools.lru_cache; of contextvars */ \
@@ -59,6 +60,7 @@ typedef enum {
     WS_SIZED = 'n',    /* its length or truth */
     WS_OPENED = 'o',   /* its items */
     WS_PAIRED = 'p',   /* as by dict(): a dict's items, or all of anything else */
+    WS_SHAPED = 's',   /* as by torch.Size(): its items, and all of those that are not integers */
     WS_WHOLE = 'w',    /* its items, their items and the values of floats */
     WS_KEY = 'k',      /* the same, as a key of a new dict or set */
     WS_CALLED = 'c',   /* the same, and it may be called */
@@ -82,6 +84,7 @@ typedef struct {
     PyObject *members;    /* a copy of a set, from before the step changed it */
     int loose_uses;       /* of a float: as an argument of PyTorch's that did not become a scalar */
     bool is_open, hides_floats, is_written, is_pinned, is_rooted, is_entered, is_unhooked;
+    bool is_given; /* of an integer: it has a guard that `is_size` */
 } ws_known;
 
 /* An item, attribute or cell of an old object, with what it held before the call. */
@@ -133,6 +136,9 @@ typedef struct ws_watch {
     int peeked, assumed;   /* how many of that call's tensors were pending, and have their values guarded */
     int general_depth;     /* the session's, where Python is followed */
     bool has_flushed;
+    ws_arguments arguments;     /* these three are for sizes.c */
+    WS_ARRAY(ws_known *) loose; /* the integers of the call in hand */
+    PyObject *latest_size;      /* borrowed */
     int64_t effort;
     bool is_tracing, collected_garbage, is_refused;
     PyObject *refusal;      /* a Break; or NULL, if a later call may do better */
@@ -216,6 +222,12 @@ void ws_compare_identities(ws_watch *watch, PyObject *first, PyObject *second);
 /* Adds to `counters` if this guard, whose value has changed, compares it with a shared integer. */
 int ws_note_counter(PyObject *counters, const ws_guard *guard);
 
+/* sizes.c. The first three are for before, during and after a call of PyTorch's. */
+void ws_note_sizes_of_call(ws_watch *watch, const ws_call *call);
+void ws_note_loose_use(ws_watch *watch, ws_known *number);
+void ws_note_sizes_of_result(ws_watch *watch, const ws_call *call, PyObject **result);
+void ws_take_length(ws_watch *watch);
+
 /* libraries.c: C objects that libraries use inside their models. */
 PyObject *ws_look_through(ws_watch *watch, PyObject *object); /* the referent, if it is a proxy */
 void ws_read_cache(ws_watch *watch, PyObject *const *operands, Py_ssize_t count);
@@ -261,7 +273,8 @@ void ws_watch_counter(ws_listener *self, PyObject *number, int tag);
 bool ws_watch_conversion(ws_watch *watch, const ws_call *call, PyObject *number);
 
 /* Our modes are absent or hidden for the first and the last of these. */
-ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region);
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region,
+ bool follows_sizes);
 /* Calls the step's function. */
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Runs a region's call. Its graph must then be flushed. */

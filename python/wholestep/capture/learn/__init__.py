@@ -26,7 +26,8 @@ from wholestep.torch_internals import schema, without_autocast
 
 _log = logging.getLogger("wholestep")
 
-Recipe = _core.Template | int | Callable[..., bool]
+# A handling that was found by trying the call comes with its lesson, since it may hold at other sizes.
+Recipe = _core.Template | int | tuple[int, Callable[[], object]] | Callable[..., bool]
 
 # These read an integer tensor's elements without an operator, where no mode can see it.
 _READ_INTEGERS = frozenset(
@@ -49,26 +50,28 @@ def learn(
     if not is_operator and _reads_integers_unseen(function, args, kwargs):
         return _opaque(function, "it reads the elements of its integer argument to find its shapes")
     failure: Exception | None = None
+    lesson = None
     with torch.inference_mode(False), torch.set_grad_enabled(bool(tracks_grad)), without_autocast():
         for fill in (0, 1):  # an index must be in range, and a divisor must not be zero
             try:
                 scratch = Scratch(args, kwargs, data_leaves, tracks_grad, fill)
-                return _recipe(function, scratch, Lesson(function, scratch, data_leaves, is_operator))
+                lesson = Lesson(function, scratch, data_leaves, is_operator)
+                return _recipe(function, scratch, lesson)
             except (Untraceable, ir.Unsupported, ir.NeedsValue) as error:
                 failure = error.with_traceback(None)
                 break
             except Exception as error:
-                failure = error.with_traceback(None)
+                failure, lesson = error.with_traceback(None), None
     _log.debug("%s has no template: %r", name_of(function), failure)
     if data_leaves:
-        return _core.PER_VALUE
+        return _with(lesson, _core.PER_VALUE)
     if not is_operator:
-        return _core.GENERAL
+        return _with(lesson, _core.GENERAL)
     if isinstance(failure, Resizes):
         _opaque(function, "its argument out must grow into new memory")
         return functools.partial(_resize, failure.argument, failure.layout)
     if isinstance(failure, NeedsValues) and not schema(function).is_mutable:
-        return _core.READ
+        return _with(lesson, _core.READ)
     return _opaque(
         function, "what it writes depends on values" if isinstance(failure, NeedsValues) else failure
     )
@@ -113,6 +116,10 @@ class Lesson(Resizable):
             return learn(self.function, args, kwargs, self.data_leaves, self.is_operator, self.tracks_grad)
 
 
+def _with(lesson: Lesson | None, handling: int) -> Recipe:
+    return (handling, lesson) if lesson else handling
+
+
 def _reads_integers_unseen(function: Any, args: Any, kwargs: Any) -> bool:
     lists = isinstance(function, types.FunctionType) and "tolist" in function.__code__.co_names
     reads = lists or name_of(function) in _READ_INTEGERS
@@ -144,7 +151,7 @@ def _recipe(function: Any, scratch: Scratch, lesson: Lesson) -> Recipe:
         return _opaque(function, "it may read the tensors in its list argument as numbers")
     if not trace.operators and not scratch.numbers and not _has_new_history(result, scratch):
         gives_value = not tensors_in(result) and not isinstance(result, tuple | list | str)
-        return _core.SERIALISE if gives_value and scratch.tensors else _core.DIRECT
+        return _core.SERIALISE if gives_value and scratch.tensors else _with(lesson, _core.DIRECT)
     if trace.failure:
         raise trace.failure
     if len(trace.found_numbers) != len(scratch.numbers):

@@ -9,7 +9,7 @@ from torch import Tensor
 from wholestep.torch_internals import plain_torch
 
 _METHODS = types.MethodType, types.MethodWrapperType, types.BuiltinFunctionType
-_VALUES = str, bytes, int, complex, torch.device, *_METHODS
+_VALUES = str, bytes, int, complex, range, frozenset, torch.device, *_METHODS
 
 
 class Resizable:
@@ -21,6 +21,8 @@ def _is_same(first: object, second: object) -> bool:
         return first is second
     if isinstance(first, float):
         return struct.pack("d", first) == struct.pack("d", second)
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return same_leaves([*tuple.__iter__(first)], [*tuple.__iter__(second)])
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         with plain_torch():
             layouts = {(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in (first, second)}
