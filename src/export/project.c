@@ -123,7 +123,7 @@ static void write_source(const writer *w, const ws_schedule *schedule, ws_text *
     ws_line(out, "#pragma GCC optimize(\"fp-contract=off\", \"wrapv\", \"no-math-errno\")\n#endif\n");
     /* Declared static first, so that two steps can be linked into one program. */
     ws_line(out, "%s\nstatic int wholestep_run(const ws_run *run);\n", ws_prelude_run);
-    ws_emit_program(schedule, out);
+    ws_emit_program(schedule, NULL, out);
     ws_print(out, "\n");
 
     int64_t kept = 0;

@@ -165,9 +165,9 @@ ws_id ws_slice(ws_graph *graph, ws_id a, int axis, int64_t start, int64_t length
     ws_shape shape = ws_shape_of(graph, a);
     int64_t strides[WS_MAX_RANK] = {0};
     ws_row_major(&shape, strides);
-    int64_t offset = start * strides[axis];
+    int64_t offset = ws_times(start, strides[axis]);
     shape.sizes[axis] = length;
-    strides[axis] *= step;
+    strides[axis] = ws_times(strides[axis], step);
     return ws_view(graph, a, &shape, offset, strides);
 }
 

@@ -2,6 +2,14 @@
 
 #include "ir/graph.h"
 
+static void print_list(ws_text *out, const int64_t *numbers, int count)
+{
+    for (int i = 0; i < count; i++) {
+        if (i) ws_print(out, ",");
+        ws_print_number(out, numbers[i]);
+    }
+}
+
 void ws_dump(const ws_graph *graph, ws_text *out)
 {
     for (ws_id id = 0; id < ws_count(graph); id++) {
@@ -14,11 +22,11 @@ void ws_dump(const ws_graph *graph, ws_text *out)
             ws_print(out, " {%.17g}", ws_const_value(graph, id));
         } else if (node->attr_count) {
             ws_print(out, " {");
-            ws_print_numbers(out, ",", ws_attrs(graph, id), node->attr_count);
+            print_list(out, ws_attrs(graph, id), node->attr_count);
             ws_print(out, "}");
         }
         ws_print(out, " : %s[", ws_dtypes[node->dtype].name);
-        ws_print_numbers(out, ",", ws_sizes(graph, id), node->rank);
+        print_list(out, ws_sizes(graph, id), node->rank);
         ws_print(out, "]\n");
     }
 }

@@ -168,7 +168,7 @@ int64_t ws_shape_elements(const ws_shape *shape)
 {
     int64_t elements = 1;
     for (int axis = 0; axis < shape->rank; axis++)
-        elements *= shape->sizes[axis];
+        elements = ws_times(elements, shape->sizes[axis]);
     return elements;
 }
 
@@ -211,7 +211,7 @@ void ws_row_major(const ws_shape *shape, int64_t *strides)
     int64_t stride = 1;
     for (int axis = shape->rank - 1; axis >= 0; axis--) {
         strides[axis] = stride;
-        stride *= shape->sizes[axis];
+        stride = ws_times(stride, shape->sizes[axis]);
     }
 }
 

@@ -13,6 +13,7 @@
 
 #include <stdint.h>
 
+#include "ir/numbers.h"
 #include "ir/ops.h"
 #include "support/array.h"
 #include "support/status.h"
@@ -116,6 +117,13 @@ static inline const int64_t *ws_attrs(const ws_graph *graph, ws_id id)
     return ws_sizes(graph, id) + ws_at(graph, id)->rank;
 }
 
+/* Inside the back end, a CONST that varies is an IOTA of no axes, whose attr is its value as a handle. */
+static inline bool ws_is_varying_const(const ws_graph *graph, ws_id id)
+{
+    const ws_node *node = ws_at(graph, id);
+    return node->op == WS_IOTA && !node->rank && node->attr_count == 1 && ws_varies(ws_attrs(graph, id)[0]);
+}
+
 /* ws_append_copy for any node but an OUTPUT, once there is room. Each warm call does this for every node. */
 static inline ws_id ws_copy_into_room(ws_graph *graph, const ws_graph *from, ws_id id, const ws_id *renamed)
 {
@@ -137,6 +145,12 @@ static inline ws_id ws_copy_into_room(ws_graph *graph, const ws_graph *from, ws_
 ws_shape ws_shape_of(const ws_graph *graph, ws_id id);
 int64_t ws_shape_elements(const ws_shape *shape);
 int64_t ws_elements(const ws_graph *graph, ws_id id);
+/* For estimates, where sizes may vary as in ir/numbers.h. */
+static inline int64_t ws_typical_elements(const ws_graph *graph, ws_id id)
+{
+    return ws_typical(ws_elements(graph, id));
+}
+
 bool ws_shape_equal(const ws_shape *a, const ws_shape *b);
 bool ws_broadcasts_to(const ws_shape *from, const ws_shape *to);
 ws_shape ws_broadcast_shapes(const ws_shape *a, const ws_shape *b);

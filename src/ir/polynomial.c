@@ -18,7 +18,7 @@ ws_polynomial ws_symbol_polynomial(int symbol)
     return (ws_polynomial){1, {{1, 1, {(uint8_t)symbol}}}};
 }
 
-bool ws_add_term(ws_polynomial *sum, const ws_term *term)
+bool ws_add_monomial(ws_polynomial *sum, const ws_term *term)
 {
     ws_term *at = sum->terms, *end = at + sum->count;
     while (at < end && compare_factors(at, term) < 0)
@@ -41,7 +41,8 @@ bool ws_add_multiple(ws_polynomial *sum, int64_t factor, const ws_polynomial *ot
 {
     for (int i = 0; i < other->count; i++) {
         ws_term term = other->terms[i];
-        if (__builtin_mul_overflow(term.coefficient, factor, &term.coefficient) || !ws_add_term(sum, &term))
+        if (__builtin_mul_overflow(term.coefficient, factor, &term.coefficient) ||
+            !ws_add_monomial(sum, &term))
             return false;
     }
     return true;
@@ -64,7 +65,8 @@ bool ws_multiply_polynomials(ws_polynomial *product, const ws_polynomial *a, con
     for (int i = 0; i < a->count; i++)
         for (int j = 0; j < b->count; j++) {
             ws_term term;
-            if (!multiply_terms(&term, &a->terms[i], &b->terms[j]) || !ws_add_term(&sum, &term)) return false;
+            if (!multiply_terms(&term, &a->terms[i], &b->terms[j]) || !ws_add_monomial(&sum, &term))
+                return false;
         }
     *product = sum;
     return true;
@@ -99,7 +101,8 @@ void ws_print_polynomial(ws_text *out, const ws_polynomial *polynomial)
             ws_print(out, is_negative ? " - " : " + ");
         else if (is_negative)
             ws_print(out, "-");
-        if (magnitude != 1 || !term->degree) ws_print(out, "%" PRIu64 "%s", magnitude, term->degree ? "*" : "");
+        if (magnitude != 1 || !term->degree)
+            ws_print(out, "%" PRIu64 "%s", magnitude, term->degree ? "*" : "");
         for (int i = 0; i < term->degree; i++)
             ws_print(out, "%sn%d", i ? "*" : "", term->symbols[i]);
     }

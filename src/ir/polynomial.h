@@ -22,7 +22,7 @@ typedef struct {
 ws_polynomial ws_constant_polynomial(int64_t value);
 ws_polynomial ws_symbol_polynomial(int symbol);
 /* These are false, with `sum` or `product` spoilt, if a coefficient overflows or a limit above is passed. */
-bool ws_add_term(ws_polynomial *sum, const ws_term *term);
+bool ws_add_monomial(ws_polynomial *sum, const ws_term *term);
 bool ws_add_multiple(ws_polynomial *sum, int64_t factor, const ws_polynomial *other);
 bool ws_multiply_polynomials(ws_polynomial *product, const ws_polynomial *a, const ws_polynomial *b);
 bool ws_polynomial_equal(const ws_polynomial *a, const ws_polynomial *b);

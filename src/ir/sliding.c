@@ -20,7 +20,7 @@ ws_shape ws_sliding_shape(const ws_sliding *s, ws_sliding_role role)
     const ws_sliding_axis *down = &s->axes[0], *across = &s->axes[1];
     if (role == WS_ROLE_X) return (ws_shape){4, {s->images, s->x_channels, down->x_size, across->x_size}};
     if (role == WS_ROLE_Y) return (ws_shape){4, {s->images, s->y_channels, down->y_size, across->y_size}};
-    return (ws_shape){4, {s->y_channels, s->x_channels / s->groups, down->taps, across->taps}};
+    return (ws_shape){4, {s->y_channels, ws_quotient(s->x_channels, s->groups), down->taps, across->taps}};
 }
 
 static ws_id value_at(const ws_graph *graph, ws_id id, int place)
@@ -58,13 +58,13 @@ ws_id ws_slide(ws_graph *graph, const ws_sliding *s, ws_id a, ws_id b)
 
 static bool axis_valid(const ws_sliding_axis *axis, bool pooling)
 {
-    int64_t last_start = 0;
+    int64_t last_start = 0, x_size = ws_at_example(axis->x_size);
     if (!axis->taps || !axis->stride || !axis->dilation ||
-        __builtin_mul_overflow(axis->y_size, axis->stride, &last_start) || last_start >> 48)
+        __builtin_mul_overflow(ws_at_example(axis->y_size), axis->stride, &last_start) || last_start >> 48)
         return false;
     last_start -= axis->stride + axis->padding;
-    return !pooling || ((axis->taps - 1) * axis->dilation >= axis->padding && last_start < axis->x_size &&
-                        axis->dilation <= axis->x_size);
+    return !pooling || ((axis->taps - 1) * axis->dilation >= axis->padding && last_start < x_size &&
+                        axis->dilation <= x_size);
 }
 
 bool ws_sliding_valid(const ws_graph *graph, ws_id id)
@@ -74,7 +74,8 @@ bool ws_sliding_valid(const ws_graph *graph, ws_id id)
         if (ws_attrs(graph, id)[i] < 0 || ws_attrs(graph, id)[i] > MAX_ATTR) return false;
     const ws_sliding s = ws_sliding_of(graph, id);
     bool pooling = ws_is_pooling(s.op);
-    if (!s.groups || s.x_channels % s.groups || s.y_channels % s.groups) return false;
+    if (!s.groups || ws_remainder(s.x_channels, s.groups) || ws_remainder(s.y_channels, s.groups))
+        return false;
     if (pooling && (s.x_channels != s.groups || s.y_channels != s.groups)) return false;
     for (int place = 0; place < 3; place++) {
         ws_id value = value_at(graph, id, place);

@@ -52,8 +52,8 @@ static inline bool ws_is_sliding(ws_op op)
 /* Whether the windows lie end to end over exactly all of x. */
 static inline bool ws_covers_once(const ws_sliding_axis *axis)
 {
-    return !axis->padding && axis->taps == axis->stride && axis->taps * axis->y_size == axis->x_size &&
-           (axis->dilation == 1 || axis->taps == 1);
+    return !axis->padding && axis->taps == axis->stride &&
+           ws_times(axis->taps, axis->y_size) == axis->x_size && (axis->dilation == 1 || axis->taps == 1);
 }
 
 typedef enum { WS_ROLE_X, WS_ROLE_W, WS_ROLE_Y } ws_sliding_role;

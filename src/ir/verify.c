@@ -1,4 +1,5 @@
-/* Checks every rule that ops.h and graph.h state, so that the back end can trust a graph. */
+/* Checks every rule that ops.h and graph.h state, so that the back end can trust a graph. Where numbers
+ * vary, shapes must agree at all sizes, and ranges are checked at the example. */
 #include "ir/graph.h"
 #include "ir/sliding.h"
 
@@ -8,7 +9,7 @@ static bool sizes_valid(const ws_shape *shape)
 {
     int64_t elements = 1;
     for (int axis = 0; axis < shape->rank; axis++) {
-        int64_t size = shape->sizes[axis];
+        int64_t size = ws_at_example(shape->sizes[axis]);
         if (size < 0 || __builtin_mul_overflow(elements, size ? size : 1, &elements)) return false;
     }
     return elements >> MAX_ELEMENTS_LOG2 == 0;
@@ -18,14 +19,15 @@ static bool sizes_valid(const ws_shape *shape)
 static bool stays_inside(const ws_shape *shape, int64_t offset, const int64_t *strides, int64_t limit)
 {
     if (!ws_shape_elements(shape)) return true;
-    int64_t ends[2] = {offset, offset};
+    int64_t ends[2] = {ws_at_example(offset), ws_at_example(offset)};
     for (int axis = 0; axis < shape->rank; axis++) {
         int64_t reach = 0;
-        if (__builtin_mul_overflow(shape->sizes[axis] - 1, strides[axis], &reach) ||
+        if (__builtin_mul_overflow(ws_at_example(shape->sizes[axis]) - 1, ws_at_example(strides[axis]),
+                                   &reach) ||
             __builtin_add_overflow(ends[reach > 0], reach, &ends[reach > 0]))
             return false;
     }
-    return ends[0] >= 0 && ends[1] < limit;
+    return ends[0] >= 0 && ends[1] < ws_at_example(limit);
 }
 
 static bool pointwise_valid(const ws_graph *graph, ws_id id)
@@ -110,9 +112,9 @@ static bool concat_valid(const ws_graph *graph, ws_id id, const facts *node)
     for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_shape part = ws_shape_of(graph, ws_operand(graph, id, i));
         if (ws_dtype_of(graph, ws_operand(graph, id, i)) != node->dtype ||
-            !equal_off_axis(part, &node->shape, axis) ||
-            __builtin_add_overflow(total, part.sizes[axis], &total))
+            !equal_off_axis(part, &node->shape, axis) || ws_at_example(total) >> MAX_ELEMENTS_LOG2)
             return false;
+        total = ws_plus(total, part.sizes[axis]);
     }
     return ws_at(graph, id)->operand_count && total == node->shape.sizes[axis];
 }
@@ -150,7 +152,7 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_SCALAR:
         return node->attr_count == 1 && node->attrs[0] >= 0 && !node->shape.rank && node->dtype == WS_F64;
     case WS_CONST: return node->attr_count == 1 && !node->shape.rank;
-    case WS_IOTA: return node->shape.rank == 1 && node->dtype == WS_I64;
+    case WS_IOTA: return (node->shape.rank == 1 && node->dtype == WS_I64) || ws_is_varying_const(graph, id);
     case WS_CAST: return ws_shape_equal(&node->shape, first);
     case WS_BITCAST:
         return ws_shape_equal(&node->shape, first) && node->dtype != WS_BOOL && node->dtypes[0] != WS_BOOL &&

@@ -17,6 +17,22 @@ ws_code ws_code_of(const char *format, ...)
     return code;
 }
 
+void ws_list_size(ws_size_list *list, int64_t number)
+{
+    list->failed |= !WS_PUSH(list->numbers, number);
+}
+
+ws_code ws_size_code(ws_size_list *list, int64_t number)
+{
+    if (number == INT64_MIN) return ws_code_of("INT64_MIN");
+    if (!list || !ws_varies(number)) return ws_code_of("%" PRId64, number);
+    size_t at = 0;
+    while (at < list->numbers.count && list->numbers.items[at] != number)
+        at++;
+    if (at == list->numbers.count) ws_list_size(list, number);
+    return ws_code_of("sizes[%zu]", at);
+}
+
 ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands)
 {
     ws_code code = {""};
@@ -35,12 +51,17 @@ ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b)
 
 ws_code ws_distance(const ws_nest *nest, int access, unsigned axes)
 {
+    return ws_sized_distance(NULL, nest, access, axes);
+}
+
+ws_code ws_sized_distance(ws_size_list *list, const ws_nest *nest, int access, unsigned axes)
+{
     ws_code sum = {""};
     for (int axis = 0; axis < nest->rank; axis++) {
         int64_t stride = nest->accesses.items[access].strides[axis];
         if (!stride || nest->sizes[axis] == 1 || !(axes >> axis & 1)) continue;
         sum = ws_code_of("%s%si%d", sum.text, *sum.text ? " + " : "", axis);
-        if (stride != 1) sum = ws_code_of("%s * %" PRId64, sum.text, stride);
+        if (stride != 1) sum = ws_code_of("%s * %s", sum.text, ws_size_code(list, stride).text);
     }
     return *sum.text ? sum : ws_code_of("0");
 }

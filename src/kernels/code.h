@@ -10,6 +10,16 @@ typedef struct {
 
 ws_code ws_code_of(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* The numbers that vary in one function, which a run hands it as the array `sizes`. Start it zeroed. */
+typedef struct {
+    WS_ARRAY(int64_t) numbers;
+    bool failed;
+} ws_size_list;
+
+void ws_list_size(ws_size_list *list, int64_t number); /* at its end */
+/* A plain number's digits, or else its entry in `sizes`, which is added if need be. */
+ws_code ws_size_code(ws_size_list *list, int64_t number);
+
 /* A pointwise operator's expression from the table, over operands of this dtype. */
 ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands);
 
@@ -17,6 +27,7 @@ ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands);
 ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b);
 /* An access's distance from its first element, as a sum over the indices iAXIS of `axes`, a bit mask. */
 ws_code ws_distance(const ws_nest *nest, int access, unsigned axes);
+ws_code ws_sized_distance(ws_size_list *list, const ws_nest *nest, int access, unsigned axes);
 
 /* The distinct functions of a file, told apart by their bodies or their names. Start it zeroed. */
 typedef struct {

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "ir/algebra.h"
 #include "passes/schedule/passes.h"
 #include "support/folder.h"
 
@@ -23,11 +24,12 @@ static void mark_copies(ws_id count, const ws_id *firsts, const ws_id *seconds, 
     }
 }
 
-ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
-                            ws_error *error)
+/* Dumps are named for `given`, which is `graph` at its example. */
+static ws_status run_passes(const ws_graph *given, const ws_graph *graph, const ws_target *target,
+                            ws_schedule *schedule, ws_error *error)
 {
     *schedule = (ws_schedule){.renamed = for_each_node(graph, sizeof(ws_id))};
-    ws_pipeline run = {graph, schedule, .error = error};
+    ws_pipeline run = {given, schedule, .error = error};
     ws_graph simple = {0}, rebuilt = {0}, *pruned = &schedule->graph;
     ws_id *firsts = NULL, *seconds = NULL, *kept = NULL;
     ws_value *values = NULL;
@@ -55,7 +57,9 @@ ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_s
     if (!ws_after_pass(&run, "5-order", ws_order_nests(schedule), NULL)) goto done;
     if (!ws_after_pass(&run, "6-merge", ws_merge_loops(schedule, target), NULL)) goto done;
     if (!ws_after_pass(&run, "7-kernels", ws_form_kernels(schedule, target), NULL)) goto done;
-    ws_after_pass(&run, "schedule", ws_place_buffers(schedule, target), NULL);
+    succeeded = ws_place_buffers(schedule, target);
+    ws_balance_tiles(schedule, target);
+    ws_after_pass(&run, "schedule", succeeded, NULL);
 done:
     ws_graph_free(&simple);
     ws_graph_free(&rebuilt);
@@ -64,6 +68,24 @@ done:
     free(kept);
     free(values);
     return run.status;
+}
+
+ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
+                            ws_error *error)
+{
+    return run_passes(graph, graph, target, schedule, error);
+}
+
+ws_status ws_schedule_sized_graph(const ws_graph *graph, const struct ws_sizing *sizing,
+                                  const ws_target *target, ws_schedule *schedule, ws_error *error)
+{
+    ws_graph varying = {0};
+    *schedule = (ws_schedule){0};
+    ws_status status = ws_vary_graph(graph, sizing, &varying, error);
+    if (status == WS_OK) status = ws_algebra_status(error);
+    if (status == WS_OK) status = run_passes(graph, &varying, target, schedule, error);
+    ws_graph_free(&varying);
+    return status;
 }
 
 /* Between passes. */
@@ -91,6 +113,7 @@ bool ws_after_pass(ws_pipeline *run, const char *name, bool succeeded, const ws_
         run->status = ws_fail(run->error, WS_NO_MEMORY, "out of memory while scheduling a graph");
         return false;
     }
+    if ((run->status = ws_algebra_status(run->error)) != WS_OK) return false;
     if (dump_folder()) {
         ws_text text = {0};
         if (rewritten)

@@ -9,6 +9,13 @@
 ws_status ws_schedule_graph(const ws_graph *graph, const ws_target *target, ws_schedule *schedule,
                             ws_error *error);
 
+struct ws_sizing;
+
+/* The same for a graph whose sizes vary, in the sizing's open algebra. Fails with WS_UNSUPPORTED if some
+ * number may not vary. */
+ws_status ws_schedule_sized_graph(const ws_graph *graph, const struct ws_sizing *sizing,
+                                  const ws_target *target, ws_schedule *schedule, ws_error *error);
+
 /* A run of passes, for a back end that has more of its own. */
 typedef struct {
     const ws_graph *graph; /* that it began with */

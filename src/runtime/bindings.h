@@ -1,7 +1,7 @@
 /* What a caller gives a compiled graph for one run, on either back end. */
 #pragma once
 
-#include "passes/schedule/schedule.h"
+#include "kernels/code.h"
 
 typedef struct {
     void *data;
@@ -34,3 +34,8 @@ typedef struct {
 /* Calls the bindings' delegate for one nest of a schedule, whose arena starts at `arena_start`. */
 ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
                           char *arena_start);
+
+/* Where sizes vary, a delegate is described by a list of numbers, and is run with their values. */
+void ws_list_delegate(const ws_schedule *schedule, const ws_nest *nest, ws_size_list *list);
+ws_status ws_run_listed_delegate(const ws_schedule *schedule, const ws_nest *nest,
+                                 const ws_bindings *bindings, char *arena_start, const int64_t *numbers);

@@ -43,7 +43,7 @@ static PyObject *call_interpreter(PyObject *function, const ws_session *session,
     return result;
 }
 
-PyObject *ws_evaluate(ws_session *session, const ws_graph *part)
+PyObject *ws_interpret_value(ws_session *session, const ws_graph *part)
 {
     return call_interpreter(ws_py_running.evaluate, session, part);
 }

@@ -18,4 +18,4 @@ int ws_run_aside(ws_session *session, ws_session *side);
  * them. */
 PyObject *ws_contents_of(const ws_session *session, const ws_graph *graph);
 /* The value of the last node of `part`, a graph over the session's slots and scalars. */
-PyObject *ws_evaluate(ws_session *session, const ws_graph *part);
+PyObject *ws_interpret_value(ws_session *session, const ws_graph *part);

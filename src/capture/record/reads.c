@@ -28,7 +28,7 @@ static PyObject *interpret_cone(ws_session *session, const ws_cone *cone, int de
     for (int i = 0; i < cone->count; i++)
         session->renamed.items[cone->ids[i]] =
             ws_append_copy(&part, &session->graph, cone->ids[i], session->renamed.items);
-    PyObject *result = part.failed ? PyErr_NoMemory() : ws_evaluate(session, &part);
+    PyObject *result = part.failed ? PyErr_NoMemory() : ws_interpret_value(session, &part);
     if (result && ws_gpus_in_use)
         Py_SETREF(result, PyObject_CallMethod(result, "to", "O", ws_device_object(device)));
     ws_graph_free(&part);

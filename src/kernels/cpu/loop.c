@@ -21,6 +21,7 @@ enum {
     LONG_ROW = 256,
     SUM_LATENCY = 4,
     LONG_RUN = 2048,
+    LONGEST_ROW = 1 << 17, /* that is summed in one stretch */
     WIDEST_VECTOR = 16,
     AHEAD = 2048,
     FAR_BYTES = 1 << 20
@@ -47,7 +48,7 @@ static int64_t stride_of(const ws_access *access, int axis)
 
 static double cost_along(const ws_nest_emitter *emit, int axis)
 {
-    int64_t size = emit->sizes[axis], vectors = ws_ceil_div(size, WS_COST_LANES);
+    int64_t size = ws_typical(emit->sizes[axis]), vectors = ws_ceil_div(size, WS_COST_LANES);
     double each = ws_body_cost(emit->nest);
     WS_EACH_IN_MEMORY (access, emit->nest->accesses) {
         bool scattered = access->strides[axis] != 0 && access->strides[axis] != 1;
@@ -85,9 +86,10 @@ static int choose_block(const printer *loop)
     WS_EACH (line, loop->nest->body) {
         if (line->access == WS_NONE || line->op == WS_IOTA) continue;
         const ws_access *access = &loop->nest->accesses.items[line->access];
-        int64_t apart = stride_of(access, loop->inner) * ws_dtype_bytes(line->dtype);
+        int64_t apart = ws_typical(stride_of(access, loop->inner)) * ws_dtype_bytes(line->dtype);
         if (loop->nest->reduced && apart >= WIDE_ROW_BYTES)
-            return (int)fmin(fmax((double)loop->nest->sizes[loop->inner] / MOST_BLOCKS, WIDE_BLOCK), BLOCK);
+            return (int)fmin(
+                fmax((double)ws_typical(loop->nest->sizes[loop->inner]) / MOST_BLOCKS, WIDE_BLOCK), BLOCK);
     }
     return BLOCK;
 }
@@ -95,7 +97,7 @@ static int choose_block(const printer *loop)
 /* A light body would wait for its one running sum, so several take the terms in turn. */
 static int choose_turns(const printer *loop)
 {
-    if (!loop->along_rows || loop->emit->sizes[loop->vector] < LONG_ROW) return 1;
+    if (!loop->along_rows || ws_typical(loop->emit->sizes[loop->vector]) < LONG_ROW) return 1;
     int results = 0;
     WS_EACH (line, loop->nest->body)
         results += ws_is_reduction(line->op);
@@ -103,12 +105,18 @@ static int choose_turns(const printer *loop)
     return cycles > SUM_LATENCY + 1 ? 1 : results > 1 ? 2 : SUM_LATENCY;
 }
 
+/* A sum that is typically short is assumed not to grow very long. Any other that varies is ready for that. */
 static void choose_runs(printer *loop)
 {
     if (!loop->along_rows) return;
     int64_t summed = 1, length = loop->emit->sizes[loop->vector];
     for (int axis = 0; axis < loop->nest->rank; axis++)
-        if (loop->nest->reduced >> axis & 1) summed *= loop->emit->sizes[axis];
+        if (loop->nest->reduced >> axis & 1) summed = ws_times(summed, loop->emit->sizes[axis]);
+    if (ws_varies(summed)) {
+        loop->in_runs = loop->in_double =
+            ws_typical(summed) > LONG_ROW || !ws_assume_at_most(summed, LONGEST_ROW);
+        return;
+    }
     loop->in_runs = summed > 4 * (int64_t)LONG_RUN;
     loop->in_double = loop->in_runs && summed / length * ws_ceil_div(length, LONG_RUN) > MOST_RUNS;
 }
@@ -155,7 +163,7 @@ static ws_code literal(ws_dtype dtype, int64_t bits)
 
 static ws_code address(const printer *loop, int access)
 {
-    return ws_code_of("p%d + %s", access, ws_distance(loop->nest, access, ~0U).text);
+    return ws_code_of("p%d + %s", access, ws_nest_distance(loop->emit, access, ~0U).text);
 }
 
 static ws_code load(const printer *loop, const ws_instruction *line, const char *lanes)
@@ -165,8 +173,8 @@ static ws_code load(const printer *loop, const ws_instruction *line, const char 
     ws_code at = address(loop, line->access);
     if (!stride) return ws_code_of("ws_splat_%s(*(%s))", type, at.text);
     if (stride != 1)
-        return ws_code_of("ws_load_strided_%s(%s, %" PRId64 ", %s)", type, at.text, stride,
-                          lanes ? lanes : "WS_LANES");
+        return ws_code_of("ws_load_strided_%s(%s, %s, %s)", type, at.text,
+                          ws_nest_size(loop->emit, stride).text, lanes ? lanes : "WS_LANES");
     return lanes ? ws_code_of("ws_load_first_%s(%s, %s)", type, at.text, lanes)
                  : ws_code_of("ws_load_%s(%s)", type, at.text);
 }
@@ -177,8 +185,8 @@ static void store(const printer *loop, const ws_instruction *line, const char *v
     int64_t stride = stride_of(&loop->nest->accesses.items[line->access], loop->vector);
     ws_code at = address(loop, line->access);
     if (stride != 1)
-        ws_line(loop->out, "ws_store_strided_%s(%s, %" PRId64 ", %s, %s);", type, at.text, stride, value,
-                lanes ? lanes : "WS_LANES");
+        ws_line(loop->out, "ws_store_strided_%s(%s, %s, %s, %s);", type, at.text,
+                ws_nest_size(loop->emit, stride).text, value, lanes ? lanes : "WS_LANES");
     else if (lanes)
         ws_line(loop->out, "ws_store_first_%s(%s, %s, %s);", type, at.text, value, lanes);
     else
@@ -188,14 +196,15 @@ static void store(const printer *loop, const ws_instruction *line, const char *v
 static ws_code iota(const printer *loop, const ws_instruction *line)
 {
     const ws_access *access = &loop->nest->accesses.items[line->access];
-    ws_code first =
-        ws_code_of("%" PRId64 " + %s", access->offset, ws_distance(loop->nest, line->access, ~0U).text);
+    ws_code first = ws_nest_size(loop->emit, access->offset);
+    first = ws_code_of("%s + %s", first.text, ws_nest_distance(loop->emit, line->access, ~0U).text);
     if (stride_of(access, loop->nest->cut))
-        first = ws_code_of("%s + piece->start * %" PRId64, first.text, access->strides[loop->nest->cut]);
+        first = ws_code_of("%s + piece->start * %s", first.text,
+                           ws_nest_size(loop->emit, access->strides[loop->nest->cut]).text);
     int64_t stride = stride_of(access, loop->vector);
     if (stride == 1) return ws_code_of("ws_iota_i64(%s)", first.text);
     if (!stride) return ws_code_of("ws_splat_i64(%s)", first.text);
-    return ws_code_of("ws_iota_i64(0) * %" PRId64 " + (%s)", stride, first.text);
+    return ws_code_of("ws_iota_i64(0) * %s + (%s)", ws_nest_size(loop->emit, stride).text, first.text);
 }
 
 static ws_code value_of(const printer *loop, const ws_instruction *line, const char *lanes)
@@ -298,7 +307,7 @@ static void prefetch(const printer *loop, int number)
         return;
     WS_EACH (other, loop->nest->accesses)
         if (other < access && other->buffer == access->buffer) return;
-    int64_t ahead = loop->block * stride_of(access, loop->inner) * ws_dtype_bytes(buffer->dtype);
+    int64_t ahead = loop->block * ws_typical(stride_of(access, loop->inner)) * ws_dtype_bytes(buffer->dtype);
     ws_line(loop->out, "__builtin_prefetch((const char *)(%s) + %" PRId64 ");", address(loop, number).text,
             ahead > AHEAD ? ahead : AHEAD);
 }
@@ -375,7 +384,7 @@ static void open_stretches(const printer *loop, const char *name, const char *le
 static bool may_have_tail(const printer *loop)
 {
     const ws_nest_emitter *emit = loop->emit;
-    return emit->sizes[loop->vector] % WIDEST_VECTOR ||
+    return !ws_is_multiple(emit->sizes[loop->vector], WIDEST_VECTOR) ||
            (loop->vector == emit->variable && ws_nest_overwrites(emit->schedule, loop->nest));
 }
 

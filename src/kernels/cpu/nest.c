@@ -10,7 +10,7 @@ enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
 
 ws_code ws_axis_length(const ws_nest_emitter *emit, int axis)
 {
-    return axis == emit->variable ? ws_code_of("n") : ws_code_of("%" PRId64, emit->sizes[axis]);
+    return axis == emit->variable ? ws_code_of("n") : ws_nest_size(emit, emit->sizes[axis]);
 }
 
 void ws_open_axis(const ws_nest_emitter *emit, int axis)
@@ -21,7 +21,7 @@ void ws_open_axis(const ws_nest_emitter *emit, int axis)
 
 ws_code ws_integer(int64_t value)
 {
-    return value == INT64_MIN ? ws_code_of("INT64_MIN") : ws_code_of("%" PRId64, value);
+    return ws_size_code(NULL, value);
 }
 
 void ws_emit_gemm_nest(ws_nest_emitter *emit)
@@ -38,13 +38,14 @@ void ws_emit_gemm_nest(ws_nest_emitter *emit)
                     .accumulate = emit->nest->accumulates,
                     .in_order = emit->nest->in_order};
     ws_routine function = ws_emit_gemm(emit->file, emit->routines, &gemm);
-    emit->scratch_bytes = (int64_t)function.scratch_bytes;
+    emit->scratch_bytes = function.scratch_bytes;
+    const ws_code sizes = ws_pass_sizes(emit->list, emit->routines, &function);
     unsigned batch = (1U << m) - 1;
     for (int axis = 0; axis < m; axis++)
         ws_open_axis(emit, axis);
-    ws_line(emit->out, "gemm_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn);", function.number,
-            ws_distance(emit->nest, 0, batch).text, ws_distance(emit->nest, 1, batch).text,
-            ws_distance(emit->nest, 2, batch).text);
+    ws_line(emit->out, "gemm_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn%s);",
+            function.number, ws_nest_distance(emit, 0, batch).text, ws_nest_distance(emit, 1, batch).text,
+            ws_nest_distance(emit, 2, batch).text, sizes.text);
     ws_close_levels(emit->out, m);
 }
 
@@ -52,17 +53,18 @@ void ws_emit_sliding_nest(ws_nest_emitter *emit)
 {
     const ws_sliding_kernel part = ws_sliding_part(&emit->schedule->graph, emit->nest, emit->sizes);
     ws_routine function = ws_emit_sliding(emit->file, emit->routines, &part);
-    emit->scratch_bytes = (int64_t)function.scratch_bytes;
-    ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch, piece->start);", function.number);
+    emit->scratch_bytes = function.scratch_bytes;
+    ws_line(emit->out, "sliding_%d(p0, p1, p2, piece->scratch, piece->start%s);", function.number,
+            ws_pass_sizes(emit->list, emit->routines, &function).text);
 }
 
 /* As a place in this tile, if the indexed axis is cut. */
 static void declare_index(const ws_nest_emitter *emit, int access, int indexed)
 {
-    int64_t last = emit->nest->sizes[indexed] - 1;
-    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_distance(emit->nest, access, ~0U).text);
-    ws_line(emit->out, "i%d = i%d < 0 ? 0 : i%d > %" PRId64 " ? %" PRId64 " : i%d;", indexed, indexed,
-            indexed, last, last, indexed);
+    const ws_code last = ws_nest_size(emit, ws_minus(emit->nest->sizes[indexed], 1));
+    ws_line(emit->out, "int64_t i%d = p%d[%s];", indexed, access, ws_nest_distance(emit, access, ~0U).text);
+    ws_line(emit->out, "i%d = i%d < 0 ? 0 : i%d > %s ? %s : i%d;", indexed, indexed, indexed, last.text,
+            last.text, indexed);
     if (emit->nest->cut == indexed) ws_line(emit->out, "i%d -= piece->start;", indexed);
 }
 
@@ -71,12 +73,11 @@ static void declare_index(const ws_nest_emitter *emit, int access, int indexed)
 static void open_places_in_tile(const ws_nest_emitter *emit, int axis, unsigned outer_axes, int64_t row_bytes)
 {
     int indexed = emit->nest->rank - 1;
-    int64_t size = emit->sizes[axis];
-    ws_open(emit->out, "for (int64_t first = 0; first < %" PRId64 "; first += %d)", size, LISTED);
+    const ws_code size = ws_nest_size(emit, emit->sizes[axis]);
+    ws_open(emit->out, "for (int64_t first = 0; first < %s; first += %d)", size.text, LISTED);
     ws_line(emit->out, "int64_t listed[%d], count = 0;", LISTED);
-    ws_open(emit->out,
-            "for (int64_t i%d = first; i%d < (first + %d < %" PRId64 " ? first + %d : %" PRId64 "); i%d++)",
-            axis, axis, LISTED, size, LISTED, size, axis);
+    ws_open(emit->out, "for (int64_t i%d = first; i%d < (first + %d < %s ? first + %d : %s); i%d++)", axis,
+            axis, LISTED, size.text, LISTED, size.text, axis);
     declare_index(emit, 0, indexed);
     ws_line(emit->out, "listed[count] = i%d;", axis);
     ws_line(emit->out, "count += (uint64_t)i%d < (uint64_t)n;", indexed);
@@ -86,7 +87,7 @@ static void open_places_in_tile(const ws_nest_emitter *emit, int axis, unsigned 
             ROWS_AHEAD);
     for (int64_t at = 0; at < row_bytes && at < FETCHED_BYTES; at += WS_ALIGNMENT)
         ws_line(emit->out, "__builtin_prefetch((const char *)(p1 + %s) + %" PRId64 ");",
-                ws_distance(emit->nest, 1, outer_axes).text, at);
+                ws_nest_distance(emit, 1, outer_axes).text, at);
     ws_line(emit->out, "i%d = listed[place];", axis);
 }
 
@@ -101,7 +102,7 @@ void ws_emit_indexing(ws_nest_emitter *emit)
         if (nest->accesses.items[index].strides[order[at]]) outer = at + 1;
     int64_t row_bytes = ws_dtype_bytes(ws_access_dtype(emit, source));
     for (int at = outer; at < indexed; at++)
-        row_bytes *= nest->sizes[order[at]];
+        row_bytes *= ws_typical(nest->sizes[order[at]]);
     unsigned opened = 0;
     int scattered = (int)ws_attrs(&emit->schedule->graph, nest->node)[0];
     for (int at = 0; at < indexed; at++) {
@@ -114,9 +115,9 @@ void ws_emit_indexing(ws_nest_emitter *emit)
             ws_open_axis(emit, order[at]);
         if (at + 1 == outer) declare_index(emit, index, indexed);
     }
-    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_distance(emit->nest, 2, ~0U).text,
+    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_nest_distance(emit, 2, ~0U).text,
             ws_op_of(&emit->schedule->graph, nest->node) == WS_SCATTER_ADD ? "+=" : "=", source,
-            ws_distance(emit->nest, source, ~0U).text);
+            ws_nest_distance(emit, source, ~0U).text);
     ws_close_levels(emit->out, indexed + (nest->cut == indexed));
 }
 
@@ -134,13 +135,14 @@ static void emit_check(const ws_nest_emitter *emit)
         if (axis == emit->nest->rank - 1) ws_line(emit->out, "#pragma omp simd reduction(| : failed)");
         ws_open_axis(emit, axis);
     }
-    ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name,
-            ws_distance(emit->nest, 0, ~0U).text);
-    if (dtype == WS_BOOL)
+    ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, ws_nest_distance(emit, 0, ~0U).text);
+    const char *x = dtype == WS_BOOL ? "!!x" : "x";
+    if (dtype == WS_BOOL && !ws_either_varies(attrs[0], attrs[1]) && !ws_varies(attrs[2]))
         ws_line(emit->out, "failed |= x ? %d : %d;", fails_check(attrs, 1), fails_check(attrs, 0));
     else
-        ws_line(emit->out, "failed |= ((x < %s) | (x >= %s)) & (x != %s);", ws_integer(attrs[0]).text,
-                ws_integer(attrs[1]).text, ws_integer(attrs[2]).text);
+        ws_line(emit->out, "failed |= ((%s < %s) | (%s >= %s)) & (%s != %s);", x,
+                ws_nest_size(emit, attrs[0]).text, x, ws_nest_size(emit, attrs[1]).text, x,
+                ws_nest_size(emit, attrs[2]).text);
     ws_close_levels(emit->out, emit->nest->rank);
     ws_line(emit->out, "if (failed) return 1;");
 }
@@ -154,7 +156,7 @@ void ws_emit_scan(ws_nest_emitter *emit)
     }
     int along = (int)ws_attrs(&emit->schedule->graph, nest->node)[0];
     ws_dtype dtype = ws_access_dtype(emit, 0);
-    ws_code source = ws_distance(emit->nest, 0, ~0U), result = ws_distance(emit->nest, 1, ~0U);
+    ws_code source = ws_nest_distance(emit, 0, ~0U), result = ws_nest_distance(emit, 1, ~0U);
     for (int axis = 0; axis < nest->rank; axis++)
         if (axis != along) ws_open_axis(emit, axis);
     if (nest->kind == WS_NEST_CUMSUM) {
@@ -164,7 +166,7 @@ void ws_emit_scan(ws_nest_emitter *emit)
         ws_close(emit->out);
     } else {
         ws_line(emit->out, "ws_%s best = p0[%s];", ws_dtypes[dtype].name,
-                ws_distance(emit->nest, 0, ~(1U << along)).text);
+                ws_nest_distance(emit, 0, ~(1U << along)).text);
         ws_line(emit->out, "int64_t found = 0;");
         ws_open_axis(emit, along);
         ws_line(emit->out, "const ws_%s x = p0[%s];", ws_dtypes[dtype].name, source.text);

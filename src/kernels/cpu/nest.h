@@ -3,8 +3,8 @@
  *     int nest_N(char *const *at, const ws_piece *piece)
  *
  * in which pK already points at the first element that access K touches in this tile, and `n` is the length
- * of the variable axis. Equal bodies become one function, so a body should hold nothing that tells its nest
- * apart. */
+ * of the variable axis. Other numbers that vary are in `sizes`. Equal bodies become one function, so a body
+ * should hold nothing that tells its nest apart. */
 #pragma once
 
 #include <inttypes.h>
@@ -21,6 +21,7 @@ typedef struct {
     ws_text *file; /* for what the body needs at file scope */
     ws_routine_set *routines;
     int64_t scratch_bytes; /* to be set: how much of piece->scratch the body uses */
+    ws_size_list *list;
 } ws_nest_emitter;
 
 /* Only emit.c calls these. The first is in loop.c. */
@@ -32,7 +33,18 @@ void ws_emit_scan(ws_nest_emitter *emit);     /* ARGMAX, CUMSUM and CHECK */
 
 ws_code ws_axis_length(const ws_nest_emitter *emit, int axis);
 void ws_open_axis(const ws_nest_emitter *emit, int axis); /* a loop over the index iAXIS */
-ws_code ws_integer(int64_t value);
+ws_code ws_integer(int64_t value);                        /* one that is plain, whatever it looks like */
+
+static inline ws_code ws_nest_size(const ws_nest_emitter *emit, int64_t number)
+{
+    return ws_size_code(emit->list, number);
+}
+
+/* As ws_distance. */
+static inline ws_code ws_nest_distance(const ws_nest_emitter *emit, int access, unsigned axes)
+{
+    return ws_sized_distance(emit->list, emit->nest, access, axes);
+}
 
 static inline ws_dtype ws_access_dtype(const ws_nest_emitter *emit, int access)
 {

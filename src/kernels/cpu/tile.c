@@ -31,12 +31,17 @@ static bool is_partial(const ws_tile *tile, int vector)
     return vector == tile->vectors - 1 && tile->last_lanes < tile->lanes;
 }
 
+static ws_code last_lanes(const ws_tile *tile)
+{
+    return tile->last_lanes == WS_ANY_LANES ? ws_code_of("lanes") : ws_code_of("%d", tile->last_lanes);
+}
+
 ws_code ws_tile_load(const ws_tile *tile, const char *row, int vector)
 {
     const char *type = ws_dtypes[tile->dtype].name;
     if (is_partial(tile, vector))
-        return ws_code_of("ws_tile_load_first_%s(%s + %d, %d)", type, row, vector * tile->lanes,
-                          tile->last_lanes);
+        return ws_code_of("ws_tile_load_first_%s(%s + %d, %s)", type, row, vector * tile->lanes,
+                          last_lanes(tile).text);
     return ws_code_of("*(const ws_tu%s *)(%s + %d)", type, row, vector * tile->lanes);
 }
 
@@ -44,8 +49,8 @@ void ws_tile_store(ws_text *text, const ws_tile *tile, const char *row, int vect
 {
     const char *type = ws_dtypes[tile->dtype].name;
     if (is_partial(tile, vector))
-        ws_line(text, "ws_tile_store_first_%s(%s + %d, %s, %d);", type, row, vector * tile->lanes, value,
-                tile->last_lanes);
+        ws_line(text, "ws_tile_store_first_%s(%s + %d, %s, %s);", type, row, vector * tile->lanes, value,
+                last_lanes(tile).text);
     else
         ws_line(text, "*(ws_tu%s *)(%s + %d) = %s;", type, row, vector * tile->lanes, value);
 }
@@ -88,8 +93,8 @@ void ws_tile_total(ws_text *text, const ws_tile *tile)
     }
 }
 
-void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,
-                  const char *columns, bool add)
+void ws_emit_copy(ws_text *text, ws_size_list *list, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from,
+                  const char *rows, const char *columns, bool add)
 {
     const char *type = ws_dtypes[dtype].name;
     if (to.strides.column != 1 && to.strides.row == 1) {
@@ -100,14 +105,15 @@ void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_co
         from.strides = (ws_matrix_strides){from.strides.column, from.strides.row};
     }
     bool dense_rows = from.strides.column == 1;
+    const ws_code to_row = ws_size_code(list, to.strides.row),
+                  to_column = ws_size_code(list, to.strides.column);
+    const ws_code from_row = ws_size_code(list, from.strides.row),
+                  from_column = ws_size_code(list, from.strides.column);
     if (to.strides.column == 1 && (dense_rows || from.strides.row == 1))
-        ws_line(text, "ws_copy_%s_%s(%s, %" PRId64 ", %s, %" PRId64 ", %s, %s, %d);",
-                dense_rows ? "rows" : "columns", type, to.at, to.strides.row, from.at,
-                dense_rows ? from.strides.row : from.strides.column, rows, columns, add);
+        ws_line(text, "ws_copy_%s_%s(%s, %s, %s, %s, %s, %s, %d);", dense_rows ? "rows" : "columns", type,
+                to.at, to_row.text, from.at, dense_rows ? from_row.text : from_column.text, rows, columns,
+                add);
     else
-        ws_line(text,
-                "ws_copy_elements_%s(%s, %" PRId64 ", %" PRId64 ", %s, %" PRId64 ", %" PRId64
-                ", %s, %s, %d);",
-                type, to.at, to.strides.row, to.strides.column, from.at, from.strides.row,
-                from.strides.column, rows, columns, add);
+        ws_line(text, "ws_copy_elements_%s(%s, %s, %s, %s, %s, %s, %s, %s, %d);", type, to.at, to_row.text,
+                to_column.text, from.at, from_row.text, from_column.text, rows, columns, add);
 }

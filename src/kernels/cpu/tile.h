@@ -8,8 +8,10 @@
 #include "support/integers.h"
 
 #define I64 "%" PRId64
+/* The code of a number that may vary, for a writer with a `list`. It lasts until the statement ends. */
+#define SIZE(writer, number) ws_size_code(&(writer)->list, number).text
 
-enum { WS_LINE_BYTES = 64 };
+enum { WS_LINE_BYTES = 64, WS_ANY_LANES = -1 };
 
 /* The vector unit that tiles are shaped to. */
 typedef struct {
@@ -23,7 +25,7 @@ typedef struct {
     ws_dtype dtype;
     int lanes;
     int rows, vectors;
-    int last_lanes; /* in use in each row's last vector */
+    int last_lanes; /* in use in each row's last vector, or WS_ANY_LANES for as many as `lanes` says */
 } ws_tile;
 
 ws_tile ws_tile_of(ws_dtype dtype, int lanes, int64_t rows, int64_t columns);
@@ -50,5 +52,5 @@ typedef struct {
     ws_matrix_strides strides;
 } ws_matrix_code;
 
-void ws_emit_copy(ws_text *text, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from, const char *rows,
-                  const char *columns, bool add);
+void ws_emit_copy(ws_text *text, ws_size_list *list, ws_dtype dtype, ws_matrix_code to, ws_matrix_code from,
+                  const char *rows, const char *columns, bool add);

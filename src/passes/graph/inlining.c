@@ -41,7 +41,8 @@ static void find_owners(const ws_graph *graph, ws_value *values, usage *uses)
         ws_id whole = ws_operand(graph, id, 0);
         if (op == WS_PLACE)
             uses[whole].is_base = true;
-        else if (!uses[whole].is_base || SMALL_PART * ws_elements(graph, id) > ws_elements(graph, whole))
+        else if (!uses[whole].is_base ||
+                 SMALL_PART * ws_typical_elements(graph, id) > ws_typical_elements(graph, whole))
             values[id].owner = whole;
     }
     for (ws_id id = 0; id < ws_count(graph); id++)
@@ -69,7 +70,8 @@ static int large_operands(const ws_graph *graph, const ws_value *values, ws_id i
     ws_id previous = WS_NONE;
     for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_id operand = ws_operand(graph, id, i), owner = values[operand].owner;
-        if (operand == previous || ws_elements(graph, operand) < ws_elements(graph, id)) continue;
+        if (operand == previous || ws_typical_elements(graph, operand) < ws_typical_elements(graph, id))
+            continue;
         count += counting_inputs || !is_source(ws_op_of(graph, owner));
         previous = operand;
     }
@@ -78,7 +80,7 @@ static int large_operands(const ws_graph *graph, const ws_value *values, ws_id i
 
 static bool worth_recomputing(const ws_graph *graph, const ws_value *values, const usage *use, ws_id id)
 {
-    int64_t bytes = ws_elements(graph, id) * ws_dtype_bytes(ws_dtype_of(graph, id));
+    int64_t bytes = ws_typical_elements(graph, id) * ws_dtype_bytes(ws_dtype_of(graph, id));
     bool far = use->last_epoch > use->epoch && bytes >= FAR_BYTES;
     return ws_elements(graph, id) > 1 && large_operands(graph, values, id, true) <= 1 &&
            use->repeated + ws_ops[ws_op_of(graph, id)].cost <= (far ? FAR_RECOMPUTE : NEAR_RECOMPUTE);

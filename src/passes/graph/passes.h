@@ -4,6 +4,13 @@
 #include "ir/strides.h"
 #include "passes/graph/target.h"
 
+struct ws_sizing;
+
+/* Copies a graph, node for node, with handles in the open algebra for its numbers that vary. Fails with
+ * WS_UNSUPPORTED if one of them may not. */
+ws_status ws_vary_graph(const ws_graph *graph, const struct ws_sizing *sizing, ws_graph *varying,
+                        ws_error *error);
+
 /* Drops markers, folds and shares equal nodes. `renamed` gets each node's replacement. */
 bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simple, ws_id *renamed);
 

@@ -7,11 +7,12 @@
 #include "passes/graph/passes.h"
 
 enum {
-    SMALLER = 8,      /* how many times smaller an operand must be to be kept instead */
-    LATER = 2,        /* levels */
-    MOST_NODES = 24,  /* in one value's recipe */
-    CHEAP = 24,       /* cycles a vector: less than a trip to memory and back */
-    AFFORDABLE = 110, /* worth paying only to save much memory */
+    SMALLER = 8,          /* how many times smaller an operand must be to be kept instead */
+    LATER = 2,            /* levels */
+    MOST_NODES = 24,      /* in one value's recipe */
+    CHEAP = 24,           /* cycles a vector: less than a trip to memory and back */
+    AFFORDABLE = 110,     /* worth paying only to save much memory */
+    MOST_TERMS = 1 << 15, /* in a product, whose copies add them one by one */
     CACHES_IF_CHEAP = 2,
     CACHES_IF_AFFORDABLE = 20,
 };
@@ -47,12 +48,19 @@ static int level_of_operands(const rebuilder *build, ws_id id)
     return level;
 }
 
+static int64_t terms_of(const ws_graph *graph, ws_id product)
+{
+    return ws_sizes(graph, ws_operand(graph, product, 0))[ws_at(graph, product)->rank - 1];
+}
+
 static bool is_worthwhile(const rebuilder *build, ws_id id, const recipe *made)
 {
-    int64_t bytes = ws_elements(build->graph, id) * ws_dtype_bytes(ws_dtype_of(build->graph, id));
+    int64_t bytes = ws_typical_elements(build->graph, id) * ws_dtype_bytes(ws_dtype_of(build->graph, id));
     int64_t caches = made->cost <= CHEAP ? CACHES_IF_CHEAP : CACHES_IF_AFFORDABLE;
     return made->nodes <= MOST_NODES && made->cost <= AFFORDABLE &&
-           bytes >= caches * build->target->cache_bytes;
+           bytes >= caches * build->target->cache_bytes &&
+           (ws_op_of(build->graph, id) != WS_MATMUL ||
+            ws_assume_at_most(terms_of(build->graph, id), MOST_TERMS));
 }
 
 static recipe find_recipe(const rebuilder *build, ws_id id)
@@ -68,8 +76,7 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
     if (!light && !source) return none;
 
     recipe made = {none.level, 1, op == WS_VIEW ? 0 : ws_ops[op].cost};
-    if (op == WS_MATMUL)
-        made.cost = 0.6 * (double)ws_sizes(graph, ws_operand(graph, id, 0))[ws_at(graph, id)->rank - 1];
+    if (op == WS_MATMUL) made.cost = 0.6 * (double)ws_typical(terms_of(graph, id));
     for (int i = 0; i < ws_operand_count(graph, id); i++) {
         ws_id operand = ws_operand(graph, id, i);
         const recipe *part = &build->recipes[operand];
@@ -79,7 +86,7 @@ static recipe find_recipe(const rebuilder *build, ws_id id)
             made.cost += part->cost;
             source |= part->level + LATER > made.level;
         } else if ((part->level || op == WS_MATMUL) &&
-                   ws_elements(graph, operand) * SMALLER > ws_elements(graph, id)) {
+                   ws_typical_elements(graph, operand) * SMALLER > ws_typical_elements(graph, id)) {
             return none;
         }
     }

@@ -13,6 +13,7 @@ enum {
     PLACES_SEARCHED = 8,
     VIEWS_COMPOSED = 8,
     LONGEST_SUM = 1 << 16,
+    LONGEST_VARYING_SUM = 4 * LONGEST_SUM,
     SHORTEST_STAGE = 64,
     PRODUCT_STAGE = 1 << 13
 };
@@ -94,15 +95,18 @@ static bool are_apart(const ws_shape *base, const ws_shape shapes[2], const ws_l
     for (int axis = 0; axis < base->rank; axis++) {
         ws_layout coordinate = {0}, along = {0};
         coordinate.strides[axis] = base->sizes[axis] > 1;
-        int64_t low[2] = {0}, high[2] = {INT64_MAX, INT64_MAX};
-        for (int i = 0; i < 2; i++) {
-            if (!ws_layout_through(base, &coordinate, &shapes[i], &windows[i], &along)) continue;
+        int64_t low[2] = {0}, high[2] = {0};
+        int found = 0;
+        for (int i = 0; i < 2 && ws_layout_through(base, &coordinate, &shapes[i], &windows[i], &along); i++) {
             low[i] = high[i] = along.offset;
-            for (int own = 0; own < shapes[i].rank; own++)
-                *(along.strides[own] < 0 ? &low[i] : &high[i]) +=
-                    along.strides[own] * (shapes[i].sizes[own] - 1);
+            for (int own = 0; own < shapes[i].rank; own++) {
+                int64_t *end = along.strides[own] < 0 ? &low[i] : &high[i];
+                *end = ws_plus(*end, ws_extent(shapes[i].sizes[own], along.strides[own]));
+            }
+            found++;
         }
-        if (high[0] < low[1] || high[1] < low[0]) return true;
+        if (found == 2 && (ws_is_surely_below(high[0], low[1]) || ws_is_surely_below(high[1], low[0])))
+            return true;
     }
     return false;
 }
@@ -281,11 +285,17 @@ static ws_id add(builder *build, const ws_id *operands, const ws_shape *shape)
     return result == WS_NONE ? pointwise(build, WS_ADD, operands, shape) : result;
 }
 
+/* Only at sizes far beyond the typical does a sum grow too long, and the program then does not fit. */
+static bool has_few_terms(int64_t terms)
+{
+    return ws_typical(terms) <= LONGEST_SUM && ws_assume_at_most(terms, LONGEST_VARYING_SUM);
+}
+
 /* An f32 total stops growing properly once it dwarfs its terms. A GPU, which is not tiled for a cache,
  * spreads a long sum over many totals anyway. */
 static bool is_long_sum(const builder *build, ws_dtype dtype, int64_t terms)
 {
-    return dtype == WS_F32 && terms > LONGEST_SUM && build->target->cache_bytes;
+    return dtype == WS_F32 && build->target->cache_bytes && !has_few_terms(terms);
 }
 
 /* A long sum takes its last axes first, or else is taken in f64. One that gives a single number needs
@@ -295,14 +305,18 @@ static ws_id sum(builder *build, ws_id source, int64_t axes) /* NOLINT(misc-no-r
     ws_graph *graph = build->graph;
     ws_shape shape = ws_shape_of(graph, source);
     int64_t terms = 1, first_terms = 1, first_axes = 0;
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (axes >> axis & 1) terms = ws_times(terms, shape.sizes[axis]);
+    if (terms == ws_shape_elements(&shape) || !is_long_sum(build, ws_dtype_of(graph, source), terms))
+        return share(build, ws_reduce(graph, WS_SUM, source, axes));
     for (int axis = shape.rank - 1; axis >= 0; axis--) {
-        if (!(axes >> axis & 1) || (terms *= shape.sizes[axis]) > LONGEST_SUM) continue;
-        first_terms = terms;
+        if (!(axes >> axis & 1)) continue;
+        if (!has_few_terms(ws_times(first_terms, shape.sizes[axis]))) break;
+        first_terms = ws_times(first_terms, shape.sizes[axis]);
         first_axes |= 1 << axis;
     }
-    if (!is_long_sum(build, ws_dtype_of(graph, source), terms) || terms == ws_shape_elements(&shape))
-        return share(build, ws_reduce(graph, WS_SUM, source, axes));
-    if (first_terms >= SHORTEST_STAGE) return sum(build, sum(build, source, first_axes), axes & ~first_axes);
+    if (ws_typical(first_terms) >= SHORTEST_STAGE)
+        return sum(build, sum(build, source, first_axes), axes & ~first_axes);
     return cast(build, sum(build, cast(build, source, WS_F64), axes), WS_F32);
 }
 
@@ -318,14 +332,15 @@ static ws_id reshape(builder *build, ws_id source, const ws_shape *shape)
 static bool should_flatten_batch(const builder *build, const ws_id *operands, ws_dtype dtype,
                                  const ws_shape *shape)
 {
-    const int64_t sizes[] = {ws_elements(build->graph, operands[0]), ws_elements(build->graph, operands[1]),
-                             ws_shape_elements(shape)};
+    const int64_t sizes[] = {ws_typical_elements(build->graph, operands[0]),
+                             ws_typical_elements(build->graph, operands[1]),
+                             ws_typical(ws_shape_elements(shape))};
     int64_t largest = 0, outermost = 1, batch = 1;
     for (int i = 0; i < 3; i++)
         if (sizes[i] > largest) largest = sizes[i];
     for (int axis = 0; axis < shape->rank - 2; axis++) {
-        batch *= shape->sizes[axis];
-        if (outermost == 1) outermost = shape->sizes[axis];
+        batch *= ws_typical(shape->sizes[axis]);
+        if (outermost == 1) outermost = ws_typical(shape->sizes[axis]);
     }
     return batch > outermost && 2 * (sizes[0] + sizes[1] + sizes[2] - largest) <= largest &&
            build->target->cache_bytes &&
@@ -337,7 +352,8 @@ static ws_id stretches(builder *build, ws_id operand, int axis, int64_t start, i
 {
     ws_shape whole = ws_shape_of(build->graph, operand), shape = {whole.rank + 1, {count}};
     ws_layout dense = ws_dense_layout(&whole, NULL);
-    ws_layout window = {start * dense.strides[axis], {count > 1 ? length * dense.strides[axis] : 0}};
+    ws_layout window = {ws_times(start, dense.strides[axis]),
+                        {count > 1 ? ws_times(length, dense.strides[axis]) : 0}};
     whole.sizes[axis] = length;
     for (int at = 0; at < whole.rank; at++) {
         shape.sizes[at + 1] = whole.sizes[at];
@@ -354,9 +370,13 @@ static ws_id partial_product(builder *build, const ws_id *operands, const ws_sha
     return reshape(build, sum(build, share(build, ws_matmul(build->graph, a, b)), 1), shape);
 }
 
-/* A sum of shorter products. */
+/* A sum of shorter products; or, since a length that varies cannot be cut evenly, one in f64. */
 static ws_id long_product(builder *build, const ws_id *operands, const ws_shape *shape, int64_t k)
 {
+    if (ws_varies(k)) {
+        ws_id a = cast(build, operands[0], WS_F64), b = cast(build, operands[1], WS_F64);
+        return cast(build, share(build, ws_matmul(build->graph, a, b)), WS_F32);
+    }
     int64_t rest = k % PRODUCT_STAGE;
     ws_id most = partial_product(build, operands, shape, 0, k / PRODUCT_STAGE, PRODUCT_STAGE);
     if (!rest) return most;
@@ -368,11 +388,12 @@ static ws_id product(builder *build, const ws_id *operands, ws_dtype dtype, cons
 {
     int64_t m = shape->sizes[shape->rank - 2], n = shape->sizes[shape->rank - 1];
     int64_t k = ws_sizes(build->graph, operands[0])[shape->rank - 1],
-            batch = ws_shape_elements(shape) / m / n;
+            batch = ws_quotient(ws_shape_elements(shape), ws_times(m, n));
     if (k == 0) return zeros(build, dtype, shape);
     if (k == 1) return pointwise(build, WS_MUL, operands, shape);
-    if (is_long_sum(build, dtype, k) && shape->rank < WS_MAX_RANK &&
-        m * n <= PRODUCT_STAGE * (m + n) / SHORTEST_STAGE)
+    bool is_narrow =
+        ws_typical(m) * ws_typical(n) <= PRODUCT_STAGE * (ws_typical(m) + ws_typical(n)) / SHORTEST_STAGE;
+    if (is_narrow && shape->rank < WS_MAX_RANK && is_long_sum(build, dtype, k))
         return long_product(build, operands, shape, k);
     if (!should_flatten_batch(build, operands, dtype, shape)) return WS_NONE;
     ws_id a = reshape(build, operands[0], &(ws_shape){3, {batch, m, k}});
@@ -395,6 +416,11 @@ static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id
     if (ws_ops[op].kind == WS_KIND_POINTWISE) return pointwise(build, op, operands, &shape);
     switch (op) {
     case WS_CONST: return dtype == WS_F32 ? constant(build, dtype, ws_const_value(from, id)) : WS_NONE;
+    case WS_IOTA:
+        if (!ws_is_varying_const(from, id)) return WS_NONE;
+        return cast(build,
+                    share(build, ws_shaped(graph, WS_IOTA, WS_I64, &shape, 0, NULL, ws_attrs(from, id))),
+                    dtype);
     case WS_CAST: return cast(build, operands[0], dtype);
     case WS_BITCAST: return bitcast(build, operands[0], dtype);
     case WS_VIEW: return view(build, operands[0], &shape, ws_window_of(from, id));

@@ -17,7 +17,7 @@ double ws_access_bytes(const ws_schedule *schedule, const ws_nest *nest, const w
     if (access->buffer == WS_NONE) return 0;
     const ws_storage *buffer = ws_storage_of(schedule, access);
     int64_t elements = nest->kind == WS_NEST_DELEGATE ? buffer->elements : ws_access_elements(nest, access);
-    return (double)elements * (double)ws_dtypes[buffer->dtype].bytes;
+    return (double)ws_typical(elements) * (double)ws_dtypes[buffer->dtype].bytes;
 }
 
 double ws_byte_cost(const ws_target *target, double bytes)
@@ -38,10 +38,10 @@ static double arithmetic_cost(const ws_schedule *schedule, const ws_nest *nest)
 {
     double points = 1;
     for (int axis = 0; axis < nest->rank; axis++)
-        points *= (double)nest->sizes[axis];
+        points *= (double)ws_typical(nest->sizes[axis]);
     switch (nest->kind) {
     case WS_NEST_LOOP: {
-        int64_t row = nest->rank ? nest->sizes[nest->rank - 1] : 1;
+        int64_t row = nest->rank ? ws_typical(nest->sizes[nest->rank - 1]) : 1;
         return points / (double)row * (double)ws_ceil_div(row, WS_COST_LANES) * ws_body_cost(nest);
     }
     case WS_NEST_GEMM:
@@ -60,7 +60,7 @@ double ws_nest_cost(const ws_schedule *schedule, const ws_nest *nest)
         /* Only the elements that are picked count, not the whole of what is indexed. */
         bool gathers = nest->kind == WS_NEST_GATHER;
         return CALL_COST + 2 * WS_FAR_BYTE * ws_access_bytes(schedule, nest, &accesses[gathers ? 2 : 1]) +
-               4 * (double)ws_access_elements(nest, &accesses[gathers ? 1 : 0]);
+               4 * (double)ws_typical(ws_access_elements(nest, &accesses[gathers ? 1 : 0]));
     }
     return CALL_COST + arithmetic_cost(schedule, nest) + WS_FAR_BYTE * ws_nest_bytes(schedule, nest);
 }

@@ -1,4 +1,5 @@
-/* What work costs, in rough cycles of one core with 64-byte vectors. Only ratios matter. */
+/* What work costs, in rough cycles of one core with 64-byte vectors. Only ratios matter. Sizes that vary
+ * count as their typical values. */
 #pragma once
 
 #include "passes/schedule/schedule.h"

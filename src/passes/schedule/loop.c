@@ -52,7 +52,7 @@ static ws_access access_over(const domain *axes, const ws_access *access)
 {
     ws_access moved = {.buffer = access->buffer, .writes = access->writes, .offset = access->offset};
     for (int axis = 0; axis < axes->rank; axis++)
-        moved.strides[axis] = access->strides[axes->from[axis]] * axes->scales[axis];
+        moved.strides[axis] = ws_times(access->strides[axes->from[axis]], axes->scales[axis]);
     return moved;
 }
 
@@ -84,7 +84,7 @@ static bool walked_as_one(const ws_nest *loop, int outer, int inner)
 {
     if ((loop->reduced >> outer & 1) != (loop->reduced >> inner & 1)) return false;
     WS_EACH (access, loop->accesses)
-        if (access->strides[outer] != access->strides[inner] * loop->sizes[inner]) return false;
+        if (access->strides[outer] != ws_times(access->strides[inner], loop->sizes[inner])) return false;
     return true;
 }
 
@@ -109,7 +109,7 @@ void ws_loop_tidy(ws_nest *loop)
         if (loop->sizes[axis] == 1) continue;
         if (!axes.rank || !walked_as_one(loop, axes.from[axes.rank - 1], axis)) axes.sizes[axes.rank++] = 1;
         axes.from[axes.rank - 1] = axis;
-        axes.sizes[axes.rank - 1] *= loop->sizes[axis];
+        axes.sizes[axes.rank - 1] = ws_times(axes.sizes[axes.rank - 1], loop->sizes[axis]);
         axes.scales[axes.rank - 1] = 1;
     }
     restate(loop, &axes);
@@ -120,9 +120,11 @@ bool ws_loop_split(ws_nest *loop, const ws_access *access, int64_t period)
     domain axes = {0};
     for (int axis = 0; axis < loop->rank && loop->rank < WS_MAX_AXES; axis++) {
         int64_t size = loop->sizes[axis], stride = access->strides[axis];
-        int64_t inner = stride > 0 && stride < period && period % stride == 0 ? period / stride : size;
-        if (inner < size && size % inner == 0 && axes.rank == axis) {
-            add_axis(&axes, axis, size / inner, inner);
+        int64_t inner = stride > 0 && stride != period && !ws_remainder(period, stride)
+                            ? ws_quotient(period, stride)
+                            : size;
+        if (inner != size && !ws_remainder(size, inner) && axes.rank == axis) {
+            add_axis(&axes, axis, ws_quotient(size, inner), inner);
             size = inner;
         }
         add_axis(&axes, axis, size, 1);
@@ -155,11 +157,12 @@ static bool common_domain(const ws_nest *const loops[2], int32_t buffer, domain 
     for (;;) {
         for (int i = 0; i < 2; i++)
             if (left[i] == 1 && next[i] < loops[i]->rank) left[i] = loops[i]->sizes[orders[i][next[i]++]];
-        int64_t size = left[0] < left[1] ? left[0] : left[1];
+        int64_t size = ws_typical(left[0]) < ws_typical(left[1]) ? left[0] : left[1];
         if (size == 1) return left[0] == left[1];
-        if (left[0] % size || left[1] % size || axes[0].rank == WS_MAX_AXES) return false;
+        if (ws_remainder(left[0], size) || ws_remainder(left[1], size) || axes[0].rank == WS_MAX_AXES)
+            return false;
         for (int i = 0; i < 2; i++)
-            add_axis(&axes[i], orders[i][next[i] - 1], size, left[i] /= size);
+            add_axis(&axes[i], orders[i][next[i] - 1], size, left[i] = ws_quotient(left[i], size));
     }
 }
 

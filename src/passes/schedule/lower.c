@@ -342,7 +342,8 @@ static void lower_concat(lowering *lower, ws_id id)
         location to = whole;
         if (ws_sizes(lower->graph, part)[axis] == 1) to.layout.strides[axis] = 0;
         copy(lower, id, part, &lower->places[part].where, &to);
-        whole.layout.offset += ws_sizes(lower->graph, part)[axis] * whole.layout.strides[axis];
+        whole.layout.offset = ws_plus(
+            whole.layout.offset, ws_times(ws_sizes(lower->graph, part)[axis], whole.layout.strides[axis]));
     }
 }
 
@@ -483,7 +484,10 @@ static void lower_node(lowering *lower, ws_id id)
                        .space = WS_IN_SCALARS, .dtype = WS_F64, .elements = 1, .at = ws_attrs(graph, id)[0]});
         break;
     case WS_CONST:
-    case WS_IOTA: *where = (location){WS_NONE, id, {.strides = {ws_elements(graph, id) > 1}}}; break;
+    case WS_IOTA:
+        *where = (location){WS_NONE, id, {.strides = {ws_elements(graph, id) > 1}}};
+        if (ws_is_varying_const(graph, id)) where->layout.offset = ws_attrs(graph, id)[0];
+        break;
     case WS_VIEW: lower_view(lower, id); break;
     case WS_PLACE: lower_place(lower, id); break;
     case WS_CONCAT: lower_concat(lower, id); break;

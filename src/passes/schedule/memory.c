@@ -1,11 +1,12 @@
 /* Gives each buffer its offset, reusing memory by liveness. Tiles interleave, so a buffer in the arena lives
  * through the whole of every tiled kernel that touches it. One that only a tile sees goes in scratch, and
- * lives by nests. */
+ * lives by nests. Where sizes vary, the plan is for typical ones, and stacking.h makes it right for all. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "passes/schedule/loop.h"
 #include "passes/schedule/passes.h"
+#include "passes/schedule/stacking.h"
 
 typedef struct {
     int64_t at, bytes;
@@ -14,6 +15,7 @@ typedef struct {
 typedef struct {
     WS_ARRAY(block) gaps; /* by address, never touching */
     int64_t top;
+    ws_stacking stacking;
 } pool;
 
 typedef struct {
@@ -23,6 +25,7 @@ typedef struct {
     bool has_gaps;       /* a tile of it is not one stretch */
     bool slides;         /* a convolution or pooling touches it, whose layout must stay */
     bool held;           /* it has memory, which it must give back */
+    int32_t stacked;     /* its block in its pool's stacking, or WS_NONE */
 } lifetime;
 
 typedef struct {
@@ -30,6 +33,7 @@ typedef struct {
     const ws_target *target;
     lifetime *lives;
     pool arena, scratch;
+    bool varies; /* some buffer's size does */
     bool failed;
 } placer;
 
@@ -88,7 +92,7 @@ static void find_lifetimes(const placer *place)
 {
     ws_schedule *schedule = place->schedule;
     for (size_t i = 0; i < schedule->buffers.count; i++)
-        place->lives[i].first = place->lives[i].last = WS_NONE;
+        place->lives[i].first = place->lives[i].last = place->lives[i].stacked = WS_NONE;
     for (int32_t number = 0; number < (int32_t)schedule->kernels.count; number++) {
         const ws_kernel *kernel = &schedule->kernels.items[number];
         for (int32_t at = kernel->first_nest; at < kernel->first_nest + kernel->nest_count; at++) {
@@ -107,11 +111,12 @@ static void find_lifetimes(const placer *place)
 /* A tile is one stretch of each period. In scratch those stretches lie side by side. */
 static void close_gaps(ws_access *access, int64_t period, const ws_kernel *kernel)
 {
-    int64_t stretch = period / kernel->units * kernel->tile;
-    access->offset = access->offset / period * stretch + access->offset % period;
+    int64_t stretch = ws_times(ws_quotient(period, kernel->units), kernel->tile);
+    access->offset =
+        ws_plus(ws_times(ws_quotient(access->offset, period), stretch), ws_remainder(access->offset, period));
     for (int axis = 0; axis < WS_MAX_AXES; axis++)
-        if (access->strides[axis] % period == 0)
-            access->strides[axis] = access->strides[axis] / period * stretch;
+        if (access->strides[axis] && !ws_remainder(access->strides[axis], period))
+            access->strides[axis] = ws_times(ws_quotient(access->strides[axis], period), stretch);
 }
 
 static void move_into_tiles(const placer *place)
@@ -120,13 +125,14 @@ static void move_into_tiles(const placer *place)
     for (size_t i = 0; i < schedule->buffers.count; i++) {
         ws_storage *buffer = &schedule->buffers.items[i];
         lifetime *life = &place->lives[i];
-        if (buffer->space != WS_IN_ARENA || !life->period || buffer->elements % life->period) continue;
+        if (buffer->space != WS_IN_ARENA || !life->period || ws_remainder(buffer->elements, life->period))
+            continue;
         life->has_gaps = life->period != buffer->elements;
         if (life->has_gaps && (life->slides || !place->target->cache_bytes)) continue;
         const ws_kernel *kernel = &schedule->kernels.items[life->kernel];
         if (life->first < kernel->first_nest) continue;
         buffer->space = WS_IN_TILE;
-        buffer->elements = buffer->elements / kernel->units * kernel->tile;
+        buffer->elements = ws_times(ws_quotient(buffer->elements, kernel->units), kernel->tile);
     }
     WS_EACH (nest, schedule->nests) {
         WS_EACH_IN_MEMORY (access, nest->accesses) {
@@ -168,12 +174,22 @@ static int32_t find_dying_twin(const placer *place, int32_t at, const ws_access 
     return WS_NONE;
 }
 
+static int64_t planned_bytes(const ws_storage *buffer)
+{
+    return ws_storage_bytes(&(ws_storage){.dtype = buffer->dtype, .elements = ws_typical(buffer->elements)});
+}
+
 static void allocate(placer *place, int32_t number)
 {
     ws_storage *buffer = &place->schedule->buffers.items[number];
     if (buffer->space < WS_IN_ARENA || place->lives[number].held) return;
-    buffer->at = take(pool_of(place, buffer), ws_storage_bytes(buffer));
-    place->lives[number].held = true;
+    pool *memory = pool_of(place, buffer);
+    lifetime *life = &place->lives[number];
+    buffer->at = take(memory, planned_bytes(buffer));
+    life->held = true;
+    if (!place->varies) return;
+    life->stacked = ws_hold_block(&memory->stacking, buffer->at, ws_storage_bytes(buffer));
+    place->failed |= life->stacked == WS_NONE;
 }
 
 static void allocate_results(placer *place, int32_t at)
@@ -190,6 +206,7 @@ static void allocate_results(placer *place, int32_t at)
         }
         buffers[access->buffer].at = buffers[twin].at;
         place->lives[access->buffer].held = true;
+        place->lives[access->buffer].stacked = place->lives[twin].stacked;
         place->lives[twin].held = false;
         nest->fusions |= 1U << WS_FUSE_IN_PLACE;
     }
@@ -200,8 +217,9 @@ static void release(placer *place, int32_t number, int32_t at)
     const ws_storage *buffer = &place->schedule->buffers.items[number];
     if (!place->lives[number].held || place->lives[number].last != at) return;
     place->lives[number].held = false;
-    if (!give_back(pool_of(place, buffer), (block){buffer->at, ws_storage_bytes(buffer)}))
-        place->failed = true;
+    if (!give_back(pool_of(place, buffer), (block){buffer->at, planned_bytes(buffer)})) place->failed = true;
+    if (place->lives[number].stacked != WS_NONE)
+        ws_drop_block(&pool_of(place, buffer)->stacking, place->lives[number].stacked);
 }
 
 /* Frees what dies in nest `at`: everything, or only what is in a tile. */
@@ -232,6 +250,19 @@ static void place_kernel(placer *place, const ws_kernel *kernel)
         release_dead(place, at, true);
 }
 
+static bool stack_buffers(placer *place)
+{
+    ws_schedule *schedule = place->schedule;
+    if (!ws_stack_blocks(&place->arena.stacking, &schedule->arena_bytes) ||
+        !ws_stack_blocks(&place->scratch.stacking, &schedule->scratch_bytes))
+        return false;
+    WS_EACH (buffer, schedule->buffers) {
+        int32_t stacked = place->lives[buffer - schedule->buffers.items].stacked;
+        if (stacked != WS_NONE) buffer->at = pool_of(place, buffer)->stacking.blocks.items[stacked].at;
+    }
+    return true;
+}
+
 bool ws_place_buffers(ws_schedule *schedule, const ws_target *target)
 {
     placer place = {.schedule = schedule,
@@ -240,10 +271,15 @@ bool ws_place_buffers(ws_schedule *schedule, const ws_target *target)
     if (!place.lives) return false;
     find_lifetimes(&place);
     move_into_tiles(&place);
+    WS_EACH (buffer, schedule->buffers)
+        place.varies |= buffer->space >= WS_IN_ARENA && ws_varies(buffer->elements);
     WS_EACH (kernel, schedule->kernels)
         place_kernel(&place, kernel);
     schedule->arena_bytes = place.arena.top;
     schedule->scratch_bytes = place.scratch.top;
+    if (place.varies && !place.failed) place.failed = !stack_buffers(&place);
+    ws_stacking_free(&place.arena.stacking);
+    ws_stacking_free(&place.scratch.stacking);
     free(place.lives);
     free(place.arena.gaps.items);
     free(place.scratch.gaps.items);

@@ -56,7 +56,7 @@ static int64_t weight_swept(const ws_schedule *schedule, const ws_nest *nest)
     for (int i = 0; i < 2 && nest->kind == WS_NEST_GEMM; i++) {
         int64_t elements = ws_access_elements(nest, &accesses[i]);
         if (schedule->buffers.items[accesses[i].buffer].overwritten &&
-            elements > SWEEP_RATIO * ws_access_elements(nest, &accesses[2]))
+            ws_typical(elements) > SWEEP_RATIO * ws_typical(ws_access_elements(nest, &accesses[2])))
             return elements;
     }
     return 0;
@@ -120,7 +120,7 @@ static void weigh(const ws_schedule *schedule, history *buffers, balance *balanc
         WS_EACH_IN_MEMORY (access, nest->accesses) {
             double bytes = ws_access_bytes(schedule, nest, access), spared = buffers[access->buffer].spared;
             bool broadcast =
-                nest->kind == WS_NEST_LOOP && ws_access_elements(nest, access) < ws_nest_points(nest);
+                nest->kind == WS_NEST_LOOP && ws_access_elements(nest, access) != ws_nest_points(nest);
             if (access->writes)
                 own->made += bytes;
             else if (ws_storage_of(schedule, access)->space == WS_IN_ARENA && !broadcast)
@@ -142,7 +142,7 @@ static bool should_sink(const ws_schedule *schedule, const ws_nest *nest, const 
     if (ws_nest_is_fence(schedule, nest) || ws_nest_points(nest) == 1) return false;
     /* A small operand, such as a mask, would land between its reader and the maker of the large one. */
     if (nest->kind == WS_NEST_LOOP && reader->kind == WS_NEST_LOOP &&
-        BROADCAST_RATIO * ws_nest_points(nest) <= ws_nest_points(reader))
+        BROADCAST_RATIO * ws_typical(ws_nest_points(nest)) <= ws_typical(ws_nest_points(reader)))
         return false;
     return own->made > own->kept ||
            (own->made == own->kept && nest->kind == WS_NEST_LOOP && reader->kind == WS_NEST_LOOP);

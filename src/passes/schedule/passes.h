@@ -12,6 +12,7 @@ bool ws_order_nests(ws_schedule *schedule);
 bool ws_merge_loops(ws_schedule *schedule, const ws_target *target);
 bool ws_form_kernels(ws_schedule *schedule, const ws_target *target);
 bool ws_place_buffers(ws_schedule *schedule, const ws_target *target);
+void ws_balance_tiles(ws_schedule *schedule, const ws_target *target);
 
 /* Checks what schedule.h promises, after any of them. Updates may pass a CHECK only if `checks_may_lag`. */
 ws_status ws_verify_schedule(const ws_schedule *schedule, bool checks_may_lag, ws_error *error);

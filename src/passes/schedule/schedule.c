@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+enum { MOST_POINTS_LOG2 = 54 }; /* no tensor has so many elements */
+
 #define NAME(id, name) name,
 const char *const ws_nest_names[WS_NEST_KIND_COUNT] = {WS_NEST_KINDS(NAME)};
 
@@ -26,11 +28,50 @@ void ws_schedule_free(ws_schedule *schedule)
     *schedule = (ws_schedule){0};
 }
 
+static void settle(int64_t *numbers, int count)
+{
+    for (int i = 0; i < count; i++)
+        numbers[i] = ws_at_example(numbers[i]);
+}
+
+void ws_settle_schedule(ws_schedule *schedule)
+{
+    ws_graph *graph = &schedule->graph;
+    WS_EACH (node, graph->nodes) {
+        if (node->op == WS_CONST) continue;
+        if (ws_is_varying_const(graph, (ws_id)(node - graph->nodes.items))) node->op = WS_CONST;
+        settle(graph->numbers.items + node->numbers_at, node->rank + node->attr_count);
+    }
+    WS_EACH (buffer, schedule->buffers) {
+        settle(&buffer->elements, 1);
+        settle(&buffer->at, 1);
+    }
+    WS_EACH (nest, schedule->nests) {
+        for (int axis = 0; axis < nest->rank; axis++)
+            nest->varying |= (unsigned)ws_varies(nest->sizes[axis]) << axis;
+        settle(nest->sizes, nest->rank);
+        WS_EACH (access, nest->accesses) {
+            settle(&access->offset, 1);
+            settle(access->strides, WS_MAX_AXES);
+        }
+    }
+    WS_EACH (kernel, schedule->kernels) {
+        settle(&kernel->units, 1);
+        settle(&kernel->tile, 1);
+    }
+    settle(&schedule->arena_bytes, 1);
+    settle(&schedule->scratch_bytes, 1);
+}
+
 int64_t ws_nest_points(const ws_nest *nest)
 {
-    int64_t points = 1;
-    for (int axis = 0; axis < nest->rank; axis++)
-        if (__builtin_mul_overflow(points, nest->sizes[axis], &points)) return INT64_MAX;
+    int64_t points = 1, typical = 1;
+    for (int axis = 0; axis < nest->rank; axis++) {
+        if (__builtin_mul_overflow(typical, ws_typical(nest->sizes[axis]), &typical) ||
+            typical >> MOST_POINTS_LOG2)
+            return INT64_MAX;
+        points = ws_times(points, nest->sizes[axis]);
+    }
     return points;
 }
 
@@ -38,33 +79,37 @@ int64_t ws_access_elements(const ws_nest *nest, const ws_access *access)
 {
     int64_t elements = 1;
     for (int axis = 0; axis < nest->rank; axis++)
-        if (access->strides[axis]) elements *= nest->sizes[axis];
+        if (access->strides[axis]) elements = ws_times(elements, nest->sizes[axis]);
     return elements;
 }
 
 void ws_access_range(const ws_nest *nest, const ws_access *access, int64_t *low, int64_t *high)
 {
     *low = *high = access->offset;
-    for (int axis = 0; axis < nest->rank; axis++)
-        *(access->strides[axis] < 0 ? low : high) += access->strides[axis] * (nest->sizes[axis] - 1);
+    for (int axis = 0; axis < nest->rank; axis++) {
+        int64_t *end = access->strides[axis] < 0 ? low : high;
+        *end = ws_plus(*end, ws_extent(nest->sizes[axis], access->strides[axis]));
+    }
 }
 
 int64_t ws_access_period(const ws_nest *nest, const ws_access *access, int axis)
 {
-    int64_t slab = access->strides[axis], period = slab * nest->sizes[axis];
+    int64_t slab = access->strides[axis];
     if (slab <= 0) return 0;
-    int64_t ends[2] = {access->offset % period, access->offset % period};
+    int64_t period = ws_times(slab, nest->sizes[axis]), start = ws_remainder(access->offset, period);
+    int64_t ends[2] = {start, start};
     for (int other = 0; other < nest->rank; other++) {
         int64_t stride = access->strides[other];
-        if (other != axis && stride % period) ends[stride > 0] += stride * (nest->sizes[other] - 1);
+        if (other != axis && stride && ws_remainder(stride, period))
+            ends[stride > 0] = ws_plus(ends[stride > 0], ws_extent(nest->sizes[other], stride));
     }
-    return ends[0] >= 0 && ends[1] < slab ? period : 0;
+    return ws_is_surely_below(-1, ends[0]) && ws_is_surely_below(ends[1], slab) ? period : 0;
 }
 
 int64_t ws_storage_bytes(const ws_storage *buffer)
 {
-    int64_t bytes = buffer->elements * ws_dtype_bytes(buffer->dtype);
-    return ws_round_up(ws_max(bytes, 1), WS_ALIGNMENT);
+    int64_t bytes = ws_times(buffer->elements, ws_dtype_bytes(buffer->dtype));
+    return ws_padded(bytes ? bytes : 1, WS_ALIGNMENT);
 }
 
 bool ws_nest_overwrites(const ws_schedule *schedule, const ws_nest *nest)
@@ -93,17 +138,21 @@ static void dump_access(const ws_schedule *schedule, const ws_nest *nest, const 
                      : buffer->space == WS_IN_PARTIAL ? buffer->total
                                                       : access->buffer;
     ws_print(out, " %s%s%" PRId64, access->writes ? ">" : "", spaces[buffer->space], number);
-    for (int axis = 0; axis < nest->rank; axis++)
-        ws_print(out, "%c%" PRId64 "%s", axis ? ',' : '(', access->strides[axis],
-                 axis == nest->rank - 1 ? ")" : "");
+    for (int axis = 0; axis < nest->rank; axis++) {
+        ws_print(out, axis ? "," : "(");
+        ws_print_number(out, access->strides[axis]);
+    }
+    if (nest->rank) ws_print(out, ")");
 }
 
 void ws_nest_dump(const ws_schedule *schedule, const ws_nest *nest, ws_text *out)
 {
     ws_print(out, "%s[", ws_nest_names[nest->kind]);
-    for (int axis = 0; axis < nest->rank; axis++)
-        ws_print(out, "%s%" PRId64 "%s%s", axis ? "," : "", nest->sizes[axis],
-                 nest->reduced >> axis & 1 ? "+" : "", axis == nest->cut ? "/" : "");
+    for (int axis = 0; axis < nest->rank; axis++) {
+        if (axis) ws_print(out, ",");
+        ws_print_number(out, nest->sizes[axis]);
+        ws_print(out, "%s%s", nest->reduced >> axis & 1 ? "+" : "", axis == nest->cut ? "/" : "");
+    }
     ws_print(out, "]");
     WS_EACH (line, nest->body)
         if (ws_is_elementwise(line->op) || ws_is_reduction(line->op))
@@ -119,7 +168,8 @@ void ws_schedule_dump(const ws_schedule *schedule, ws_text *out)
     WS_EACH (nest, schedule->nests) {
         const ws_kernel *next = kernels < schedule->kernels.count ? &schedule->kernels.items[kernels] : NULL;
         if (next && next->first_nest == nest - schedule->nests.items) {
-            ws_print(out, "kernel of %" PRId64 " tiles%s\n", ws_ceil_div(next->units, next->tile),
+            ws_print(out, "kernel of %" PRId64 " tiles%s\n",
+                     ws_ceil_div(ws_at_example(next->units), ws_at_example(next->tile)),
                      next->parallel ? ", parallel" : "");
             kernels++;
         }

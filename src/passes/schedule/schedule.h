@@ -8,7 +8,9 @@
  * depends only on tile t of the nests before it, so tiles may run in any order or at once, and what only
  * they exchange never leaves the cache. Kernels run one after another.
  *
- * Nests that write memory the caller already holds a value in come after every CHECK and DELEGATE. */
+ * Nests that write memory the caller already holds a value in come after every CHECK and DELEGATE.
+ *
+ * If the graph's sizes vary, so may any size, stride, offset or count of bytes here, as ir/numbers.h says. */
 #pragma once
 
 #include "ir/graph.h"
@@ -85,6 +87,7 @@ typedef struct {
     int rank;
     int64_t sizes[WS_MAX_AXES];
     unsigned reduced; /* a bit for each axis that is summed or searched over */
+    unsigned varying; /* a bit for each axis whose size varied, set by ws_settle_schedule */
     unsigned whole;   /* a bit for each axis that cannot be cut */
     int cut;          /* the axis that tiles divide, or WS_NONE in a kernel of one tile */
     bool accumulates; /* its sums add to what their buffers hold */
@@ -101,6 +104,7 @@ typedef struct {
     int32_t first_nest, nest_count;
     int64_t units, tile;
     bool parallel; /* whether it is worth several threads */
+    int64_t grain; /* if `units` varies: what any smaller tile should be a multiple of, as `tile` is */
 } ws_kernel;
 
 typedef struct {
@@ -114,6 +118,8 @@ typedef struct {
 
 void ws_nest_free(ws_nest *nest);
 void ws_schedule_free(ws_schedule *schedule);
+/* Gives each number that varies its value at the example of the open algebra. */
+void ws_settle_schedule(ws_schedule *schedule);
 void ws_schedule_dump(const ws_schedule *schedule, ws_text *out);
 void ws_nest_dump(const ws_schedule *schedule, const ws_nest *nest, ws_text *out); /* one line, unended */
 

@@ -34,7 +34,9 @@ static int nest_axis(ws_sliding_role role, int axis)
 /* The rows that can be computed in bands, as a nest's axis, or WS_NONE. Only a few images need that. */
 static int banded_axis(const ws_sliding *s)
 {
-    if (s->images > FEW_IMAGES || (ws_is_pooling(s->op) && !ws_covers_once(&s->axes[0]))) return WS_NONE;
+    if (s->images > FEW_IMAGES || ws_either_varies(s->axes[0].x_size, s->axes[0].y_size) ||
+        (ws_is_pooling(s->op) && !ws_covers_once(&s->axes[0])))
+        return WS_NONE;
     if (s->op != WS_CONV_TO_INPUT) return nest_axis(WS_ROLE_Y, 2);
     return s->axes[0].stride == 1 ? nest_axis(WS_ROLE_X, 2) : WS_NONE;
 }
@@ -44,7 +46,8 @@ static bool is_transformable(const ws_sliding *s)
 {
     for (const ws_sliding_axis *axis = s->axes; axis < s->axes + 2; axis++)
         if (axis->taps != 3 || axis->stride != 1 || axis->dilation != 1 ||
-            axis->x_size < LEAST_TRANSFORMED_SIZE || axis->y_size < LEAST_TRANSFORMED_SIZE)
+            ws_typical(axis->x_size) < LEAST_TRANSFORMED_SIZE ||
+            ws_typical(axis->y_size) < LEAST_TRANSFORMED_SIZE)
             return false;
     return s->dtype == WS_F32 && s->groups == 1 && s->x_channels >= FEWEST_TRANSFORMED_CHANNELS &&
            s->y_channels >= FEWEST_TRANSFORMED_CHANNELS;
@@ -77,11 +80,11 @@ void ws_shape_sliding_nest(const ws_graph *graph, const ws_target *target, ws_ne
             int64_t size = divided ? shape.sizes[axis] / blocks : shape.sizes[axis];
             nest->sizes[nest_axis(role, axis)] = size;
             strides[nest_axis(role, axis)] = own.strides[axis];
-            if (divided && blocks > 1) strides[BLOCKS] = own.strides[axis] * size;
+            if (divided && blocks > 1) strides[BLOCKS] = ws_times(own.strides[axis], size);
         }
         if (rows && ws_is_pooling(s.op) && role == WS_ROLE_X) { /* each row of y has rows of x to itself */
             nest->sizes[nest_axis(WS_ROLE_X, 2)] = s.axes[0].taps;
-            strides[nest_axis(WS_ROLE_Y, 2)] = own.strides[2] * s.axes[0].taps;
+            strides[nest_axis(WS_ROLE_Y, 2)] = ws_times(own.strides[2], s.axes[0].taps);
         }
     }
 }
@@ -116,9 +119,9 @@ ws_sliding_kernel ws_sliding_part(const ws_graph *graph, const ws_nest *nest, co
 double ws_sliding_cost(const ws_graph *graph, const ws_nest *nest)
 {
     const ws_sliding s = ws_sliding_of(graph, nest->node);
-    double taps = (double)s.images * (double)s.y_channels * (double)ws_dtypes[s.dtype].bytes / 4;
+    double taps = (double)ws_typical(s.images) * (double)s.y_channels * (double)ws_dtypes[s.dtype].bytes / 4;
     for (int i = 0; i < 2; i++)
-        taps *= (double)s.axes[i].y_size * (double)s.axes[i].taps;
+        taps *= (double)ws_typical(s.axes[i].y_size) * (double)s.axes[i].taps;
     double each = ws_is_pooling(s.op) ? 3 : 0.5 + 0.55 * (double)s.x_channels / (double)s.groups;
     return taps / WS_COST_LANES * each * (transforms(nest) ? 0.55 : 1);
 }
@@ -127,5 +130,6 @@ double ws_sliding_tile_cost(const ws_nest *nest, const ws_access *access, int ax
 {
     const bool is_weight = access->strides[W_AXES] || access->strides[W_AXES + 1];
     if (!is_weight && axis != BLOCKS) return 0; /* a band reads only its own rows, and their neighbours */
-    return (double)ws_access_elements(nest, access) * (is_weight ? 0.25 : 0.1) * (transforms(nest) ? 3 : 1);
+    return (double)ws_typical(ws_access_elements(nest, access)) * (is_weight ? 0.25 : 0.1) *
+           (transforms(nest) ? 3 : 1);
 }

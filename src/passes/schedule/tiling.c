@@ -8,6 +8,7 @@
 #include "passes/schedule/sliding.h"
 
 enum { TILE_CALL_COST = 40, RUN_BYTES = 256, NEAREST_CACHES = 8, FEWEST_PRODUCT_ROWS = 4 };
+enum { PRODUCT_GRAIN = 12 }; /* rows that register tiles of most heights cover exactly */
 
 /* Tiles that share a result each add to a copy of it, which suits only a float sum that fills its buffer. */
 static bool can_sum_partially(const ws_schedule *schedule, const ws_nest *nest)
@@ -34,16 +35,16 @@ bool ws_can_cut(const ws_schedule *schedule, const ws_nest *nest, int axis)
 
 static int64_t most_tiles(const ws_nest *nest, int axis)
 {
-    if (nest->rank == 1) return nest->sizes[0]; /* often a number for each row of a larger nest */
+    if (nest->rank == 1) return ws_typical(nest->sizes[0]); /* often a number for each row of a larger nest */
     int64_t fewest = nest->kind == WS_NEST_GEMM && axis >= nest->rank - 3 ? FEWEST_PRODUCT_ROWS : 1;
     WS_EACH (access, nest->accesses) {
-        int64_t stride = llabs(access->strides[axis]);
+        int64_t stride = llabs(ws_typical(access->strides[axis]));
         bool streamed =
             nest->kind == WS_NEST_LOOP ? axis == nest->rank - 1 || access->writes : access->writes;
         if (streamed && stride && stride * fewest < WS_COST_LANES)
             fewest = ws_ceil_div(WS_COST_LANES, stride);
     }
-    return ws_ceil_div(nest->sizes[axis], fewest);
+    return ws_ceil_div(ws_typical(nest->sizes[axis]), fewest);
 }
 
 /* How many separate stretches of memory a tile touches. The processor reads ahead past the end of each, into
@@ -52,8 +53,9 @@ static double count_runs(const ws_nest *nest, const ws_access *access, int axis)
 {
     double runs = 1;
     for (int other = 0; other < nest->rank; other++)
-        if (llabs(access->strides[other]) > llabs(access->strides[axis]) && other != axis)
-            runs *= (double)nest->sizes[other];
+        if (llabs(ws_typical(access->strides[other])) > llabs(ws_typical(access->strides[axis])) &&
+            other != axis)
+            runs *= (double)ws_typical(nest->sizes[other]);
     return runs;
 }
 
@@ -70,7 +72,9 @@ void ws_tiling_add(ws_tiling *tiling, const ws_schedule *schedule, const ws_targ
 {
     int64_t most = most_tiles(nest, axis);
     if (!tiling->units || most < tiling->most_tiles) tiling->most_tiles = most;
-    tiling->units = ws_gcd(tiling->units, nest->sizes[axis]);
+    tiling->units = ws_common_factor(tiling->units, nest->sizes[axis]);
+    tiling->cuts_rows |=
+        nest->kind == WS_NEST_GEMM && axis == nest->rank - 3 && nest->sizes[axis] == tiling->units;
     tiling->work += ws_nest_cost(schedule, nest);
     tiling->per_tile += TILE_CALL_COST;
     double width = 0;
@@ -94,7 +98,7 @@ void ws_tiling_add(ws_tiling *tiling, const ws_schedule *schedule, const ws_targ
             tiling->work -= far * bytes;
             tiling->per_tile += far * bytes;
         } else if (nest->kind == WS_NEST_SCATTER && access == nest->accesses.items) {
-            tiling->per_tile += 2 * (double)ws_access_elements(nest, access);
+            tiling->per_tile += 2 * (double)ws_typical(ws_access_elements(nest, access));
         }
     }
     if (width > tiling->width) tiling->width = width;
@@ -102,9 +106,10 @@ void ws_tiling_add(ws_tiling *tiling, const ws_schedule *schedule, const ws_targ
 
 static double time_for(const ws_tiling *tiling, const ws_target *target, int64_t tile, int threads)
 {
-    int64_t tiles = ws_ceil_div(tiling->units, tile), rounds = ws_ceil_div(tiles, threads);
-    double share = rounds * tile < tiling->units ? (double)(rounds * tile) / (double)tiling->units : 1;
-    double touched = tiling->width * (double)tile / (double)tiling->units;
+    int64_t units = ws_typical(tiling->units), tiles = ws_ceil_div(units, tile),
+            rounds = ws_ceil_div(tiles, threads);
+    double share = rounds * tile < units ? (double)(rounds * tile) / (double)units : 1;
+    double touched = tiling->width * (double)tile / (double)units;
     double fits = touched > 0 ? (double)target->cache_bytes / touched : 1;
     double saved =
         tiling->reused * fmin(fits, 1) * (WS_FAR_BYTE - WS_NEAR_BYTE) +
@@ -124,16 +129,26 @@ static int64_t round_tile(int64_t units, int64_t tiles)
     return tile;
 }
 
+static int64_t grain_for(const ws_tiling *tiling, int64_t tile)
+{
+    int64_t grain = WS_COST_LANES;
+    while (grain > 1 && tile < 8 * grain)
+        grain /= 2;
+    return !tiling->cuts_rows || tile < PRODUCT_GRAIN ? grain
+           : tile < 4 * (int64_t)PRODUCT_GRAIN        ? PRODUCT_GRAIN / 2
+                                                      : PRODUCT_GRAIN;
+}
+
 double ws_tiling_time(const ws_tiling *tiling, const ws_target *target, ws_kernel *kernel)
 {
-    int64_t limit = tiling->most_tiles < tiling->units ? tiling->most_tiles : tiling->units;
-    double best = time_for(tiling, target, tiling->units, 1);
+    int64_t units = ws_typical(tiling->units), limit = ws_min(tiling->most_tiles, units);
+    double best = time_for(tiling, target, units, 1);
     kernel->units = kernel->tile = 1;
     kernel->parallel = false;
     for (int64_t tiles = 2; tiles < 2 * limit;
          tiles = tiles < target->threads && 2 * tiles > target->threads ? target->threads : 2 * tiles) {
-        int64_t tile = round_tile(tiling->units, tiles < limit ? tiles : limit);
-        for (int parallel = 0; parallel <= (target->threads > 1) && tile < tiling->units; parallel++) {
+        int64_t tile = round_tile(units, tiles < limit ? tiles : limit);
+        for (int parallel = 0; parallel <= (target->threads > 1) && tile < units; parallel++) {
             double time = time_for(tiling, target, tile, parallel ? target->threads : 1);
             if (time >= best) continue;
             best = time;
@@ -141,6 +156,10 @@ double ws_tiling_time(const ws_tiling *tiling, const ws_target *target, ws_kerne
             kernel->tile = tile;
             kernel->parallel = parallel;
         }
+    }
+    if (ws_varies(kernel->units)) {
+        kernel->grain = grain_for(tiling, kernel->tile);
+        kernel->tile = ws_round_up(kernel->tile, kernel->grain);
     }
     return best;
 }

@@ -7,6 +7,7 @@
 typedef struct {
     int64_t units;        /* the greatest common divisor of the cut axes */
     int64_t most_tiles;   /* more would leave some nest's vectors part empty */
+    bool cuts_rows;       /* a unit is one row of some product */
     double work;          /* shared out among the tiles */
     double per_tile;      /* paid again by each tile, such as for an operand that is not cut */
     double per_thread;    /* adding up partial sums */

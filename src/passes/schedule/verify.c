@@ -14,7 +14,9 @@ static const char *fault_in_access(const ws_schedule *schedule, const ws_nest *n
     if (nest->kind == WS_NEST_DELEGATE || buffer->space == WS_IN_TILE) return NULL;
     int64_t low = 0, high = 0;
     ws_access_range(nest, access, &low, &high);
-    return low < 0 || high >= buffer->elements ? "reaches outside a buffer" : NULL;
+    return ws_at_example(low) < 0 || ws_at_example(high) >= ws_at_example(buffer->elements)
+               ? "reaches outside a buffer"
+               : NULL;
 }
 
 static const char *fault_in_nest(const ws_schedule *schedule, const ws_nest *nest, bool *written)

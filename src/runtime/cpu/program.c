@@ -18,6 +18,7 @@
 #include "passes/schedule/cost.h"
 #include "runtime/cpu/compiler.h"
 #include "runtime/cpu/library.h"
+#include "runtime/cpu/sizes.h"
 
 enum {
     KEPT_ARENAS = 2,
@@ -42,6 +43,8 @@ struct ws_program {
     ws_library *library;
     int (*entry)(const ws_run *run);
     int64_t scratch_bytes, work;
+    bool is_sized; /* the numbers above are then the example's */
+    ws_program_sizes sizes;
 };
 
 ws_status ws_host_target(ws_target *target, ws_error *error)
@@ -55,17 +58,52 @@ ws_status ws_host_target(ws_target *target, ws_error *error)
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
 }
 
-static ws_status build(ws_program *program, const ws_graph *graph, const ws_target *target, ws_error *error)
+static int64_t estimate_work(const ws_schedule *schedule)
 {
-    ws_schedule *schedule = &program->schedule;
-    ws_status status = ws_verify(graph, error);
-    if (status == WS_OK) status = ws_schedule_graph(graph, target, schedule, error);
-    if (status != WS_OK) return status;
     double cycles = 0;
     WS_EACH (nest, schedule->nests)
         cycles += ws_nest_cost(schedule, nest);
-    program->work = cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
-    ws_program_needs needs = ws_emit_program(schedule, &program->source);
+    return cycles < 1e17 ? (int64_t)cycles * WORK_PER_CYCLE : INT64_MAX;
+}
+
+static ws_status write_fixed(ws_program *program, const ws_graph *graph, const ws_target *target,
+                             ws_program_needs *needs, ws_error *error)
+{
+    ws_status status = ws_schedule_graph(graph, target, &program->schedule, error);
+    if (status == WS_OK) *needs = ws_emit_program(&program->schedule, NULL, &program->source);
+    return status;
+}
+
+static ws_status write_sized(ws_program *program, const ws_graph *graph, const ws_sizing *sizing,
+                             const ws_target *target, ws_program_needs *needs, ws_error *error)
+{
+    ws_size_list numbers = {0};
+    ws_algebra *algebra = ws_open_algebra(sizing);
+    if (!algebra) return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
+    ws_status status = ws_schedule_sized_graph(graph, sizing, target, &program->schedule, error);
+    if (status == WS_OK) {
+        *needs = ws_emit_program(&program->schedule, &numbers, &program->source);
+        program->source.failed |= !ws_keep_sizes(&program->sizes, algebra, &program->schedule, &numbers);
+        program->is_sized = true;
+        needs->scratch_bytes = ws_at_example(needs->scratch_bytes);
+        ws_settle_schedule(&program->schedule);
+        status = ws_algebra_status(error);
+    }
+    free(numbers.numbers.items);
+    ws_close_algebra(algebra);
+    return status;
+}
+
+static ws_status build(ws_program *program, const ws_graph *graph, const ws_sizing *sizing,
+                       const ws_target *target, ws_error *error)
+{
+    ws_program_needs needs = {0};
+    ws_status status = ws_verify(graph, error);
+    if (status != WS_OK) return status;
+    status = sizing ? write_sized(program, graph, sizing, target, &needs, error)
+                    : write_fixed(program, graph, target, &needs, error);
+    if (status != WS_OK) return status;
+    program->work = estimate_work(&program->schedule);
     program->scratch_bytes = needs.scratch_bytes;
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
     ws_write_dump(graph, "c", &program->source);
@@ -79,22 +117,20 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_targ
 
 bool ws_program_fits(const ws_program *program, const int64_t *symbols)
 {
-    return program && symbols;
+    return !program->is_sized || ws_check_sizes(&program->sizes, symbols) == WS_OK;
 }
 
 bool ws_program_is_tuned_for(const ws_program *program, const int64_t *symbols)
 {
-    return program && symbols;
+    return ws_sizes_are_tuned_for(&program->sizes, symbols);
 }
 
 ws_status ws_program_compile_for(const ws_graph *graph, const ws_sizing *sizing, const ws_target *target,
                                  ws_program **program, ws_error *error)
 {
-    *program = NULL;
-    if (sizing) return ws_fail(error, WS_UNSUPPORTED, "sizes that vary are not compiled");
     *program = calloc(1, sizeof **program);
     if (!*program) return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
-    ws_status status = build(*program, graph, target, error);
+    ws_status status = build(*program, graph, sizing, target, error);
     if (status == WS_OK) return status;
     ws_program_free(*program);
     *program = NULL;
@@ -114,7 +150,8 @@ static void free_arena(arena *memory)
     if (memory) (void)munmap(memory, sizeof(arena) + (size_t)memory->bytes);
 }
 
-static arena *take_arena(int64_t bytes)
+/* One for sizes that vary gets room to grow, which costs nothing until it is touched. */
+static arena *take_arena(int64_t bytes, bool may_grow)
 {
     for (int i = 0; i < KEPT_ARENAS; i++) {
         arena *memory = atomic_exchange(&idle[i], NULL);
@@ -125,6 +162,7 @@ static arena *take_arena(int64_t bytes)
     /* The heap that eager or interpreted steps left free would otherwise stay resident beside the arena. */
     if (bytes >= LARGE_ARENA) (void)malloc_trim(0);
 #endif
+    if (may_grow) bytes += bytes / 2;
     size_t length = sizeof(arena) + (size_t)bytes;
     arena *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return NULL;
@@ -146,6 +184,7 @@ typedef struct {
     const ws_program *program;
     const ws_bindings *bindings;
     char *arena;
+    const int64_t *numbers;
     ws_status failure;
 } delegation;
 
@@ -153,7 +192,9 @@ static int run_delegate(void *context, int number)
 {
     delegation *run = context;
     const ws_schedule *schedule = &run->program->schedule;
-    ws_status status = ws_run_delegate(schedule, &schedule->nests.items[number], run->bindings, run->arena);
+    const int64_t *numbers = run->numbers ? run->numbers + run->program->sizes.delegates[number] : NULL;
+    ws_status status =
+        ws_run_listed_delegate(schedule, &schedule->nests.items[number], run->bindings, run->arena, numbers);
     if (status != WS_OK) run->failure = status;
     return status == WS_OK;
 }
@@ -165,14 +206,17 @@ static double now(void)
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
+static ws_status run_with(const ws_program *program, const ws_bindings *bindings, const int64_t *numbers)
 {
     int threads = bindings->threads > 1 ? bindings->threads : 1;
-    arena *memory = take_arena(ws_program_memory(program, threads));
+    int64_t bytes = numbers ? numbers[WS_ARENA_BYTES_AT] + threads * numbers[WS_SCRATCH_BYTES_AT]
+                            : ws_program_memory(program, threads);
+    arena *memory = take_arena(bytes, numbers != NULL);
     if (!memory) return WS_NO_MEMORY;
-    delegation host = {program, bindings, (char *)(memory + 1), WS_NODE_FAILED};
+    delegation host = {program, bindings, (char *)(memory + 1), numbers, WS_NODE_FAILED};
     int failed = program->entry(&(ws_run){.buffers = bindings->buffers,
                                           .scalars = bindings->scalars,
+                                          .numbers = numbers,
                                           .arena = host.arena,
                                           .threads = threads,
                                           .onednn = ws_onednn_table(),
@@ -184,6 +228,21 @@ ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
                                           .listener = bindings->listener});
     keep_arena(memory);
     return failed ? host.failure : WS_OK;
+}
+
+/* Not inlined, so that a run of fixed shapes does not set aside the room. */
+__attribute__((noinline)) static ws_status run_sized(const ws_program *program, const ws_bindings *bindings)
+{
+    ws_evaluation evaluation;
+    ws_status status = ws_evaluate_sizes(&program->sizes, bindings->symbols, &evaluation);
+    if (status == WS_OK) status = run_with(program, bindings, evaluation.values);
+    ws_end_evaluation(&evaluation);
+    return status;
+}
+
+ws_status ws_program_run(ws_program *program, const ws_bindings *bindings)
+{
+    return program->is_sized ? run_sized(program, bindings) : run_with(program, bindings, NULL);
 }
 
 int64_t ws_program_work(const ws_program *program)
@@ -209,5 +268,6 @@ void ws_program_free(ws_program *program)
     if (program->library) ws_library_free(program->library);
     ws_schedule_free(&program->schedule);
     ws_text_free(&program->source);
+    ws_program_sizes_free(&program->sizes);
     free(program);
 }

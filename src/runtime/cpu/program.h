@@ -23,8 +23,11 @@ bool ws_program_fits(const ws_program *program, const int64_t *symbols);
 bool ws_program_is_tuned_for(const ws_program *program, const int64_t *symbols);
 
 /* Threads may run one program at once, and a delegate may run another. On WS_NODE_FAILED some CHECK or
- * DELEGATE failed, not necessarily the graph's first, and only WS_FRESH outputs have been touched. */
+ * DELEGATE failed, not necessarily the graph's first, and only WS_FRESH outputs have been touched. It is
+ * WS_INVALID to give symbols that the program does not fit. */
 ws_status ws_program_run(ws_program *program, const ws_bindings *bindings);
+
+/* Where sizes vary, the numbers below are those at the example. */
 
 /* An estimate of one run's arithmetic and memory traffic, in simple operations. */
 int64_t ws_program_work(const ws_program *program);

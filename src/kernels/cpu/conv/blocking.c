@@ -13,7 +13,7 @@ ws_grid ws_grid_of(const ws_conv_axis *axis, int64_t number)
 {
     const ws_sliding_axis *given = &axis->given;
     if (!axis->transposed) return (ws_grid){given->y_size, given->taps, -given->padding, 0};
-    ws_grid grid = {.pixels = ws_ceil_div(given->x_size - number, given->stride)};
+    ws_grid grid = {.pixels = ws_parts(ws_minus(given->x_size, number), given->stride)};
     for (int64_t tap = given->taps - 1; tap >= 0; tap--) {
         int64_t distance = number + given->padding - tap * given->dilation;
         if (distance % given->stride || grid.taps++) continue;
@@ -35,7 +35,7 @@ static ws_conv_axis describe_axis(const ws_sliding_axis *given, bool transposed)
     if (transposed) {
         int64_t common = ws_gcd(given->stride, given->dilation);
         axis.reading = (ws_reading){.size = given->y_size, .stride = 1};
-        axis.grids = ws_min(given->stride, given->x_size);
+        axis.grids = ws_varies(given->x_size) ? given->stride : ws_min(given->stride, given->x_size);
         axis.spacing = given->stride;
         axis.tap_stride = given->dilation / common;
         axis.weight_stride = -given->stride / common;
@@ -61,6 +61,20 @@ static int64_t panel_bytes(const ws_writer *w, const ws_conv_blocking *p)
            w->bytes;
 }
 
+/* Where the pixels vary, the last tile is half empty on average. */
+static double tiles_along(const ws_conv_axis *axis)
+{
+    const int64_t pixels = axis->reading.pixels;
+    if (!ws_varies(pixels)) return (double)ws_ceil_div(pixels, axis->tile);
+    return ((double)ws_typical(pixels) + (double)(axis->tile - 1) / 2) / (double)axis->tile;
+}
+
+/* If so, the stage's rows lie apart by no constant, and a microkernel keeps to one of them. */
+static bool width_varies(const ws_conv_blocking *p)
+{
+    return ws_varies(p->axes[1].reading.pixels);
+}
+
 /* Completes the blocking for the tile that it names. False if that does not fit the registers. */
 static bool estimate(const ws_writer *w, ws_conv_blocking *p, int64_t images)
 {
@@ -69,7 +83,7 @@ static bool estimate(const ws_writer *w, ws_conv_blocking *p, int64_t images)
     p->panels = ws_ceil_div(p->width, p->panel_width);
     p->trips = along_source ? ws_ceil_div(p->depth, w->unit.lanes) : p->depth;
     int64_t sums = p->tile_images * p->tile_vectors, held = p->tile_vectors, streamed = p->tile_images;
-    double tiles = (double)(p->groups * p->panels * ws_ceil_div(images, p->tile_images)),
+    double tiles = (double)(p->groups * p->panels * ws_ceil_div(ws_typical(images), p->tile_images)),
            trips = (double)p->trips;
     for (const ws_conv_axis *axis = p->axes; axis < p->axes + 2; axis++) {
         int64_t taps = axis->unrolled ? axis->taps : 1;
@@ -77,7 +91,7 @@ static bool estimate(const ws_writer *w, ws_conv_blocking *p, int64_t images)
         sums *= axis->tile;
         held *= taps;
         streamed *= ws_positions_met(axis->tile, axis->reading.stride, taps, axis->tap_stride);
-        tiles *= (double)(axis->grids * ws_ceil_div(axis->reading.pixels, axis->tile));
+        tiles *= (double)axis->grids * tiles_along(axis);
         if (!axis->unrolled) trips *= (double)axis->given.taps / (double)axis->grids;
     }
     int64_t terms = sums * held / p->tile_vectors, bytes = panel_bytes(w, p);
@@ -92,7 +106,7 @@ static bool estimate(const ws_writer *w, ws_conv_blocking *p, int64_t images)
 static void try_unrollings(const ws_writer *w, ws_conv_blocking blocking, int64_t images,
                            ws_conv_blocking *best)
 {
-    for (int unrolled = 0; unrolled < 4; unrolled++) {
+    for (int unrolled = 0; unrolled < (width_varies(&blocking) ? 2 : 4); unrolled++) {
         blocking.axes[0].unrolled = unrolled & 2;
         blocking.axes[1].unrolled = unrolled & 1;
         if (estimate(w, &blocking, images) && (best->cycles == 0 || blocking.cycles < best->cycles))
@@ -104,14 +118,16 @@ static void try_tiles(const ws_writer *w, ws_conv_blocking p, int64_t images, in
                       ws_conv_blocking *best)
 {
     ws_conv_axis *down = &p.axes[0], *across = &p.axes[1];
+    const int64_t most_rows = width_varies(&p) ? 1 : ws_typical(down->reading.least_pixels);
+    const int64_t most_images = ws_varies(images) || width_varies(&p) ? 1 : images;
     for (p.tile_vectors = 1; p.tile_vectors <= ws_min(most_vectors, MAX_TILE_VECTORS); p.tile_vectors++) {
         int64_t most = WS_MAX_SUMS / p.tile_vectors;
-        for (across->tile = ws_min(most, across->reading.least_pixels); across->tile > 0; across->tile--)
-            for (down->tile = ws_min(most / across->tile, down->reading.least_pixels); down->tile > 0;
-                 down->tile--) {
-                int64_t pixels = down->reading.pixels * across->reading.pixels;
+        for (across->tile = ws_min(most, ws_typical(across->reading.least_pixels)); across->tile > 0;
+             across->tile--)
+            for (down->tile = ws_min(most / across->tile, most_rows); down->tile > 0; down->tile--) {
+                int64_t pixels = ws_typical(down->reading.pixels) * ws_typical(across->reading.pixels);
                 int64_t fitting = pixels > 64 ? 1 : ws_max(FAR_BYTES / 3 / (pixels * p.depth * w->bytes), 1);
-                p.tile_images = ws_min(most / across->tile / down->tile, ws_min(fitting, images));
+                p.tile_images = ws_min(most / across->tile / down->tile, ws_min(fitting, most_images));
                 for (; p.tile_images > 0; p.tile_images--)
                     try_unrollings(w, p, images, best);
             }
@@ -136,6 +152,8 @@ static ws_staging choose_staging(const ws_writer *w, const ws_sliding_kernel *ke
         .tile_rows = p->axes[0].tile,
         .target_bytes = ws_min(ws_max(weight_bytes / 4, STAGE_BYTES), FAR_BYTES),
     };
+    if (width_varies(p)) request.across.pixels = ws_padded(request.across.pixels, p->axes[1].tile);
+    request.must_copy = width_varies(p) || ws_varies(request.down.pixels);
     /* A piece's result is prefetched into the same cache. */
     double growth = (double)(p->groups * p->width * p->axes[0].grids * p->axes[1].grids) /
                     (double)(channels * request.down.stride * request.across.stride);

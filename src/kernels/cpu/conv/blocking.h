@@ -32,7 +32,7 @@ typedef struct {
 ws_grid ws_grid_of(const ws_conv_axis *axis, int64_t number);
 
 /* A panel is the result channels of one tile. The last tile of a row, or panel of a group, moves back to
- * fit, so a single routine serves them all. */
+ * fit, so a single routine serves them all. Along an axis whose pixels vary it stays, and stores fewer. */
 typedef struct {
     ws_vector_axis vector_axis;
     ws_conv_axis axes[2];

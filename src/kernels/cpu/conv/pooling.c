@@ -12,23 +12,26 @@ typedef struct {
 
 static bool is_always_inside(const ws_sliding_axis *axis)
 {
-    return !axis->padding &&
-           (axis->y_size - 1) * axis->stride + (axis->taps - 1) * axis->dilation < axis->x_size;
+    return !axis->padding && ws_is_surely_below(ws_plus(ws_extent(axis->y_size, axis->stride),
+                                                        (axis->taps - 1) * axis->dilation),
+                                                axis->x_size);
 }
 
 static ws_code address(const emitter *e, int place, const char *row, const char *column)
 {
     const int64_t *strides = e->kernel->strides[place];
-    return ws_code_of("%s + image * " I64 " + c * " I64 " + %s * " I64 " + %s * " I64, ws_place_name(place),
-                      strides[IMAGE], strides[CHANNEL], row, strides[ROW], column, strides[COLUMN]);
+    return ws_code_of("%s + image * %s + c * %s + %s * %s + %s * %s", ws_place_name(place),
+                      SIZE(e->w, strides[IMAGE]), SIZE(e->w, strides[CHANNEL]), row, SIZE(e->w, strides[ROW]),
+                      column, SIZE(e->w, strides[COLUMN]));
 }
 
 static ws_code load(const emitter *e, int place, const char *row, const char *column)
 {
     int64_t stride = e->kernel->strides[place][CHANNEL];
     const ws_code at = address(e, place, row, column);
-    return stride == 1 ? ws_code_of("ws_load_first_%s(%s, lanes)", e->w->type, at.text)
-                       : ws_code_of("ws_load_strided_%s(%s, " I64 ", lanes)", e->w->type, at.text, stride);
+    return stride == 1
+               ? ws_code_of("ws_load_first_%s(%s, lanes)", e->w->type, at.text)
+               : ws_code_of("ws_load_strided_%s(%s, %s, lanes)", e->w->type, at.text, SIZE(e->w, stride));
 }
 
 static void emit_store(const emitter *e, const char *row, const char *column, const char *value)
@@ -38,8 +41,8 @@ static void emit_store(const emitter *e, const char *row, const char *column, co
     if (stride == 1)
         ws_line(e->w->text, "ws_store_first_%s(%s, %s, lanes);", e->w->type, at.text, value);
     else
-        ws_line(e->w->text, "ws_store_strided_%s(%s, " I64 ", %s, lanes);", e->w->type, at.text, stride,
-                value);
+        ws_line(e->w->text, "ws_store_strided_%s(%s, %s, %s, lanes);", e->w->type, at.text,
+                SIZE(e->w, stride), value);
 }
 
 static void open_channels(const emitter *e)
@@ -62,7 +65,7 @@ static void open_taps(const emitter *e)
         ws_line(e->w->text, "const int64_t x%d = i%d * " I64 " + t%d * " I64 " - " I64 ";", i, i,
                 axis->stride, i, axis->dilation, axis->padding);
         if (!is_always_inside(axis))
-            ws_line(e->w->text, "if ((uint64_t)x%d >= " I64 ") continue;", i, axis->x_size);
+            ws_line(e->w->text, "if ((uint64_t)x%d >= %s) continue;", i, SIZE(e->w, axis->x_size));
     }
     ws_line(e->w->text, "const int32_t tap = (int32_t)(t0 * " I64 " + t1);", e->axes[1].taps);
 }

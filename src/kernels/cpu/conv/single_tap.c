@@ -17,7 +17,7 @@ static bool continues(const ws_sliding_kernel *kernel, int axis, int64_t pixels)
 {
     for (int place = 0; place < 3; place++)
         if (is_image(kernel, place) &&
-            kernel->strides[place][axis] != pixels * kernel->strides[place][COLUMN])
+            kernel->strides[place][axis] != ws_times(pixels, kernel->strides[place][COLUMN]))
             return false;
     return true;
 }
@@ -42,8 +42,9 @@ void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel)
 {
     const ws_sliding *s = &kernel->sliding;
     const int64_t *a = kernel->strides[0], *b = kernel->strides[1], *result = kernel->strides[2];
-    const int64_t area = rows_of(s) * s->axes[1].y_size;
-    const int64_t calls = continues(kernel, IMAGE, area) ? 1 : s->images, pixels = area * s->images / calls;
+    const int64_t area = ws_times(rows_of(s), s->axes[1].y_size);
+    const int64_t calls = continues(kernel, IMAGE, area) ? 1 : s->images,
+                  pixels = calls == 1 ? ws_times(area, s->images) : area;
     ws_gemm gemm = {s->dtype,
                     pixels,
                     s->y_channels,
@@ -51,7 +52,7 @@ void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel)
                     matrix(a, COLUMN, CHANNEL),
                     matrix(b, 1, 0),
                     matrix(result, COLUMN, CHANNEL),
-                    .calls = calls};
+                    .calls = ws_typical(calls)};
     if (s->op == WS_CONV_TO_INPUT) {
         gemm.n = s->x_channels;
         gemm.k = s->y_channels;
@@ -65,19 +66,19 @@ void ws_emit_as_gemm(ws_writer *w, const ws_sliding_kernel *kernel)
                          matrix(b, COLUMN, CHANNEL),
                          matrix(result, 1, 0),
                          kernel->accumulate,
-                         .calls = calls};
+                         .calls = ws_typical(calls)};
     }
     const ws_routine first = ws_emit_gemm(w->text, w->set, &gemm);
     gemm.accumulate |= s->op == WS_CONV_TO_WEIGHT && calls > 1;
     const ws_routine later = ws_emit_gemm(w->text, w->set, &gemm);
-    w->scratch_bytes = first.scratch_bytes > later.scratch_bytes ? first.scratch_bytes : later.scratch_bytes;
+    w->scratch_bytes = ws_larger(first.scratch_bytes, later.scratch_bytes);
 
     ws_open_function(w);
-    if (kernel->banded_rows) ws_line(w->text, "a += first_row * " I64 ";", a[ROW]);
+    if (kernel->banded_rows) ws_line(w->text, "a += first_row * %s;", SIZE(w, a[ROW]));
     ws_open_count(w, "n", calls);
-    ws_line(w->text,
-            "(n ? gemm_%d : gemm_%d)(a + n * " I64 ", b + n * " I64 ", result + n * " I64 ", scratch, 0);",
-            later.number, first.number, a[IMAGE], is_image(kernel, 1) ? b[IMAGE] : 0,
-            is_image(kernel, 2) ? result[IMAGE] : 0);
+    const ws_code operands = ws_code_of("a + n * %s, b + n * %s, result + n * %s", SIZE(w, a[IMAGE]),
+                                        SIZE(w, is_image(kernel, 1) ? b[IMAGE] : 0),
+                                        SIZE(w, is_image(kernel, 2) ? result[IMAGE] : 0));
+    ws_emit_either_gemm(w, "n", (ws_routine[]){later, first}, operands.text);
     ws_close_levels(w->text, 2);
 }

@@ -6,6 +6,8 @@
  * `scratch` is aligned to 64 bytes and belongs to the call. The result overlaps neither operand. The code
  * needs the prelude.
  *
+ * If images, heights, widths or strides vary, there is a last parameter `const int64_t *sizes`.
+ *
  * Any strides are correct. Images are fastest with channels last, and weights in row-major order. */
 #pragma once
 

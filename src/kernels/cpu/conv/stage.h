@@ -20,6 +20,7 @@ typedef struct {
     bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
     int64_t tile_images, tile_rows;
     int64_t target_bytes;
+    bool must_copy; /* tiles may read past the last pixel */
 } ws_staging_request;
 
 typedef struct {

@@ -34,14 +34,18 @@ static void try_tiling(emitter *e, tiling t)
 {
     const ws_sliding_axis *down = &e->axes[0], *across = &e->axes[1];
     int64_t rows = t.channels * t.taps[0] * t.taps[1], sums = rows * t.vectors;
+    if (t.taps[0] > 1 && ws_varies(across->y_size)) return; /* the stage's rows lie apart by no constant */
     if (down->taps % t.taps[0] || across->taps % t.taps[1]) return;
     double tiles = (double)(e->groups * ws_ceil_div(e->width, t.vectors * e->w->unit.lanes) *
                             ws_ceil_div(e->depth, t.channels)) *
                    (double)(down->taps * across->taps) / (double)(t.taps[0] * t.taps[1]);
-    double pixels = (double)(e->kernel->sliding.images * down->y_size * across->y_size);
+    double pixels = (double)(ws_typical(e->kernel->sliding.images) * ws_typical(down->y_size) *
+                             ws_typical(across->y_size));
     for (t.pixels = 1; t.pixels <= MAX_UNROLLED_PIXELS; t.pixels++) {
         int64_t held = t.pixels * t.vectors;
-        if (across->y_size % t.pixels || !ws_microkernel_fits(e->w, sums * t.pixels, sums, held)) continue;
+        if (!ws_is_multiple(across->y_size, t.pixels) ||
+            !ws_microkernel_fits(e->w, sums * t.pixels, sums, held))
+            continue;
         int64_t streamed =
             t.channels * t.taps[0] * ws_positions_met(t.pixels, across->stride, t.taps[1], across->dilation);
         /* Each pixel brings new cache lines of both tensors. */
@@ -97,10 +101,10 @@ static void choose_pieces(emitter *e)
 static void choose_y_strides(emitter *e)
 {
     const int64_t *given = e->kernel->strides[1];
-    e->stages_y = given[CHANNEL] != 1 || e->width % e->panel_width ||
+    e->stages_y = given[CHANNEL] != 1 || e->width % e->panel_width || ws_varies(given[COLUMN]) ||
                   (!e->along_groups && given[COLUMN] > 2 * e->panel_width);
-    int64_t row = e->axes[1].y_size * e->panel_width;
-    const int64_t staged[4] = {ws_longest_piece(&e->stage.rows) * row, 1, row, e->panel_width};
+    int64_t row = ws_times(e->axes[1].y_size, e->panel_width);
+    const int64_t staged[4] = {ws_times(ws_longest_piece(&e->stage.rows), row), 1, row, e->panel_width};
     for (int axis = 0; axis < 4; axis++)
         e->y_strides[axis] = e->stages_y ? staged[axis] : given[axis];
 }
@@ -113,8 +117,8 @@ static int64_t sum_offset(const emitter *e, int64_t channel, int64_t down, int64
 static int64_t tap_offset(const emitter *e, int64_t channel, int64_t down, int64_t across)
 {
     const int64_t *staged = e->stage.strides;
-    return channel * staged[CHANNEL] + down * e->axes[0].dilation * staged[ROW] +
-           across * e->axes[1].dilation * staged[COLUMN];
+    return ws_plus(channel * staged[CHANNEL] + across * e->axes[1].dilation * staged[COLUMN],
+                   ws_times(down * e->axes[0].dilation, staged[ROW]));
 }
 
 static int64_t offset_of_row(const emitter *e, int row,
@@ -142,16 +146,16 @@ static void emit_tile(emitter *e)
 
     ws_open(text,
             "WS_ROUTINE void sliding_%d_tile(const ws_%s *x, const ws_%s *y, ws_%s *sums, int64_t images, "
-            "int64_t rows, int add)",
-            w->number, w->type, w->type, w->type);
+            "int64_t rows, int add%s)",
+            w->number, w->type, w->type, w->type, ws_sizes_parameter(w));
     ws_tile_declare(text, &tile);
     ws_open(text, "for (int64_t n = 0; n < images; n++)");
     ws_open(text, "for (int64_t i = 0; i < rows; i++)");
-    ws_open_count(w, "j", e->axes[1].y_size / t->pixels);
-    ws_line(text, "const ws_%s *xs = x + n * " I64 " + i * " I64 " + j * " I64 ";", w->type, staged[IMAGE],
-            e->axes[0].stride * staged[ROW], t->pixels * pixel_stride);
-    ws_line(text, "const ws_%s *ys = y + n * " I64 " + i * " I64 " + j * " I64 ";", w->type,
-            e->y_strides[IMAGE], e->y_strides[ROW], t->pixels * e->y_strides[COLUMN]);
+    ws_open_count(w, "j", ws_whole_parts(e->axes[1].y_size, t->pixels));
+    ws_line(text, "const ws_%s *xs = x + n * %s + i * %s + j * " I64 ";", w->type, SIZE(w, staged[IMAGE]),
+            SIZE(w, ws_times(e->axes[0].stride, staged[ROW])), t->pixels * pixel_stride);
+    ws_line(text, "const ws_%s *ys = y + n * %s + i * %s + j * " I64 ";", w->type,
+            SIZE(w, e->y_strides[IMAGE]), SIZE(w, e->y_strides[ROW]), t->pixels * e->y_strides[COLUMN]);
     ws_line(text, "WS_KEEP_ADDRESS(xs);");
     ws_emit_microkernel(w, &micro, "xs", "ys");
     ws_close_levels(w->text, 3);
@@ -187,8 +191,8 @@ static void emit_panel(emitter *e, const ws_prefetch *operands)
     ws_writer *w = e->w;
     const int64_t *given = e->kernel->strides[1], *taps = e->tile.taps;
     declare_panel(e);
-    ws_line(w->text, "const ws_%s *y = b + image * " I64 " + top * " I64 " + channel * " I64 ";", w->type,
-            given[IMAGE], given[ROW], given[CHANNEL]);
+    ws_line(w->text, "const ws_%s *y = b + image * %s + top * %s + channel * %s;", w->type,
+            SIZE(w, given[IMAGE]), SIZE(w, given[ROW]), SIZE(w, given[CHANNEL]));
     if (e->stages_y) {
         const ws_copy_axis axes[] = {{1, "images", e->y_strides[IMAGE], given[IMAGE]},
                                      {1, "rows", e->y_strides[ROW], given[ROW]},
@@ -203,12 +207,12 @@ static void emit_panel(emitter *e, const ws_prefetch *operands)
     ws_open_count(w, "j", e->axes[1].taps / taps[1]);
     ws_emit_prefetch(w, &operands[0]);
     ws_emit_prefetch(w, &operands[1]);
-    ws_line(w->text, "sliding_%d_tile(x + k * " I64 " + i * " I64 " + j * " I64 ", %s,", w->number,
-            tap_offset(e, e->tile.channels, 0, 0), tap_offset(e, 0, taps[0], 0), tap_offset(e, 0, 0, taps[1]),
-            e->stages_y ? "staged_y" : "y");
-    ws_line(w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > 0);",
-            sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0),
-            sum_offset(e, 0, 0, taps[1]));
+    ws_line(w->text, "sliding_%d_tile(x + k * " I64 " + i * %s + j * " I64 ", %s,", w->number,
+            tap_offset(e, e->tile.channels, 0, 0), SIZE(w, tap_offset(e, 0, taps[0], 0)),
+            tap_offset(e, 0, 0, taps[1]), e->stages_y ? "staged_y" : "y");
+    ws_line(w->text, "    sums + k * " I64 " + i * " I64 " + j * " I64 ", images, rows, piece > 0%s);",
+            sum_offset(e, e->tile.channels, 0, 0), sum_offset(e, 0, taps[0], 0), sum_offset(e, 0, 0, taps[1]),
+            ws_sizes_argument(w));
     ws_close_levels(w->text, 3);
 }
 
@@ -217,10 +221,10 @@ static void emit_sums(emitter *e)
     ws_writer *w = e->w;
     ws_declare_scratch(w, "panels", e->groups * e->panels * e->panel_elements);
     if (e->stages_y) {
-        int64_t elements = ws_longest_piece(&e->stage.images) * e->y_strides[IMAGE];
+        int64_t elements = ws_times(ws_longest_piece(&e->stage.images), e->y_strides[IMAGE]);
         ws_declare_scratch(w, "staged_y", elements);
         if (e->width % e->panel_width)
-            ws_line(w->text, "__builtin_memset(staged_y, 0, " I64 ");", elements * w->bytes);
+            ws_line(w->text, "__builtin_memset(staged_y, 0, %s);", SIZE(w, ws_times(elements, w->bytes)));
     }
     ws_open_pieces(w, &e->stage);
     const tiling *t = &e->tile;
@@ -243,7 +247,7 @@ static void emit_unpacking(emitter *e)
                                  {e->axes[1].taps, NULL, to[3], sum_offset(e, 0, 0, 1)}};
     ws_open_count(e->w, "panel", e->groups * e->panels);
     declare_panel(e);
-    ws_emit_box_copy(e->w, ws_code_of("result + channel * " I64, to[0]).text, "sums", axes, 4,
+    ws_emit_box_copy(e->w, ws_code_of("result + channel * %s", SIZE(e->w, to[0])).text, "sums", axes, 4,
                      e->kernel->accumulate);
     ws_close(e->w->text);
 }

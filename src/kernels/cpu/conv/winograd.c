@@ -24,6 +24,7 @@ typedef struct {
     int64_t bands;          /* each of `width` channels */
     int64_t across, strips; /* patches in a strip, and strips in all */
     int64_t chunk;          /* strips at a time */
+    ws_routine products[2]; /* for a whole chunk, and for the last */
 } emitter;
 
 static emitter start_emitter(ws_writer *w, const ws_sliding_kernel *kernel)
@@ -37,8 +38,8 @@ static emitter start_emitter(ws_writer *w, const ws_sliding_kernel *kernel)
         e.sizes[i] = transposed ? s->axes[i].x_size : s->axes[i].y_size;
         e.padding[i] = transposed ? 2 - s->axes[i].padding : s->axes[i].padding;
     }
-    e.across = ws_ceil_div(e.sizes[1], 2);
-    e.strips = s->images * ws_ceil_div(e.sizes[0], 2);
+    e.across = ws_parts(e.sizes[1], 2);
+    e.strips = ws_times(s->images, ws_parts(e.sizes[0], 2));
     return e;
 }
 
@@ -55,8 +56,10 @@ bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel)
         kernel->strides[0][CHANNEL] != 1 || kernel->strides[other_images(kernel)][CHANNEL] != 1)
         return false;
     /* In cycles, times the lanes. */
-    const double pairs = (double)e.depth * (double)e.width, patches = (double)e.strips * (double)e.across;
-    const double pixels = (double)kernel->sliding.images * (double)e.sizes[0] * (double)e.sizes[1];
+    const double pairs = (double)e.depth * (double)e.width,
+                 patches = (double)ws_typical(e.strips) * (double)ws_typical(e.across);
+    const double pixels = (double)ws_typical(kernel->sliding.images) * (double)ws_typical(e.sizes[0]) *
+                          (double)ws_typical(e.sizes[1]);
     return patches * (9.5 * pairs + 30 * (double)(e.depth + e.width)) + 60 * pairs < pixels * 5.2 * pairs;
 }
 
@@ -64,62 +67,69 @@ bool ws_suits_winograd(ws_writer *w, const ws_sliding_kernel *kernel)
 static int64_t plane_for(int64_t elements)
 {
     const int64_t line = WS_LINE_BYTES / (int64_t)sizeof(float);
-    return (ws_ceil_div(elements, line) | 1) * line;
+    return ws_plus(ws_times(ws_whole_parts(ws_parts(elements, line), 2), 2 * line), line);
 }
 
 /* Each chunk reads all 16 planes of weights, so larger weights need more patches in a chunk to repay that. */
 static void choose_chunk(emitter *e, int64_t fewest)
 {
     const int64_t patches = ws_min(ws_max(fewest, (e->depth + e->width) / 10), MOST_PATCHES);
-    const int64_t chunks = ws_max(e->strips / ws_ceil_div(patches, e->across), 1);
-    e->chunk = ws_ceil_div(e->strips, chunks);
+    const int64_t chunks = ws_larger(ws_whole_parts(e->strips, ws_parts(patches, e->across)), 1);
+    e->chunk = ws_parts(e->strips, chunks);
 }
 
-/* Emits the products for a whole chunk and for the last, and returns an expression that picks one. `patches`
- * points at the size in `product` that counts them. */
-static ws_code require_gemms(emitter *e, ws_gemm *gemm, int64_t *patches, size_t *scratch_bytes)
+/* Emits the products for a whole chunk and for the last. `patches` points at the size in `gemm` that counts
+ * them. Where that varies, the last is given the typical size of the others, so that they share a function.
+ */
+static void require_gemms(emitter *e, ws_gemm *gemm, int64_t *patches)
 {
-    const int64_t strips[] = {e->chunk, (e->strips - 1) % e->chunk + 1};
-    int numbers[2];
-    gemm->calls = PLANES * ws_ceil_div(e->strips, e->chunk);
+    ws_writer *w = e->w;
+    const int64_t last =
+        ws_minus(e->strips, ws_times(ws_whole_parts(ws_minus(e->strips, 1), e->chunk), e->chunk));
+    const int64_t whole = ws_times(e->chunk, e->across);
+    gemm->calls = PLANES * ws_typical(ws_parts(e->strips, e->chunk));
     for (int i = 0; i < 2; i++) {
-        *patches = strips[i] * e->across;
-        const ws_routine function = ws_emit_gemm(e->w->text, e->w->set, gemm);
-        numbers[i] = function.number;
-        if (function.scratch_bytes > *scratch_bytes) *scratch_bytes = function.scratch_bytes;
+        *patches = i ? ws_like(ws_times(last, e->across), whole) : whole;
+        e->products[i] = ws_emit_gemm(w->text, w->set, gemm);
+        w->scratch_bytes = ws_larger(w->scratch_bytes, e->products[i].scratch_bytes);
     }
-    return ws_code_of("(end < " I64 " ? gemm_%d : gemm_%d)", e->strips, numbers[0], numbers[1]);
+}
+
+static void emit_product(emitter *e, ws_code operands)
+{
+    ws_emit_either_gemm(e->w, ws_code_of("end < %s", SIZE(e->w, e->strips)).text, e->products, operands.text);
 }
 
 static void declare_patches(emitter *e, int place)
 {
     const int64_t *strides = e->kernel->strides[place], *sizes = place ? e->sizes : e->source;
     const ws_code top = ws_code_of("%s - " I64, e->kernel->banded_rows ? "first_row" : "0", e->padding[0]);
-    ws_line(e->w->text,
-            "const ws_patches %s_patches = {" I64 ", " I64 ", " I64 ", " I64 ", " I64 ", " I64 ", %s, " I64
-            ", " I64 ", " I64 "};",
-            ws_place_name(place), place ? e->width : e->depth, sizes[0], sizes[1], strides[IMAGE],
-            strides[ROW], strides[COLUMN], place ? "0" : top.text, place ? 0 : -e->padding[1],
-            ws_ceil_div(e->sizes[0], 2), e->across);
+    ws_writer *w = e->w;
+    ws_line(w->text, "const ws_patches %s_patches = {" I64 ", %s, %s, %s, %s, %s, %s, " I64 ", %s, %s};",
+            ws_place_name(place), place ? e->width : e->depth, SIZE(w, sizes[0]), SIZE(w, sizes[1]),
+            SIZE(w, strides[IMAGE]), SIZE(w, strides[ROW]), SIZE(w, strides[COLUMN]), place ? "0" : top.text,
+            place ? 0 : -e->padding[1], SIZE(w, ws_parts(e->sizes[0], 2)), SIZE(w, e->across));
 }
 
 static int64_t row_elements(const emitter *e, int place)
 {
-    return ((place ? e->sizes : e->source)[1] - 1) * e->kernel->strides[place][COLUMN] +
-           (place ? e->width : e->depth);
+    return ws_plus(ws_extent((place ? e->sizes : e->source)[1], e->kernel->strides[place][COLUMN]),
+                   place ? e->width : e->depth);
 }
 
 static void open_chunks(emitter *e)
 {
     ws_writer *w = e->w;
     const int other = other_images(e->kernel);
-    const int64_t zeros = ws_max(row_elements(e, 0), other == 1 ? row_elements(e, 1) : 0);
+    const int64_t zeros = ws_larger(row_elements(e, 0), other == 1 ? row_elements(e, 1) : 0);
     ws_declare_scratch(w, "zeros", zeros);
-    ws_line(w->text, "__builtin_memset(zeros, 0, " I64 ");", zeros * w->bytes);
+    ws_line(w->text, "__builtin_memset(zeros, 0, %s);", SIZE(w, ws_times(zeros, w->bytes)));
     declare_patches(e, 0);
     declare_patches(e, other);
-    ws_open(w->text, "for (int64_t strip = 0; strip < " I64 "; strip += " I64 ")", e->strips, e->chunk);
-    ws_line(w->text, "const int64_t end = ws_clamp(strip + " I64 ", 0, " I64 ");", e->chunk, e->strips);
+    ws_open(w->text, "for (int64_t strip = 0; strip < %s; strip += %s)", SIZE(w, e->strips),
+            SIZE(w, e->chunk));
+    ws_line(w->text, "const int64_t end = ws_clamp(strip + %s, 0, %s);", SIZE(w, e->chunk),
+            SIZE(w, e->strips));
 }
 
 /* Fetches the two rows that each of the next chunk's strips adds, in `shares` calls of the code returned. */
@@ -129,11 +139,11 @@ static ws_code start_fetching(emitter *e, int place, int64_t shares)
     const int64_t *strides = e->kernel->strides[place];
     const int64_t lines = ws_ceil_div((place ? e->width : e->depth) * e->w->bytes, WS_LINE_BYTES);
     ws_line(e->w->text,
-            "ws_ahead %s_ahead = {(uintptr_t)%s + 4 * (ws_strip_offset(&%s_patches, end) + " I64 "), 0};",
-            name, name, name, place ? 0 : 2 * strides[ROW]);
-    return ws_code_of("ws_fetch(&%s_ahead, " I64 ", " I64 ", " I64 ");", name,
-                      ws_ceil_div(4 * e->chunk * e->across * lines, shares), lines,
-                      strides[COLUMN] * e->w->bytes);
+            "ws_ahead %s_ahead = {(uintptr_t)%s + 4 * (ws_strip_offset(&%s_patches, end) + %s), 0};", name,
+            name, name, SIZE(e->w, place ? 0 : ws_times(2, strides[ROW])));
+    return ws_code_of("ws_fetch(&%s_ahead, %s, " I64 ", %s);", name,
+                      SIZE(e->w, ws_parts(ws_times(ws_times(e->chunk, e->across), 4 * lines), shares)), lines,
+                      SIZE(e->w, ws_times(strides[COLUMN], e->w->bytes)));
 }
 
 /* Opens a loop over `count` products, numbered by `n`. */
@@ -152,9 +162,9 @@ static void open_bands(emitter *e)
     const int64_t weight = e->kernel->strides[op == WS_CONV_TO_WEIGHT ? 2 : 1][op == WS_CONV_TO_INPUT];
     ws_open_function(e->w);
     ws_open(e->w->text, "for (int band = 0; band < " I64 "; band++)", e->bands);
-    ws_line(e->w->text, "if (band) b += " I64 ", result += " I64 ";",
-            e->width * (op == WS_CONV_TO_WEIGHT ? 1 : weight),
-            e->width * (op == WS_CONV_TO_WEIGHT ? weight : 1));
+    ws_line(e->w->text, "if (band) b += %s, result += %s;",
+            SIZE(e->w, ws_times(e->width, op == WS_CONV_TO_WEIGHT ? 1 : weight)),
+            SIZE(e->w, ws_times(e->width, op == WS_CONV_TO_WEIGHT ? weight : 1)));
 }
 
 static void open_weight_rows(emitter *e)
@@ -176,13 +186,14 @@ static void emit_weights(emitter *e, int64_t panel, int64_t plane)
     ws_declare_scratch(w, "taps", panel * WEIGHT_ROWS * 9);
     ws_declare_scratch(w, "weights", PLANES * plane);
     for (int level = 0; level < 2; level++) {
-        if (level == (source > result)) /* so the weights are read in order */
+        if (level == (ws_typical(source) > ws_typical(result))) /* so the weights are read in order */
             ws_open(w->text, "for (int64_t channel = 0; channel < " I64 "; channel += " I64 ")", e->width,
                     panel);
         else
             open_weight_rows(e);
     }
-    ws_emit_box_copy(w, "taps", ws_code_of("b + row * " I64 " + channel * " I64, source, result).text, axes,
+    ws_emit_box_copy(w, "taps",
+                     ws_code_of("b + row * %s + channel * %s", SIZE(w, source), SIZE(w, result)).text, axes,
                      4, false);
     ws_line(w->text,
             "ws_spread_weights(weights + channel * " I64 " + row * " I64 ", " I64 ", taps, " I64
@@ -207,11 +218,12 @@ static void emit_plain_sums(const emitter *e)
 {
     const bool transposed = e->kernel->sliding.op == WS_CONV_TO_INPUT;
     const int64_t *from = e->kernel->strides[1], sign = transposed ? -1 : 1;
-    ws_line(e->w->text,
-            "ws_sum_result(result, &result_patches, a, &a_patches, b + " I64 ", (const int64_t[]){" I64
-            ", " I64 ", " I64 ", " I64 "}, strip, end);",
-            transposed ? 2 * (from[2] + from[3]) : 0, from[!transposed], from[transposed], sign * from[2],
-            sign * from[3]);
+    ws_writer *w = e->w;
+    ws_line(w->text,
+            "ws_sum_result(result, &result_patches, a, &a_patches, b + %s, (const int64_t[]){%s, %s, %s, "
+            "%s}, strip, end);",
+            SIZE(w, transposed ? ws_times(2, ws_plus(from[2], from[3])) : 0), SIZE(w, from[!transposed]),
+            SIZE(w, from[transposed]), SIZE(w, sign * from[2]), SIZE(w, sign * from[3]));
 }
 
 /* Each plane's product overwrites the plane before it, which halves what must stay in cache. */
@@ -221,25 +233,24 @@ static void emit_images(emitter *e)
     choose_chunk(e, FEWEST_PATCHES);
     const int64_t panel = choose_panel(e), panels = e->width / panel,
                   weights = plane_for(e->depth * e->width);
-    const int64_t plane = plane_for(e->chunk * e->across * ws_max(e->depth, e->width));
+    const int64_t plane = plane_for(ws_times(ws_times(e->chunk, e->across), ws_max(e->depth, e->width)));
     ws_gemm gemm = {WS_F32, 0, panel, e->depth, {e->depth, 1}, {panel, 1}, .c = {e->width, 1}};
-    const ws_code multiply = require_gemms(e, &gemm, &gemm.m, &w->scratch_bytes);
+    require_gemms(e, &gemm, &gemm.m);
     open_bands(e);
     emit_weights(e, panel, weights);
-    ws_declare_scratch(w, "planes", (PLANES + 1) * plane);
+    ws_declare_scratch(w, "planes", ws_times(PLANES + 1, plane));
     open_chunks(e);
-    ws_line(w->text, "ws_spread_source(planes + " I64 ", " I64 ", a, &a_patches, strip, end, zeros);", plane,
-            plane);
+    ws_line(w->text, "ws_spread_source(planes + %s, %s, a, &a_patches, strip, end, zeros);", SIZE(w, plane),
+            SIZE(w, plane));
     open_products(e, PLANES * panels);
     ws_line(w->text, "const int64_t channel = n %% " I64 " * " I64 ", number = n / " I64 ";", panels, panel,
             panels);
-    ws_line(w->text,
-            "%s(planes + (number + 1) * " I64 ", weights + number * " I64 " + channel * " I64
-            ", planes + number * " I64 " + channel, scratch, 0);",
-            multiply.text, plane, weights, e->depth, plane);
+    emit_product(e, ws_code_of("planes + (number + 1) * %s, weights + number * " I64 " + channel * " I64
+                               ", planes + number * %s + channel",
+                               SIZE(w, plane), weights, e->depth, SIZE(w, plane)));
     ws_close(w->text);
-    ws_line(w->text, "if (ws_gather_result(result, planes, " I64 ", &result_patches, strip, end)) continue;",
-            plane);
+    ws_line(w->text, "if (ws_gather_result(result, planes, %s, &result_patches, strip, end)) continue;",
+            SIZE(w, plane));
     emit_plain_sums(e);
     ws_close_levels(w->text, 3);
 }
@@ -248,24 +259,23 @@ static void emit_weight_gradient(emitter *e)
 {
     ws_writer *w = e->w;
     choose_chunk(e, 2 * (int64_t)FEWEST_PATCHES);
-    const int64_t *to = e->kernel->strides[2], patches = e->chunk * e->across;
-    const int64_t xs = plane_for(patches * e->depth), ys = plane_for(patches * e->width),
+    const int64_t *to = e->kernel->strides[2], patches = ws_times(e->chunk, e->across);
+    const int64_t xs = plane_for(ws_times(patches, e->depth)), ys = plane_for(ws_times(patches, e->width)),
                   sums = plane_for(e->depth * e->width);
     ws_gemm gemm = {WS_F32,        e->depth,      e->width,           0,
-                    {1, e->depth}, {e->width, 1}, .c = {e->width, 1}, .accumulate = e->chunk < e->strips};
-    const ws_code multiply = require_gemms(e, &gemm, &gemm.k, &w->scratch_bytes);
+                    {1, e->depth}, {e->width, 1}, .c = {e->width, 1}, .accumulate = e->chunk != e->strips};
+    require_gemms(e, &gemm, &gemm.k);
     open_bands(e);
-    ws_declare_scratch(w, "xs", PLANES * xs);
-    ws_declare_scratch(w, "ys", PLANES * ys);
+    ws_declare_scratch(w, "xs", ws_times(PLANES, xs));
+    ws_declare_scratch(w, "ys", ws_times(PLANES, ys));
     ws_declare_scratch(w, "sums", PLANES * sums);
     ws_declare_scratch(w, "taps", e->width * WEIGHT_ROWS * 9);
     if (gemm.accumulate) ws_line(w->text, "__builtin_memset(sums, 0, " I64 ");", PLANES * sums * w->bytes);
     open_chunks(e);
-    ws_line(w->text, "ws_spread_source(xs, " I64 ", a, &a_patches, strip, end, zeros);", xs);
-    ws_line(w->text, "ws_spread_result(ys, " I64 ", b, &b_patches, strip, end, zeros);", ys);
+    ws_line(w->text, "ws_spread_source(xs, %s, a, &a_patches, strip, end, zeros);", SIZE(w, xs));
+    ws_line(w->text, "ws_spread_result(ys, %s, b, &b_patches, strip, end, zeros);", SIZE(w, ys));
     open_products(e, PLANES);
-    ws_line(w->text, "%s(xs + n * " I64 ", ys + n * " I64 ", sums + n * " I64 ", scratch, 0);", multiply.text,
-            xs, ys, sums);
+    emit_product(e, ws_code_of("xs + n * %s, ys + n * %s, sums + n * " I64, SIZE(w, xs), SIZE(w, ys), sums));
     ws_close_levels(w->text, 2);
 
     const ws_copy_axis axes[] = {{e->width, NULL, to[0], 1},
@@ -275,9 +285,10 @@ static void emit_weight_gradient(emitter *e)
     open_weight_rows(e);
     ws_open(w->text, "if (!ws_gather_weights(taps, sums + row * " I64 ", " I64 ", rows, " I64 "))", e->width,
             sums, e->width);
-    ws_line(w->text, "ws_sum_weights(taps, a + row, &a_patches, b, &b_patches, " I64 ", rows);", e->strips);
+    ws_line(w->text, "ws_sum_weights(taps, a + row, &a_patches, b, &b_patches, %s, rows);",
+            SIZE(w, e->strips));
     ws_close(w->text);
-    ws_emit_box_copy(w, ws_code_of("result + row * " I64, to[1]).text, "taps", axes, 4,
+    ws_emit_box_copy(w, ws_code_of("result + row * %s", SIZE(w, to[1])).text, "taps", axes, 4,
                      e->kernel->accumulate);
     ws_close_levels(w->text, 3);
 }

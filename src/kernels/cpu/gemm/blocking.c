@@ -12,15 +12,35 @@ enum {
     STREAM_BYTES = 2048,    /* the processor learns to fetch along a row as long as this */
     ALIASING_BYTES = 2048,  /* rows that lie a multiple of this apart share a few cache sets */
     LONG_PRODUCT = 1 << 16, /* multiply-adds */
-    ONEDNN_SIZE = 384,
-    FEW_ROWS = 24,      /* too few to pay for packing b */
-    STREAMED_ROWS = 16, /* of an unpacked b, read side by side */
+    MAX_EDGE_VECTORS = 4,   /* each width of an edge takes a routine */
+    FEW_ROWS = 24,          /* too few to pay for packing b */
+    STREAMED_ROWS = 16,     /* of an unpacked b, read side by side */
 };
 
 /* The size of the fewest, most even pieces of at most `limit` that cover `total`. */
 static int64_t even_piece(int64_t total, int64_t limit)
 {
-    return ws_ceil_div(total, ws_ceil_div(total, ws_max(limit, 1)));
+    return ws_parts(total, ws_parts(total, ws_max(limit, 1)));
+}
+
+static ws_matrix_strides typical_strides(ws_matrix_strides strides)
+{
+    return (ws_matrix_strides){ws_typical(strides.row), ws_typical(strides.column)};
+}
+
+/* What estimates are made for. */
+static ws_gemm typical_gemm(const ws_gemm *p)
+{
+    return (ws_gemm){p->dtype,
+                     ws_typical(p->m),
+                     ws_typical(p->n),
+                     ws_typical(p->k),
+                     typical_strides(p->a),
+                     typical_strides(p->b),
+                     typical_strides(p->c),
+                     p->accumulate,
+                     p->calls,
+                     p->in_order};
 }
 
 static ws_matrix_strides flipped(ws_matrix_strides strides)
@@ -42,13 +62,14 @@ static ws_gemm_blocking start_blocking(const ws_gemm *p, ws_gemm_method method, 
     if (swapped)
         gemm = (ws_gemm){p->dtype,   p->n,       p->m,          p->k,     flipped(b),
                          flipped(a), flipped(c), p->accumulate, p->calls, p->in_order};
+    const ws_gemm t = typical_gemm(p);
     return (ws_gemm_blocking){
         .method = method,
         .swapped = swapped,
         .gemm = gemm,
         .tile_rows = 1,
         .tile_columns = 1,
-        .unrolled = (double)p->m * (double)p->n * (double)p->k * (double)ws_max(p->calls, 1) >= LONG_PRODUCT};
+        .unrolled = (double)t.m * (double)t.n * (double)t.k * (double)ws_max(t.calls, 1) >= LONG_PRODUCT};
 }
 
 static double copy_cycles(ws_matrix_strides from, int64_t rows, int64_t columns, int lanes)
@@ -65,32 +86,45 @@ static double trip_cycles(int64_t sums, int64_t loads)
     return (double)ws_max(ws_max(sums, SUMS_IN_FLIGHT), loads + loads / 4) / 2 + 0.1 * (double)loads;
 }
 
-/* Sums trip_cycles over the tiles that cover rows x columns, where a column is one register wide. */
-static double sweep_cycles(int64_t rows, int64_t columns, int64_t tile_rows, int64_t tile_columns)
+/* How tiles cover one side of a product: with some of each of two lengths. */
+typedef struct {
+    int64_t lengths[2];
+    double counts[2];
+} cover;
+
+/* A side that varies ends in a tile that is half empty on average. */
+static cover cover_of(int64_t size, int64_t tile)
 {
-    const int64_t heights[] = {tile_rows, rows % tile_rows},
-                  widths[] = {tile_columns, columns % tile_columns};
-    const int64_t downs[] = {rows / tile_rows, heights[1] > 0},
-                  acrosses[] = {columns / tile_columns, widths[1] > 0};
+    if (ws_varies(size))
+        return (cover){{tile}, {((double)ws_typical(size) + (double)(tile - 1) / 2) / (double)tile}};
+    const int64_t whole = size / tile;
+    return (cover){{tile, size % tile}, {(double)whole, size % tile > 0}};
+}
+
+/* Sums trip_cycles over the tiles, where a column is one register wide. */
+static double sweep_cycles(cover down, cover across)
+{
     double cycles = 0;
     for (int i = 0; i < 2; i++)
         for (int j = 0; j < 2; j++)
-            cycles += (double)downs[i] * (double)acrosses[j] *
-                      trip_cycles(heights[i] * widths[j], heights[i] + widths[j]);
+            cycles += down.counts[i] * across.counts[j] *
+                      trip_cycles(down.lengths[i] * across.lengths[j], down.lengths[i] + across.lengths[j]);
     return cycles;
 }
 
 /* Sets the tile, in rows and registers, that sweeps fastest, and returns its cycles for one trip along k. */
 static double choose_tile(ws_gemm_blocking *blocking, int64_t columns, int registers)
 {
-    int64_t rows = blocking->gemm.m;
+    const int64_t rows = ws_typical(blocking->gemm.m);
+    const int64_t most_columns = ws_min(ws_typical(columns), ws_varies(columns) ? MAX_EDGE_VECTORS : 8);
     double best = 0;
     for (int64_t height = ws_min(rows, MAX_TILE_ROWS); height > 0; height--) {
-        int64_t widest = ws_min(ws_min(columns, 8), (registers - 1) / (height + 1));
+        int64_t widest = ws_min(most_columns, (registers - 1) / (height + 1));
         for (int64_t width = widest; width > 0; width--) {
+            const cover down = cover_of(blocking->gemm.m, height), across = cover_of(columns, width);
             /* An uneven cover needs more routines, and each takes time to build. */
-            double uneven = 1 + 0.005 * ((rows % height > 0) + (columns % width > 0));
-            double cycles = sweep_cycles(rows, columns, height, width) * uneven;
+            double uneven = 1 + 0.005 * (down.counts[1] + across.counts[1]);
+            double cycles = sweep_cycles(down, across) * uneven;
             if (blocking->method == WS_BY_OUTER_PRODUCTS && rows <= FEW_ROWS)
                 cycles *= 1 + 0.05 * (double)ws_ceil_div(rows, height); /* each pass reads b where it lies */
             if (blocking->method == WS_BY_OUTER_PRODUCTS && rows > FEW_ROWS)
@@ -111,7 +145,7 @@ static bool is_worth_fetching(ws_matrix_strides strides, int64_t bytes)
 
 static void choose_blocks(ws_gemm_blocking *blocking, ws_vector_unit unit)
 {
-    const ws_gemm *p = &blocking->gemm;
+    const ws_gemm *exact = &blocking->gemm, typical = typical_gemm(exact), *p = &typical;
     const int64_t bytes = ws_dtype_bytes(p->dtype);
     const int64_t block_bytes = bytes * unit.lanes * BLOCK_VECTORS;
     const bool b_is_far =
@@ -121,32 +155,35 @@ static void choose_blocks(ws_gemm_blocking *blocking, ws_vector_unit unit)
 
     /* Shallow blocks are on their way sooner, but pass over c more often. */
     const bool c_stays = p->m * ws_min(p->n * bytes, block_bytes / SHALLOW_BLOCK) <= 2 * block_bytes;
-    blocking->k_block = even_piece(p->k, blocking->streams_b             ? STREAMED_ROWS
-                                         : !blocking->pack_b && b_is_far ? 2 * STREAMED_ROWS
-                                         : c_stays                       ? SHALLOW_BLOCK
-                                                                         : DEEP_BLOCK);
-    blocking->k_block = p->in_order ? p->k : ws_min(ws_round_up(blocking->k_block, unit.lanes), p->k);
-    const int64_t panels = even_piece(ws_ceil_div(p->n, blocking->tile_columns),
-                                      block_bytes / (blocking->k_block * blocking->tile_columns * bytes));
-    blocking->n_block = ws_min(panels * blocking->tile_columns, p->n);
-    blocking->pack_a = p->a.row == 1 && p->m > 1 && panels > 1 &&
-                       blocking->k_block * llabs(p->a.column) * bytes > NEAR_BYTES;
+    const int64_t deepest = blocking->streams_b             ? STREAMED_ROWS
+                            : !blocking->pack_b && b_is_far ? 2 * STREAMED_ROWS
+                            : c_stays                       ? SHALLOW_BLOCK
+                                                            : DEEP_BLOCK;
+    blocking->k_block =
+        p->in_order ? exact->k : ws_smaller(ws_padded(even_piece(exact->k, deepest), unit.lanes), exact->k);
+    const int64_t depth = ws_typical(blocking->k_block);
+    const int64_t panels = even_piece(ws_parts(exact->n, blocking->tile_columns),
+                                      block_bytes / (depth * blocking->tile_columns * bytes));
+    blocking->n_block = ws_smaller(ws_times(panels, blocking->tile_columns), exact->n);
+    blocking->pack_a = p->a.row == 1 && p->m > 1 && ws_typical(blocking->n_block) > blocking->tile_columns &&
+                       depth * llabs(p->a.column) * bytes > NEAR_BYTES;
     blocking->pack_c =
         p->c.column != 1 || (blocking->streams_b && p->m > 2 && p->c.row * bytes % ALIASING_BYTES == 0);
 
     blocking->fetch_b = !blocking->streams_b && is_worth_fetching(p->b, p->k * p->n * bytes) &&
-                        (blocking->k_block < p->k || blocking->n_block < p->n);
+                        (depth < p->k || ws_typical(blocking->n_block) < p->n);
     blocking->fetch_a = is_worth_fetching(p->a, p->m * p->k * bytes) && p->m > FEW_ROWS;
-    blocking->m_block = ws_min(blocking->tile_rows * (p->a.row == 1 || !blocking->fetch_a ? 8 : 2), p->m);
+    blocking->m_block = blocking->tile_rows * (p->a.row == 1 || !blocking->fetch_a ? 8 : 2);
+    if (!ws_varies(exact->m)) blocking->m_block = ws_min(blocking->m_block, p->m);
 }
 
 static ws_gemm_blocking by_outer_products(const ws_gemm *gemm, ws_vector_unit unit, bool swapped)
 {
     ws_gemm_blocking blocking = start_blocking(gemm, WS_BY_OUTER_PRODUCTS, swapped);
-    const ws_gemm *p = &blocking.gemm;
-    int64_t vectors = ws_ceil_div(p->n, unit.lanes);
-    blocking.cycles =
-        choose_tile(&blocking, vectors, unit.registers) * (double)p->k + (double)p->m * (double)vectors;
+    const ws_gemm typical = typical_gemm(&blocking.gemm), *p = &typical;
+    int64_t vectors = ws_parts(blocking.gemm.n, unit.lanes);
+    blocking.cycles = choose_tile(&blocking, vectors, unit.registers) * (double)p->k +
+                      (double)p->m * (double)ws_ceil_div(p->n, unit.lanes);
     blocking.tile_columns *= unit.lanes;
     choose_blocks(&blocking, unit);
     if (blocking.pack_b) blocking.cycles += copy_cycles(p->b, p->k, p->n, unit.lanes);
@@ -157,10 +194,12 @@ static ws_gemm_blocking by_outer_products(const ws_gemm *gemm, ws_vector_unit un
 /* The columns of b are read once, so a should be the smaller operand. */
 static ws_gemm_blocking by_dot_products(const ws_gemm *gemm, ws_vector_unit unit)
 {
-    ws_gemm_blocking blocking = start_blocking(gemm, WS_BY_DOT_PRODUCTS, gemm->m > gemm->n);
-    const ws_gemm *p = &blocking.gemm;
+    ws_gemm_blocking blocking =
+        start_blocking(gemm, WS_BY_DOT_PRODUCTS, ws_typical(gemm->m) > ws_typical(gemm->n));
+    const ws_gemm typical = typical_gemm(&blocking.gemm), *p = &typical;
     double sums = (double)p->m * (double)p->n;
-    blocking.cycles = choose_tile(&blocking, p->n, unit.registers) * (double)ws_ceil_div(p->k, unit.lanes);
+    blocking.cycles =
+        choose_tile(&blocking, blocking.gemm.n, unit.registers) * (double)ws_ceil_div(p->k, unit.lanes);
     if (p->m * p->k * ws_dtype_bytes(p->dtype) > NEAR_BYTES) blocking.cycles *= 1.15;
     if (p->m > FEW_ROWS) blocking.cycles *= 1.15;
     blocking.cycles += 3 * sums;
@@ -182,11 +221,12 @@ ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit uni
 }
 
 /* oneDNN is slower on small and narrow products, where its packing shows. */
-bool ws_prefers_onednn(const ws_gemm *p)
+bool ws_prefers_onednn(const ws_gemm *gemm)
 {
+    const ws_gemm typical = typical_gemm(gemm), *p = &typical;
     bool dense_a = (p->a.column == 1 && p->a.row >= p->k) || (p->a.row == 1 && p->a.column >= p->m);
     bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);
     bool dense_c = p->c.column == 1 && p->c.row >= p->n;
     return p->dtype == WS_F32 && !p->in_order && dense_a && dense_b && dense_c &&
-           ws_min(ws_min(p->m, p->n), p->k) >= ONEDNN_SIZE;
+           ws_min(ws_min(p->m, p->n), p->k) >= WS_ONEDNN_SIZE;
 }

@@ -4,7 +4,8 @@
 #include "kernels/cpu/tile.h"
 
 /* c[m, n] = a[m, k] b[k, n]. Sizes may be zero. a and b may have any strides, zero and negative included;
- * c's must not make it overlap itself, and one of them should be 1 for speed. */
+ * c's must not make it overlap itself, and one of them should be 1 for speed. Sizes and strides may
+ * vary, as in ir/numbers.h, and blocks then do too; a size that varies is not zero. */
 typedef struct {
     ws_dtype dtype; /* f32 or f64 */
     int64_t m, n, k;
@@ -33,8 +34,10 @@ typedef struct {
     double cycles;
 } ws_gemm_blocking;
 
+enum { WS_ONEDNN_SIZE = 384 }; /* the least of each size that it is called with */
+
 /* No size may be zero. */
 ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit unit);
 
-/* Whether to try dnnl_sgemm before the generated code. */
+/* Whether to try dnnl_sgemm before the generated code, at typical sizes. */
 bool ws_prefers_onednn(const ws_gemm *gemm);

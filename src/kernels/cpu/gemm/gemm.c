@@ -1,5 +1,6 @@
 /* A product is a few loops around routines that each compute one register tile. Routines take most strides
- * as arguments, so that a file's products share them and a further product costs little to build. */
+ * as arguments, so that a file's products share them and a further product costs little to build. Where m or
+ * n varies, one more routine takes any tile that sticks out. */
 #include "kernels/cpu/gemm/gemm.h"
 
 #include <stdlib.h>
@@ -18,14 +19,20 @@ typedef struct {
     const char *type;
     int lanes;
     int64_t scratch_bytes;
+    ws_size_list list;
 } emitter;
+
+static int last_lanes_of(int64_t length, int lanes)
+{
+    return !ws_varies(length) ? (int)(length % lanes) : ws_is_multiple(length, lanes) ? 0 : WS_ANY_LANES;
+}
 
 /* The tile's `vectors` count columns for dot products, and its `last_lanes` are those of the last trip. */
 static ws_tile tile_for(const emitter *e, int64_t rows, int64_t columns)
 {
     const ws_gemm *p = &e->blocking.gemm;
     if (e->blocking.method == WS_BY_OUTER_PRODUCTS) return ws_tile_of(p->dtype, e->lanes, rows, columns);
-    return (ws_tile){p->dtype, e->lanes, (int)rows, (int)columns, (int)(p->k % e->lanes)};
+    return (ws_tile){p->dtype, e->lanes, (int)rows, (int)columns, last_lanes_of(p->k, e->lanes)};
 }
 
 /* The strides with which routines read the operands. */
@@ -52,8 +59,9 @@ static speciality speciality_for(const emitter *e, const ws_tile *tile)
                                 ? tile->vectors
                                 : (tile->vectors - 1) * (int64_t)tile->lanes + tile->last_lanes;
     const bool is_rare =
-        (tile->rows < blocking->tile_rows && (int64_t)tile->rows * RARE_SHARE < blocking->gemm.m) ||
-        (columns < blocking->tile_columns && columns * RARE_SHARE < blocking->gemm.n);
+        (tile->rows < blocking->tile_rows &&
+         (int64_t)tile->rows * RARE_SHARE < ws_typical(blocking->gemm.m)) ||
+        (columns < blocking->tile_columns && columns * RARE_SHARE < ws_typical(blocking->gemm.n));
     if (!blocking->unrolled || is_rare) return (speciality){0};
     if (blocking->method == WS_BY_DOT_PRODUCTS) return (speciality){.unrolled = true};
     const ws_matrix_strides a = strides_of_a(blocking);
@@ -61,12 +69,17 @@ static speciality speciality_for(const emitter *e, const ws_tile *tile)
                         blocking->pack_b ? blocking->tile_columns : 0};
 }
 
+static ws_code tile_name(const emitter *e, const ws_tile *tile)
+{
+    return ws_code_of("%s_%s_%dx%d_%s", e->blocking.method == WS_BY_OUTER_PRODUCTS ? "outer" : "dot", e->type,
+                      tile->rows, tile->vectors,
+                      tile->last_lanes == WS_ANY_LANES ? "any" : ws_code_of("%d", tile->last_lanes).text);
+}
+
 static ws_code routine_name(const emitter *e, const ws_tile *tile)
 {
     const speciality fixed = speciality_for(e, tile);
-    const ws_code name =
-        ws_code_of("%s_%s_%dx%d_%d", e->blocking.method == WS_BY_OUTER_PRODUCTS ? "outer" : "dot", e->type,
-                   tile->rows, tile->vectors, tile->last_lanes);
+    const ws_code name = tile_name(e, tile);
     if (!fixed.unrolled) return name;
     return ws_code_of("%s_by_" I64 "_" I64 "_" I64 "%s", name.text, fixed.a_row, fixed.a_column, fixed.b_row,
                       e->blocking.streams_b ? "_streaming" : "");
@@ -85,12 +98,26 @@ static int vectors_in_line(const ws_tile *tile)
     return WS_LINE_BYTES / tile->lanes / (int)ws_dtypes[tile->dtype].bytes;
 }
 
-static void emit_outer_product(emitter *e, const ws_tile *tile)
+/* Declares where each of an edge's lines starts. Those beyond the `count` repeat the first, and are not
+ * stored. */
+static void declare_starts(emitter *e, const char *stride, int lines, const char *count)
+{
+    for (int i = 0; i < lines; i++)
+        ws_line(e->text, "const int64_t %s_%d = %d < %s ? %d * %s : 0;", stride, i, i, count, i, stride);
+}
+
+static ws_code line_start(const char *stride, int line, bool at_edge)
+{
+    return at_edge ? ws_code_of("%s_%d", stride, line) : ws_code_of("%d * %s", line, stride);
+}
+
+static void emit_outer_product(emitter *e, const ws_tile *tile, bool at_edge)
 {
     for (int vector = 0; vector < tile->vectors; vector++)
         ws_tile_hold(e->text, tile, ws_code_of("b%d", vector).text, "b", vector);
     for (int row = 0; row < tile->rows; row++) {
-        ws_line(e->text, "const ws_t%s a%d = a[%d * a_row] - (ws_t%s){0};", e->type, row, row, e->type);
+        ws_line(e->text, "const ws_t%s a%d = a[%s] - (ws_t%s){0};", e->type, row,
+                line_start("a_row", row, at_edge).text, e->type);
         for (int vector = 0; vector < tile->vectors; vector++)
             ws_line(e->text, "WS_ADD_PRODUCT_%s(c%d_%d, a%d, b%d);", e->type, row, vector, row, vector);
     }
@@ -124,7 +151,7 @@ static void emit_outer_trips(emitter *e, const ws_tile *tile, int trips)
     ws_open(e->text, "for (; k >= %d; k -= %d)", trips, trips);
     for (int trip = 0; trip < trips; trip++) {
         if (trips > 1) ws_open(e->text, "/* %d */", trip);
-        emit_outer_product(e, tile);
+        emit_outer_product(e, tile, false);
         for (int vector = 0; trips > 1 && e->blocking.streams_b && vector < tile->vectors; vector += line)
             ws_line(e->text, "__builtin_prefetch(b + %d);", (STREAMED_LINES * line + vector) * e->lanes);
         ws_line(e->text, "a += a_column, b += b_row;");
@@ -133,14 +160,19 @@ static void emit_outer_trips(emitter *e, const ws_tile *tile, int trips)
     ws_close(e->text);
 }
 
-static void emit_outer_routine(emitter *e, const ws_tile *tile)
+static void open_outer_routine(emitter *e, const char *name, bool at_edge)
 {
-    const speciality fixed = speciality_for(e, tile);
     ws_open(
         e->text,
         "WS_ROUTINE void %s(const ws_%s *a, int64_t a_row, int64_t a_column, const ws_%s *b, int64_t b_row, "
-        "ws_%s *c, int64_t c_row, int64_t k, int add)",
-        routine_name(e, tile).text, e->type, e->type, e->type);
+        "ws_%s *c, int64_t c_row, int64_t k, int add%s)",
+        name, e->type, e->type, e->type, at_edge ? ", int rows, int columns" : "");
+}
+
+static void emit_outer_routine(emitter *e, const ws_tile *tile)
+{
+    const speciality fixed = speciality_for(e, tile);
+    open_outer_routine(e, routine_name(e, tile).text, false);
     if (fixed.a_row) ws_line(e->text, "a_row = " I64 ";", fixed.a_row);
     if (fixed.a_column) ws_line(e->text, "a_column = " I64 ";", fixed.a_column);
     if (fixed.b_row) ws_line(e->text, "b_row = " I64 ";", fixed.b_row);
@@ -159,14 +191,33 @@ static void emit_outer_routine(emitter *e, const ws_tile *tile)
     ws_close(e->text);
 }
 
-static void emit_dot_trip(emitter *e, const ws_tile *tile, int lanes)
+static void emit_outer_edge(emitter *e, const ws_tile *tile, const char *name)
 {
-    const ws_tile run = ws_tile_of(tile->dtype, tile->lanes, 1, lanes);
-    for (int j = 0; j < tile->vectors; j++) {
-        ws_tile_hold(e->text, &run, ws_code_of("b%d", j).text, ws_code_of("b + %d * b_column", j).text, 0);
-    }
+    const int width = tile->vectors * tile->lanes;
+    open_outer_routine(e, name, true);
+    ws_line(e->text, "const int lanes = columns - %d;", width - tile->lanes);
+    declare_starts(e, "a_row", tile->rows, "rows");
+    ws_tile_declare(e->text, tile);
+    ws_open(e->text, "for (; k > 0; k--, a += a_column, b += b_row)");
+    emit_outer_product(e, tile, true);
+    ws_close(e->text);
+    ws_line(e->text, "ws_t%s sums[%d];", e->type, tile->rows * tile->vectors);
+    for (int i = 0; i < tile->rows * tile->vectors; i++)
+        ws_line(e->text, "sums[%d] = c%d_%d;", i, i / tile->vectors, i % tile->vectors);
+    ws_line(e->text, "ws_copy_rows_%s(c, c_row, (const ws_%s *)sums, %d, rows, columns, add);", e->type,
+            e->type, width);
+    ws_close(e->text);
+}
+
+static void emit_dot_trip(emitter *e, const ws_tile *tile, int lanes, bool at_edge)
+{
+    const ws_tile run = {tile->dtype, tile->lanes, 1, 1, lanes};
+    for (int j = 0; j < tile->vectors; j++)
+        ws_tile_hold(e->text, &run, ws_code_of("b%d", j).text,
+                     ws_code_of("b + %s", line_start("b_column", j, at_edge).text).text, 0);
     for (int i = 0; i < tile->rows; i++) {
-        ws_tile_hold(e->text, &run, ws_code_of("a%d", i).text, ws_code_of("a + %d * a_row", i).text, 0);
+        ws_tile_hold(e->text, &run, ws_code_of("a%d", i).text,
+                     ws_code_of("a + %s", line_start("a_row", i, at_edge).text).text, 0);
         for (int j = 0; j < tile->vectors; j++)
             ws_line(e->text, "WS_ADD_PRODUCT_%s(c%d_%d, a%d, b%d);", e->type, i, j, i, j);
     }
@@ -181,36 +232,69 @@ static void emit_dot_lines(emitter *e, const ws_tile *tile)
         ws_line(e->text, "__builtin_prefetch((const ws_%s *)ahead + %d * b_column);", e->type, j);
     for (int trip = 0; trip < trips; trip++) {
         ws_open(e->text, "/* %d */", trip);
-        emit_dot_trip(e, tile, tile->lanes);
+        emit_dot_trip(e, tile, tile->lanes, false);
         ws_line(e->text, "a += %d, b += %d;", tile->lanes, tile->lanes);
         ws_close(e->text);
     }
     ws_close(e->text);
 }
 
-static void emit_dot_routine(emitter *e, const ws_tile *tile)
+static void emit_dot_routine(emitter *e, const ws_tile *tile, const char *name, bool at_edge)
 {
     ws_text *text = e->text;
+    const bool has_any_lanes = tile->last_lanes == WS_ANY_LANES;
     ws_open(text,
             "WS_ROUTINE void %s(const ws_%s *a, int64_t a_row, const ws_%s *b, int64_t b_column, ws_%s *c, "
-            "int64_t c_row, int64_t c_column, int64_t trips, int add, uintptr_t ahead, int64_t ahead_stride)",
-            routine_name(e, tile).text, e->type, e->type, e->type);
+            "int64_t c_row, int64_t c_column, int64_t %s, int add, uintptr_t ahead, int64_t ahead_stride%s)",
+            name, e->type, e->type, e->type, has_any_lanes ? "k" : "trips",
+            at_edge ? ", int rows, int columns" : "");
+    if (has_any_lanes) ws_line(text, "int64_t trips = k / %d, lanes = k %% %d;", tile->lanes, tile->lanes);
+    if (at_edge) declare_starts(e, "a_row", tile->rows, "rows");
+    if (at_edge) declare_starts(e, "b_column", tile->vectors, "columns");
     ws_tile_declare(text, tile);
-    if (speciality_for(e, tile).unrolled) emit_dot_lines(e, tile);
+    if (!at_edge && speciality_for(e, tile).unrolled) emit_dot_lines(e, tile);
     ws_open(text, "for (; trips > 0; trips--, a += %d, b += %d)", tile->lanes, tile->lanes);
-    emit_dot_trip(e, tile, tile->lanes);
+    emit_dot_trip(e, tile, tile->lanes, at_edge);
     ws_close(text);
-    if (tile->last_lanes) emit_dot_trip(e, tile, tile->last_lanes);
+    if (tile->last_lanes) emit_dot_trip(e, tile, tile->last_lanes, at_edge);
     ws_tile_total(text, tile);
-    ws_line(text, "WS_SPREAD(c, c_row, c_column, totals, %d, %d, add);", tile->rows, tile->vectors);
+    if (at_edge)
+        ws_line(text, "ws_copy_elements_%s(c, c_row, c_column, totals, %d, 1, rows, columns, add);", e->type,
+                tile->vectors);
+    else
+        ws_line(text, "WS_SPREAD(c, c_row, c_column, totals, %d, %d, add);", tile->rows, tile->vectors);
     ws_close(text);
 }
 
-static void require_routine(emitter *e, const ws_tile *tile)
+/* Each of these returns the routine's name. */
+
+static ws_code require_routine(emitter *e, int64_t rows, int64_t columns)
 {
-    if (!claim_routine(e, routine_name(e, tile).text)) return;
-    (e->blocking.method == WS_BY_OUTER_PRODUCTS ? emit_outer_routine : emit_dot_routine)(e, tile);
+    const ws_tile tile = tile_for(e, rows, columns);
+    const ws_code name = routine_name(e, &tile);
+    if (!claim_routine(e, name.text)) return name;
+    if (e->blocking.method == WS_BY_OUTER_PRODUCTS)
+        emit_outer_routine(e, &tile);
+    else
+        emit_dot_routine(e, &tile, name.text, false);
     ws_print(e->text, "\n");
+    return name;
+}
+
+/* It takes any fewer rows, and any fewer columns that need as many registers. */
+static ws_code require_edge(emitter *e, int64_t columns)
+{
+    const bool is_outer = e->blocking.method == WS_BY_OUTER_PRODUCTS;
+    ws_tile tile = tile_for(e, e->blocking.tile_rows, columns);
+    if (is_outer) tile.last_lanes = WS_ANY_LANES;
+    const ws_code name = ws_code_of("%s_edge", tile_name(e, &tile).text);
+    if (!claim_routine(e, name.text)) return name;
+    if (is_outer)
+        emit_outer_edge(e, &tile, name.text);
+    else
+        emit_dot_routine(e, &tile, name.text, true);
+    ws_print(e->text, "\n");
+    return name;
 }
 
 static ws_code packer_name(const emitter *e, int64_t width)
@@ -245,58 +329,108 @@ static void require_packer(emitter *e, int64_t width)
     ws_print(text, "\n");
 }
 
-/* Requires the routines for whole and last tiles, and returns an expression that picks one by i and j. */
-static ws_code require_routines(emitter *e)
+/* Expressions that pick a routine by i and j. `edge` is empty unless m or n varies. */
+typedef struct {
+    ws_code inside, edge;
+} routine_choice;
+
+/* The last tile of a side that varies is an edge, unless it is whole. */
+static int64_t last_tile(int64_t size, int64_t tile)
+{
+    return ws_varies(size) ? tile : (size - 1) % tile + 1;
+}
+
+static bool sticks_out(int64_t size, int64_t tile)
+{
+    return ws_varies(size) && !ws_is_multiple(size, tile);
+}
+
+static ws_code choose_edge(emitter *e, const int64_t widths[2])
+{
+    const int64_t n = e->blocking.gemm.n;
+    ws_code choice = require_edge(e, widths[0]);
+    if (e->blocking.method == WS_BY_DOT_PRODUCTS) return choice;
+    for (int64_t width = ws_round_up(widths[0], e->lanes) - e->lanes; width > 0; width -= e->lanes)
+        if (ws_varies(n) || ws_round_up(widths[1], e->lanes) == width)
+            choice = ws_code_of("(%s - j <= " I64 " ? %s : %s)", SIZE(e, n), width,
+                                require_edge(e, width).text, choice.text);
+    return choice;
+}
+
+static routine_choice require_routines(emitter *e)
 {
     const ws_gemm_blocking *blocking = &e->blocking;
     int64_t m = blocking->gemm.m, n = blocking->gemm.n;
-    const int64_t heights[] = {ws_min(blocking->tile_rows, m), (m - 1) % blocking->tile_rows + 1};
-    const int64_t widths[] = {ws_min(blocking->tile_columns, n), (n - 1) % blocking->tile_columns + 1};
+    const int64_t heights[] = {ws_min(blocking->tile_rows, m), last_tile(m, blocking->tile_rows)};
+    const int64_t widths[] = {ws_min(blocking->tile_columns, n), last_tile(n, blocking->tile_columns)};
     const bool in_panels = blocking->method == WS_BY_OUTER_PRODUCTS;
     if (in_panels && blocking->pack_a) require_packer(e, blocking->tile_rows);
     if (in_panels && blocking->pack_b && blocking->gemm.b.column == 1)
         require_packer(e, blocking->tile_columns);
     ws_code choices[2];
     for (int i = 0; i < 2; i++) {
-        ws_tile whole = tile_for(e, heights[i], widths[0]), last = tile_for(e, heights[i], widths[1]);
-        require_routine(e, &whole);
-        require_routine(e, &last);
+        const ws_code whole = require_routine(e, heights[i], widths[0]);
+        const ws_code last = require_routine(e, heights[i], widths[1]);
         choices[i] = widths[0] == widths[1]
-                         ? routine_name(e, &whole)
-                         : ws_code_of("(j < " I64 " ? %s : %s)", n - widths[1], routine_name(e, &whole).text,
-                                      routine_name(e, &last).text);
+                         ? whole
+                         : ws_code_of("(j < " I64 " ? %s : %s)", n - widths[1], whole.text, last.text);
     }
-    if (heights[0] == heights[1]) return choices[0];
-    return ws_code_of("(i < " I64 " ? %s : %s)", m - heights[1], choices[0].text, choices[1].text);
+    routine_choice choice = {choices[0], {""}};
+    if (heights[0] != heights[1])
+        choice.inside =
+            ws_code_of("(i < " I64 " ? %s : %s)", m - heights[1], choices[0].text, choices[1].text);
+    if (sticks_out(m, heights[0]) || sticks_out(n, widths[0])) choice.edge = choose_edge(e, widths);
+    return choice;
+}
+
+static void emit_tile_call(emitter *e, const routine_choice *choice, const char *first, const char *rest)
+{
+    const ws_gemm_blocking *blocking = &e->blocking;
+    if (!*choice->edge.text) {
+        ws_line(e->text, "%s(%s, %s);", choice->inside.text, first, rest);
+        return;
+    }
+    const int64_t m = blocking->gemm.m, n = blocking->gemm.n;
+    ws_line(e->text, "const int rows = ws_clamp(%s - i, 0, " I64 ");", SIZE(e, m), blocking->tile_rows);
+    ws_line(e->text, "const int across = ws_clamp(%s - j, 0, " I64 ");", SIZE(e, n), blocking->tile_columns);
+    ws_line(e->text, "if (rows < " I64 " || across < " I64 ")", ws_varies(m) ? blocking->tile_rows : 0,
+            ws_varies(n) ? blocking->tile_columns : 0);
+    ws_line(e->text, "    %s(%s, %s, rows, across);", choice->edge.text, first, rest);
+    ws_line(e->text, "else");
+    ws_line(e->text, "    %s(%s, %s);", choice->inside.text, first, rest);
 }
 
 static void declare_scratch(emitter *e, const char *name, int64_t elements)
 {
-    ws_line(e->text, "ws_%s *%s = (ws_%s *)((char *)scratch + " I64 ");", e->type, name, e->type,
-            e->scratch_bytes);
-    e->scratch_bytes += ws_round_up(elements * ws_dtype_bytes(e->blocking.gemm.dtype), 64);
+    ws_line(e->text, "ws_%s *%s = (ws_%s *)((char *)scratch + %s);", e->type, name, e->type,
+            SIZE(e, e->scratch_bytes));
+    e->scratch_bytes =
+        ws_plus(e->scratch_bytes, ws_padded(ws_times(elements, ws_dtype_bytes(e->blocking.gemm.dtype)), 64));
 }
 
-static ws_code element(const char *matrix, ws_matrix_strides strides, const char *row, const char *column)
+static ws_code element(emitter *e, const char *matrix, ws_matrix_strides strides, const char *row,
+                       const char *column)
 {
-    return ws_code_of("%s + %s * " I64 " + %s * " I64, matrix, row, strides.row, column, strides.column);
+    return ws_code_of("%s + %s * %s + %s * %s", matrix, row, SIZE(e, strides.row), column,
+                      SIZE(e, strides.column));
 }
 
 /* Opens a loop over pieces of `size`, and declares how long the current one is. */
 static void open_pieces(emitter *e, const char *index, const char *start, const char *end, int64_t size,
                         const char *length)
 {
-    ws_open(e->text, "for (int64_t %s = %s; %s < %s; %s += " I64 ")", index, start, index, end, index, size);
+    const ws_code step = ws_size_code(&e->list, size);
+    ws_open(e->text, "for (int64_t %s = %s; %s < %s; %s += %s)", index, start, index, end, index, step.text);
     if (length)
-        ws_line(e->text, "const int64_t %s = %s - %s < " I64 " ? %s - %s : " I64 ";", length, end, index,
-                size, end, index, size);
+        ws_line(e->text, "const int64_t %s = %s - %s < %s ? %s - %s : %s;", length, end, index, step.text,
+                end, index, step.text);
 }
 
 /* Panels that lay a power of two apart would compete for a few cache sets. */
 static int64_t panel_elements(const emitter *e, int64_t width)
 {
     const int64_t line = WS_LINE_BYTES / ws_dtype_bytes(e->blocking.gemm.dtype);
-    return ws_round_up(e->blocking.k_block * width, line) + line;
+    return ws_plus(ws_padded(ws_times(e->blocking.k_block, width), line), line);
 }
 
 /* Packs `depth` rows and `columns` columns of a matrix. */
@@ -304,15 +438,16 @@ static void emit_packing(emitter *e, const char *to, ws_matrix_code from, const 
 {
     const int64_t panel = panel_elements(e, width);
     if (from.strides.column == 1) {
-        ws_line(e->text, "%s(%s, " I64 ", %s, " I64 ", depth, %s);", packer_name(e, width).text, to, panel,
-                from.at, from.strides.row, columns);
+        ws_line(e->text, "%s(%s, %s, %s, %s, depth, %s);", packer_name(e, width).text, to, SIZE(e, panel),
+                from.at, SIZE(e, from.strides.row), columns);
         return;
     }
     open_pieces(e, "at", "0", columns, width, "columns");
     ws_emit_copy(
-        e->text, e->blocking.gemm.dtype,
-        (ws_matrix_code){ws_code_of("%s + at / " I64 " * " I64, to, width, panel).text, {width, 1}},
-        (ws_matrix_code){ws_code_of("%s + at * " I64, from.at, from.strides.column).text, from.strides},
+        e->text, &e->list, e->blocking.gemm.dtype,
+        (ws_matrix_code){ws_code_of("%s + at / " I64 " * %s", to, width, SIZE(e, panel)).text, {width, 1}},
+        (ws_matrix_code){ws_code_of("%s + at * %s", from.at, SIZE(e, from.strides.column)).text,
+                         from.strides},
         "depth", "columns", false);
     ws_close(e->text);
 }
@@ -323,12 +458,20 @@ static ws_code start_fetching(emitter *e, const char *name, ws_matrix_code block
 {
     const int64_t bytes = ws_dtype_bytes(e->blocking.gemm.dtype);
     const bool by_rows = block.strides.column == 1;
-    const int64_t runs = by_rows ? rows : columns, length = (by_rows ? columns : rows) * bytes;
-    const int64_t stride = (by_rows ? block.strides.row : block.strides.column) * bytes;
-    const int64_t lines = ws_ceil_div(length, WS_LINE_BYTES) + (stride % WS_LINE_BYTES && stride > length);
+    const int64_t runs = ws_typical(by_rows ? rows : columns),
+                  length = ws_typical(by_rows ? columns : rows) * bytes;
+    const int64_t stride = ws_times(by_rows ? block.strides.row : block.strides.column, bytes);
+    const int64_t lines = ws_ceil_div(length, WS_LINE_BYTES) +
+                          (!ws_is_multiple(llabs(stride), WS_LINE_BYTES) && ws_typical(stride) > length);
     ws_line(e->text, "ws_ahead %s = {(uintptr_t)(%s), 0};", name, block.at);
-    return ws_code_of("ws_fetch(&%s, " I64 ", " I64 ", " I64 ");", name, ws_ceil_div(runs * lines, shares),
-                      lines, stride);
+    return ws_code_of("ws_fetch(&%s, " I64 ", " I64 ", %s);", name, ws_ceil_div(runs * lines, shares), lines,
+                      SIZE(e, stride));
+}
+
+static int64_t typical_tiles(const ws_gemm_blocking *blocking, int64_t rows)
+{
+    return ws_ceil_div(ws_typical(rows), blocking->tile_rows) *
+           ws_ceil_div(ws_typical(blocking->n_block), blocking->tile_columns);
 }
 
 static ws_code start_fetching_b(emitter *e)
@@ -336,12 +479,11 @@ static ws_code start_fetching_b(emitter *e)
     const ws_gemm_blocking *blocking = &e->blocking;
     const ws_gemm *p = &blocking->gemm;
     if (!blocking->fetch_b) return (ws_code){""};
-    const ws_code next =
-        ws_code_of("k + depth < " I64 " ? %s : %s", p->k, element("b", p->b, "(k + depth)", "block").text,
-                   element("b", p->b, "0", "(block + width)").text);
-    return start_fetching(
-        e, "next_b", (ws_matrix_code){next.text, p->b}, blocking->k_block, blocking->n_block,
-        ws_ceil_div(p->m, blocking->tile_rows) * ws_ceil_div(blocking->n_block, blocking->tile_columns));
+    const ws_code next = ws_code_of("k + depth < %s ? %s : %s", SIZE(e, p->k),
+                                    element(e, "b", p->b, "(k + depth)", "block").text,
+                                    element(e, "b", p->b, "0", "(block + width)").text);
+    return start_fetching(e, "next_b", (ws_matrix_code){next.text, p->b}, blocking->k_block,
+                          blocking->n_block, typical_tiles(blocking, p->m));
 }
 
 static ws_code start_fetching_a(emitter *e)
@@ -349,12 +491,11 @@ static ws_code start_fetching_a(emitter *e)
     const ws_gemm_blocking *blocking = &e->blocking;
     const ws_gemm *p = &blocking->gemm;
     if (!blocking->fetch_a) return (ws_code){""};
-    const ws_code next = ws_code_of("top + height < " I64 " ? %s : a + (k + depth) %% " I64 " * " I64, p->m,
-                                    element("a", p->a, "(top + height)", "k").text, p->k, p->a.column);
+    const ws_code next =
+        ws_code_of("top + height < %s ? %s : a + (k + depth < %s ? k + depth : 0) * %s", SIZE(e, p->m),
+                   element(e, "a", p->a, "(top + height)", "k").text, SIZE(e, p->k), SIZE(e, p->a.column));
     return start_fetching(e, "next_a", (ws_matrix_code){next.text, p->a}, blocking->m_block,
-                          blocking->k_block,
-                          ws_ceil_div(blocking->m_block, blocking->tile_rows) *
-                              ws_ceil_div(blocking->n_block, blocking->tile_columns));
+                          blocking->k_block, typical_tiles(blocking, blocking->m_block));
 }
 
 static void open_tiles(emitter *e)
@@ -369,99 +510,120 @@ static void open_tiles(emitter *e)
 
 /* A block of b stays in the second-level cache, as panels one tile wide, while rows of a pass over it. The
  * next block of each is fetched meanwhile, a few lines before each tile. */
-static void emit_outer_loops(emitter *e, const char *routine)
+static void emit_outer_loops(emitter *e, const routine_choice *routines)
 {
     const ws_gemm_blocking *blocking = &e->blocking;
     const ws_gemm *p = &blocking->gemm;
     const ws_matrix_strides a = strides_of_a(blocking), b = strides_of_b(blocking);
     const ws_matrix_strides c =
         blocking->pack_c
-            ? (ws_matrix_strides){ws_round_up(blocking->n_block, e->lanes) + 3 * (int64_t)e->lanes, 1}
+            ? (ws_matrix_strides){ws_plus(ws_padded(blocking->n_block, e->lanes), 3 * (int64_t)e->lanes), 1}
             : p->c;
     const int64_t a_panel = panel_elements(e, blocking->tile_rows),
                   b_panel = panel_elements(e, blocking->tile_columns);
     if (blocking->pack_a)
-        declare_scratch(e, "packed_a", a_panel * ws_ceil_div(blocking->m_block, blocking->tile_rows));
+        declare_scratch(e, "packed_a", ws_times(a_panel, ws_parts(blocking->m_block, blocking->tile_rows)));
     if (blocking->pack_b)
-        declare_scratch(e, "packed_b", b_panel * ws_ceil_div(blocking->n_block, blocking->tile_columns));
-    if (blocking->pack_c) declare_scratch(e, "packed_c", p->m * c.row);
-    const ws_code a_at =
-        blocking->pack_a ? ws_code_of("packed_a + (i - top) / " I64 " * " I64, blocking->tile_rows, a_panel)
-                         : element("a", a, "i", "k");
-    const ws_code b_at = blocking->pack_b ? ws_code_of("packed_b + (j - block) / " I64 " * " I64,
-                                                       blocking->tile_columns, b_panel)
-                                          : element("b", b, "k", "j");
+        declare_scratch(e, "packed_b",
+                        ws_times(b_panel, ws_parts(blocking->n_block, blocking->tile_columns)));
+    if (blocking->pack_c) declare_scratch(e, "packed_c", ws_times(p->m, c.row));
+    const ws_code a_at = blocking->pack_a ? ws_code_of("packed_a + (i - top) / " I64 " * %s",
+                                                       blocking->tile_rows, SIZE(e, a_panel))
+                                          : element(e, "a", a, "i", "k");
+    const ws_code b_at = blocking->pack_b ? ws_code_of("packed_b + (j - block) / " I64 " * %s",
+                                                       blocking->tile_columns, SIZE(e, b_panel))
+                                          : element(e, "b", b, "k", "j");
 
-    open_pieces(e, "block", "0", ws_code_of(I64, p->n).text, blocking->n_block, "width");
-    open_pieces(e, "k", "0", ws_code_of(I64, p->k).text, blocking->k_block, "depth");
+    open_pieces(e, "block", "0", SIZE(e, p->n), blocking->n_block, "width");
+    open_pieces(e, "k", "0", SIZE(e, p->k), blocking->k_block, "depth");
     if (blocking->pack_b)
-        emit_packing(e, "packed_b", (ws_matrix_code){element("b", p->b, "k", "block").text, p->b}, "width",
+        emit_packing(e, "packed_b", (ws_matrix_code){element(e, "b", p->b, "k", "block").text, p->b}, "width",
                      blocking->tile_columns);
     const ws_code fetch_b = start_fetching_b(e);
-    open_pieces(e, "top", "0", ws_code_of(I64, p->m).text, blocking->m_block, "height");
+    open_pieces(e, "top", "0", SIZE(e, p->m), blocking->m_block, "height");
     if (blocking->pack_a)
         emit_packing(e, "packed_a",
-                     (ws_matrix_code){element("a", p->a, "top", "k").text, {p->a.column, p->a.row}}, "height",
-                     blocking->tile_rows);
+                     (ws_matrix_code){element(e, "a", p->a, "top", "k").text, {p->a.column, p->a.row}},
+                     "height", blocking->tile_rows);
     const ws_code fetch_a = start_fetching_a(e);
     open_tiles(e);
     if (blocking->fetch_a) ws_line(e->text, "%s", fetch_a.text);
     if (blocking->fetch_b) ws_line(e->text, "%s", fetch_b.text);
-    ws_line(e->text, "%s(%s, " I64 ", " I64 ", %s, " I64 ", %s, " I64 ", depth, %s);", routine, a_at.text,
-            a.row, a.column, b_at.text, b.row,
-            element(blocking->pack_c ? "packed_c - block" : "c", c, "i", "j").text, c.row,
-            p->accumulate && !blocking->pack_c ? "1" : "k > 0");
+    const ws_code operands = ws_code_of("%s, %s, %s, %s, %s", a_at.text, SIZE(e, a.row), SIZE(e, a.column),
+                                        b_at.text, SIZE(e, b.row));
+    const ws_code result = ws_code_of(
+        "%s, %s, depth, %s", element(e, blocking->pack_c ? "packed_c - block" : "c", c, "i", "j").text,
+        SIZE(e, c.row), p->accumulate && !blocking->pack_c ? "1" : "k > 0");
+    emit_tile_call(e, routines, operands.text, result.text);
     ws_close_levels(e->text, 4);
     if (blocking->pack_c)
-        ws_emit_copy(e->text, p->dtype, (ws_matrix_code){element("c", p->c, "0", "block").text, p->c},
-                     (ws_matrix_code){"packed_c", c}, ws_code_of(I64, p->m).text, "width", p->accumulate);
+        ws_emit_copy(e->text, &e->list, p->dtype,
+                     (ws_matrix_code){element(e, "c", p->c, "0", "block").text, p->c},
+                     (ws_matrix_code){"packed_c", c}, SIZE(e, p->m), "width", p->accumulate);
     ws_close(e->text);
 }
 
-static void emit_dot_loops(emitter *e, const char *routine)
+static void emit_dot_loops(emitter *e, const routine_choice *routines)
 {
     const ws_gemm_blocking *blocking = &e->blocking;
     const ws_gemm *p = &blocking->gemm;
-    const int64_t run = ws_round_up(p->k, e->lanes), shares = ws_ceil_div(p->m, blocking->tile_rows);
+    const int64_t run = ws_padded(p->k, e->lanes),
+                  shares = ws_ceil_div(ws_typical(p->m), blocking->tile_rows);
     const ws_matrix_strides a = blocking->pack_a ? (ws_matrix_strides){run, 1} : p->a;
     const ws_matrix_strides b = blocking->pack_b ? (ws_matrix_strides){1, run} : p->b;
-    const ws_code m = ws_code_of(I64, p->m), n = ws_code_of(I64, p->n), k = ws_code_of(I64, p->k);
+    const ws_code m = ws_size_code(&e->list, p->m), n = ws_size_code(&e->list, p->n),
+                  k = ws_size_code(&e->list, p->k);
     if (blocking->pack_a) {
-        declare_scratch(e, "packed_a", p->m * run);
-        ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"packed_a", a}, (ws_matrix_code){"a", p->a}, m.text,
-                     k.text, false);
+        declare_scratch(e, "packed_a", ws_times(p->m, run));
+        ws_emit_copy(e->text, &e->list, p->dtype, (ws_matrix_code){"packed_a", a},
+                     (ws_matrix_code){"a", p->a}, m.text, k.text, false);
     }
     if (blocking->pack_b) {
-        declare_scratch(e, "packed_b", p->n * run);
-        ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"packed_b", b}, (ws_matrix_code){"b", p->b}, k.text,
-                     n.text, false);
+        declare_scratch(e, "packed_b", ws_times(p->n, run));
+        ws_emit_copy(e->text, &e->list, p->dtype, (ws_matrix_code){"packed_b", b},
+                     (ws_matrix_code){"b", p->b}, k.text, n.text, false);
     }
     open_pieces(e, "j", "0", n.text, blocking->tile_columns, NULL);
-    ws_line(e->text, "const ws_%s *columns = %s + j * " I64 ";", e->type, blocking->pack_b ? "packed_b" : "b",
-            b.column);
+    ws_line(e->text, "const ws_%s *columns = %s + j * %s;", e->type, blocking->pack_b ? "packed_b" : "b",
+            SIZE(e, b.column));
     open_pieces(e, "i", "0", m.text, blocking->tile_rows, NULL);
     /* Each tile of rows fetches its share of the next columns. */
-    ws_line(e->text, "const uintptr_t ahead = (uintptr_t)(columns + " I64 " + i / " I64 " * " I64 ");",
-            blocking->tile_columns * b.column, blocking->tile_rows, p->k / shares);
-    ws_line(e->text,
-            "%s(%s + i * " I64 ", " I64 ", columns, " I64 ", %s, " I64 ", " I64 ", " I64 ", %d, ahead, " I64
-            ");",
-            routine, blocking->pack_a ? "packed_a" : "a", a.row, a.row, b.column,
-            element("c", p->c, "i", "j").text, p->c.row, p->c.column, p->k / e->lanes, p->accumulate,
-            ws_ceil_div(WS_LINE_BYTES, shares));
+    ws_line(e->text, "const uintptr_t ahead = (uintptr_t)(columns + %s + i / " I64 " * " I64 ");",
+            SIZE(e, ws_times(blocking->tile_columns, b.column)), blocking->tile_rows,
+            ws_typical(p->k) / shares);
+    const int64_t length =
+        last_lanes_of(p->k, e->lanes) == WS_ANY_LANES ? p->k : ws_whole_parts(p->k, e->lanes);
+    const ws_code operands = ws_code_of("%s + i * %s, %s, columns, %s", blocking->pack_a ? "packed_a" : "a",
+                                        SIZE(e, a.row), SIZE(e, a.row), SIZE(e, b.column));
+    const ws_code result =
+        ws_code_of("%s, %s, %s, %s, %d, ahead, " I64, element(e, "c", p->c, "i", "j").text, SIZE(e, p->c.row),
+                   SIZE(e, p->c.column), SIZE(e, length), p->accumulate, ws_ceil_div(WS_LINE_BYTES, shares));
+    emit_tile_call(e, routines, operands.text, result.text);
     ws_close_levels(e->text, 2);
 }
 
+/* What held of typical sizes is asked again of those that vary. */
 static void emit_onednn_attempt(emitter *e, const ws_gemm *p)
 {
     e->set->calls_onednn = true;
     bool a_by_rows = p->a.column == 1, b_by_rows = p->b.column == 1;
+    const int64_t a_line = a_by_rows ? p->a.row : p->a.column, b_line = b_by_rows ? p->b.row : p->b.column;
+    const int64_t at_least[][2] = {{p->m, WS_ONEDNN_SIZE},
+                                   {p->n, WS_ONEDNN_SIZE},
+                                   {p->k, WS_ONEDNN_SIZE},
+                                   {a_line, a_by_rows ? p->k : p->m},
+                                   {b_line, b_by_rows ? p->n : p->k},
+                                   {p->c.row, p->n}};
+    ws_code suits = {"onednn"};
+    for (size_t i = 0; i < sizeof at_least / sizeof *at_least; i++)
+        if (ws_either_varies(at_least[i][0], at_least[i][1]))
+            suits =
+                ws_code_of("%s && %s >= %s", suits.text, SIZE(e, at_least[i][0]), SIZE(e, at_least[i][1]));
     ws_line(e->text,
-            "if (onednn && !onednn->sgemm('%c', '%c', " I64 ", " I64 ", " I64 ", 1, %s, " I64 ", %s, " I64
-            ", %d, c, " I64 ")) return;",
-            a_by_rows ? 'N' : 'T', b_by_rows ? 'N' : 'T', p->m, p->n, p->k, e->blocking.swapped ? "b" : "a",
-            a_by_rows ? p->a.row : p->a.column, e->blocking.swapped ? "a" : "b",
-            b_by_rows ? p->b.row : p->b.column, p->accumulate, p->c.row);
+            "if (%s && !onednn->sgemm('%c', '%c', %s, %s, %s, 1, %s, %s, %s, %s, %d, c, %s)) return;",
+            suits.text, a_by_rows ? 'N' : 'T', b_by_rows ? 'N' : 'T', SIZE(e, p->m), SIZE(e, p->n),
+            SIZE(e, p->k), e->blocking.swapped ? "b" : "a", SIZE(e, a_line), e->blocking.swapped ? "a" : "b",
+            SIZE(e, b_line), p->accumulate, SIZE(e, p->c.row));
 }
 
 void ws_require_tiles(ws_text *text, ws_routine_set *set)
@@ -472,26 +634,59 @@ void ws_require_tiles(ws_text *text, ws_routine_set *set)
              ws_prelude_tile);
 }
 
-static void emit_function(emitter *e, int number, const ws_gemm *p)
+static void emit_body(emitter *e, const ws_gemm *p, const routine_choice *routines)
 {
-    bool empty = !p->m || !p->n || !p->k;
-    ws_require_tiles(e->text, e->set);
-    ws_code routine = empty ? (ws_code){""} : require_routines(e);
-    ws_line(e->text, "/* " I64 " x " I64 " by " I64 " x " I64 " */", p->m, p->k, p->k, p->n);
-    ws_open(e->text,
-            "WS_ROUTINE void gemm_%d(const ws_%s *%s, const ws_%s *%s, ws_%s *c, void *scratch, "
-            "const ws_onednn *onednn)",
-            number, e->type, e->blocking.swapped ? "b" : "a", e->type, e->blocking.swapped ? "a" : "b",
-            e->type);
+    ws_line(e->text, "/* %s x %s by %s x %s */", SIZE(e, p->m), SIZE(e, p->k), SIZE(e, p->k), SIZE(e, p->n));
     if (ws_prefers_onednn(p)) emit_onednn_attempt(e, p);
-    if (!empty)
-        (e->blocking.method == WS_BY_OUTER_PRODUCTS ? emit_outer_loops : emit_dot_loops)(e, routine.text);
+    if (*routines->inside.text)
+        (e->blocking.method == WS_BY_OUTER_PRODUCTS ? emit_outer_loops : emit_dot_loops)(e, routines);
     else if (!p->accumulate)
-        ws_emit_copy(e->text, p->dtype, (ws_matrix_code){"c", p->c},
-                     (ws_matrix_code){ws_code_of("&(ws_%s){0}", e->type).text, {0, 0}},
-                     ws_code_of(I64, p->m).text, ws_code_of(I64, p->n).text, false);
-    ws_close(e->text);
-    ws_print(e->text, "\n");
+        ws_emit_copy(e->text, &e->list, p->dtype, (ws_matrix_code){"c", p->c},
+                     (ws_matrix_code){ws_code_of("&(ws_%s){0}", e->type).text, {0, 0}}, SIZE(e, p->m),
+                     SIZE(e, p->n), false);
+}
+
+/* Returns its number. Products that differ only in numbers that vary share a function. */
+static int require_function(emitter *e, const ws_gemm *p)
+{
+    ws_text *file = e->text, body = {.depth = 1}, whole = {0};
+    ws_require_tiles(file, e->set);
+    const routine_choice routines = p->m && p->n && p->k ? require_routines(e) : (routine_choice){0};
+    e->text = &body;
+    emit_body(e, p, &routines);
+    ws_print(
+        &whole,
+        "(const ws_%s *%s, const ws_%s *%s, ws_%s *c, void *scratch, const ws_onednn *onednn%s)\n{\n%s}\n",
+        e->type, e->blocking.swapped ? "b" : "a", e->type, e->blocking.swapped ? "a" : "b", e->type,
+        e->list.numbers.count ? ", const int64_t *sizes" : "", ws_text_string(&body));
+    whole.failed |= body.failed;
+    ws_text_free(&body);
+    e->text = file;
+    int32_t number = 0;
+    const char *fresh = ws_add_function(&e->set->products, whole, &number, file);
+    if (fresh) ws_print(file, "WS_ROUTINE void gemm_%d%s\n", number, fresh);
+    return number;
+}
+
+ws_routine ws_routine_of(ws_routine_set *set, int number, int64_t scratch_bytes, ws_size_list *list)
+{
+    ws_routine function = {number, scratch_bytes, set->sizes.numbers.count, 0};
+    WS_EACH (size, list->numbers)
+        ws_list_size(&set->sizes, *size);
+    function.size_count = set->sizes.numbers.count - function.first_size;
+    set->sizes.failed |= list->failed;
+    free(list->numbers.items);
+    *list = (ws_size_list){0};
+    return function;
+}
+
+ws_code ws_pass_sizes(ws_size_list *caller, const ws_routine_set *set, const ws_routine *function)
+{
+    if (!function->size_count) return (ws_code){""};
+    const ws_code argument = ws_code_of(", sizes + %zu", caller->numbers.count);
+    for (size_t i = 0; i < function->size_count; i++)
+        ws_list_size(caller, set->sizes.numbers.items[function->first_size + i]);
+    return argument;
 }
 
 static bool same_strides(ws_matrix_strides x, ws_matrix_strides y)
@@ -514,9 +709,8 @@ ws_routine ws_emit_gemm(ws_text *text, ws_routine_set *set, const ws_gemm *gemm)
     ws_vector_unit unit = ws_vector_unit_for(set->vector_bytes, gemm->dtype);
     emitter e = {.text = text, .set = set, .type = ws_dtypes[gemm->dtype].name, .lanes = unit.lanes};
     if (gemm->m && gemm->n && gemm->k) e.blocking = ws_choose_gemm_blocking(gemm, unit);
-    int number = (int)set->gemms.count;
-    emit_function(&e, number, gemm);
-    ws_routine function = {number, (size_t)e.scratch_bytes};
+    int number = require_function(&e, gemm);
+    ws_routine function = ws_routine_of(set, number, e.scratch_bytes, &e.list);
     if (!WS_PUSH(set->gemms, (ws_emitted_gemm){*gemm, function})) text->failed = true;
     return function;
 }
@@ -525,6 +719,8 @@ void ws_routine_set_free(ws_routine_set *set)
 {
     free(set->gemms.items);
     free(set->slidings.items);
+    free(set->sizes.numbers.items);
     ws_function_set_free(&set->helpers);
+    ws_function_set_free(&set->products);
     *set = (ws_routine_set){0};
 }

@@ -1,5 +1,7 @@
 /* Runs a program from its tables. Tables, unlike calls, cost the C compiler almost nothing however deep the
- * model. Each thread takes a fixed range of a kernel's tiles, so results do not depend on timing. */
+ * model. Each thread takes a fixed range of a kernel's tiles, so results do not depend on timing.
+ *
+ * With WS_SIZED defined, the tables of numbers and each function's `sizes` are among the run's `numbers`. */
 #ifndef WS_PRELUDE_DRIVER_H
 #define WS_PRELUDE_DRIVER_H
 
@@ -17,26 +19,34 @@
 #define WS_LINKAGE static
 #endif
 
-enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3, WS_SHARED_SUM = 8192, WS_SPINS = 8192 };
+enum { WS_SHARED_SUM = 8192, WS_SPINS = 8192 };
 
 /* The piece of its cut axis that a nest is to do. */
 typedef struct {
     int64_t start, length;
     void *scratch;
     const ws_onednn *onednn;
+#ifdef WS_SIZED
+    const int64_t *sizes;
+#endif
 } ws_piece;
 
 typedef int ws_nest_function(char *const *at, const ws_piece *piece); /* nonzero if a check fails */
 
 typedef struct {
-    int64_t base; /* a slot, or one of the constants above */
+    int64_t base; /* a slot, or one of the constants of run.h */
     int64_t offset, bytes_per_unit;
 } ws_argument;
 
 typedef struct {
     ws_nest_function *whole, *last; /* for a whole tile, and for a shorter last one; NULL for a delegate */
     int32_t first_argument, argument_count;
+#ifdef WS_SIZED
+    int32_t whole_sizes,
+        last_sizes; /* places in `numbers`. The length per unit comes just before the first */
+#else
     int64_t length_per_unit;
+#endif
 } ws_call;
 
 typedef struct {
@@ -45,9 +55,8 @@ typedef struct {
 } ws_partial_sum;
 
 typedef struct {
-    int32_t first_call, call_count, first_sum, sum_count;
-    int64_t units, tile;
-    int parallel;
+    int64_t first_call, call_count, first_sum, sum_count;
+    int64_t units, tile, parallel;
 } ws_kernel_row;
 
 typedef struct {
@@ -117,8 +126,15 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
             const ws_argument *arguments = tables->arguments + call->first_argument;
             for (int i = 0; i < call->argument_count; i++)
                 at[i] = ws_address(run, &arguments[i], scratch) + unit * arguments[i].bytes_per_unit;
-            ws_piece piece = {unit * call->length_per_unit, units * call->length_per_unit,
-                              scratch + WS_TILE_SCRATCH_BYTES, run->onednn};
+            ws_piece piece = {.scratch = scratch + WS_TILE_SCRATCH_BYTES, .onednn = run->onednn};
+#ifdef WS_SIZED
+            const int64_t per_unit = run->numbers[call->whole_sizes - 1];
+            piece.sizes = run->numbers + (units == kernel->tile ? call->whole_sizes : call->last_sizes);
+#else
+            const int64_t per_unit = call->length_per_unit;
+#endif
+            piece.start = unit * per_unit;
+            piece.length = units * per_unit;
             double began = timed ? run->clock() : 0;
             if ((units == kernel->tile ? call->whole : call->last)(at, &piece))
                 __atomic_store_n(&worker->team->failed, 1, __ATOMIC_RELAXED);
@@ -128,7 +144,8 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
 }
 
 #define WS_DEFINE_ADD_UP(T) \
-    static void ws_add_up_##T(ws_##T *total, const char *first, int parts, int64_t from, int64_t to) \
+    static void ws_add_up_##T(const ws_run *run, ws_##T *total, const char *first, int parts, int64_t from, \
+                              int64_t to) \
     { \
         for (; from + WS_LANES <= to; from += WS_LANES) { \
             ws_v##T sum = ws_load_##T((const ws_##T *)first + from); \
@@ -161,9 +178,9 @@ static int ws_add_up(const ws_worker *worker, const ws_kernel_row *kernel)
         const char *first = ws_scratch(worker->run, 0) + sum->offset;
         void *total = ws_address(worker->run, &sum->total, 0);
         if (sum->element_bytes == 4)
-            ws_add_up_f32(total, first, parts, from, to);
+            ws_add_up_f32(worker->run, total, first, parts, from, to);
         else
-            ws_add_up_f64(total, first, parts, from, to);
+            ws_add_up_f64(worker->run, total, first, parts, from, to);
     }
     return shared;
 }

@@ -8,10 +8,14 @@
 
 #include <stdint.h>
 
+/* Where a row of the tables names no slot. */
+enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3 };
+
 typedef struct {
     void *const *buffers;
     const double *scalars;
-    char *arena; /* aligned to 64: WS_ARENA_BYTES, then WS_SCRATCH_BYTES for each thread */
+    const int64_t *numbers; /* if sizes vary: the values of those that the emitter listed */
+    char *arena;            /* aligned to 64: WS_ARENA_BYTES, then WS_SCRATCH_BYTES for each thread */
     int threads;
     const void *onednn;                      /* a ws_onednn, or NULL */
     int (*delegate)(void *host, int number); /* runs the nest of this number; nonzero for success */

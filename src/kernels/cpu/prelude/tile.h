@@ -126,10 +126,13 @@ WS_INLINE void ws_fetch(ws_ahead *ahead, int count, int64_t lines_in_run, int64_
 #define WS_LOAD_FIRST_f32(p, n) \
     __builtin_ia32_maskloadps256((const ws_tf32 *)(p), \
                                  (ws_tmask_f32){WS_LIST_f32(WS_LANE_NUMBER, 0, 0)} < (n))
+#define WS_LOAD_FIRST_f64(p, n) \
+    (ws_tf64) __builtin_ia32_maskloadps256((const ws_tf32 *)(p), \
+                                           (ws_tmask_f32){WS_LIST_f32(WS_LANE_NUMBER, 0, 0)} < 2 * (n))
 #else
 #define WS_LOAD_FIRST_f32(p, n) ((ws_tf32){WS_LIST_f32(WS_ELEMENT_BELOW, 0, p, n)})
-#endif
 #define WS_LOAD_FIRST_f64(p, n) ((ws_tf64){WS_LIST_f64(WS_ELEMENT_BELOW, 0, p, n)})
+#endif
 #define WS_STORE_FIRST_f32(p, v, n) __builtin_memcpy(p, &(v), (n) * sizeof *(p))
 #define WS_STORE_FIRST_f64 WS_STORE_FIRST_f32
 #endif
