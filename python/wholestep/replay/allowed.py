@@ -275,7 +275,7 @@ _FUNCTIONS: dict[Any, Rule] = {
     ),
     **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
     **_each(
-        uses("w"), _named(builtins, "abs all any divmod pow round sum float complex range set frozenset")
+        uses("w"), _named(builtins, "abs all any divmod pow round sum complex range set frozenset")
     ),
     **_each(
         uses("w"), _public(math), _named(operator, "add sub mul truediv floordiv neg eq ne lt le gt ge index")
@@ -285,7 +285,7 @@ _FUNCTIONS: dict[Any, Rule] = {
         for f in _named(math, "sqrt exp log pow sin cos")
     },
     **_each(uses("w"), _named(itertools, "chain count cycle repeat product combinations permutations")),
-    **{f: Rule(Action.OPERATE, extra=Operator(f, harmless=0)) for f in (int, math.ceil, math.floor)},
+    **{f: Rule(Action.OPERATE, extra=Operator(f, harmless=0)) for f in (int, float, math.ceil, math.floor)},
     **_each(uses("w"), _named(torch, "device finfo iinfo")),
     torch.Size: uses("s"),
     **_each(Rule(Action.CHOOSE, extra=Operator(operator.lt, compares=True)), [min, max]),

@@ -285,6 +285,6 @@ class Memory:
                 one.end - one.start,
                 one.is_written,
             )
-            for one in self._clusters
+            for one in sorted(self._clusters, key=lambda one: one.members[0][0])  # not as they happen to lie
             if one.is_used
         ]

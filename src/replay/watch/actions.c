@@ -70,7 +70,7 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
         (action_of(rule) == WS_DO_READ_CACHE && ws_out_of_memory(watch, !PyList_Insert(args, 0, function))))
         return;
     ws_top_frame(watch)->passes =
-        PyType_Check(function) && !strcmp(uses_of(rule), "-"); /* from its __new__ */
+        PyType_Check(function) && action_of(rule) != WS_DO_OPERATE && !strcmp(uses_of(rule), "-"); /* from its __new__ */
     ws_top_frame(watch)->converts = function == (PyObject *)&PyFloat_Type && PyList_GET_SIZE(args) == 1 &&
                                     ws_is_tensor(PyList_GET_ITEM(args, 0));
     if (function == ws_py_builtins.len && watch->plan->sizes && PyList_GET_SIZE(args) == 1 &&
