@@ -184,6 +184,9 @@ def as_method(function: Callable[..., Any], /) -> object: ...
 def skip_check(name: str | None, /) -> None:
     """Lets every guard of one of the CHECKS pass, to show that tests notice."""
 
+def describe_sizes(program: Program, /) -> tuple[list[str | None], Shape, Shape] | None:
+    """If they vary: the shape of each node that has a number which does, and each symbol's least and greatest."""
+
 def nodes_of(program: Program, /) -> list[Node]: ...
 def describe_schedule(program: Program, threads: int, /) -> tuple[Any, ...] | None:
     """The fields of `kernels.Schedule`, or None if the program could not be built."""

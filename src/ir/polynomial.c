@@ -77,6 +77,12 @@ bool ws_polynomial_equal(const ws_polynomial *a, const ws_polynomial *b)
     return a->count == b->count && !memcmp(a->terms, b->terms, (size_t)a->count * sizeof *a->terms);
 }
 
+int ws_lone_symbol(const ws_polynomial *polynomial)
+{
+    const ws_term *term = polynomial->terms;
+    return polynomial->count == 1 && term->degree == 1 && term->coefficient == 1 ? term->symbols[0] : -1;
+}
+
 bool ws_evaluate(const ws_polynomial *polynomial, const int64_t *symbols, int64_t *value)
 {
     bool overflows = false;

@@ -26,6 +26,8 @@ bool ws_add_monomial(ws_polynomial *sum, const ws_term *term);
 bool ws_add_multiple(ws_polynomial *sum, int64_t factor, const ws_polynomial *other);
 bool ws_multiply_polynomials(ws_polynomial *product, const ws_polynomial *a, const ws_polynomial *b);
 bool ws_polynomial_equal(const ws_polynomial *a, const ws_polynomial *b);
+/* The symbol that the polynomial is, or -1 if it is anything more. */
+int ws_lone_symbol(const ws_polynomial *polynomial);
 /* False if the value overflows. */
 bool ws_evaluate(const ws_polynomial *polynomial, const int64_t *symbols, int64_t *value);
 /* As in `64*n0*n1 - 1`. */

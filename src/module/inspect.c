@@ -72,6 +72,38 @@ static PyObject *nodes_of(PyObject *Py_UNUSED(module), PyObject *args)
                                                                         : NULL;
 }
 
+/* Its sizes as text, or None if none of its numbers varies. */
+static PyObject *describe_shape(const ws_executable *compiled, ws_id id)
+{
+    const ws_node *node = ws_at(&compiled->graph, id);
+    bool varies = false;
+    for (int i = 0; i < node->rank + node->attr_count; i++)
+        varies |= ws_polynomial_at(&compiled->family.sizing, node->numbers_at + (size_t)i) != NULL;
+    if (!varies) Py_RETURN_NONE;
+    ws_text text = {0};
+    for (int axis = 0; axis < node->rank; axis++) {
+        const ws_polynomial *size = ws_polynomial_at(&compiled->family.sizing, node->numbers_at + (size_t)axis);
+        ws_polynomial fixed = ws_constant_polynomial(ws_sizes(&compiled->graph, id)[axis]);
+        ws_print(&text, "%s", axis ? ", " : "");
+        ws_print_polynomial(&text, size ? size : &fixed);
+    }
+    PyObject *shape = text.failed ? PyErr_NoMemory() : PyUnicode_FromString(ws_text_string(&text));
+    ws_text_free(&text);
+    return shape;
+}
+
+static PyObject *describe_sizes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const ws_executable *compiled = NULL;
+    if (!PyArg_ParseTuple(args, "O!", &ws_executable_type, &compiled)) return NULL;
+    if (!compiled->family.is_fitted) Py_RETURN_NONE;
+    PyObject *shapes = PyList_New(0);
+    for (ws_id id = 0; shapes && id < ws_count(&compiled->graph); id++)
+        append(&shapes, describe_shape(compiled, id));
+    int count = compiled->family.sizing.symbol_count;
+    return Py_BuildValue("NNN", shapes, ws_integers(compiled->least, count), ws_integers(compiled->greatest, count));
+}
+
 static ws_status build_and_run(const ws_graph *graph, const ws_bindings *bindings, ws_error *error)
 {
     ws_target target;
@@ -142,6 +174,7 @@ static PyObject *set_paused(PyObject *Py_UNUSED(module), PyObject *paused)
 
 PyMethodDef ws_inspect_functions[] = {
     {"describe_schedule", describe_schedule, METH_VARARGS, NULL},
+    {"describe_sizes", describe_sizes, METH_VARARGS, NULL},
     {"nodes_of", nodes_of, METH_VARARGS, NULL},
     {"run_alone", run_alone, METH_VARARGS, NULL},
     {"find_compiler", find_compiler, METH_NOARGS, NULL},

@@ -118,7 +118,8 @@ bool ws_should_record(ws_policy *policy, int signature, int64_t call)
 {
     if (signature < 0 || policy->is_replicated) return policy->is_replicated;
     ws_signature *seen = &policy->signatures.items[signature];
-    bool is_seldom = seen->calls && policy->forms.items[seen->form].has_code && call > seen->latest_call + SELDOM;
+    const ws_form *form = &policy->forms.items[seen->form];
+    bool is_seldom = seen->calls && form->has_code && !form->is_unsized && call > seen->latest_call + SELDOM;
     seen->latest_call = call;
     if (!seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
         seen->prefers_eager = is_seldom || (policy->is_crowded && !seen->is_shared);

@@ -78,13 +78,16 @@ static int compile(ws_session *session, PyObject *programs, const ws_graph *grap
     if (step->interpret_only || session->is_provisional) return 0;
     if (known) return grant_wish(session, programs, graph, known, symbols);
     bool is_side_graph = programs == step->runner.side_programs;
-    if (!is_side_graph && (step->compiles_at_once || (session->matches_ranks && ws_may_compile_update(&step->policy))))
-        return build(session, programs, graph, NULL);
+    if (!is_side_graph && step->compiles_at_once) return build(session, programs, graph, NULL);
     ws_outlook outlook = outlook_of(step, is_side_graph);
     ws_verdict verdict = ws_backend_of(session->placement.device)->fits
                              ? ws_note_graph(&step->varying, graph, step->calls)
                              : WS_SEEMS_FIXED;
     ws_graph_family *one = step->varying.latest;
+    if (!is_side_graph && session->matches_ranks && ws_may_compile_update(&step->policy)) {
+        int status = verdict == WS_VARIES_SO ? build_for_family(session, programs, graph, one) : 0;
+        return status ? status : build(session, programs, graph, NULL);
+    }
     if (verdict == WS_SEEMS_FIXED)
         return ws_should_compile(&step->policy, session->signature, graph, outlook) ? build(session, programs, graph, NULL) : 0;
     return verdict == WS_VARIES_SO && ws_should_compile_family(&step->policy, session->signature, graph, outlook, one->builds, one->seconds)

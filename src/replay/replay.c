@@ -11,7 +11,7 @@
 enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
 enum { MOST_PLANS = 12, SUSPICIOUS_PLANS = 3 };
 /* Watches whose sizes were new: sizes are followed from this many, and may then take that many to be fitted. */
-enum { RESIZINGS_TO_FOLLOW = 2, WATCHES_TO_FIT = 8 };
+enum { RESIZINGS_TO_FOLLOW = 2, WATCHES_TO_FIT = 10, MOST_WIDENINGS = 10 };
 enum { FIRST_TRIAL = 256, MOST_WAITS = 8 };
 
 bool ws_may_skip_python(void)
@@ -42,7 +42,7 @@ static void note_replay(ws_replayer *replayer, ws_plan *plan)
     replayer->has_delegates |= plan->delegated != NULL;
     replayer->spent -= replayer->spent > 0;
     replayer->replays++;
-    replayer->fruitless = 0;
+    replayer->fruitless = replayer->widenings = 0;
     Py_CLEAR(replayer->refusal);
 }
 
@@ -177,6 +177,8 @@ static int add_plan(ws_replayer *replayer, PyObject *function, ws_plan *plan)
         replayer->is_sized = true;
         replayer->fruitless = 0;
     }
+    /* Sizes that only grow are never between two that it has seen. */
+    if (is_served && ++replayer->widenings >= MOST_WIDENINGS) ws_spend_allowance(replayer);
     if (is_served) return is_served < 0 ? -1 : 0;
     bool is_spent = replayer->spent >= ALLOWANCE;
     if (!ws_is_sized(plan) && !ws_is_fitting(replayer) && PyList_GET_SIZE(replayer->plans) >= (is_spent ? 1 : SUSPICIOUS_PLANS) &&

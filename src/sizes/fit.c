@@ -285,6 +285,18 @@ bool ws_fit(const int64_t *examples, int count, size_t length, const uint8_t *ro
     return fits;
 }
 
+static int by_place(const void *at, const void *variable)
+{
+    size_t wanted = *(const size_t *)at, found = ((const ws_variable *)variable)->at;
+    return (wanted > found) - (wanted < found);
+}
+
+const ws_polynomial *ws_polynomial_at(const ws_sizing *sizing, size_t at)
+{
+    const ws_variable *found = sizing->variables.count ? bsearch(&at, sizing->variables.items, sizing->variables.count, sizeof *found, by_place) : NULL;
+    return found ? &sizing->polynomials.items[found->polynomial] : NULL;
+}
+
 void ws_sizing_free(ws_sizing *sizing)
 {
     free(sizing->polynomials.items);

@@ -16,4 +16,6 @@ bool ws_fit(const int64_t *examples, int count, size_t length, const uint8_t *ro
 /* How many values the number at this place takes. */
 int ws_count_values(const int64_t *examples, int count, size_t length, size_t at);
 
+/* The polynomial of the number at this place, or NULL if it does not vary. */
+const ws_polynomial *ws_polynomial_at(const ws_sizing *sizing, size_t at);
 void ws_sizing_free(ws_sizing *sizing);

@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import linecache
 import math
+import re
 from collections.abc import Callable, Iterable
 
-from wholestep import compiled, ir
+from wholestep import _core, compiled, ir
 from wholestep.api_types import Break, Stats
 from wholestep.explaining import advice, changes, kernels, progress
 from wholestep.explaining.observing import FORWARD, PHASES, Origin, Origins
@@ -15,6 +16,7 @@ from wholestep.explaining.report import Cost, Finding, Graph, Report, counted, d
 
 _WORTH_NOT_STORING = 1 << 20
 _LONGEST_SOURCE = 160
+_MOST_VARYING_SHOWN = 8
 _UPDATE_FUSIONS = {
     "panel_update": "follow the product that gives their gradient, panel by panel",
     "shared_sweep": "share one sweep of the weight with the input's gradient",
@@ -29,6 +31,7 @@ def gather(target: object) -> Report:
         "Failed builds": _tally([step._observer.failed_build], lambda *_: advice.FAILED_BUILD),
         "Breaks": _tally(stats.breaks, advice.for_break),
         "Delegated to PyTorch": _tally(step._delegated or (), lambda *_: advice.DELEGATED),
+        "Sizes that vary": [finding for version in versions for finding in _varying(version)],
         "Recompiles": _recompiles(versions),
         "Calls whose Python is skipped": _tally(stats.regions, lambda *_: ""),
         "Why Python is not skipped": _tally(stats.refusals, advice.for_refusal),
@@ -92,7 +95,8 @@ def _recompiles(versions: list[changes.Version]) -> list[Finding]:
     """One for each operator and kind of change, which its advice tells."""
     causes: dict[object, list[Finding]] = collections.defaultdict(list)
     for version in versions:
-        if change := changes.change_in(version, versions):
+        is_sized = version.program and _core.describe_sizes(version.program)
+        if not is_sized and (change := changes.change_in(version, versions)):
             fate = f"{'compiled' if version.program else 'interpreted'} at call {version.notes.call:,}"
             finding = _finding(change.origin, f"{change.cause} ({fate})", change.advice)
             causes[change.origin, change.advice].append(finding)
@@ -100,6 +104,24 @@ def _recompiles(versions: list[changes.Version]) -> list[Finding]:
         first._replace(cause=first.cause + f", and {len(rest):,} more like it" * bool(rest))
         for first, *rest in causes.values()
     ]
+
+
+def _varying(version: changes.Version) -> list[Finding]:
+    """The inputs that have such a size, or else the first node that has an index or a constant that varies."""
+    notes, nodes, program = version
+    if not (nodes and program and (sizes := _core.describe_sizes(program))):
+        return []
+    shapes, least, greatest = sizes
+    varying = [id for id, shape in enumerate(shapes) if shape is not None]
+    findings = []
+    for id in [id for id in varying if nodes[id][0] == "input"] or varying[:1]:
+        origin, symbols = notes.origins.of(id), sorted(set(map(int, re.findall(r"n(\d+)", shapes[id] or ""))))
+        user = origin.what if origin else "an operator"
+        spans = ", ".join(f"n{number} from {least[number]:,} to {greatest[number]:,}" for number in symbols)
+        form = f"{str(ir.TORCH_DTYPES[nodes[id][1]]).removeprefix('torch.')}[{shapes[id]}]"
+        cause = f"{user} {'is given' if nodes[id][0] == 'input' else 'makes'} {form}, with {spans}"
+        findings.append(_finding(origin, cause if symbols else f"an index, stride or constant of {user}"))
+    return list(dict.fromkeys(findings))[:_MOST_VARYING_SHOWN]
 
 
 def _graph(version: changes.Version) -> Graph:

@@ -26,7 +26,7 @@ typedef struct ws_executable {
     /* Code for sizes that vary has a fitted family, whose examples are graphs. `graph` is then the latest that
      * was tried against it. */
     ws_family family;
-    int64_t commonest[WS_MAX_SYMBOLS];
+    int64_t least[WS_MAX_SYMBOLS], greatest[WS_MAX_SYMBOLS], commonest[WS_MAX_SYMBOLS]; /* in its runs */
     int lead;    /* of the runs at those symbols over all others, as in a majority vote */
     int untuned; /* runs at sizes that it is not tuned for */
 } ws_executable;

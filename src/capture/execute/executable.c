@@ -96,6 +96,10 @@ static bool is_commonest(const ws_executable *executable, const int64_t *symbols
 
 static void count_run(ws_executable *executable, const int64_t *symbols)
 {
+    for (int i = 0; i < executable->family.sizing.symbol_count; i++) {
+        executable->least[i] = executable->runs ? ws_min(executable->least[i], symbols[i]) : symbols[i];
+        executable->greatest[i] = executable->runs ? ws_max(executable->greatest[i], symbols[i]) : symbols[i];
+    }
     if (!executable->lead) memcpy(executable->commonest, symbols, symbol_bytes(executable));
     executable->lead += !is_commonest(executable, symbols) ? -1 : executable->lead < LEAD_FOR_FIXED_SIZES;
     executable->untuned += executable->untuned < RUNS_BEFORE_RETUNING &&

@@ -5,6 +5,8 @@
 #include "sizes/family.h"
 
 enum { MOST_FAMILIES = 64, LONGEST_KEY = 256, MOST_FAILED_PROBES = 2 };
+/* A probe is larger than any call so far, and so must need little memory. */
+enum { LARGEST_PROBED_BYTES = 16 << 20 };
 
 typedef struct {
     ws_family family;
@@ -84,12 +86,23 @@ static int probe(template_family *one, ws_session *session)
     return agrees < 0 ? -1 : 0;
 }
 
+static bool is_worth_probing(const template_family *one, const ws_arguments *arguments)
+{
+    double bytes = 0;
+    WS_EACH (argument, arguments->tensors)
+        bytes += (double)ws_span(&argument->tensor.layout);
+    if (one->failed_probes >= MOST_FAILED_PROBES || bytes > LARGEST_PROBED_BYTES) return false;
+    WS_EACH (variable, one->family.sizing.variables) /* the largest stride shows how large the rest may be */
+        if (one->family.values.items[variable->polynomial] > LARGEST_PROBED_BYTES / 64) return false;
+    return true;
+}
+
 static int serves(template_family *one, const ws_example *key, ws_session *session)
 {
     ws_family *family = &one->family;
     if (!ws_predict(family, key->numbers.items)) return 0;
     if (ws_is_in_domain(family)) return 1;
-    if (one->failed_probes >= MOST_FAILED_PROBES || !ws_look_further(family)) return 0;
+    if (!is_worth_probing(one, &session->arguments) || !ws_look_further(family)) return 0;
     if (probe(one, session)) return -1;
     return ws_predict(family, key->numbers.items) && ws_is_in_domain(family);
 }

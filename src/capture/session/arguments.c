@@ -28,14 +28,14 @@ static int put(ws_arguments *out, char tag, const void *bytes, size_t length)
     return put_in_key(out, tag, bytes, length);
 }
 
-/* Sizes, or else strides. */
-static int put_sizes(ws_arguments *out, const int64_t *numbers, int count, bool are_strides)
+/* Strides have no `role`. */
+static int put_sizes(ws_arguments *out, const int64_t *numbers, int count, int role)
 {
     for (int i = 0; out->example && i < count; i++)
-        if (are_strides)
+        if (!role)
             ws_add_number(out->example, numbers[i], out->role);
         else
-            ws_add_size(out->example, numbers[i], out->role | WS_COMPARED);
+            ws_add_size(out->example, numbers[i], out->role | role);
     return put_in_key(out, ',', numbers, (size_t)count * sizeof *numbers);
 }
 
@@ -73,8 +73,8 @@ static int put_tensor(const gathering *how, PyObject *object)
     char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
                      (char)layout->device};
     int rank = layout->shape.rank;
-    if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, false)) return -1;
-    return put_sizes(out, layout->strides, rank, true);
+    if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, WS_COMPARED)) return -1;
+    return put_sizes(out, layout->strides, rank, 0);
 }
 
 static int put_data(ws_arguments *out, char tag, double value, PyObject *object)
@@ -112,7 +112,7 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
         out->foreign_object |= overflow != 0;
         if (is_data && number > INT32_MIN && number < INT32_MAX)
             return put_data(out, 'i', (double)number, object);
-        return put(out, 'I', NULL, 0) ? -1 : put_sizes(out, &number, 1, false);
+        return put(out, 'I', NULL, 0) ? -1 : put_sizes(out, &number, 1, WS_COMPARED | WS_DIVISOR);
     }
     if (ws_is_tensor(object)) return put_tensor(how, object);
     if (is_singleton(object)) return put(out, 'o', (const void *)&object, sizeof(PyObject *));

@@ -13,6 +13,12 @@ ws_plan *ws_plan_new(void)
 static int plan_traverse(ws_plan *plan, visitproc visit, void *arg)
 {
     Py_VISIT(plan->held);
+    if (!plan->sizes) return 0;
+    Py_VISIT(plan->sizes->leaves);
+    WS_EACH (part, plan->sizes->parts) {
+        Py_VISIT(part->model);
+        Py_VISIT(part->resized);
+    }
     return 0;
 }
 

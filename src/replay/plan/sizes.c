@@ -153,12 +153,10 @@ static bool are_sizes_known_in_time(ws_plan *plan)
     ws_plan_sizes *sizes = plan->sizes;
     WS_EACH (given, sizes->givens) {
         const ws_polynomial *polynomial = plan->guards.items[given->guard].fetch == WS_FETCH_SIZE
-                                              ? ws_polynomial_at(&sizes->family, given->at)
+                                              ? ws_polynomial_at(&sizes->family.sizing, given->at)
                                               : NULL;
-        uint64_t known = polynomial ? ws_solve_before(&sizes->family, sizes->example.numbers.items, given->at) : 0;
-        for (int i = 0; polynomial && i < polynomial->count; i++)
-            for (int k = 0; k < polynomial->terms[i].degree; k++)
-                if (!(known >> polynomial->terms[i].symbols[k] & 1)) return false;
+        if (polynomial && ws_symbols_in(polynomial) & ~ws_solve_before(&sizes->family, sizes->example.numbers.items, given->at))
+            return false;
     }
     return true;
 }
@@ -253,7 +251,7 @@ PyObject *ws_predict_size(ws_plan *plan, const ws_guard *guard)
     int64_t size = 0;
     if (!read_givens(plan, (int)(guard - plan->guards.items))) return NULL;
     (void)ws_solve_before(family, plan->sizes->example.numbers.items, at);
-    return ws_evaluate(ws_polynomial_at(family, at), family->symbols, &size) ? PyLong_FromLongLong(size) : NULL;
+    return ws_evaluate(ws_polynomial_at(&family->sizing, at), family->symbols, &size) ? PyLong_FromLongLong(size) : NULL;
 }
 
 static void resize_graph(ws_plan *plan, ws_cursor *cursor)

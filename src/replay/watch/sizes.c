@@ -48,6 +48,15 @@ static void follow_size(ws_watch *watch, PyObject **address)
     watch->latest_size = *address;
 }
 
+/* A result's sizes may be quotients of its call's, and those of a view may appear nowhere else. */
+static void note_shape(ws_example *calls, PyObject *result)
+{
+    ws_tensor_desc layout;
+    if (!ws_is_tensor(result) || !ws_read_layout(result, &layout)) return;
+    for (int axis = 0; axis < layout.shape.rank; axis++)
+        ws_add_size(calls, layout.shape.sizes[axis], 0);
+}
+
 void ws_note_sizes_of_result(ws_watch *watch, const ws_call *call, PyObject **result)
 {
     if (!watch->plan->sizes || watch->is_refused) return;
@@ -55,6 +64,8 @@ void ws_note_sizes_of_result(ws_watch *watch, const ws_call *call, PyObject **re
     bool is_sequence = PyTuple_Check(*result) || PyList_Check(*result);
     Py_ssize_t facts[] = {is_sequence ? Py_SIZE(*result) : WS_NONE, *result == Py_True};
     ws_add_bones(&watch->plan->sizes->calls, facts, sizeof facts);
+    for (Py_ssize_t i = 0; i < (is_sequence ? Py_SIZE(*result) : 1); i++)
+        note_shape(&watch->plan->sizes->calls, is_sequence ? PySequence_Fast_GET_ITEM(*result, i) : *result);
     if (PySet_Contains(ws_py_replay.size_readers, call->function) != 1) return;
     for (Py_ssize_t i = 0; is_sequence && i < Py_SIZE(*result); i++)
         follow_size(watch, PySequence_Fast_ITEMS(*result) + i);

@@ -25,39 +25,42 @@ def graphs_of(step, arguments):
     return [(step(*args), wholestep.stats(step).graphs)[1] for args in arguments]
 
 
-def test_a_step_whose_shapes_never_repeat_settles_on_eager():
-    step = wholestep.compile(lambda x: x.tanh().sum())
+def by_rows(x):
+    """Its graph has other nodes for each length."""
+    return torch.stack([row.tanh() for row in x])
+
+
+def test_a_step_whose_graphs_never_repeat_settles_on_eager():
+    step = wholestep.compile(by_rows)
     for size in [*range(1, 40)] * 3:
         x = torch.randn(size)
-        torch.testing.assert_close(step(x), x.tanh().sum())
+        torch.testing.assert_close(step(x), x.tanh())
     stats = wholestep.stats(step)
     assert (stats.compiles, stats.graphs) == (0, 0)
     assert "eagerly" in stats.breaks[0].reason
 
 
-def test_one_of_many_shapes_is_compiled_once_it_has_come_often_enough():
-    step = wholestep.compile(lambda x: x.tanh().sum())
+def test_one_of_many_graphs_is_compiled_once_it_has_come_often_enough():
+    step = wholestep.compile(by_rows)
     graphs_of(step, [(torch.ones(size),) for size in range(1, 40)])
     assert not any(graphs_of(step, [(torch.ones(20),)] * 200))
     graphs_of(step, [(torch.ones(20),)] * 2000)
     assert (wholestep.stats(step).compiles, wholestep.stats(step).graphs) == (1, 1)
 
 
-def test_a_handful_of_shapes_are_all_compiled():
-    step = wholestep.compile(lambda x: x * 2)
-    for size in [*range(1, 6)] * 3:
+@pytest.mark.parametrize(("function", "sizes"), [(torch.tanh, [2, 3, 4]), (by_rows, [2, 3, 4, 5, 6])])
+def test_a_handful_of_shapes_are_all_compiled(function, sizes):
+    step = wholestep.compile(lambda x: function(x))
+    for size in sizes * 6:
         step(torch.randn(size))
-    assert wholestep.stats(step).compiles == 5
+    assert wholestep.stats(step).compiles == len(sizes)
 
 
-def test_shapes_that_depend_on_values_are_compiled_only_once_they_hold_still():
-    step = wholestep.compile(lambda x, count: (x.tanh() < 0)[x.cumsum(0) <= count].sum())
-    for count in range(1, 8):
-        step(torch.ones(9), torch.tensor(count))
-    assert wholestep.stats(step).compiles == 0
-    for _ in range(3):
-        step(torch.ones(9), torch.tensor(7))
-    assert wholestep.stats(step).compiles == 2
+def test_more_shapes_than_that_share_one_program():
+    step = wholestep.compile(lambda x: x * 2)
+    for size in [*range(2, 7)] * 3:
+        step(torch.randn(size))
+    assert (wholestep.stats(step).compiles, step._programs[0].runs) == (1, 11)
 
 
 def test_a_step_that_learns_a_new_call_each_time_settles_on_eager():

@@ -302,6 +302,12 @@ def tensors_start_to_overlap(jit):
 
 
 @scenario
+def a_size_passes_the_end_of_a_slice(jit):
+    step = jit(lambda x: x[:45].tanh() * 1.25)
+    return [step(torch.ones(n)) for n in (10, 40, 17, 22, 31, 12, 29, 35, 20, 13, 38, 24, 60)]
+
+
+@scenario
 def a_result_views_one_of_two_aliases(jit):
     step = jit(lambda a, b: (X * 2, b[1:]))
     return warm(step, X, X.detach()), warm(step, X, X + 1)
@@ -645,6 +651,8 @@ NEEDED_BY = {
     "AMBIENT": "the_grad_mode_changes",
     "DISTINCT": "two objects become one",
     "OVERLAP": "tensors_start_to_overlap",
+    "ASSUMED": "a test of a mask",
+    "IN_DOMAIN": "a_size_passes_the_end_of_a_slice",
 }
 
 
