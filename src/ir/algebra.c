@@ -7,25 +7,25 @@
 #include "ir/graph.h"
 
 /* A handle's low bits are a pattern that plain arithmetic on it would spoil. */
-enum { PATTERN = 0x5A5A5B, PATTERN_BITS = 24, PLACE_BITS = 30, LEAST_TYPICAL = 4, GRID = 4, MOST_ERROR = 4 };
+enum { PATTERN = 0x5A5A5B, PATTERN_BITS = 24, PLACE_BITS = 30, MOST_ERROR = 4 };
 
 static _Thread_local ws_algebra *current;
 
-/* The nearest power of GRID. */
+/* The nearest power of WS_GRID. */
 static int64_t on_grid(int64_t value)
 {
-    int64_t rounded = LEAST_TYPICAL;
+    int64_t rounded = WS_GRID;
     while (2 * rounded < value && rounded < (int64_t)1 << 48)
-        rounded *= GRID;
+        rounded *= WS_GRID;
     return rounded;
 }
 
-ws_algebra *ws_open_algebra(const ws_sizing *sizing)
+ws_algebra *ws_open_algebra(const ws_sizing *sizing, const int64_t *near)
 {
     if (!(current = calloc(1, sizeof *current))) return NULL;
     current->sizing = sizing;
     for (int i = 0; i < sizing->symbol_count; i++) {
-        current->typicals[i] = on_grid(sizing->example[i]);
+        current->typicals[i] = on_grid(near[i]);
         current->lows[i] = WS_UNBOUNDED;
     }
     return current;
@@ -127,7 +127,7 @@ static bool polynomial_of(int64_t number, ws_polynomial *polynomial)
                                                        &current->polynomials.items[own->operands[0]]);
 }
 
-/* A difference of rounded symbols may be far from the truth, and is then rounded itself. */
+/* A difference of rounded symbols may be far too small, and is then rounded itself. */
 static int64_t typical_value(const ws_polynomial *polynomial, int64_t example)
 {
     int64_t typical = 0;
@@ -135,8 +135,7 @@ static int64_t typical_value(const ws_polynomial *polynomial, int64_t example)
     for (int i = 0; i < polynomial->count; i++)
         subtracts |= polynomial->terms[i].coefficient < 0 && polynomial->terms[i].degree;
     if (!ws_evaluate(polynomial, current->typicals, &typical) || typical < 1) return on_grid(example);
-    bool is_far = typical / MOST_ERROR > example || example / MOST_ERROR > typical;
-    return subtracts && is_far ? on_grid(example) : typical;
+    return subtracts && example / MOST_ERROR > typical ? on_grid(example) : typical;
 }
 
 int64_t ws_number_for(const ws_polynomial *polynomial)

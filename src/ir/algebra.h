@@ -8,7 +8,7 @@
 #include "support/status.h"
 #include "support/table.h"
 
-enum { WS_REMEMBERED_RESULTS = 1024 };
+enum { WS_GRID = 4, WS_REMEMBERED_RESULTS = 1024 };
 
 typedef struct {
     ws_arithmetic op;    /* up to WS_POLYNOMIAL */
@@ -34,8 +34,9 @@ typedef struct {
     bool overflowed; /* a polynomial passed the limits of polynomial.h */
 } ws_algebra;
 
-/* NULL if memory runs out. The sizing must outlive it, and the thread must have no other open. */
-ws_algebra *ws_open_algebra(const ws_sizing *sizing);
+/* NULL if memory runs out. The sizing must outlive it, and the thread must have no other open. The symbols'
+ * typical values are the powers of WS_GRID nearest to `near`. */
+ws_algebra *ws_open_algebra(const ws_sizing *sizing, const int64_t *near);
 void ws_close_algebra(ws_algebra *algebra); /* which may be NULL */
 
 /* Whether all arithmetic in the thread's algebra has succeeded, if it has one open. */

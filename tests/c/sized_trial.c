@@ -9,7 +9,7 @@
 void sized_begin(sized_trial *sized)
 {
     sized->sizing.symbol_count = SYMBOLS;
-    sized->algebra = ws_open_algebra(&sized->sizing);
+    sized->algebra = ws_open_algebra(&sized->sizing, sized->sizing.example);
     for (int i = 0; i < SYMBOLS; i++) {
         const ws_polynomial symbol = ws_symbol_polynomial(i);
         sized->sizing.example[i] = ws_max(sized->sizing.example[i], 1);

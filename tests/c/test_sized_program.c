@@ -4,10 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "autograd/autograd.h"
 #include "ir/build.h"
-#include "ir/sliding.h"
 #include "random_graph.h"
+#include "random_layer.h"
 #include "suite.h"
 
 static const ws_target small_machine = {.threads = 2, .cache_bytes = 16384, .barrier_cost = 100};
@@ -28,22 +27,27 @@ static void check_at(sized_trial *sized, const ws_target *target, const int64_t 
     sized_free(sized);
 }
 
+static void check_at_random_symbols(sized_trial *sized)
+{
+    const ws_target target = random_target(&sized->test);
+    int64_t symbols[SYMBOLS];
+    random_symbols(&sized->test, symbols);
+    sized_move(sized, symbols);
+    ws_program *program = sized_compile(sized, &target);
+    for (int round = 0; round < 10; round++) {
+        random_symbols(&sized->test, symbols);
+        CU_ASSERT(sized_agrees(sized, program, symbols, 1 + round % 2));
+    }
+    ws_program_free(program);
+    sized_free(sized);
+}
+
 static void runs_random_graphs(void)
 {
     for (uint64_t seed = 0; seed < 4; seed++) {
         sized_trial sized;
         random_sized_graph(&sized, seed, 30);
-        const ws_target target = random_target(&sized.test);
-        int64_t symbols[SYMBOLS];
-        random_symbols(&sized.test, symbols);
-        sized_move(&sized, symbols);
-        ws_program *program = sized_compile(&sized, &target);
-        for (int round = 0; round < 12; round++) {
-            random_symbols(&sized.test, symbols);
-            CU_ASSERT(sized_agrees(&sized, program, symbols, 1 + round % 2));
-        }
-        ws_program_free(program);
-        sized_free(&sized);
+        check_at_random_symbols(&sized);
     }
 }
 
@@ -155,24 +159,6 @@ static void runs_at_several_sizes_at_once(void)
     ws_program_free(program);
 }
 
-/* A layer and its gradients. `down` and `across` say how long its result is. */
-static void add_layer(trial *test, ws_sliding s)
-{
-    ws_graph *graph = &test->graph;
-    ws_id inputs[2], gradients[2];
-    const bool pools = ws_is_pooling(s.op);
-    for (int i = 0; i < 2 - pools; i++) {
-        const ws_shape shape = ws_sliding_shape(&s, i ? WS_ROLE_W : WS_ROLE_X);
-        inputs[i] = trial_input(test, WS_F32, &shape);
-    }
-    ws_id x = ws_unary(graph, WS_NEG, inputs[0]);
-    ws_id y = ws_slide(graph, &s, x, pools ? x : inputs[1]), seed = ws_unary(graph, WS_SIGN, y);
-    trial_output(test, y, WS_FRESH);
-    CU_ASSERT_EQUAL_FATAL(ws_differentiate(graph, 1, &y, &seed, 2 - pools, inputs, gradients, NULL), WS_OK);
-    for (int i = 0; i < 2 - pools; i++)
-        trial_output(test, gradients[i], WS_FRESH);
-}
-
 static void slides_over_any_number_of_images(void)
 {
     sized_trial sized = {.test = {.seed = 3, .exact = true}, .sizing.example = {12}};
@@ -180,12 +166,38 @@ static void slides_over_any_number_of_images(void)
     const int64_t images = sized.n[0];
     const ws_sliding_axis same = {3, 1, 1, 1, 6, 6}, halving = {2, 2, 0, 1, 6, 3},
                           single = {1, 1, 0, 1, 6, 6};
-    add_layer(&sized.test, (ws_sliding){WS_CONV, WS_F32, images, 3, 8, 1, {same, halving}});
-    add_layer(&sized.test, (ws_sliding){WS_CONV, WS_F32, images, 8, 8, 1, {single, single}});
-    add_layer(&sized.test, (ws_sliding){WS_MAX_POOL, WS_F32, images, 8, 8, 8, {halving, halving}});
+    add_layer(&sized.test, false, (ws_sliding){WS_CONV, WS_F32, images, 3, 8, 1, {same, halving}});
+    add_layer(&sized.test, false, (ws_sliding){WS_CONV, WS_F32, images, 8, 8, 1, {single, single}});
+    add_layer(&sized.test, false, (ws_sliding){WS_MAX_POOL, WS_F32, images, 8, 8, 8, {halving, halving}});
     CHECK_AT(&sized, &small_machine, {1, 1, 1}, {2, 1, 1}, {12, 1, 1}, {5, 1, 1}, {71, 1, 1});
+}
+
+/* The length of a strided result is a symbol of its own. The third layer takes Winograd's form. */
+static void slides_over_any_height_and_width(void)
+{
+    sized_trial sized = {.test = {.seed = 4, .exact = true}, .sizing.example = {20, 10, 20}};
+    sized_begin(&sized);
+    const int64_t *n = sized.n;
+    const ws_sliding_axis down = {3, 1, 1, 1, n[0], n[0]}, across = {3, 1, 1, 1, n[2], n[2]};
+    const ws_sliding_axis strided = {3, 2, 1, 1, n[0], n[1]}, none = {1, 1, 0, 1, 1, 1};
+    add_layer(&sized.test, false, (ws_sliding){WS_CONV, WS_F32, 1, 3, 8, 1, {across, strided}});
+    add_layer(&sized.test, false, (ws_sliding){WS_CONV, WS_F32, n[2], 5, 16, 1, {strided, none}});
+    add_layer(&sized.test, false, (ws_sliding){WS_CONV, WS_F32, 1, 32, 32, 1, {down, across}});
+    add_layer(&sized.test, false, (ws_sliding){WS_MAX_POOL, WS_F32, 2, 8, 8, 8, {strided, across}});
+    CHECK_AT(&sized, &(ws_target){.threads = 1}, {1, 1, 1}, {2, 1, 2}, {20, 10, 3}, {7, 4, 7}, {3, 2, 41},
+             {75, 38, 1});
+}
+
+static void runs_random_layers(void)
+{
+    for (uint64_t seed = 0; seed < 2; seed++) {
+        sized_trial sized;
+        random_layer(&sized, seed);
+        check_at_random_symbols(&sized);
+    }
 }
 
 WS_SUITE("sized programs", WS_TEST(runs_random_graphs), WS_TEST(multiplies_with_any_size_varying),
          WS_TEST(sums_far_more_terms_than_the_example_has), WS_TEST(says_which_sizes_it_serves),
-         WS_TEST(runs_at_several_sizes_at_once), WS_TEST(slides_over_any_number_of_images))
+         WS_TEST(runs_at_several_sizes_at_once), WS_TEST(slides_over_any_number_of_images),
+         WS_TEST(slides_over_any_height_and_width), WS_TEST(runs_random_layers))

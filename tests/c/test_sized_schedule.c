@@ -58,7 +58,7 @@ static void evaluates_formulas(void)
 static bool schedule_for(sized_trial *sized, const ws_target *target, const int64_t *symbols,
                          ws_schedule *schedule)
 {
-    ws_algebra *algebra = ws_open_algebra(&sized->sizing);
+    ws_algebra *algebra = ws_open_algebra(&sized->sizing, sized->sizing.example);
     ws_error error = {""};
     if (ws_schedule_sized_graph(&sized->test.graph, &sized->sizing, target, schedule, &error) != WS_OK)
         printf("\n%s\n", error.message);

@@ -2,7 +2,8 @@
 
 #include "passes/schedule/sliding.h"
 
-enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100 };
+enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100, BARRIERS_TO_WAKE = 88 };
+enum { MOST_MEASURES = 32, PRECISION = 256 };
 
 double ws_body_cost(const ws_nest *loop)
 {
@@ -63,4 +64,54 @@ double ws_nest_cost(const ws_schedule *schedule, const ws_nest *nest)
                4 * (double)ws_typical(ws_access_elements(nest, &accesses[gathers ? 1 : 0]));
     }
     return CALL_COST + arithmetic_cost(schedule, nest) + WS_FAR_BYTE * ws_nest_bytes(schedule, nest);
+}
+
+double ws_cost_from(const ws_schedule *schedule, size_t first)
+{
+    double cost = 0;
+    for (size_t at = first; at < schedule->nests.count; at++)
+        if (schedule->nests.items[at].kind != WS_NEST_DELEGATE)
+            cost += ws_nest_cost(schedule, &schedule->nests.items[at]);
+    return cost;
+}
+
+/* What a nest's cost is in proportion to, if that varies. Else 0. */
+static int64_t measure_of(const ws_nest *nest)
+{
+    if (nest->kind == WS_NEST_LOOP || nest->kind == WS_NEST_GEMM)
+        return ws_varies(ws_nest_points(nest)) ? ws_nest_points(nest) : 0;
+    int64_t largest = 0;
+    WS_EACH (access, nest->accesses) {
+        int64_t elements = ws_access_elements(nest, access);
+        if (ws_varies(elements) && ws_typical(elements) > ws_typical(largest)) largest = elements;
+    }
+    return largest;
+}
+
+int64_t ws_varying_cost(const ws_schedule *schedule)
+{
+    int64_t measures[MOST_MEASURES];
+    double costs[MOST_MEASURES] = {0}, varying = 0;
+    int count = 0;
+    WS_EACH (nest, schedule->nests) {
+        int64_t measure = measure_of(nest);
+        int at = 0;
+        while (at < count && measures[at] != measure)
+            at++;
+        if (!measure || at == MOST_MEASURES) continue;
+        if (at == count) measures[count++] = measure;
+        costs[at] += ws_nest_cost(schedule, nest);
+        varying += ws_nest_cost(schedule, nest);
+    }
+    if (!count) return 0;
+    int64_t total = ws_stand_in((int64_t)(PRECISION * (ws_cost_from(schedule, 0) - varying)));
+    for (int i = 0; i < count; i++)
+        total = ws_plus(total, ws_times(measures[i], 1 + (int64_t)(PRECISION * costs[i] /
+                                                                   (double)ws_typical(measures[i]))));
+    return ws_whole_parts(total, PRECISION);
+}
+
+double ws_cost_of_waking(const ws_target *target)
+{
+    return BARRIERS_TO_WAKE * target->barrier_cost;
 }

@@ -15,3 +15,10 @@ double ws_access_bytes(const ws_schedule *schedule, const ws_nest *nest, const w
 double ws_byte_cost(const ws_target *target, double bytes); /* for each of so many, swept again much later */
 double ws_nest_bytes(const ws_schedule *schedule, const ws_nest *nest);
 double ws_nest_cost(const ws_schedule *schedule, const ws_nest *nest);
+
+/* Of the nests from `first` on, but for delegates. */
+double ws_cost_from(const ws_schedule *schedule, size_t first);
+/* The same for all, as a formula in the sizes that vary. It is 0 if none does. */
+int64_t ws_varying_cost(const ws_schedule *schedule);
+/* A program that costs less than this is quicker on one thread. */
+double ws_cost_of_waking(const ws_target *target);

@@ -10,7 +10,6 @@
 #include "passes/schedule/passes.h"
 
 enum {
-    BARRIERS_TO_WAKE = 88,
     MOST_WAITS = 6,
     WAITING_CACHES = 8,
     NEGLIGIBLE = 64 /* times quicker than the group */
@@ -191,6 +190,27 @@ static void take_nest(former *form)
     }
 }
 
+/* Waking other threads costs more than a small program takes. */
+static int threads_from(const ws_schedule *schedule, const ws_target *target, size_t first)
+{
+    return ws_cost_from(schedule, first) < ws_cost_of_waking(target) ? 1 : target->threads;
+}
+
+/* If a delegate works in the background, as an all-reduce does: the nest after the last delegate. Else 0.
+ * What follows must round alike on ranks whose batches differ, so only its own work says how many threads it
+ * gets. */
+static size_t start_of_shared_update(const ws_schedule *schedule)
+{
+    size_t start = 0;
+    bool in_background = false;
+    WS_EACH (nest, schedule->nests) {
+        if (nest->kind != WS_NEST_DELEGATE) continue;
+        in_background |= !ws_attrs(&schedule->graph, nest->node)[1];
+        start = (size_t)(nest - schedule->nests.items) + 1;
+    }
+    return in_background ? start : 0;
+}
+
 bool ws_form_kernels(ws_schedule *schedule, const ws_target *target)
 {
     size_t count = schedule->nests.count;
@@ -199,16 +219,16 @@ bool ws_form_kernels(ws_schedule *schedule, const ws_target *target)
                   !ws_group_start(&form.waiting, schedule, &form.target) ||
                   !ws_group_start(&form.empty, schedule, &form.target) || !WS_RESERVE(form.placed, count) ||
                   !WS_RESERVE(form.pending, count) || !form.waits;
-    /* Waking other threads costs more than a small program takes. */
-    double work = 0;
-    WS_EACH (nest, schedule->nests)
-        work += nest->kind == WS_NEST_DELEGATE ? 0 : ws_nest_cost(schedule, nest);
-    if (work < BARRIERS_TO_WAKE * target->barrier_cost) form.target.threads = 1;
+    const size_t update = start_of_shared_update(schedule);
+    form.target.threads = threads_from(schedule, target, 0);
 
     for (size_t at = count; at-- > 0 && !form.failed;)
         form.pending.items[form.pending.count++] = (int32_t)at;
-    while (!form.failed && (form.pending.count || form.open.members.count))
+    while (!form.failed && (form.pending.count || form.open.members.count)) {
         (form.pending.count ? take_nest : close_group)(&form);
+        if (update && form.placed.count == update && !form.open.members.count)
+            form.target.threads = threads_from(schedule, target, update);
+    }
     for (size_t at = 0; at < count && !form.failed; at++)
         schedule->nests.items[at] = form.placed.items[at];
     ws_group_free(&form.open);

@@ -188,7 +188,10 @@ static void allocate(placer *place, int32_t number)
     buffer->at = take(memory, planned_bytes(buffer));
     life->held = true;
     if (!place->varies) return;
-    life->stacked = ws_hold_block(&memory->stacking, buffer->at, ws_storage_bytes(buffer));
+    /* As polynomials, addresses could have too many terms. */
+    int64_t bytes = ws_storage_bytes(buffer);
+    life->stacked =
+        ws_hold_block(&memory->stacking, buffer->at, ws_varies(bytes) ? ws_stand_in(bytes) : bytes);
     place->failed |= life->stacked == WS_NONE;
 }
 

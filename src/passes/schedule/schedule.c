@@ -58,6 +58,7 @@ void ws_settle_schedule(ws_schedule *schedule)
     WS_EACH (kernel, schedule->kernels) {
         settle(&kernel->units, 1);
         settle(&kernel->tile, 1);
+        settle(&kernel->parallel, 1);
     }
     settle(&schedule->arena_bytes, 1);
     settle(&schedule->scratch_bytes, 1);

@@ -103,8 +103,8 @@ typedef struct {
 typedef struct {
     int32_t first_nest, nest_count;
     int64_t units, tile;
-    bool parallel; /* whether it is worth several threads */
-    int64_t grain; /* if `units` varies: what any smaller tile should be a multiple of, as `tile` is */
+    int64_t parallel; /* 1 if it is worth several threads, else 0 */
+    int64_t grain;    /* if `units` varies: what any smaller tile should be a multiple of, as `tile` is */
 } ws_kernel;
 
 typedef struct {

@@ -74,13 +74,28 @@ static ws_status write_fixed(ws_program *program, const ws_graph *graph, const w
     return status;
 }
 
+/* Replaces the algebra and the program's schedule. */
+static ws_status schedule_near(ws_program *program, const ws_graph *graph, const ws_sizing *sizing,
+                               const int64_t *near, const ws_target *target, ws_algebra **algebra,
+                               ws_error *error)
+{
+    ws_schedule_free(&program->schedule);
+    ws_close_algebra(*algebra);
+    if (!(*algebra = ws_open_algebra(sizing, near)))
+        return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
+    return ws_schedule_sized_graph(graph, sizing, target, &program->schedule, error);
+}
+
 static ws_status write_sized(ws_program *program, const ws_graph *graph, const ws_sizing *sizing,
                              const ws_target *target, ws_program_needs *needs, ws_error *error)
 {
     ws_size_list numbers = {0};
-    ws_algebra *algebra = ws_open_algebra(sizing);
-    if (!algebra) return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling a program");
-    ws_status status = ws_schedule_sized_graph(graph, sizing, target, &program->schedule, error);
+    ws_algebra *algebra = NULL;
+    int64_t near[WS_MAX_SYMBOLS];
+    memcpy(near, sizing->example, sizeof near);
+    ws_status status = schedule_near(program, graph, sizing, near, target, &algebra, error);
+    if (status == WS_OK && ws_aim_higher(algebra, &program->schedule, target, near))
+        status = schedule_near(program, graph, sizing, near, target, &algebra, error);
     if (status == WS_OK) {
         *needs = ws_emit_program(&program->schedule, &numbers, &program->source);
         program->source.failed |= !ws_keep_sizes(&program->sizes, algebra, &program->schedule, &numbers);

@@ -1,10 +1,17 @@
 #include "runtime/cpu/sizes.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "passes/schedule/cost.h"
 #include "runtime/bindings.h"
 
-enum { TUNED_GROWTH = 4 }; /* times its typical value, up to which a size is served well */
+enum {
+    TUNED_GROWTH = 4, /* times its typical value, up to which a size is served well */
+    HIGHEST_AIM = 256,
+    MOST_WAKINGS = 16, /* the most that a program may cost at sizes that it only aims for */
+};
 
 bool ws_keep_sizes(ws_program_sizes *sizes, const ws_algebra *algebra, const ws_schedule *schedule,
                    ws_size_list *numbers)
@@ -73,4 +80,37 @@ bool ws_sizes_are_tuned_for(const ws_program_sizes *sizes, const int64_t *symbol
     for (int i = 0; i < sizes->symbol_count; i++)
         if (symbols[i] > sizes->most_tuned[i]) return false;
     return true;
+}
+
+static double cost_at(const ws_formulas *cost, const int64_t *symbols)
+{
+    ws_evaluation evaluation;
+    double cycles = evaluate(cost, symbols, &evaluation) == WS_OK ? (double)evaluation.values[0] : INFINITY;
+    ws_end_evaluation(&evaluation);
+    return cycles;
+}
+
+/* While a program is too small for threads, how it is tuned matters much less than building it again. */
+bool ws_aim_higher(const ws_algebra *algebra, const ws_schedule *schedule, const ws_target *target,
+                   int64_t *near)
+{
+    const double waking = ws_cost_of_waking(target);
+    const int64_t formula = ws_varying_cost(schedule);
+    ws_formulas cost = {0};
+    bool has_risen = false, may_rise = ws_make_formulas(&cost, algebra, &formula, 1);
+    int64_t higher[WS_MAX_SYMBOLS];
+    memcpy(higher, algebra->typicals, sizeof higher);
+    while (may_rise && cost_at(&cost, higher) < waking) {
+        may_rise = false;
+        for (int i = 0; i < algebra->sizing->symbol_count; i++) {
+            if (!(algebra->lengths >> i & 1) || higher[i] >= HIGHEST_AIM) continue;
+            higher[i] *= WS_GRID;
+            may_rise = true;
+        }
+        may_rise = may_rise && cost_at(&cost, higher) <= MOST_WAKINGS * waking;
+        if (may_rise) memcpy(near, higher, sizeof higher);
+        has_risen |= may_rise;
+    }
+    ws_formulas_free(&cost);
+    return has_risen;
 }

@@ -22,6 +22,11 @@ typedef struct {
     int64_t few[WS_FEW_VALUES];
 } ws_evaluation;
 
+/* Replaces `near` with larger typical values, if a schedule for those would serve more sizes at next to no
+ * cost to the present ones. Returns whether it did. */
+bool ws_aim_higher(const ws_algebra *algebra, const ws_schedule *schedule, const ws_target *target,
+                   int64_t *near);
+
 /* `numbers` is the emitter's list. The delegates' are added to it. False if memory runs out. */
 bool ws_keep_sizes(ws_program_sizes *sizes, const ws_algebra *algebra, const ws_schedule *schedule,
                    ws_size_list *numbers);
