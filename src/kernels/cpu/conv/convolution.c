@@ -143,6 +143,21 @@ static void emit_scattered_store(emitter *e, int64_t width)
     ws_emit_box_copy(e->w, "y", "totals", axes, 4, false);
 }
 
+/* A pixel that sticks out is stored over the first of its row or column, and before it. With branches
+ * instead, the C compiler would keep fewer sums in registers. */
+static ws_code place_inside(emitter *e, int pixel)
+{
+    const ws_conv_axis *axes = e->blocking.axes;
+    const int64_t *to = e->kernel->strides[2], row = pixel / axes[1].tile;
+    const int64_t places[] = {row % axes[0].tile, pixel % axes[1].tile};
+    ws_code place = ws_code_of("y + %s", SIZE(e->w, ws_times(row / axes[0].tile, to[IMAGE])));
+    for (int i = 0; i < 2; i++)
+        if (places[i])
+            place = ws_code_of("%s + ((" I64 " - left%d) >> 63 & %s)", place.text, places[i], i,
+                               SIZE(e->w, ws_times(to[ROW + i], places[i] * axes[i].spacing)));
+    return place;
+}
+
 static void emit_tile_store(emitter *e, const ws_tile *tile)
 {
     ws_text *text = e->w->text;
@@ -151,19 +166,16 @@ static void emit_tile_store(emitter *e, const ws_tile *tile)
         emit_scattered_store(e, tile->vectors);
         return;
     }
-    bool direct = e->kernel->strides[2][CHANNEL] == 1;
+    const bool direct = e->kernel->strides[2][CHANNEL] == 1;
+    const bool overlaps = direct && (sticks_out(&e->blocking.axes[0]) || sticks_out(&e->blocking.axes[1]));
     if (!direct) ws_line(text, "ws_%s totals[" I64 "];", e->w->type, tile->rows * e->blocking.panel_width);
-    for (int pixel = 0; pixel < tile->rows; pixel++) {
-        ws_code row = direct ? ws_code_of("y + %s", SIZE(e->w, result_offset(e, pixel)))
-                             : ws_code_of("totals + " I64, pixel * e->blocking.panel_width);
-        const ws_conv_axis *axes = e->blocking.axes;
-        const bool may_be_out = direct && (sticks_out(&axes[0]) || sticks_out(&axes[1]));
-        if (may_be_out)
-            ws_open(text, "if (" I64 " < left0 && " I64 " < left1)", pixel / axes[1].tile % axes[0].tile,
-                    pixel % axes[1].tile);
+    for (int i = 0; i < tile->rows; i++) {
+        const int pixel = overlaps ? tile->rows - 1 - i : i;
+        ws_code row = overlaps ? place_inside(e, pixel)
+                      : direct ? ws_code_of("y + %s", SIZE(e->w, result_offset(e, pixel)))
+                               : ws_code_of("totals + " I64, pixel * e->blocking.panel_width);
         for (int vector = 0; vector < tile->vectors; vector++)
             ws_tile_store(text, tile, row.text, vector, ws_code_of("c%d_%d", pixel, vector).text);
-        if (may_be_out) ws_close(text);
     }
     if (!direct) emit_scattered_store(e, e->blocking.panel_width);
 }
@@ -198,7 +210,7 @@ static void emit_tile(emitter *e)
     ws_open(w->text,
             "WS_ROUTINE void sliding_%d_tile(const ws_%s *x, const ws_%s *w, ws_%s *y, int64_t taps0, "
             "int64_t taps1%s%s)",
-            w->number, w->type, w->type, w->type, w->varies ? ", int left0, int left1" : "",
+            w->number, w->type, w->type, w->type, w->varies ? ", int64_t left0, int64_t left1" : "",
             ws_sizes_parameter(w));
     ws_tile_declare(w->text, &tile);
     ws_line(w->text, "const ws_%s *x0 = x, *w0 = w;", w->type);
@@ -255,8 +267,9 @@ static void open_panels(emitter *e)
     const int64_t *to = e->kernel->strides[2];
     ws_open_count(w, "panel", p->groups * p->panels);
     declare_panel(e);
-    ws_line(w->text, "const ws_%s *x = staged + %s * " I64 ";", w->type,
-            p->vector_axis == WS_ALONG_GROUPS ? "channel" : "group", p->depth * p->stage.strides[CHANNEL]);
+    ws_line(w->text, "const ws_%s *x = staged + %s * %s;", w->type,
+            p->vector_axis == WS_ALONG_GROUPS ? "channel" : "group",
+            SIZE(w, ws_times(p->depth, p->stage.strides[CHANNEL])));
     ws_line(w->text, "ws_%s *y = result + image * %s + top * %s + (group * " I64 " + channel) * %s;", w->type,
             SIZE(w, to[IMAGE]), SIZE(w, ws_times(p->axes[0].spacing, to[ROW])), p->width,
             SIZE(w, to[CHANNEL]));

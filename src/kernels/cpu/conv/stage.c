@@ -41,7 +41,7 @@ ws_staging ws_choose_staging(const ws_writer *w, const ws_staging_request *r)
     int64_t columns = span(&r->across, r->across.pixels), pixel = r->padded_channels;
     if (pixel * w->bytes % ALIASING_BYTES == 0) pixel += 64 / w->bytes;
     bool planar = !r->by_vectors && r->channels <= MAX_PLANAR_CHANNELS && r->source[CHANNEL] != 1 &&
-                  !ws_varies(columns);
+                  !(r->unrolls_channels && ws_varies(columns));
     stage.strides[CHANNEL] = planar ? columns : 1;
     stage.strides[COLUMN] = planar ? 1 : pixel;
     stage.strides[ROW] = ws_times(columns, pixel);

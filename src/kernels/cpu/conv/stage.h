@@ -18,6 +18,7 @@ typedef struct {
     int64_t banded_rows;     /* as in ws_sliding_kernel */
     int64_t padded_channels; /* those beyond `channels` are zeros */
     bool by_vectors;         /* tiles load vectors of channels, rather than single elements */
+    bool unrolls_channels;   /* a microkernel reads several, at constant offsets */
     int64_t tile_images, tile_rows;
     int64_t target_bytes;
     bool must_copy; /* tiles may read past the last pixel */

@@ -87,6 +87,7 @@ static void choose_pieces(emitter *e)
         .padded_channels = e->along_groups ? ws_round_up(s->x_channels, e->w->unit.lanes)
                                            : s->x_channels + e->padded_depth - e->depth,
         .by_vectors = e->along_groups,
+        .unrolls_channels = true,
         .tile_images = 1,
         .tile_rows = 1,
         .target_bytes = ws_min(ws_max(sum_bytes / 2, STAGE_BYTES), MAX_STAGE_BYTES),
