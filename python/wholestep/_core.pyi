@@ -16,6 +16,7 @@ ARITHMETIC: int
 FOREACH: int
 GET_ITEM: int
 SET_ITEM: int
+SEQUENCE: int
 PER_VALUE: int
 GENERAL: int
 READ: int
@@ -247,6 +248,8 @@ def bind_learning(
     record_collective: Callable[..., object],
     validation_failure: Callable[[], tuple[type[Exception], str] | None],
     true_tensor: Tensor,
+    lengths_in: Callable[..., Tensor | None],
+    plan_sequence: Callable[..., tuple[Any, ...] | None],
 ) -> None: ...
 def bind_autograd(
     *,

@@ -21,6 +21,7 @@ from wholestep.capture import (
     learn,
     modes,
     optimizers,
+    packing,
     reports,
     signals,
     threads,
@@ -92,6 +93,8 @@ def _bind_recording() -> None:
         record_collective=collectives.record_call,
         validation_failure=reports.validation_failure,
         true_tensor=reports.VALID,
+        lengths_in=packing.lengths_in,
+        plan_sequence=packing.plan_sequence,
     )
     placeholder_node = internals.derive_node_class(
         autograd.Wholestep, _core.as_method(_core.placeholder_backward)

@@ -45,6 +45,8 @@ is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 profiler_range: Callable[[str], contextlib.AbstractContextManager[None]] = _C._profiler._RecordFunctionFast
 empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
+pack_padded: Callable[..., tuple[Tensor, Tensor]] = _C._VariableFunctions._pack_padded_sequence
+pad_packed: Callable[..., tuple[Tensor, Tensor]] = _C._VariableFunctions._pad_packed_sequence
 run_engine: Callable[..., Any] = torch.autograd.graph._engine_run_backward
 run_bare_engine: Callable[..., Any] = torch.autograd.Variable._execution_engine.run_backward
 

@@ -2,6 +2,7 @@
 
 #include "autograd/formula.h"
 #include "autograd/products.h"
+#include "autograd/recurrent.h"
 #include "autograd/rules.h"
 
 static bool in_graph(const ws_graph *graph, ws_id id)
@@ -64,11 +65,16 @@ static void apply_formulas(ws_sums *sums, ws_id id, ws_id gradient)
     }
 }
 
-static ws_status sweep(ws_sums *sums, ws_error *error)
+static ws_status sweep(ws_sums *sums, bool again, ws_error *error)
 {
     ws_graph *graph = sums->graph;
     for (ws_id id = sums->last; id >= sums->first && !graph->failed; id--) {
         if (!ws_is_wanted(sums, id)) continue;
+        if (ws_op_of(graph, id) == WS_RECUR) {
+            ws_status status = ws_recurrence_rule(sums, id, again, error);
+            if (status != WS_OK) return status;
+            continue;
+        }
         ws_settle_products(sums, id);
         ws_id gradient = ws_total(sums, id);
         if (gradient == WS_NONE || !passes_gradient(sums, id)) continue;
@@ -83,8 +89,9 @@ static ws_status sweep(ws_sums *sums, ws_error *error)
     return graph->failed ? ws_fail(error, WS_NO_MEMORY, "out of memory while differentiating") : WS_OK;
 }
 
-ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outputs, const ws_id *cotangents,
-                           int input_count, const ws_id *inputs, ws_id *gradients, ws_error *error)
+static ws_status differentiate(ws_graph *graph, int output_count, const ws_id *outputs,
+                               const ws_id *cotangents, int input_count, const ws_id *inputs,
+                               ws_id *gradients, bool again, ws_error *error)
 {
     if (graph->failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while building a graph");
     ws_id first = ws_count(graph), last = WS_NONE;
@@ -107,9 +114,24 @@ ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outpu
         if (cotangents[i] != WS_NONE && ws_is_wanted(&sums, outputs[i]))
             ws_add_term(&sums, outputs[i], cotangents[i]);
 
-    ws_status status = sweep(&sums, error);
+    ws_status status = sweep(&sums, again, error);
     for (int i = 0; i < input_count; i++)
         gradients[i] = status == WS_OK ? ws_total(&sums, inputs[i]) : WS_NONE;
     ws_sums_free(&sums);
     return status;
+}
+
+ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outputs, const ws_id *cotangents,
+                           int input_count, const ws_id *inputs, ws_id *gradients, ws_error *error)
+{
+    return differentiate(graph, output_count, outputs, cotangents, input_count, inputs, gradients, false,
+                         error);
+}
+
+ws_status ws_differentiate_for_more(ws_graph *graph, int output_count, const ws_id *outputs,
+                                    const ws_id *cotangents, int input_count, const ws_id *inputs,
+                                    ws_id *gradients, ws_error *error)
+{
+    return differentiate(graph, output_count, outputs, cotangents, input_count, inputs, gradients, true,
+                         error);
 }

@@ -1,4 +1,4 @@
-/* Reverse mode on the IR. It appends ordinary nodes, so its results can be differentiated again. */
+/* Reverse mode on the IR. It appends ordinary nodes. */
 #pragma once
 
 #include "ir/graph.h"
@@ -13,3 +13,9 @@
  * is WS_UNSUPPORTED. After a failure the graph may hold extra nodes that nothing uses. */
 ws_status ws_differentiate(ws_graph *graph, int output_count, const ws_id *outputs, const ws_id *cotangents,
                            int input_count, const ws_id *inputs, ws_id *gradients, ws_error *error);
+
+/* The same, with results that can always be differentiated again. It unrolls each RECUR, since a RECUR_BACK
+ * has no derivative. */
+ws_status ws_differentiate_for_more(ws_graph *graph, int output_count, const ws_id *outputs,
+                                    const ws_id *cotangents, int input_count, const ws_id *inputs,
+                                    ws_id *gradients, ws_error *error);

@@ -115,6 +115,8 @@
     X(CONV_TO_WEIGHT, "conv_to_weight", 2, "") /* (x, y) gives w: CONV's other gradient */ \
     X(MAX_POOL, "max_pool", 2, "") /* (x, v): v where each window of x has its last NaN, or first greatest */ \
     X(MAX_UNPOOL, "max_unpool", 2, "") /* (x, y): zeros like x, with y added at those places */ \
+    X(RECUR, "recur", -1, "") /* a recurrent layer's loop over time. recurrent.h describes these two */ \
+    X(RECUR_BACK, "recur_back", -1, "") /* RECUR's backward pass */ \
     X(GATHER, "gather", 2, "") /* attrs: [axis]. (source, index): the source's shape, the index's on axis */ \
     X(SCATTER, "scatter", 3, "") /* attrs: [axis]. (base, index, source), shaped as GATHER; the last wins */ \
     X(SCATTER_ADD, "scatter_add", 3, "") /* likewise, adding in order */ \

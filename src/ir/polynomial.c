@@ -99,7 +99,8 @@ void ws_print_polynomial(ws_text *out, const ws_polynomial *polynomial)
             ws_print(out, is_negative ? " - " : " + ");
         else if (is_negative)
             ws_print(out, "-");
-        if (magnitude != 1 || !term->degree) ws_print(out, "%" PRIu64 "%s", magnitude, term->degree ? "*" : "");
+        if (magnitude != 1 || !term->degree)
+            ws_print(out, "%" PRIu64 "%s", magnitude, term->degree ? "*" : "");
         for (int i = 0; i < term->degree; i++)
             ws_print(out, "%sn%d", i ? "*" : "", term->symbols[i]);
     }

@@ -1,5 +1,6 @@
 /* Checks every rule that ops.h and graph.h state, so that the back end can trust a graph. */
 #include "ir/graph.h"
+#include "ir/recurrent.h"
 #include "ir/sliding.h"
 
 enum { MAX_ELEMENTS_LOG2 = 48 };
@@ -170,6 +171,8 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_CUMSUM:
         return has_axis(node) && like_first(node) && ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype);
     case WS_MATMUL: return matmul_valid(node);
+    case WS_RECUR:
+    case WS_RECUR_BACK: return ws_recurrence_valid(graph, id);
     case WS_GATHER: return indexing_valid(node, &node->shape);
     case WS_SCATTER:
     case WS_SCATTER_ADD:

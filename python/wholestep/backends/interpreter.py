@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from wholestep.backends import interpreter_sliding
+from wholestep.backends import interpreter_recurrent, interpreter_sliding
 from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Attrs, Node, Shape, resized, row_major
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
@@ -298,6 +298,7 @@ def _scattering(function: Callable[..., Tensor]) -> Kernel:
 _POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in POINTWISE}
 
 KERNELS: dict[str, Kernel] = {
+    **interpreter_recurrent.KERNELS,
     **interpreter_sliding.KERNELS,
     "const": lambda dtype, shape, attrs: _const(dtype, attrs[0]),
     "iota": lambda dtype, shape, attrs: torch.arange(shape[0]),

@@ -18,6 +18,8 @@ from wholestep.torch_internals import (
     OperatorPacket,
     attention_settings,
     operator_name,
+    pack_padded,
+    pad_packed,
 )
 
 
@@ -79,6 +81,10 @@ _AUTOGRAD = {
     torch.autograd.backward: _core.AUTOGRAD,
     torch.autograd.grad: _core.AUTOGRAD,
 }
+# pack_padded_sequence sorts its lengths.
+_SEQUENCES = frozenset(
+    {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, pack_padded, pad_packed, torch.sort}
+)
 # What a call's template depends on, besides its arguments.
 SETTINGS = dict.fromkeys(
     (torch.nn.functional.scaled_dot_product_attention, torch.nn.functional.multi_head_attention_forward),
@@ -114,6 +120,8 @@ def classify(function: Any, is_operator: bool) -> int:
         return (_GETTERS if function.__name__ == "__get__" else _SETTERS).get(name, _core.METADATA)
     if function in IN_PLACE:
         return _core.COLLECTIVE
+    if function in _SEQUENCES:
+        return _core.SEQUENCE
     if function in _AUTOGRAD:
         return _AUTOGRAD[function]
     if isinstance(function, types.FunctionType):

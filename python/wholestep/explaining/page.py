@@ -146,7 +146,7 @@ def _add_loops(cell: Element, loops: list[Loop]) -> None:
     for loop in loops:
         alike[loop.name, loop.kind].append(loop)
     for (name, kind), group in list(alike.items())[:_MOST_BOXES]:
-        style = f"box {group[0].phase}" + " solid" * (kind in ("product", "sliding"))
+        style = f"box {group[0].phase}" + " solid" * (kind in ("product", "sliding", "recurrent"))
         _add(
             cell,
             "span",

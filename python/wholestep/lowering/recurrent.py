@@ -1,11 +1,40 @@
-"""One layer and direction of an LSTM, unrolled. Eager builds other recurrent layers from plain operators."""
+"""One layer and direction of a recurrent network. capture/learn/recurrent.py stacks them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from wholestep.ir import Unsupported, Value
+from wholestep.ir.recurrent import GRU, Cell, recur
 from wholestep.lowering.table import Call, rule, widened
 
 _LSTM_MODE = 2
+
+
+class Weights(NamedTuple):
+    input: Value
+    hidden: Value
+    input_bias: Value | None = None
+    hidden_bias: Value | None = None
+
+
+def one_direction(
+    cell: Cell,
+    rows: Value,
+    weights: Weights,
+    initial: Value,
+    counts: Value | None,
+    reverse: bool,
+    saves: bool,
+) -> tuple[Value, Value]:
+    """The outputs, and the states at the ends. What does not depend on the state is one product."""
+    x = rows @ weights.input.transposed()
+    if weights.input_bias is None or weights.hidden_bias is None:
+        bias = x.graph.full(x.shape[1:], 0, x.dtype)
+    elif cell is GRU:  # whose reset gate multiplies only the second bias
+        x, bias = x + weights.input_bias, weights.hidden_bias
+    else:
+        bias = weights.input_bias + weights.hidden_bias
+    return recur(cell, x, weights.hidden, bias, initial, counts, reverse=reverse, saves=saves)
 
 
 @rule("mkldnn_rnn_layer")
@@ -26,6 +55,7 @@ def lstm_layer(
     has_biases: bool,
     *layout_and_training: bool,
 ) -> tuple[Value, Value, Value, None]:
+    """Unrolled, for what `one_direction` is not asked for, such as a single step or a half type."""
     if mode != _LSTM_MODE or packed_batch_sizes or not sequence.elements:
         raise Unsupported("only an LSTM over a dense sequence is native")
     steps, batch, features = sequence.shape

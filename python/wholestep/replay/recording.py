@@ -38,7 +38,7 @@ _METADATA = frozenset(
     _set_grad_enabled""".split()
 )
 _RECORDED = {_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.LITERAL, _core.VALIDATE}
-_RECORDED |= {_core.GET_ITEM, _core.SET_ITEM}
+_RECORDED |= {_core.GET_ITEM, _core.SET_ITEM, _core.SEQUENCE}
 _BACKWARD = _core.BACKWARD, _core.AUTOGRAD
 _LITERALS = frozenset({"tensor", "as_tensor", "asarray", "lift_fresh"})
 _PRINTING = frozenset({"__repr__", "__str__", "__format__"})  # which also read the print options

@@ -4,6 +4,7 @@
 #include "capture/record/backward.h"
 #include "capture/record/indexing.h"
 #include "capture/record/reads.h"
+#include "capture/record/sequences.h"
 #include "capture/session/fallible.h"
 #include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
@@ -111,6 +112,7 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
     case WS_FOREACH: return ws_record(session, call, result);
     case WS_GET_ITEM:
     case WS_SET_ITEM: return ws_record_indexing(session, call, handling, result);
+    case WS_SEQUENCE: return ws_record_sequence(session, call, result);
     case WS_LITERAL: return classify_literal(session, call);
     case WS_COLLECTIVE: {
         int done = ws_steal_bool(PyObject_CallFunctionObjArgs(ws_py_learning.record_collective,

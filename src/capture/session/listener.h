@@ -22,6 +22,7 @@ typedef struct {
     X(ARITHMETIC)  /* the same, and its numbers are data */ \
     X(FOREACH)     /* the same, and so are its lists of numbers */ \
     X(GET_ITEM) X(SET_ITEM) /* from a template, unless the index is plain and autograd has no part */ \
+    X(SEQUENCE)    /* from a template, with what follows from any lengths as data */ \
     X(PER_VALUE)   /* the learner's reply when the numbers cannot be data after all */ \
     X(GENERAL)     /* make the real call, and record its operators beneath PyTorch's autograd */ \
     X(READ)        /* gives values to Python, or needs them for a shape, and writes to nothing */ \

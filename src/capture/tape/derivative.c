@@ -13,11 +13,11 @@ typedef struct {
 } reversal;
 
 static int differentiate(ws_graph *graph, int output_count, const ws_id *outputs, const ws_id *cotangents,
-                         int input_count, const ws_id *inputs, ws_id *gradients)
+                         int input_count, const ws_id *inputs, ws_id *gradients, bool again)
 {
     ws_error error;
-    ws_status status =
-        ws_differentiate(graph, output_count, outputs, cotangents, input_count, inputs, gradients, &error);
+    ws_status status = (again ? ws_differentiate_for_more : ws_differentiate)(
+        graph, output_count, outputs, cotangents, input_count, inputs, gradients, &error);
     if (status == WS_NO_MEMORY || graph->failed) return ws_no_memory();
     if (status == WS_OK) return 0;
     PyErr_SetString(PyExc_NotImplementedError, error.message);
@@ -36,13 +36,18 @@ PyObject *ws_differentiate_nodes(PyObject *Py_UNUSED(module), PyObject *args)
         inputs[i] = (ws_id)numbers[i];
     ws_graph graph = {0};
     if (count >= 0 && !ws_parse_nodes(nodes, &graph) &&
-        !differentiate(&graph, 1, &output, &cotangent, count, inputs, gradients)) {
+        !differentiate(&graph, 1, &output, &cotangent, count, inputs, gradients, false)) {
         for (int i = 0; i < count; i++)
             numbers[i] = gradients[i];
         result = Py_BuildValue("NN", ws_nodes_of(&graph), ws_integers(numbers, count));
     }
     ws_graph_free(&graph);
     return result;
+}
+
+static char manner_of(const reversal *work)
+{
+    return work->request[ws_request_size(work->call) - 1];
 }
 
 static bool is_wanted(const reversal *work, int source)
@@ -88,7 +93,7 @@ static int reverse(reversal *work)
     for (int i = 0; i < sources; i++)
         if (is_wanted(work, i)) work->inputs[wanted++] = call->sources[i].node;
     if (differentiate(&work->graph, outputs, work->outputs, work->cotangents, wanted, work->inputs,
-                      work->gradients))
+                      work->gradients, manner_of(work) == WS_CREATING_A_GRAPH))
         return -1;
     for (int i = sources - 1; i >= 0; i--)
         work->gradients[i] = is_wanted(work, i) ? work->gradients[--wanted] : WS_NONE;
@@ -133,11 +138,6 @@ static void keep_intermediates(const ws_template *call, node_fact *facts)
         if (facts[id].origin == WS_NONE && (is_inner || call->saved_nodes[id])) facts[id].origin = origin;
         origin++;
     }
-}
-
-static char manner_of(const reversal *work)
-{
-    return work->request[ws_request_size(work->call) - 1];
 }
 
 /* The source that has this node's value in a derivative of this manner, or WS_NONE. */
@@ -307,7 +307,7 @@ static int require_flat_in(const ws_template *derivative, ws_id source)
         outputs[i] = derivative->outputs[i].node;
     ws_graph graph = {0};
     int status = ws_graph_copy(&graph, &derivative->graph)
-                     ? differentiate(&graph, count, outputs, outputs, 1, &source, &gradient)
+                     ? differentiate(&graph, count, outputs, outputs, 1, &source, &gradient, false)
                      : ws_no_memory();
     ws_graph_free(&graph);
     PyMem_Free(outputs);

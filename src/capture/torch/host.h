@@ -31,7 +31,8 @@
     X(count_dispatch_modes) X(are_function_modes_enabled)
 /* What to do with a call. */
 #define WS_LEARNING_TABLE(X) \
-    X(classify) X(settings_of) X(learn) X(record_collective) X(validation_failure) X(true_tensor)
+    X(classify) X(settings_of) X(learn) X(record_collective) X(validation_failure) X(true_tensor) \
+    X(lengths_in) X(plan_sequence)
 /* The placeholder node, and PyTorch's engine. */
 #define WS_AUTOGRAD_TABLE(X) \
     X(PlaceholderNode) X(apply_placeholder) X(AccumulateGrad) X(unheld_node_references) \

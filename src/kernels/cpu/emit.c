@@ -55,6 +55,7 @@ static void emit_body(ws_nest_emitter *emit)
     case WS_NEST_LOOP: ws_emit_loop(emit); break;
     case WS_NEST_GEMM: ws_emit_gemm_nest(emit); break;
     case WS_NEST_SLIDING: ws_emit_sliding_nest(emit); break;
+    case WS_NEST_RECURRENT: ws_emit_recurrent_nest(emit); break;
     case WS_NEST_GATHER:
     case WS_NEST_SCATTER: ws_emit_indexing(emit); break;
     default: ws_emit_scan(emit);
@@ -110,6 +111,7 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_nest *nes
             rest = kernel->units % kernel->tile;
     WS_EACH (line, nest->body)
         emit->prelude |= ws_ops[line->op].needs | ws_dtypes[line->dtype].needs;
+    if (nest->kind == WS_NEST_RECURRENT) emit->prelude |= WS_NEEDS_ELEMENTARY;
     ws_print(&emit->arguments, "   ");
     WS_EACH_IN_MEMORY (access, nest->accesses) {
         const ws_storage *buffer = ws_storage_of(emit->schedule, access);

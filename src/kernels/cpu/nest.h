@@ -23,8 +23,9 @@ typedef struct {
     int64_t scratch_bytes; /* to be set: how much of piece->scratch the body uses */
 } ws_nest_emitter;
 
-/* Only emit.c calls these. The first is in loop.c. */
+/* Only emit.c calls these. The first two are in loop.c and recurrent.c. */
 void ws_emit_loop(ws_nest_emitter *emit);
+void ws_emit_recurrent_nest(ws_nest_emitter *emit);
 void ws_emit_gemm_nest(ws_nest_emitter *emit);
 void ws_emit_sliding_nest(ws_nest_emitter *emit);
 void ws_emit_indexing(ws_nest_emitter *emit); /* GATHER and SCATTER */

@@ -10,6 +10,7 @@
  * that waits reports its failure. */
 #pragma once
 
+#include "ir/recurrent.h"
 #include "ir/sliding.h"
 #include "passes/schedule/schedule.h"
 
@@ -92,5 +93,5 @@ static inline ws_dtype ws_cuda_dtype(const ws_cuda_schedule *cuda, const ws_acce
 
 static inline bool ws_cuda_has_kernel(ws_op op)
 {
-    return !ws_is_sliding(op);
+    return !ws_is_sliding(op) && !ws_is_recurrent(op);
 }

@@ -3,6 +3,7 @@
  * disagree or where, as for a product, any layout is as cheap as another. */
 #include <stdlib.h>
 
+#include "ir/recurrent.h"
 #include "ir/sliding.h"
 #include "passes/graph/passes.h"
 
@@ -47,7 +48,7 @@ static bool same_shape(const ws_graph *graph, ws_id a, ws_id b)
 static bool shares_axes(const ws_graph *graph, ws_id id, int number)
 {
     ws_op op = ws_op_of(graph, id);
-    if (ws_is_sliding(op)) return false;
+    if (ws_is_sliding(op) || ws_is_recurrent(op)) return false;
     if (ws_is_elementwise(op)) return same_shape(graph, id, ws_operand(graph, id, number));
     if (op == WS_VIEW || op == WS_MATMUL || op == WS_RESULT || op == WS_DELEGATE || op == WS_CHECK)
         return false;
@@ -68,6 +69,9 @@ static void pass_wishes_back(const chooser *choose, ws_id id)
             layout = sliding_layout(graph, id, i);
             wish(choose, ws_operand(graph, id, i), &layout);
         }
+    } else if (ws_is_recurrent(op)) {
+        for (int i = 0; i < ws_operand_count(graph, id); i++)
+            wish(choose, ws_operand(graph, id, i), NULL);
     } else if (op == WS_VIEW) {
         ws_id source = ws_operand(graph, id, 0);
         if (own && ws_layout_behind(graph, id, own, &layout))
@@ -127,6 +131,8 @@ static void settle(const chooser *choose, ws_id id)
         if (!is_matrix(&shape, layout)) *layout = ws_dense_layout(&shape, NULL);
         own->firm = true;
         break;
+    case WS_RECUR:
+    case WS_RECUR_BACK:
     case WS_RESULT:
         *layout = ws_dense_layout(&shape, NULL);
         own->firm = true;

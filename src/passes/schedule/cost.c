@@ -1,5 +1,6 @@
 #include "passes/schedule/cost.h"
 
+#include "passes/schedule/recurrent.h"
 #include "passes/schedule/sliding.h"
 
 enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100 };
@@ -48,6 +49,7 @@ static double arithmetic_cost(const ws_schedule *schedule, const ws_nest *nest)
         return points * (double)ws_dtypes[ws_dtype_of(&schedule->graph, nest->node)].bytes /
                MULTIPLY_ADD_BYTES;
     case WS_NEST_SLIDING: return ws_sliding_cost(&schedule->graph, nest);
+    case WS_NEST_RECURRENT: return ws_recurrent_cost(&schedule->graph, nest->node);
     case WS_NEST_DELEGATE: return DELEGATE_COST;
     default: return 2 * points;
     }

@@ -6,6 +6,7 @@
 
 #include "passes/schedule/loop.h"
 #include "passes/schedule/passes.h"
+#include "passes/schedule/recurrent.h"
 #include "passes/schedule/sliding.h"
 
 /* Where a value lies. Without a buffer it is a view of `generator`, a CONST or an IOTA. */
@@ -386,6 +387,28 @@ static void lower_sliding(lowering *lower, ws_id id)
     finish_nest(lower, &nest);
 }
 
+static void lower_recurrent(lowering *lower, ws_id id)
+{
+    ws_nest nest = start_nest(lower, WS_NEST_RECURRENT, id, id);
+    for (int i = 0; i < ws_operand_count(lower->graph, id); i++) {
+        ws_id value = ws_operand(lower->graph, id, i);
+        ws_shape shape = ws_shape_of(lower->graph, value);
+        location where = lower->places[value].where;
+        ws_layout dense = ws_dense_layout(&shape, NULL);
+        dense.offset = where.layout.offset;
+        if (where.buffer == WS_NONE || !ws_layout_equal(&dense, &where.layout))
+            where = dense_copy(lower, id, value);
+        add_access(lower, &nest, access_to(&where, shape.rank, shape.rank, false));
+    }
+    add_result(lower, &nest, id);
+    ws_storage packed = {.space = WS_IN_ARENA,
+                         .dtype = ws_dtype_of(lower->graph, id),
+                         .elements = ws_packed_weight_elements(lower->graph, id)};
+    add_access(lower, &nest, (ws_access){.buffer = add_buffer(lower, packed), .writes = true});
+    if (!lower->failed) ws_shape_recurrent_nest(lower->graph, &nest);
+    finish_nest(lower, &nest);
+}
+
 static void lower_gather(lowering *lower, ws_id id)
 {
     ws_nest nest = start_nest(lower, WS_NEST_GATHER, id, id);
@@ -488,6 +511,8 @@ static void lower_node(lowering *lower, ws_id id)
     case WS_PLACE: lower_place(lower, id); break;
     case WS_CONCAT: lower_concat(lower, id); break;
     case WS_MATMUL: lower_gemm(lower, id); break;
+    case WS_RECUR:
+    case WS_RECUR_BACK: lower_recurrent(lower, id); break;
     case WS_GATHER: lower_gather(lower, id); break;
     case WS_SCATTER:
     case WS_SCATTER_ADD: lower_scatter(lower, id); break;

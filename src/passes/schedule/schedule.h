@@ -61,6 +61,7 @@ typedef struct {
     X(LOOP, "loop")         /* axes in memory order, the slowest first */ \
     X(GEMM, "product")      /* batch..., m, n, k; a, b, result */ \
     X(SLIDING, "sliding")   /* as passes/schedule/sliding.h says; a, b, result */ \
+    X(RECURRENT, "recurrent") /* as passes/schedule/recurrent.h says */ \
     X(GATHER, "gather")     /* the result's, then the source's indexed axis; source, index, result */ \
     X(SCATTER, "scatter")   /* the source's, then the result's indexed axis; index, source, result. The \
                                result holds the base already. The node says whether to add */ \
@@ -100,7 +101,7 @@ typedef struct {
 typedef struct {
     int32_t first_nest, nest_count;
     int64_t units, tile;
-    bool parallel; /* whether it is worth several threads */
+    bool parallel; /* whether it is worth several threads. If it has one tile, they all enter that */
 } ws_kernel;
 
 typedef struct {

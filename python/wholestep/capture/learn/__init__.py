@@ -16,7 +16,7 @@ from torch import Tensor
 
 from wholestep import _core, ir
 from wholestep.capture.calls import name_of
-from wholestep.capture.learn import template
+from wholestep.capture.learn import recurrent, template
 from wholestep.capture.learn.arguments import Scratch, tensors_in
 from wholestep.capture.learn.eager_nodes import noting_saved
 from wholestep.capture.learn.trace import NeedsValues, Resizes, Trace, Untraceable
@@ -74,6 +74,7 @@ def learn(
 def _reads_integers_unseen(function: Any, args: Any, kwargs: Any) -> bool:
     lists = isinstance(function, types.FunctionType) and "tolist" in function.__code__.co_names
     reads = lists or name_of(function) in _READ_INTEGERS
+    reads = reads and not recurrent.layers_of(function, args, kwargs)  # capture/packing.py has checked those
     return reads and any(not tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
 
 
@@ -94,6 +95,8 @@ def _recipe(function: Any, scratch: Scratch, is_operator: bool) -> Recipe:
     with noting_saved() as saved:
         if is_operator:
             result = trace.run(function, scratch.args, scratch.kwargs)
+        elif tracer := recurrent.tracer_of(function, scratch.args, scratch.kwargs):
+            result = tracer(trace)
         else:
             with trace:
                 result = function(*scratch.args, **scratch.kwargs)

@@ -192,6 +192,14 @@ class Trace(DispatchMode):
             value = self.graph.view(value, *view)
         return value
 
+    def computed(self, tensors: Sequence[Tensor], values: Sequence[ir.Value]) -> None:
+        """Gives their values to the results of a call that was made outside the trace."""
+        self.operators += 1
+        for tensor, value in zip(tensors, values, strict=True):
+            if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+                raise Untraceable("eager's result has another shape or dtype")
+            self._define(tensor, Buffer(value, tracked=tensor.requires_grad))
+
     def _is_tracked(self, tensor: Tensor) -> bool:
         return tensor.requires_grad and torch.is_grad_enabled()
 

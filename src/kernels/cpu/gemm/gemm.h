@@ -32,6 +32,7 @@ typedef struct {
     WS_ARRAY(ws_emitted_sliding) slidings;
     ws_function_set helpers; /* for register tiles and packing, by name */
     bool has_tiles, has_winograd, calls_onednn;
+    unsigned recurrent_dtypes; /* a bit for each that has prelude/recurrent.h */
 } ws_routine_set;
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */

@@ -24,6 +24,7 @@ typedef struct {
     int64_t start, length;
     void *scratch;
     const ws_onednn *onednn;
+    const struct ws_worker *worker; /* among those that do this very piece */
 } ws_piece;
 
 typedef int ws_nest_function(char *const *at, const ws_piece *piece); /* nonzero if a check fails */
@@ -65,7 +66,7 @@ typedef struct {
     _Alignas(64) unsigned round;
 } ws_team;
 
-typedef struct {
+typedef struct ws_worker {
     const ws_tables *tables;
     const ws_run *run;
     int thread, threads;
@@ -98,7 +99,10 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
     const ws_tables *tables = worker->tables;
     const ws_run *run = worker->run;
     int sharers = ws_sharers(kernel, worker->threads), timed = run->clock && !worker->thread;
-    if (worker->thread >= sharers || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED)) return;
+    const int together = kernel->parallel && kernel->units == 1; /* every thread enters the one tile */
+    const ws_worker alone = {tables, run, 0, 1, worker->team};
+    if ((worker->thread >= sharers && !together) || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED))
+        return;
     char *scratch = ws_scratch(run, worker->thread), *at[WS_MOST_ARGUMENTS];
     for (int i = kernel->first_sum; i < kernel->first_sum + kernel->sum_count; i++) {
         const ws_partial_sum *sum = &tables->sums[i];
@@ -118,7 +122,7 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
             for (int i = 0; i < call->argument_count; i++)
                 at[i] = ws_address(run, &arguments[i], scratch) + unit * arguments[i].bytes_per_unit;
             ws_piece piece = {unit * call->length_per_unit, units * call->length_per_unit,
-                              scratch + WS_TILE_SCRATCH_BYTES, run->onednn};
+                              scratch + WS_TILE_SCRATCH_BYTES, run->onednn, together ? worker : &alone};
             double began = timed ? run->clock() : 0;
             if ((units == kernel->tile ? call->whole : call->last)(at, &piece))
                 __atomic_store_n(&worker->team->failed, 1, __ATOMIC_RELAXED);

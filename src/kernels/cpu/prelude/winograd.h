@@ -65,13 +65,13 @@ WS_ROUTINE void ws_spread_source(float *to, int64_t plane, const float *x, const
         for (int64_t left = p.left; left < p.left + 2 * p.across; left += 2, to += p.channels) {
             unsigned inside = 0;
             if (left >= 0 && left + 4 <= p.width) {
-                WS_EACH_VECTOR(c, p.channels)
-                ws_spread_patch(to + c, plane, rows, left * p.column + c, p.column, 15);
+                WS_EACH_VECTOR (c, p.channels)
+                    ws_spread_patch(to + c, plane, rows, left * p.column + c, p.column, 15);
                 continue;
             }
             WS_REPEAT(j, 4) inside |= (unsigned)((uint64_t)(left + j) < (uint64_t)p.width) << j;
-            WS_EACH_VECTOR(c, p.channels)
-            ws_spread_patch(to + c, plane, rows, left * p.column + c, p.column, inside);
+            WS_EACH_VECTOR (c, p.channels)
+                ws_spread_patch(to + c, plane, rows, left * p.column + c, p.column, inside);
         }
     }
 }
@@ -94,8 +94,7 @@ WS_ROUTINE int ws_gather_result(float *y, const float *from, int64_t plane, cons
         const int is_tall = ws_strip_top(&p, strip) + 1 < p.height;
         float *row = y + ws_strip_offset(&p, strip);
         for (int64_t left = 0; left < p.width; left += 2, from += p.channels)
-            WS_EACH_VECTOR(c, p.channels)
-            {
+            WS_EACH_VECTOR (c, p.channels) {
                 ws_tf32 first[4], second[4];
                 WS_REPEAT(i, 4)
                 {
@@ -128,8 +127,7 @@ WS_ROUTINE void ws_spread_result(float *to, int64_t plane, const float *y, const
         const float *upper = y + ws_strip_offset(&p, strip);
         const float *lower = ws_strip_top(&p, strip) + 1 < p.height ? upper + p.row : zeros;
         for (int64_t left = 0; left < p.width; left += 2, to += p.channels)
-            WS_EACH_VECTOR(c, p.channels)
-            {
+            WS_EACH_VECTOR (c, p.channels) {
                 const int64_t at = left * p.column + c;
                 ws_tf32 first[4] = {WS_AT(upper + at), {0}, {0}, WS_AT(lower + at)}, second[4] = {{0}};
                 if (left + 1 < p.width)
@@ -159,8 +157,7 @@ WS_ROUTINE void ws_spread_weights(float *to, int64_t plane, const float *taps, i
                                   int64_t width)
 {
     for (int64_t row = 0; row < rows; row++, to += width)
-        WS_EACH_VECTOR(c, width)
-        {
+        WS_EACH_VECTOR (c, width) {
             const float *g = taps + (row * 9 + (tap < 0 ? 8 : 0)) * width + c;
             ws_tf32 v[3][4], u[4];
             WS_REPEAT(j, 3)
@@ -184,8 +181,7 @@ WS_ROUTINE int ws_gather_weights(float *taps, const float *from, int64_t plane, 
 {
     ws_tf32 total = {0};
     for (int64_t row = 0; row < rows; row++, from += width, taps += 9 * width)
-        WS_EACH_VECTOR(c, width)
-        {
+        WS_EACH_VECTOR (c, width) {
             ws_tf32 v[4][3], g[3];
             WS_REPEAT(i, 4)
             {
@@ -225,8 +221,7 @@ WS_ROUTINE void ws_sum_result(float *y, const ws_patches *ys, const float *x, co
     WS_EACH_PAIR(unused, at, ys, ys, strip, end, 0) __builtin_memset(y + at, 0, ys->channels * sizeof *y);
     for (int64_t row = 0; row < xs->channels; row++)
         for (int tap = 0; tap < 9; tap++)
-            WS_EACH_VECTOR(c, ys->channels)
-            {
+            WS_EACH_VECTOR (c, ys->channels) {
                 ws_tf32 w = {0};
                 for (int i = 0; i < WS_TILE_LANES_f32; i++)
                     w[i] = weights[row * strides[0] + (c + i) * strides[1] + tap / 3 * strides[2] +
@@ -242,8 +237,8 @@ WS_ROUTINE void ws_sum_weights(float *taps, const float *x, const ws_patches *xs
     for (int tap = 0; tap < 9; tap++)
         WS_EACH_PAIR(from, at, xs, ys, 0, strips, tap)
     for (int64_t row = 0; row < rows; row++)
-        WS_EACH_VECTOR(c, ys->channels)
-    WS_AT(taps + (row * 9 + tap) * ys->channels + c) += x[from + row] * WS_AT(y + at + c);
+        WS_EACH_VECTOR (c, ys->channels)
+            WS_AT(taps + (row * 9 + tap) * ys->channels + c) += x[from + row] * WS_AT(y + at + c);
 }
 
 #endif
