@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "support/integers.h"
+
 enum { MOST_ELEMENTS = 1 << 15 }; /* in all of a cone's values */
 
 /* The place of `id`, or the one that it would take. */
@@ -44,7 +46,8 @@ static bool is_known(const ws_graph *graph, ws_id id)
     case WS_CAST: /* Processors differ on floats that no integer holds. A SCALAR that is cast was an integer. */
         return dtype == WS_BOOL || ws_is_float(dtype) || ws_op_of(graph, ws_operand(graph, id, 0)) == WS_SCALAR ||
                !ws_is_float(ws_dtype_of(graph, ws_operand(graph, id, 0)));
-    case WS_SUM: case WS_CUMSUM: case WS_MAX: case WS_MIN: return !ws_is_float(dtype);
+    case WS_SUM: case WS_CUMSUM: case WS_MAX: case WS_MIN:
+    case WS_GATHER: case WS_SCATTER: return !ws_is_float(dtype);
     case WS_INPUT: case WS_SCALAR: case WS_CONST: case WS_IOTA: case WS_VIEW: case WS_CONCAT: case WS_CHECK:
     case WS_ADD: case WS_SUB: case WS_MUL: case WS_WHERE: case WS_EQ: case WS_NE: case WS_LT: case WS_LE:
     case WS_AND: case WS_OR: case WS_XOR: case WS_NOT: return true;
@@ -224,6 +227,26 @@ static void gather(const ws_graph *graph, ws_id id, const void *data, ws_dtype s
         out[i] = load(data, stored, walk.at[0]);
 }
 
+/* A GATHER or a SCATTER. */
+static void move_by_index(const evaluation *work, ws_id id, cell *out)
+{
+    const ws_graph *graph = work->graph;
+    const bool gathers = ws_op_of(graph, id) == WS_GATHER;
+    const ws_shape indexed = operand_shape(graph, id, 0);
+    const int64_t axis = ws_attrs(graph, id)[0], last = indexed.sizes[axis] - 1;
+    const cell *from = operand(work, id, gathers ? 0 : 2), *index = operand(work, id, 1);
+    if (!gathers) memcpy(out, operand(work, id, 0), (size_t)ws_elements(graph, id) * sizeof *out);
+    cursor walk = {.shape = gathers ? ws_shape_of(graph, id) : operand_shape(graph, id, 2)};
+    broadcast(&walk, 0, indexed);
+    broadcast(&walk, 1, operand_shape(graph, id, 1));
+    const int64_t stride = walk.strides[0][axis];
+    walk.strides[0][axis] = 0;
+    for (int64_t i = 0, end = ws_shape_elements(&walk.shape); i < end; i++, advance(&walk)) {
+        const int64_t at = walk.at[0] + stride * ws_max(0, ws_min(index[walk.at[1]].integer, last));
+        out[gathers ? i : at] = from[gathers ? at : i];
+    }
+}
+
 static bool holds(const evaluation *work, ws_id check)
 {
     const int64_t *limits = ws_attrs(work->graph, check);
@@ -254,6 +277,8 @@ static bool compute(const evaluation *work, ws_id id, void *const *buffers, cons
         accumulate(work, id, out);
     } else if (op == WS_CONCAT) {
         join(work, id, out);
+    } else if (op == WS_GATHER || op == WS_SCATTER) {
+        move_by_index(work, id, out);
     } else if (op == WS_SCALAR) {
         out->real = scalars[attrs[0]];
     } else if (op == WS_CONST) {

@@ -35,16 +35,22 @@ static bool gradients_hold(sample *test, ws_id *loss)
     double slopes[SAMPLE_INPUTS][SAMPLE_ELEMENTS];
     for (int slot = 0; slot < test->count; slot++)
         finite_differences(test, *loss, slot, slopes[slot]);
-    ws_id one = ws_const(graph, WS_F64, 1), gradients[SAMPLE_INPUTS];
-    CU_ASSERT_EQUAL_FATAL(ws_differentiate(graph, 1, loss, &one, test->count, test->inputs, gradients, NULL),
-                          WS_OK);
-    *loss = one;
-    for (int slot = 0; slot < test->count; slot++) {
-        ws_shape shape = ws_shape_of(graph, test->inputs[slot]);
-        ws_id gradient = gradients[slot] == WS_NONE ? ws_full(graph, WS_F64, &shape, 0) : gradients[slot];
-        ws_shape got = ws_shape_of(graph, gradient);
-        if (!ws_shape_equal(&got, &shape) || !sample_near(test, gradient, slopes[slot], 1e-5)) return false;
-        *loss = ws_binary(graph, WS_ADD, *loss, summarise(graph, gradient));
+    const ws_id one = ws_const(graph, WS_F64, 1), output = *loss, length = ws_count(graph);
+    for (int for_more = 0; for_more < 2; for_more++) {
+        ws_id gradients[SAMPLE_INPUTS];
+        ws_graph_truncate(graph, length);
+        const ws_status status = (for_more ? ws_differentiate_for_more : ws_differentiate)(
+            graph, 1, &output, &one, test->count, test->inputs, gradients, NULL);
+        CU_ASSERT_EQUAL_FATAL(status, WS_OK);
+        *loss = one;
+        for (int slot = 0; slot < test->count; slot++) {
+            ws_shape shape = ws_shape_of(graph, test->inputs[slot]);
+            ws_id gradient = gradients[slot] == WS_NONE ? ws_full(graph, WS_F64, &shape, 0) : gradients[slot];
+            ws_shape got = ws_shape_of(graph, gradient);
+            if (!ws_shape_equal(&got, &shape) || !sample_near(test, gradient, slopes[slot], 1e-5))
+                return false;
+            *loss = ws_binary(graph, WS_ADD, *loss, summarise(graph, gradient));
+        }
     }
     return true;
 }

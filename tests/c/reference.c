@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "reference_recurrent.h"
 #include "reference_sliding.h"
 
 /* A long double holds every value of every dtype exactly. */
@@ -344,6 +345,18 @@ static void slide(const machine *run, ws_id id)
         result[i] = converted(result[i], sliding.dtype);
 }
 
+static void recur(const machine *run, ws_id id)
+{
+    const ws_graph *graph = run->graph;
+    const ws_recurrence recurrence = ws_recurrence_of(graph, id);
+    number *operands[WS_COUNTS_OPERAND + 1] = {0}, *result = run->values[id];
+    for (int i = 0; i < ws_operand_count(graph, id); i++)
+        operands[i] = run->values[ws_operand(graph, id, i)];
+    reference_recur(&recurrence, operands, result);
+    for (int64_t i = 0; i < ws_elements(graph, id); i++)
+        result[i] = converted(result[i], recurrence.dtype);
+}
+
 static bool check_holds(const machine *run, ws_id id)
 {
     ws_id checked = ws_operand(run->graph, id, 0);
@@ -392,7 +405,8 @@ static bool evaluate(const machine *run, ws_id id)
     if (op == WS_CHECK) return check_holds(run, id);
     if (op == WS_DELEGATE) return delegate(run, id);
     if (ws_is_sliding(op)) slide(run, id);
-    if (op == WS_RESULT || ws_is_sliding(op)) return true;
+    if (ws_is_recurrent(op)) recur(run, id);
+    if (op == WS_RESULT || ws_is_sliding(op) || ws_is_recurrent(op)) return true;
     for (int64_t i = 0; i < ws_elements(run->graph, id); i++)
         run->values[id][i] = converted(value_at(run, id, i), ws_dtype_of(run->graph, id));
     if (op == WS_PLACE || op == WS_SCATTER || op == WS_SCATTER_ADD) overlay(run, id);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "reference.h"
+#include "reference_recurrent.h"
 
 typedef struct {
     const ws_schedule *schedule;
@@ -130,6 +131,27 @@ static bool run_delegate(const machine *run, const int64_t *attrs)
                                    count - operands);
 }
 
+/* Access i walks axis i. The room for the packed weight is dirtied before anything is read. */
+static void run_recurrence(machine *run)
+{
+    const ws_recurrence recurrence = ws_recurrence_of(&run->schedule->graph, run->nest->node);
+    const int64_t *sizes = run->nest->sizes;
+    const int result = run->nest->rank - 2, packed = result + 1;
+    long double *values[WS_MAX_AXES] = {0};
+    for (int64_t *at = &run->at[packed]; *at < sizes[packed]; ++*at)
+        put(run, packed, NAN);
+    for (int i = 0; i <= result; i++) {
+        values[i] = calloc((size_t)sizes[i], sizeof **values);
+        for (; i < result && run->at[i] < sizes[i]; run->at[i]++)
+            values[i][run->at[i]] = get(run, i);
+    }
+    reference_recur(&recurrence, values, values[result]);
+    for (int64_t *at = &run->at[result]; *at < sizes[result]; ++*at)
+        put(run, result, (double)values[result][*at]);
+    for (int i = 0; i < WS_MAX_AXES; i++)
+        free(values[i]);
+}
+
 static bool run_point(machine *run)
 {
     const int64_t *attrs = ws_attrs(&run->schedule->graph, run->nest->node);
@@ -155,6 +177,10 @@ static bool run_tile(machine *run, const ws_kernel *kernel, int64_t unit)
         int64_t size = nest->sizes[axis], end = (unit + kernel->tile) * (size / kernel->units);
         run->at[axis] = run->from[axis] = axis == nest->cut ? unit * (size / kernel->units) : 0;
         run->to[axis] = axis == nest->cut && end < size ? end : size;
+    }
+    if (nest->kind == WS_NEST_RECURRENT) {
+        run_recurrence(run);
+        return true;
     }
     int walked = nest->rank - (nest->kind == WS_NEST_GATHER || nest->kind == WS_NEST_SCATTER);
     for (;;) {

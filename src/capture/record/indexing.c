@@ -36,6 +36,18 @@ static ws_handling write_to_view(ws_session *session, const ws_call *call, PyObj
     return handling;
 }
 
+/* The elements of a mask that cost no flush, as a real tensor; or None. */
+static PyObject *known_mask(ws_session *session, ws_tensor mask)
+{
+    int state = ws_state_of(session, &mask);
+    if (state < WS_PENDING) return state < 0 ? NULL : Py_NewRef(mask.object);
+    ws_tensor_desc layout = ws_layout_like(&mask.layout);
+    PyObject *values = ws_new_tensor(&layout);
+    int found = values ? ws_compute_tensor(session, &mask, layout.data, layout.strides) : -1;
+    if (found <= 0) Py_XSETREF(values, found < 0 ? NULL : Py_NewRef(Py_None));
+    return values;
+}
+
 /* Eager turns a mask into indices. If that takes no flush, they can be data of the graph. */
 static ws_handling select_by_mask(ws_session *session, const ws_call *call, const ws_tensor *mask,
                                   PyObject **result)
@@ -50,7 +62,7 @@ static ws_handling select_by_mask(ws_session *session, const ws_call *call, cons
                                                         : state == WS_PENDING
                                                             ? 1
                                                             : ws_requires_grad(whole.object);
-    PyObject *values = matters < 0 ? NULL : matters ? ws_known_values(session, mask) : Py_NewRef(Py_None);
+    PyObject *values = matters < 0 ? NULL : matters ? known_mask(session, *mask) : Py_NewRef(Py_None);
     if (!values || values == Py_None)
         return ws_steal_status(values) ? WS_FAILED : ws_record(session, call, result);
     WS_NOTIFY(session, handling, call, WS_OPAQUE); /* the indices follow from no guard */

@@ -113,6 +113,16 @@ static PyObject *read_counter(ws_session *session, const ws_call *call)
                : Py_NewRef(Py_None);
 }
 
+PyObject *ws_values_for(ws_session *session, const ws_call *call, const ws_tensor *tensor)
+{
+    int state = ws_state_of(session, tensor);
+    if (state < WS_PENDING) return state < 0 ? NULL : Py_NewRef(tensor->object);
+    PyObject *values = state == WS_PENDING ? peek(session, tensor) : Py_NewRef(Py_None);
+    if (values == Py_None)
+        Py_SETREF(values, ws_break(session, WS_NEEDS_VALUE, call, true) ? NULL : Py_NewRef(tensor->object));
+    return values;
+}
+
 static PyObject *call_on_values(ws_session *session, const ws_call *call)
 {
     /* To a symbolic session every tensor is pending. */

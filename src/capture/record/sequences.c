@@ -1,17 +1,7 @@
 #include "capture/record/sequences.h"
 
-#include "capture/flush/breaks.h"
+#include "capture/record/reads.h"
 #include "capture/record/record.h"
-#include "capture/session/aside.h"
-
-/* A new reference to a real tensor with these values. */
-static PyObject *values_of(ws_session *session, const ws_call *call, const ws_tensor *lengths)
-{
-    PyObject *values = ws_known_values(session, lengths);
-    if (values == Py_None)
-        Py_SETREF(values, ws_break(session, WS_NEEDS_VALUE, call, true) ? NULL : Py_NewRef(lengths->object));
-    return values;
-}
 
 static ws_handling follow_plan(ws_session *session, PyObject *plan, PyObject **result)
 {
@@ -43,7 +33,7 @@ ws_handling ws_record_sequence(ws_session *session, const ws_call *call, PyObjec
     if (session->runner->is_symbolic || !ws_describe(found, &lengths) || lengths.layout.device)
         return WS_OPAQUE;
     WS_NOTIFY(session, handling, call, WS_OPAQUE); /* what is recorded follows from no guard */
-    PyObject *values = values_of(session, call, &lengths);
+    PyObject *values = ws_values_for(session, call, &lengths);
     PyObject *plan = values ? PyObject_CallFunction(ws_py_learning.plan_sequence, "OOON", call->function,
                                                     call->args, call->kwargs ? call->kwargs : Py_None, values)
                             : NULL;

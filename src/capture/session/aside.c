@@ -43,14 +43,3 @@ int ws_compute_tensor(ws_session *session, const ws_tensor *tensor, void *result
     if (session->memory.pieces.count == pieces) ws_graph_truncate(&session->graph, length);
     return status;
 }
-
-PyObject *ws_known_values(ws_session *session, const ws_tensor *tensor)
-{
-    int state = ws_state_of(session, tensor);
-    if (state < WS_PENDING) return state < 0 ? NULL : Py_NewRef(tensor->object);
-    ws_tensor_desc layout = ws_layout_like(&tensor->layout);
-    PyObject *values = ws_new_tensor(&layout);
-    int found = values ? ws_compute_tensor(session, tensor, layout.data, layout.strides) : -1;
-    if (found <= 0) Py_XSETREF(values, found < 0 ? NULL : Py_NewRef(Py_None));
-    return values;
-}

@@ -12,5 +12,3 @@ int ws_compute_aside(const ws_session *session, const ws_cone *cone, void *resul
 int ws_compute_tensor(ws_session *session, const ws_tensor *tensor, void *result, const int64_t *strides);
 /* The address in each slot, for PyMem_Free. */
 void **ws_buffers_of(const ws_session *session);
-/* A new reference to a real tensor with this one's elements, if they cost no flush; or to None. */
-PyObject *ws_known_values(ws_session *session, const ws_tensor *tensor);

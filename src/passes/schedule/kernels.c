@@ -49,8 +49,8 @@ static void place(former *form, const ws_member *members, size_t count, int choi
     if (first->kind == WS_NEST_RECURRENT)
         kernel.parallel = form->target.threads > 1 &&
                           ws_nest_cost(form->schedule, first) > BARRIERS_TO_SHARE * form->target.barrier_cost;
-    bool small = kernel.units == 1 && !kernel.parallel && ws_enabled(&form->target, WS_FUSE_SMALL_STEPS) &&
-                 !ws_nest_is_fence(form->schedule, first);
+    bool small = kernel.units == 1 && first->kind != WS_NEST_RECURRENT &&
+                 ws_enabled(&form->target, WS_FUSE_SMALL_STEPS) && !ws_nest_is_fence(form->schedule, first);
     bool shares = small && form->last_is_small;
     form->last_is_small = small;
     kernel.first_nest = (int32_t)form->placed.count;

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint_sequential
 
 
-@program(breaks=True)
+@program
 def test_packed_sequences():
     table, reader, head = (
         nn.Embedding(9, 3, padding_idx=0),
@@ -492,7 +492,7 @@ def test_gemma2():
     return hugging_face("Gemma2", num_key_value_heads=1, head_dim=4, sliding_window=3)
 
 
-@program(delegates="topk histc _grouped_mm")
+@program(delegates="topk histc _grouped_mm sort")
 def test_mixtral():
     return hugging_face("Mixtral", num_key_value_heads=1, num_local_experts=3)
 

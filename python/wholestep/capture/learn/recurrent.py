@@ -53,7 +53,8 @@ def layers_of(function: Any, args: Sequence[Any], kwargs: Any) -> Layers | None:
     if cell is None or kwargs or len(args) != 9:
         return None
     is_packed = isinstance(args[3], list | tuple)
-    x, counts, states, *rest = (*args, False) if is_packed else (args[0], None, *args[1:])
+    fields: tuple[Any, ...] = (*args, False) if is_packed else (args[0], None, *args[1:])
+    x, counts, states, *rest = fields
     layers = Layers(cell, x, counts, states if cell is LSTM else [states], *rest)
     return layers if _has_usual_types(layers) and _has_usual_shapes(layers) else None
 

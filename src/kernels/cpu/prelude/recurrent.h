@@ -11,6 +11,7 @@ enum {
     WS_CACHED_WEIGHT = 1 << 18, /* bytes that stay in a core's own cache from step to step */
     WS_ROWS_FOR_A_WEIGHT = 24,  /* that repay one thread's reading all of a larger weight */
     WS_WORK_TO_MEET = 1 << 16,  /* multiplications in a step that repay a barrier */
+    WS_ROWS_TO_PACK = 12,       /* fewer are quicker with the weight as it lies */
     WS_TILE_ROWS = 6,
 };
 
@@ -26,7 +27,7 @@ typedef struct {
 /* One thread's share: some sequences, and some panels of the width with their columns. */
 typedef struct {
     int64_t first_sequence, end_sequence, first_panel, panels, first_column, columns;
-    int by_width;
+    int by_width, packs;
 } ws_share;
 
 WS_INLINE int64_t ws_count_at(const ws_layer *layer, int64_t step)
@@ -64,18 +65,21 @@ WS_ROUTINE ws_share ws_share_of(const ws_layer *layer, const ws_worker *worker, 
     const int64_t thread = worker->thread, threads = worker->threads, width = layer->width;
     const int64_t panels = (width + panel - 1) / panel, weight = layer->gates * width * width;
     const int64_t usual_rows = layer->rows / layer->steps;
-    const int64_t least_rows = weight * bytes <= WS_CACHED_WEIGHT ? 2 : WS_ROWS_FOR_A_WEIGHT;
-    if (threads == 1 || usual_rows >= threads * least_rows || usual_rows * weight < WS_WORK_TO_MEET * threads)
-        return (ws_share){ws_sequences_holding(layer, layer->rows * thread / threads),
-                          ws_sequences_holding(layer, layer->rows * (thread + 1) / threads),
-                          0,
-                          panels,
-                          0,
-                          width,
-                          0};
-    const int64_t first = panels * thread / threads, end = panels * (thread + 1) / threads;
-    const int64_t columns = ws_clamp(width - first * panel, 0, (end - first) * panel);
-    return (ws_share){0, layer->batch, first, end - first, first * panel, columns, 1};
+    const int is_cached = weight * bytes <= WS_CACHED_WEIGHT;
+    ws_share share = {.end_sequence = layer->batch, .panels = panels, .columns = width};
+    share.packs = width % panel || (layer->rows > WS_ROWS_TO_PACK && (is_cached || usual_rows > 1));
+    share.by_width = threads > 1 && usual_rows < threads * (is_cached ? 2 : WS_ROWS_FOR_A_WEIGHT) &&
+                     usual_rows * weight >= WS_WORK_TO_MEET * threads;
+    if (share.by_width) {
+        share.first_panel = panels * thread / threads;
+        share.panels = panels * (thread + 1) / threads - share.first_panel;
+        share.first_column = share.first_panel * panel;
+        share.columns = ws_clamp(width - share.first_column, 0, share.panels * panel);
+    } else {
+        share.first_sequence = ws_sequences_holding(layer, layer->rows * thread / threads);
+        share.end_sequence = ws_sequences_holding(layer, layer->rows * (thread + 1) / threads);
+    }
+    return share;
 }
 
 /* A place in time. A step's rows begin at `row`. */
@@ -96,9 +100,17 @@ WS_INLINE ws_moment ws_next_moment(const ws_layer *layer, ws_moment now, int fal
     return (ws_moment){step, falling ? now.row - count : now.row + now.count, count};
 }
 
-#define WS_UNROLLED _Pragma("GCC unroll 8")
+/* A step begins with the part of the weight that the one before left in cache. */
+WS_INLINE int64_t ws_gate_in_turn(const ws_layer *layer, ws_moment now, int64_t turn)
+{
+    return now.step % 2 ? layer->gates - 1 - turn : turn;
+}
+
+#define WS_EACH_UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 #define WS_REAL WS_TYPED(ws_)
 #define WS_VECTOR WS_TYPED(ws_v)
+#define WS_TILE WS_TYPED(ws_t)
+#define WS_TILES_AT(p) ((const WS_TYPED(ws_tu) *)(p))
 #define WS_PANEL ((int64_t)2 * WS_TYPED(WS_TILE_LANES_)) /* columns */
 
 /* Cells go along a row's columns a vector at a time, with `n` lanes in use. */
@@ -107,108 +119,177 @@ WS_INLINE ws_moment ws_next_moment(const ws_layer *layer, ws_moment now, int fal
 #define WS_GET(row) WS_TYPED(ws_load_first_)((row) + j, __builtin_expect(n, WS_LANES))
 #define WS_PUT(row, v) WS_TYPED(ws_store_first_)((row) + j, v, __builtin_expect(n, WS_LANES))
 
+/* Each dtype has its own of these. */
+#define ws_product WS_TYPED(ws_product_)
+#define ws_multiply_tile WS_TYPED(ws_multiply_tile_)
+#define WS_ADD_PRODUCT WS_TYPED(WS_ADD_PRODUCT_)
+#define ws_multiply WS_TYPED(ws_multiply_)
+#define ws_multiply_by_transpose WS_TYPED(ws_multiply_by_transpose_)
+#define ws_multiply_unpacked WS_TYPED(ws_multiply_unpacked_)
+#define ws_panel_at WS_TYPED(ws_panel_at_)
+#define ws_pack WS_TYPED(ws_pack_)
+#define ws_copy_columns WS_TYPED(ws_copy_columns_)
+#define ws_copy_rows WS_TYPED(ws_copy_rows_)
+#define ws_forward_row WS_TYPED(ws_forward_row_)
+#define ws_tanh_forward WS_TYPED(ws_tanh_forward_)
+#define ws_tanh WS_TYPED(ws_tanh_)
+#define ws_relu_forward WS_TYPED(ws_relu_forward_)
+#define ws_relu WS_TYPED(ws_relu_)
+#define ws_gru_forward WS_TYPED(ws_gru_forward_)
+#define ws_sigmoid WS_TYPED(ws_sigmoid_)
+#define ws_lstm_forward WS_TYPED(ws_lstm_forward_)
+#define ws_copy_states WS_TYPED(ws_copy_states_)
+#define ws_recur_forward WS_TYPED(ws_recur_forward_)
+#define ws_backward_row WS_TYPED(ws_backward_row_)
+#define ws_tanh_backward WS_TYPED(ws_tanh_backward_)
+#define ws_relu_backward WS_TYPED(ws_relu_backward_)
+#define ws_le WS_TYPED(ws_le_)
+#define ws_select WS_TYPED(ws_select_)
+#define ws_gru_backward WS_TYPED(ws_gru_backward_)
+#define ws_lstm_backward WS_TYPED(ws_lstm_backward_)
+#define ws_recur_backward WS_TYPED(ws_recur_backward_)
+
 #endif
 
 /* Products. A gate's weight is packed as panels, each of `width` rows of WS_PANEL columns. */
 
 typedef struct {
-    const WS_REAL *a, *panels;
+    const WS_REAL *a, *b;
     WS_REAL *c;
     int64_t a_row, c_row, width;
     int adds;
     uintptr_t ahead; /* what to fetch meanwhile, by `ahead_bytes` for each row of a panel */
     int64_t ahead_bytes;
-} WS_TYPED(ws_product_);
+} ws_product;
 
-WS_INLINE void WS_TYPED(ws_multiply_tile_)(const WS_TYPED(ws_product_) * p, const int rows, const int panels)
+WS_INLINE void ws_multiply_tile(const ws_product *p, const int rows, const int panels)
 {
-    typedef WS_TYPED(ws_t) vector;
     const int64_t width = p->width, a_row = p->a_row, ahead_bytes = p->ahead_bytes;
     const WS_REAL *a = p->a;
-    const vector *b = (const vector *)p->panels;
+    const WS_TILE *b = (const WS_TILE *)p->b;
     uintptr_t ahead = p->ahead;
-    vector sums[WS_TILE_ROWS][8];
-    WS_UNROLLED for (int i = 0; i < rows; i++) WS_UNROLLED for (int v = 0; v < 2 * panels; v++) sums[i][v] =
-        (vector){0};
+    WS_TILE sums[WS_TILE_ROWS][8];
+    WS_EACH_UNROLLED (i, rows)
+        WS_EACH_UNROLLED (v, 2 * panels)
+            sums[i][v] = (WS_TILE){0};
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < width; k++, a++, b += 2, ahead += (uintptr_t)ahead_bytes)
     {
         if (panels == 1) __builtin_prefetch((const void *)ahead, 0, 2);
-        WS_UNROLLED for (int i = 0; i < rows; i++)
-        {
-            const vector factor = a[i * a_row] - (vector){0};
-            WS_UNROLLED for (int v = 0; v < 2 * panels; v++)
-                WS_TYPED(WS_ADD_PRODUCT_)(sums[i][v], factor, b[v / 2 * 2 * width + v % 2]);
+        WS_EACH_UNROLLED (i, rows) {
+            const WS_TILE factor = a[i * a_row] - (WS_TILE){0};
+            WS_EACH_UNROLLED (v, 2 * panels)
+                WS_ADD_PRODUCT(sums[i][v], factor, b[v / 2 * 2 * width + v % 2]);
         }
     }
     const int adds = p->adds;
     const int64_t c_row = p->c_row;
     WS_REAL *const c = p->c;
-    WS_UNROLLED for (int i = 0; i < rows; i++)
-    {
-        vector *to = (vector *)(c + i * c_row);
-        WS_UNROLLED for (int v = 0; v < 2 * panels; v++) to[v] = adds ? to[v] + sums[i][v] : sums[i][v];
+    WS_EACH_UNROLLED (i, rows) {
+        WS_TILE *to = (WS_TILE *)(c + i * c_row);
+        WS_EACH_UNROLLED (v, 2 * panels)
+            to[v] = adds ? to[v] + sums[i][v] : sums[i][v];
     }
 }
 
-/* Sets or adds to `rows` rows of c, for this many panels. Few rows take several panels at a time, to have
+/* Sets or adds to `rows` rows of c, for whole panels. Few rows take several panels at a time, to have
  * enough sums in flight. */
-WS_ROUTINE void WS_TYPED(ws_multiply_)(WS_TYPED(ws_product_) all, int64_t rows, int64_t panels)
+WS_ROUTINE void ws_multiply(ws_product all, int64_t rows, int64_t columns)
 {
     const int64_t tiles = (rows + WS_TILE_ROWS - 1) / WS_TILE_ROWS, least = rows / tiles,
                   taller = rows % tiles;
     const int64_t panel_elements = all.width * WS_PANEL;
     all.ahead_bytes = (WS_PANEL * (int64_t)sizeof(WS_REAL) + tiles - 1) / tiles;
-    for (int64_t taken; panels > 0; panels -= taken) {
+    for (int64_t panels = columns / WS_PANEL, taken; panels > 0; panels -= taken) {
         taken = rows == 1 && panels >= 4 ? 4 : rows == 2 && panels >= 2 ? 2 : 1;
-        WS_TYPED(ws_product_) p = all;
-        p.ahead = (uintptr_t)(all.panels + panel_elements);
+        ws_product p = all;
+        p.ahead = (uintptr_t)(all.b + panel_elements);
         for (int64_t tile = 0; tile < tiles; tile++) {
             const int64_t height = least + (tile < taller);
             switch (taken > 1 ? -taken : height) {
-            case -4: WS_TYPED(ws_multiply_tile_)(&p, 1, 4); break;
-            case -2: WS_TYPED(ws_multiply_tile_)(&p, 2, 2); break;
-            case 1: WS_TYPED(ws_multiply_tile_)(&p, 1, 1); break;
-            case 2: WS_TYPED(ws_multiply_tile_)(&p, 2, 1); break;
-            case 3: WS_TYPED(ws_multiply_tile_)(&p, 3, 1); break;
-            case 4: WS_TYPED(ws_multiply_tile_)(&p, 4, 1); break;
-            case 5: WS_TYPED(ws_multiply_tile_)(&p, 5, 1); break;
-            default: WS_TYPED(ws_multiply_tile_)(&p, WS_TILE_ROWS, 1);
+            case -4: ws_multiply_tile(&p, 1, 4); break;
+            case -2: ws_multiply_tile(&p, 2, 2); break;
+            case 1: ws_multiply_tile(&p, 1, 1); break;
+            case 2: ws_multiply_tile(&p, 2, 1); break;
+            case 3: ws_multiply_tile(&p, 3, 1); break;
+            case 4: ws_multiply_tile(&p, 4, 1); break;
+            case 5: ws_multiply_tile(&p, 5, 1); break;
+            default: ws_multiply_tile(&p, WS_TILE_ROWS, 1);
             }
             p.a += height * p.a_row;
             p.c += height * p.c_row;
             p.ahead += (uintptr_t)(p.ahead_bytes * p.width);
         }
-        all.panels += taken * panel_elements;
+        all.b += taken * panel_elements;
         all.c += taken * WS_PANEL;
     }
 }
 
-WS_INLINE WS_REAL *WS_TYPED(ws_panel_)(const ws_layer *layer, WS_REAL *packed, int64_t gate, int64_t panel)
+/* The next two take a weight that is not packed, four of its rows at a time. */
+
+WS_ROUTINE void ws_multiply_by_transpose(ws_product p, int64_t rows, int64_t columns)
+{
+    for (int64_t j = 0; j < columns; j += 4, p.b += 4 * p.width)
+        for (int64_t row = 0; row < rows; row++) {
+            WS_TILE sums[4][2];
+            WS_EACH_UNROLLED (i, 4)
+                sums[i][0] = sums[i][1] = (WS_TILE){0};
+            for (int64_t k = 0; k < p.width; k += WS_PANEL)
+                WS_EACH_UNROLLED (v, 2) {
+                    const WS_TILE factor = WS_TILES_AT(p.a + row * p.a_row + k)[v];
+                    WS_EACH_UNROLLED (i, 4)
+                        WS_ADD_PRODUCT(sums[i][v], factor, WS_TILES_AT(p.b + i * p.width + k)[v]);
+                }
+            WS_EACH_UNROLLED (i, 4) {
+                const WS_TILE lanes = sums[i][0] + sums[i][1];
+                WS_REAL total = 0;
+                WS_EACH_UNROLLED (lane, WS_PANEL / 2)
+                    total += lanes[lane];
+                p.c[row * p.c_row + j + i] = total;
+            }
+        }
+}
+
+WS_ROUTINE void ws_multiply_unpacked(ws_product p, int64_t rows, int64_t columns)
+{
+    for (int64_t k = 0; k < p.width; k += 4, p.b += 4 * p.width)
+        for (int64_t row = 0; row < rows; row++) {
+            WS_TILE factors[4], *to = (WS_TILE *)(p.c + row * p.c_row);
+            WS_EACH_UNROLLED (i, 4)
+                factors[i] = p.a[row * p.a_row + k + i] - (WS_TILE){0};
+            for (int64_t j = 0; j < columns; j += WS_PANEL / 2, to++) {
+                WS_TILE sum = k || p.adds ? *to : (WS_TILE){0};
+                WS_EACH_UNROLLED (i, 4)
+                    WS_ADD_PRODUCT(sum, factors[i], *WS_TILES_AT(p.b + i * p.width + j));
+                *to = sum;
+            }
+        }
+}
+
+WS_INLINE WS_REAL *ws_panel_at(const ws_layer *layer, WS_REAL *packed, int64_t gate, int64_t panel)
 {
     return packed + (gate * ((layer->width + WS_PANEL - 1) / WS_PANEL) + panel) * layer->width * WS_PANEL;
 }
 
 /* Each thread packs the panels that it would take if they divided the width. */
-WS_ROUTINE void WS_TYPED(ws_pack_)(const ws_layer *layer, const WS_REAL *w, WS_REAL *packed, int transposes,
-                                   const ws_worker *worker)
+WS_ROUTINE void ws_pack(const ws_layer *layer, const WS_REAL *w, WS_REAL *packed, int transposes,
+                        const ws_worker *worker)
 {
     const int64_t width = layer->width, panels = (width + WS_PANEL - 1) / WS_PANEL;
     const int64_t first = panels * worker->thread / worker->threads,
                   end = panels * (worker->thread + 1) / worker->threads;
     for (int64_t gate = 0; gate < layer->gates; gate++, w += width * width) {
         if (first < end && end * WS_PANEL > width)
-            __builtin_memset(WS_TYPED(ws_panel_)(layer, packed, gate, end - 1), 0,
-                             width * WS_PANEL * sizeof *w);
+            __builtin_memset(ws_panel_at(layer, packed, gate, end - 1), 0, width * WS_PANEL * sizeof *w);
         /* Either way, w is read a few rows at a time. */
         for (int64_t k = 0, rows = transposes ? width : 8; k < width; k += rows)
             for (int64_t panel = first; panel < end; panel++) {
-                WS_REAL *to = WS_TYPED(ws_panel_)(layer, packed, gate, panel) + k * WS_PANEL;
+                WS_REAL *to = ws_panel_at(layer, packed, gate, panel) + k * WS_PANEL;
                 const int64_t column = panel * WS_PANEL, columns = ws_clamp(width - column, 0, WS_PANEL);
                 if (transposes)
-                    WS_TYPED(ws_copy_columns_)(to, WS_PANEL, w + column * width, width, width, columns, 0);
+                    ws_copy_columns(to, WS_PANEL, w + column * width, width, width, columns, 0);
                 else
-                    WS_TYPED(ws_copy_rows_)(to, WS_PANEL, w + k * width + column, width,
-                                            ws_clamp(width - k, 0, rows), columns, 0);
+                    ws_copy_rows(to, WS_PANEL, w + k * width + column, width, ws_clamp(width - k, 0, rows),
+                                 columns, 0);
             }
     }
 }
@@ -220,7 +301,7 @@ typedef struct {
     const WS_REAL *x, *bias, *product, *previous;
     WS_REAL *c, *saved, *output, *next; /* h goes to the last two */
     int64_t width, span, columns;
-} WS_TYPED(ws_forward_row_);
+} ws_forward_row;
 
 #define WS_STATE_SHARE(gate) (WS_GET(row.product + (gate) * row.span) + WS_GET(row.bias + (gate) * row.width))
 #define WS_GATE_SUM(gate) (WS_STATE_SHARE(gate) + WS_GET(row.x + (gate) * row.width))
@@ -230,51 +311,50 @@ typedef struct {
     WS_PUT(row.output, h); \
     WS_PUT(row.next, h)
 
-WS_ROUTINE void WS_TYPED(ws_tanh_forward_)(const WS_TYPED(ws_forward_row_) * given)
+WS_ROUTINE void ws_tanh_forward(const ws_forward_row *given)
 {
-    const WS_TYPED(ws_forward_row_) row = *given;
+    const ws_forward_row row = *given;
     WS_EACH_VECTOR (row.columns) {
-        WS_PUT_STATE(WS_TYPED(ws_tanh_)(WS_GATE_SUM(0)));
+        WS_PUT_STATE(ws_tanh(WS_GATE_SUM(0)));
     }
 }
 
-WS_ROUTINE void WS_TYPED(ws_relu_forward_)(const WS_TYPED(ws_forward_row_) * given)
+WS_ROUTINE void ws_relu_forward(const ws_forward_row *given)
 {
-    const WS_TYPED(ws_forward_row_) row = *given;
+    const ws_forward_row row = *given;
     WS_EACH_VECTOR (row.columns) {
-        WS_PUT_STATE(WS_TYPED(ws_relu_)(WS_GATE_SUM(0)));
+        WS_PUT_STATE(ws_relu(WS_GATE_SUM(0)));
     }
 }
 
 /* The gates have a loop of their own, since the processor overlaps short loops better. */
-WS_ROUTINE void WS_TYPED(ws_gru_forward_)(const WS_TYPED(ws_forward_row_) * given)
+WS_ROUTINE void ws_gru_forward(const ws_forward_row *given)
 {
-    const WS_TYPED(ws_forward_row_) row = *given;
+    const ws_forward_row row = *given;
     for (int gate = 0; gate < 2; gate++)
         WS_EACH_VECTOR (row.columns)
-            WS_PUT(WS_SAVED(gate), WS_TYPED(ws_sigmoid_)(WS_GATE_SUM(gate)));
+            WS_PUT(WS_SAVED(gate), ws_sigmoid(WS_GATE_SUM(gate)));
     WS_EACH_VECTOR (row.columns) {
         const WS_VECTOR share = WS_STATE_SHARE(2);
-        const WS_VECTOR fresh =
-            WS_TYPED(ws_tanh_)(WS_GET(row.x + 2 * row.width) + WS_GET(WS_SAVED(0)) * share);
+        const WS_VECTOR fresh = ws_tanh(WS_GET(row.x + 2 * row.width) + WS_GET(WS_SAVED(0)) * share);
         WS_PUT(WS_SAVED(2), fresh);
         WS_PUT(WS_SAVED(3), share);
         WS_PUT_STATE((WS_GET(row.previous) - fresh) * WS_GET(WS_SAVED(1)) + fresh);
     }
 }
 
-WS_ROUTINE void WS_TYPED(ws_lstm_forward_)(const WS_TYPED(ws_forward_row_) * given)
+WS_ROUTINE void ws_lstm_forward(const ws_forward_row *given)
 {
-    const WS_TYPED(ws_forward_row_) row = *given;
+    const ws_forward_row row = *given;
     WS_EACH_VECTOR (row.columns)
-        WS_PUT(WS_SAVED(2), WS_TYPED(ws_tanh_)(WS_GATE_SUM(2)));
+        WS_PUT(WS_SAVED(2), ws_tanh(WS_GATE_SUM(2)));
     for (int gate = 0; gate < 4; gate += 1 + (gate == 1))
         WS_EACH_VECTOR (row.columns)
-            WS_PUT(WS_SAVED(gate), WS_TYPED(ws_sigmoid_)(WS_GATE_SUM(gate)));
+            WS_PUT(WS_SAVED(gate), ws_sigmoid(WS_GATE_SUM(gate)));
     WS_EACH_VECTOR (row.columns) {
         const WS_VECTOR old = WS_GET(row.c);
         const WS_VECTOR c = WS_GET(WS_SAVED(1)) * old + WS_GET(WS_SAVED(0)) * WS_GET(WS_SAVED(2));
-        const WS_VECTOR squashed = WS_TYPED(ws_tanh_)(c);
+        const WS_VECTOR squashed = ws_tanh(c);
         WS_PUT(row.c, c);
         WS_PUT(WS_SAVED(4), old);
         WS_PUT(WS_SAVED(5), squashed);
@@ -283,19 +363,18 @@ WS_ROUTINE void WS_TYPED(ws_lstm_forward_)(const WS_TYPED(ws_forward_row_) * giv
 }
 
 /* Copies a thread's columns of the states from one sequence to another, if there are any. */
-WS_INLINE void WS_TYPED(ws_copy_states_)(const ws_layer *layer, const ws_share *share, WS_REAL *to,
-                                         const WS_REAL *from, int64_t first, int64_t end)
+WS_INLINE void ws_copy_states(const ws_layer *layer, const ws_share *share, WS_REAL *to, const WS_REAL *from,
+                              int64_t first, int64_t end)
 {
     first = ws_clamp(first, share->first_sequence, share->end_sequence);
     const int64_t at = first * layer->width + share->first_column;
-    WS_TYPED(ws_copy_rows_)(to + at, layer->width, from + at, layer->width,
-                            ws_clamp(end, first, share->end_sequence) - first, share->columns, 0);
+    ws_copy_rows(to + at, layer->width, from + at, layer->width,
+                 ws_clamp(end, first, share->end_sequence) - first, share->columns, 0);
 }
 
-WS_ROUTINE void WS_TYPED(ws_recur_forward_)(ws_layer layer, void (*cell)(const WS_TYPED(ws_forward_row_) *),
-                                            const WS_REAL *x, const WS_REAL *w, const WS_REAL *bias,
-                                            const WS_REAL *initial, WS_REAL *outputs, WS_REAL *packed,
-                                            const ws_piece *piece)
+WS_ROUTINE void ws_recur_forward(ws_layer layer, void (*cell)(const ws_forward_row *), const WS_REAL *x,
+                                 const WS_REAL *w, const WS_REAL *bias, const WS_REAL *initial,
+                                 WS_REAL *outputs, WS_REAL *packed, const ws_piece *piece)
 {
     const int64_t width = layer.width, gates = layer.gates, state = layer.batch * width;
     WS_REAL *const ends = outputs + layer.rows * width, *const previous = ends + layer.states * state;
@@ -309,46 +388,47 @@ WS_ROUTINE void WS_TYPED(ws_recur_forward_)(ws_layer layer, void (*cell)(const W
     const ws_share share = ws_share_of(&layer, piece->worker, WS_PANEL, sizeof *w);
     const int64_t column = share.first_column, span = share.panels * WS_PANEL;
     WS_REAL *const unsaved = products + layer.rows_at_once * gates * span;
-    WS_TYPED(ws_pack_)(&layer, w, packed, 1, piece->worker);
+    if (share.packs) ws_pack(&layer, w, packed, 1, piece->worker);
     ws_moment now = ws_first_moment(&layer, layer.reversed);
-    WS_TYPED(ws_copy_states_)(&layer, &share, previous + now.row * width, initial, 0, now.count);
+    ws_copy_states(&layer, &share, previous + now.row * width, initial, 0, now.count);
     if (layer.states > 1) /* c is kept where it is to end */
-        WS_TYPED(ws_copy_states_)(&layer, &share, ends + state, initial + state, 0, layer.batch);
+        ws_copy_states(&layer, &share, ends + state, initial + state, 0, layer.batch);
     ws_meet(piece->worker);
     while (now.count) {
         const ws_moment next = ws_next_moment(&layer, now, layer.reversed);
         const int64_t end = ws_clamp(now.count, 0, share.end_sequence);
         for (int64_t first = share.first_sequence, rows; first < end; first += rows) {
             rows = ws_clamp(end - first, 0, layer.rows_at_once);
-            for (int64_t gate = 0; gate < gates; gate++) {
-                const WS_TYPED(ws_product_)
-                    product = {.a = previous + (now.row + first) * width,
-                               .panels = WS_TYPED(ws_panel_)(&layer, packed, gate, share.first_panel),
-                               .c = products + gate * span,
-                               .a_row = width,
-                               .c_row = gates * span,
-                               .width = width};
-                WS_TYPED(ws_multiply_)(product, rows, share.panels);
+            for (int64_t turn = 0; turn < gates; turn++) {
+                const int64_t gate = ws_gate_in_turn(&layer, now, turn);
+                const ws_product product = {.a = previous + (now.row + first) * width,
+                                            .b = share.packs
+                                                     ? ws_panel_at(&layer, packed, gate, share.first_panel)
+                                                     : w + (gate * width + column) * width,
+                                            .c = products + gate * span,
+                                            .a_row = width,
+                                            .c_row = gates * span,
+                                            .width = width};
+                (share.packs ? ws_multiply : ws_multiply_by_transpose)(product, rows, span);
             }
             for (int64_t sequence = first; sequence < first + rows; sequence++) {
                 const int64_t row = (now.row + sequence) * width, own = sequence * width + column;
-                cell(&(WS_TYPED(ws_forward_row_)){
-                    .x = x + row * gates + column,
-                    .bias = bias + column,
-                    .product = products + (sequence - first) * gates * span,
-                    .previous = previous + row + column,
-                    .c = ends + state + own,
-                    .saved = layer.saved ? saved + row * layer.saved + column : unsaved,
-                    .output = outputs + row + column,
-                    .next = (sequence < next.count ? previous + next.row * width : ends) + own,
-                    .width = width,
-                    .span = span,
-                    .columns = share.columns});
+                cell(&(ws_forward_row){.x = x + row * gates + column,
+                                       .bias = bias + column,
+                                       .product = products + (sequence - first) * gates * span,
+                                       .previous = previous + row + column,
+                                       .c = ends + state + own,
+                                       .saved = layer.saved ? saved + row * layer.saved + column : unsaved,
+                                       .output = outputs + row + column,
+                                       .next =
+                                           (sequence < next.count ? previous + next.row * width : ends) + own,
+                                       .width = width,
+                                       .span = span,
+                                       .columns = share.columns});
             }
         }
         if (next.count > now.count) /* going backward, shorter sequences join */
-            WS_TYPED(ws_copy_states_)(&layer, &share, previous + next.row * width, initial, now.count,
-                                      next.count);
+            ws_copy_states(&layer, &share, previous + next.row * width, initial, now.count, next.count);
         if (share.by_width) ws_meet(piece->worker);
         now = next;
     }
@@ -361,11 +441,11 @@ typedef struct {
     const WS_REAL *output, *previous, *saved, *to_output;
     WS_REAL *to_h, *to_c, *to_x, *to_share;
     int64_t width, columns;
-} WS_TYPED(ws_backward_row_);
+} ws_backward_row;
 
-WS_ROUTINE void WS_TYPED(ws_tanh_backward_)(const WS_TYPED(ws_backward_row_) * given)
+WS_ROUTINE void ws_tanh_backward(const ws_backward_row *given)
 {
-    const WS_TYPED(ws_backward_row_) row = *given;
+    const ws_backward_row row = *given;
     WS_EACH_VECTOR (row.columns) {
         const WS_VECTOR h = WS_GET(row.output);
         WS_PUT(row.to_x, (WS_GET(row.to_h) + WS_GET(row.to_output)) * (1 - h * h));
@@ -373,20 +453,20 @@ WS_ROUTINE void WS_TYPED(ws_tanh_backward_)(const WS_TYPED(ws_backward_row_) * g
     }
 }
 
-WS_ROUTINE void WS_TYPED(ws_relu_backward_)(const WS_TYPED(ws_backward_row_) * given)
+WS_ROUTINE void ws_relu_backward(const ws_backward_row *given)
 {
-    const WS_TYPED(ws_backward_row_) row = *given;
+    const ws_backward_row row = *given;
     const WS_VECTOR zero = {0};
     WS_EACH_VECTOR (row.columns) {
-        const ws_vbool is_flat = WS_TYPED(ws_le_)(WS_GET(row.output), zero);
-        WS_PUT(row.to_x, WS_TYPED(ws_select_)(is_flat, zero, WS_GET(row.to_h) + WS_GET(row.to_output)));
+        const ws_vbool is_flat = ws_le(WS_GET(row.output), zero);
+        WS_PUT(row.to_x, ws_select(is_flat, zero, WS_GET(row.to_h) + WS_GET(row.to_output)));
         WS_PUT(row.to_h, zero);
     }
 }
 
-WS_ROUTINE void WS_TYPED(ws_gru_backward_)(const WS_TYPED(ws_backward_row_) * given)
+WS_ROUTINE void ws_gru_backward(const ws_backward_row *given)
 {
-    const WS_TYPED(ws_backward_row_) row = *given;
+    const ws_backward_row row = *given;
     WS_EACH_VECTOR (row.columns) {
         const WS_VECTOR r = WS_GET(WS_SAVED(0)), z = WS_GET(WS_SAVED(1)), fresh = WS_GET(WS_SAVED(2));
         const WS_VECTOR to_h = WS_GET(row.to_h) + WS_GET(row.to_output), kept = to_h * z;
@@ -403,9 +483,9 @@ WS_ROUTINE void WS_TYPED(ws_gru_backward_)(const WS_TYPED(ws_backward_row_) * gi
     }
 }
 
-WS_ROUTINE void WS_TYPED(ws_lstm_backward_)(const WS_TYPED(ws_backward_row_) * given)
+WS_ROUTINE void ws_lstm_backward(const ws_backward_row *given)
 {
-    const WS_TYPED(ws_backward_row_) row = *given;
+    const ws_backward_row row = *given;
     WS_EACH_VECTOR (row.columns) {
         const WS_VECTOR i = WS_GET(WS_SAVED(0)), f = WS_GET(WS_SAVED(1)), g = WS_GET(WS_SAVED(2)),
                         o = WS_GET(WS_SAVED(3)), old = WS_GET(WS_SAVED(4)), squashed = WS_GET(WS_SAVED(5));
@@ -420,10 +500,10 @@ WS_ROUTINE void WS_TYPED(ws_lstm_backward_)(const WS_TYPED(ws_backward_row_) * g
     }
 }
 
-WS_ROUTINE void WS_TYPED(ws_recur_backward_)(ws_layer layer, void (*cell)(const WS_TYPED(ws_backward_row_) *),
-                                             const WS_REAL *outputs, const WS_REAL *w,
-                                             const WS_REAL *to_outputs, const WS_REAL *to_ends, WS_REAL *to_x,
-                                             WS_REAL *packed, const ws_piece *piece)
+WS_ROUTINE void ws_recur_backward(ws_layer layer, void (*cell)(const ws_backward_row *),
+                                  const WS_REAL *outputs, const WS_REAL *w, const WS_REAL *to_outputs,
+                                  const WS_REAL *to_ends, WS_REAL *to_x, WS_REAL *packed,
+                                  const ws_piece *piece)
 {
     const int64_t width = layer.width, gates = layer.gates, state = layer.batch * width;
     const WS_REAL *const previous = outputs + layer.rows * width + layer.states * state;
@@ -437,42 +517,43 @@ WS_ROUTINE void WS_TYPED(ws_recur_backward_)(ws_layer layer, void (*cell)(const 
     }
     const ws_share share = ws_share_of(&layer, piece->worker, WS_PANEL, sizeof *w);
     const int64_t column = share.first_column, span = share.panels * WS_PANEL;
-    WS_TYPED(ws_pack_)(&layer, w, packed, 0, piece->worker);
+    if (share.packs) ws_pack(&layer, w, packed, 0, piece->worker);
     for (int64_t i = 0; i < layer.states; i++)
-        WS_TYPED(ws_copy_states_)(&layer, &share, to_states + i * state, to_ends + i * state, 0, layer.batch);
+        ws_copy_states(&layer, &share, to_states + i * state, to_ends + i * state, 0, layer.batch);
     ws_meet(piece->worker);
     for (ws_moment now = ws_first_moment(&layer, !layer.reversed); now.count;
          now = ws_next_moment(&layer, now, !layer.reversed)) {
         const int64_t end = ws_clamp(now.count, 0, share.end_sequence);
         for (int64_t sequence = share.first_sequence; sequence < end; sequence++) {
             const int64_t row = (now.row + sequence) * width, own = sequence * width + column;
-            cell(&(WS_TYPED(ws_backward_row_)){.output = outputs + row + column,
-                                               .previous = previous + row + column,
-                                               .saved = saved + row * layer.saved + column,
-                                               .to_output = to_outputs + row + column,
-                                               .to_h = to_states + own,
-                                               .to_c = to_states + state + own,
-                                               .to_x = to_x + row * gates + column,
-                                               .to_share = to_share + row * gates + column,
-                                               .width = width,
-                                               .columns = share.columns});
+            cell(&(ws_backward_row){.output = outputs + row + column,
+                                    .previous = previous + row + column,
+                                    .saved = saved + row * layer.saved + column,
+                                    .to_output = to_outputs + row + column,
+                                    .to_h = to_states + own,
+                                    .to_c = to_states + state + own,
+                                    .to_x = to_x + row * gates + column,
+                                    .to_share = to_share + row * gates + column,
+                                    .width = width,
+                                    .columns = share.columns});
         }
         if (share.by_width) ws_meet(piece->worker);
         for (int64_t first = share.first_sequence, rows; first < end; first += rows) {
             rows = ws_clamp(end - first, 0, layer.rows_at_once);
-            for (int64_t gate = 0; gate < gates; gate++) {
-                const WS_TYPED(ws_product_)
-                    product = {.a = to_share + ((now.row + first) * gates + gate) * width,
-                               .panels = WS_TYPED(ws_panel_)(&layer, packed, gate, share.first_panel),
-                               .c = products,
-                               .a_row = gates * width,
-                               .c_row = span,
-                               .width = width,
-                               .adds = gate > 0};
-                WS_TYPED(ws_multiply_)(product, rows, share.panels);
+            for (int64_t turn = 0; turn < gates; turn++) {
+                const int64_t gate = ws_gate_in_turn(&layer, now, turn);
+                const ws_product product = {.a = to_share + ((now.row + first) * gates + gate) * width,
+                                            .b = share.packs
+                                                     ? ws_panel_at(&layer, packed, gate, share.first_panel)
+                                                     : w + gate * width * width + column,
+                                            .c = products,
+                                            .a_row = gates * width,
+                                            .c_row = span,
+                                            .width = width,
+                                            .adds = turn > 0};
+                (share.packs ? ws_multiply : ws_multiply_unpacked)(product, rows, span);
             }
-            WS_TYPED(ws_copy_rows_)(to_states + first * width + column, width, products, span, rows,
-                                    share.columns, 1);
+            ws_copy_rows(to_states + first * width + column, width, products, span, rows, share.columns, 1);
         }
     }
 }
