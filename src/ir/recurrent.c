@@ -11,9 +11,10 @@ ws_shape ws_section_shape(const ws_recurrence *r, ws_section section)
     switch (section) {
     case WS_ENDS:
     case WS_TO_INITIAL: return (ws_shape){3, {cell->states, r->batch, r->width}};
-    case WS_SAVED: return (ws_shape){2, {r->rows, r->saves ? cell->saved * r->width : 0}};
-    case WS_TO_X: return (ws_shape){2, {r->rows, cell->gates * r->width}};
-    case WS_TO_SHARE: return (ws_shape){2, {r->rows, r->cell == WS_CELL_GRU ? cell->gates * r->width : 0}};
+    case WS_SAVED: return (ws_shape){2, {r->rows, r->saves ? ws_times(cell->saved, r->width) : 0}};
+    case WS_TO_X: return (ws_shape){2, {r->rows, ws_times(cell->gates, r->width)}};
+    case WS_TO_SHARE:
+        return (ws_shape){2, {r->rows, r->cell == WS_CELL_GRU ? ws_times(cell->gates, r->width) : 0}};
     default: return (ws_shape){2, {r->rows, r->width}};
     }
 }
@@ -28,19 +29,19 @@ int64_t ws_section_start(const ws_recurrence *r, ws_section section)
 {
     int64_t start = 0;
     for (ws_section before = section < WS_TO_X ? WS_OUTPUTS : WS_TO_X; before < section; before++)
-        start += section_elements(r, before);
+        start = ws_plus(start, section_elements(r, before));
     return start;
 }
 
 static ws_shape result_shape(const ws_recurrence *r, ws_op op)
 {
     ws_section last = op == WS_RECUR ? WS_SAVED : WS_TO_SHARE;
-    return (ws_shape){1, {ws_section_start(r, last) + section_elements(r, last)}};
+    return (ws_shape){1, {ws_plus(ws_section_start(r, last), section_elements(r, last))}};
 }
 
 static ws_shape operand_shape(const ws_recurrence *r, int number)
 {
-    const int64_t gates = ws_cells[r->cell].gates * r->width;
+    const int64_t gates = ws_times(ws_cells[r->cell].gates, r->width);
     switch (number) {
     case 0: return r->op == WS_RECUR ? ws_section_shape(r, WS_TO_X) : result_shape(r, WS_RECUR);
     case 1: return (ws_shape){2, {gates, r->width}};
@@ -109,6 +110,7 @@ bool ws_recurrence_valid(const ws_graph *graph, ws_id id)
             ws_dtype_of(graph, operand) != (i == WS_COUNTS_OPERAND ? WS_I64 : r.dtype))
             return false;
     }
-    return ws_is_accepted(WS_ACCEPTS_FLOAT, r.dtype) && (r.counts || r.rows % r.batch == 0) &&
+    return ws_is_accepted(WS_ACCEPTS_FLOAT, r.dtype) &&
+           (r.counts || ws_at_example(r.rows) % ws_at_example(r.batch) == 0) &&
            (r.saves || r.op == WS_RECUR) && has_shape(graph, id, result_shape(&r, r.op));
 }

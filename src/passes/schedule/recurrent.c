@@ -1,6 +1,6 @@
 #include "passes/schedule/recurrent.h"
 
-enum { WIDEST_PANEL = 32 /* elements, in kernels/cpu/prelude/recurrent.h */, GATE_COST = 16 };
+enum { GATE_COST = 16 };
 
 void ws_shape_recurrent_nest(const ws_graph *graph, ws_nest *nest)
 {
@@ -21,13 +21,14 @@ void ws_shape_recurrent_nest(const ws_graph *graph, ws_nest *nest)
 int64_t ws_packed_weight_elements(const ws_graph *graph, ws_id id)
 {
     const ws_recurrence r = ws_recurrence_of(graph, id);
-    return ws_cells[r.cell].gates * r.width * ws_round_up(r.width, WIDEST_PANEL);
+    return ws_times(ws_times(ws_cells[r.cell].gates, r.width), ws_padded(r.width, WS_WIDEST_PANEL));
 }
 
 double ws_recurrent_cost(const ws_graph *graph, ws_id id)
 {
     const ws_recurrence r = ws_recurrence_of(graph, id);
-    const double vectors = (double)r.rows * (double)(ws_cells[r.cell].gates * ws_dtype_bytes(r.dtype)) / 4 *
-                           (double)ws_ceil_div(r.width, WS_COST_LANES);
-    return vectors * (GATE_COST + 0.6 * (double)r.width);
+    const int64_t width = ws_typical(r.width),
+                  vectors = ws_cells[r.cell].gates * ws_ceil_div(width, WS_COST_LANES);
+    return (double)ws_typical(r.rows) * (double)(vectors * ws_dtype_bytes(r.dtype)) / 4 *
+           (GATE_COST + 0.6 * (double)width);
 }

@@ -6,6 +6,8 @@
 #include "ir/recurrent.h"
 #include "passes/schedule/schedule.h"
 
+enum { WS_WIDEST_PANEL = 32 }; /* columns that any processor's kernel packs together */
+
 /* Gives its domain to a nest that has its accesses. */
 void ws_shape_recurrent_nest(const ws_graph *graph, ws_nest *nest);
 

@@ -417,7 +417,7 @@ WS_ROUTINE void ws_recur_forward(ws_layer layer, void (*cell)(const ws_forward_r
                                        .bias = bias + column,
                                        .product = products + (sequence - first) * gates * span,
                                        .previous = previous + row + column,
-                                       .c = ends + state + own,
+                                       .c = ends + (layer.states - 1) * state + own,
                                        .saved = layer.saved ? saved + row * layer.saved + column : unsaved,
                                        .output = outputs + row + column,
                                        .next =
@@ -531,7 +531,7 @@ WS_ROUTINE void ws_recur_backward(ws_layer layer, void (*cell)(const ws_backward
                                     .saved = saved + row * layer.saved + column,
                                     .to_output = to_outputs + row + column,
                                     .to_h = to_states + own,
-                                    .to_c = to_states + state + own,
+                                    .to_c = to_states + (layer.states - 1) * state + own,
                                     .to_x = to_x + row * gates + column,
                                     .to_share = to_share + row * gates + column,
                                     .width = width,
