@@ -4,8 +4,8 @@
 #include "ir/recurrent.h"
 #include "passes/pipeline.h"
 #include "simulator.h"
+#include "sized_trial.h"
 #include "suite.h"
-#include "trial.h"
 
 enum { MOST_STEPS = 8 };
 
@@ -101,13 +101,13 @@ static void the_verifier_knows_every_number(void)
 }
 
 /* Stores all that the layer gives, with and without saving, and all of its backward pass. */
-static void add_layer(trial *test, const layer *given, ws_dtype dtype)
+static void add_layer(trial *test, ws_recurrence r, ws_id counts)
 {
     ws_graph *graph = &test->graph;
-    ws_recurrence r = recurrence_of(given, dtype);
+    const ws_dtype dtype = r.dtype;
     ws_shape shapes[4];
     shape_operands(&r, shapes);
-    ws_id operands[5] = {[WS_COUNTS_OPERAND] = counts_of(graph, given, r.counts)};
+    ws_id operands[5] = {[WS_COUNTS_OPERAND] = counts};
     for (int i = 0; i < 4; i++) {
         const ws_id centred =
             ws_binary(graph, WS_SUB, trial_input(test, dtype, &shapes[i]), ws_const(graph, dtype, 0.5));
@@ -124,8 +124,10 @@ static void add_layer(trial *test, const layer *given, ws_dtype dtype)
 
 static void add_layers(trial *test, const layer *layers, size_t count, ws_dtype dtype)
 {
-    for (size_t i = 0; i < count; i++)
-        add_layer(test, &layers[i], dtype);
+    for (size_t i = 0; i < count; i++) {
+        const ws_recurrence r = recurrence_of(&layers[i], dtype);
+        add_layer(test, r, counts_of(&test->graph, &layers[i], r.counts));
+    }
 }
 
 static const layer small[] = {
@@ -170,6 +172,27 @@ static void kernels_match_the_reference(void)
     ws_graph_free(&test.graph);
 }
 
+static void one_program_serves_every_size(void)
+{
+    sized_trial sized = {.test = {.seed = 3}, .sizing.example = {4, 3, 20}};
+    ws_graph *graph = &sized.test.graph;
+    sized_begin(&sized);
+    const int64_t steps = sized.n[0], batch = sized.n[1], rows = ws_times(steps, batch);
+    add_layer(&sized.test, (ws_recurrence){WS_RECUR, WS_F32, WS_CELL_LSTM, true, true, rows, batch, 16, 0},
+              WS_NONE);
+    add_layer(&sized.test,
+              (ws_recurrence){WS_RECUR, WS_F32, WS_CELL_GRU, false, true, rows, batch, sized.n[2], steps},
+              ws_expand(graph, sized_const(graph, WS_I64, batch), SHAPE(steps)));
+    sized_end(&sized);
+    ws_program *program = sized_compile(&sized, &(ws_target){.threads = 2, .cache_bytes = 16 << 10});
+    const int64_t symbols[][SYMBOLS] = {{1, 1, 1},  {2, 2, 2},  {9, 1, 33},
+                                        {1, 60, 7}, {5, 7, 48}, {2, 3, 130}};
+    for (int i = 0; i < (int)(sizeof symbols / sizeof *symbols); i++)
+        CU_ASSERT(sized_agrees(&sized, program, symbols[i], 1 + i % 2));
+    ws_program_free(program);
+    sized_free(&sized);
+}
+
 WS_SUITE("recurrent", WS_TEST(derivatives_match_finite_differences), WS_TEST(what_is_saved_has_no_derivative),
          WS_TEST(the_verifier_knows_every_number), WS_TEST(schedules_match_the_reference),
-         WS_TEST(kernels_match_the_reference))
+         WS_TEST(kernels_match_the_reference), WS_TEST(one_program_serves_every_size))

@@ -1,6 +1,8 @@
 """Recurrent layers and packed sequences against eager. tests/c/test_recurrent.c has the kernels' edges."""
 
 import functools
+import random
+import time
 import warnings
 
 import pytest
@@ -53,6 +55,10 @@ def gradients_of(layer, x, lengths=None, states=None):
     wanted = [x, *layer.parameters(), *(states or ())[: len(results) - 1]]
     gradients = torch.autograd.grad(score(results), wanted)
     return [y.detach() for y in results], gradients, [y.stride() for y in (*results, *gradients)]
+
+
+def lengths_up_to(steps, batch):
+    return torch.randint(1, steps, (batch,)).index_fill(0, torch.tensor(1), steps)
 
 
 def assert_one_native_graph(step):
@@ -134,10 +140,24 @@ def test_every_size_gives_the_same_nodes(interpreted, monkeypatch, kind, is_pack
     monkeypatch.setattr(interpreter, "run", run)
     layer, forms = kind(5, 6, **DEEP), []
     for batch, steps in (2, 2), (3, 7), (6, 6), (40, 5):
-        lengths = torch.randint(1, steps, (batch,)).index_fill(0, torch.tensor(1), steps)
         step = wholestep.compile(gradients_of, fullgraph=True)
-        step(layer, leaf(batch, steps, 5), lengths if is_packed else None)
+        step(layer, leaf(batch, steps, 5), lengths_up_to(steps, batch) if is_packed else None)
     assert forms == [forms[0]] * 4
+
+
+def test_changing_lengths_share_a_program():
+    def body(jit):
+        dense, packed = nn.LSTM(5, 6, bidirectional=True), nn.GRU(5, 6, bidirectional=True)
+        step = jit(lambda x, lengths: (gradients_of(dense, x)[:2], gradients_of(packed, x, lengths)[:2]))
+        seen = []
+        for _ in range(40):
+            steps, batch = random.randint(2, 12), random.randint(2, 9)
+            seen.append(step(leaf(steps, batch, 5), lengths_up_to(steps, batch)))
+        return seen
+
+    step = assert_agrees(body, 1e-4).step
+    assert_one_native_graph(step)
+    assert 1 <= wholestep.stats(step).compiles <= 2
 
 
 @each_kind
@@ -175,6 +195,33 @@ def test_one_result_alone_after_a_break(interpreted, kind, used):
         return state(layer)
 
     assert_agrees(body)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_layer_inside_a_region(interpreted, create_graph):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.head = nn.LSTM(3, 4, bidirectional=True), nn.Linear(8, 2)
+
+        def forward(self, x):
+            y, (_, c) = self.layer(x.tanh())
+            return self.head(y).sin().sum() + c.sum()
+
+    def body(jit):
+        model = Reader()
+        optimizer = adam(model)
+
+        @jit
+        def step(x):
+            loss = model(x) * random.random()
+            if create_graph:
+                loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+            return descend(optimizer, loss), time.time() > 0
+
+        return [step(leaf(4, 2, 3)) for _ in range(8)], state(model)
+
+    assert wholestep.stats(assert_agrees(body).step).regions
 
 
 @agrees(breaks=0)
