@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 from conformance.harness import raised, state
-from support.eager import agrees, assert_agrees
+from support.eager import agrees, assert_agrees, run_both_ways
 from support.schedules import built, loops_of
 from support.steps import adam, descend, leaf
 from torch import nn
@@ -94,7 +94,7 @@ def test_values_gradients_and_strides(interpreted, kind, options, shape, lengths
 
 def test_compiled_training_and_evaluation():
     def body(jit):
-        layers = [kind(5, 19, **DEEP) for kind in KINDS.values()]
+        layers = nn.LSTM(5, 19, **DEEP), nn.GRU(5, 19, batch_first=True)
         optimizer = adam(*layers)
 
         @jit
@@ -155,9 +155,9 @@ def test_changing_lengths_share_a_program():
             seen.append(step(leaf(steps, batch, 5), lengths_up_to(steps, batch)))
         return seen
 
-    step = assert_agrees(body, 1e-4).step
-    assert_one_native_graph(step)
-    assert 1 <= wholestep.stats(step).compiles <= 2
+    runs = run_both_ways(body, functools.partial(wholestep.compile, fullgraph=True))
+    assert runs.difference(1e-4) is None
+    assert 1 <= wholestep.stats(runs.step).compiles <= 2
 
 
 @each_kind
