@@ -66,6 +66,7 @@ static void emit_body(ws_nest_emitter *emit)
     case WS_NEST_LOOP: ws_emit_loop(emit); break;
     case WS_NEST_GEMM: ws_emit_gemm_nest(emit); break;
     case WS_NEST_SLIDING: ws_emit_sliding_nest(emit); break;
+    case WS_NEST_RECURRENT: ws_emit_recurrent_nest(emit); break;
     case WS_NEST_GATHER:
     case WS_NEST_SCATTER: ws_emit_indexing(emit); break;
     default: ws_emit_scan(emit);
@@ -207,6 +208,7 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_nest *nes
     int64_t per_unit = variable == WS_NONE ? 0 : ws_quotient(nest->sizes[variable], kernel->units);
     WS_EACH (line, nest->body)
         emit->prelude |= ws_ops[line->op].needs | ws_dtypes[line->dtype].needs;
+    if (nest->kind == WS_NEST_RECURRENT) emit->prelude |= WS_NEEDS_ELEMENTARY;
     ws_print(&emit->arguments.text, "   ");
     WS_EACH_IN_MEMORY (access, nest->accesses) {
         const ws_storage *buffer = ws_storage_of(emit->schedule, access);
@@ -240,9 +242,15 @@ static void emit_kernel(emitter *emit, const ws_kernel *kernel)
     int first_sum = emit->sum_count;
     for (int32_t at = kernel->first_nest; at < kernel->first_nest + kernel->nest_count; at++)
         emit_call(emit, kernel, &emit->schedule->nests.items[at]);
-    const int64_t row[] = {
-        kernel->first_nest, kernel->nest_count, first_sum,       emit->sum_count - first_sum,
-        kernel->units,      kernel->tile,       kernel->parallel};
+    bool together =
+        kernel->parallel && emit->schedule->nests.items[kernel->first_nest].kind == WS_NEST_RECURRENT;
+    const int64_t row[] = {kernel->first_nest,
+                           kernel->nest_count,
+                           first_sum,
+                           emit->sum_count - first_sum,
+                           kernel->units,
+                           kernel->tile,
+                           together ? WS_TOGETHER : kernel->parallel};
     ws_print(&emit->kernels.text, "    {");
     add_numbers(emit, &emit->kernels, row, sizeof row / sizeof *row);
     ws_print(&emit->kernels.text, "},\n");

@@ -66,6 +66,7 @@ void ws_settle_schedule(ws_schedule *schedule)
 
 int64_t ws_nest_points(const ws_nest *nest)
 {
+    if (nest->kind == WS_NEST_RECURRENT) return INT64_MAX; /* its axes span no one domain */
     int64_t points = 1, typical = 1;
     for (int axis = 0; axis < nest->rank; axis++) {
         if (__builtin_mul_overflow(typical, ws_typical(nest->sizes[axis]), &typical) ||

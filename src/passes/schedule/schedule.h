@@ -63,6 +63,7 @@ typedef struct {
     X(LOOP, "loop")         /* axes in memory order, the slowest first */ \
     X(GEMM, "product")      /* batch..., m, n, k; a, b, result */ \
     X(SLIDING, "sliding")   /* as passes/schedule/sliding.h says; a, b, result */ \
+    X(RECURRENT, "recurrent") /* as passes/schedule/recurrent.h says */ \
     X(GATHER, "gather")     /* the result's, then the source's indexed axis; source, index, result */ \
     X(SCATTER, "scatter")   /* the source's, then the result's indexed axis; index, source, result. The \
                                result holds the base already. The node says whether to add */ \

@@ -22,6 +22,9 @@ VALUES = [
     "a.sum().float() * 0.1 - 2",
     "a.sum().double().bool()",
     "a[:0].sum()",
+    "a.gather(1, (a > 1).long())",
+    "a.t().index_select(0, (b > 1).long())",
+    "a.scatter(0, (a[:1] > 1).long(), a * 2)",
 ]
 
 

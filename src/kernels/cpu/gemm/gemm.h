@@ -37,6 +37,7 @@ typedef struct {
     ws_function_set products; /* by body */
     ws_size_list sizes;
     bool has_tiles, has_winograd, calls_onednn;
+    unsigned recurrent_dtypes; /* a bit for each that has prelude/recurrent.h */
 } ws_routine_set;
 
 /* Appends the function at file scope, unless the set has it already. Failure shows in `text->failed`. */

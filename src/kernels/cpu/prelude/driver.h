@@ -26,6 +26,7 @@ typedef struct {
     int64_t start, length;
     void *scratch;
     const ws_onednn *onednn;
+    const struct ws_worker *worker; /* among those that do this very piece */
 #ifdef WS_SIZED
     const int64_t *sizes;
 #endif
@@ -74,7 +75,7 @@ typedef struct {
     _Alignas(64) unsigned round;
 } ws_team;
 
-typedef struct {
+typedef struct ws_worker {
     const ws_tables *tables;
     const ws_run *run;
     int thread, threads;
@@ -107,7 +108,10 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
     const ws_tables *tables = worker->tables;
     const ws_run *run = worker->run;
     int sharers = ws_sharers(kernel, worker->threads), timed = run->clock && !worker->thread;
-    if (worker->thread >= sharers || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED)) return;
+    const int together = kernel->parallel == WS_TOGETHER;
+    const ws_worker alone = {tables, run, 0, 1, worker->team};
+    if ((worker->thread >= sharers && !together) || __atomic_load_n(&worker->team->failed, __ATOMIC_RELAXED))
+        return;
     char *scratch = ws_scratch(run, worker->thread), *at[WS_MOST_ARGUMENTS];
     for (int i = kernel->first_sum; i < kernel->first_sum + kernel->sum_count; i++) {
         const ws_partial_sum *sum = &tables->sums[i];
@@ -126,7 +130,9 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
             const ws_argument *arguments = tables->arguments + call->first_argument;
             for (int i = 0; i < call->argument_count; i++)
                 at[i] = ws_address(run, &arguments[i], scratch) + unit * arguments[i].bytes_per_unit;
-            ws_piece piece = {.scratch = scratch + WS_TILE_SCRATCH_BYTES, .onednn = run->onednn};
+            ws_piece piece = {.scratch = scratch + WS_TILE_SCRATCH_BYTES,
+                              .onednn = run->onednn,
+                              .worker = together ? worker : &alone};
 #ifdef WS_SIZED
             const int64_t per_unit = run->numbers[call->whole_sizes - 1];
             piece.sizes = run->numbers + (units == kernel->tile ? call->whole_sizes : call->last_sizes);

@@ -11,6 +11,8 @@
 /* Where a row of the tables names no slot. */
 enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3 };
 
+enum { WS_TOGETHER = 2 }; /* as a kernel's `parallel`: every thread enters its one tile */
+
 typedef struct {
     void *const *buffers;
     const double *scalars;
