@@ -10,6 +10,7 @@ enum {
     CHEAP_SIGNATURES = 12, /* are recorded while that stays within EXPLORING_SECONDS */
     SELDOM = 3,             /* calls of other signatures between two of one */
     MOST_UNSIZED_CALLS = 12, /* cold ones in a row, before shapes stop sharing a signature */
+    STEADY_CALLS = 4,
     FREE_BUILDS = 12,
     FEW_GRAPHS = 8,         /* in a call */
     FOREIGN_OPERATORS = 20, /* a step with breaks seldom gains if PyTorch runs more than one in this many */
@@ -171,16 +172,25 @@ static bool is_build_earned(const ws_policy *policy, const ws_signature *seen, c
     return seen->may_compile && policy->budget >= build_seconds_of(policy, graph);
 }
 
+/* Whether a graph stays the same while its step's shapes change. */
+static bool ignores_shapes(const ws_policy *policy, const ws_signature *seen, const ws_graph_hit *hit)
+{
+    return hit && (hit->streak >= STEADY_CALLS || (!seen->shapes_moved && hit->shapes != policy->shapes));
+}
+
 bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook)
 {
     const ws_signature *seen = signature_at(policy, signature);
     uint64_t hash = ws_graph_hash(graph);
-    const ws_graph_hit *hit = find_hit(policy, hash);
+    ws_graph_hit *hit = find_hit(policy, hash);
+    if (hit && hit->latest_call != policy->calls) {
+        hit->streak = hit->latest_call == policy->calls - 1 ? hit->streak + 1 : 1;
+        hit->latest_call = policy->calls;
+    }
     if (!hit)
-        policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, policy->shapes, 0};
+        policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, policy->shapes, policy->calls, 1, 0};
     if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
-    /* Where shapes vary, a graph that comes again with other shapes does not depend on them. */
-    if (seen->is_shared ? !hit || hit->shapes == policy->shapes : seen->shapes_moved) return false;
+    if ((seen->is_shared || seen->shapes_moved) && !ignores_shapes(policy, seen, hit)) return false;
     bool is_free = is_build_free(policy, seen, outlook);
     if (!hit || outlook == WS_WILL_CHANGE)
         return is_free && (outlook == WS_WILL_RECUR || is_too_large_to_interpret(policy, seen, graph));

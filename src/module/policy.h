@@ -58,6 +58,8 @@ typedef struct {
     uint64_t hash;
     int64_t call;    /* in which it was first seen */
     uint64_t shapes; /* of that call's arguments */
+    int64_t latest_call;
+    int streak; /* calls in a row that it has been seen in */
     double seconds;
 } ws_graph_hit;
 
