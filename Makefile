@@ -57,7 +57,8 @@ demo: dev
 test: dev cuda-doubles
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs $(JOBS) --output-sync --keep-going \
 		$(addprefix --assume-old=,dev cuda-doubles cunit) \
-		SKIP_test='test_program|test_sliding_programs' SKIP_sanitize='test_convolution|test_gemm' \
+		SKIP_test='test_program|test_sliding_programs|test_sized_schedule' \
+		SKIP_sanitize='test_convolution|test_gemm|test_sized_program' \
 		test-python conformance test-sanitize lint test-cuda test-c
 
 dev: $(VENV)

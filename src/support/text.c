@@ -5,18 +5,26 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+enum { USUAL_LENGTH = 128 };
+
+/* Formats into the room that there is, and again only if that was too little. */
 static void append(ws_text *text, const char *format, va_list arguments)
 {
-    va_list measured;
-    va_copy(measured, arguments);
-    int length = vsnprintf(NULL, 0, format, measured);
-    va_end(measured);
-    if (text->failed || length < 0 || !WS_RESERVE(text->bytes, (size_t)length + 1)) {
-        text->failed = true;
-        return;
+    for (size_t needed = USUAL_LENGTH; !text->failed && WS_RESERVE(text->bytes, needed + 1);) {
+        size_t room = text->bytes.capacity - text->bytes.count;
+        va_list copy;
+        va_copy(copy, arguments);
+        int length = vsnprintf(text->bytes.items + text->bytes.count, room, format, copy);
+        va_end(copy);
+        if (length >= 0 && (size_t)length < room) {
+            text->bytes.count += (size_t)length;
+            return;
+        }
+        text->bytes.items[text->bytes.count] = 0;
+        if (length < 0) break;
+        needed = (size_t)length;
     }
-    (void)vsnprintf(text->bytes.items + text->bytes.count, (size_t)length + 1, format, arguments);
-    text->bytes.count += (size_t)length;
+    text->failed = true;
 }
 
 #define APPEND_ARGUMENTS(text, format) \

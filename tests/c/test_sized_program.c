@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "ir/build.h"
+#include "kernels/cpu/onednn.h"
 #include "random_graph.h"
 #include "random_layer.h"
 #include "suite.h"
@@ -75,6 +76,19 @@ static void multiplies_with_any_size_varying(void)
              {13, 17, 8}, {23, 31, 129}, {7, 700, 33}, {4000, 3, 5}, {3, 5, 4001});
 }
 
+/* Its library is called at the larger sizes only. */
+static void multiplies_through_onednn(void)
+{
+    (void)ws_onednn_open(getenv("WHOLESTEP_ONEDNN"), NULL);
+    sized_trial sized = {.test = {.seed = 5, .exact = true}, .sizing.example = {1000, 1000}};
+    sized_begin(&sized);
+    ws_id a = matrix(&sized.test, WS_F32, sized.n[0], sized.n[1], false);
+    trial_output(&sized.test,
+                 ws_matmul(&sized.test.graph, a, matrix(&sized.test, WS_F32, sized.n[1], 384, true)),
+                 WS_FRESH);
+    CHECK_AT(&sized, &(ws_target){.threads = 1}, {3, 500, 1}, {385, 387, 1});
+}
+
 /* The mean of ten million tenths, along a row and down columns, from an example of a hundred thousand. */
 static void sums_far_more_terms_than_the_example_has(void)
 {
@@ -125,6 +139,15 @@ static void says_which_sizes_it_serves(void)
     CU_ASSERT_EQUAL(ws_program_run(program, &(ws_bindings){0}), WS_INVALID);
     ws_program_free(program);
     ws_program_free(similar);
+}
+
+static void builds_one_small_program_for_many_examples(void)
+{
+    ws_program *program = compile_column_sums(3), *larger = compile_column_sums(200);
+    CU_ASSERT_STRING_EQUAL(ws_program_source(program), ws_program_source(larger));
+    CU_ASSERT(ws_program_is_tuned_for(program, AT(500)));
+    ws_program_free(program);
+    ws_program_free(larger);
 }
 
 enum { MOST_ROWS = 5000 };
@@ -198,6 +221,7 @@ static void runs_random_layers(void)
 }
 
 WS_SUITE("sized programs", WS_TEST(runs_random_graphs), WS_TEST(multiplies_with_any_size_varying),
-         WS_TEST(sums_far_more_terms_than_the_example_has), WS_TEST(says_which_sizes_it_serves),
+         WS_TEST(multiplies_through_onednn), WS_TEST(sums_far_more_terms_than_the_example_has),
+         WS_TEST(says_which_sizes_it_serves), WS_TEST(builds_one_small_program_for_many_examples),
          WS_TEST(runs_at_several_sizes_at_once), WS_TEST(slides_over_any_number_of_images),
          WS_TEST(slides_over_any_height_and_width), WS_TEST(runs_random_layers))

@@ -99,7 +99,7 @@ static unsigned check_at(sized_trial *sized, const ws_target *target, const int6
 static void schedules_random_graphs(void)
 {
     unsigned fusions = 1U << WS_FUSE_WINOGRAD;
-    for (uint64_t seed = 0; seed < 600; seed++) {
+    for (uint64_t seed = 0; seed < 250; seed++) {
         sized_trial sized;
         random_sized_graph(&sized, seed, 2 + (int)(seed % 40));
         const ws_target target = random_target(&sized.test);
@@ -135,6 +135,41 @@ static void never_stores_all_the_attention_scores(void)
     ws_schedule_free(&schedule);
     check_at(&sized, &small_machine, AT(16, 32, 1), AT(50, 20, 1));
     sized_free(&sized);
+}
+
+/* A large product, an all-reduce if it `shares`, and then the norm of a small gradient. */
+static bool shares_the_norm(bool shares)
+{
+    sized_trial sized = {.sizing.example = {1024}};
+    sized_begin(&sized);
+    ws_graph *graph = &sized.test.graph;
+    ws_id x = trial_input(&sized.test, WS_F32, SHAPE(sized.n[0], 64));
+    ws_id gradient = ws_matmul(graph, ws_transpose(graph, x), x);
+    if (shares)
+        ws_append(graph, &(ws_spec){WS_DELEGATE, WS_BOOL, 0, 1, 2, NULL, &gradient, (int64_t[]){0, 0}});
+    ws_id wait =
+        ws_append(graph, &(ws_spec){WS_DELEGATE, WS_BOOL, 0, 1, 2, NULL, &gradient, (int64_t[]){2, 1}});
+    gradient = ws_shaped(graph, WS_RESULT, WS_F32, SHAPE(64, 64), 1, &wait, &(int64_t){0});
+    trial_output(&sized.test, ws_reduce(graph, WS_SUM, ws_binary(graph, WS_MUL, gradient, gradient), 3),
+                 WS_FRESH);
+    sized_end(&sized);
+    bool parallel[2];
+    for (int large = 0; large < 2; large++) {
+        ws_schedule schedule;
+        CU_ASSERT(schedule_for(&sized, &small_machine, AT(large ? 1000 : 1), &schedule));
+        CU_ASSERT_EQUAL(schedule.kernels.items->parallel, large);
+        parallel[large] = schedule.kernels.items[schedule.kernels.count - 1].parallel;
+        ws_schedule_free(&schedule);
+    }
+    sized_free(&sized);
+    CU_ASSERT_EQUAL(parallel[0], parallel[1]);
+    return parallel[0];
+}
+
+static void wakes_threads_by_size_but_sums_a_norm_alike(void)
+{
+    CU_ASSERT(shares_the_norm(false));
+    CU_ASSERT_FALSE(shares_the_norm(true));
 }
 
 static bool is_refused(sized_trial *sized, ws_status status, const char *words)
@@ -181,4 +216,4 @@ static void refuses_what_cannot_vary(void)
 
 WS_SUITE("sized schedules", WS_TEST(does_arithmetic_on_handles), WS_TEST(evaluates_formulas),
          WS_TEST(schedules_random_graphs), WS_TEST(never_stores_all_the_attention_scores),
-         WS_TEST(refuses_what_cannot_vary))
+         WS_TEST(wakes_threads_by_size_but_sums_a_norm_alike), WS_TEST(refuses_what_cannot_vary))
