@@ -45,7 +45,7 @@ static void evaluates_formulas(void)
     ws_formulas formulas = {0};
     CU_ASSERT_FATAL(ws_make_formulas(&formulas, sized.algebra, numbers, 6));
     sized_end(&sized);
-    int64_t values[64];
+    int64_t values[64] = {0};
     CU_ASSERT_FATAL(formulas.values.count <= 64 && ws_evaluate_formulas(&formulas, AT(17, 30), values));
     CU_ASSERT_FALSE(memcmp(values, (int64_t[]){7, -17, 30, 20, 3, 1}, sizeof numbers));
     CU_ASSERT_FALSE(ws_evaluate_formulas(&formulas, AT(INT64_MAX, 1), values));

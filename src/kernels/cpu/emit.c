@@ -279,9 +279,9 @@ ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_size_list *numb
 {
     emitter emit = {schedule,
                     numbers,
-                    .kernels = {"ws_kernel_row", "kernels"},
-                    .arguments = {"ws_argument", "arguments"},
-                    .sums = {"ws_partial_sum", "sums"},
+                    .kernels = {.type = "ws_kernel_row", .name = "kernels"},
+                    .arguments = {.type = "ws_argument", .name = "arguments"},
+                    .sums = {.type = "ws_partial_sum", .name = "sums"},
                     .most_arguments = 1};
     for (int i = 0; numbers && i <= WS_TILE_SCRATCH_BYTES_AT; i++)
         ws_list_size(numbers, 0);

@@ -63,7 +63,8 @@ void ws_shape_sliding_nest(const ws_graph *graph, const ws_target *target, ws_ne
     const ws_sliding s = ws_sliding_of(graph, nest->node);
     if (ws_enabled(target, WS_FUSE_WINOGRAD) && is_transformable(&s)) nest->fusions |= 1U << WS_FUSE_WINOGRAD;
     nest->rank = AXES;
-    const unsigned rows = banded_axis(&s) == WS_NONE ? 0 : 1U << banded_axis(&s);
+    const int banded = banded_axis(&s);
+    const unsigned rows = banded == WS_NONE ? 0 : 1U << banded;
     nest->whole = ~0U << X_AXES & ~rows;
     nest->reduced = s.op == WS_CONV_TO_WEIGHT ? 1U << IMAGES | rows : 0;
     for (int axis = 0; axis < AXES; axis++)
