@@ -172,8 +172,7 @@ WS_INLINE void ws_multiply_tile(const ws_product *p, const int rows, const int p
     WS_EACH_UNROLLED (i, rows)
         WS_EACH_UNROLLED (v, 2 * panels)
             sums[i][v] = (WS_TILE){0};
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < width; k++, a++, b += 2, ahead += (uintptr_t)ahead_bytes)
-    {
+    for (int64_t k = 0; k < width; k++, a++, b += 2, ahead += (uintptr_t)ahead_bytes) {
         if (panels == 1) __builtin_prefetch((const void *)ahead, 0, 2);
         WS_EACH_UNROLLED (i, rows) {
             const WS_TILE factor = a[i * a_row] - (WS_TILE){0};
