@@ -146,7 +146,8 @@ static ws_watch *watch_if_worthwhile(const step_call *call, ws_session *session)
 {
     ws_compiled_function *step = call->step;
     const ws_signature *seen = call->signature < 0 ? NULL : &step->policy.signatures.items[call->signature];
-    bool is_due = seen && (seen->is_compiled || (seen->calls + seen->is_shared && seen->calls <= COLD_WATCHES));
+    bool is_due =
+        seen && (seen->is_compiled || (seen->calls + seen->is_shared && seen->calls <= COLD_WATCHES));
     if (!is_due || !step->replays_whole || !may_skip_python(step) ||
         (step->regions.are_on && seen->graphs > 1) || !ws_is_worth_watching(&step->replayer, step->calls))
         return NULL;

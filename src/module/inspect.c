@@ -82,7 +82,8 @@ static PyObject *describe_shape(const ws_executable *compiled, ws_id id)
     if (!varies) Py_RETURN_NONE;
     ws_text text = {0};
     for (int axis = 0; axis < node->rank; axis++) {
-        const ws_polynomial *size = ws_polynomial_at(&compiled->family.sizing, node->numbers_at + (size_t)axis);
+        const ws_polynomial *size =
+            ws_polynomial_at(&compiled->family.sizing, node->numbers_at + (size_t)axis);
         ws_polynomial fixed = ws_constant_polynomial(ws_sizes(&compiled->graph, id)[axis]);
         ws_print(&text, "%s", axis ? ", " : "");
         ws_print_polynomial(&text, size ? size : &fixed);
@@ -101,7 +102,8 @@ static PyObject *describe_sizes(PyObject *Py_UNUSED(module), PyObject *args)
     for (ws_id id = 0; shapes && id < ws_count(&compiled->graph); id++)
         append(&shapes, describe_shape(compiled, id));
     int count = compiled->family.sizing.symbol_count;
-    return Py_BuildValue("NNN", shapes, ws_integers(compiled->least, count), ws_integers(compiled->greatest, count));
+    return Py_BuildValue("NNN", shapes, ws_integers(compiled->least, count),
+                         ws_integers(compiled->greatest, count));
 }
 
 static ws_status build_and_run(const ws_graph *graph, const ws_bindings *bindings, ws_error *error)

@@ -6,9 +6,9 @@
 
 enum {
     MOST_SIGNATURES = 4096,
-    FEW_SIGNATURES = 3,    /* are always recorded: training, a short last batch and evaluation */
-    CHEAP_SIGNATURES = 12, /* are recorded while that stays within EXPLORING_SECONDS */
-    SELDOM = 3,             /* calls of other signatures between two of one */
+    FEW_SIGNATURES = 3,      /* are always recorded: training, a short last batch and evaluation */
+    CHEAP_SIGNATURES = 12,   /* are recorded while that stays within EXPLORING_SECONDS */
+    SELDOM = 3,              /* calls of other signatures between two of one */
     MOST_UNSIZED_CALLS = 12, /* cold ones in a row, before shapes stop sharing a signature */
     STEADY_CALLS = 4,
     FREE_BUILDS = 12,
@@ -20,7 +20,7 @@ enum {
     QUICK_NODES = 1500, /* compile in about a second */
     CALLS_BEFORE_TRIAL = 12,
     SAMPLE_CALLS = 4,
-    VARIED_SAMPLE_CALLS = 12, /* where their sizes vary */
+    VARIED_SAMPLE_CALLS = 12,    /* where their sizes vary */
     MOST_INTERPRETED_CALLS = 16, /* in a row: that is never faster than eager, so it needs no trial */
     RETREAT_GRAPHS = 32,
     RETREAT_OPERATORS = 8, /* in each of those graphs, on average */
@@ -42,7 +42,8 @@ static const void *key_for(uint64_t hash)
 static void forget_times(ws_policy *policy)
 {
     WS_EACH (seen, policy->signatures)
-        *seen = (ws_signature){.is_compiled = seen->is_compiled, .form = seen->form, .is_shared = seen->is_shared};
+        *seen = (ws_signature){
+            .is_compiled = seen->is_compiled, .form = seen->form, .is_shared = seen->is_shared};
     for (int i = 0; i < WS_GRAPH_HITS; i++)
         policy->hits[i].seconds = 0;
     policy->budget = policy->build_seconds = policy->cold_seconds = policy->exploring = 0;
@@ -54,7 +55,8 @@ static int find_form(ws_policy *policy, uint64_t ranks)
     int number = ws_map_get(&policy->form_index, key_for(ranks));
     if (number >= 0 || policy->forms.count == MOST_SIGNATURES) return number;
     number = (int)policy->forms.count;
-    return WS_PUSH(policy->forms, (ws_form){.shared = WS_NONE}) && ws_map_put(&policy->form_index, key_for(ranks), number)
+    return WS_PUSH(policy->forms, (ws_form){.shared = WS_NONE}) &&
+                   ws_map_put(&policy->form_index, key_for(ranks), number)
                ? number
                : -1;
 }
@@ -62,7 +64,8 @@ static int find_form(ws_policy *policy, uint64_t ranks)
 static int add_signature(ws_policy *policy, int form, bool is_shared)
 {
     int number = (int)policy->signatures.count;
-    if (number == MOST_SIGNATURES || !WS_PUSH(policy->signatures, (ws_signature){.form = form, .is_shared = is_shared}))
+    if (number == MOST_SIGNATURES ||
+        !WS_PUSH(policy->signatures, (ws_signature){.form = form, .is_shared = is_shared}))
         return -1;
     policy->is_crowded |= !is_shared && (number >= CHEAP_SIGNATURES ||
                                          (number >= FEW_SIGNATURES && policy->exploring > EXPLORING_SECONDS));
@@ -188,7 +191,8 @@ bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, 
         hit->latest_call = policy->calls;
     }
     if (!hit)
-        policy->hits[policy->hit_count++ % WS_GRAPH_HITS] = (ws_graph_hit){hash, policy->calls, policy->shapes, policy->calls, 1, 0};
+        policy->hits[policy->hit_count++ % WS_GRAPH_HITS] =
+            (ws_graph_hit){hash, policy->calls, policy->shapes, policy->calls, 1, 0};
     if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
     if ((seen->is_shared || seen->shapes_moved) && !ignores_shapes(policy, seen, hit)) return false;
     bool is_free = is_build_free(policy, seen, outlook);
@@ -197,8 +201,8 @@ bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, 
     return (is_free && (hit->call < policy->calls || signature < 0)) || is_build_earned(policy, seen, graph);
 }
 
-bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook,
-                              int builds, double seconds)
+bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_graph *graph,
+                              ws_outlook outlook, int builds, double seconds)
 {
     const ws_signature *seen = signature_at(policy, signature);
     if (seconds >= (builds ? 1 : 2) * build_seconds_of(policy, graph)) return true;
@@ -293,7 +297,8 @@ static bool is_sample_complete(const ws_signature *seen)
     bool has_lost = seen->is_on_trial && !seen->may_compile && sample->calls > 2 &&
                     mean_of(sample) > 3 * (seen->prefers_eager ? seen->eager : seen->recorded);
     int calls = seen->is_shared || seen->is_sized ? VARIED_SAMPLE_CALLS : SAMPLE_CALLS;
-    return (has_lost && 2 * sample->calls > calls) || (sample->calls >= calls && sample->seconds >= SAMPLE_SECONDS);
+    return (has_lost && 2 * sample->calls > calls) ||
+           (sample->calls >= calls && sample->seconds >= SAMPLE_SECONDS);
 }
 
 static void end_sample(const ws_policy *policy, ws_signature *seen, bool is_eager)

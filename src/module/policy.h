@@ -8,9 +8,9 @@
  * A signature whose Python keeps running is compared with eager: now and then a few calls go the other way,
  * and the faster way stays. A step with many signatures runs each eagerly until it has earned such a trial.
  *
- * Once calls of one form, the ranks of their arguments, have had a few signatures, all that have no code share
- * one, for as long as there is hope of code whose sizes vary. A signature that comes seldom, beside one of its
- * form that has code, runs eagerly until it has earned its own: that is a short last batch.
+ * Once calls of one form, the ranks of their arguments, have had a few signatures, all that have no code
+ * share one, for as long as there is hope of code whose sizes vary. A signature that comes seldom, beside one
+ * of its form that has code, runs eagerly until it has earned its own: that is a short last batch.
  *
  * Where results must repeat bit for bit, the same rules run on nominal times, which depend only on counts. */
 #pragma once
@@ -41,15 +41,15 @@ typedef struct {
     uint64_t shapes;
     bool shapes_moved;
     int form;
-    int64_t latest_call; /* of the step */
+    int64_t latest_call;      /* of the step */
     bool is_shared, is_sized; /* by many shapes; some call of it has run code whose sizes vary */
     int cold_calls;           /* in a row, other than watches, that interpreted a graph */
 } ws_signature;
 
 typedef struct {
     int signatures;
-    int shared;    /* a signature, or WS_NONE */
-    bool has_code; /* for one of its signatures */
+    int shared;      /* a signature, or WS_NONE */
+    bool has_code;   /* for one of its signatures */
     bool is_unsized; /* sharing has come to nothing */
 } ws_form;
 
@@ -68,7 +68,7 @@ typedef struct {
     ws_map index;
     WS_ARRAY(ws_form) forms;
     ws_map form_index;
-    uint64_t shapes; /* of the call in progress */
+    uint64_t shapes;                  /* of the call in progress */
     ws_graph_hit hits[WS_GRAPH_HITS]; /* the latest */
     unsigned hit_count;
     ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */
@@ -100,8 +100,8 @@ bool ws_should_retreat(const ws_policy *policy, const ws_call_costs *costs);
 typedef enum { WS_MAY_RECUR, WS_WILL_RECUR, WS_WILL_CHANGE, WS_ON_THE_SIDE } ws_outlook;
 bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook);
 /* For a graph whose sizes vary. Its family has had some `builds`, and `seconds` of interpreting since. */
-bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_graph *graph, ws_outlook outlook,
-                              int builds, double seconds);
+bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_graph *graph,
+                              ws_outlook outlook, int builds, double seconds);
 /* For a graph that has code, and would be somewhat faster with more. */
 bool ws_can_afford_build(const ws_policy *policy, const ws_graph *graph);
 /* Whether regions would repay the compiling that they have made needless, and that they need. */

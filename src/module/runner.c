@@ -52,12 +52,13 @@ static int grant_wish(ws_session *session, PyObject *programs, const ws_graph *g
     return status;
 }
 
-static int build_for_family(ws_session *session, PyObject *programs, const ws_graph *graph, ws_graph_family *one)
+static int build_for_family(ws_session *session, PyObject *programs, const ws_graph *graph,
+                            ws_graph_family *one)
 {
-    one->builds++;
-    one->seconds = 0;
     int status = build(session, programs, graph, &one->family);
-    one->is_refused = status <= 0;
+    one->builds += status > 0;
+    one->refusals += status <= 0;
+    one->seconds = 0;
     return status;
 }
 
@@ -89,8 +90,11 @@ static int compile(ws_session *session, PyObject *programs, const ws_graph *grap
         return status ? status : build(session, programs, graph, NULL);
     }
     if (verdict == WS_SEEMS_FIXED)
-        return ws_should_compile(&step->policy, session->signature, graph, outlook) ? build(session, programs, graph, NULL) : 0;
-    return verdict == WS_VARIES_SO && ws_should_compile_family(&step->policy, session->signature, graph, outlook, one->builds, one->seconds)
+        return ws_should_compile(&step->policy, session->signature, graph, outlook)
+                   ? build(session, programs, graph, NULL)
+                   : 0;
+    return verdict == WS_VARIES_SO && ws_should_compile_family(&step->policy, session->signature, graph,
+                                                               outlook, one->builds, one->seconds)
                ? build_for_family(session, programs, graph, one)
                : 0;
 }

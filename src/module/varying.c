@@ -1,7 +1,7 @@
 #include "module/varying.h"
 
 /* Three sets of sizes are often all that there are: training, a short last batch and evaluation. */
-enum { SUSPICIOUS_EXAMPLES = 3, REPEATS_OF_FEW = 3 };
+enum { SUSPICIOUS_EXAMPLES = 3, REPEATS_OF_FEW = 3, MOST_REFUSALS = 4 };
 
 static const ws_example *describe(ws_varying *varying, const ws_graph *graph)
 {
@@ -28,14 +28,15 @@ ws_verdict ws_note_graph(ws_varying *varying, const ws_graph *graph, int64_t cal
     ws_graph_family *one = varying->latest = example ? family_of(varying, example) : NULL;
     if (!one) return WS_SEEMS_FIXED;
     one->call = call;
-    if (one->is_refused) return WS_SEEMS_FIXED;
+    if (one->refusals >= MOST_REFUSALS) return WS_SEEMS_FIXED;
     ws_family *family = &one->family;
     bool was_foretold = ws_predict(family, example->numbers.items);
     bool is_new = ws_add_to_family(family, example);
     one->repeats = is_new ? 0 : one->repeats + 1;
     if (is_new && family->count >= WS_ENOUGH_EXAMPLES) (void)ws_fit_family(family);
     if (family->is_fitted) return was_foretold ? WS_VARIES_SO : WS_MAY_VARY;
-    return family->count == SUSPICIOUS_EXAMPLES && one->repeats < REPEATS_OF_FEW ? WS_MAY_VARY : WS_SEEMS_FIXED;
+    return family->count == SUSPICIOUS_EXAMPLES && one->repeats < REPEATS_OF_FEW ? WS_MAY_VARY
+                                                                                 : WS_SEEMS_FIXED;
 }
 
 bool ws_refit_with(ws_varying *varying, ws_family *family, const ws_graph *graph)

@@ -12,7 +12,7 @@ typedef struct {
     int repeats;    /* sightings since its latest new example */
     int builds;     /* for sizes that vary */
     double seconds; /* of interpreting, since the latest of those */
-    bool is_refused; /* by the back end */
+    int refusals;   /* by the back end. A fit that is a coincidence gives way to a better one */
 } ws_graph_family;
 
 typedef struct {

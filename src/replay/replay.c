@@ -10,7 +10,8 @@
 /* In replays, each of which earns one. */
 enum { WATCH_COST = 256, REFUSAL_COST = 4 * WATCH_COST, ALLOWANCE = 24 * WATCH_COST };
 enum { MOST_PLANS = 12, SUSPICIOUS_PLANS = 3 };
-/* Watches whose sizes were new: sizes are followed from this many, and may then take that many to be fitted. */
+/* Watches whose sizes were new: sizes are followed from this many, and may then take that many to be fitted.
+ */
 enum { RESIZINGS_TO_FOLLOW = 2, WATCHES_TO_FIT = 10, MOST_WIDENINGS = 10 };
 enum { FIRST_TRIAL = 256, MOST_WAITS = 8 };
 
@@ -59,7 +60,8 @@ static bool has_code(ws_replayer *replayer, ws_plan *plan, PyObject *programs)
 {
     if (plan->executable && !plan->executable->family.is_fitted && !ws_is_sized(plan)) return true;
     ws_executable *found = ws_find_executable(programs, &plan->body->graph, plan->symbols);
-    bool is_ready = found && found->code && found->is_trusted && ws_wish_of(found, plan->symbols) == WS_CONTENT;
+    bool is_ready =
+        found && found->code && found->is_trusted && ws_wish_of(found, plan->symbols) == WS_CONTENT;
     Py_XSETREF(plan->executable, is_ready ? (ws_executable *)Py_NewRef(found) : NULL);
     replayer->awaits_code |= !plan->executable && plan->waits++ < MOST_WAITS;
     return plan->executable;
@@ -129,7 +131,8 @@ void ws_spend_allowance(ws_replayer *replayer)
 
 bool ws_is_fitting(const ws_replayer *replayer)
 {
-    return replayer->sized_watches && replayer->sized_watches < WATCHES_TO_FIT && !replayer->is_sized && !replayer->refusal;
+    return replayer->sized_watches && replayer->sized_watches < WATCHES_TO_FIT && !replayer->is_sized &&
+           !replayer->refusal;
 }
 
 ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject *function, long long call,
@@ -139,10 +142,13 @@ ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject
     const ws_plan *latest = replayer->plans && PyList_GET_SIZE(replayer->plans)
                                 ? (ws_plan *)PyList_GET_ITEM(replayer->plans, 0)
                                 : NULL;
-    const ws_guard *failed = latest && latest->failed_guard != WS_NONE ? &latest->guards.items[latest->failed_guard] : NULL;
+    const ws_guard *failed =
+        latest && latest->failed_guard != WS_NONE ? &latest->guards.items[latest->failed_guard] : NULL;
     if (failed && ws_note_counter(replayer->counters, failed)) return NULL;
-    replayer->resizings += failed && (failed->check == WS_IS_TENSOR || (failed->expected && PyLong_CheckExact(failed->expected)));
-    bool follows_sizes = !ws_gpus_in_use && (session->sizes_vary || replayer->resizings >= RESIZINGS_TO_FOLLOW);
+    replayer->resizings += failed && (failed->check == WS_IS_TENSOR ||
+                                      (failed->expected && PyLong_CheckExact(failed->expected)));
+    bool follows_sizes =
+        !ws_gpus_in_use && (session->sizes_vary || replayer->resizings >= RESIZINGS_TO_FOLLOW);
     replayer->sized_watches += follows_sizes;
     replayer->next_trial = 2 * call + FIRST_TRIAL;
     replayer->spent = (replayer->spent < ALLOWANCE ? replayer->spent : ALLOWANCE) + WATCH_COST;
@@ -181,7 +187,8 @@ static int add_plan(ws_replayer *replayer, PyObject *function, ws_plan *plan)
     if (is_served && ++replayer->widenings >= MOST_WIDENINGS) ws_spend_allowance(replayer);
     if (is_served) return is_served < 0 ? -1 : 0;
     bool is_spent = replayer->spent >= ALLOWANCE;
-    if (!ws_is_sized(plan) && !ws_is_fitting(replayer) && PyList_GET_SIZE(replayer->plans) >= (is_spent ? 1 : SUSPICIOUS_PLANS) &&
+    if (!ws_is_sized(plan) && !ws_is_fitting(replayer) &&
+        PyList_GET_SIZE(replayer->plans) >= (is_spent ? 1 : SUSPICIOUS_PLANS) &&
         (is_spent || !replayer->replays)) {
         replayer->refusal = describe_failure(function, (ws_plan *)PyList_GET_ITEM(replayer->plans, 0));
         if (!replayer->refusal) return -1;

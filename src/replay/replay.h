@@ -11,14 +11,14 @@ typedef struct {
     PyObject *refusal;  /* a Break that says why it does not replay; or NULL */
     PyObject *counters; /* see watch/integers.c; or NULL */
     long long replays, watches;
-    long long spent;      /* of the allowance */
-    long long next_trial; /* the call from which one with none left is watched once more */
-    int fruitless;        /* watches since the latest replay */
+    long long spent;              /* of the allowance */
+    long long next_trial;         /* the call from which one with none left is watched once more */
+    int fruitless;                /* watches since the latest replay */
     int resizings, sized_watches; /* watches that followed a change of sizes; and that followed the sizes */
-    int widenings;        /* of a plan's domain, since the latest replay */
-    bool is_sized;        /* it has had a plan for sizes that vary */
-    bool has_delegates;   /* some replay had, and so may be slower than eager */
-    bool awaits_code;     /* the latest call met a plan whose graph is not compiled yet */
+    int widenings;                /* of a plan's domain, since the latest replay */
+    bool is_sized;                /* it has had a plan for sizes that vary */
+    bool has_delegates;           /* some replay had, and so may be slower than eager */
+    bool awaits_code;             /* the latest call met a plan whose graph is not compiled yet */
 } ws_replayer;
 
 /* False while a profiler, debugger or watch must see Python run. */

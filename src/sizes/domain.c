@@ -17,7 +17,8 @@ static int64_t number_at(const ws_fitted_rows *examples, int row, size_t at)
 
 /* Evidence */
 
-static bool has_evidence(const ws_sizing *sizing, const ws_fitted_rows *examples, const ws_polynomial *polynomial, size_t at)
+static bool has_evidence(const ws_sizing *sizing, const ws_fitted_rows *examples,
+                         const ws_polynomial *polynomial, size_t at)
 {
     int values = ws_count_values(examples->rows, examples->count, examples->model->numbers.count, at);
     if (values < WS_ENOUGH_EXAMPLES) return false;
@@ -29,7 +30,9 @@ static bool has_evidence(const ws_sizing *sizing, const ws_fitted_rows *examples
         step = ws_gcd(llabs(number_at(examples, i, at) - first), step);
     }
     int repeats = examples->count - values; /* each came with other sizes, so it says something too */
-    return (values + repeats / 2.0 - (double)ws_min(polynomial->count, 3)) * log2((double)(high - low) / (double)step + 1) >= EVIDENCE_BITS;
+    return (values + repeats / 2.0 - (double)ws_min(polynomial->count, 3)) *
+               log2((double)(high - low) / (double)step + 1) >=
+           EVIDENCE_BITS;
 }
 
 /* Two symbols that have moved in proportion cannot be told apart. */
@@ -54,7 +57,9 @@ static bool are_enough(const ws_domain *domain, const ws_sizing *sizing, const w
     for (size_t i = 0; i < domain->places.count; i++) {
         if (!has_evidence(sizing, examples, &polynomials[i], places[i])) return false;
         for (size_t j = 0; ws_lone_symbol(&polynomials[i]) != WS_NONE && j < i; j++)
-            if (ws_lone_symbol(&polynomials[j]) != WS_NONE && are_in_proportion(examples, places[i], places[j])) return false;
+            if (ws_lone_symbol(&polynomials[j]) != WS_NONE &&
+                are_in_proportion(examples, places[i], places[j]))
+                return false;
     }
     return true;
 }
@@ -69,7 +74,8 @@ static bool add_range(ws_domain *domain, int first, int second, int64_t constant
 }
 
 /* Between one of a call's sizes and its others. */
-static bool add_differences(ws_domain *domain, const ws_sizing *sizing, const ws_example *model, const ws_variable *size)
+static bool add_differences(ws_domain *domain, const ws_sizing *sizing, const ws_example *model,
+                            const ws_variable *size)
 {
     const uint8_t *roles = model->roles.items;
     size_t at = size->at;
@@ -79,7 +85,8 @@ static bool add_differences(ws_domain *domain, const ws_sizing *sizing, const ws
         if (!(roles[at] & WS_COMPARED)) continue;
         const ws_polynomial *other = ws_polynomial_at(sizing, at);
         int own = (int)size->polynomial, second = other ? (int)(other - sizing->polynomials.items) : WS_NONE;
-        if (second < own && !add_range(domain, own, second, other ? 0 : model->numbers.items[at])) return false;
+        if (second < own && !add_range(domain, own, second, other ? 0 : model->numbers.items[at]))
+            return false;
     }
     return true;
 }
@@ -91,11 +98,13 @@ bool ws_begin_domain(ws_domain *domain, const ws_sizing *sizing, const ws_fitted
     WS_EACH (variable, sizing->variables) /* polynomials are numbered as they appear */
         if (variable->polynomial == domain->places.count &&
             !(WS_PUSH(domain->places, variable->at) &&
-              WS_PUSH(domain->ranges, (ws_range){(int)variable->polynomial, WS_NONE, 0, INT64_MAX, INT64_MIN, false})))
+              WS_PUSH(domain->ranges,
+                      (ws_range){(int)variable->polynomial, WS_NONE, 0, INT64_MAX, INT64_MIN, false})))
             return false;
     if (!are_enough(domain, sizing, examples)) return false;
     WS_EACH (variable, sizing->variables)
-        if (examples->model->roles.items[variable->at] & WS_COMPARED && !add_differences(domain, sizing, examples->model, variable))
+        if (examples->model->roles.items[variable->at] & WS_COMPARED &&
+            !add_differences(domain, sizing, examples->model, variable))
             return false;
     return ws_find_quotients(sizing, examples, &domain->quotients);
 }
@@ -107,10 +116,12 @@ static int64_t difference(int64_t first, int64_t second)
 
 static int64_t value_of(const ws_range *range, const int64_t *values)
 {
-    return difference(values[range->first], range->second == WS_NONE ? range->constant : values[range->second]);
+    return difference(values[range->first],
+                      range->second == WS_NONE ? range->constant : values[range->second]);
 }
 
-void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols, const int64_t *values)
+void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
+                     const int64_t *values)
 {
     WS_EACH (range, domain->ranges) {
         int64_t value = value_of(range, values);
@@ -122,7 +133,8 @@ void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *
         domain->steps[i] = ws_gcd(llabs(symbols[i] - sizing->example[i]), domain->steps[i]);
 }
 
-bool ws_domain_has(const ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols, const int64_t *values)
+bool ws_domain_has(const ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
+                   const int64_t *values)
 {
     WS_EACH (range, domain->ranges) {
         int64_t value = value_of(range, values);
@@ -137,7 +149,8 @@ static bool has_other_constant(const ws_fitted_rows *others, int row)
 {
     const ws_example *model = others->model;
     for (size_t at = 0; at < model->numbers.count; at++)
-        if ((model->roles.items[at] & (WS_GIVEN | WS_VARIES)) == WS_GIVEN && number_at(others, row, at) != model->numbers.items[at])
+        if ((model->roles.items[at] & (WS_GIVEN | WS_VARIES)) == WS_GIVEN &&
+            number_at(others, row, at) != model->numbers.items[at])
             return true;
     return false;
 }
@@ -151,7 +164,9 @@ bool ws_lie_apart_from(const ws_domain *domain, const ws_fitted_rows *others)
         unsigned below = 0, above = 0;
         for (int i = 0; i < others->count; i++) {
             int64_t value = difference(number_at(others, i, domain->places.items[range->first]),
-                                       range->second == WS_NONE ? range->constant : number_at(others, i, domain->places.items[range->second]));
+                                       range->second == WS_NONE
+                                           ? range->constant
+                                           : number_at(others, i, domain->places.items[range->second]));
             below |= (unsigned)(value < range->low) << i;
             above |= (unsigned)(value > range->high) << i;
         }

@@ -11,8 +11,8 @@ enum {
     WS_GIVEN = 1,    /* known beforehand. The others must be predicted from these */
     WS_SIZE = 2,     /* an axis's length or an integer argument, and so the best choice for a symbol */
     WS_COMPARED = 4, /* one of a call's sizes, which the call may compare with its others */
-    WS_DIVISOR = 8, /* an integer argument, by which the call may divide another size */
-    WS_OPENS = 16,    /* a zero that comes before each call's numbers */
+    WS_DIVISOR = 8,  /* an integer argument, by which the call may divide another size */
+    WS_OPENS = 16,   /* a zero that comes before each call's numbers */
     WS_DOUBLE = 32,  /* the graph holds it as a double */
     WS_VARIES = 64,  /* in a family's model: it differs among the examples */
 };

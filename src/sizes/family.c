@@ -41,7 +41,8 @@ static bool instantiate(ws_family *family)
 {
     const ws_sizing *sizing = &family->sizing;
     for (size_t i = 0; i < sizing->polynomials.count; i++)
-        if (!ws_evaluate(&sizing->polynomials.items[i], family->symbols, &family->values.items[i])) return false;
+        if (!ws_evaluate(&sizing->polynomials.items[i], family->symbols, &family->values.items[i]))
+            return false;
     WS_EACH (variable, sizing->variables)
         family->model.numbers.items[variable->at] = family->values.items[variable->polynomial];
     return true;
@@ -131,7 +132,8 @@ bool ws_fit_domain(ws_family *family)
         bool holds = fit_latest(family, count) && ws_begin_domain(&family->domain, &family->sizing, &kept);
         for (int i = family->count - count; holds && i < family->count; i++)
             if ((holds = predicts(family, row(family, i)))) widen(family);
-        if (holds && ws_lie_apart_from(&family->domain, &(ws_fitted_rows){&family->model, row(family, 0), family->count - count}))
+        if (holds && ws_lie_apart_from(&family->domain, &(ws_fitted_rows){&family->model, row(family, 0),
+                                                                          family->count - count}))
             return true;
     }
     return family->is_fitted = false;
@@ -146,7 +148,8 @@ bool ws_confirm(ws_family *family, const ws_example *example)
 {
     const int64_t *numbers = example->numbers.items;
     ws_solutions solutions = family->solutions, quotients = family->domain.quotients;
-    if (ws_narrow_shifts(&family->solutions, numbers) && ws_narrow_shifts(&quotients, numbers) && predicts(family, numbers)) {
+    if (ws_narrow_shifts(&family->solutions, numbers) && ws_narrow_shifts(&quotients, numbers) &&
+        predicts(family, numbers)) {
         family->domain.quotients = quotients;
         widen(family);
         return true;

@@ -22,7 +22,7 @@ typedef struct {
 } turn;
 
 typedef struct {
-    int count; /* of examples */
+    int count;                /* of examples */
     WS_ARRAY(column) columns; /* in order of appearance */
     WS_ARRAY(turn) turns;
     column factors[MOST_FACTORS]; /* of those that are known, with no common divisor in their coefficients */
@@ -293,7 +293,10 @@ static int by_place(const void *at, const void *variable)
 
 const ws_polynomial *ws_polynomial_at(const ws_sizing *sizing, size_t at)
 {
-    const ws_variable *found = sizing->variables.count ? bsearch(&at, sizing->variables.items, sizing->variables.count, sizeof *found, by_place) : NULL;
+    const ws_variable *found =
+        sizing->variables.count
+            ? bsearch(&at, sizing->variables.items, sizing->variables.count, sizeof *found, by_place)
+            : NULL;
     return found ? &sizing->polynomials.items[found->polynomial] : NULL;
 }
 

@@ -30,7 +30,8 @@ static bool find_linear(const ws_sizing *sizing, const uint8_t *roles, uint64_t 
 {
     WS_EACH (from, sizing->variables) {
         if ((roles[from->at] & (WS_GIVEN | WS_DOUBLE)) != WS_GIVEN) continue;
-        *found = (ws_solution){.symbol = unknown_in(&sizing->polynomials.items[from->polynomial], known), .from = *from};
+        *found = (ws_solution){.symbol = unknown_in(&sizing->polynomials.items[from->polynomial], known),
+                               .from = *from};
         if (found->symbol != WS_NONE) return true;
     }
     return false;
@@ -83,13 +84,16 @@ static bool add_quotients(const ws_sizing *sizing, const ws_fitted_rows *example
     const uint8_t *roles = examples->model->roles.items;
     size_t first = start_of_call(roles, target->at);
     for (const ws_variable *from = target; from > sizing->variables.items && (--from)->at > first;) {
-        if (!(roles[from->at] & WS_COMPARED) || ws_symbols_in(&sizing->polynomials.items[from->polynomial]) & ~known) continue;
+        if (!(roles[from->at] & WS_COMPARED) ||
+            ws_symbols_in(&sizing->polynomials.items[from->polynomial]) & ~known)
+            continue;
         for (size_t at = first; at < target->at; at++) {
             ws_solution tried = {(int)target->polynomial, *from, examples->rows[at], 0, 0, target->at};
             bool is_new = (roles[at] & (WS_DIVISOR | WS_VARIES)) == WS_DIVISOR && tried.divisor > 1 &&
                           tried.divisor <= LARGEST_DIVISOR && holds_for(&tried, examples);
             for (const ws_solution *old = found->items; is_new && old < found->items + found->count; old++)
-                is_new = old->symbol != tried.symbol || old->from.polynomial != from->polynomial || old->divisor != tried.divisor;
+                is_new = old->symbol != tried.symbol || old->from.polynomial != from->polynomial ||
+                         old->divisor != tried.divisor;
             if (is_new && found->count == WS_MAX_SYMBOLS) return false;
             if (is_new) found->items[found->count++] = tried;
         }
@@ -98,12 +102,14 @@ static bool add_quotients(const ws_sizing *sizing, const ws_fitted_rows *example
 }
 
 /* Only the call in which a symbol first appears can have made it. */
-static bool find_quotient(const ws_sizing *sizing, const ws_fitted_rows *examples, uint64_t known, ws_solution *found)
+static bool find_quotient(const ws_sizing *sizing, const ws_fitted_rows *examples, uint64_t known,
+                          ws_solution *found)
 {
     uint64_t tried = known;
     WS_EACH (target, sizing->variables) {
         int symbol = ws_lone_symbol(&sizing->polynomials.items[target->polynomial]);
-        if (symbol == WS_NONE || tried >> symbol & 1 || !(examples->model->roles.items[target->at] & WS_SIZE)) continue;
+        if (symbol == WS_NONE || tried >> symbol & 1 || !(examples->model->roles.items[target->at] & WS_SIZE))
+            continue;
         tried |= 1ULL << symbol;
         ws_solutions candidates = {0};
         if (!add_quotients(sizing, examples, known, target, &candidates) || candidates.count != 1) continue;
@@ -114,10 +120,12 @@ static bool find_quotient(const ws_sizing *sizing, const ws_fitted_rows *example
     return false;
 }
 
-static bool has_quotient(const ws_solutions *quotients, const ws_variable *target, uint64_t known, const ws_sizing *sizing)
+static bool has_quotient(const ws_solutions *quotients, const ws_variable *target, uint64_t known,
+                         const ws_sizing *sizing)
 {
     for (const ws_solution *one = quotients->items; one < quotients->items + quotients->count; one++)
-        if (one->symbol == (int)target->polynomial && !(ws_symbols_in(&sizing->polynomials.items[one->from.polynomial]) & ~known))
+        if (one->symbol == (int)target->polynomial &&
+            !(ws_symbols_in(&sizing->polynomials.items[one->from.polynomial]) & ~known))
             return true;
     return false;
 }
@@ -172,7 +180,8 @@ bool ws_do_quotients_hold(const ws_solutions *quotients, const int64_t *values)
 {
     int64_t value = 0;
     for (const ws_solution *one = quotients->items; one < quotients->items + quotients->count; one++)
-        if (!is_quotient(one, values[one->from.polynomial], &value) || value != values[one->symbol]) return false;
+        if (!is_quotient(one, values[one->from.polynomial], &value) || value != values[one->symbol])
+            return false;
     return true;
 }
 
@@ -181,7 +190,8 @@ bool ws_find_solutions(const ws_sizing *sizing, const ws_fitted_rows *examples, 
     uint64_t known = 0;
     for (solutions->count = 0; solutions->count < sizing->symbol_count; solutions->count++) {
         ws_solution *next = &solutions->items[solutions->count];
-        if (!find_linear(sizing, examples->model->roles.items, known, next) && !find_quotient(sizing, examples, known, next))
+        if (!find_linear(sizing, examples->model->roles.items, known, next) &&
+            !find_quotient(sizing, examples, known, next))
             return false;
         known |= 1ULL << next->symbol;
     }
@@ -209,14 +219,17 @@ static bool solve_quotient(const ws_polynomial *polynomial, const ws_solution *q
     return ws_evaluate(polynomial, symbols, &size) && is_quotient(quotient, size, &symbols[quotient->symbol]);
 }
 
-uint64_t ws_solve_symbols(const ws_sizing *sizing, const ws_solutions *solutions, const int64_t *numbers, size_t end,
-                          int64_t *symbols)
+uint64_t ws_solve_symbols(const ws_sizing *sizing, const ws_solutions *solutions, const int64_t *numbers,
+                          size_t end, int64_t *symbols)
 {
     uint64_t known = 0;
     for (const ws_solution *next = solutions->items; next < solutions->items + solutions->count; next++) {
         const ws_polynomial *polynomial = &sizing->polynomials.items[next->from.polynomial];
-        bool is_solved = next->divisor ? solve_quotient(polynomial, next, symbols)
-                                       : !numbers || (next->from.at < end && solve_linear(polynomial, numbers[next->from.at], symbols, next->symbol));
+        bool is_solved =
+            next->divisor
+                ? solve_quotient(polynomial, next, symbols)
+                : !numbers || (next->from.at < end &&
+                               solve_linear(polynomial, numbers[next->from.at], symbols, next->symbol));
         if (!is_solved) break;
         known |= 1ULL << next->symbol;
     }

@@ -133,4 +133,6 @@ static void other_functions_are_never_predicted_wrongly(void)
     CU_ASSERT(predicted > 5000);
 }
 
-WS_SUITE("sizes", WS_TEST(polynomials_and_quotients_are_predicted), WS_TEST(a_size_follows_from_its_own_call_and_not_from_an_equal_one), WS_TEST(other_functions_are_never_predicted_wrongly))
+WS_SUITE("sizes", WS_TEST(polynomials_and_quotients_are_predicted),
+         WS_TEST(a_size_follows_from_its_own_call_and_not_from_an_equal_one),
+         WS_TEST(other_functions_are_never_predicted_wrongly))

@@ -148,7 +148,10 @@ class ExportedStep:
             interpreter.run(nodes, tensors * 2, (), lambda *_: ())
         except interpreter.NodeFailed as failed:
             number = sum(node[0] == "check" for node in nodes[: failed.node_id])
-            kind, message, _ = [*self._failures[number:], ir.Failure(RuntimeError, "a value is out of range")][0]
+            kind, message, _ = [
+                *self._failures[number:],
+                ir.Failure(RuntimeError, "a value is out of range"),
+            ][0]
             raise kind(message) from None
 
     def state_dict(self) -> dict[str, Any]:

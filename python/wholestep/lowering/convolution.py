@@ -86,6 +86,29 @@ def _max_pool(call: Call, x: Value, places: Value, windows: Sequence[_Window]) -
     )
 
 
+def _cover(windows: Sequence[_Window], x: Value) -> bool:
+    """Whether one window is the whole image, as in pooling over all of a sentence."""
+    return x.elements > 0 and all(
+        (window.taps, window.padding, window.dilation) == (size, 0, 1)
+        for window, size in zip(windows, x.shape[2:], strict=True)
+    )
+
+
+def _by_window(x: Value, shape: Shape) -> Value:
+    """For windows that lie end to end. Each is then axes 3 and 5, whose sizes may vary as taps may not."""
+    return x.reshape((*x.shape[:2], shape[2], x.shape[2] // shape[2], shape[3], x.shape[3] // shape[3]))
+
+
+def _max_by_window(x: Value, windows: Value, places: Value) -> tuple[Value, Value]:
+    """The last NaN of each window, or else its first greatest, and its place."""
+    windows, area = windows.detach(), x.shape[2] * x.shape[3]
+    first = windows.eq(windows.max([3, 5])).where(places, area).min([3, 5])
+    last_nan = windows.ne(windows).where(places, -1).max([3, 5])
+    chosen = (last_nan < 0).where(first, last_nan).cast(torch.int64)
+    chosen = chosen.reshape((*x.shape[:2], windows.shape[2] * windows.shape[4]))
+    return x.graph.gather(x.reshape((*x.shape[:2], area)), 2, chosen), chosen
+
+
 @rule("max_pool2d_with_indices")
 def max_pool(
     call: Call,
@@ -96,8 +119,10 @@ def max_pool(
     dilation: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Value, Value]:
-    x = _images(x)
-    return _max_pool(call, x, _places(x), _windows(2, taps, stride or taps, padding, dilation))
+    x, windows = _images(x), _windows(2, taps, stride or taps, padding, dilation)
+    if _cover(windows, x):
+        return _max_by_window(x, *(_by_window(value, _batched(call.shape)) for value in (x, _places(x))))
+    return _max_pool(call, x, _places(x), windows)
 
 
 def _sum_pool(x: Value, shape: Shape, windows: Sequence[_Window]) -> Value:
@@ -130,7 +155,7 @@ def avg_pool(
     divisor: int | None,
 ) -> Value:
     x, windows = _images(x), _windows(2, taps, stride or taps, padding)
-    sums = _sum_pool(x, _batched(call.shape), windows)
+    sums = x.sum([2, 3]) if _cover(windows, x) else _sum_pool(x, _batched(call.shape), windows)
     if divisor is not None:
         return sums / divisor
     down, across = (
@@ -145,7 +170,7 @@ class _Spans(NamedTuple):
     """One axis of an adaptive pooling, its windows laid end to end. A short one repeats its last element."""
 
     axis: int
-    window: _Window
+    taps: int
     places: Value | None = None  # None where that is how they lie already
     own: Value | None = None  # which of those places are not repeats
 
@@ -157,12 +182,12 @@ class _Spans(NamedTuple):
             raise Unsupported("pooling no elements")
         longest = max(-(-(i + 1) * old // size) - i * old // size for i in range(size))
         if old % size == 0:
-            return cls(axis, _Window(longest, longest))
+            return cls(axis, longest)
         steps = graph.iota(size, 0, 2).cast(torch.float64)
         ends = -(-(steps + 1) * old / size).apply("floor")
         places = (steps * old / size).apply("floor") + graph.iota(longest, 1, 2).cast(torch.float64)
         clamped = places.apply("minimum", ends - 1).cast(torch.int64)
-        return cls(axis, _Window(longest, longest), along(clamped, axis, 4), places < ends)
+        return cls(axis, longest, along(clamped, axis, 4), places < ends)
 
     def take(self, x: Value) -> Value:
         return x if self.places is None else x.graph.gather(x, self.axis, self.places)
@@ -181,16 +206,18 @@ def adaptive_avg_pool(call: Call, x: Value, sizes: Sequence[int]) -> Value:
     count = call.graph.const(1, x.dtype)
     for spans in both:
         if spans.own is None:
-            count *= spans.window.taps
+            count *= spans.taps
         else:
             x = along(spans.own, spans.axis, 4).where(spans.take(x), 0)
             count *= along(spans.own.cast(x.dtype).sum([1]), spans.axis, 4)
-    return _sum_pool(x, shape, [spans.window for spans in both]) / count
+    return _by_window(x, shape).sum([3, 5]).reshape(shape) / count
 
 
 @rule("adaptive_max_pool2d")
 def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[int]) -> tuple[Value, Value]:
     x = _images(x)
     down, across = _adaptive_spans(call, x)
-    x, places = (across.take(down.take(value)) for value in (x, _places(x)))
-    return _max_pool(call, x, places, [down.window, across.window])
+    shape = _batched(call.shape)
+    return _max_by_window(
+        x, *(_by_window(across.take(down.take(y)), shape) for y in (x.detach(), _places(x)))
+    )

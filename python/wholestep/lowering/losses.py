@@ -30,7 +30,9 @@ def mse_loss(call: Call, x: Value, target: Value, reduction: int) -> Value:
 @rule("mse_loss_backward")
 def mse_loss_backward(call: Call, grad: Value, x: Value, target: Value, reduction: int) -> Value:
     grad, x, target = call.floats(grad, x, target)
-    return (x - target) * (call.graph.ratio(2, max(x.elements, 1), x.dtype) if reduction == _MEAN else 2) * grad
+    return (
+        (x - target) * (call.graph.ratio(2, max(x.elements, 1), x.dtype) if reduction == _MEAN else 2) * grad
+    )
 
 
 def _huber(error: Value, delta: Value) -> Value:

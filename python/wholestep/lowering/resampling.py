@@ -12,11 +12,11 @@ _LARGEST_EXACT_FACTOR = 32  # beyond it, eager's float32 positions may round dow
 
 def _resized_axes(
     x: Value, sizes: Sequence[int], scales: Sequence[Scalar | None]
-) -> Iterator[tuple[int, int, float]]:
-    """Each axis, its new size, and how far apart the new samples lie in the old ones."""
+) -> Iterator[tuple[int, int, tuple[float, float]]]:
+    """Each axis, its new size, and how far apart the new samples lie in the old ones, as a fraction."""
     for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), 2):
-        spacing = 1 / known(scale) if scale is not None and known(scale) > 0 else x.shape[axis] / size
-        if size == x.shape[axis] and spacing != 1:
+        spacing = (1, known(scale)) if scale is not None and known(scale) > 0 else (x.shape[axis], size)
+        if size == x.shape[axis] and spacing[0] != spacing[1]:
             raise Unsupported("eager's kernels disagree on a scale that leaves the size unchanged")
         if size != x.shape[axis]:
             yield axis, size, spacing
@@ -25,8 +25,8 @@ def _resized_axes(
 @rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
 def upsample_nearest(call: Call, x: Value, sizes: Sequence[int], *scales: Scalar | None) -> Value:
     graph = call.graph
-    for axis, size, spacing in _resized_axes(x, sizes, scales):
-        old = x.shape[axis]
+    for axis, size, fraction in _resized_axes(x, sizes, scales):
+        old, spacing = x.shape[axis], fraction[0] / fraction[1]
         if size == 2 * old and spacing != 0.5:
             raise Unsupported("eager's kernels disagree on a scale that happens to double the size")
         if size % old == 0 and size // old <= _LARGEST_EXACT_FACTOR and spacing == old / size:
@@ -35,7 +35,9 @@ def upsample_nearest(call: Call, x: Value, sizes: Sequence[int], *scales: Scalar
                 resized(x.shape, axis, size)
             )
         else:
-            positions = graph.iota(size, axis, x.rank).cast(torch.float32) * spacing
+            positions = graph.iota(size, axis, x.rank).cast(torch.float32) * graph.ratio(
+                *fraction, torch.float32
+            )
             x = graph.gather(x, axis, positions.cast(torch.int64).apply("minimum", old - 1))
     return x
 
@@ -49,9 +51,9 @@ def upsample_linear(
         last = x.shape[axis] - 1
         steps = graph.iota(size, axis, x.rank).cast(x.dtype)
         if align_corners:
-            positions = steps * (last / (size - 1) if size > 1 else 0)
+            positions = steps * (graph.ratio(last, size - 1, x.dtype) if size > 1 else 0)
         else:
-            positions = ((steps + 0.5) * spacing - 0.5).apply("maximum", 0)
+            positions = ((steps + 0.5) * graph.ratio(*spacing, x.dtype) - 0.5).apply("maximum", 0)
         below = positions.cast(torch.int64).apply("minimum", last)
         above = (below + 1).apply("minimum", last)
         share = (positions - below.cast(x.dtype)).apply("minimum", 1)

@@ -274,9 +274,7 @@ _FUNCTIONS: dict[Any, Rule] = {
         _named(itertools, "islice pairwise zip_longest"),
     ),
     **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
-    **_each(
-        uses("w"), _named(builtins, "abs all any divmod pow round sum complex range set frozenset")
-    ),
+    **_each(uses("w"), _named(builtins, "abs all any divmod pow round sum complex range set frozenset")),
     **_each(
         uses("w"), _public(math), _named(operator, "add sub mul truediv floordiv neg eq ne lt le gt ge index")
     ),

@@ -23,8 +23,8 @@ typedef struct ws_executable {
     long long runs;
     double *seconds; /* the least that a timed run gave for each entry of ws_bindings.seconds; or NULL */
 
-    /* Code for sizes that vary has a fitted family, whose examples are graphs. `graph` is then the latest that
-     * was tried against it. */
+    /* Code for sizes that vary has a fitted family, whose examples are graphs. `graph` is then the latest
+     * that was tried against it. */
     ws_family family;
     int64_t least[WS_MAX_SYMBOLS], greatest[WS_MAX_SYMBOLS], commonest[WS_MAX_SYMBOLS]; /* in its runs */
     int lead;    /* of the runs at those symbols over all others, as in a majority vote */

@@ -122,5 +122,10 @@ static void free_code(void *code)
     ws_program_free(code);
 }
 
-const ws_backend ws_cpu_backend = {
-    .supports = supports, .build = build, .run = run, .fits = fits, .is_tuned_for = is_tuned_for, .describe = describe, .free = free_code};
+const ws_backend ws_cpu_backend = {.supports = supports,
+                                   .build = build,
+                                   .run = run,
+                                   .fits = fits,
+                                   .is_tuned_for = is_tuned_for,
+                                   .describe = describe,
+                                   .free = free_code};

@@ -42,10 +42,12 @@ static bool serves(ws_executable *executable, const ws_graph *graph)
         graph->numbers.count != executable->graph.numbers.count || !ws_solve(family, graph->numbers.items))
         return false;
     WS_EACH (variable, family->sizing.variables)
-        if (family->model.roles.items[variable->at] & WS_SIZE && family->model.numbers.items[variable->at] < 1)
+        if (family->model.roles.items[variable->at] & WS_SIZE &&
+            family->model.numbers.items[variable->at] < 1)
             return false;
     ws_take_graph(&(ws_cursor){&family->model, 0}, &executable->graph);
-    return ws_graph_equal(&executable->graph, graph) && executable->backend->fits(executable->code, family->symbols);
+    return ws_graph_equal(&executable->graph, graph) &&
+           executable->backend->fits(executable->code, family->symbols);
 }
 
 /* Lower is better. The fewer symbols code has, the more of its sizes are constants. */
@@ -82,7 +84,8 @@ ws_executable *ws_build_executable(const ws_session *session, const ws_graph *gr
     ws_executable *executable = (ws_executable *)PyType_GenericAlloc(&ws_executable_type, 0);
     if (!executable) return NULL;
     executable->backend = ws_backend_of(executable->device = session->placement.device);
-    bool is_ready = ws_graph_copy(&executable->graph, graph) && (!family || ws_copy_family(&executable->family, family));
+    bool is_ready =
+        ws_graph_copy(&executable->graph, graph) && (!family || ws_copy_family(&executable->family, family));
     if (is_ready && family) ws_take_graph(&(ws_cursor){&executable->family.model, 0}, &executable->graph);
     if (is_ready ? executable->backend->build(executable, session, built, error) : ws_no_memory())
         Py_CLEAR(executable);
@@ -108,8 +111,10 @@ static void count_run(ws_executable *executable, const int64_t *symbols)
 
 ws_wish ws_wish_of(const ws_executable *executable, const int64_t *symbols)
 {
-    if (executable->lead == LEAD_FOR_FIXED_SIZES && is_commonest(executable, symbols)) return WS_WANTS_FIXED_SIZES;
-    return executable->untuned == RUNS_BEFORE_RETUNING && !executable->backend->is_tuned_for(executable->code, symbols)
+    if (executable->lead == LEAD_FOR_FIXED_SIZES && is_commonest(executable, symbols))
+        return WS_WANTS_FIXED_SIZES;
+    return executable->untuned == RUNS_BEFORE_RETUNING &&
+                   !executable->backend->is_tuned_for(executable->code, symbols)
                ? WS_WANTS_RETUNING
                : WS_CONTENT;
 }
@@ -156,7 +161,7 @@ int ws_run_executable(ws_executable *executable, void *const *buffers, const dou
     if (executable->family.is_fitted) count_run(executable, symbols);
     ws_bindings bindings = {.buffers = buffers,
                             .scalars = scalars,
- .symbols = symbols,
+                            .symbols = symbols,
                             .delegate = call_delegate,
                             .host = &(delegation){delegates, executable->device}};
     *outcome = WS_NODE_FAILED;

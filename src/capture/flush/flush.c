@@ -118,8 +118,8 @@ static int execute(ws_session *session, const ws_session *holder, const code *fo
     void **buffers = ws_buffers_of(holder);
     if (!buffers) return -1;
     double start = ws_seconds();
-    int status =
-        ws_run_executable(found->executable, buffers, holder->scalars.items, found->symbols, holder->delegates.items, outcome);
+    int status = ws_run_executable(found->executable, buffers, holder->scalars.items, found->symbols,
+                                   holder->delegates.items, outcome);
     session->costs.sized += found->executable->family.is_fitted;
     session->costs.running += ws_seconds() - start;
     PyMem_Free((void *)buffers);
@@ -142,8 +142,10 @@ static void find_code(ws_session *session, PyObject *programs, const ws_session 
     bool asks = !known || ws_wish_of(known, found->symbols) != WS_CONTENT;
     found->runs_python = asks || !known->code || holder->delegates.count;
     found->signalled = found->runs_python ? ws_defer_interrupts() : (ws_exception){0};
-    found->is_new = may_compile && asks && session->runner->compile(session, programs, graph, known, found->symbols) > 0;
-    if (found->is_new) Py_XSETREF(known, (ws_executable *)Py_XNewRef(ws_find_executable(programs, graph, found->symbols)));
+    found->is_new =
+        may_compile && asks && session->runner->compile(session, programs, graph, known, found->symbols) > 0;
+    if (found->is_new)
+        Py_XSETREF(known, (ws_executable *)Py_XNewRef(ws_find_executable(programs, graph, found->symbols)));
     if (known && (!known->code || !may_compile)) Py_CLEAR(known);
     found->executable = known;
 }

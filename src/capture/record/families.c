@@ -58,7 +58,8 @@ static PyObject *relearn(ws_session *session, PyObject *predicted)
 {
     double start = ws_seconds();
     ws_exception signalled = ws_defer_interrupts();
-    PyObject *learned = PyObject_CallNoArgs(PyTuple_Check(predicted) ? PyTuple_GET_ITEM(predicted, 1) : ((ws_template *)predicted)->lesson);
+    PyObject *learned = PyObject_CallNoArgs(PyTuple_Check(predicted) ? PyTuple_GET_ITEM(predicted, 1)
+                                                                     : ((ws_template *)predicted)->lesson);
     ws_allow_interrupts();
     session->costs.learned++;
     session->costs.learning += ws_seconds() - start;
@@ -77,7 +78,8 @@ static int probe(template_family *one, ws_session *session)
         ws_add_number(&example, model->numbers.items[i], 0);
     PyObject *predicted = instantiate(one), *leaves = predicted ? PyList_New(0) : NULL;
     PyObject *learned = leaves ? relearn(session, predicted) : NULL;
-    int agrees = !learned || ws_describe_object(learned, &example, leaves) ? -1 : is_alike(one, &example, leaves);
+    int agrees =
+        !learned || ws_describe_object(learned, &example, leaves) ? -1 : is_alike(one, &example, leaves);
     one->failed_probes += agrees <= 0 || !ws_confirm(&one->family, &example);
     ws_example_free(&example);
     Py_XDECREF(predicted);
@@ -116,7 +118,9 @@ PyObject *ws_recipe_from_family(PyObject *families, const ws_example *key, ws_se
         template_family *one = family_in(capsule);
         int status = serves(one, key, session);
         if (status)
-            Py_SETREF(recipe, status < 0 ? NULL : PyTuple_Check(one->model) ? Py_NewRef(one->model) : instantiate(one));
+            Py_SETREF(recipe, status < 0                  ? NULL
+                              : PyTuple_Check(one->model) ? Py_NewRef(one->model)
+                                                          : instantiate(one));
         Py_DECREF(capsule);
     }
     Py_XDECREF(list);
@@ -150,8 +154,8 @@ static template_family *add_family(PyObject *list)
     return is_added ? one : NULL;
 }
 
-/* Layers of other widths have the same skeleton. So an example joins the nearest family that an earlier call of
- * its step left unfinished, unless a finished one predicts it. Then this gives NULL, with no exception. */
+/* Layers of other widths have the same skeleton. So an example joins the nearest family that an earlier call
+ * of its step left unfinished, unless a finished one predicts it. Then this gives NULL, with no exception. */
 static template_family *choose_family(PyObject *list, const ws_example *example, PyObject *leaves,
                                       const ws_session *session)
 {
@@ -173,9 +177,8 @@ int ws_add_to_families(PyObject *families, ws_example *key, const ws_session *se
     size_t key_length = key->numbers.count, key_bones = key->skeleton.count;
     if (key_length > LONGEST_KEY) return 0;
     PyObject *list = list_for(families, key), *leaves = list ? PyList_New(0) : NULL;
-    template_family *one = leaves && !ws_describe_object(recipe, key, leaves)
-                               ? choose_family(list, key, leaves, session)
-                               : NULL;
+    template_family *one =
+        leaves && !ws_describe_object(recipe, key, leaves) ? choose_family(list, key, leaves, session) : NULL;
     if (one && ws_add_to_family(&one->family, key)) {
         Py_XSETREF(one->model, Py_NewRef(recipe));
         Py_XSETREF(one->leaves, Py_NewRef(leaves));

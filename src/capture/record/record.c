@@ -6,12 +6,12 @@
 #include "capture/tape/tape.h"
 #include "capture/torch/interrupts.h"
 
-/* Past about this many bytes of functions and recipes, all are forgotten and learned again. Templates that were
- * only resized are cheap to make again, and so have a lower limit. */
+/* Past about this many bytes of functions and recipes, all are forgotten and learned again. Templates that
+ * were only resized are cheap to make again, and so have a lower limit. */
 enum { MOST_REMEMBERED = 128 << 20, MOST_RESIZED = 16 << 20, BYTES_A_RECIPE = 4096, BYTES_A_NODE = 256 };
 
-/* What is known of a function. A recipe is a template, a handling, or a function that resizes an `out=` argument.
- * Settings are None, or a function that gives more bytes for the key. */
+/* What is known of a function. A recipe is a template, a handling, or a function that resizes an `out=`
+ * argument. Settings are None, or a function that gives more bytes for the key. */
 enum { HANDLING, RECIPES_BY_KEY, SETTINGS, RESIZED_BY_KEY, FAMILIES };
 /* For functions, then for operators: a dict of those tuples. */
 static PyObject *sites[2];
@@ -96,10 +96,13 @@ static PyObject *make_recipe(ws_session *session, const ws_call *call, PyObject 
     if (!recipe) return NULL;
     ws_template *template = Py_IS_TYPE(recipe, &ws_template_type) ? (ws_template *)recipe : NULL;
     /* A list of indices is in the key, and again in the template. */
-    size_t bytes = 2 * (size_t)PyBytes_GET_SIZE(key) + (template ? template->graph.nodes.count * BYTES_A_NODE : 0);
-    bool failed = is_learned && (template || PyTuple_Check(recipe)) && ws_add_to_families(families, example, session, recipe);
+    size_t bytes =
+        2 * (size_t)PyBytes_GET_SIZE(key) + (template ? template->graph.nodes.count * BYTES_A_NODE : 0);
+    bool failed = is_learned && (template || PyTuple_Check(recipe)) &&
+                  ws_add_to_families(families, example, session, recipe);
     if (PyTuple_Check(recipe)) Py_SETREF(recipe, Py_NewRef(PyTuple_GET_ITEM(recipe, 0)));
-    if (failed || PyDict_SetItem(PyTuple_GET_ITEM(site, is_learned ? RECIPES_BY_KEY : RESIZED_BY_KEY), key, recipe))
+    if (failed ||
+        PyDict_SetItem(PyTuple_GET_ITEM(site, is_learned ? RECIPES_BY_KEY : RESIZED_BY_KEY), key, recipe))
         Py_CLEAR(recipe);
     (is_learned ? count_remembered : count_resized)(bytes);
     return recipe;

@@ -73,7 +73,8 @@ static int put_tensor(const gathering *how, PyObject *object)
     char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
                      (char)layout->device};
     int rank = layout->shape.rank;
-    if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, WS_COMPARED)) return -1;
+    if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, WS_COMPARED))
+        return -1;
     return put_sizes(out, layout->strides, rank, 0);
 }
 

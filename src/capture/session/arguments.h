@@ -26,7 +26,9 @@ typedef enum {
 
 static inline ws_number_rule ws_number_rule_of(ws_handling handling)
 {
-    return handling == WS_FOREACH ? WS_LISTED_NUMBERS_ARE_DATA : handling == WS_ARITHMETIC ? WS_NUMBERS_ARE_DATA : WS_NUMBERS_IN_KEY;
+    return handling == WS_FOREACH      ? WS_LISTED_NUMBERS_ARE_DATA
+           : handling == WS_ARITHMETIC ? WS_NUMBERS_ARE_DATA
+                                       : WS_NUMBERS_IN_KEY;
 }
 
 typedef struct {

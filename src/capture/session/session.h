@@ -63,7 +63,7 @@ typedef struct {
     double seconds, building, learning, interpreting, running;
     int operators, delegates, unrecorded; /* PyTorch runs the last two, inside and outside the graph */
     int graphs, interpreted, builds, learned;
-    int sized; /* graphs that ran code for sizes that vary */
+    int sized;                   /* graphs that ran code for sizes that vary */
     int calls, backwards, reads; /* that the step's own Python made, other than for metadata; and of those */
     uint64_t shapes;             /* a hash of those that depended on values */
     bool is_eager, is_watched;
@@ -80,10 +80,10 @@ typedef struct {
 /* The decisions that a session leaves to whoever began it. */
 typedef struct {
     PyObject *programs, *side_programs; /* lists of executables, the latest used first */
-    /* Adds code for a graph to `programs`, and returns whether it did, or -1. `known` is NULL if they have none,
-     * or else code for sizes that vary, which has a wish at these `symbols`. */
-    int (*compile)(ws_session *session, PyObject *programs, const ws_graph *graph, struct ws_executable *known,
-                   const int64_t *symbols);
+    /* Adds code for a graph to `programs`, and returns whether it did, or -1. `known` is NULL if they have
+     * none, or else code for sizes that vary, which has a wish at these `symbols`. */
+    int (*compile)(ws_session *session, PyObject *programs, const ws_graph *graph,
+                   struct ws_executable *known, const int64_t *symbols);
     void (*interpreted)(ws_session *session, const ws_graph *graph, double seconds);
     /* Whether to flush before the update that follows a reduction across ranks. */
     bool (*splits_at_update)(ws_session *session);

@@ -45,11 +45,12 @@ static void describe_roles(const walk *how, const ws_template *template)
                    !template->stand_ins};
     BONES(how, facts);
     for (const ws_source *x = template->sources; x < template->sources + template->source_count; x++) {
-        int roles[] = {x->node,    x->origin, x->differentiable, x->saved,          x->aliased,
-                       x->needed,  x->unread, x->stands_in,      x->is_intermediate};
+        int roles[] = {x->node,   x->origin, x->differentiable, x->saved,          x->aliased,
+                       x->needed, x->unread, x->stands_in,      x->is_intermediate};
         BONES(how, roles);
     }
-    for (const ws_template_output *x = template->outputs; x < template->outputs + template->output_count; x++) {
+    for (const ws_template_output *x = template->outputs; x < template->outputs + template->output_count;
+         x++) {
         int roles[] = {x->node, x->argument, x->differentiable, x->saved, x->bumps_version};
         BONES(how, roles);
     }
@@ -87,7 +88,8 @@ static int visit_template(const walk *how, PyObject **object)
 
 /* Containers */
 
-/* A new tuple of `type` with the items of this tuple or list as the walk leaves them, or None if they stay. */
+/* A new tuple of `type` with the items of this tuple or list as the walk leaves them, or None if they stay.
+ */
 static PyObject *visit_items(const walk *how, PyObject *sequence, PyTypeObject *type)
 {
     Py_ssize_t count = Py_SIZE(sequence);
@@ -170,7 +172,8 @@ static PyObject *visit_contents(const walk *how, PyObject *object)
     if (type == &PyDict_Type) return visit_dict(how, object);
     if (type == &PySlice_Type) return visit_slice(how, (PySliceObject *)object);
     if (type->tp_base == (PyTypeObject *)ws_py_learning.Resizable) return visit_instance(how, object);
-    if (type != &PyList_Type) return how->leaves && PyList_Append(how->leaves, object) ? NULL : Py_NewRef(Py_None);
+    if (type != &PyList_Type)
+        return how->leaves && PyList_Append(how->leaves, object) ? NULL : Py_NewRef(Py_None);
     PyObject *items = visit_items(how, object, &PyTuple_Type);
     if (is_new(items)) Py_SETREF(items, PySequence_List(items));
     return items;

@@ -1,7 +1,7 @@
 /* Describes Python objects as examples (sizes/example.h), and makes them again at other sizes.
  *
- * Both look inside integers, tuples, lists, dicts, slices, templates and instances of `Resizable`. Anything else
- * is a leaf, which must be the same at every size. */
+ * Both look inside integers, tuples, lists, dicts, slices, templates and instances of `Resizable`. Anything
+ * else is a leaf, which must be the same at every size. */
 #pragma once
 
 #include "capture/tape/template.h"

@@ -27,7 +27,8 @@ static PyObject *restride_all(PyObject *all, const ws_template *template, bool a
 {
     PyObject *moved = all ? PyTuple_New(PyTuple_GET_SIZE(all)) : NULL;
     for (Py_ssize_t i = 0; moved && i < PyTuple_GET_SIZE(all); i++) {
-        const ws_tensor_desc *layout = are_outputs ? &template->outputs[i].layout : &template->sources[i].layout;
+        const ws_tensor_desc *layout =
+            are_outputs ? &template->outputs[i].layout : &template->sources[i].layout;
         PyObject *strides = restride(PyTuple_GET_ITEM(all, i), &layout->shape);
         if (strides)
             PyTuple_SET_ITEM(moved, i, strides);
@@ -45,7 +46,8 @@ PyObject *ws_ask_gradient_strides(const ws_template *template, PyObject *given)
         return PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, given);
     PyObject *answer = restride_all(Py_NewRef(given), template->model, true);
     if (answer)
-        Py_SETREF(answer, PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, answer));
+        Py_SETREF(answer,
+                  PyObject_CallMethodOneArg(template->eager_nodes, ws_names.gradient_strides, answer));
     return restride_all(answer, template, false);
 }
 

@@ -88,8 +88,8 @@ static int run(ws_plan *plan, PyObject **result, double *seconds)
     }
     ws_status outcome = WS_OK;
     double start = seconds ? ws_seconds() : 0;
-    if (ws_run_executable(plan->executable, plan->buffers, plan->scalars.items, plan->symbols, plan->delegates.items,
-                          &outcome))
+    if (ws_run_executable(plan->executable, plan->buffers, plan->scalars.items, plan->symbols,
+                          plan->delegates.items, &outcome))
         return -1;
     if (seconds) *seconds = ws_seconds() - start;
     if (outcome != WS_OK) return outcome == WS_NODE_FAILED ? ws_apply_effects(plan, WS_UNDO) : ws_no_memory();

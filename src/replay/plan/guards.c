@@ -104,7 +104,8 @@ static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
 {
     if (Py_TYPE(object)->tp_version_tag != tensor->version) return false;
     if (!tensor->is_used && !tensor->is_argument) return true;
-    if ((tensor->varies && !take_sizes(tensor, object)) || !ws_has_layout(object, &tensor->layout, pointer)) return false;
+    if ((tensor->varies && !take_sizes(tensor, object)) || !ws_has_layout(object, &tensor->layout, pointer))
+        return false;
     if (tensor->is_argument &&
         (ws_steal_bool(call_getter(ws_py_replay.requires_grad_getter, object)) != tensor->requires_grad ||
          (tensor->requires_grad &&
@@ -156,8 +157,7 @@ static PyObject *look_up(PyObject *dict, const ws_guard *guard, dict_cursor *cur
 }
 
 /* Earlier guards have shown that `from` is of the class that this one needs. */
-static inline PyObject *fetch(ws_plan *plan, const ws_guard *guard, PyObject *from,
-                              PyObject *const *roots)
+static inline PyObject *fetch(ws_plan *plan, const ws_guard *guard, PyObject *from, PyObject *const *roots)
 {
     if (guard->fetch == WS_FETCH_FIELD) return Py_XNewRef(*(PyObject **)((char *)from + guard->place));
     switch ((ws_fetch)guard->fetch) {

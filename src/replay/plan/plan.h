@@ -59,7 +59,7 @@ typedef enum {
 
 typedef struct {
     uint8_t fetch, check;
-    bool kept; /* something reads its register */
+    bool kept;    /* something reads its register */
     bool is_size; /* it compares an integer that only PyTorch was given, and that may therefore vary */
     int from;
     int span;   /* objects that were distinct must still be: its number among them, or WS_NONE */
@@ -77,7 +77,7 @@ typedef struct {
     const PyObject *last;
     unsigned version; /* of its class */
     bool requires_grad, is_leaf;
-    bool varies; /* its sizes and strides are checked by sizes.h */
+    bool varies;              /* its sizes and strides are checked by sizes.h */
     bool is_used, is_written; /* by the program */
     bool is_argument; /* of a call of PyTorch's. Otherwise only an optimizer or backward has looked at it */
 } ws_tensor_guard;
@@ -133,8 +133,8 @@ typedef struct {
     WS_ARRAY(ws_overlap) overlaps;
     ws_spans objects, tensor_objects, memory;
 
-    ws_template *body;         /* the graph, with its fallibles */
-    ws_executable *executable; /* of a whole step, once it has been compiled */
+    ws_template *body;               /* the graph, with its fallibles */
+    ws_executable *executable;       /* of a whole step, once it has been compiled */
     int64_t symbols[WS_MAX_SYMBOLS]; /* for that */
     WS_ARRAY(ws_binding) slots;
     WS_ARRAY(ws_assumption) assumptions;

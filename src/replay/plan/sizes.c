@@ -21,8 +21,9 @@ static int64_t stride_of(const ws_tensor_desc *layout, int axis)
 static void describe_tensor(ws_example *example, const ws_tensor_guard *tensor)
 {
     const ws_tensor_desc *layout = &tensor->layout;
-    int facts[] = {(int)layout->dtype,    layout->shape.rank, layout->device,  (int)tensor->version, tensor->requires_grad,
-                   tensor->is_leaf, tensor->is_used,    tensor->is_written, tensor->is_argument};
+    int facts[] = {(int)layout->dtype,   layout->shape.rank,    layout->device,
+                   (int)tensor->version, tensor->requires_grad, tensor->is_leaf,
+                   tensor->is_used,      tensor->is_written,    tensor->is_argument};
     BONES(example, facts);
     for (int axis = 0; axis < layout->shape.rank; axis++) {
         ws_add_size(example, layout->shape.sizes[axis], WS_GIVEN);
@@ -35,12 +36,13 @@ static int describe_guard(ws_plan *plan, int number)
     ws_plan_sizes *sizes = plan->sizes;
     ws_example *example = &sizes->example;
     const ws_guard *guard = &plan->guards.items[number];
-    Py_ssize_t facts[] = {guard->fetch, guard->check,  guard->from,   guard->span,
+    Py_ssize_t facts[] = {guard->fetch,  guard->check,  guard->from,  guard->span,
                           guard->length, guard->number, guard->place, guard->is_size};
     BONES(example, facts);
     const ws_tensor_guard *tensor = tensor_of(plan, guard);
     PyObject *size = guard->is_size ? guard->expected : guard->fetch == WS_FETCH_SIZE ? guard->key : NULL;
-    if ((tensor || size) && !WS_PUSH(sizes->givens, (ws_given){number, example->numbers.count})) return ws_no_memory();
+    if ((tensor || size) && !WS_PUSH(sizes->givens, (ws_given){number, example->numbers.count}))
+        return ws_no_memory();
     if (tensor) describe_tensor(example, tensor);
     if (size) ws_add_number(example, PyLong_AsLongLong(size), guard->is_size ? WS_GIVEN | WS_SIZE : 0);
     PyObject *leaves[] = {guard->key, guard->expected};
@@ -85,7 +87,8 @@ static void describe_values(const ws_plan *plan, ws_example *example)
     ws_add_bones(example, plan->scalars.items, plan->scalars.count * sizeof(double));
     WS_EACH (variable, plan->variables) {
         if (!example->failed && !plan->has_fixed_scalars)
-            memset(example->skeleton.items + first + (size_t)variable->slot * sizeof(double), 0, sizeof(double));
+            memset(example->skeleton.items + first + (size_t)variable->slot * sizeof(double), 0,
+                   sizeof(double));
         BONES(example, *variable);
     }
     WS_EACH (assumption, plan->assumptions) {
@@ -128,7 +131,9 @@ int ws_describe_plan(ws_plan *plan, PyObject *constants)
     describe_graph(plan, example);
     describe_values(plan, example);
     /* Only a region raises its checks' errors. */
-    if (describe_effects(plan, constants) || (plan->is_region && describe_part(sizes, &plan->body->fallibles))) return -1;
+    if (describe_effects(plan, constants) ||
+        (plan->is_region && describe_part(sizes, &plan->body->fallibles)))
+        return -1;
     return example->failed ? ws_no_memory() : 0;
 }
 
@@ -144,7 +149,8 @@ static bool varies_within(const ws_plan_sizes *sizes, size_t at, size_t end)
 static bool is_varying(const ws_plan *plan, const ws_given *given)
 {
     const ws_tensor_guard *tensor = tensor_of(plan, &plan->guards.items[given->guard]);
-    return varies_within(plan->sizes, given->at, given->at + (tensor ? 2 * (size_t)tensor->layout.shape.rank : 1));
+    return varies_within(plan->sizes, given->at,
+                         given->at + (tensor ? 2 * (size_t)tensor->layout.shape.rank : 1));
 }
 
 /* Python may read a size before the guards have met all that it follows from. */
@@ -155,7 +161,8 @@ static bool are_sizes_known_in_time(ws_plan *plan)
         const ws_polynomial *polynomial = plan->guards.items[given->guard].fetch == WS_FETCH_SIZE
                                               ? ws_polynomial_at(&sizes->family.sizing, given->at)
                                               : NULL;
-        if (polynomial && ws_symbols_in(polynomial) & ~ws_solve_before(&sizes->family, sizes->example.numbers.items, given->at))
+        if (polynomial && ws_symbols_in(polynomial) &
+                              ~ws_solve_before(&sizes->family, sizes->example.numbers.items, given->at))
             return false;
     }
     return true;
@@ -192,7 +199,8 @@ static void loosen(ws_plan *plan)
 
 static int is_alike(const ws_plan *a, const ws_plan *b)
 {
-    return a->sizes && !a->sizes->must_not_vary && !a->busy && ws_same_skeleton(&a->sizes->example, &b->sizes->example)
+    return a->sizes && !a->sizes->must_not_vary && !a->busy &&
+                   ws_same_skeleton(&a->sizes->example, &b->sizes->example)
                ? ws_same_leaves(a->sizes->leaves, b->sizes->leaves)
                : 0;
 }
@@ -205,20 +213,24 @@ int ws_generalise(PyObject *plans, ws_plan *plan)
     for (Py_ssize_t i = PyList_GET_SIZE(plans); i--;) {
         ws_plan *other = (ws_plan *)PyList_GET_ITEM(plans, i);
         int alike = is_alike(other, plan);
-        if (alike < 0 || (alike && ws_is_sized(other) && ws_confirm(&other->sizes->family, &plan->sizes->example))) {
+        if (alike < 0 ||
+            (alike && ws_is_sized(other) && ws_confirm(&other->sizes->family, &plan->sizes->example))) {
             ws_family_free(family);
             return alike;
         }
-        if (alike && !ws_is_sized(other) && ws_add_to_family(family, &other->sizes->example)) examples |= 1ULL << i;
+        if (alike && !ws_is_sized(other) && ws_add_to_family(family, &other->sizes->example))
+            examples |= 1ULL << i;
     }
-    if (!ws_add_to_family(family, &plan->sizes->example) || !ws_fit_domain(family) || !are_sizes_known_in_time(plan)) {
+    if (!ws_add_to_family(family, &plan->sizes->example) || !ws_fit_domain(family) ||
+        !are_sizes_known_in_time(plan)) {
         ws_family_free(family);
         return 0;
     }
     loosen(plan);
     for (Py_ssize_t i = PyList_GET_SIZE(plans); i--;) {
         const ws_plan *other = (ws_plan *)PyList_GET_ITEM(plans, i);
-        if (examples >> i & 1 && ws_confirm(family, &other->sizes->example) && PySequence_DelItem(plans, i)) return -1;
+        if (examples >> i & 1 && ws_confirm(family, &other->sizes->example) && PySequence_DelItem(plans, i))
+            return -1;
     }
     return 0;
 }
@@ -251,7 +263,9 @@ PyObject *ws_predict_size(ws_plan *plan, const ws_guard *guard)
     int64_t size = 0;
     if (!read_givens(plan, (int)(guard - plan->guards.items))) return NULL;
     (void)ws_solve_before(family, plan->sizes->example.numbers.items, at);
-    return ws_evaluate(ws_polynomial_at(&family->sizing, at), family->symbols, &size) ? PyLong_FromLongLong(size) : NULL;
+    return ws_evaluate(ws_polynomial_at(&family->sizing, at), family->symbols, &size)
+               ? PyLong_FromLongLong(size)
+               : NULL;
 }
 
 static void resize_graph(ws_plan *plan, ws_cursor *cursor)

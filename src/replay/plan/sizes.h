@@ -1,12 +1,12 @@
 /* Lets one plan serve sizes that vary.
  *
  * A watch that follows sizes makes an ordinary plan, which is then described as an example (sizes/example.h).
- * Its given numbers are the layouts of the old tensors, and the integers that Python passed to PyTorch. The rest
- * are the sizes that Python read, those in each call, and all in the graph and the effects. A few plans with one
- * skeleton form a family, and the latest then serves that family's domain.
+ * Its given numbers are the layouts of the old tensors, and the integers that Python passed to PyTorch. The
+ * rest are the sizes that Python read, those in each call, and all in the graph and the effects. A few plans
+ * with one skeleton form a family, and the latest then serves that family's domain.
  *
- * What Python does with a size needs no fit. Its arithmetic is repeated and its comparisons are guards, as for
- * any number, and any other use pins the size, which puts it in the skeleton. */
+ * What Python does with a size needs no fit. Its arithmetic is repeated and its comparisons are guards, as
+ * for any number, and any other use pins the size, which puts it in the skeleton. */
 #pragma once
 
 #include "replay/plan/plan.h"
@@ -44,8 +44,8 @@ static inline bool ws_is_sized(const ws_plan *plan)
 
 /* For a complete plan. `constants` is a dict by register. */
 int ws_describe_plan(ws_plan *plan, PyObject *constants);
-/* Whether a plan in the list, which has the latest first, now serves the sizes of `plan` too. If not, `plan` may
- * have become sized, and have taken its examples out of the list. */
+/* Whether a plan in the list, which has the latest first, now serves the sizes of `plan` too. If not, `plan`
+ * may have become sized, and have taken its examples out of the list. */
 int ws_generalise(PyObject *plans, ws_plan *plan);
 
 /* While guards are checked. NULL, with no exception, if the earlier ones do not give it. */

@@ -69,8 +69,8 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
     if (!rule ||
         (action_of(rule) == WS_DO_READ_CACHE && ws_out_of_memory(watch, !PyList_Insert(args, 0, function))))
         return;
-    ws_top_frame(watch)->passes =
-        PyType_Check(function) && action_of(rule) != WS_DO_OPERATE && !strcmp(uses_of(rule), "-"); /* from its __new__ */
+    ws_top_frame(watch)->passes = PyType_Check(function) && action_of(rule) != WS_DO_OPERATE &&
+                                  !strcmp(uses_of(rule), "-"); /* from its __new__ */
     ws_top_frame(watch)->converts = function == (PyObject *)&PyFloat_Type && PyList_GET_SIZE(args) == 1 &&
                                     ws_is_tensor(PyList_GET_ITEM(args, 0));
     if (function == ws_py_builtins.len && watch->plan->sizes && PyList_GET_SIZE(args) == 1 &&
@@ -305,7 +305,8 @@ static bool operate_on_numbers(ws_watch *watch, PyObject *how, PyObject *const *
 static bool tests_equality(PyObject *how)
 {
     PyObject *function = PyTuple_GET_ITEM(how, 0), *operators = ws_py_builtins.number_operators;
-    return function == PyDict_GetItemString(operators, "eq") || function == PyDict_GetItemString(operators, "ne");
+    return function == PyDict_GetItemString(operators, "eq") ||
+           function == PyDict_GetItemString(operators, "ne");
 }
 
 /* Whether two objects are the same is settled by guards, even if Python asks by their ids. */
@@ -321,13 +322,16 @@ static bool compare_shapes(ws_watch *watch, PyObject *how, PyObject *const *oper
 {
     for (Py_ssize_t i = 0; i < count; i++) {
         PyTypeObject *type = Py_TYPE(operands[i]);
-        if (type != &PyTuple_Type && type != &PyList_Type && (PyObject *)type != ws_py_torch.Size) return false;
+        if (type != &PyTuple_Type && type != &PyList_Type && (PyObject *)type != ws_py_torch.Size)
+            return false;
     }
     if (!watch->plan->sizes || count != 2 || !tests_equality(how)) return false;
     use_all(watch, "o", operands, count);
     for (Py_ssize_t i = 0; i < Py_SIZE(operands[0]) && i < Py_SIZE(operands[1]); i++) {
-        PyObject *pair[] = {PySequence_Fast_GET_ITEM(operands[0], i), PySequence_Fast_GET_ITEM(operands[1], i)};
-        if (!PyLong_CheckExact(pair[0]) || !operate_on_numbers(watch, how, pair, 2)) use_all(watch, "w", pair, 2);
+        PyObject *pair[] = {PySequence_Fast_GET_ITEM(operands[0], i),
+                            PySequence_Fast_GET_ITEM(operands[1], i)};
+        if (!PyLong_CheckExact(pair[0]) || !operate_on_numbers(watch, how, pair, 2))
+            use_all(watch, "w", pair, 2);
     }
     return true;
 }
@@ -335,7 +339,9 @@ static bool compare_shapes(ws_watch *watch, PyObject *how, PyObject *const *oper
 /* `how` is an Operator of python/wholestep/replay/rules.py. */
 static void operate(ws_watch *watch, PyObject *how, PyObject *const *operands, Py_ssize_t count)
 {
-    if (operate_on_numbers(watch, how, operands, count) || compares_ids(watch, how, operands, count) || compare_shapes(watch, how, operands, count)) return;
+    if (operate_on_numbers(watch, how, operands, count) || compares_ids(watch, how, operands, count) ||
+        compare_shapes(watch, how, operands, count))
+        return;
     PyObject *first = ws_look_through(watch, operands[0]), *last = operands[count - 1];
     bool is_sequence = PyList_Check(first) || PyTuple_Check(first),
          in_place = PyTuple_GET_ITEM(how, 3) == Py_True;

@@ -10,17 +10,20 @@
 void ws_note_sizes_of_call(ws_watch *watch, const ws_call *call)
 {
     ws_hiding hiding;
-    if (!watch->plan->sizes || watch->is_refused || (ws_hide_modes(&hiding) && ws_failed(watch, NULL))) return;
+    if (!watch->plan->sizes || watch->is_refused || (ws_hide_modes(&hiding) && ws_failed(watch, NULL)))
+        return;
     ws_handling handling = ws_classify(call);
-    bool failed = handling == WS_FAILED || ws_describe_arguments(&watch->arguments, call, ws_number_rule_of(handling), false,
-                                                                 &watch->plan->sizes->calls, 0);
+    bool failed =
+        handling == WS_FAILED || ws_describe_arguments(&watch->arguments, call, ws_number_rule_of(handling),
+                                                       false, &watch->plan->sizes->calls, 0);
     (void)ws_failed(watch, ws_show_modes(&hiding, failed ? NULL : Py_NewRef(Py_None)));
 }
 
 void ws_note_loose_use(ws_watch *watch, ws_known *number)
 {
     number->loose_uses++;
-    if (watch->plan->sizes && PyLong_CheckExact(number->object) && number->guard != WS_NONE && !number->is_given)
+    if (watch->plan->sizes && PyLong_CheckExact(number->object) && number->guard != WS_NONE &&
+        !number->is_given)
         (void)ws_out_of_memory(watch, WS_PUSH(watch->loose, number));
 }
 

@@ -317,7 +317,8 @@ static void watch_free(ws_watch *watch)
     PyMem_Free(watch);
 }
 
-ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region, bool follows_sizes)
+ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region,
+                         bool follows_sizes)
 {
     ws_watch *watch = ws_allocate(1, sizeof *watch);
     if (!watch) return NULL;

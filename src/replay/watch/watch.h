@@ -274,7 +274,7 @@ bool ws_watch_conversion(ws_watch *watch, const ws_call *call, PyObject *number)
 
 /* Our modes are absent or hidden for the first and the last of these. */
 ws_watch *ws_watch_begin(ws_session *session, PyObject *function, PyObject *counters, bool is_region,
- bool follows_sizes);
+                         bool follows_sizes);
 /* Calls the step's function. */
 PyObject *ws_watch_function(ws_watch *watch, PyObject *args, PyObject *kwargs);
 /* Runs a region's call. Its graph must then be flushed. */

@@ -12,6 +12,7 @@ import gc
 import io
 import multiprocessing
 import os
+import random
 import sys
 import time
 import traceback
@@ -268,6 +269,17 @@ def short_batches_keep_float32_ranks_identical():
     step, model, _ = train(lambda: clipping(torch.float32), wholestep.compile, uneven, 30)
     assert_identical_on_all_ranks(model)
     assert wholestep.stats(step).compiles <= 4
+
+
+@scenario
+def ranks_with_ever_new_sizes_stay_identical():
+    def ragged(number):
+        return batch(number, random.Random(number * 10 + dist.get_rank()).randint(5, 400))
+
+    assert wholestep.stats(compare(clipping, batch=ragged, steps=24)).compiles <= 3
+    step, model, _ = train(lambda: clipping(torch.float32), wholestep.compile, ragged, 24)
+    assert_identical_on_all_ranks(model)
+    assert wholestep.stats(step).compiles <= 3 and not step._is_cold
 
 
 @scenario

@@ -3,6 +3,10 @@
 Many samples share one step, which is interpreted on its first call and compiled on its second.
 """
 
+import dataclasses
+import random
+import re
+
 import pytest
 import torch
 from support.eager import EXHAUSTIVE
@@ -15,7 +19,7 @@ from support.operator_samples import (
     pytorch_samples,
 )
 from support.shadow import TOLERANCES, assert_same
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import wholestep
 from wholestep.capture.learn import crosscheck
@@ -159,3 +163,65 @@ def test_ties_kinks_and_non_finite_values(dtype):
 
 def test_equal_rows_and_extreme_scales():
     assert check(extreme_samples(), compare_at_any_scale) == set()
+
+
+# Sizes that change
+
+LENGTHS = 23, 41, 30, 57, 36, 48, 27, 52, 33, 45, 64, 29
+
+
+def stretched(sample, length):
+    """With its first tensor's last size made `length` wherever it appears. None if eager then refuses it."""
+    old = max(sample.tensors()[0].shape[-1:], default=0) if sample.tensors() else 0
+    generator = torch.Generator().manual_seed(length)
+
+    def stretch(x):
+        values = x.detach()
+        for axis in (axis for axis, size in enumerate(x.shape) if size == old):
+            values = values.index_select(axis, torch.arange(length) % old)
+        if x.is_floating_point():  # so that no two tie
+            values = values * (1 - torch.rand(values.shape, generator=generator, dtype=x.dtype) / 16)
+        return values.requires_grad_(x.requires_grad)
+
+    if old < 2 or any(x.shape.count(old) > 2 or not x.numel() for x in sample.tensors()):
+        return None
+    args, kwargs = tree_map_only(torch.Tensor, stretch, (sample.args, sample.kwargs))
+    longer = dataclasses.replace(sample, args=args, kwargs=kwargs, orders=min(sample.orders, 1))
+    try:
+        leaving_unchanged(differentiate_all, [longer])
+    except (RuntimeError, IndexError, ValueError):
+        return None
+    return longer
+
+
+def has_same_nodes(versions, monkeypatch):
+    """Some graphs grow with a size, as that of `unbind` does, and stores to one place have no order."""
+    if not all(versions) or re.search("scatter$|index_(copy|put)|put$", versions[0].name):
+        return False
+    with monkeypatch.context() as patch:
+        patch.setenv("WHOLESTEP_INTERPRET", "1")
+        step = wholestep.compile(differentiate_all)
+    step._replays_regions = False
+    forms = set()
+    for sample in versions:
+        leaving_unchanged(step, [sample])
+        graphs = step._observer.interpreted.values()
+        forms.add(tuple(node[0] for latest in graphs for node in latest[-1].nodes))
+    return len(forms) == 1 and wholestep.stats(step).graphs == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pytorchs_samples_as_their_sizes_change(family, monkeypatch):
+    chosen = list(pytorch_samples(family, torch.float64, 1))
+    chosen = chosen if EXHAUSTIVE else random.Random(0).sample(chosen, min(len(chosen), 12))
+    stretches = ([stretched(sample, length) for length in LENGTHS] for sample in chosen)
+    kept = [versions for versions in stretches if has_same_nodes(versions, monkeypatch)]
+    for start in range(0, len(kept), SAMPLES_IN_A_STEP // 4):
+        step, failures = wholestep.compile(differentiate_all, fullgraph=True), []
+        step._replays_regions = False
+        for batch in zip(*kept[start : start + SAMPLES_IN_A_STEP // 4], strict=True):
+            expected = leaving_unchanged(differentiate_all, batch)
+            for sample, actual, wanted in zip(batch, leaving_unchanged(step, batch), expected, strict=True):
+                failures += mismatches(sample, actual, wanted, compare_whole)
+        assert not failures, "\n".join(failures)
+        assert 1 <= wholestep.stats(step).compiles <= 2, [sample.name for sample in batch]

@@ -85,7 +85,9 @@ def doubles(*shape):
 def learned(monkeypatch):
     """The functions that have been learned."""
     functions, recipe = [], learn._recipe
-    monkeypatch.setattr(learn, "_recipe", lambda function, *rest: functions.append(function) or recipe(function, *rest))
+    monkeypatch.setattr(
+        learn, "_recipe", lambda function, *rest: functions.append(function) or recipe(function, *rest)
+    )
     return functions
 
 
@@ -100,7 +102,14 @@ def test_one_program_and_one_plan_serve_every_batch_size():
 def test_three_axes_vary_at_once_in_attention():
     def loss_of(model, x, memory):
         scale = x.size(1) ** -0.5
-        return model(x, memory, tgt_mask=nn.Transformer.generate_square_subsequent_mask(x.size(1), dtype=x.dtype)).sin().mean() * scale
+        return (
+            model(
+                x, memory, tgt_mask=nn.Transformer.generate_square_subsequent_mask(x.size(1), dtype=x.dtype)
+            )
+            .sin()
+            .mean()
+            * scale
+        )
 
     shapes = zip(lengths(2, 9, 70, 1), lengths(3, 30, 70, 2), lengths(3, 30, 70, 3), strict=True)
     batches = [(doubles(count, a, 8), doubles(count, b, 8)) for count, a, b in shapes]
@@ -110,7 +119,9 @@ def test_three_axes_vary_at_once_in_attention():
 
 
 def test_lengths_that_strides_round_need_no_learning_once_they_are_known(learned):
-    model = nn.Sequential(nn.Conv1d(2, 4, 5, stride=3), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(4, 2, 3, padding=1))
+    model = nn.Sequential(
+        nn.Conv1d(2, 4, 5, stride=3), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(4, 2, 3, padding=1)
+    )
     batches = [(doubles(3, 2, n),) for n in [*lengths(40, 900, 40), *lengths(200, 700, 30, seed=1)]]
 
     def watched():
@@ -138,7 +149,9 @@ def test_sizes_that_depend_on_values_share_their_code():
 
 def test_an_index_that_changes_is_served_by_one_program():
     x = torch.randn(4, 50)
-    step = follows_eager(lambda x, k: x.softmax(1)[:, k].sum() + x[0, k], [(x, k) for k in [*lengths(2, 49, 60), 0, 50, -1]])
+    step = follows_eager(
+        lambda x, k: x.softmax(1)[:, k].sum() + x[0, k], [(x, k) for k in [*lengths(2, 49, 60), 0, 50, -1]]
+    )
     assert wholestep.stats(step).compiles <= 2
     assert wholestep.stats(step).replays > 30
 
@@ -167,13 +180,18 @@ def test_what_held_for_the_first_sizes_is_not_taken_for_granted(function):
 
 def test_a_length_that_always_matched_a_convolutions_may_not():
     weight = torch.randn(1, 1, 3)
-    calls = [(torch.randn(1, 1, n), torch.randn((n - 1) // 2 + (call > 30))) for call, n in enumerate(lengths(20, 90, 36))]
+    calls = [
+        (torch.randn(1, 1, n), torch.randn((n - 1) // 2 + (call > 30)))
+        for call, n in enumerate(lengths(20, 90, 36))
+    ]
     step = follows_eager(lambda x, y: (F.conv1d(x, weight, stride=2) + y).tanh(), calls)
     assert wholestep.stats(step).replays > 5
 
 
 def test_two_sizes_that_were_always_equal_may_part():
-    calls = [(torch.randn(n, 3), torch.randn(n + (call > 20), 3)) for call, n in enumerate(lengths(4, 40, 30))]
+    calls = [
+        (torch.randn(n, 3), torch.randn(n + (call > 20), 3)) for call, n in enumerate(lengths(4, 40, 30))
+    ]
     follows_eager(lambda x, y: (x @ y.t()).tanh()[:, : len(x)].sum(1), calls)
     follows_eager(lambda x, y: (x + y).tanh(), calls)
 
@@ -190,7 +208,9 @@ def test_a_size_keeps_its_identity_in_a_shape():
     """The watch follows sizes by their addresses."""
     size = int("1000")
     shape = torch.Size([size, 2])
-    assert all(x is size for x in (shape[0], shape[:1][0], (shape + (1,))[0], ((1,) + shape)[1], (shape * 2)[2]))  # noqa: RUF005
+    assert all(
+        x is size for x in (shape[0], shape[:1][0], (shape + (1,))[0], ((1,) + shape)[1], (shape * 2)[2])
+    )  # noqa: RUF005
 
 
 def test_a_short_last_batch_costs_no_compile():
@@ -216,7 +236,9 @@ def test_a_cotangent_with_a_history_passes_through_a_resized_template():
         return gradient.detach(), gradient.requires_grad
 
     shapes = lengths(4, 40, 12)
-    follows_eager(function, [(torch.randn(n, 3).requires_grad_(), torch.randn(3, n).requires_grad_()) for n in shapes])
+    follows_eager(
+        function, [(torch.randn(n, 3).requires_grad_(), torch.randn(3, n).requires_grad_()) for n in shapes]
+    )
 
 
 def test_explain_shows_which_axes_vary():

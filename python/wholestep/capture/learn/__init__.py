@@ -87,7 +87,9 @@ class _StandIn(Resizable):
 class Lesson(Resizable):
     """Learns a call again, with none of its tensors. A resized copy learns it at other sizes."""
 
-    def __init__(self, function: Any, scratch: Scratch, data_leaves: tuple[int, ...], is_operator: bool) -> None:
+    def __init__(
+        self, function: Any, scratch: Scratch, data_leaves: tuple[int, ...], is_operator: bool
+    ) -> None:
         tensors = {id(tensor): tensor for tensor in scratch.tensors}
         numbers = {key: number for number, key in enumerate(tensors)}
 
