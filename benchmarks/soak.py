@@ -3,6 +3,7 @@
 
 soak.py calls [COUNT]        1,000,000 calls of one step: memory, objects and reference counts
 soak.py optimizers [COUNT]   10,000 fresh optimizers through one step: the same
+soak.py sizes [COUNT]        100,000 calls, no two with the same sizes: the same
 soak.py long [COUNT]         a step that is one loop of 100,000 operators, with its backward
 soak.py faults [COUNT]       10 rounds of eight processes on one cache, some killed, its files damaged
 """
@@ -97,6 +98,31 @@ def optimizers(count: int = 10_000) -> dict[str, float]:
     return figures | {"compiles": wholestep.stats(step).compiles, "replays": wholestep.stats(step).replays}
 
 
+def sizes(count: int = 100_000) -> dict[str, float]:
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+    optimizer = torch.optim.Adam(model.parameters())
+    pairs = [(nodes, edges) for nodes in range(2, 400) for edges in range(2, 400)]
+    random.Random(0).shuffle(pairs)
+
+    def loss_of(x: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        return model(x.index_add(0, edges[0], x[edges[1]])).square().mean()
+
+    @wholestep.compile
+    def step(x: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = loss_of(x, edges)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    batches = ((torch.randn(nodes, 8), torch.randint(nodes, (2, edges))) for nodes, edges in pairs)
+    figures = growth(lambda: step(*next(batches)), count, [step, model, optimizer, *model.parameters()])
+    batch = next(batches)
+    expected = loss_of(*batch).detach()
+    torch.testing.assert_close(step(*batch), expected)
+    return figures | {"compiles": wholestep.stats(step).compiles, "replays": wholestep.stats(step).replays}
+
+
 def long(count: int = 100_000) -> dict[str, float]:
     weight = torch.linspace(0.5, 1, 16, dtype=torch.float64, requires_grad=True)
 
@@ -153,7 +179,7 @@ def faults(count: int = 10) -> dict[str, float]:
 
 
 def main() -> None:
-    commands = {command.__name__: command for command in (calls, optimizers, long, faults)}
+    commands = {command.__name__: command for command in (calls, optimizers, sizes, long, faults)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("count", type=int, nargs="?")

@@ -91,9 +91,30 @@ static bool add_differences(ws_domain *domain, const ws_sizing *sizing, const ws
     return true;
 }
 
+/* As for batches that hold a fixed number of tokens. Widening drops those that do change. */
+static bool add_products(ws_domain *domain, const ws_fitted_rows *examples)
+{
+    const uint32_t *places = domain->places.items;
+    for (int i = 0; i < (int)domain->places.count; i++)
+        for (int j = 0; j < i; j++) {
+            uint64_t values[2];
+            for (int row = 0; row < 2; row++)
+                values[row] = (uint64_t)number_at(examples, row, places[i]) *
+                              (uint64_t)number_at(examples, row, places[j]);
+            if (values[0] == values[1] && !WS_PUSH(domain->products, (ws_product){i, j, values[0]}))
+                return false;
+        }
+    return true;
+}
+
+static bool keeps(const ws_product *product, const int64_t *values)
+{
+    return (uint64_t)values[product->first] * (uint64_t)values[product->second] == product->value;
+}
+
 bool ws_begin_domain(ws_domain *domain, const ws_sizing *sizing, const ws_fitted_rows *examples)
 {
-    domain->ranges.count = domain->places.count = 0;
+    domain->ranges.count = domain->places.count = domain->products.count = 0;
     memset(domain->steps, 0, sizeof domain->steps);
     WS_EACH (variable, sizing->variables) /* polynomials are numbered as they appear */
         if (variable->polynomial == domain->places.count &&
@@ -101,7 +122,7 @@ bool ws_begin_domain(ws_domain *domain, const ws_sizing *sizing, const ws_fitted
               WS_PUSH(domain->ranges,
                       (ws_range){(int)variable->polynomial, WS_NONE, 0, INT64_MAX, INT64_MIN, false})))
             return false;
-    if (!are_enough(domain, sizing, examples)) return false;
+    if (!are_enough(domain, sizing, examples) || !add_products(domain, examples)) return false;
     WS_EACH (variable, sizing->variables)
         if (examples->model->roles.items[variable->at] & WS_COMPARED &&
             !add_differences(domain, sizing, examples->model, variable))
@@ -129,6 +150,10 @@ void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *
         range->high = ws_max(range->high, value);
         range->may_be_zero |= !value;
     }
+    size_t kept = 0;
+    WS_EACH (product, domain->products)
+        if (keeps(product, values)) domain->products.items[kept++] = *product;
+    domain->products.count = kept;
     for (int i = 0; i < sizing->symbol_count; i++)
         domain->steps[i] = ws_gcd(llabs(symbols[i] - sizing->example[i]), domain->steps[i]);
 }
@@ -142,6 +167,8 @@ bool ws_domain_has(const ws_domain *domain, const ws_sizing *sizing, const int64
     }
     for (int i = 0; i < sizing->symbol_count; i++)
         if (domain->steps[i] > 1 && (symbols[i] - sizing->example[i]) % domain->steps[i]) return false;
+    WS_EACH (product, domain->products)
+        if (!keeps(product, values)) return false;
     return ws_do_quotients_hold(&domain->quotients, values);
 }
 
@@ -179,4 +206,5 @@ void ws_domain_free(ws_domain *domain)
 {
     free(domain->ranges.items);
     free(domain->places.items);
+    free(domain->products.items);
 }

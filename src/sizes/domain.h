@@ -4,7 +4,8 @@
  * an index that falls outside all change monotonically, so if they agree with a polynomial at both ends, they
  *     agree in between.
  *   - So does the difference of any two sizes of one call. And two are equal only if they have been before.
- *   - A symbol keeps any remainder that it has always had, such as being even.
+ *   - A symbol keeps any remainder that it has always had, such as being even, and two polynomials keep a
+ * product.
  *   - Every quotient that a call's result could be gives the predicted size (solve.h).
  *
  * That settles a number that follows from one symbol. With several, the examples must also rule out that it
@@ -22,9 +23,16 @@ typedef struct {
     bool may_be_zero;
 } ws_range;
 
+/* Of two polynomials. */
 typedef struct {
-    WS_ARRAY(ws_range) ranges; /* each polynomial's own comes first, in order */
-    WS_ARRAY(uint32_t) places; /* by polynomial, where it first appears */
+    int first, second;
+    uint64_t value;
+} ws_product;
+
+typedef struct {
+    WS_ARRAY(ws_product) products; /* that have never changed */
+    WS_ARRAY(ws_range) ranges;     /* each polynomial's own comes first, in order */
+    WS_ARRAY(uint32_t) places;     /* by polynomial, where it first appears */
     ws_solutions quotients;
     int64_t
         steps[WS_MAX_SYMBOLS]; /* each symbol has differed from the sizing's example by multiples of this */

@@ -180,9 +180,9 @@ class _Spans(NamedTuple):
         old, graph = x.shape[axis], x.graph
         if not size or not old:
             raise Unsupported("pooling no elements")
-        longest = max(-(-(i + 1) * old // size) - i * old // size for i in range(size))
         if old % size == 0:
-            return cls(axis, longest)
+            return cls(axis, old // size)
+        longest = old // size + 2  # a bound, which grows steadily with `old` as the true length does not
         steps = graph.iota(size, 0, 2).cast(torch.float64)
         ends = -(-(steps + 1) * old / size).apply("floor")
         places = (steps * old / size).apply("floor") + graph.iota(longest, 1, 2).cast(torch.float64)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from wholestep.ir import Unsupported, Value, resized
 from wholestep.lowering.table import Call, Scalar, at_least_1d, axis_of, rule
 
@@ -44,7 +46,12 @@ def roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int] | None
     for shift, dim in zip(shifts, dims, strict=True):
         axis = axis_of(x, dim)
         size = x.shape[axis]
-        if size and (moved := shift % size):
+        if abs(shift) > size > 0:  # the graph takes the remainder, which no rule for sizes could predict
+            if abs(shift) >= 2**31:
+                raise Unsupported("so long a shift")
+            places = x.positions(axis).cast(torch.float64) - shift
+            x = call.graph.gather(x, axis, (places - (places / size).apply("floor") * size).cast(torch.int64))
+        elif size and (moved := shift % size):
             x = call.graph.concat(
                 [x.narrow(axis, size - moved, moved), x.narrow(axis, 0, size - moved)], axis
             )

@@ -75,6 +75,8 @@ static int put_tensor(const gathering *how, PyObject *object)
     int rank = layout->shape.rank;
     if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, WS_COMPARED))
         return -1;
+    /* What a call counts is then checked, even if its sizes have always had the same product. */
+    if (out->example) ws_add_number(out->example, ws_shape_elements(&layout->shape), out->role);
     return put_sizes(out, layout->strides, rank, 0);
 }
 

@@ -50,7 +50,7 @@
       "Call compiled steps from one thread.") \
     X(EAGER_DISABLED, "ran eagerly, since WHOLESTEP_DISABLE is 1", "Unset it.") \
     X(EAGER_UNREPEATED, "ran eagerly, since its graph does not repeat often enough to repay compiling", \
-      "Remove what is listed under Recompiles, or pad batches to a few sizes.") \
+      "Remove what is listed under Recompiles.") \
     X(EAGER_FASTER, "ran eagerly, since that is faster than recording it", \
       "Remove its breaks and delegated operators. It is tried again now and then.") \
     X(EAGER_TRIAL, "ran eagerly, since it is being timed against recording", \

@@ -29,6 +29,7 @@ static void describe_tensor(ws_example *example, const ws_tensor_guard *tensor)
         ws_add_size(example, layout->shape.sizes[axis], WS_GIVEN);
         ws_add_number(example, stride_of(layout, axis), WS_GIVEN);
     }
+    ws_add_number(example, ws_shape_elements(&layout->shape), WS_GIVEN);
 }
 
 static int describe_guard(ws_plan *plan, int number)
@@ -252,6 +253,7 @@ static bool read_givens(ws_plan *plan, int end)
             *numbers++ = tensor->layout.shape.sizes[axis];
             *numbers++ = stride_of(&tensor->layout, axis);
         }
+        if (tensor) *numbers = ws_shape_elements(&tensor->layout.shape);
     }
     return true;
 }

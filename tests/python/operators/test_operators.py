@@ -177,7 +177,10 @@ def stretched(sample, length):
 
     def stretch(x):
         values = x.detach()
-        for axis in (axis for axis, size in enumerate(x.shape) if size == old):
+        axes = [axis for axis, size in enumerate(x.shape) if size == old]
+        if "conv" in sample.name:  # whose taps and channels cannot vary
+            axes = [-1] * (x is sample.tensors()[0])
+        for axis in axes:
             values = values.index_select(axis, torch.arange(length) % old)
         if x.is_floating_point():  # so that no two tie
             values = values * (1 - torch.rand(values.shape, generator=generator, dtype=x.dtype) / 16)

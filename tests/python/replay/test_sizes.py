@@ -196,6 +196,32 @@ def test_two_sizes_that_were_always_equal_may_part():
     follows_eager(lambda x, y: (x + y).tanh(), calls)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, z: x.mean() + x.var(),
+        lambda x, y, z: (y[:, None] * z).mean(),
+        lambda x, y, z: torch.cdist(y[:, None], z[:, None]).std(),
+    ],
+)
+def test_two_sizes_that_always_had_one_product_may_not(function):
+    shapes = [(n, 720 // n) for n in (2, 360, 3, 4, 5, 6, 8, 9, 10, 12, 15, 16, 18, 20, 24, 30, 45, 80)]
+    follows_eager(
+        function, [(torch.rand(n, m), torch.rand(n), torch.rand(m)) for n, m in [*shapes, (7, 11), (50, 19)]]
+    )
+
+
+def test_a_remainder_that_has_always_been_the_same_may_change():
+    sizes = 2, 60, 3, 4, 5, 6, 10, 12, 15, 20, 30, 7, 11, 50
+    follows_eager(lambda x: x.tanh().roll(121, 0), rows(sizes))
+    follows_eager(lambda x: x.tanh().roll(-119, 0), rows(sizes))
+
+
+def test_the_longest_window_of_an_adaptive_pooling_comes_and_goes():
+    sizes = 31, 45, 32, 33, 35, 36, 40, 34, 37, 38, 44
+    follows_eager(lambda x: F.adaptive_avg_pool1d(x.t(), 30) + F.adaptive_max_pool1d(x.t(), 30), rows(sizes))
+
+
 def test_an_error_names_the_size_of_its_own_call():
     step = wholestep.compile(lambda x, index: x.tanh()[index])
     for n in [*lengths(10, 40, 20), 25]:
@@ -210,7 +236,7 @@ def test_a_size_keeps_its_identity_in_a_shape():
     shape = torch.Size([size, 2])
     assert all(
         x is size for x in (shape[0], shape[:1][0], (shape + (1,))[0], ((1,) + shape)[1], (shape * 2)[2])
-    )  # noqa: RUF005
+    )
 
 
 def test_a_short_last_batch_costs_no_compile():
