@@ -1,15 +1,21 @@
-"""Checks an installation of wholestep, and manages its cache of compiled programs."""
+"""Runs a script with its steps compiled, checks an installation, and manages the cache of compiled programs."""
 
 import argparse
 import sys
 
-from wholestep.checking import doctor
-from wholestep.explaining.report import printable
+from wholestep import launching
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["run"]:
+        launching.launch(arguments[1:])
+    from wholestep.checking import doctor  # and so torch, which `run` leaves to the script
+    from wholestep.explaining.report import printable
+
     parser = argparse.ArgumentParser(prog="python -m wholestep", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="run a script or module, and compile the steps that repeat in it")
     commands.add_parser(
         "doctor", help="check the compiler, oneDNN, threads, CUDA and cache, and run a self-test"
     )

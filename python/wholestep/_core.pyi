@@ -93,10 +93,40 @@ class Template:
         saved_intermediates: tuple[int, ...] | None,
         elementwise: bool,
         eager_nodes: object,
+        lesson: object,
         /,
     ) -> Self: ...
 
 class Mode: ...
+
+class Bounds:
+    step: Step
+    begin_caller: CodeType
+    begin_callee: object
+    line: int
+    backwards: int
+    end_caller: CodeType
+    end_callee: object
+    endings: int
+    ends_with_call: bool
+    calls: int
+    late_calls: int
+    parameter: Tensor | None
+    misses: int
+    calls_to_time: int
+    eager_seconds: float
+    eager_calls: int
+    compiled_seconds: float
+    compiled_calls: int
+
+def set_finder(finder: object | None, /) -> None: ...
+def end_iteration() -> None: ...
+def await_beginning(bounds: Bounds, leads: list[CodeType], /) -> None: ...
+def begin_survey(survey: Callable[..., bool], /) -> int:
+    """Gives the number of iterations so far."""
+
+def sense_backward(engine: Callable[..., Any], /) -> Callable[..., Any]: ...
+def sense_modules(call: Callable[..., Any], is_on: bool, /) -> None: ...
 
 class SavedGraph:
     def __new__(cls, text: bytes, /) -> Self: ...

@@ -14,19 +14,22 @@ from torch import nn
 
 from wholestep import _core
 from wholestep import torch_internals as internals
-from wholestep.api_types import Break, Stats
+from wholestep.api_types import Break, FoundStep, Stats
 from wholestep.backends import cuda
 from wholestep.capture import modes, reports, threads
 from wholestep.capture.reasons import Reason, text_of
 from wholestep.checking import verifying
 from wholestep.distributed import wrappers
 from wholestep.explaining import observing
+from wholestep.finding.block import Steps
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class CompiledFunction(_core.Step):
     """A function whose calls are recorded and run as graphs. It binds as a method, like the original."""
+
+    _place: tuple[str, int] | None = None  # of a step that `auto` found, for which nobody is warned
 
     def __new__(cls, function: Callable[..., Any], fullgraph: bool = False) -> CompiledFunction:
         return super().__new__(cls, function, fullgraph, os.environ.get("WHOLESTEP_INTERPRET") == "1")
@@ -117,7 +120,7 @@ def find_step(compiled: object) -> CompiledFunction:
         if isinstance(found, CompiledFunction):
             return found
         found = getattr(found, "__wrapped__", None)
-    raise TypeError(f"expected what wholestep.compile returned, not {type(compiled).__name__}")
+    raise TypeError(f"expected what wholestep.compile or wholestep.auto returned, not {type(compiled).__name__}")
 
 
 def _why_eager(step: CompiledFunction) -> Any:
@@ -129,12 +132,25 @@ def _why_eager(step: CompiledFunction) -> Any:
 
 
 def stats(compiled: object) -> Stats:
-    """Totals for a compiled step, and what its latest call did."""
-    step = find_step(compiled)
+    """Totals for a compiled step or a block of `auto`, and what the latest call of each step did."""
+    return _sum_of(tuple(compiled)) if isinstance(compiled, Steps) else stats_of(find_step(compiled))
+
+
+def _sum_of(steps: tuple[FoundStep, ...]) -> Stats:
+    def total(name: str, start: Any) -> Any:
+        return sum((getattr(step.stats, name) for step in steps), start)
+
+    counts = (total(name, 0) for name in ("calls", "replays", "compiles", "graphs"))
+    found = Stats(*counts, total("breaks", ()), tuple(dict.fromkeys(total("delegated", ()))))  # type: ignore[call-arg]
+    found.regions, found.refusals, found.steps = total("regions", ()), total("refusals", ()), steps
+    return found
+
+
+def stats_of(step: CompiledFunction) -> Stats:
     breaks = tuple(step._breaks or ())
     if step._ran_eagerly or step._disabled:
         code = getattr(step._function, "__code__", None)
-        place = (code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0)
+        place = step._place or ((code.co_filename, code.co_firstlineno) if code else ("<unknown>", 0))
         breaks = (Break(text_of(_why_eager(step)), *place),)
     delegated = tuple(dict.fromkeys(place.reason for place in step._delegated or ()))
     found = Stats(step._calls, step._replays, step._compiles, step._graphs, breaks, delegated)
@@ -147,6 +163,10 @@ def stats(compiled: object) -> Stats:
 def _why_not_recorded() -> str | None:
     if modes.others_are_active():
         return "another torch mode is active, such as a default device"
+    return _why_not_traced()
+
+
+def _why_not_traced() -> str | None:
     if internals.is_functorch_active() or internals.is_jit_tracing():
         return "it is called under torch.func or torch.jit.trace"
     if torch.is_anomaly_enabled():
@@ -154,6 +174,12 @@ def _why_not_recorded() -> str | None:
     if cuda.is_capturing():
         return "a CUDA graph is being captured"
     return threads.obstacle()
+
+
+def has_obstacle() -> bool:
+    """Like the next, but it leaves our own modes where they are."""
+    has_other_mode = internals.dispatch_mode_count() or not modes.are_all_ours()
+    return bool(has_other_mode or _why_not_traced() or wrappers.is_sharding())
 
 
 def obstacle(step: CompiledFunction) -> Break | None:

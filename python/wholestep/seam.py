@@ -88,6 +88,7 @@ def _bind_recording() -> None:
         function_mode=modes.FUNCTION_MODE,
         dispatch_mode=modes.DISPATCH_MODE,
         remove_modes=modes.remove,
+        remove_dispatch_mode=modes.remove_dispatch_mode,
     )
     _core.bind_learning(
         classify=calls.classify,

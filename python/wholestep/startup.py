@@ -1,5 +1,6 @@
 """Starts wholestep, or stands in for it on a torch whose internals are not those that it knows."""
 
+import functools
 import importlib
 import warnings
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ _KNOWN_TORCH = (2, 11), (2, 17)  # from, and before
 problem: str | None = None  # why every step runs eagerly
 
 
+@functools.cache
 def start() -> bool:
     global problem
     importlib.import_module("wholestep._core")

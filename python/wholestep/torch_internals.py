@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 import types
 import weakref
@@ -48,6 +49,11 @@ empty_on_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 pack_padded: Callable[..., tuple[Tensor, Tensor]] = _C._VariableFunctions._pack_padded_sequence
 pad_packed: Callable[..., tuple[Tensor, Tensor]] = _C._VariableFunctions._pad_packed_sequence
 run_engine: Callable[..., Any] = torch.autograd.graph._engine_run_backward
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+number_of_node: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+call_module: Callable[..., Any] = torch.nn.Module._wrapped_call_impl
+OPTIMIZER_STEP: types.CodeType = torch.optim.Optimizer.profile_hook_step(len).__code__  # is around every `step`
 run_bare_engine: Callable[..., Any] = torch.autograd.Variable._execution_engine.run_backward
 
 
@@ -310,6 +316,18 @@ def body_of(function: Callable[..., Any], run_backward: Callable[..., Any]) -> C
     )
     body.__kwdefaults__ = function.__kwdefaults__
     return body
+
+
+def swap_engine(replace: Callable[[Any], Any]) -> Any:
+    """Changes the function by which eager `backward` and `grad` run the engine, and gives the old one."""
+    names = vars(torch.autograd)
+    engine = names["_engine_run_backward"]
+    names["_engine_run_backward"] = replace(engine)
+    return engine
+
+
+def is_compiled_by_torch(module: torch.nn.Module) -> bool:
+    return bool(module._compiled_call_impl) or "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -2,7 +2,7 @@
 #include "module/contents.h"
 #include <structmember.h>
 
-#include "module/call.h"
+#include "module/finding/finder.h"
 #include "module/runner.h"
 
 static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
@@ -107,7 +107,7 @@ PyTypeObject ws_step_type = {
     .tp_basicsize = sizeof(ws_compiled_function),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = step_new,
-    .tp_call = (ternaryfunc)ws_call_step,
+    .tp_call = (ternaryfunc)ws_call_beside_finder,
     .tp_traverse = (traverseproc)step_traverse,
     .tp_clear = (inquiry)step_clear,
     .tp_dealloc = (destructor)step_dealloc,

@@ -25,6 +25,10 @@ def remove() -> None:
     internals.remove_modes(FUNCTION_MODE, DISPATCH_MODE)
 
 
+def remove_dispatch_mode() -> None:
+    internals.remove_modes(DISPATCH_MODE)
+
+
 def are_visible() -> bool:
     """Not while torch or we are handling a call."""
     return internals.are_function_modes_enabled() and FUNCTION_MODE in internals.function_modes()

@@ -61,7 +61,7 @@ def note_fallback(step: Any, found: Break) -> None:
     """A step is about to run eagerly. Its user is warned once for each reason."""
     if step._fullgraph:
         refuse(found)
-    if found.reason not in step._warned:
+    if found.reason not in step._warned and not step._place:
         step._warned.add(found.reason)
         warn(found)
 

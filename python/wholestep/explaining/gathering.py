@@ -13,6 +13,7 @@ from wholestep.api_types import Break, Stats
 from wholestep.explaining import advice, changes, kernels, progress
 from wholestep.explaining.observing import FORWARD, PHASES, Origin, Origins
 from wholestep.explaining.report import Cost, Finding, Graph, Report, counted, duration, size
+from wholestep.finding.block import Steps
 
 _WORTH_NOT_STORING = 1 << 20
 _LONGEST_SOURCE = 160
@@ -25,6 +26,24 @@ _UPDATE_FUSIONS = {
 
 
 def gather(target: object) -> Report:
+    return _gather_block(target) if isinstance(target, Steps) else _gather_step(target)
+
+
+def _gather_block(block: Steps) -> Report:
+    steps, findings = block._steps(), []
+    for step in steps:
+        found, (eager, warm) = step.summary(), step.seconds()
+        times = f" ({duration(eager)} to {duration(warm)})" if found.gain else ""
+        cause = f"{found.kind}, {counted(found.stats.calls, 'call')}, {found.verdict}{times}"
+        findings.append(_finding(Break("", found.filename, found.lineno), cause))
+    facts = [("Steps", f"{len(steps):,}" if steps else "none: no backward pass or model has repeated often enough")]
+    if seconds := sum(step.compiled._compile_seconds for step in steps):
+        facts.append(("Compiling", duration(seconds)))
+    reports = tuple(_gather_step(step.compiled) for step in steps)
+    return Report("the steps that were found", facts, {"Steps": findings}, [], reports)
+
+
+def _gather_step(target: object) -> Report:
     step, stats = compiled.find_step(target), compiled.stats(target)
     versions = changes.versions_of(step)
     sections = {

@@ -40,13 +40,18 @@ def write_page(report: Report) -> str:
     SubElement(head, "style").text = (
         importlib.resources.files(__package__).joinpath("page.css").read_text("utf-8")
     )
+    for number, part in enumerate((report, *report.steps)):
+        _add_report(body, part, f"step{number}-" * bool(number))
+    return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
+
+
+def _add_report(body: Element, report: Report, prefix: str) -> None:
     _add(body, "h1", report.name)
     _add_facts(body, report.facts)
     for heading, findings in report.sections.items():
         _add_findings(body, "h2", heading, findings)
     for number, graph in enumerate(report.graphs):
-        _add_graph(SubElement(body, "section"), graph, f"graph{number}")
-    return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
+        _add_graph(SubElement(body, "section"), graph, f"{prefix}graph{number}")
 
 
 def _add_facts(parent: Element, facts: list[tuple[str, str]]) -> None:

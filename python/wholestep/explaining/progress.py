@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 2.0
 
 def name_of_step(step: object) -> str:
     function = getattr(step, "_function", step)
-    return str(getattr(function, "__qualname__", type(function).__qualname__))
+    return str(getattr(step, "__qualname__", type(function).__qualname__))
 
 
 def _say(text: str) -> None:

@@ -36,6 +36,7 @@ class Report(NamedTuple):
     facts: list[tuple[str, str]]
     sections: dict[str, list[Finding]]
     graphs: list[Graph]
+    steps: tuple[Report, ...] = ()  # of a block of `auto`
 
 
 def printable(text: str) -> str:

@@ -13,7 +13,7 @@ def write_text(report: Report) -> str:
         lines += ["", heading, *_findings(findings, "  ")] if findings else []
     for graph in report.graphs:
         lines += ["", graph.title, *_facts(graph.facts), *_details(graph)]
-    return "\n".join(map(printable, lines))
+    return "\n\n".join(["\n".join(map(printable, lines)), *map(write_text, report.steps)])
 
 
 def _facts(facts: list[tuple[str, str]]) -> Iterator[str]:

@@ -100,5 +100,6 @@ int ws_stop_recording(ws_session *session, PyObject *found)
     WS_NOTIFY(session, breaking, WS_REST_IS_EAGER, NULL);
     if (PyErr_Occurred() || ws_steal_status(PyObject_CallNoArgs(ws_py_modes.remove_modes))) return -1;
     ws_active = NULL;
+    session->has_stopped = true;
     return ws_flush(session) ? -1 : ws_append_item(&session->breaks, found);
 }

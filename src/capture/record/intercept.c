@@ -1,5 +1,6 @@
 #include "capture/record/intercept.h"
 
+#include "capture/record/modes.h"
 #include "capture/session/mode_stack.h"
 #include "capture/session/recorder.h"
 
@@ -10,7 +11,7 @@ unsigned long ws_intercepted_calls;
 
 static bool is_listening(void)
 {
-    return (ws_recorder.session || ws_thread_waits) && !ws_is_inside_capture();
+    return (ws_recorder.session || ws_thread_waits || ws_mode_owner) && !ws_is_inside_capture();
 }
 
 static bool is_called_by(PyObject *codes)

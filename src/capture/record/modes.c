@@ -10,6 +10,8 @@
 #include "capture/session/recorder.h"
 #include "ir/build.h"
 
+_Thread_local PyObject *(*ws_mode_owner)(const ws_call *call);
+
 static PyObject *call_for_real(const ws_call *call)
 {
     return PyObject_Call(call->function, call->args, call->kwargs);
@@ -221,6 +223,7 @@ static PyObject *torch_function(PyObject *Py_UNUSED(mode), PyObject *const *args
 {
     ws_call call;
     if (parse_call(args, count, false, &call)) return NULL;
+    if (ws_mode_owner) return ws_mode_owner(&call);
     return ws_active ? ws_handle_call(ws_active, &call) : call_for_real(&call);
 }
 

@@ -20,6 +20,7 @@ ws_session *ws_session_begin(ws_runner *runner)
     session->outer = ws_active;
     session->serial = session->epoch = ++last_serial;
     session->hooked = session->communicates = session->matches_ranks = session->is_provisional = false;
+    session->has_stopped = false;
     session->signature = WS_NONE;
     session->costs = (ws_call_costs){0};
     return ws_active = session;
@@ -27,6 +28,7 @@ ws_session *ws_session_begin(ws_runner *runner)
 
 void ws_session_reset(ws_session *session)
 {
+    session->flushed_epoch = session->epoch;
     session->epoch = ++last_serial;
     session->may_fail = false;
     session->flush_soon = WS_NO_REASON;

@@ -27,7 +27,8 @@
 /* Our two modes, and the stacks that they lie on. */
 #define WS_MODES_TABLE(X) \
     X(DisableTorchFunction) X(function_mode) X(push_function_mode) X(pop_function_mode) X(dispatch_mode) \
-    X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) X(count_function_modes) \
+    X(push_dispatch_mode) X(pop_dispatch_mode) X(remove_modes) X(remove_dispatch_mode) \
+    X(count_function_modes) \
     X(count_dispatch_modes) X(are_function_modes_enabled)
 /* What to do with a call. */
 #define WS_LEARNING_TABLE(X) \
@@ -63,7 +64,8 @@
     X(maximize) X(decoupled_weight_decay) X(capturable) X(differentiable) X(foreach) X(fused) X(momentum) \
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
     X(_is_profiler_enabled) X(n_sequence_fields) X(device) X(grad_dtype) X(_base) X(__name__) \
-    X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(__slots__) X(cell_contents)
+    X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(__slots__) X(cell_contents) \
+    X(handle_torch_function)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */

@@ -9,6 +9,35 @@ bool ws_hook_calls(ws_call_hook Py_UNUSED(hook))
     return false;
 }
 
+void ws_hook_idle_calls(ws_call_hook Py_UNUSED(hook))
+{
+}
+
+bool ws_are_frames_taken(void)
+{
+    return true;
+}
+
+PyCodeObject *ws_running_code(void)
+{
+    return NULL;
+}
+
+const void *ws_running_instruction(void)
+{
+    return NULL;
+}
+
+int ws_running_line(void)
+{
+    return 0;
+}
+
+int ws_running_depth(void)
+{
+    return 0;
+}
+
 PyObject *ws_run_call(const ws_python_call *Py_UNUSED(call))
 {
     return PyErr_Format(PyExc_SystemError, "no call is hooked");
@@ -33,13 +62,15 @@ enum { DEEPEST = 128 };
 
 static ws_call_hook hook;
 static const PyThreadState *hooked_thread;
+static _Thread_local ws_call_hook idle_hook;
+static int idle_hooks; /* of all threads */
 static _Thread_local int depth;
 
 static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int throws);
 
 static void install(PyThreadState *thread)
 {
-    if (hook && _PyInterpreterState_GetEvalFrameFunc(thread->interp) == _PyEval_EvalFrameDefault)
+    if ((hook || idle_hooks) && _PyInterpreterState_GetEvalFrameFunc(thread->interp) == _PyEval_EvalFrameDefault)
         _PyInterpreterState_SetEvalFrameFunc(thread->interp, evaluate);
 }
 
@@ -49,21 +80,74 @@ static void uninstall(PyThreadState *thread)
         _PyInterpreterState_SetEvalFrameFunc(thread->interp, _PyEval_EvalFrameDefault);
 }
 
+static _PyInterpreterFrame *complete(_PyInterpreterFrame *frame)
+{
+    while (frame && _PyFrame_IsIncomplete(frame))
+        frame = frame->previous;
+    return frame;
+}
+
+static _PyInterpreterFrame *running_frame(const PyThreadState *thread)
+{
+#if PY_VERSION_HEX < 0x030D0000
+    return complete(thread->cframe->current_frame);
+#else
+    return complete(thread->current_frame);
+#endif
+}
+
+static PyCodeObject *code_of(const _PyInterpreterFrame *frame)
+{
+#if PY_VERSION_HEX < 0x030D0000
+    return frame ? frame->f_code : NULL;
+#else
+    return frame ? (PyCodeObject *)frame->f_executable : NULL;
+#endif
+}
+
+static const _Py_CODEUNIT *instruction_of(const _PyInterpreterFrame *frame)
+{
+#if PY_VERSION_HEX < 0x030D0000
+    return frame ? frame->prev_instr : NULL;
+#else
+    return frame ? frame->instr_ptr : NULL;
+#endif
+}
+
+PyCodeObject *ws_running_code(void)
+{
+    return code_of(running_frame(PyThreadState_Get()));
+}
+
+const void *ws_running_instruction(void)
+{
+    return instruction_of(running_frame(PyThreadState_Get()));
+}
+
+int ws_running_line(void)
+{
+    const _PyInterpreterFrame *frame = running_frame(PyThreadState_Get());
+    PyCodeObject *code = code_of(frame);
+    return code ? PyCode_Addr2Line(code, (int)((const char *)instruction_of(frame) - code->co_code_adaptive)) : 0;
+}
+
+int ws_running_depth(void)
+{
+    int count = 0;
+    for (_PyInterpreterFrame *frame = running_frame(PyThreadState_Get()); frame; frame = complete(frame->previous))
+        count++;
+    return count;
+}
+
 static ws_python_call describe(const PyThreadState *thread, _PyInterpreterFrame *frame)
 {
 #if PY_VERSION_HEX < 0x030C0000
-    ws_python_call call = {{(PyObject *)frame->f_func, frame->f_code, frame->localsplus}, .inside = frame};
-#elif PY_VERSION_HEX < 0x030D0000
-    ws_python_call call = {{frame->f_funcobj, frame->f_code, frame->localsplus}, .inside = frame};
+    PyObject *function = (PyObject *)frame->f_func;
 #else
-    ws_python_call call = {{frame->f_funcobj, (PyCodeObject *)frame->f_executable, frame->localsplus},
-                           .inside = frame};
+    PyObject *function = frame->f_funcobj;
 #endif
-#if PY_VERSION_HEX < 0x030D0000
-    if (thread->cframe->current_frame) call.caller = thread->cframe->current_frame->prev_instr;
-#else
-    if (thread->current_frame) call.caller = thread->current_frame->instr_ptr;
-#endif
+    const _PyInterpreterFrame *caller = running_frame(thread);
+    ws_python_call call = {{function, code_of(frame), frame->localsplus}, 0, instruction_of(caller), code_of(caller), frame};
     const PyCodeObject *code = call.frame.code;
     call.argument_count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
                           !!(code->co_flags & CO_VARKEYWORDS);
@@ -78,28 +162,44 @@ static bool is_plain_function(const PyCodeObject *code)
 
 static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int throws)
 {
-    bool steps_aside = depth >= DEEPEST || !hook;
+    bool steps_aside = depth >= DEEPEST || !(hook || idle_hooks);
     if (steps_aside) uninstall(thread);
+    ws_call_hook chosen = hook && thread == hooked_thread ? hook : idle_hook;
     ws_python_call call = describe(thread, frame);
     depth++;
-    PyObject *result = !steps_aside && !throws && thread == hooked_thread && !thread->tracing &&
-                               is_plain_function(call.frame.code)
-                           ? hook(&call)
+    PyObject *result = chosen && !steps_aside && !throws && !thread->tracing && is_plain_function(call.frame.code)
+                           ? chosen(&call)
                            : _PyEval_EvalFrameDefault(thread, frame, throws);
     depth--;
     if (steps_aside) install(thread);
     return result;
 }
 
+static void reinstall(PyThreadState *thread)
+{
+    (hook || idle_hooks ? install : uninstall)(thread);
+}
+
 bool ws_hook_calls(ws_call_hook chosen)
 {
     PyThreadState *thread = PyThreadState_Get();
     hooked_thread = thread;
-    if ((hook = chosen))
-        install(thread);
-    else
-        uninstall(thread);
+    hook = chosen;
+    reinstall(thread);
     return _PyInterpreterState_GetEvalFrameFunc(thread->interp) == evaluate;
+}
+
+void ws_hook_idle_calls(ws_call_hook chosen)
+{
+    idle_hooks += !!chosen - !!idle_hook;
+    idle_hook = chosen;
+    reinstall(PyThreadState_Get());
+}
+
+bool ws_are_frames_taken(void)
+{
+    _PyFrameEvalFunction present = _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
+    return present != evaluate && present != _PyEval_EvalFrameDefault;
 }
 
 PyObject *ws_run_call(const ws_python_call *call)

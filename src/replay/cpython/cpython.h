@@ -65,6 +65,7 @@ typedef struct {
     ws_frame frame;
     int argument_count; /* the first locals, with a tuple for *args and a dict for **kwargs */
     const void *caller; /* the instruction that made it */
+    PyCodeObject *caller_code; /* or NULL */
     void *inside;
 } ws_python_call;
 
@@ -72,11 +73,20 @@ typedef struct {
  * one of the next two. False if something else, such as torch.compile, has taken over Python's frames. */
 typedef PyObject *(*ws_call_hook)(const ws_python_call *call);
 bool ws_hook_calls(ws_call_hook hook);
+/* The same for any number of threads, each with a hook of its own, which gives way to the one above. */
+void ws_hook_idle_calls(ws_call_hook hook);
+bool ws_are_frames_taken(void);
 PyObject *ws_run_call(const ws_python_call *call);
 /* Passes `result`, which may be NULL, through. */
 PyObject *ws_skip_call(const ws_python_call *call, PyObject *result);
 /* A vectorcall that raises ValueError rather than run any Python. */
 PyObject *ws_call_without_python(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords);
+
+/* Of the running frame, with no frame object made: its code or NULL, its instruction, its line, and its place from 1 among the frames. */
+PyCodeObject *ws_running_code(void);
+const void *ws_running_instruction(void);
+int ws_running_line(void);
+int ws_running_depth(void);
 
 /* Whether a trace or profile function is set, which is quicker to tell than the next. */
 bool ws_has_trace_function(void);

@@ -77,6 +77,8 @@ PyObject *ws_find_entry(PyObject *Py_UNUSED(module), PyObject *args)
     int number = 0;
     if (!PyArg_ParseTuple(args, "Oi", &node, &number) || (ws_active && ws_entry_of(ws_active, node, &entry)))
         return NULL;
+    /* One from before the region has its nodes in another graph. */
+    if (entry && entry->epoch < ws_active->flushed_epoch) entry = NULL;
     return entry ? Py_BuildValue("Oi", entry, ws_output_of(ws_active, node, entry, number))
                  : Py_NewRef(Py_None);
 }

@@ -125,6 +125,7 @@ static int finish(ws_plan *plan, ws_session *session)
 {
     session->costs.operators += plan->operators - 1;
     session->costs.backwards += plan->backwards;
+    session->costs.endings += plan->endings;
     session->costs.calls += 2; /* so that its caller stays a candidate */
     if (!plan->final_break) return ws_apply_effects(plan, WS_FINISH) ? -1 : ws_after_recording(session, NULL);
     if (ws_after_recording(session, NULL) || ws_flush(session)) return -1;

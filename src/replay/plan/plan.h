@@ -149,7 +149,7 @@ typedef struct {
 
     /* Of a region. */
     bool is_region;
-    int operators, backwards;
+    int operators, backwards, endings;
     PyObject *notes;       /* a listener's, or NULL */
     PyObject *final_break; /* if it ends by reading values; or NULL */
 

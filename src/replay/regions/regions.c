@@ -112,6 +112,7 @@ static PyObject *run_watched(ws_tracker *tracker, ws_site *site, ws_watch *watch
     tracker->watch = outer;
     watch->plan->operators = session->costs.operators - before.operators;
     watch->plan->backwards = session->costs.backwards - before.backwards;
+    watch->plan->endings = session->costs.endings - before.endings;
     return end_watch(session, site, watch, result);
 }
 
@@ -160,8 +161,14 @@ static PyObject *run_site(ws_tracker *tracker, ws_site *site, const ws_python_ca
     site->run_in = tracker->call;
     /* A rare miss of a region's guards is no reason to look for others inside it. */
     tracker->may_watch &= !site->replayer.replays;
+    bool is_young = site->runs < MOST_SETTLING_CALLS && !(site->calls && site->has_break);
+    bool is_possible = !site->is_refused && (is_young || watch || site->replayer.plans);
+    site->runs += site->runs < MOST_SETTLING_CALLS;
     site->has_break |= !site->calls; /* until it has come to its end */
+    tracker->possible_regions += is_possible;
     PyObject *result = watch ? run_watched(tracker, site, watch, call) : ws_run_call(call);
+    if (!tracker->session) return result;
+    tracker->possible_regions -= is_possible;
     tracker->site = parent;
     tracker->may_watch = may_watch;
     if (!watch && !was_refused && is_refused(tracker->watch) && !site->replayer.replays &&
@@ -218,23 +225,26 @@ static PyObject *call_asleep(ws_tracker *tracker, const ws_python_call *call)
     return ws_run_call(call);
 }
 
-/* Does what torch.overrides.handle_torch_function would, which takes longer than recording the call. */
-static PyObject *hand_to_mode(ws_session *session, const ws_python_call *call)
+static PyObject *record_call(const ws_call *call)
+{
+    return ws_handle_call(ws_active, call);
+}
+
+PyObject *ws_hand_to_mode(const ws_python_call *call, PyObject *(*handle)(const ws_call *call))
 {
     int popped = ws_steal_bool(PyObject_CallNoArgs(ws_py_modes.are_function_modes_enabled));
     if (popped > 0) popped = ws_pop_function_mode();
     if (popped <= 0) return popped < 0 ? ws_skip_call(call, NULL) : ws_run_call(call);
     PyObject **locals = call->frame.locals;
-    PyObject *result = ws_handle_call(session, &(ws_call){locals[0], locals[2], locals[3], false});
+    PyObject *result = handle(&(ws_call){locals[0], locals[2], locals[3], false});
     if (ws_push_function_mode()) Py_CLEAR(result);
     if (result != Py_NotImplemented) return ws_skip_call(call, result);
     Py_DECREF(result);
     return ws_run_call(call);
 }
 
-static PyObject *on_call(const ws_python_call *call)
+PyObject *ws_track_call(ws_tracker *tracker, const ws_python_call *call)
 {
-    ws_tracker *tracker = tracking;
     ws_session *session = tracker->session;
     if (ws_recorder.depth || call->argument_count > MOST_ARGUMENTS) return ws_run_call(call);
     if (ws_active != session)
@@ -242,7 +252,7 @@ static PyObject *on_call(const ws_python_call *call)
                                                                             : ws_run_call(call);
     if ((PyObject *)call->frame.code == ws_py_replay.handle_torch_function && !ws_watching &&
         !ws_has_trace_function())
-        return hand_to_mode(session, call);
+        return ws_hand_to_mode(call, record_call);
     if (!tracker->site || session->general_depth) return ws_run_call(call);
     if (tracker->site == &tracker->regions->root && call->frame.function == tracker->function)
         return ws_run_call(call);
@@ -254,14 +264,19 @@ static PyObject *on_call(const ws_python_call *call)
     return result;
 }
 
+static PyObject *on_call(const ws_python_call *call)
+{
+    return (tracking->around ? tracking->around : ws_track_call)(tracking, call);
+}
+
 int ws_begin_tracking(ws_tracker *tracker)
 {
     ws_regions *regions = tracker->regions;
     tracker->outer = tracking;
-    tracker->site = &regions->root;
+    tracker->site = regions ? &regions->root : NULL;
     tracker->may_watch = true;
     tracking = tracker;
-    if (!ws_hook_calls(on_call) || !regions->sleep || !regions->are_on ||
+    if (!ws_hook_calls(on_call) || !regions || !regions->sleep || !regions->are_on ||
         tracker->call >= regions->next_waking)
         return 0;
     tracker->session->costs.has_slept = true;
@@ -277,6 +292,7 @@ void ws_end_tracking(ws_tracker *tracker)
     const ws_session *session = tracker->session;
     tracking = tracker->outer;
     (void)ws_hook_calls(tracking ? on_call : NULL);
+    if (!regions) return;
     regions->calls_on += regions->are_on;
     regions->spent -= tracker->has_replayed && regions->spent > 0;
     if (regions->sleep && tracker->call < regions->next_waking) return;

@@ -25,14 +25,18 @@ typedef struct {
 
 /* Follows one recorded call. The caller fills the first part. */
 typedef struct ws_tracker {
-    ws_regions *regions;
+    ws_regions *regions; /* or NULL, to follow calls for `around` alone */
     ws_session *session;
     PyObject *function; /* the step's own, which is no region */
     long long call;
     ws_watch *watch; /* the step's, or a region's; or NULL */
     bool may_start;  /* regions, if the step's own watch is refused */
     bool expects_break;
+    /* Gets each call in the place of ws_track_call; or NULL. It may end the tracking beneath calls that have not
+     * returned, and then sets `session` to NULL, and keeps the tracker until they have. */
+    PyObject *(*around)(struct ws_tracker *tracker, const ws_python_call *call);
 
+    int possible_regions; /* among the calls in progress */
     bool has_watched, has_replayed;
     ws_site *site;  /* of the running function, or NULL */
     bool may_watch; /* its callees */
@@ -45,6 +49,10 @@ typedef struct ws_tracker {
 /* Around the call of the step's function, with our modes pushed. */
 int ws_begin_tracking(ws_tracker *tracker);
 void ws_end_tracking(ws_tracker *tracker);
+PyObject *ws_track_call(ws_tracker *tracker, const ws_python_call *call);
+/* For a call of torch.overrides.handle_torch_function, which takes longer than recording: does what that would, with
+ * `handle` for our function mode. */
+PyObject *ws_hand_to_mode(const ws_python_call *call, PyObject *(*handle)(const ws_call *call));
 
 /* Whether regions are about to change the graphs that the step records. */
 bool ws_are_regions_coming(const ws_tracker *tracker);

@@ -1,0 +1,1 @@
+"""Finds the steps in a program that has marked none. docs/auto.md says how."""

@@ -1,0 +1,80 @@
+#include "module/finding/bounds.h"
+#include <structmember.h>
+
+enum { LONGEST_PERIOD = 256 };
+
+bool ws_is_at(const ws_call_place *place, const PyCodeObject *caller, PyObject *callee)
+{
+    if (place->caller != (const PyObject *)caller) return false;
+    /* An attribute's setter is bound anew each time. */
+    return place->callee == callee || (Py_IS_TYPE(callee, Py_TYPE(ws_py_torch.get_data)) &&
+                                       PyObject_RichCompareBool(place->callee, callee, Py_EQ) > 0);
+}
+
+int ws_expects_update(ws_bounds *bounds)
+{
+    if (!bounds->parameter || bounds->parameter == Py_None) return 1;
+    PyObject *version = PyObject_GetAttr(bounds->parameter, ws_names._version);
+    if (!version) return -1;
+    if (PyLong_AsLong(version) != bounds->version) {
+        /* One short period, as at the end of an epoch, is not the rule. */
+        bounds->period = bounds->since_update > bounds->period || bounds->since_update == bounds->latest_period ? bounds->since_update : bounds->period;
+        bounds->latest_period = bounds->since_update;
+        bounds->since_update = 0;
+        bounds->version = PyLong_AsLong(version);
+    }
+    Py_DECREF(version);
+    bounds->since_update += bounds->since_update < LONGEST_PERIOD;
+    return bounds->since_update >= (bounds->period ? bounds->period : LONGEST_PERIOD);
+}
+
+static int traverse(ws_bounds *bounds, visitproc visit, void *arg)
+{
+    Py_VISIT(bounds->step);
+    Py_VISIT(bounds->parameter);
+    return 0;
+}
+
+static void dealloc(ws_bounds *bounds)
+{
+    PyObject_GC_UnTrack(bounds);
+    PyObject *owned[] = {bounds->step, bounds->parameter, bounds->begin.caller, bounds->begin.callee, bounds->end.caller, bounds->end.callee};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(owned); i++)
+        Py_XDECREF(owned[i]);
+    Py_TYPE(bounds)->tp_free(bounds);
+}
+
+#define FIELD(name, type, field) {name, type, offsetof(ws_bounds, field), 0, NULL}
+#define MEMBER(name, type) FIELD(#name, type, name)
+static PyMemberDef members[] = {
+    MEMBER(step, T_OBJECT),
+    FIELD("begin_caller", T_OBJECT, begin.caller),
+    FIELD("begin_callee", T_OBJECT, begin.callee),
+    MEMBER(line, T_INT),
+    MEMBER(backwards, T_INT),
+    FIELD("end_caller", T_OBJECT, end.caller),
+    FIELD("end_callee", T_OBJECT, end.callee),
+    MEMBER(endings, T_INT),
+    MEMBER(ends_with_call, T_BOOL),
+    MEMBER(calls, T_INT),
+    MEMBER(late_calls, T_INT),
+    MEMBER(parameter, T_OBJECT),
+    MEMBER(misses, T_INT),
+    MEMBER(calls_to_time, T_INT),
+    FIELD("eager_seconds", T_DOUBLE, eager.seconds),
+    FIELD("eager_calls", T_LONGLONG, eager.calls),
+    FIELD("compiled_seconds", T_DOUBLE, compiled.seconds),
+    FIELD("compiled_calls", T_LONGLONG, compiled.calls),
+    {0},
+};
+
+PyTypeObject ws_bounds_type = {
+    .ob_base = {PyObject_HEAD_INIT(NULL) 0},
+    .tp_name = "wholestep._core.Bounds",
+    .tp_basicsize = sizeof(ws_bounds),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = PyType_GenericNew,
+    .tp_traverse = (traverseproc)traverse,
+    .tp_dealloc = (destructor)dealloc,
+    .tp_members = members,
+};
