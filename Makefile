@@ -75,6 +75,7 @@ test-python: dev
 
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
+	$(if $(CONFORMANCE),,.venv/bin/python tests/conformance/run.py --with auto --sample 40)
 
 DOUBLES := $(CUNIT) -DWHOLESTEP_NVIDIA='$(CURDIR)/build/nvidia/nvidia/cu13' \
 	-DWHOLESTEP_TORCH="$$(echo '$(CURDIR)'/.venv/lib/python*/site-packages/torch)"

@@ -41,7 +41,9 @@ class FoundStep(NamedTuple):
     kind: str  # "training step", "gradient step" if it has no optimizer, or "forward pass"
     filename: str
     lineno: int
-    gain: float | None  # eager's time over a warm call's. None if it has not been timed, or has gone back to eager
+    gain: (
+        float | None
+    )  # eager's time over a warm call's. None if it has not been timed, or has gone back to eager
     stats: Stats
 
     @property

@@ -120,7 +120,9 @@ def find_step(compiled: object) -> CompiledFunction:
         if isinstance(found, CompiledFunction):
             return found
         found = getattr(found, "__wrapped__", None)
-    raise TypeError(f"expected what wholestep.compile or wholestep.auto returned, not {type(compiled).__name__}")
+    raise TypeError(
+        f"expected what wholestep.compile or wholestep.auto returned, not {type(compiled).__name__}"
+    )
 
 
 def _why_eager(step: CompiledFunction) -> Any:

@@ -53,7 +53,9 @@ set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 number_of_node: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 call_module: Callable[..., Any] = torch.nn.Module._wrapped_call_impl
-OPTIMIZER_STEP: types.CodeType = torch.optim.Optimizer.profile_hook_step(len).__code__  # is around every `step`
+OPTIMIZER_STEP: types.CodeType = torch.optim.Optimizer.profile_hook_step(
+    len
+).__code__  # is around every `step`
 run_bare_engine: Callable[..., Any] = torch.autograd.Variable._execution_engine.run_backward
 
 
@@ -327,7 +329,11 @@ def swap_engine(replace: Callable[[Any], Any]) -> Any:
 
 
 def is_compiled_by_torch(module: torch.nn.Module) -> bool:
-    return bool(module._compiled_call_impl) or "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    return (
+        bool(module._compiled_call_impl)
+        or "_orig_mod" in module._modules
+        or isinstance(module, torch.jit.ScriptModule)
+    )
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -68,8 +68,8 @@ static bool try_replay(ws_step_call *call, bool is_timed, PyObject **result)
 {
     ws_compiled_function *step = call->step;
     int status = ws_may_skip_step(step) ? ws_replay_step(&step->replayer, step->runner.programs, call->roots,
-                                                        is_timed, result, &call->report)
-                                       : 0;
+                                                         is_timed, result, &call->report)
+                                        : 0;
     if (status <= 0) return status;
     ws_publish(call, false);
     step->pressure -= step->pressure > 0;
@@ -183,8 +183,8 @@ PyObject *ws_call_step(ws_compiled_function *step, PyObject *args, PyObject *kwa
         return PyErr_Format(PyExc_ReferenceError, "the compiled function has been collected");
     step->calls++;
     ws_step_call call = {step,
-                      {step->function, args, kwargs && PyDict_GET_SIZE(kwargs) ? kwargs : NULL},
-                      .signature = WS_NONE};
+                         {step->function, args, kwargs && PyDict_GET_SIZE(kwargs) ? kwargs : NULL},
+                         .signature = WS_NONE};
     bool is_off = (step->disabled || ws_paused) && !step->runner.is_symbolic;
     if (is_off || ws_active) return call_function(&call); /* in the second case the outer step records it */
     if (make_thread_wait(false)) return NULL;

@@ -117,14 +117,14 @@ static int add_tables(PyObject *module)
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    PyTypeObject *types[] = {&ws_step_type, &ws_executable_type, &ws_template_type, &ws_entry_type,
-                             &ws_mode_type, &ws_bounds_type};
+    PyTypeObject *types[] = {&ws_step_type,  &ws_executable_type, &ws_template_type,
+                             &ws_entry_type, &ws_mode_type,       &ws_bounds_type};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions,  ws_cuda_functions,
                              ws_host_functions,       ws_recorder_functions, ws_intercept_functions,
-                             ws_operator_functions, ws_finder_functions, ws_sensor_functions};
+                             ws_operator_functions,   ws_finder_functions,   ws_sensor_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
         if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
     if (module && (add_tables(module) || ws_add_saved_graphs(module) || ws_add_replay(module)))

@@ -34,9 +34,11 @@ static void note(ws_observer *observer, ws_id length, PyObject *origin)
 
 static void on_recorded(ws_listener *self, PyObject *function)
 {
-    if (has_news((ws_observer *)self))
-        note((ws_observer *)self, ws_count(&self->session->graph),
-             PyObject_CallMethod(python_half(self), "origin", "(O)", function ? function : Py_None));
+    if (!has_news((ws_observer *)self)) return;
+    double start = ws_seconds();
+    note((ws_observer *)self, ws_count(&self->session->graph),
+         PyObject_CallMethod(python_half(self), "origin", "(O)", function ? function : Py_None));
+    self->session->costs.learning += ws_seconds() - start;
 }
 
 static void on_derived(ws_listener *self, uint64_t epoch, ws_id length)
@@ -99,6 +101,7 @@ static void on_flushing(ws_listener *self, ws_executable *executable, bool is_ne
     if (executable && !is_new && !observer->wants_origins) return;
     if (!executable && session->is_provisional) return;
     (void)has_news(observer);
+    double start = ws_seconds();
     ws_exception signalled = ws_defer_interrupts();
     PyObject *contents = is_new || !executable ? Py_BuildValue("NN", ws_contents_of(session, &session->graph),
                                                                storages_of(session))
@@ -107,6 +110,7 @@ static void on_flushing(ws_listener *self, ws_executable *executable, bool is_ne
         step->observer, "running", "OOiiKNN", step, executable ? (PyObject *)executable : Py_None, is_new,
         session->costs.graphs, (unsigned long long)session->epoch,
         observer->origins ? PySequence_Tuple(observer->origins) : PyTuple_New(0), contents);
+    self->session->costs.learning += ws_seconds() - start;
     ws_allow_interrupts();
     ws_raise_again(signalled);
 }

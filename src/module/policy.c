@@ -31,6 +31,7 @@ static const double BUDGET_SHARE = 0.08; /* of a step's time, for compiling */
 static const double TRIAL_SHARE = 0.015; /* of a signature's time, for going the slower way */
 static const double LEAST_GAIN = 0.95;   /* of eager's time, which recording must beat */
 static const double LONGEST_SPACING = 60, FIRST_BUILD_SECONDS = 0.5;
+static const double QUICK_CALL_SECONDS = 0.02, COLD_ALLOWANCE = 1.25;
 static const double NOMINAL_CALL = 0.01, NOMINAL_BUILD = 1;
 
 static const void *key_for(uint64_t hash)
@@ -164,10 +165,17 @@ static const ws_signature *signature_at(const ws_policy *policy, int signature)
     return signature < 0 ? &unknown : &policy->signatures.items[signature];
 }
 
+/* Whether recording alone may be what a step of tiny operators cannot afford. A cold call overstates that. */
+static bool is_in_doubt(const ws_policy *policy)
+{
+    return !policy->is_nominal && policy->eager && policy->eager < QUICK_CALL_SECONDS &&
+           (!policy->least_python || policy->least_python > COLD_ALLOWANCE * policy->eager);
+}
+
 static bool is_build_free(const ws_policy *policy, const ws_signature *seen, ws_outlook outlook)
 {
     return outlook != WS_ON_THE_SIDE && (!policy->is_crowded || seen->is_shared) && !seen->is_unpromising &&
-           policy->builds < FREE_BUILDS;
+           policy->builds < FREE_BUILDS && !is_in_doubt(policy);
 }
 
 static bool is_build_earned(const ws_policy *policy, const ws_signature *seen, const ws_graph *graph)
@@ -323,6 +331,8 @@ static void note_recorded(ws_policy *policy, ws_signature *seen, const ws_call_c
     seen->shapes_moved = costs->shapes != seen->shapes;
     seen->shapes = costs->shapes;
     seen->graphs = costs->has_slept ? 1 : costs->graphs;
+    double python = seconds - costs->learning - costs->interpreting - costs->running;
+    if (!policy->least_python || python < policy->least_python) policy->least_python = python;
     if (!costs->interpreted) seen->overhead += seconds - costs->running;
     seen->is_unpromising = seen->graphs > FEW_GRAPHS ||
                            (seen->graphs > 1 && FOREIGN_OPERATORS * (costs->delegates + costs->unrecorded) >

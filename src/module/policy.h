@@ -80,6 +80,9 @@ typedef struct {
     double build_nodes; /* of a graph that takes `build_seconds` */
     double budget, build_seconds,
         cold_seconds; /* the last two are estimates, for one build and one cold call */
+    /* Of a step that was timed eagerly before it was recorded, or 0: that time, and the least that a recorded
+     * call has spent on what no code would save. */
+    double eager, least_python;
     double exploring; /* the seconds of all its signatures' first calls but one */
 } ws_policy;
 

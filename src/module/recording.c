@@ -107,12 +107,12 @@ int ws_begin_recording(ws_step_call *call, ws_recording *recording)
     bool may_skip = is_ready && !step->runner.is_symbolic && ws_may_skip_python();
     ws_watch *watch = recording->watch = may_skip ? watch_if_worthwhile(call, session) : NULL;
     recording->tracker = (ws_tracker){may_skip && step->replays_regions ? &step->regions : NULL,
-                          session,
-                          step->function,
-                          step->calls,
-                          watch,
-                          .may_start = watch && needs_regions(call),
-                          .expects_break = step->breaks};
+                                      session,
+                                      step->function,
+                                      step->calls,
+                                      watch,
+                                      .may_start = watch && needs_regions(call),
+                                      .expects_break = step->breaks};
     recording->outer_tracker = step->tracker;
     step->tracker = recording->tracker.regions ? &recording->tracker : NULL;
     if (watch || step->replayer.awaits_code)

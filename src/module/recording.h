@@ -22,8 +22,8 @@ typedef struct {
     const ws_tracker *outer_tracker;
 } ws_recording;
 
-/* Readies all but the modes and the tracking. Unless this returns -1 the next must follow, even if an exception is
- * set. */
+/* Readies all but the modes and the tracking. Unless this returns -1 the next must follow, even if an
+ * exception is set. */
 int ws_begin_recording(ws_step_call *call, ws_recording *recording);
 /* Runs the graph. Passes `result`, which may be NULL, through. */
 PyObject *ws_end_recording(ws_step_call *call, ws_recording *recording, PyObject *result);

@@ -41,7 +41,7 @@ static void note_replay(ws_replayer *replayer, ws_plan *plan)
     }
     plan->has_served = true;
     replayer->has_delegates |= plan->delegated != NULL;
-    replayer->spent -= replayer->spent > 0;
+    ws_earn(&replayer->spent, plan->operators);
     replayer->replays++;
     replayer->fruitless = replayer->widenings = 0;
     Py_CLEAR(replayer->refusal);
@@ -147,6 +147,10 @@ ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject
     if (failed && ws_note_counter(replayer->counters, failed)) return NULL;
     replayer->resizings += failed && (failed->check == WS_IS_TENSOR ||
                                       (failed->expected && PyLong_CheckExact(failed->expected)));
+    if (failed && ws_is_sized(latest) && failed->check != WS_IS_TENSOR && failed->check != WS_IS_IN_DOMAIN) {
+        replayer->is_sized = false; /* something else has changed, so fitting begins again */
+        replayer->sized_watches = 0;
+    }
     bool follows_sizes =
         !ws_gpus_in_use && (session->sizes_vary || replayer->resizings >= RESIZINGS_TO_FOLLOW);
     replayer->sized_watches += follows_sizes;

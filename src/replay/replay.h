@@ -31,6 +31,12 @@ int ws_replay_step(ws_replayer *replayer, PyObject *programs, PyObject *const *r
 /* The same for a region, with our modes hidden. `roots` are its function and each of its arguments. */
 int ws_replay_region(ws_replayer *replayer, ws_session *session, PyObject *const *roots, PyObject **result);
 
+/* For one replay. Much of a watch's cost is fixed, so a larger region repays it in fewer. */
+static inline void ws_earn(long long *spent, int operators)
+{
+    *spent -= Py_MIN(*spent, 1 + operators / 8);
+}
+
 /* Whether a watch is affordable, or is due in the step's call number `call`. */
 bool ws_is_worth_watching(const ws_replayer *replayer, long long call);
 /* Whether a few more watches may give it a plan for sizes that vary. */

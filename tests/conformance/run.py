@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Run each case eagerly and compiled, and compare results, printed text and random state.
 
-    run.py [-k TEXT] [--with wholestep|torch|noise] [--level LEVEL] [--no-replay] [--device cuda]
+    run.py [-k TEXT] [--with wholestep|auto|torch|noise] [--level LEVEL] [--no-replay] [--device cuda]
            [FILE_OR_DIR ...]
 
+`--with auto` runs each body inside `wholestep.auto()`, with no decorator, and judges only results.
 `--with torch` scores torch.compile on the same cases. `--with noise` checks the cases themselves:
 it perturbs eager arithmetic in the last bits, and a case that then fails is ill-conditioned.
 `--device cuda` skips the cases that eager cannot run on a GPU, and fails any whose CUDA code is rejected.
@@ -100,13 +101,23 @@ def shortfall(case: Case, stats: Any, options: argparse.Namespace) -> str | None
     return None
 
 
+def hasty_auto() -> contextlib.AbstractContextManager[Any]:
+    """A case takes few steps, so this one records from the third."""
+    import wholestep
+    from wholestep.finding import finder, steps, survey
+
+    finder.TURNS_ON_TRUST = finder.FORWARDS_ON_TRUST = survey.TURNS = 1
+    steps.TIMED_CALLS = 0
+    return wholestep.auto()
+
+
 def judge(case: Case, options: argparse.Namespace) -> str | None:
     if options.compiler == "wholestep":
         import wholestep
 
         compiler = wholestep.compile
     else:
-        compiler = torch.compile if options.compiler == "torch" else with_noise
+        compiler = {"auto": lambda step: step, "torch": torch.compile, "noise": with_noise}[options.compiler]
     steps = []
 
     def jit(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,7 +132,10 @@ def judge(case: Case, options: argparse.Namespace) -> str | None:
         if options.device == "cpu" or options.verbose:
             raise
         return SKIPPED
-    got = observe(case, jit, options.device)
+    with hasty_auto() if options.compiler == "auto" else contextlib.nullcontext() as found:
+        got = observe(case, jit, options.device)
+    if options.verbose and found is not None:
+        print(f"{case.name}: {found}", flush=True)
     if problem := difference(want, got, case.tolerance, "run"):
         return f"WRONG {problem}"
     if options.compiler == "wholestep":
@@ -165,7 +179,7 @@ def main() -> int:
     parser.add_argument("-k", default="", help="only cases whose name contains this")
     parser.add_argument("-v", "--verbose", action="store_true")
     parser.add_argument(
-        "--with", dest="compiler", default="wholestep", choices=["wholestep", "torch", "noise"]
+        "--with", dest="compiler", default="wholestep", choices=["wholestep", "auto", "torch", "noise"]
     )
     parser.add_argument("--level", default="native", choices=LEVELS, help="ask for no more than this")
     parser.add_argument("--no-replay", action="store_true", help="do not ask that Python is skipped")

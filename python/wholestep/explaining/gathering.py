@@ -36,7 +36,9 @@ def _gather_block(block: Steps) -> Report:
         times = f" ({duration(eager)} to {duration(warm)})" if found.gain else ""
         cause = f"{found.kind}, {counted(found.stats.calls, 'call')}, {found.verdict}{times}"
         findings.append(_finding(Break("", found.filename, found.lineno), cause))
-    facts = [("Steps", f"{len(steps):,}" if steps else "none: no backward pass or model has repeated often enough")]
+    facts = [
+        ("Steps", f"{len(steps):,}" if steps else "none: no backward pass or model has repeated often enough")
+    ]
     if seconds := sum(step.compiled._compile_seconds for step in steps):
         facts.append(("Compiling", duration(seconds)))
     reports = tuple(_gather_step(step.compiled) for step in steps)

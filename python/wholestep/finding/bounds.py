@@ -97,7 +97,9 @@ def _last_event(events: Sequence[Event], backward: int, cut: int) -> int:
         )
     )
     updates = [at for at in tail if _is_in_optimizer(events[at])]
-    last = max(updates) if updates else next((at for at in tail if events[at].kind is Kind.GETS_GRAD), backward)
+    last = (
+        max(updates) if updates else next((at for at in tail if events[at].kind is Kind.GETS_GRAD), backward)
+    )
     update = last
     for at in tail[last - backward :]:
         if events[at].kind is Kind.READ or events[at].follows_pause:

@@ -102,7 +102,9 @@ class Finder:
         for step in self._beginnings.values():
             step.bounds.parameter = None
 
-    def note_forward(self, key: int, module: nn.Module, seconds: float, ran_backward: bool, iterations: int) -> None:
+    def note_forward(
+        self, key: int, module: nn.Module, seconds: float, ran_backward: bool, iterations: int
+    ) -> None:
         """After a call of a module without gradients, from outside any other."""
         loop, training = self._loop_at(key), iterations + self._backwards
         loop.streak = loop.streak + 1 if loop.latest == training else 1
@@ -116,7 +118,9 @@ class Finder:
             self.forwards[key] = None
             return
         size = sum(1 for _ in nn.Module.modules(module))
-        if (is_trusted and size <= _SMALL_MODULE) or self._has_earned(loop, _EARNING_SECONDS + size * _SECONDS_A_SUBMODULE):
+        if (is_trusted and size <= _SMALL_MODULE) or self._has_earned(
+            loop, _EARNING_SECONDS + size * _SECONDS_A_SUBMODULE
+        ):
             step = ForwardStep(*reports.place_of(sys._getframe(1)), loop.seconds / max(loop.turns - 1, 1))
             self.steps.append(step)
             self.forwards[key] = step.compiled

@@ -48,7 +48,11 @@ class TrainingStep(Step):
 
     def reshape(self, shape: Shape) -> None:
         bounds = self.bounds
-        bounds.end_caller, bounds.end_callee, bounds.endings = shape.end_caller, shape.end_callee, shape.endings
+        bounds.end_caller, bounds.end_callee, bounds.endings = (
+            shape.end_caller,
+            shape.end_callee,
+            shape.endings,
+        )
         bounds.ends_with_call = shape.ends_with_call and isinstance(shape.begin_callee, CodeType)
         bounds.backwards, bounds.calls, bounds.late_calls = len(shape.places), shape.calls, shape.late_calls
         bounds.parameter, bounds.misses = shape.parameter, 0
@@ -57,7 +61,9 @@ class TrainingStep(Step):
         bounds = self.bounds
         if self.compiled._prefers_eager and bounds.eager_calls > bounds.compiled_calls:
             return 0, 0
-        return bounds.eager_seconds / max(bounds.eager_calls, 1), bounds.compiled_seconds / max(bounds.compiled_calls, 1)
+        return bounds.eager_seconds / max(bounds.eager_calls, 1), bounds.compiled_seconds / max(
+            bounds.compiled_calls, 1
+        )
 
 
 class ForwardStep(Step):
@@ -69,4 +75,7 @@ class ForwardStep(Step):
 
     def seconds(self) -> tuple[float, float]:
         step = self.compiled
-        return step._eager_seconds or self._eager_seconds, step._call_seconds if step._compiles and not step._prefers_eager else 0
+        return (
+            step._eager_seconds or self._eager_seconds,
+            step._call_seconds if step._compiles and not step._prefers_eager else 0,
+        )

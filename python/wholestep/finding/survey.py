@@ -53,7 +53,9 @@ def _needs_values(function: Any, args: Any) -> bool:
 class Survey:
     """The core calls it after each PyTorch call that is no part of a known step, for as long as it answers True."""
 
-    def __init__(self, frame: FrameType, usual_seconds: float, conclude: Callable[[bounds.Shape], None]) -> None:
+    def __init__(
+        self, frame: FrameType, usual_seconds: float, conclude: Callable[[bounds.Shape], None]
+    ) -> None:
         self._place: Place = place_of(frame)
         self._conclude = conclude
         self._reads_clock = not compiled.must_be_reproducible()
@@ -83,7 +85,9 @@ class Survey:
         follows_pause = self._reads_clock and waited > _PAUSE_SECONDS
         kept, self._kept = min(self._kept, len(stack)), len(stack)
         self._events.append(
-            Event(kind, function, stack, kept, torch.is_grad_enabled(), follows_pause, follows_step, place, node)
+            Event(
+                kind, function, stack, kept, torch.is_grad_enabled(), follows_pause, follows_step, place, node
+            )
         )
         if place == self._place:
             return self._end_turn()

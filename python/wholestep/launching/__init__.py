@@ -29,10 +29,14 @@ def _python_options() -> list[str]:
 
 def launch(arguments: list[str]) -> NoReturn:
     parser = argparse.ArgumentParser(
-        "python -m wholestep run", _USAGE, "Runs a program as python does, and compiles the steps that repeat in it.",
+        "python -m wholestep run",
+        _USAGE,
+        "Runs a program as python does, and compiles the steps that repeat in it.",
         allow_abbrev=False,
     )
-    parser.add_argument("--explain", metavar="FILE", help="at exit, write a page about the steps that were found")
+    parser.add_argument(
+        "--explain", metavar="FILE", help="at exit, write a page about the steps that were found"
+    )
     count = _own_count(arguments)
     page = parser.parse_args([argument for argument in arguments[:count] if argument != "--"]).explain
     if not (program := arguments[count:]):

@@ -17,7 +17,9 @@ def summary(steps: Steps) -> str:
         return "found no step that repeats"
     graphs = sum(step.stats.compiles for step in found)
     seconds = sum(step.compiled._compile_seconds for step in steps._steps())
-    named = [f"{step.kind} at {os.path.basename(step.filename)}:{step.lineno}, {step.verdict}" for step in found]
+    named = [
+        f"{step.kind} at {os.path.basename(step.filename)}:{step.lineno}, {step.verdict}" for step in found
+    ]
     more = [f"and {len(named) - _STEPS_NAMED} more"] * (len(named) > _STEPS_NAMED)
     return f"compiled {counted(graphs, 'graph')} in {seconds:.1f} s: {'; '.join(named[:_STEPS_NAMED] + more)}"
 

@@ -48,20 +48,42 @@ static PyObject *known_mask(ws_session *session, ws_tensor mask)
     return values;
 }
 
-/* Eager turns a mask into indices. If that takes no flush, they can be data of the graph. */
-static ws_handling select_by_mask(ws_session *session, const ws_call *call, const ws_tensor *mask,
-                                  PyObject **result)
+/* The place in `items` of the one mask among whole axes, slices and new axes, if it fits the tensor; or
+ * WS_NONE. */
+static Py_ssize_t find_mask(PyObject *const *items, Py_ssize_t count, const ws_shape *whole, ws_tensor *mask)
 {
-    ws_tensor whole;
-    const ws_shape *shape = &mask->layout.shape;
-    if (!ws_describe(PyTuple_GET_ITEM(call->args, 0), &whole) || !shape->rank ||
-        whole.layout.shape.rank < shape->rank ||
-        memcmp(whole.layout.shape.sizes, shape->sizes, (size_t)shape->rank * sizeof(int64_t)) != 0)
-        return ws_record(session, call, result);
-    int state = ws_state_of(session, &whole), matters = state < 0 ? -1
-                                                        : state == WS_PENDING
-                                                            ? 1
-                                                            : ws_requires_grad(whole.object);
+    Py_ssize_t found = WS_NONE;
+    for (Py_ssize_t i = 0, axis = 0; i < count; i++) {
+        if (PySlice_Check(items[i]) || items[i] == Py_None) {
+            axis += items[i] != Py_None;
+            continue;
+        }
+        const ws_shape *shape = &mask->layout.shape;
+        if (found != WS_NONE || !ws_describe(items[i], mask) || mask->layout.dtype != WS_BOOL ||
+            mask->layout.device || !shape->rank || whole->rank < axis + shape->rank ||
+            memcmp(whole->sizes + axis, shape->sizes, (size_t)shape->rank * sizeof(int64_t)) != 0)
+            return WS_NONE;
+        found = i;
+    }
+    return found;
+}
+
+static PyObject *with_indices(PyObject *index, Py_ssize_t place, PyObject *indices)
+{
+    PyObject *items = PyTuple_CheckExact(index) ? PySequence_List(index) : PyList_New(0);
+    PyObject *joined =
+        items && !PyList_SetSlice(items, place, place + 1, indices) ? PyList_AsTuple(items) : NULL;
+    Py_XDECREF(items);
+    return joined;
+}
+
+/* Eager turns a mask into indices. If that takes no flush, they can be data of the graph. */
+static ws_handling select_by_mask(ws_session *session, const ws_call *call, ws_tensor whole,
+                                  const ws_tensor *mask, Py_ssize_t place, PyObject **result)
+{
+    int state = ws_state_of(session, &whole);
+    if (state >= 0 && state != WS_PENDING) state = ws_state_of(session, mask);
+    int matters = state < 0 ? -1 : state == WS_PENDING ? 1 : ws_requires_grad(whole.object);
     PyObject *values = matters < 0 ? NULL : matters ? known_mask(session, *mask) : Py_NewRef(Py_None);
     if (!values || values == Py_None)
         return ws_steal_status(values) ? WS_FAILED : ws_record(session, call, result);
@@ -74,7 +96,11 @@ static ws_handling select_by_mask(ws_session *session, const ws_call *call, cons
         return WS_FAILED;
     }
     session->costs.shapes = session->costs.shapes * 31 + (uint64_t)first.layout.shape.sizes[0] + 1;
-    ws_call indexing = {call->function, Py_BuildValue("ON", whole.object, indices), NULL, false};
+    ws_call indexing = {
+        call->function,
+        Py_BuildValue("ON", whole.object, with_indices(PyTuple_GET_ITEM(call->args, 1), place, indices)),
+        NULL, false};
+    Py_DECREF(indices);
     ws_handling handling = indexing.args ? ws_record(session, &indexing, result) : WS_FAILED;
     Py_XDECREF(indexing.args);
     return handling;
@@ -86,10 +112,14 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
                                PyObject **result)
 {
     PyObject *index = PyTuple_GET_SIZE(call->args) > 1 ? PyTuple_GET_ITEM(call->args, 1) : Py_True;
-    ws_tensor mask;
-    if (handling == WS_GET_ITEM && !session->runner->is_symbolic && ws_describe(index, &mask) &&
-        mask.layout.dtype == WS_BOOL && !mask.layout.device)
-        return select_by_mask(session, call, &mask, result);
+    ws_tensor whole, mask;
+    bool is_tuple = PyTuple_CheckExact(index);
+    Py_ssize_t place = handling == WS_GET_ITEM && !session->runner->is_symbolic &&
+                               ws_describe(PyTuple_GET_ITEM(call->args, 0), &whole)
+                           ? find_mask(is_tuple ? PySequence_Fast_ITEMS(index) : &index,
+                                       is_tuple ? PyTuple_GET_SIZE(index) : 1, &whole.layout.shape, &mask)
+                           : WS_NONE;
+    if (place != WS_NONE) return select_by_mask(session, call, whole, &mask, place, result);
     bool is_plain = PyTuple_CheckExact(index) || is_plain_index(index);
     for (Py_ssize_t i = 0; is_plain && PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); i++)
         is_plain = is_plain_index(PyTuple_GET_ITEM(index, i));

@@ -65,7 +65,7 @@ typedef struct {
     int graphs, interpreted, builds, learned;
     int sized;                   /* graphs that ran code for sizes that vary */
     int calls, backwards, reads; /* that the step's own Python made, other than for metadata; and of those */
-    int endings; /* calls of the kind that ends a step that `auto` found */
+    int endings;                 /* calls of the kind that ends a step that `auto` found */
     uint64_t shapes;             /* a hash of those that depended on values */
     bool is_eager, is_watched;
     bool has_slept; /* it left some of the call to eager PyTorch, for breaking too often */
@@ -131,7 +131,7 @@ typedef struct ws_session {
 
     WS_ARRAY(PyObject *) spent_grads; /* dropped by zero_grad, for backward to fill again */
 
-    bool has_stopped; /* it has left the rest of the call to eager PyTorch */
+    bool has_stopped;             /* it has left the rest of the call to eager PyTorch */
     bool is_provisional;          /* later calls will record other graphs, so these are not worth compiling */
     int general_depth;            /* above zero, the dispatch mode records; at zero it is only a backstop */
     ws_reason flush_soon;         /* why the graph must run as soon as this call is recorded */

@@ -18,7 +18,10 @@ int ws_expects_update(ws_bounds *bounds)
     if (!version) return -1;
     if (PyLong_AsLong(version) != bounds->version) {
         /* One short period, as at the end of an epoch, is not the rule. */
-        bounds->period = bounds->since_update > bounds->period || bounds->since_update == bounds->latest_period ? bounds->since_update : bounds->period;
+        bounds->period =
+            bounds->since_update > bounds->period || bounds->since_update == bounds->latest_period
+                ? bounds->since_update
+                : bounds->period;
         bounds->latest_period = bounds->since_update;
         bounds->since_update = 0;
         bounds->version = PyLong_AsLong(version);
@@ -38,7 +41,8 @@ static int traverse(ws_bounds *bounds, visitproc visit, void *arg)
 static void dealloc(ws_bounds *bounds)
 {
     PyObject_GC_UnTrack(bounds);
-    PyObject *owned[] = {bounds->step, bounds->parameter, bounds->begin.caller, bounds->begin.callee, bounds->end.caller, bounds->end.callee};
+    PyObject *owned[] = {bounds->step,         bounds->parameter,  bounds->begin.caller,
+                         bounds->begin.callee, bounds->end.caller, bounds->end.callee};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(owned); i++)
         Py_XDECREF(owned[i]);
     Py_TYPE(bounds)->tp_free(bounds);

@@ -1,12 +1,13 @@
 /* Where the iterations of a training step that `auto` found begin and end: the type `_core.Bounds`.
  *
- * python/wholestep/finding/bounds.py works them out. They only decide what is recorded, so wrong ones cost time,
- * and change no result. */
+ * python/wholestep/finding/bounds.py works them out. They only decide what is recorded, so wrong ones cost
+ * time, and change no result. */
 #pragma once
 
 #include "module/function.h"
 
-/* The calls that one function's code makes of another's, or of a function of PyTorch's that is written in C. */
+/* The calls that one function's code makes of another's, or of a function of PyTorch's that is written in C.
+ */
 typedef struct {
     PyObject *caller, *callee;
 } ws_call_place;
@@ -21,8 +22,8 @@ typedef struct {
     PyObject *step; /* a compiled function, which is never called as one */
 
     ws_call_place begin;
-    int line;              /* of that */
-    int backwards;         /* passes, after which the calls at `end` are counted */
+    int line;      /* of that */
+    int backwards; /* passes, after which the calls at `end` are counted */
     ws_call_place end;
     int endings;           /* that many of them end the iteration */
     char ends_with_call;   /* so does the return of the call that began it */

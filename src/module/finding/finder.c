@@ -38,7 +38,8 @@ static bool may_be_dispatching(void)
 /* It is not taken off, or put on, while PyTorch has it in hand. Keeps an exception. */
 static int set_mode(ws_finder *finder, bool is_wanted)
 {
-    if (is_wanted == finder->has_mode || finder->torch_calls || (!is_wanted && may_be_dispatching())) return 0;
+    if (is_wanted == finder->has_mode || finder->torch_calls || (!is_wanted && may_be_dispatching()))
+        return 0;
     ws_exception raised = ws_set_aside();
     int status = 0;
     finder->torch_calls++;
@@ -47,7 +48,8 @@ static int set_mode(ws_finder *finder, bool is_wanted)
         finder->has_mode = !status && !(status = ws_push_function_mode());
     } else {
         finder->has_mode = false;
-        if (ws_pop_function_mode() != 1) status = ws_steal_status(PyObject_CallNoArgs(ws_py_modes.remove_modes));
+        if (ws_pop_function_mode() != 1)
+            status = ws_steal_status(PyObject_CallNoArgs(ws_py_modes.remove_modes));
     }
     finder->torch_calls--;
     ws_mode_owner = finder->has_mode ? on_torch_call : NULL;
@@ -74,8 +76,9 @@ static int settle(ws_finder *finder)
     const ws_iteration *timed = finder->iteration;
     bool listens = finder->owner && !finder->compiled_steps &&
                    (follows_every_call(finder) || (!finder->is_aside && PyList_GET_SIZE(finder->awaited)));
-    bool wants_mode = listens && (finder->survey || (timed ? ws_is_past_backward(timed) && ws_is_in_c(&timed->bounds->end)
-                                                           : awaits_call_in_c(finder)));
+    bool wants_mode =
+        listens && (finder->survey || (timed ? ws_is_past_backward(timed) && ws_is_in_c(&timed->bounds->end)
+                                             : awaits_call_in_c(finder)));
     int status = set_mode(finder, wants_mode);
     ws_hook_idle_calls(listens || (finder->has_mode && !finder->compiled_steps) ? on_idle_call : NULL);
     return status;
@@ -128,7 +131,8 @@ static int end(ws_finder *finder)
     finder->torch_calls++;
     int status = ws_end_iteration(iteration);
     finder->torch_calls--;
-    for (Py_ssize_t i = finder->owner && iteration->bounds->misses ? PyList_GET_SIZE(finder->awaited) : 0; i--;)
+    for (Py_ssize_t i = finder->owner && iteration->bounds->misses ? PyList_GET_SIZE(finder->awaited) : 0;
+         i--;)
         if (PyList_GET_ITEM(finder->awaited, i) == (PyObject *)iteration->bounds)
             status |= PyList_SetSlice(finder->awaited, i, i + 1, NULL);
     ws_release_iteration(iteration);
@@ -152,7 +156,9 @@ static int end_if_finished(ws_finder *finder, const PyCodeObject *caller, PyObje
     ws_iteration *iteration = finder->iteration;
     if (!iteration) return 0;
     ws_note_return(iteration, caller, callee);
-    return ws_is_finished(iteration) && !iteration->recording.tracker.possible_regions && can_end(finder) ? end(finder) : 0;
+    return ws_is_finished(iteration) && !iteration->recording.tracker.possible_regions && can_end(finder)
+               ? end(finder)
+               : 0;
 }
 
 /* PyTorch's calls */
@@ -160,9 +166,9 @@ static int end_if_finished(ws_finder *finder, const PyCodeObject *caller, PyObje
 static int tell_survey(ws_finder *finder, const ws_call *call, PyObject *result, double began)
 {
     finder->torch_calls++;
-    int goes_on = ws_steal_bool(PyObject_CallFunction(finder->survey, "OOOOiLd", call->function, call->args,
-                                                      call->kwargs ? call->kwargs : Py_None, result,
-                                                      finder->kept_frames, finder->iterations, began - finder->surveyed_at));
+    int goes_on = ws_steal_bool(PyObject_CallFunction(
+        finder->survey, "OOOOiLd", call->function, call->args, call->kwargs ? call->kwargs : Py_None, result,
+        finder->kept_frames, finder->iterations, began - finder->surveyed_at));
     finder->surveyed_at = ws_seconds();
     finder->torch_calls--;
     finder->kept_frames = INT_MAX;
@@ -174,7 +180,8 @@ static int tell_survey(ws_finder *finder, const ws_call *call, PyObject *result,
 static PyObject *make_torch_call(ws_finder *finder, const ws_call *call)
 {
     finder->torch_calls++;
-    PyObject *result = ws_active ? ws_handle_call(ws_active, call) : PyObject_Call(call->function, call->args, call->kwargs);
+    PyObject *result =
+        ws_active ? ws_handle_call(ws_active, call) : PyObject_Call(call->function, call->args, call->kwargs);
     finder->torch_calls--;
     return result;
 }
@@ -190,21 +197,28 @@ static PyObject *settled_later(ws_finder *finder, PyObject *result)
 
 static int count_idle_call(ws_finder *finder)
 {
-    if (!finder->owner || ++finder->idle_calls < (finder->survey ? MOST_SURVEYED_CALLS : MOST_IDLE_CALLS)) return 0;
+    if (!finder->owner || ++finder->idle_calls < (finder->survey ? MOST_SURVEYED_CALLS : MOST_IDLE_CALLS))
+        return 0;
     finder->idle_calls = 0;
     Py_CLEAR(finder->survey);
-    return (finder->iteration && can_end(finder) && end(finder)) || PyList_SetSlice(finder->awaited, 0, PY_SSIZE_T_MAX, NULL) ? -1 : 0;
+    return (finder->iteration && can_end(finder) && end(finder)) ||
+                   PyList_SetSlice(finder->awaited, 0, PY_SSIZE_T_MAX, NULL)
+               ? -1
+               : 0;
 }
 
 /* PyTorch has taken the function mode off its stack, and will put it back. */
 static PyObject *on_torch_call(const ws_call *call)
 {
     ws_finder *finder = &ws_thread_finder;
-    if (finder->torch_calls || finder->compiled_steps || ws_is_inside_capture()) return make_torch_call(finder, call);
+    if (finder->torch_calls || finder->compiled_steps || ws_is_inside_capture())
+        return make_torch_call(finder, call);
     const PyCodeObject *caller = ws_running_code();
     int status = end_if_overdue(finder, caller, call->function);
     if (!status && !is_recording(finder)) status = count_idle_call(finder);
-    ws_bounds *bounds = status || finder->iteration || !ws_is_finding() ? NULL : find_beginning(finder, caller, call->function);
+    ws_bounds *bounds = status || finder->iteration || !ws_is_finding()
+                            ? NULL
+                            : find_beginning(finder, caller, call->function);
     if (bounds) status = begin(finder, bounds, call->args, call->kwargs);
     bool is_surveyed = finder->survey && !finder->iteration;
     double began = is_surveyed ? ws_seconds() : 0;
@@ -243,7 +257,10 @@ static PyObject *run_in_iteration(ws_finder *finder, const ws_python_call *call,
     finder->is_aside &= !stands_aside;
     bool is_last = is_first && iteration->bounds->ends_with_call;
     if (finder->iteration == iteration && result && end_if_finished(finder, caller, callee)) Py_CLEAR(result);
-    if (finder->iteration == iteration && is_last && can_end(finder) && end(finder)) Py_CLEAR(result);
+    if (finder->iteration == iteration && is_last && can_end(finder)) {
+        iteration->endings = iteration->bounds->endings; /* whatever was seen of them */
+        if (end(finder)) Py_CLEAR(result);
+    }
     ws_release_iteration(iteration);
     return settled(finder, result);
 }
@@ -251,7 +268,8 @@ static PyObject *run_in_iteration(ws_finder *finder, const ws_python_call *call,
 static PyObject *on_recorded_call(ws_tracker *tracker, const ws_python_call *call)
 {
     ws_finder *finder = &ws_thread_finder;
-    if (finder->torch_calls || finder->compiled_steps || ws_recorder.depth) return ws_track_call(tracker, call);
+    if (finder->torch_calls || finder->compiled_steps || ws_recorder.depth)
+        return ws_track_call(tracker, call);
     if (is_dispatch(call)) return run_in_torch(finder, tracker, call);
     if (end_if_overdue(finder, call->caller_code, (PyObject *)call->frame.code))
         return ws_skip_call(call, settled(finder, NULL));
@@ -279,7 +297,8 @@ static PyObject *on_idle_call(const ws_python_call *call)
     PyObject *callee = (PyObject *)call->frame.code;
     if (end_if_overdue(finder, call->caller_code, callee) || count_idle_call(finder))
         return ws_skip_call(call, settled(finder, NULL));
-    ws_bounds *bounds = finder->iteration || ws_paused ? NULL : find_beginning(finder, call->caller_code, callee);
+    ws_bounds *bounds =
+        finder->iteration || ws_paused ? NULL : find_beginning(finder, call->caller_code, callee);
     if (bounds && begin_at_call(finder, bounds, call)) return ws_skip_call(call, settled(finder, NULL));
     if (finder->iteration) return run_in_iteration(finder, call, bounds);
     bool stands_aside = !finder->survey && ws_map_get(&finder->leads, callee) < 0;
@@ -322,7 +341,8 @@ static PyObject *set_finder(PyObject *Py_UNUSED(module), PyObject *owner)
 {
     ws_finder *finder = &ws_thread_finder;
     PyObject *awaited = NULL, *forwards = NULL;
-    if (owner != Py_None && (!(awaited = PyList_New(0)) || !(forwards = PyObject_GetAttrString(owner, "forwards")))) {
+    if (owner != Py_None &&
+        (!(awaited = PyList_New(0)) || !(forwards = PyObject_GetAttrString(owner, "forwards")))) {
         Py_XDECREF(awaited);
         return NULL;
     }
@@ -345,12 +365,13 @@ static PyObject *end_iteration(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     return settled(finder, finder->iteration && can_end(finder) && end(finder) ? NULL : Py_NewRef(Py_None));
 }
 
-/* await_beginning(bounds, leads), where those are code objects. */
+/* await_beginning(bounds, leads), where those are code objects. The turn in progress has run unseen. */
 static PyObject *await_beginning(PyObject *Py_UNUSED(module), PyObject *args)
 {
     ws_finder *finder = &ws_thread_finder;
     PyObject *bounds = NULL, *leads = NULL;
     if (!PyArg_ParseTuple(args, "O!O!", &ws_bounds_type, &bounds, &PyList_Type, &leads)) return NULL;
+    if (ws_expects_update((ws_bounds *)bounds) < 0) return NULL;
     int is_awaited = finder->owner ? PySequence_Contains(finder->awaited, bounds) : 1;
     if (is_awaited < 0 || (!is_awaited && PyList_Append(finder->awaited, bounds))) return NULL;
     for (Py_ssize_t i = 0; finder->owner && i < PyList_GET_SIZE(leads); i++)

@@ -2,8 +2,8 @@
  * docs/auto.md tells the story, and python/wholestep/finding makes the decisions.
  *
  * Until there is a step it hooks nothing, and hears only of backward passes and modules (sensors.c). Between
- * iterations it hooks the calls that the loop's own frames make, to find the next beginning. Any call that does not
- * lead there runs with no hook and no mode. */
+ * iterations it hooks the calls that the loop's own frames make, to find the next beginning. Any call that
+ * does not lead there runs with no hook and no mode. */
 #pragma once
 
 #include "module/finding/iteration.h"

@@ -10,7 +10,9 @@ static int is_free_to_record(ws_step_call *call)
 {
     if (ws_recorder.session || ws_thread_waits) return 0;
     PyObject *obstacle = PyObject_CallOneArg(ws_py_step.obstacle, (PyObject *)call->step);
-    int is_free = !obstacle ? -1 : obstacle == Py_None ? !ws_recorder.session : ws_append_item(&call->report.breaks, obstacle);
+    int is_free = !obstacle             ? -1
+                  : obstacle == Py_None ? !ws_recorder.session
+                                        : ws_append_item(&call->report.breaks, obstacle);
     Py_XDECREF(obstacle);
     return is_free;
 }
@@ -56,7 +58,8 @@ static int end_recording(ws_iteration *iteration)
     ws_end_tracking(&recording->tracker);
     ws_exception raised = ws_set_aside();
     bool had_mode = ws_pop_function_mode() == 1;
-    PyObject *done = ws_pop_dispatch_mode() == 1 ? Py_NewRef(Py_None) : PyObject_CallNoArgs(ws_py_modes.remove_dispatch_mode);
+    PyObject *done = ws_pop_dispatch_mode() == 1 ? Py_NewRef(Py_None)
+                                                 : PyObject_CallNoArgs(ws_py_modes.remove_dispatch_mode);
     int status = ws_steal_status(ws_end_recording(&iteration->call, recording, done));
     if (had_mode && ws_push_function_mode()) status = -1;
     recording->tracker.session = recording->session = NULL;
@@ -77,6 +80,7 @@ int ws_end_iteration(ws_iteration *iteration)
     ws_timing *timing = is_eager ? &bounds->eager : &bounds->compiled;
     if (is_whole && !costs->builds && !costs->is_watched && !costs->interpreted)
         *timing = (ws_timing){timing->seconds + costs->seconds, timing->calls + 1};
+    if (bounds->eager.calls) call->step->policy.eager = bounds->eager.seconds / (double)bounds->eager.calls;
     bounds->misses = is_whole ? 0 : bounds->misses + 1;
     return status;
 }
@@ -99,16 +103,19 @@ void ws_note_return(ws_iteration *iteration, const PyCodeObject *caller, PyObjec
 {
     ws_session *session = iteration->recording.session;
     if (!ws_is_past_backward(iteration)) return;
-    if (session && iteration->calls_by_backward == WS_NONE) iteration->calls_by_backward = session->costs.calls;
+    if (session && iteration->calls_by_backward == WS_NONE)
+        iteration->calls_by_backward = session->costs.calls;
     iteration->late_python_calls++;
-    *(session ? &session->costs.endings : &iteration->endings) += ws_is_at(&iteration->bounds->end, caller, callee);
+    *(session ? &session->costs.endings : &iteration->endings) +=
+        ws_is_at(&iteration->bounds->end, caller, callee);
 }
 
 bool ws_is_finished(const ws_iteration *iteration)
 {
     const ws_session *session = iteration->recording.session;
     int endings = iteration->endings + (session ? session->costs.endings : 0);
-    return ws_is_past_backward(iteration) && (!iteration->has_update || endings >= iteration->bounds->endings);
+    return ws_is_past_backward(iteration) &&
+           (!iteration->has_update || endings >= iteration->bounds->endings);
 }
 
 bool ws_has_strayed(const ws_iteration *iteration)
@@ -119,5 +126,6 @@ bool ws_has_strayed(const ws_iteration *iteration)
     if (!session) return iteration->backwards > 8 * bounds->backwards;
     /* A model's own loop may be much longer than it was. */
     int by_backward = iteration->calls_by_backward;
-    return session->costs.calls > (by_backward == WS_NONE ? 8 * bounds->calls + 256 : by_backward + 2 * bounds->late_calls + 32);
+    return session->costs.calls >
+           (by_backward == WS_NONE ? 8 * bounds->calls + 256 : by_backward + 2 * bounds->late_calls + 32);
 }

@@ -1,5 +1,5 @@
-/* One iteration of a training step that `auto` found. Unlike a function's call, it may begin in one Python frame
- * and end in another. It is recorded, or else timed as it runs eagerly. */
+/* One iteration of a training step that `auto` found. Unlike a function's call, it may begin in one Python
+ * frame and end in another. It is recorded, or else timed as it runs eagerly. */
 #pragma once
 
 #include "module/call.h"
@@ -19,7 +19,8 @@ typedef struct {
 
 typedef PyObject *(*ws_around)(ws_tracker *tracker, const ws_python_call *call);
 
-/* If it is recorded, this pushes the dispatch mode, and hooks Python's calls. The function mode is the caller's. */
+/* If it is recorded, this pushes the dispatch mode, and hooks Python's calls. The function mode is the
+ * caller's. */
 ws_iteration *ws_begin_iteration(ws_bounds *bounds, PyObject *args, PyObject *kwargs, ws_around around);
 /* Runs its graph. Keeps an exception. */
 int ws_end_iteration(ws_iteration *iteration);

@@ -20,27 +20,34 @@ static PyObject *sense_backward(PyObject *Py_UNUSED(module), PyObject *engine)
     return PyCFunction_New(&definition, engine);
 }
 
-/* Modules. Calling one goes through its __call__ function's pointer to the interpreter, which is ours for a time. */
+/* Modules. Calling one goes through its __call__ function's pointer to the interpreter, which is ours for a
+ * time. */
 
 static vectorcallfunc interpret;
 
 /* Times a call that has no step yet, for the finder. */
-static PyObject *call_and_time(ws_finder *finder, PyObject *key, PyObject *function, PyObject *const *args, size_t count, PyObject *keywords)
+static PyObject *call_and_time(ws_finder *finder, PyObject *key, PyObject *function, PyObject *const *args,
+                               size_t count, PyObject *keywords)
 {
     double start = ws_seconds();
     finder->has_run_backward = false;
     PyObject *result = interpret(function, args, count, keywords);
     if (result && finder->owner &&
-        ws_steal_status(PyObject_CallMethod(finder->owner, "note_forward", "OOdiL", key, args[0], ws_seconds() - start, finder->has_run_backward, finder->iterations)))
+        ws_steal_status(PyObject_CallMethod(finder->owner, "note_forward", "OOdiL", key, args[0],
+                                            ws_seconds() - start, finder->has_run_backward,
+                                            finder->iterations)))
         Py_CLEAR(result);
     return result;
 }
 
-static PyObject *call_outermost(ws_finder *finder, PyObject *function, PyObject *const *args, size_t count, PyObject *keywords)
+static PyObject *call_outermost(ws_finder *finder, PyObject *function, PyObject *const *args, size_t count,
+                                PyObject *keywords)
 {
     int tracks_grad = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_grad_enabled));
-    if (tracks_grad || ws_are_frames_taken()) return tracks_grad < 0 ? NULL : interpret(function, args, count, keywords);
-    PyObject *key = PyLong_FromSize_t((uintptr_t)Py_TYPE(args[0]) * 1000003 + (uintptr_t)ws_running_instruction());
+    if (tracks_grad || ws_are_frames_taken())
+        return tracks_grad < 0 ? NULL : interpret(function, args, count, keywords);
+    PyObject *key =
+        PyLong_FromSize_t((uintptr_t)Py_TYPE(args[0]) * 1000003 + (uintptr_t)ws_running_instruction());
     if (!key) return NULL;
     PyObject *step = Py_XNewRef(PyDict_GetItem(finder->forwards, key));
     PyObject *result = !step             ? call_and_time(finder, key, function, args, count, keywords)
@@ -54,7 +61,8 @@ static PyObject *call_outermost(ws_finder *finder, PyObject *function, PyObject 
 static PyObject *call_module(PyObject *function, PyObject *const *args, size_t count, PyObject *keywords)
 {
     ws_finder *finder = &ws_thread_finder;
-    if (finder->modules || finder->backwards || finder->survey || finder->iteration || !ws_is_finding() || !PyVectorcall_NARGS(count))
+    if (finder->modules || finder->backwards || finder->survey || finder->iteration || !ws_is_finding() ||
+        !PyVectorcall_NARGS(count))
         return interpret(function, args, count, keywords);
     finder->modules++;
     PyObject *result = call_outermost(finder, function, args, count, keywords);

@@ -70,7 +70,8 @@ static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int
 
 static void install(PyThreadState *thread)
 {
-    if ((hook || idle_hooks) && _PyInterpreterState_GetEvalFrameFunc(thread->interp) == _PyEval_EvalFrameDefault)
+    if ((hook || idle_hooks) &&
+        _PyInterpreterState_GetEvalFrameFunc(thread->interp) == _PyEval_EvalFrameDefault)
         _PyInterpreterState_SetEvalFrameFunc(thread->interp, evaluate);
 }
 
@@ -128,13 +129,15 @@ int ws_running_line(void)
 {
     const _PyInterpreterFrame *frame = running_frame(PyThreadState_Get());
     PyCodeObject *code = code_of(frame);
-    return code ? PyCode_Addr2Line(code, (int)((const char *)instruction_of(frame) - code->co_code_adaptive)) : 0;
+    return code ? PyCode_Addr2Line(code, (int)((const char *)instruction_of(frame) - code->co_code_adaptive))
+                : 0;
 }
 
 int ws_running_depth(void)
 {
     int count = 0;
-    for (_PyInterpreterFrame *frame = running_frame(PyThreadState_Get()); frame; frame = complete(frame->previous))
+    for (_PyInterpreterFrame *frame = running_frame(PyThreadState_Get()); frame;
+         frame = complete(frame->previous))
         count++;
     return count;
 }
@@ -147,7 +150,8 @@ static ws_python_call describe(const PyThreadState *thread, _PyInterpreterFrame 
     PyObject *function = frame->f_funcobj;
 #endif
     const _PyInterpreterFrame *caller = running_frame(thread);
-    ws_python_call call = {{function, code_of(frame), frame->localsplus}, 0, instruction_of(caller), code_of(caller), frame};
+    ws_python_call call = {
+        {function, code_of(frame), frame->localsplus}, 0, instruction_of(caller), code_of(caller), frame};
     const PyCodeObject *code = call.frame.code;
     call.argument_count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
                           !!(code->co_flags & CO_VARKEYWORDS);
@@ -167,9 +171,10 @@ static PyObject *evaluate(PyThreadState *thread, _PyInterpreterFrame *frame, int
     ws_call_hook chosen = hook && thread == hooked_thread ? hook : idle_hook;
     ws_python_call call = describe(thread, frame);
     depth++;
-    PyObject *result = chosen && !steps_aside && !throws && !thread->tracing && is_plain_function(call.frame.code)
-                           ? chosen(&call)
-                           : _PyEval_EvalFrameDefault(thread, frame, throws);
+    PyObject *result =
+        chosen && !steps_aside && !throws && !thread->tracing && is_plain_function(call.frame.code)
+            ? chosen(&call)
+            : _PyEval_EvalFrameDefault(thread, frame, throws);
     depth--;
     if (steps_aside) install(thread);
     return result;

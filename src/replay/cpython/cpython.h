@@ -63,8 +63,8 @@ typedef struct {
 /* A call of a Python function whose frame has its arguments, and has not begun. */
 typedef struct {
     ws_frame frame;
-    int argument_count; /* the first locals, with a tuple for *args and a dict for **kwargs */
-    const void *caller; /* the instruction that made it */
+    int argument_count;        /* the first locals, with a tuple for *args and a dict for **kwargs */
+    const void *caller;        /* the instruction that made it */
     PyCodeObject *caller_code; /* or NULL */
     void *inside;
 } ws_python_call;
@@ -82,7 +82,8 @@ PyObject *ws_skip_call(const ws_python_call *call, PyObject *result);
 /* A vectorcall that raises ValueError rather than run any Python. */
 PyObject *ws_call_without_python(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords);
 
-/* Of the running frame, with no frame object made: its code or NULL, its instruction, its line, and its place from 1 among the frames. */
+/* Of the running frame, with no frame object made: its code or NULL, its instruction, its line, and its place
+ * from 1 among the frames. */
 PyCodeObject *ws_running_code(void);
 const void *ws_running_instruction(void);
 int ws_running_line(void);

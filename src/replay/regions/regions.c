@@ -294,7 +294,7 @@ void ws_end_tracking(ws_tracker *tracker)
     (void)ws_hook_calls(tracking ? on_call : NULL);
     if (!regions) return;
     regions->calls_on += regions->are_on;
-    regions->spent -= tracker->has_replayed && regions->spent > 0;
+    if (tracker->has_replayed) ws_earn(&regions->spent, session->costs.operators);
     if (regions->sleep && tracker->call < regions->next_waking) return;
     ws_site *islands[WS_MOST_ISLANDS];
     Py_CLEAR(regions->sleep);

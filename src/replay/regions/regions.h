@@ -32,8 +32,8 @@ typedef struct ws_tracker {
     ws_watch *watch; /* the step's, or a region's; or NULL */
     bool may_start;  /* regions, if the step's own watch is refused */
     bool expects_break;
-    /* Gets each call in the place of ws_track_call; or NULL. It may end the tracking beneath calls that have not
-     * returned, and then sets `session` to NULL, and keeps the tracker until they have. */
+    /* Gets each call in the place of ws_track_call; or NULL. It may end the tracking beneath calls that have
+     * not returned, and then sets `session` to NULL, and keeps the tracker until they have. */
     PyObject *(*around)(struct ws_tracker *tracker, const ws_python_call *call);
 
     int possible_regions; /* among the calls in progress */
@@ -50,8 +50,8 @@ typedef struct ws_tracker {
 int ws_begin_tracking(ws_tracker *tracker);
 void ws_end_tracking(ws_tracker *tracker);
 PyObject *ws_track_call(ws_tracker *tracker, const ws_python_call *call);
-/* For a call of torch.overrides.handle_torch_function, which takes longer than recording: does what that would, with
- * `handle` for our function mode. */
+/* For a call of torch.overrides.handle_torch_function, which takes longer than recording: does what that
+ * would, with `handle` for our function mode. */
 PyObject *ws_hand_to_mode(const ws_python_call *call, PyObject *(*handle)(const ws_call *call));
 
 /* Whether regions are about to change the graphs that the step records. */

@@ -17,7 +17,7 @@ typedef struct ws_site {
 
     ws_replayer replayer;
     bool is_refused;
-    int runs; /* of its Python, as far as a few */
+    int runs;        /* of its Python, as far as a few */
     PyObject *place; /* a Break with its name, at the user's line; or NULL until it is watched */
     long long run_in, replayed_in; /* the step's latest calls in which it was */
 } ws_site;

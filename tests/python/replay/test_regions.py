@@ -40,6 +40,27 @@ def names(step):
     return [region.reason for region in wholestep.stats(step).regions]
 
 
+def test_a_region_that_returns_a_slice_of_an_older_view():
+    def body(jit):
+        model = mlp()
+
+        def halve(hidden):
+            hidden = hidden[2:][::2]
+            return hidden, hidden.sin().mean()
+
+        @jit
+        def step(x):
+            hidden = model(x).logsumexp(1, keepdim=True).exp().t()
+            print(end="")
+            hidden, loss = halve(hidden.t())
+            print(end="")
+            (loss + hidden.sum()).backward()
+
+        return [(step(torch.randn(8, 4)), state(model)) for _ in range(CALLS)]
+
+    assert_agrees(body)
+
+
 class Branches(nn.Module):
     """Gives a result, one that it came from, a view of it, and one that shares only the input with them."""
 
