@@ -62,6 +62,8 @@ class Step:
     _graphs: int
     _breaks: list[Break] | None
     _delegated: list[Break] | None
+    _interpret_only: bool
+    _has_sized_plan: bool
     _ran_eagerly: bool
     _prefers_eager: bool
     _is_cold: bool
@@ -114,6 +116,8 @@ class Bounds:
     parameter: Tensor | None
     misses: int
     calls_to_time: int
+    earning_seconds: float
+    is_trusted: bool
     eager_seconds: float
     eager_calls: int
     compiled_seconds: float

@@ -11,6 +11,8 @@ enum {
     SELDOM = 3,              /* calls of other signatures between two of one */
     MOST_UNSIZED_CALLS = 12, /* cold ones in a row, before shapes stop sharing a signature */
     STEADY_CALLS = 4,
+    LONGEST_RUN = 64, /* of calls with one set of shapes, among sizes that vary */
+    YOUNG_CALLS = 40, /* recorded ones, in which a found step's builds are free */
     FREE_BUILDS = 12,
     FEW_GRAPHS = 8,         /* in a call */
     FOREIGN_OPERATORS = 20, /* a step with breaks seldom gains if PyTorch runs more than one in this many */
@@ -79,6 +81,7 @@ int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal,
     is_nominal |= policy->is_replicated;
     if (is_nominal && !policy->is_nominal) forget_times(policy);
     policy->is_nominal = is_nominal;
+    policy->repeats = hashes.shapes == policy->shapes ? policy->repeats + (policy->repeats < LONGEST_RUN) : 0;
     const void *key = key_for((policy->shapes = hashes.shapes) << 1);
     int number = ws_map_get(&policy->index, key);
     if (number >= 0 && policy->signatures.items[number].is_compiled) return number;
@@ -126,6 +129,9 @@ bool ws_should_record(ws_policy *policy, int signature, int64_t call)
     const ws_form *form = &policy->forms.items[seen->form];
     bool is_seldom = seen->calls && form->has_code && !form->is_unsized && call > seen->latest_call + SELDOM;
     seen->latest_call = call;
+    /* Nobody asked for a found step, so it tries other shapes only as far as they show how sizes vary. */
+    if (policy->eager && seen->is_shared && !seen->is_sized && policy->repeats && policy->repeats < LONGEST_RUN) return false;
+    is_seldom |= policy->eager && form->has_code && !seen->is_shared;
     if (!seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
         seen->prefers_eager = is_seldom || (policy->is_crowded && !seen->is_shared);
         if (seen->prefers_eager && seen->eager && has_earned_code(policy, seen)) begin_trial(policy, seen);
@@ -175,12 +181,19 @@ static bool is_in_doubt(const ws_policy *policy)
 static bool is_build_free(const ws_policy *policy, const ws_signature *seen, ws_outlook outlook)
 {
     return outlook != WS_ON_THE_SIDE && (!policy->is_crowded || seen->is_shared) && !seen->is_unpromising &&
-           policy->builds < FREE_BUILDS && !is_in_doubt(policy);
+           policy->builds < FREE_BUILDS && !is_in_doubt(policy) && (!policy->eager || seen->recorded_calls < YOUNG_CALLS);
 }
 
 static bool is_build_earned(const ws_policy *policy, const ws_signature *seen, const ws_graph *graph)
 {
     return seen->may_compile && policy->budget >= build_seconds_of(policy, graph);
+}
+
+/* Whether interpreting it has cost that many builds. A found step that has saved enough waits less. */
+static bool has_paid(const ws_policy *policy, const ws_graph *graph, double seconds, double builds)
+{
+    double build = build_seconds_of(policy, graph);
+    return seconds >= (policy->eager && policy->budget >= build ? 0.5 : builds) * build;
 }
 
 /* Whether a graph stays the same while its step's shapes change. */
@@ -201,7 +214,7 @@ bool ws_should_compile(ws_policy *policy, int signature, const ws_graph *graph, 
     if (!hit)
         policy->hits[policy->hit_count++ % WS_GRAPH_HITS] =
             (ws_graph_hit){hash, policy->calls, policy->shapes, policy->calls, 1, 0};
-    if (hit && hit->seconds >= 2 * build_seconds_of(policy, graph)) return true;
+    if (hit && has_paid(policy, graph, hit->seconds, 2)) return true;
     if ((seen->is_shared || seen->shapes_moved) && !ignores_shapes(policy, seen, hit)) return false;
     bool is_free = is_build_free(policy, seen, outlook);
     if (!hit || outlook == WS_WILL_CHANGE)
@@ -213,7 +226,7 @@ bool ws_should_compile_family(const ws_policy *policy, int signature, const ws_g
                               ws_outlook outlook, int builds, double seconds)
 {
     const ws_signature *seen = signature_at(policy, signature);
-    if (seconds >= (builds ? 1 : 2) * build_seconds_of(policy, graph)) return true;
+    if (has_paid(policy, graph, seconds, builds ? 1 : 2)) return true;
     return !builds && outlook != WS_WILL_CHANGE &&
            (is_build_free(policy, seen, outlook) || is_build_earned(policy, seen, graph));
 }
@@ -328,6 +341,7 @@ static void end_sample(const ws_policy *policy, ws_signature *seen, bool is_eage
 
 static void note_recorded(ws_policy *policy, ws_signature *seen, const ws_call_costs *costs, double seconds)
 {
+    seen->recorded_calls++;
     seen->shapes_moved = costs->shapes != seen->shapes;
     seen->shapes = costs->shapes;
     seen->graphs = costs->has_slept ? 1 : costs->graphs;

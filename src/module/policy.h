@@ -12,6 +12,9 @@
  * share one, for as long as there is hope of code whose sizes vary. A signature that comes seldom, beside one
  * of its form that has code, runs eagerly until it has earned its own: that is a short last batch.
  *
+ * A step that `auto` found is timed eagerly first. It compiles unpaid only while it is young, and only if its
+ * recording is not by itself slower than eager.
+ *
  * Where results must repeat bit for bit, the same rules run on nominal times, which depend only on counts. */
 #pragma once
 #include "capture/session/session.h"
@@ -26,7 +29,7 @@ typedef struct {
 } ws_sample;
 
 typedef struct {
-    int64_t calls;
+    int64_t calls, recorded_calls;
     double overhead;    /* seconds that its compiled calls have spent outside their programs */
     int graphs;         /* in its latest recorded call */
     double age, unpaid; /* seconds: of all its calls, and of those since it last compiled */
@@ -69,6 +72,7 @@ typedef struct {
     WS_ARRAY(ws_form) forms;
     ws_map form_index;
     uint64_t shapes;                  /* of the call in progress */
+    int repeats; /* calls in a row before it that had those */
     ws_graph_hit hits[WS_GRAPH_HITS]; /* the latest */
     unsigned hit_count;
     ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */

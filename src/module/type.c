@@ -76,6 +76,7 @@ static PyMemberDef members[] = {
     FIELD("is_cold", T_BOOL, signature.is_cold, READONLY),
     FIELD("is_nominal", T_BOOL, policy.is_nominal, READONLY),
     FIGURE(function, T_OBJECT),
+    FIGURE(interpret_only, T_BOOL),
     FIGURE(calls, T_LONGLONG),
     FIGURE(compiles, T_LONGLONG),
     FIGURE(graphs, T_INT),

@@ -80,6 +80,9 @@ class Finder:
         beginning = id(caller.code), caller.line, shape.begin_callee
         if not (step := self._beginnings.get(beginning)):
             step = self._beginnings[beginning] = TrainingStep(shape)
+            step.bounds.is_trusted = len(self.steps) < _TRUSTED_STEPS
+            if not (compiled.must_be_reproducible() or step.compiled._interpret_only):
+                step.bounds.earning_seconds = 2 * _EARNING_SECONDS
             self.steps.append(step)
         step.reshape(shape)
         for place in shape.places:

@@ -32,7 +32,7 @@ _READS = _core.READ, _core.EXPOSE, _core.SERIALISE
 
 
 def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
-    groups = (value[:_MOST_ITEMS] if type(value) in (list, tuple) else (value,) for value in values)
+    groups = (value[:_MOST_ITEMS] if issubclass(type(value), list | tuple) else (value,) for value in values)
     return [item for group in groups for item in group if issubclass(type(item), Tensor)]
 
 

@@ -2,6 +2,7 @@
 #include <structmember.h>
 
 enum { LONGEST_PERIOD = 256 };
+static const double TRUSTED_SHARE = 0.1;
 
 bool ws_is_at(const ws_call_place *place, const PyCodeObject *caller, PyObject *callee)
 {
@@ -9,6 +10,16 @@ bool ws_is_at(const ws_call_place *place, const PyCodeObject *caller, PyObject *
     /* An attribute's setter is bound anew each time. */
     return place->callee == callee || (Py_IS_TYPE(callee, Py_TYPE(ws_py_torch.get_data)) &&
                                        PyObject_RichCompareBool(place->callee, callee, Py_EQ) > 0);
+}
+
+bool ws_is_on_probation(ws_bounds *bounds)
+{
+    if (!bounds->found_at) bounds->found_at = ws_seconds();
+    if (bounds->calls_to_time) return bounds->calls_to_time--;
+    if (bounds->eager.seconds >= bounds->earning_seconds ||
+        (bounds->is_trusted && bounds->eager.seconds >= TRUSTED_SHARE * (ws_seconds() - bounds->found_at)))
+        bounds->earning_seconds = 0;
+    return bounds->earning_seconds > 0;
 }
 
 int ws_expects_update(ws_bounds *bounds)
@@ -65,6 +76,8 @@ static PyMemberDef members[] = {
     MEMBER(parameter, T_OBJECT),
     MEMBER(misses, T_INT),
     MEMBER(calls_to_time, T_INT),
+    MEMBER(earning_seconds, T_DOUBLE),
+    MEMBER(is_trusted, T_BOOL),
     FIELD("eager_seconds", T_DOUBLE, eager.seconds),
     FIELD("eager_calls", T_LONGLONG, eager.calls),
     FIELD("compiled_seconds", T_DOUBLE, compiled.seconds),

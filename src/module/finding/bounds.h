@@ -36,6 +36,10 @@ typedef struct {
 
     int misses;        /* iterations in a row that did not come to their end */
     int calls_to_time; /* eagerly, before any is recorded */
+    /* Eager's must then add up to `earning_seconds`, or, if it is trusted, to a good share of the time since it was
+     * found. */
+    double earning_seconds, found_at;
+    char is_trusted;
     ws_timing eager, compiled;
 } ws_bounds;
 
@@ -48,5 +52,7 @@ static inline bool ws_is_in_c(const ws_call_place *place)
 
 /* `callee` is a code object or a function. */
 bool ws_is_at(const ws_call_place *place, const PyCodeObject *caller, PyObject *callee);
-/* For an iteration that is beginning: whether it will go on to the update, or -1. */
+/* For an iteration that is beginning: whether it is too soon to record it. */
+bool ws_is_on_probation(ws_bounds *bounds);
+/* Likewise, whether it will go on to the update, or -1. */
 int ws_expects_update(ws_bounds *bounds);

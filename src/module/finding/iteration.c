@@ -39,9 +39,7 @@ ws_iteration *ws_begin_iteration(ws_bounds *bounds, PyObject *args, PyObject *kw
     step->calls++;
     int has_update = ws_expects_update(bounds), records = has_update < 0 ? -1 : 0;
     iteration->has_update = has_update;
-    if (bounds->calls_to_time) {
-        bounds->calls_to_time--;
-    } else if (!records) {
+    if (!records && !ws_is_on_probation(bounds)) {
         int is_wanted = ws_ask_policy(&iteration->call);
         records = is_wanted > 0 ? is_free_to_record(&iteration->call) : is_wanted;
         iteration->is_typical = records == is_wanted;
