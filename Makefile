@@ -24,6 +24,8 @@ GPU_PYTHON := $(shell command -v $(PYTHON))
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 VENV := .venv/.installed
+# It asks for torchvision, which the attacks that are tested do not use.
+ATTACKS := --no-deps torchattacks==3.5.1
 NVIDIA := build/nvidia/.installed
 C_FILES = $(shell find src tests/c tests/cuda -name '*.[ch]' -o -name '*.cpp')
 JOBS = $(shell nproc)
@@ -172,6 +174,7 @@ $(VENV): requirements-dev.txt
 	@[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
 	@echo "Installing PyTorch and the development tools into .venv; the first time takes a few minutes"
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check $(ATTACKS)
 	@echo '$(CURDIR)/python' > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/wholestep.pth"
 	@touch $@
 
@@ -180,4 +183,5 @@ $(VENV): requirements-dev.txt
 	[ -x .venv-$*/bin/pip ] || python$* -m venv .venv-$*
 	sed '/^torch==/d; /^# Linters/,$$d' $< > .venv-$*/requirements.txt
 	.venv-$*/bin/python -m pip install --quiet --upgrade '$(TORCH_$*)' -r .venv-$*/requirements.txt
+	.venv-$*/bin/python -m pip install --quiet $(ATTACKS)
 	@touch $@

@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NoReturn, Self
 
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.optim import Optimizer
 
 from wholestep.api_types import Break
@@ -123,6 +123,7 @@ class Bounds:
     compiled_seconds: float
     compiled_calls: int
 
+def draw_mask(mask: Tensor, chance: float, generator: Generator, /) -> bool: ...
 def set_finder(finder: object | None, /) -> None: ...
 def end_iteration() -> None: ...
 def await_beginning(bounds: Bounds, leads: list[CodeType], /) -> None: ...

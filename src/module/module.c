@@ -13,6 +13,7 @@
 #include "capture/tape/tape.h"
 #include "capture/tape/unwinding.h"
 #include "capture/torch/interrupts.h"
+#include "capture/torch/masks.h"
 #include "capture/torch/threads.h"
 #include "kernels/cpu/onednn.h"
 #include "module/contents.h"
@@ -88,6 +89,7 @@ static PyMethodDef functions[] = {
     {"interrupt_threads", ws_interrupt_threads, METH_O, NULL},
     {"interrupt_frame", ws_interrupt_frame, METH_VARARGS, NULL},
     {"keep_signal_action", ws_keep_signal_action, METH_VARARGS, NULL},
+    {"draw_mask", ws_draw_mask_from, METH_VARARGS, NULL},
     {"walk", ws_walk, METH_VARARGS, NULL},
     {"differentiate", ws_differentiate_nodes, METH_VARARGS, NULL},
     {"update", ws_update, METH_VARARGS, NULL},

@@ -130,7 +130,9 @@ bool ws_should_record(ws_policy *policy, int signature, int64_t call)
     bool is_seldom = seen->calls && form->has_code && !form->is_unsized && call > seen->latest_call + SELDOM;
     seen->latest_call = call;
     /* Nobody asked for a found step, so it tries other shapes only as far as they show how sizes vary. */
-    if (policy->eager && seen->is_shared && !seen->is_sized && policy->repeats && policy->repeats < LONGEST_RUN) return false;
+    if (policy->eager && seen->is_shared && !seen->is_sized && policy->repeats &&
+        policy->repeats < LONGEST_RUN)
+        return false;
     is_seldom |= policy->eager && form->has_code && !seen->is_shared;
     if (!seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
         seen->prefers_eager = is_seldom || (policy->is_crowded && !seen->is_shared);
@@ -181,7 +183,8 @@ static bool is_in_doubt(const ws_policy *policy)
 static bool is_build_free(const ws_policy *policy, const ws_signature *seen, ws_outlook outlook)
 {
     return outlook != WS_ON_THE_SIDE && (!policy->is_crowded || seen->is_shared) && !seen->is_unpromising &&
-           policy->builds < FREE_BUILDS && !is_in_doubt(policy) && (!policy->eager || seen->recorded_calls < YOUNG_CALLS);
+           policy->builds < FREE_BUILDS && !is_in_doubt(policy) &&
+           (!policy->eager || seen->recorded_calls < YOUNG_CALLS);
 }
 
 static bool is_build_earned(const ws_policy *policy, const ws_signature *seen, const ws_graph *graph)

@@ -72,7 +72,7 @@ typedef struct {
     WS_ARRAY(ws_form) forms;
     ws_map form_index;
     uint64_t shapes;                  /* of the call in progress */
-    int repeats; /* calls in a row before it that had those */
+    int repeats;                      /* calls in a row before it that had those */
     ws_graph_hit hits[WS_GRAPH_HITS]; /* the latest */
     unsigned hit_count;
     ws_map before_update; /* the hashes that ws_should_compile_with_update has accepted */

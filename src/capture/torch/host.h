@@ -65,7 +65,7 @@
     X(dampening) X(nesterov) X(step) X(exp_avg) X(exp_avg_sq) X(max_exp_avg_sq) X(momentum_buffer) X(dtype) \
     X(_is_profiler_enabled) X(n_sequence_fields) X(device) X(grad_dtype) X(_base) X(__name__) \
     X(__call__) X(__dict__) X(__getattr__) X(__getattribute__) X(__setattr__) X(__slots__) X(cell_contents) \
-    X(handle_torch_function)
+    X(handle_torch_function) X(compile_wrapper)
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */

@@ -36,8 +36,8 @@ typedef struct {
 
     int misses;        /* iterations in a row that did not come to their end */
     int calls_to_time; /* eagerly, before any is recorded */
-    /* Eager's must then add up to `earning_seconds`, or, if it is trusted, to a good share of the time since it was
-     * found. */
+    /* Eager's must then add up to `earning_seconds`, or, if it is trusted, to a good share of the time since
+     * it was found. */
     double earning_seconds, found_at;
     char is_trusted;
     ws_timing eager, compiled;

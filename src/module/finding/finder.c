@@ -220,7 +220,7 @@ static PyObject *on_torch_call(const ws_call *call)
                             ? NULL
                             : find_beginning(finder, caller, call->function);
     if (bounds) status = begin(finder, bounds, call->args, call->kwargs);
-    bool is_surveyed = finder->survey && !finder->iteration;
+    bool is_surveyed = finder->survey && !finder->iteration && !ws_are_frames_taken();
     double began = is_surveyed ? ws_seconds() : 0;
     PyObject *result = status ? NULL : make_torch_call(finder, call);
     if (result && is_surveyed && finder->survey && tell_survey(finder, call, result, began)) Py_CLEAR(result);
@@ -293,6 +293,8 @@ static PyObject *on_idle_call(const ws_python_call *call)
     if (finder->torch_calls || finder->compiled_steps || ws_is_recorder()) return ws_run_call(call);
     if (is_dispatch(call)) return finder->has_mode ? ws_hand_to_mode(call, on_torch_call) : ws_run_call(call);
     if (finder->has_mode && may_be_dispatching()) return run_in_torch(finder, NULL, call);
+    if (call->frame.code->co_name == ws_names.compile_wrapper)
+        Py_CLEAR(finder->survey); /* torch.compile would trace it */
     if (finder->survey) finder->kept_frames = Py_MIN(finder->kept_frames, ws_running_depth());
     PyObject *callee = (PyObject *)call->frame.code;
     if (end_if_overdue(finder, call->caller_code, callee) || count_idle_call(finder))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributions as D
-from support.eager import agrees
+from support.eager import agrees, assert_agrees
 from support.steps import leaf
 from torch.utils.checkpoint import checkpoint
 
@@ -55,3 +55,26 @@ def test_a_checkpoint_rewinds_the_generator_inside_the_graph(jit):
         return torch.autograd.grad(y.square().sum(), x)
 
     return [step(leaf(4, 8)) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.bool, torch.int32]
+)
+def test_large_masks_are_eagers_wherever_the_stream_stands(dtype, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+
+    def body(jit):
+        own = torch.Generator().manual_seed(3)
+
+        @jit
+        def step(x, chance):
+            masks = [torch.empty_like(y).bernoulli_(chance) for y in (x, x.permute(2, 0, 1), x[:, ::2])]
+            return [mask.double() for mask in (*masks, torch.empty_like(x).bernoulli_(chance, generator=own))]
+
+        results = []
+        for words, chance in enumerate((0.9, 0.9, 0.9, 0.0, 1.0, 1e-3, 0.5)):
+            torch.rand(words * 207), torch.randn(words % 2)
+            results.append(step(torch.zeros(4, 39, 8 + words // 3 * 17, dtype=dtype), chance))
+        return results, torch.get_rng_state(), own.get_state()
+
+    assert_agrees(body)

@@ -456,6 +456,17 @@ def test_another_mode_and_disabling_leave_a_loop_eager_in_silence(monkeypatch):
     assert not found_in(plain_loop)
 
 
+def test_a_loop_that_uses_torch_compile_is_left_to_it():
+    graphs = []
+    model, optimizer = parts()
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    with wholestep.auto() as steps:
+        for x, y in batches():
+            F.cross_entropy(compiled(x), y).backward()
+            optimizer.step()
+    assert (len(steps), len(graphs)) == (0, 1)
+
+
 def test_the_fast_path_of_inference_is_taken_while_a_loop_is_surveyed():
     def program():
         (model, optimizer), results = parts(), []

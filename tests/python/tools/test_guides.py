@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
-@pytest.mark.parametrize("guide", ["training", "attacks", "testing", "explain"])
+@pytest.mark.parametrize("guide", ["training", "sizes", "attacks", "testing", "explain"])
 def test_a_guides_code_runs_in_order(guide, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{guide}.md").read_text("utf-8"), re.DOTALL)

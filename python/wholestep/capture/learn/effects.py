@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from wholestep.capture.learn import masks
 from wholestep.capture.learn.arguments import map_leaves, tensors_in
 from wholestep.capture.learn.fallible import can_fail
 from wholestep.capture.learn.resizing import Resizable
@@ -24,6 +25,8 @@ _UPDATES_STATISTICS = frozenset(
     "native_batch_norm cudnn_batch_norm batch_norm_update_stats batch_norm_gather_stats "
     "batch_norm_gather_stats_with_counts".split()
 )
+
+_BERNOULLI = torch.ops.aten.bernoulli_.float
 
 _ALIGNMENT = 16  # in elements: the most that an operator asks of a stride
 
@@ -98,6 +101,8 @@ class Draw(Resizable):
 
     def __call__(self, generator: torch.Generator) -> Tensor:
         args = (self.like.empty(), *self.args) if self.like else self.args
+        if self.operator is _BERNOULLI and len(args) == 2 and masks.draw(args[0], args[1], generator):
+            return args[0]
         kwargs = self.kwargs | {"generator": generator} if self.takes_generator else self.kwargs
         return tensors_in(self.operator(*args, **kwargs))[-1]  # of dropout's two, the mask
 

@@ -3,6 +3,7 @@
 """
 
 import atexit
+import gc
 import importlib
 import importlib.util
 import json
@@ -32,9 +33,15 @@ class _TorchWatcher:
 
         def exec_module(module: ModuleType) -> None:
             del loader.exec_module
-            loader.exec_module(module)
-            sys.meta_path.remove(self)
-            self._script = importlib.import_module("wholestep.launching.script").Script(self._page)
+            collects = gc.isenabled()
+            gc.disable()  # imports make no garbage, and not looking for any saves what ours costs
+            try:
+                loader.exec_module(module)
+                sys.meta_path.remove(self)
+                self._script = importlib.import_module("wholestep.launching.script").Script(self._page)
+            finally:
+                if collects:
+                    gc.enable()
 
         if loader:
             loader.exec_module = exec_module
