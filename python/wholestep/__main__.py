@@ -1,4 +1,4 @@
-"""Runs a script with its steps compiled, checks an installation, and manages the cache of compiled programs."""
+"""Runs a script with its steps compiled, checks an installation, and manages the cache."""
 
 import argparse
 import sys

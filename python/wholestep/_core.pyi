@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from wholestep.api_types import Break
 from wholestep.explaining.observing import Notes, Observer
-from wholestep.ir import Node
+from wholestep.ir import Node, Shape
 
 METADATA: int
 DIRECT: int
@@ -221,7 +221,7 @@ def skip_check(name: str | None, /) -> None:
     """Lets every guard of one of the CHECKS pass, to show that tests notice."""
 
 def describe_sizes(program: Program, /) -> tuple[list[str | None], Shape, Shape] | None:
-    """If they vary: the shape of each node that has a number which does, and each symbol's least and greatest."""
+    """If they vary: the shape of each node with a number that does, and each symbol's least and greatest."""
 
 def nodes_of(program: Program, /) -> list[Node]: ...
 def describe_schedule(program: Program, threads: int, /) -> tuple[Any, ...] | None:

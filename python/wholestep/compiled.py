@@ -29,6 +29,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class CompiledFunction(_core.Step):
     """A function whose calls are recorded and run as graphs. It binds as a method, like the original."""
 
+    __qualname__: str
     _place: tuple[str, int] | None = None  # of a step that `auto` found, for which nobody is warned
 
     def __new__(cls, function: Callable[..., Any], fullgraph: bool = False) -> CompiledFunction:

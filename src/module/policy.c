@@ -127,15 +127,16 @@ bool ws_should_record(ws_policy *policy, int signature, int64_t call)
     if (signature < 0 || policy->is_replicated) return policy->is_replicated;
     ws_signature *seen = &policy->signatures.items[signature];
     const ws_form *form = &policy->forms.items[seen->form];
-    bool is_seldom = seen->calls && form->has_code && !form->is_unsized && call > seen->latest_call + SELDOM;
+    seen->is_seldom = seen->calls && form->has_code && !form->is_unsized && call > seen->latest_call + SELDOM;
     seen->latest_call = call;
     /* Nobody asked for a found step, so it tries other shapes only as far as they show how sizes vary. */
     if (policy->eager && seen->is_shared && !seen->is_sized && policy->repeats &&
         policy->repeats < LONGEST_RUN)
         return false;
-    is_seldom |= policy->eager && form->has_code && !seen->is_shared;
+    bool must_earn =
+        policy->eager ? form->has_code && !seen->is_shared : seen->is_seldom && seen->calls >= SELDOM;
     if (!seen->is_compiled && !seen->recorded && !seen->is_on_trial) {
-        seen->prefers_eager = is_seldom || (policy->is_crowded && !seen->is_shared);
+        seen->prefers_eager = must_earn || (policy->is_crowded && !seen->is_shared);
         if (seen->prefers_eager && seen->eager && has_earned_code(policy, seen)) begin_trial(policy, seen);
     }
     return seen->prefers_eager == seen->is_on_trial;
@@ -183,7 +184,7 @@ static bool is_in_doubt(const ws_policy *policy)
 static bool is_build_free(const ws_policy *policy, const ws_signature *seen, ws_outlook outlook)
 {
     return outlook != WS_ON_THE_SIDE && (!policy->is_crowded || seen->is_shared) && !seen->is_unpromising &&
-           policy->builds < FREE_BUILDS && !is_in_doubt(policy) &&
+           !seen->is_seldom && policy->builds < FREE_BUILDS && !is_in_doubt(policy) &&
            (!policy->eager || seen->recorded_calls < YOUNG_CALLS);
 }
 

@@ -10,7 +10,8 @@
  *
  * Once calls of one form, the ranks of their arguments, have had a few signatures, all that have no code
  * share one, for as long as there is hope of code whose sizes vary. A signature that comes seldom, beside one
- * of its form that has code, runs eagerly until it has earned its own: that is a short last batch.
+ * of its form that has code, is interpreted and then run eagerly until it has earned its own: that is a short
+ * last batch.
  *
  * A step that `auto` found is timed eagerly first. It compiles unpaid only while it is young, and only if its
  * recording is not by itself slower than eager.
@@ -42,7 +43,7 @@ typedef struct {
     bool is_unpromising;   /* that call broke so often, or left so much to PyTorch, that no build is free */
     int interpreted_calls; /* in a row, that ran no compiled code */
     uint64_t shapes;
-    bool shapes_moved;
+    bool shapes_moved, is_seldom;
     int form;
     int64_t latest_call;      /* of the step */
     bool is_shared, is_sized; /* by many shapes; some call of it has run code whose sizes vary */

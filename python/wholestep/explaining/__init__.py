@@ -33,7 +33,8 @@ class Explanation(str):
 def explain(compiled: object) -> Explanation:
     """Describes a compiled step's graphs, breaks, delegated operators, recompiles, optimizers and memory.
 
-    Given a block of `auto`, it does so for each step that was found. It runs nothing, so call the step a few times first.
+    Given a block of `auto`, it does so for each step that was found.
+    It runs nothing, so call the step a few times first.
     """
     if startup.problem:
         return Explanation.of(Report("every step runs eagerly", [("Cause", startup.problem)], {}, []))

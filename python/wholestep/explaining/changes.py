@@ -91,7 +91,7 @@ def _describe(
     if was[0] == now[0] and was[1:3] != now[1:3]:
         return Change(
             f"{user} {'was given' if now[0] == 'input' else 'made'} {_form(now)}, where it had {_form(was)}",
-            "Each dtype has its own code, and so have the first few shapes. On the CPU, one program serves the rest.",
+            "Each dtype and the first shapes have their own code. On the CPU, one program serves the rest.",
             origin,
         )
     if was[0] == now[0] == "input":
@@ -103,7 +103,7 @@ def _describe(
     if was[:4] == now[:4]:
         return Change(
             f"an index, dimension or constant of {user} changed",
-            "On the CPU, one program serves an index once it has had a few values. Any other number is part of the graph.",
+            "On the CPU, one program soon serves every index. Any other number is part of the graph.",
             origin,
         )
     return Change(

@@ -128,7 +128,7 @@ def _recompiles(versions: list[changes.Version]) -> list[Finding]:
 
 
 def _varying(version: changes.Version) -> list[Finding]:
-    """The inputs that have such a size, or else the first node that has an index or a constant that varies."""
+    """The inputs that have such a size, or else the first node whose index or constant varies."""
     notes, nodes, program = version
     if not (nodes and program and (sizes := _core.describe_sizes(program))):
         return []

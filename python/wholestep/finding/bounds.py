@@ -1,4 +1,4 @@
-"""Works out, from one turn of a loop, where its step begins and ends. src/module/finding/bounds.h has the result."""
+"""Works out where a step begins and ends, from one turn of its loop, for src/module/finding/bounds.h."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _call_began(events: Sequence[Event], at: int, depth: int) -> int:
 
 
 def _beginning(events: Sequence[Event], cut: int, first: int) -> int | None:
-    """The outermost frame whose call holds the first differentiable event, and not the loop or its loading."""
+    """The outermost frame whose call holds the first differentiable event, but no loop or loading."""
     stack, loop = events[first].stack, max(min(event.kept for event in events[cut : first + 1]), 1) - 1
     for depth in range(loop, max(events[first].caller, loop) + 1):
         began = _call_began(events, first, depth)

@@ -18,7 +18,7 @@ from wholestep.finding.events import Place, frames_from, place_of
 from wholestep.finding.steps import ForwardStep, Step, TrainingStep
 from wholestep.finding.survey import Survey
 
-# The first few steps are taken on trust after some turns. Others must have run for about as long as compiling takes.
+# The first few steps are taken on trust. Others must have run for about as long as compiling takes.
 TURNS_ON_TRUST, FORWARDS_ON_TRUST = 5, 24
 _TRUSTED_STEPS, _SMALL_MODULE = 4, 48
 _EARNING_SECONDS, _SECONDS_A_SUBMODULE = 0.5, 0.03
@@ -36,6 +36,7 @@ class _Loop:
     latest: float = 0  # the time of a backward pass, or the training iterations before a module's call
     shortest: float = float("inf")  # of the times between backward passes
     streak: int = 0
+    submodules: int = 0
     next_survey: int = 0
     step: TrainingStep | None = None
 
@@ -110,17 +111,19 @@ class Finder:
     ) -> None:
         """After a call of a module without gradients, from outside any other."""
         loop, training = self._loop_at(key), iterations + self._backwards
+        if len(self.forwards) == _MOST_PLACES:
+            return
+        if ran_backward or len(self.steps) == _MOST_STEPS or not (loop.turns or _is_model(module)):
+            self.forwards[key] = None
+            return
         loop.streak = loop.streak + 1 if loop.latest == training else 1
         loop.turns, loop.latest = loop.turns + 1, training
         loop.seconds += seconds * (loop.turns > 1)
         is_trusted = training and loop.streak >= FORWARDS_ON_TRUST and len(self.steps) < _TRUSTED_STEPS
         is_due = is_trusted or (loop.turns >= FORWARDS_ON_TRUST and self._has_earned(loop, _EARNING_SECONDS))
-        if not (is_due or ran_backward) or len(self.forwards) == _MOST_PLACES:
+        if not is_due:
             return
-        if ran_backward or len(self.steps) == _MOST_STEPS or not _is_model(module):
-            self.forwards[key] = None
-            return
-        size = sum(1 for _ in nn.Module.modules(module))
+        size = loop.submodules = loop.submodules or sum(1 for _ in nn.Module.modules(module))
         if (is_trusted and size <= _SMALL_MODULE) or self._has_earned(
             loop, _EARNING_SECONDS + size * _SECONDS_A_SUBMODULE
         ):

@@ -51,7 +51,7 @@ def _needs_values(function: Any, args: Any) -> bool:
 
 
 class Survey:
-    """The core calls it after each PyTorch call that is no part of a known step, for as long as it answers True."""
+    """The core calls it after each PyTorch call outside the known steps, until it answers False."""
 
     def __init__(
         self, frame: FrameType, usual_seconds: float, conclude: Callable[[bounds.Shape], None]

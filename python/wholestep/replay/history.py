@@ -217,7 +217,7 @@ class History:
         return self._leaf(end) if isinstance(end, Tensor) else self._carrier(end)
 
     def _make_views(self, view: View, source: int) -> int:
-        return self._script.call(view._replace(source=(None, 0)), source)
+        return self._script.call(view._replace(source=(None, 0)), source)  # type: ignore[arg-type]
 
     def _view(self, node: Any, view: View) -> int:
         script = self._script

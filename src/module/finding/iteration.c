@@ -32,7 +32,7 @@ ws_iteration *ws_begin_iteration(ws_bounds *bounds, PyObject *args, PyObject *kw
     ws_iteration *iteration = ws_allocate(1, sizeof *iteration);
     if (!iteration) return NULL;
     ws_compiled_function *step = (ws_compiled_function *)Py_NewRef(bounds->step);
-    *iteration = (ws_iteration){.call = {step, {NULL, args, kwargs}, WS_NONE},
+    *iteration = (ws_iteration){.call = {step, {NULL, args, kwargs}, .signature = WS_NONE},
                                 .bounds = (ws_bounds *)Py_NewRef(bounds),
                                 .calls_by_backward = WS_NONE,
                                 .holders = 1};

@@ -9,7 +9,7 @@ bool ws_hook_calls(ws_call_hook Py_UNUSED(hook))
     return false;
 }
 
-void ws_hook_idle_calls(ws_call_hook Py_UNUSED(hook))
+void ws_hook_idle_calls(ws_call_hook Py_UNUSED(chosen))
 {
 }
 

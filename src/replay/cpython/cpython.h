@@ -74,7 +74,7 @@ typedef struct {
 typedef PyObject *(*ws_call_hook)(const ws_python_call *call);
 bool ws_hook_calls(ws_call_hook hook);
 /* The same for any number of threads, each with a hook of its own, which gives way to the one above. */
-void ws_hook_idle_calls(ws_call_hook hook);
+void ws_hook_idle_calls(ws_call_hook chosen);
 bool ws_are_frames_taken(void);
 PyObject *ws_run_call(const ws_python_call *call);
 /* Passes `result`, which may be NULL, through. */

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance.harness import difference, state
+from support.processes import run_python
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -457,14 +458,16 @@ def test_another_mode_and_disabling_leave_a_loop_eager_in_silence(monkeypatch):
 
 
 def test_a_loop_that_uses_torch_compile_is_left_to_it():
-    graphs = []
-    model, optimizer = parts()
-    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
-    with wholestep.auto() as steps:
-        for x, y in batches():
-            F.cross_entropy(compiled(x), y).backward()
-            optimizer.step()
-    assert (len(steps), len(graphs)) == (0, 1)
+    """That changes torch.nn.Module for the rest of its process."""
+    run_python("""
+        import torch, wholestep
+        graphs, model = [], torch.nn.Sequential(torch.nn.Linear(4, 3))
+        compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
+        with wholestep.auto() as steps:
+            for x in torch.randn(24, 4):
+                compiled(x).sum().backward()
+        assert (len(steps), len(graphs)) == (0, 1), (steps, graphs)
+    """)
 
 
 def test_the_fast_path_of_inference_is_taken_while_a_loop_is_surveyed():

@@ -1,4 +1,4 @@
-"""Each script of docs/libraries.md gives in a block of `auto` what it gives without, and has its step recorded."""
+"""Each script of docs/libraries.md gives the same result in a block of `auto`, which finds its step."""
 
 import re
 from pathlib import Path

@@ -45,7 +45,8 @@ def write(path, *texts):
 
 REPORT = """
 import os, sys
-print(__name__, globals().get("__file__"), __package__, sys.argv, sys.path, sys.flags, sorted(os.environ.items()))
+print(__name__, globals().get("__file__"), __package__, sys.argv, sys.path, sys.flags)
+print(sorted(os.environ.items()))
 print("torch" in sys.modules, getattr(sys.modules.get("sitecustomize"), "MARK", None), sys.stdin.read())
 sys.exit(3)
 """

@@ -42,7 +42,7 @@ def test_every_reader_of_a_product_sees_it_rounded(dtype):
         assert not torch.cat([*least, difference.flatten()]).any()
 
 
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(2100, 2100, 40), (513, 20001, 32)])
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(3300, 3300, 40), (513, 21001, 32)])
 def test_a_product_that_is_made_again_has_the_same_maximum(rows, columns, depth):
     def gradient(x, y, head):
         x = x.detach().requires_grad_()

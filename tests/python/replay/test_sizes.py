@@ -1,4 +1,4 @@
-"""Steps whose sizes change from call to call: one program and one plan serve them, and results stay eager's."""
+"""Steps whose sizes change: one program and one plan serve them, and results stay eager's."""
 
 import copy
 import gc
@@ -235,7 +235,8 @@ def test_a_size_keeps_its_identity_in_a_shape():
     size = int("1000")
     shape = torch.Size([size, 2])
     assert all(
-        x is size for x in (shape[0], shape[:1][0], (shape + (1,))[0], ((1,) + shape)[1], (shape * 2)[2])
+        x is size
+        for x in (shape[0], shape[:1][0], (shape + (1,))[0], ((1,) + shape)[1], (shape * 2)[2])  # noqa: RUF005
     )
 
 

@@ -137,12 +137,17 @@ def test_explain_says_why_a_build_failed(monkeypatch):
 
 
 def test_explain_says_why_a_graph_never_repeats():
-    step = wholestep.compile(lambda x, start: varying(x * 2, start))
-    for start in range(20):
-        step(torch.ones(30), start)
+    def repeated(x, times):
+        for _ in range(times):
+            x = x.sin()
+        return x
+
+    step = wholestep.compile(repeated)
+    for times in range(1, 21):
+        step(torch.ones(30), times)
     text = wholestep.explain(step)
     assert "ran eagerly, since its graph does not repeat" in text
-    assert f"{place(varying, '.sin()')}: an index, dimension or constant of sin changed" in text
+    assert f"{place(repeated, '.sin()')}: the step went on to sin" in text
 
 
 def test_a_path_that_a_warm_step_takes_now_and_then_gets_its_lines():

@@ -100,7 +100,7 @@ class Draw(Resizable):
         self.kwargs = {name: None if name == "generator" else value for name, value in kwargs.items()}
 
     def __call__(self, generator: torch.Generator) -> Tensor:
-        args = (self.like.empty(), *self.args) if self.like else self.args
+        args: Any = (self.like.empty(), *self.args) if self.like else self.args
         if self.operator is _BERNOULLI and len(args) == 2 and masks.draw(args[0], args[1], generator):
             return args[0]
         kwargs = self.kwargs | {"generator": generator} if self.takes_generator else self.kwargs

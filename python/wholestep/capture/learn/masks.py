@@ -1,4 +1,4 @@
-"""Draws dropout's masks in the core, from eager's stream, where this build of torch makes them as the core does."""
+"""Draws dropout's masks in the core, if that gives what this build of torch would draw."""
 
 import functools
 

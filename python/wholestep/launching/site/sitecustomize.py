@@ -1,5 +1,7 @@
-"""Python imports this before the script of `python -m wholestep run`. It undoes its own arrival, and has a block of
-`auto` begin once torch has been imported. Until then the script may set torch's environment, as it could without us.
+"""Python imports this before the script of `python -m wholestep run`.
+
+It undoes its own arrival, and has a block of `auto` begin once torch has been imported. Until then the script
+may set torch's environment, as it could without us.
 """
 
 import atexit
