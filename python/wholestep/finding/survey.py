@@ -21,7 +21,7 @@ from wholestep.finding.events import Event, Kind, Place, place_of, stack_of
 
 TURNS = 2  # of which the shorter is the rule: the other may have logged, or ended an epoch
 _MOST_TURNS = 34  # while it waits for gradients to be used
-_MOST_EVENTS = 50_000  # in a turn
+_FEW_EVENTS, _MOST_EVENTS = 2000, 50_000  # in a turn
 _MOST_ITEMS = 256  # of an argument that is a list
 _PAUSE_SECONDS = 0.002
 
@@ -91,7 +91,9 @@ class Survey:
         )
         if place == self._place:
             return self._end_turn()
-        is_late = self._reads_clock and time.perf_counter() > self._deadline
+        is_late = (
+            self._reads_clock and len(self._events) > _FEW_EVENTS and time.perf_counter() > self._deadline
+        )
         return len(self._events) < _MOST_EVENTS and not is_late
 
     def _kind_of(self, function: Any, args: Any, kwargs: Any, result: Any) -> Kind | None:

@@ -147,8 +147,10 @@ static PyObject *visit_instance(const walk *how, PyObject *object)
     PyObject *attributes = PyObject_GenericGetDict(object, NULL);
     if (attributes) Py_SETREF(attributes, visit_dict(how, attributes));
     if (!is_new(attributes)) return attributes;
-    PyObject *copy = PyType_GenericAlloc(Py_TYPE(object), 0);
-    if (copy && PyObject_GenericSetDict(copy, attributes, NULL)) Py_CLEAR(copy);
+    PyObject *copy = PyObject_CallMethod((PyObject *)&PyBaseObject_Type, "__new__", "O", Py_TYPE(object));
+    PyObject *name = NULL, *value = NULL;
+    for (Py_ssize_t at = 0; copy && PyDict_Next(attributes, &at, &name, &value);)
+        if (PyObject_GenericSetAttr(copy, name, value)) Py_CLEAR(copy);
     Py_DECREF(attributes);
     return copy;
 }

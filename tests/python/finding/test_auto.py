@@ -31,6 +31,15 @@ def interpreted(monkeypatch):
     monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
 
 
+@pytest.fixture
+def compiling(monkeypatch):
+    """With choices that depend on counts alone."""
+    monkeypatch.delenv("WHOLESTEP_INTERPRET")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def parts(kind=torch.optim.Adam, *extra):
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), *extra, nn.Linear(8, 3)).double()
     return model, kind(model.parameters(), lr=0.01)
@@ -291,9 +300,7 @@ def test_a_loop_that_serves_evaluation_too():
     assert len(found_in(program)) == 1
 
 
-def test_a_search_has_one_step_and_one_program(monkeypatch):
-    monkeypatch.delenv("WHOLESTEP_INTERPRET")
-    monkeypatch.setattr("wholestep.finding.steps.TIMED_CALLS", 0)
+def test_a_search_has_one_step_and_one_program(compiling):
     (step,) = found_in(lambda: [step_function() for _ in range(3)])
     assert step.stats.calls > 2 * TURNS and 1 <= step.stats.compiles <= 2
 
@@ -485,13 +492,8 @@ def test_the_fast_path_of_inference_is_taken_while_a_loop_is_surveyed():
     found_in(program)
 
 
-def test_explain_lists_each_step_with_its_line_and_gain(monkeypatch, tmp_path):
-    monkeypatch.delenv("WHOLESTEP_INTERPRET")
-    torch.use_deterministic_algorithms(True)
-    try:
-        (step,) = steps = found_in(plain_loop)
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_explain_lists_each_step_with_its_line_and_gain(compiling, tmp_path):
+    (step,) = steps = found_in(plain_loop)
     text = wholestep.explain(steps)
     assert step.gain and f"{step.filename}:{step.lineno}: training step" in text and step.verdict in text
     text.save(tmp_path / "page.html")
