@@ -93,6 +93,42 @@ static void advance(cursor *walk)
     }
 }
 
+/* A cursor's place, which stays in registers along the innermost axis that is longer than one. */
+typedef struct {
+    int64_t i, end, row_end, at[3], steps[3];
+    int axis;
+} place;
+
+static inline place first_place(const cursor *walk)
+{
+    place here = {.end = ws_shape_elements(&walk->shape), .axis = (int)ws_max(walk->shape.rank - 1, 0)};
+    while (here.axis && walk->shape.sizes[here.axis] == 1)
+        here.axis--;
+    here.row_end = walk->shape.rank ? walk->shape.sizes[here.axis] : 1;
+    for (int k = 0; k < 3; k++)
+        here.steps[k] = walk->strides[k][here.axis];
+    return here;
+}
+
+static inline void move_on(cursor *walk, place *here)
+{
+    if (++here->i < here->row_end) {
+        here->at[0] += here->steps[0];
+        here->at[1] += here->steps[1];
+        here->at[2] += here->steps[2];
+    } else if (here->i < here->end) {
+        walk->index[here->axis] = walk->shape.sizes[here->axis] - 1;
+        memcpy(walk->at, (int64_t[]){here->at[0], here->at[1], here->at[2]}, sizeof walk->at);
+        advance(walk);
+        here->at[0] = walk->at[0];
+        here->at[1] = walk->at[1];
+        here->at[2] = walk->at[2];
+        here->row_end += walk->shape.sizes[here->axis];
+    }
+}
+
+#define EACH_PLACE(walk) for (place here = first_place(&(walk)); here.i < here.end; move_on(&(walk), &here))
+
 static void broadcast(cursor *walk, int which, ws_shape from)
 {
     int64_t stride = 1;
@@ -113,7 +149,7 @@ static ws_shape operand_shape(const ws_graph *graph, ws_id id, int number)
     return ws_shape_of(graph, ws_operand(graph, id, number));
 }
 
-static cell load(const void *data, ws_dtype dtype, int64_t at)
+static inline cell load(const void *data, ws_dtype dtype, int64_t at)
 {
     if (dtype == WS_BOOL) return (cell){.integer = ((const uint8_t *)data)[at] != 0};
     if (dtype == WS_I32) return (cell){.integer = ((const int32_t *)data)[at]};
@@ -132,7 +168,7 @@ static cell on_reals(ws_op op, double a, double b)
     }
 }
 
-static int64_t on_integers(ws_op op, int64_t a, int64_t b)
+static inline int64_t on_integers(ws_op op, int64_t a, int64_t b)
 {
     switch (op) {
     case WS_ADD:
@@ -171,12 +207,12 @@ static void apply_pointwise(const evaluation *work, ws_id id, cell *out)
         if (k < count) broadcast(&walk, k, operand_shape(graph, id, k));
     }
     ws_dtype given = ws_dtype_of(graph, ws_operand(graph, id, 0)), dtype = ws_dtype_of(graph, id);
-    for (int64_t i = 0, end = ws_elements(graph, id); i < end; i++, advance(&walk)) {
-        cell a = from[0][walk.at[0]], b = from[1][walk.at[1]];
-        out[i] = op == WS_WHERE       ? (a.integer ? b : from[2][walk.at[2]])
-                 : op == WS_CAST      ? convert(a, given, dtype)
-                 : ws_is_float(given) ? on_reals(op, a.real, b.real)
-                                      : (cell){.integer = on_integers(op, a.integer, b.integer)};
+    EACH_PLACE (walk) {
+        cell a = from[0][here.at[0]], b = from[1][here.at[1]];
+        out[here.i] = op == WS_WHERE       ? (a.integer ? b : from[2][here.at[2]])
+                      : op == WS_CAST      ? convert(a, given, dtype)
+                      : ws_is_float(given) ? on_reals(op, a.real, b.real)
+                                           : (cell){.integer = on_integers(op, a.integer, b.integer)};
     }
 }
 
@@ -189,8 +225,8 @@ static void reduce(const evaluation *work, ws_id id, cell *out)
     broadcast(&walk, 0, ws_shape_of(graph, id));
     for (int64_t i = 0, end = ws_elements(graph, id); i < end; i++)
         out[i].integer = op == WS_SUM ? 0 : op == WS_MAX ? INT64_MIN : INT64_MAX;
-    for (int64_t i = 0, end = ws_shape_elements(&walk.shape); i < end; i++, advance(&walk))
-        out[walk.at[0]].integer = on_integers(op, out[walk.at[0]].integer, from[i].integer);
+    EACH_PLACE (walk)
+        out[here.at[0]].integer = on_integers(op, out[here.at[0]].integer, from[here.i].integer);
 }
 
 static void accumulate(const evaluation *work, ws_id id, cell *out)
@@ -212,8 +248,8 @@ static void join(const evaluation *work, ws_id id, cell *out)
         const cell *from = operand(work, id, k);
         cursor walk = {.shape = operand_shape(work->graph, id, k)};
         ws_row_major(&whole, walk.strides[0]);
-        for (int64_t i = 0, end = ws_shape_elements(&walk.shape); i < end; i++, advance(&walk))
-            out[start * walk.strides[0][axis] + walk.at[0]] = from[i];
+        EACH_PLACE (walk)
+            out[start * walk.strides[0][axis] + here.at[0]] = from[here.i];
         start += walk.shape.sizes[axis];
     }
 }
@@ -223,8 +259,8 @@ static void gather(const ws_graph *graph, ws_id id, const void *data, ws_dtype s
 {
     cursor walk = {.shape = ws_shape_of(graph, id)};
     memcpy(walk.strides[0], ws_attrs(graph, id) + 1, (size_t)walk.shape.rank * sizeof(int64_t));
-    for (int64_t i = 0, end = ws_elements(graph, id); i < end; i++, advance(&walk))
-        out[i] = load(data, stored, walk.at[0]);
+    EACH_PLACE (walk)
+        out[here.i] = load(data, stored, here.at[0]);
 }
 
 /* A GATHER or a SCATTER. */
@@ -241,9 +277,9 @@ static void move_by_index(const evaluation *work, ws_id id, cell *out)
     broadcast(&walk, 1, operand_shape(graph, id, 1));
     const int64_t stride = walk.strides[0][axis];
     walk.strides[0][axis] = 0;
-    for (int64_t i = 0, end = ws_shape_elements(&walk.shape); i < end; i++, advance(&walk)) {
-        const int64_t at = walk.at[0] + stride * ws_max(0, ws_min(index[walk.at[1]].integer, last));
-        out[gathers ? i : at] = from[gathers ? at : i];
+    EACH_PLACE (walk) {
+        const int64_t at = here.at[0] + stride * ws_max(0, ws_min(index[here.at[1]].integer, last));
+        out[gathers ? here.i : at] = from[gathers ? at : here.i];
     }
 }
 
@@ -305,15 +341,15 @@ static void store(const ws_graph *graph, ws_id id, const cell *from, void *resul
     cursor walk = {.shape = ws_shape_of(graph, id)};
     ws_row_major(&walk.shape, walk.strides[0]);
     if (strides) memcpy(walk.strides[0], strides, (size_t)walk.shape.rank * sizeof *strides);
-    for (int64_t i = 0, end = ws_elements(graph, id); i < end; i++, advance(&walk)) {
+    EACH_PLACE (walk) {
         if (dtype == WS_BOOL)
-            ((uint8_t *)result)[walk.at[0]] = (uint8_t)from[i].integer;
+            ((uint8_t *)result)[here.at[0]] = (uint8_t)from[here.i].integer;
         else if (dtype == WS_I32)
-            ((int32_t *)result)[walk.at[0]] = (int32_t)from[i].integer;
+            ((int32_t *)result)[here.at[0]] = (int32_t)from[here.i].integer;
         else if (dtype == WS_F32)
-            ((float *)result)[walk.at[0]] = (float)from[i].real;
+            ((float *)result)[here.at[0]] = (float)from[here.i].real;
         else
-            ((cell *)result)[walk.at[0]] = from[i];
+            ((cell *)result)[here.at[0]] = from[here.i];
     }
 }
 

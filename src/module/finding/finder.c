@@ -64,9 +64,15 @@ static bool awaits_call_in_c(const ws_finder *finder)
     return false;
 }
 
+/* An eager iteration is followed from its last backward to its end, unless one call holds it all. */
+static bool looks_for_end(const ws_iteration *timed)
+{
+    return timed && ws_is_past_backward(timed) && !timed->bounds->ends_with_call;
+}
+
 static bool follows_every_call(const ws_finder *finder)
 {
-    return finder->survey || (finder->iteration && ws_is_past_backward(finder->iteration));
+    return finder->survey || looks_for_end(finder->iteration);
 }
 
 /* Makes both suit the finder's state. */
@@ -77,7 +83,7 @@ static int settle(ws_finder *finder)
     bool listens = finder->owner && !finder->compiled_steps &&
                    (follows_every_call(finder) || (!finder->is_aside && PyList_GET_SIZE(finder->awaited)));
     bool wants_mode =
-        listens && (finder->survey || (timed ? ws_is_past_backward(timed) && ws_is_in_c(&timed->bounds->end)
+        listens && (finder->survey || (timed ? looks_for_end(timed) && ws_is_in_c(&timed->bounds->end)
                                              : awaits_call_in_c(finder)));
     int status = set_mode(finder, wants_mode);
     ws_hook_idle_calls(listens || (finder->has_mode && !finder->compiled_steps) ? on_idle_call : NULL);
