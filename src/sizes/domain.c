@@ -50,6 +50,19 @@ static bool are_in_proportion(const ws_fitted_rows *examples, size_t first, size
     return true;
 }
 
+/* Whether each example has the first one's `own`, or else one value of `other`. The lesser of the two may
+ * then never have changed, as for the length of a diagonal. */
+static bool take_turns(const ws_fitted_rows *examples, size_t own, size_t other)
+{
+    int first = WS_NONE;
+    for (int i = 1; i < examples->count; i++) {
+        if (number_at(examples, i, own) == number_at(examples, 0, own)) continue;
+        if (first == WS_NONE) first = i;
+        if (number_at(examples, i, other) != number_at(examples, first, other)) return false;
+    }
+    return true;
+}
+
 static bool are_enough(const ws_domain *domain, const ws_sizing *sizing, const ws_fitted_rows *examples)
 {
     const ws_polynomial *polynomials = sizing->polynomials.items;
@@ -58,7 +71,8 @@ static bool are_enough(const ws_domain *domain, const ws_sizing *sizing, const w
         if (!has_evidence(sizing, examples, &polynomials[i], places[i])) return false;
         for (size_t j = 0; ws_lone_symbol(&polynomials[i]) != WS_NONE && j < i; j++)
             if (ws_lone_symbol(&polynomials[j]) != WS_NONE &&
-                are_in_proportion(examples, places[i], places[j]))
+                (are_in_proportion(examples, places[i], places[j]) ||
+                 take_turns(examples, places[i], places[j]) || take_turns(examples, places[j], places[i])))
                 return false;
     }
     return true;
@@ -66,11 +80,15 @@ static bool are_enough(const ws_domain *domain, const ws_sizing *sizing, const w
 
 /* Ranges */
 
-static bool add_range(ws_domain *domain, int first, int second, int64_t constant)
+static bool add_range(ws_domain *domain, int first, int second, int64_t constant, bool is_one_sided)
 {
     WS_EACH (range, domain->ranges)
-        if (range->first == first && range->second == second && range->constant == constant) return true;
-    return WS_PUSH(domain->ranges, (ws_range){first, second, constant, INT64_MAX, INT64_MIN, false});
+        if (range->first == first && range->second == second && range->constant == constant) {
+            range->is_one_sided |= is_one_sided;
+            return true;
+        }
+    return WS_PUSH(domain->ranges,
+                   (ws_range){first, second, constant, INT64_MAX, INT64_MIN, false, is_one_sided});
 }
 
 /* Between one of a call's sizes and its others. */
@@ -85,7 +103,9 @@ static bool add_differences(ws_domain *domain, const ws_sizing *sizing, const ws
         if (!(roles[at] & WS_COMPARED)) continue;
         const ws_polynomial *other = ws_polynomial_at(sizing, at);
         int own = (int)size->polynomial, second = other ? (int)(other - sizing->polynomials.items) : WS_NONE;
-        if (second < own && !add_range(domain, own, second, other ? 0 : model->numbers.items[at]))
+        bool is_one_sided = other && (roles[at] | roles[size->at]) & WS_BOUND;
+        if (second < own &&
+            !add_range(domain, own, second, other ? 0 : model->numbers.items[at], is_one_sided))
             return false;
     }
     return true;
@@ -120,7 +140,7 @@ bool ws_begin_domain(ws_domain *domain, const ws_sizing *sizing, const ws_fitted
         if (variable->polynomial == domain->places.count &&
             !(WS_PUSH(domain->places, variable->at) &&
               WS_PUSH(domain->ranges,
-                      (ws_range){(int)variable->polynomial, WS_NONE, 0, INT64_MAX, INT64_MIN, false})))
+                      (ws_range){(int)variable->polynomial, WS_NONE, 0, INT64_MAX, INT64_MIN, false, false})))
             return false;
     if (!are_enough(domain, sizing, examples) || !add_products(domain, examples)) return false;
     WS_EACH (variable, sizing->variables)
@@ -141,9 +161,14 @@ static int64_t value_of(const ws_range *range, const int64_t *values)
                       range->second == WS_NONE ? range->constant : values[range->second]);
 }
 
-void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
+bool ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
                      const int64_t *values)
 {
+    WS_EACH (range, domain->ranges) {
+        int64_t value = value_of(range, values);
+        if (range->is_one_sided && ws_min(range->low, value) < 0 && ws_max(range->high, value) > 0)
+            return false;
+    }
     WS_EACH (range, domain->ranges) {
         int64_t value = value_of(range, values);
         range->low = ws_min(range->low, value);
@@ -156,6 +181,7 @@ void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *
     domain->products.count = kept;
     for (int i = 0; i < sizing->symbol_count; i++)
         domain->steps[i] = ws_gcd(llabs(symbols[i] - sizing->example[i]), domain->steps[i]);
+    return true;
 }
 
 bool ws_domain_has(const ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,

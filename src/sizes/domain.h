@@ -4,6 +4,8 @@
  * an index that falls outside all change monotonically, so if they agree with a polynomial at both ends, they
  *     agree in between.
  *   - So does the difference of any two sizes of one call. And two are equal only if they have been before.
+ *   - A slice's bound stays on one side of each size, if both vary. Either could do the clamping, and give
+ * the same result for examples that do not surround what lies between them.
  *   - A symbol keeps any remainder that it has always had, such as being even, and two polynomials keep a
  * product.
  *   - Every quotient that a call's result could be gives the predicted size (solve.h).
@@ -20,7 +22,7 @@ enum { WS_ENOUGH_EXAMPLES = 4 };
 typedef struct {
     int first, second; /* the second may be WS_NONE */
     int64_t constant, low, high;
-    bool may_be_zero;
+    bool may_be_zero, is_one_sided;
 } ws_range;
 
 /* Of two polynomials. */
@@ -40,8 +42,8 @@ typedef struct {
 
 /* Makes it empty, for this fit. False if the examples are not enough. */
 bool ws_begin_domain(ws_domain *domain, const ws_sizing *sizing, const ws_fitted_rows *examples);
-/* `values` are by polynomial. */
-void ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
+/* `values` are by polynomial. False, with no change, if they belong in another domain. */
+bool ws_widen_domain(ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
                      const int64_t *values);
 bool ws_domain_has(const ws_domain *domain, const ws_sizing *sizing, const int64_t *symbols,
                    const int64_t *values);

@@ -15,6 +15,7 @@ enum {
     WS_OPENS = 16,   /* a zero that comes before each call's numbers */
     WS_DOUBLE = 32,  /* the graph holds it as a double */
     WS_VARIES = 64,  /* in a family's model: it differs among the examples */
+    WS_BOUND = 128,  /* of a slice, which a size or the other bound may clamp */
 };
 
 typedef struct {

@@ -119,9 +119,9 @@ static bool predicts(ws_family *family, const int64_t *numbers)
            !memcmp(numbers, family->model.numbers.items, length_of(family) * sizeof *numbers);
 }
 
-static void widen(ws_family *family)
+static bool widen(ws_family *family)
 {
-    ws_widen_domain(&family->domain, &family->sizing, family->symbols, family->values.items);
+    return ws_widen_domain(&family->domain, &family->sizing, family->symbols, family->values.items);
 }
 
 /* Examples from both sides of a threshold have no fit, so the older ones are given up in turn. */
@@ -131,7 +131,7 @@ bool ws_fit_domain(ws_family *family)
         ws_fitted_rows kept = {&family->model, row(family, family->count - count), count};
         bool holds = fit_latest(family, count) && ws_begin_domain(&family->domain, &family->sizing, &kept);
         for (int i = family->count - count; holds && i < family->count; i++)
-            if ((holds = predicts(family, row(family, i)))) widen(family);
+            holds = predicts(family, row(family, i)) && widen(family);
         if (holds && ws_lie_apart_from(&family->domain, &(ws_fitted_rows){&family->model, row(family, 0),
                                                                           family->count - count}))
             return true;
@@ -149,9 +149,8 @@ bool ws_confirm(ws_family *family, const ws_example *example)
     const int64_t *numbers = example->numbers.items;
     ws_solutions solutions = family->solutions, quotients = family->domain.quotients;
     if (ws_narrow_shifts(&family->solutions, numbers) && ws_narrow_shifts(&quotients, numbers) &&
-        predicts(family, numbers)) {
+        predicts(family, numbers) && widen(family)) {
         family->domain.quotients = quotients;
-        widen(family);
         return true;
     }
     family->solutions = solutions;

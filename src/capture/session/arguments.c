@@ -147,8 +147,14 @@ static int put_object(const gathering *how, PyObject *object, int depth) /* NOLI
     }
     if (!is_sequence) {
         const PySliceObject *slice = (PySliceObject *)object;
-        if (put(how->out, ':', NULL, 0) || put_object(how, slice->start, depth + 1)) return -1;
-        return put_object(how, slice->stop, depth + 1) ? -1 : put_object(how, slice->step, depth + 1);
+        ws_example *example = how->out->example;
+        size_t first = example ? example->roles.count : 0;
+        if (put(how->out, ':', NULL, 0) || put_object(how, slice->start, depth + 1) ||
+            put_object(how, slice->stop, depth + 1))
+            return -1;
+        while (example && first < example->roles.count)
+            example->roles.items[first++] |= WS_BOUND;
+        return put_object(how, slice->step, depth + 1);
     }
     if (put(how->out, PyList_Check(object) ? '[' : '(', NULL, 0)) return -1;
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); i++)

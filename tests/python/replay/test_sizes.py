@@ -211,6 +211,23 @@ def test_two_sizes_that_always_had_one_product_may_not(function):
     )
 
 
+@pytest.mark.parametrize("least", [2, 5], ids=["empty", "three rows"])
+def test_a_slice_that_either_size_has_clamped_alike_may_grow(least):
+    def gradient(x, y):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(x.exp()[2 : len(y)].sin().sum(), x)[0]
+
+    others = 34, 7, 19, 12, 27, 9, 16, 23
+    pairs = [pair for other in others for pair in ((least, other), (other + 1, least))]
+    follows_eager(gradient, [(torch.randn(n, 3), torch.randn(m)) for n, m in [*pairs, (14, 8), (10, 20)]])
+
+
+def test_a_diagonal_that_either_size_has_limited_alike_may_grow():
+    shapes = [shape for other in (34, 7, 19, 12, 27, 9, 16, 23) for shape in ((4, other), (other + 1, 4))]
+    calls = [(torch.randn(shape),) for shape in [*shapes, (14, 8), (10, 20)]]
+    follows_eager(lambda x: x.exp().diagonal().mean() + x.trace(), calls)
+
+
 def test_a_remainder_that_has_always_been_the_same_may_change():
     sizes = 2, 60, 3, 4, 5, 6, 10, 12, 15, 20, 30, 7, 11, 50
     follows_eager(lambda x: x.tanh().roll(121, 0), rows(sizes))
