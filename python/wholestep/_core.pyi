@@ -63,7 +63,6 @@ class Step:
     _breaks: list[Break] | None
     _delegated: list[Break] | None
     _interpret_only: bool
-    _has_sized_plan: bool
     _ran_eagerly: bool
     _prefers_eager: bool
     _is_cold: bool

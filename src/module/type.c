@@ -66,7 +66,6 @@ static PyMemberDef members[] = {
     SETTING(replays_regions, T_BOOL),
     FIELD("replay_refusal", T_OBJECT, replayer.refusal, READONLY),
     FIELD("replays", T_LONGLONG, replayer.replays, READONLY),
-    FIELD("has_sized_plan", T_BOOL, replayer.is_sized, READONLY),
     FIELD("watches", T_LONGLONG, replayer.watches, READONLY),
     FIELD("programs", T_OBJECT, runner.programs, READONLY),
     FIELD("fullgraph", T_BOOL, runner.fullgraph, READONLY),

@@ -5,6 +5,7 @@ no other effect and reaches a tensor's elements through ATen. So Python function
 and operators of other libraries, break the graph.
 """
 
+import functools
 import types
 from typing import Any
 
@@ -134,6 +135,9 @@ def classify(function: Any, is_operator: bool) -> int:
     ):
         return _core.METADATA if function is torch.device else _core.OPAQUE
     return _FUNCTIONS.get(name, _core.METADATA if name.startswith(("is_", "_is_")) else _learned(name))
+
+
+handling_of = functools.lru_cache(maxsize=4096)(classify)  # for Python, since the core has its own table
 
 
 def _learned(name: str) -> int:

@@ -26,7 +26,6 @@ from wholestep.capture.reasons import Reason
 
 _IDLE_CALLS = 100  # after which a thread drops its mode, if nothing is being recorded
 _TOUCH_NOTHING = _core.METADATA, _core.SET_GRAD, _core.HOOK, _core.GRAD_FN
-_handling_of = functools.lru_cache(maxsize=4096)(calls.classify)
 
 
 class _WaitingMode(modes.WaitingMode):
@@ -50,7 +49,7 @@ class _WaitingMode(modes.WaitingMode):
 
 
 def _wait_to_call(function: Any, args: Any, kwargs: Any) -> None:
-    handling = _handling_of(function, False)
+    handling = calls.handling_of(function, False)
     if handling in (_core.BACKWARD, _core.AUTOGRAD):
         _core.await_graph(None)
     elif handling not in _TOUCH_NOTHING:

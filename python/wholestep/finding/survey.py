@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 import time
@@ -25,7 +24,6 @@ _FEW_EVENTS, _MOST_EVENTS = 2000, 50_000  # in a turn
 _MOST_ITEMS = 256  # of an argument that is a list
 _PAUSE_SECONDS = 0.002
 
-_handling_of = functools.lru_cache(maxsize=4096)(calls.classify)
 _GET_GRAD = vars(Tensor.__base__)["grad"].__get__
 _SHAPED_BY_VALUES = frozenset("nonzero argwhere masked_select unique unique_consecutive bincount".split())
 _READS = _core.READ, _core.EXPOSE, _core.SERIALISE
@@ -104,7 +102,7 @@ class Survey:
             if args[0].is_leaf and (self._parameter is None or args[0].numel() < self._parameter.numel()):
                 self._parameter = args[0]
             return Kind.GETS_GRAD
-        if (handling := _handling_of(function, False)) == _core.METADATA:
+        if (handling := calls.handling_of(function, False)) == _core.METADATA:
             return None
         given, made = _tensors_among(itertools.chain(args, kwargs.values())), _tensors_among([result])
         is_backward = handling in (_core.BACKWARD, _core.AUTOGRAD)

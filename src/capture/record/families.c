@@ -54,18 +54,22 @@ static PyObject *instantiate(const template_family *one)
     return ws_resize_object(one->model, &(ws_cursor){&one->family.model, one->key_length});
 }
 
-static PyObject *relearn(ws_session *session, PyObject *predicted)
+PyObject *ws_learn(ws_session *session, PyObject *learner, PyObject *args)
 {
     double start = ws_seconds();
     ws_exception signalled = ws_defer_interrupts();
-    PyObject *learned = PyObject_CallNoArgs(PyTuple_Check(predicted) ? PyTuple_GET_ITEM(predicted, 1)
-                                                                     : ((ws_template *)predicted)->lesson);
+    PyObject *recipe = PyObject_CallObject(learner, args);
     ws_allow_interrupts();
     session->costs.learned++;
     session->costs.learning += ws_seconds() - start;
-    if (signalled.type) Py_CLEAR(learned);
+    if (signalled.type) Py_CLEAR(recipe);
     ws_raise_again(signalled);
-    return learned;
+    return recipe;
+}
+
+static PyObject *lesson_of(PyObject *recipe)
+{
+    return PyTuple_Check(recipe) ? PyTuple_GET_ITEM(recipe, 1) : ((ws_template *)recipe)->lesson;
 }
 
 /* Learns the call at the family's present sizes, and widens the domain if that gives what was predicted. */
@@ -77,7 +81,7 @@ static int probe(template_family *one, ws_session *session)
     for (size_t i = 0; i < one->key_length; i++)
         ws_add_number(&example, model->numbers.items[i], 0);
     PyObject *predicted = instantiate(one), *leaves = predicted ? PyList_New(0) : NULL;
-    PyObject *learned = leaves ? relearn(session, predicted) : NULL;
+    PyObject *learned = leaves ? ws_learn(session, lesson_of(predicted), NULL) : NULL;
     int agrees =
         !learned || ws_describe_object(learned, &example, leaves) ? -1 : is_alike(one, &example, leaves);
     one->failed_probes += agrees <= 0 || !ws_confirm(&one->family, &example);

@@ -13,3 +13,7 @@ PyObject *ws_recipe_from_family(PyObject *families, const ws_example *key, ws_se
 /* For a template, or a tuple of a handling and a lesson, that was learned for the call. It appends to `key`.
  */
 int ws_add_to_families(PyObject *families, ws_example *key, const ws_session *session, PyObject *recipe);
+
+/* Calls Python for a recipe, with Ctrl-C held back, and charges the time to the session. `args` may be NULL.
+ */
+PyObject *ws_learn(ws_session *session, PyObject *learner, PyObject *args);

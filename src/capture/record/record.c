@@ -4,7 +4,6 @@
 #include "capture/record/families.h"
 #include "capture/session/fallible.h"
 #include "capture/tape/tape.h"
-#include "capture/torch/interrupts.h"
 
 /* Past about this many bytes of functions and recipes, all are forgotten and learned again. Templates that
  * were only resized are cheap to make again, and so have a lower limit. */
@@ -63,7 +62,6 @@ ws_handling ws_classify(const ws_call *call)
 static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_grad)
 {
     const ws_arguments *arguments = &session->arguments;
-    double start = ws_seconds();
     PyObject *leaves = PyTuple_New((Py_ssize_t)arguments->numbers.count);
     for (size_t i = 0; leaves && i < arguments->numbers.count; i++) {
         PyObject *leaf = PyLong_FromLong(arguments->numbers.items[i].leaf);
@@ -73,15 +71,11 @@ static PyObject *learn(ws_session *session, const ws_call *call, bool tracks_gra
             Py_CLEAR(leaves);
     }
     if (!leaves) return NULL;
-    ws_exception signalled = ws_defer_interrupts();
-    PyObject *recipe =
-        PyObject_CallFunction(ws_py_learning.learn, "OOONii", call->function, call->args,
-                              call->kwargs ? call->kwargs : Py_None, leaves, call->is_operator, tracks_grad);
-    ws_allow_interrupts();
-    session->costs.learned++;
-    session->costs.learning += ws_seconds() - start;
-    if (signalled.type) Py_CLEAR(recipe);
-    ws_raise_again(signalled);
+    PyObject *args =
+        Py_BuildValue("OOONii", call->function, call->args, call->kwargs ? call->kwargs : Py_None, leaves,
+                      call->is_operator, tracks_grad);
+    PyObject *recipe = args ? ws_learn(session, ws_py_learning.learn, args) : NULL;
+    Py_XDECREF(args);
     return recipe;
 }
 
