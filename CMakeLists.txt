@@ -57,13 +57,6 @@ add_library(wholestep_core STATIC ${core_sources})
 target_include_directories(wholestep_core PUBLIC src)
 target_link_libraries(wholestep_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
 
-# oneDNN is opened at run time and never linked: the build needs only its headers.
-include(cmake/onednn.cmake)
-if(ONEDNN_INCLUDE_DIR)
-    target_include_directories(wholestep_core SYSTEM PUBLIC ${ONEDNN_INCLUDE_DIR})
-    target_compile_definitions(wholestep_core PUBLIC WS_HAVE_ONEDNN_HEADERS)
-endif()
-
 file(GLOB_RECURSE extension_sources CONFIGURE_DEPENDS src/capture/*.c src/replay/*.c src/module/*.c)
 if(WHOLESTEP_EXTENSION)
     Python_add_library(_core MODULE WITH_SOABI ${extension_sources})

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Time single convolutions and products on one thread, compiled and in eager PyTorch, in GFLOP/s.
+"""Time single convolutions and products on one thread, in GFLOP/s: compiled, by oneDNN's own primitives, and
+in eager PyTorch.
 
-Eager's convolutions are oneDNN's, and both sides get images with channels last. A rate counts the
-multiplications of the plain sums, so Winograd's method can exceed the processor's peak.
+All get images with channels last. A rate counts the multiplications of the plain sums, so Winograd's method
+can exceed the processor's peak. A compiled float32 product is generated code, since no update follows it.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import onednn_peer
 import torch
 import torch.nn.functional as F
 
@@ -26,15 +28,22 @@ LAYERS = [
     (16, 3, 16, 32, 1),
     (32, 1, 16, 28, 1),
 ]
-# Batch, inputs and outputs of x @ w.T.
-PRODUCTS = [(64, 32, 64), (8, 2048, 1024), (32, 784, 256), (256, 128, 512), (1024, 1024, 1024)]
+# Batch, inputs and outputs of a linear layer.
+PRODUCTS = [
+    (64, 32, 64),
+    (8, 2048, 1024),
+    (32, 784, 256),
+    (256, 128, 512),
+    (512, 768, 3072),
+    (256, 2048, 2048),
+]
 ROUNDS = 30
 
 
-def rates(operation: Callable[[], torch.Tensor], multiply_adds: int) -> str:
+def rates(operation: Callable[[], torch.Tensor], primitive: Callable[[], object], multiply_adds: int) -> str:
     """The best of several calls, taken in turns."""
-    sides = [wholestep.compile(lambda: operation(), fullgraph=True), operation]
-    best = [float("inf")] * 2
+    sides = [wholestep.compile(lambda: operation(), fullgraph=True), primitive, operation]
+    best = [float("inf")] * len(sides)
     for _ in range(ROUNDS):
         for number, side in enumerate(sides):
             began = time.perf_counter()
@@ -55,17 +64,31 @@ def time_layer(images: int, inputs: int, outputs: int, size: int, stride: int) -
         return torch.ops.aten.convolution_backward(y, x, weight, None, *options, wanted)[number]
 
     operations = [forward, partial(gradient, 0), partial(gradient, 1)]
-    return " | ".join(rates(operation, y.numel() * inputs * 9) for operation in operations)
+    pairs = zip(operations, onednn_peer.convolutions(x, weight, y, stride), strict=True)
+    return " | ".join(rates(*pair, y.numel() * inputs * 9) for pair in pairs)
+
+
+def time_linear(batch: int, inputs: int, outputs: int, dtype: torch.dtype) -> str:
+    x, weight, y = (
+        torch.randn(shape, dtype=dtype) for shape in [(batch, inputs), (outputs, inputs), (batch, outputs)]
+    )
+    pairs = [(x, weight.T), (y, weight), (y.T, x)]
+    return " | ".join(
+        rates(partial(torch.mm, *pair), onednn_peer.product(*pair), x.numel() * outputs) for pair in pairs
+    )
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print("wholestep / eager: forward | input's gradient | weight's gradient")
+    print("wholestep / oneDNN / eager: forward | input's gradient | weight's gradient")
     for layer in LAYERS:
-        print(f"{layer!s:24}{time_layer(*layer)}", flush=True)
-    for shape in PRODUCTS:
-        x, weight = torch.randn(shape[:2]), torch.randn(shape[:0:-1])
-        print(f"{shape!s:24}{rates(partial(F.linear, x, weight), x.numel() * shape[2])}", flush=True)
+        print(f"{layer!s:34}{time_layer(*layer)}", flush=True)
+    for dtype in (torch.float32, torch.bfloat16):
+        try:
+            for shape in PRODUCTS:
+                print(f"{dtype!s:15}{shape!s:19}{time_linear(*shape, dtype)}", flush=True)
+        except NotImplementedError:
+            print(f"oneDNN has no {dtype} product on this processor")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 cmake_minimum_required(VERSION 3.16)
 project(train LANGUAGES C)
 
-option(DIGITS_ONEDNN "This model's products are too small to gain from oneDNN" OFF)
 add_subdirectory(${EXPORTED} digits)
 add_executable(train train.c)
 target_link_libraries(train PRIVATE digits::digits)

@@ -1,6 +1,7 @@
 #include "autograd/rules.h"
 
 #include "autograd/products.h"
+#include "ir/attention.h"
 #include "ir/sliding.h"
 
 /* Up to this many overlapping windows are added one by one, which vectorises. More are scattered. */
@@ -151,12 +152,27 @@ static void scatter_rule(ws_sums *sums, ws_id id, ws_id gradient)
     ws_add_term(sums, base, gradient);
 }
 
+static void attention_rule(ws_sums *sums, ws_id id, ws_id gradient)
+{
+    ws_graph *graph = sums->graph;
+    const ws_shape shape = ws_shape_of(graph, id);
+    const ws_id back = ws_attend_back(graph, id, ws_broadcast_with(graph, gradient, &shape));
+    int64_t start = 0;
+    for (int i = 0; i < 3; i++) {
+        const ws_id operand = ws_operand(graph, id, i);
+        const int64_t rows = ws_sizes(graph, operand)[2];
+        if (ws_is_wanted(sums, operand)) ws_add_term(sums, operand, ws_slice(graph, back, 2, start, rows, 1));
+        start += rows;
+    }
+}
+
 const ws_rule ws_rules[WS_OP_COUNT] = {
     [WS_VIEW] = view_rule,
     [WS_PLACE] = place_rule,
     [WS_CONCAT] = concat_rule,
     [WS_CUMSUM] = cumsum_rule,
     [WS_MATMUL] = ws_matmul_rule,
+    [WS_ATTEND] = attention_rule,
     [WS_GATHER] = gather_rule,
     [WS_SCATTER] = scatter_rule,
     [WS_SCATTER_ADD] = scatter_rule,

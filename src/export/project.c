@@ -159,7 +159,9 @@ ws_status ws_project_write(const ws_saved *saved, const ws_target *target, const
     for (size_t i = 0; name[i]; i++)
         w.capitals[i] = (char)(name[i] >= 'a' ? name[i] - 'a' + 'A' : name[i]);
     ws_schedule schedule = {0};
-    ws_status status = ws_schedule_graph(&saved->graph, target, &schedule, error);
+    ws_target alone = *target;
+    alone.engine = NULL; /* a project needs no library */
+    ws_status status = ws_schedule_graph(&saved->graph, &alone, &schedule, error);
     if (status == WS_OK) {
         write_header(&w, &project->header);
         write_source(&w, &schedule, &project->source);

@@ -187,7 +187,8 @@ ws_id ws_matmul(ws_graph *graph, ws_id a, ws_id b)
 {
     ws_shape shape = ws_shape_of(graph, a), right = ws_shape_of(graph, b);
     if (shape.rank) shape.sizes[shape.rank - 1] = right.sizes[shape.rank - 1];
-    return ws_shaped(graph, WS_MATMUL, ws_dtype_of(graph, a), &shape, 2, (ws_id[]){a, b}, NULL);
+    const ws_dtype dtype = ws_dtype_of(graph, a);
+    return ws_shaped(graph, WS_MATMUL, ws_is_half(dtype) ? WS_F32 : dtype, &shape, 2, (ws_id[]){a, b}, NULL);
 }
 
 ws_id ws_gather(ws_graph *graph, ws_id source, ws_id index, int64_t axis)

@@ -27,7 +27,8 @@ bool ws_extend_cone(ws_cone *cone, const ws_graph *graph, ws_id id) /* NOLINT(mi
     int at = place_of(cone, id);
     if (at < cone->count && cone->ids[at] == id) return true;
     if (cone->count == WS_LARGEST_CONE || ws_op_of(graph, id) == WS_RESULT ||
-        ws_op_of(graph, id) == WS_MATMUL || ws_op_of(graph, id) == WS_RECUR)
+        ws_op_of(graph, id) == WS_MATMUL || ws_op_of(graph, id) == WS_RECUR ||
+        ws_op_of(graph, id) == WS_ATTEND)
         return false;
     memmove(cone->ids + at + 1, cone->ids + at, (size_t)(cone->count++ - at) * sizeof id);
     cone->ids[at] = id;

@@ -15,7 +15,7 @@
 
 /* clang-format off */
 
-/* f16 and bf16 are storage types: they may be moved, cast and delegated, but take no arithmetic. */
+/* f16 and bf16 are storage types: they may be moved, cast, delegated and given to MATMUL. */
 #define WS_DTYPES(X) /* id, name, bytes, needs (as for an operator) */ \
     X(BOOL, "bool", 1, VECTOR) X(U8, "u8", 1, NARROW) X(I8, "i8", 1, NARROW) X(I16, "i16", 2, NARROW) \
     X(I32, "i32", 4, VECTOR) X(I64, "i64", 8, VECTOR) \
@@ -109,7 +109,7 @@
     X(MIN, "min", 1, "mul(div(g, sum(where(eq(a, y), 1, 0))), where(eq(a, y), 1, 0))") \
     X(ARGMAX, "argmax", 1, "") /* attrs: [axis]. i64: the first NaN, or else the first greatest */ \
     X(CUMSUM, "cumsum", 1, "") /* attrs: [axis] */ \
-    X(MATMUL, "matmul", 2, "") /* [..., m, k] by [..., k, n], f32 or f64, with equal leading sizes */ \
+    X(MATMUL, "matmul", 2, "") /* [..., m, k] by [..., k, n], with equal leading sizes. Half types give f32 */ \
     X(CONV, "conv", 2, "") /* (x, w) gives y. sliding.h has the shapes and attrs of these five */ \
     X(CONV_TO_INPUT, "conv_to_input", 2, "")   /* (y, w) gives x: CONV's gradient, or its transpose */ \
     X(CONV_TO_WEIGHT, "conv_to_weight", 2, "") /* (x, y) gives w: CONV's other gradient */ \
@@ -117,6 +117,8 @@
     X(MAX_UNPOOL, "max_unpool", 2, "") /* (x, y): zeros like x, with y added at those places */ \
     X(RECUR, "recur", -1, "") /* a recurrent layer's loop over time. recurrent.h describes these two */ \
     X(RECUR_BACK, "recur_back", -1, "") /* RECUR's backward pass */ \
+    X(ATTEND, "attend", -1, "") /* attention over a long sequence. attention.h describes these two */ \
+    X(ATTEND_BACK, "attend_back", -1, "") /* ATTEND's backward pass */ \
     X(GATHER, "gather", 2, "") /* attrs: [axis]. (source, index): the source's shape, the index's on axis */ \
     X(SCATTER, "scatter", 3, "") /* attrs: [axis]. (base, index, source), shaped as GATHER; the last wins */ \
     X(SCATTER_ADD, "scatter_add", 3, "") /* likewise, adding in order */ \
@@ -197,6 +199,12 @@ static inline int64_t ws_dtype_bytes(ws_dtype dtype)
 static inline bool ws_is_elementwise(ws_op op)
 {
     return ws_ops[op].kind == WS_KIND_POINTWISE || op == WS_CAST || op == WS_BITCAST;
+}
+
+/* The back end computes these by calling a routine on dense operands. */
+static inline bool ws_is_routine(ws_op op)
+{
+    return op == WS_ATTEND || op == WS_ATTEND_BACK;
 }
 
 static inline bool ws_is_reduction(ws_op op)

@@ -1,5 +1,6 @@
 /* Checks every rule that ops.h and graph.h state, so that the back end can trust a graph. Where numbers
  * vary, shapes must agree at all sizes, and ranges are checked at the example. */
+#include "ir/attention.h"
 #include "ir/graph.h"
 #include "ir/recurrent.h"
 #include "ir/sliding.h"
@@ -99,8 +100,9 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
 static bool matmul_valid(const facts *node)
 {
     int rank = node->shape.rank;
+    ws_dtype summed_in = ws_is_half(node->dtypes[0]) ? WS_F32 : node->dtypes[0];
     return rank >= 2 && !node->attr_count && ws_is_accepted(WS_ACCEPTS_FLOAT, node->dtype) &&
-           node->dtypes[0] == node->dtype && node->dtypes[1] == node->dtype &&
+           summed_in == node->dtype && node->dtypes[1] == node->dtypes[0] &&
            equal_off_axis(node->shapes[0], &node->shape, rank - 1) &&
            equal_off_axis(node->shapes[1], &node->shape, rank - 2) &&
            node->shapes[0].sizes[rank - 1] == node->shapes[1].sizes[rank - 2];
@@ -175,6 +177,8 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_MATMUL: return matmul_valid(node);
     case WS_RECUR:
     case WS_RECUR_BACK: return ws_recurrence_valid(graph, id);
+    case WS_ATTEND:
+    case WS_ATTEND_BACK: return ws_attention_valid(graph, id);
     case WS_GATHER: return indexing_valid(node, &node->shape);
     case WS_SCATTER:
     case WS_SCATTER_ADD:

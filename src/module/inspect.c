@@ -33,7 +33,10 @@ static PyObject *list_fusions(unsigned fusions)
 static PyObject *describe_step(const ws_executable *compiled, const ws_schedule *schedule, int32_t number)
 {
     const ws_nest *step = &schedule->nests.items[number];
-    return Py_BuildValue("sNNNd", ws_nest_names[step->kind], ws_integers(step->sizes, step->rank),
+    const char *engine = step->kind == WS_NEST_LIBRARY    ? compiled->backend->library
+                         : step->kind == WS_NEST_DELEGATE ? "PyTorch"
+                                                          : "generated code";
+    return Py_BuildValue("ssNNNd", ws_nest_names[step->kind], engine, ws_integers(step->sizes, step->rank),
                          list_fusions(step->fusions), list_ids(step->nodes.items, step->nodes.count),
                          compiled->seconds ? compiled->seconds[number] : 0);
 }

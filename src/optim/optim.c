@@ -20,7 +20,7 @@ static ws_id add_scaled(ws_graph *graph, ws_id base, ws_id tensor, ws_id number)
     return ws_binary(graph, WS_ADD, base, scaled(graph, tensor, number));
 }
 
-/* SGD does without, since the CUDA back end finds its separate products and sums. */
+/* SGD does without, since passes/schedule/folding.c looks for separate products and sums. */
 static ws_id fused(ws_graph *graph, ws_id base, ws_id tensor, ws_id number)
 {
     return ws_pointwise(graph, WS_ADDCMUL,
@@ -121,15 +121,18 @@ void ws_adam_update(ws_graph *graph, const ws_adam_options *options, ws_id gradi
     state->parameter = ws_binary(graph, WS_SUB, state->parameter, change);
 }
 
-/* Updates the buffer, and returns what is to be taken of it. With weight decay no gradient stays zero. */
-static ws_id add_to_momentum(ws_graph *graph, const ws_sgd_options *options, ws_id gradient, ws_id *buffer)
+/* `factor` times the tensor, but for elements that are below `limit`, which give `small`. No subnormal number
+ * is multiplied, and the choice does not wait for the gradient, so a library can add that afterwards. */
+static ws_id scaled_unless_below(ws_graph *graph, ws_id tensor, ws_id factor, ws_id limit, ws_id small)
 {
-    ws_id old = *buffer, added = scaled(graph, gradient, one_minus(graph, options->dampening));
-    if (options->has_weight_decay) return *buffer = add_scaled(graph, added, old, options->momentum);
-    ws_id dormant = is_dormant(graph, old, gradient, one_minus(graph, options->momentum), options->lr);
-    ws_id taken = add_scaled(graph, added, unless(graph, dormant, old), options->momentum);
-    *buffer = ws_where(graph, dormant, old, taken);
-    return taken;
+    ws_id is_tiny = ws_binary(graph, WS_LT, ws_unary(graph, WS_ABS, tensor), limit);
+    ws_id product = scaled(graph, unless(graph, is_tiny, tensor), factor);
+    return small == WS_NONE ? product : ws_where(graph, is_tiny, small, product);
+}
+
+static ws_id vanishing_under(ws_graph *graph, ws_id factor, ws_id tensor)
+{
+    return vanishing_size(graph, ws_unary(graph, WS_ABS, factor), ws_dtype_of(graph, tensor));
 }
 
 void ws_sgd_update(ws_graph *graph, const ws_sgd_options *options, ws_id gradient, ws_sgd_state *state)
@@ -137,13 +140,28 @@ void ws_sgd_update(ws_graph *graph, const ws_sgd_options *options, ws_id gradien
     if (options->maximize) gradient = ws_unary(graph, WS_NEG, gradient);
     if (options->has_weight_decay)
         gradient = add_scaled(graph, gradient, state->parameter, options->weight_decay);
+    /* With weight decay no gradient stays zero, so no buffer decays to a subnormal number. */
+    const bool may_be_dormant = options->has_momentum && !options->has_weight_decay && !options->on_gpu;
     if (options->has_momentum) {
-        ws_id buffer = gradient;
-        if (state->momentum_buffer == WS_NONE)
-            state->momentum_buffer = gradient;
-        else
-            buffer = add_to_momentum(graph, options, gradient, &state->momentum_buffer);
+        ws_id old = state->momentum_buffer, buffer = gradient;
+        if (old != WS_NONE) {
+            ws_id added = scaled(graph, gradient, one_minus(graph, options->dampening));
+            ws_id loss = one_minus(graph, options->momentum);
+            ws_id kept = may_be_dormant ? scaled_unless_below(graph, old, options->momentum,
+                                                              vanishing_under(graph, loss, old), old)
+                                        : scaled(graph, old, options->momentum);
+            buffer = ws_binary(graph, WS_ADD, added, kept);
+        }
+        state->momentum_buffer = buffer;
+        if (options->nesterov && may_be_dormant) {
+            ws_id ahead = ws_binary(graph, WS_MUL, options->lr, options->momentum);
+            buffer = unless(graph, is_dormant(graph, buffer, gradient, ahead, options->lr), buffer);
+        }
         gradient = options->nesterov ? add_scaled(graph, gradient, buffer, options->momentum) : buffer;
     }
-    state->parameter = add_scaled(graph, state->parameter, gradient, ws_unary(graph, WS_NEG, options->lr));
+    ws_id rate = ws_unary(graph, WS_NEG, options->lr);
+    ws_id change = may_be_dormant ? scaled_unless_below(graph, gradient, rate,
+                                                        vanishing_under(graph, rate, gradient), WS_NONE)
+                                  : scaled(graph, gradient, rate);
+    state->parameter = ws_binary(graph, WS_ADD, state->parameter, change);
 }

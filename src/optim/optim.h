@@ -23,6 +23,7 @@ void ws_adam_update(ws_graph *graph, const ws_adam_options *options, ws_id gradi
 typedef struct {
     bool maximize, nesterov, has_momentum, has_weight_decay;
     ws_id lr, momentum, dampening, weight_decay;
+    bool on_gpu; /* where subnormal numbers cost nothing */
 } ws_sgd_options;
 
 typedef struct {

@@ -24,6 +24,27 @@ static void mark_copies(ws_id count, const ws_id *firsts, const ws_id *seconds, 
     }
 }
 
+/* Replaces the graph, and renames the copies of each of `count` values to match. */
+static bool narrow(ws_graph *graph, const ws_target *target, ws_id count, ws_id *firsts, ws_id *seconds)
+{
+    ws_graph narrowed = {0};
+    bool *repeated = for_each_node(graph, sizeof *repeated);
+    ws_id *renamed = for_each_node(graph, sizeof *renamed);
+    for (ws_id id = 0; repeated && id < count; id++)
+        if (seconds[id] != WS_NONE) repeated[firsts[id]] = repeated[seconds[id]] = true;
+    const bool succeeded =
+        repeated && renamed && ws_narrow_products(graph, target, repeated, &narrowed, renamed);
+    for (ws_id id = 0; succeeded && id < count; id++) {
+        firsts[id] = renamed[firsts[id]];
+        if (seconds[id] != WS_NONE) seconds[id] = renamed[seconds[id]];
+    }
+    ws_graph_free(graph);
+    *graph = narrowed;
+    free(repeated);
+    free(renamed);
+    return succeeded;
+}
+
 /* Dumps are named for `given`, which is `graph` at its example. */
 static ws_status run_passes(const ws_graph *given, const ws_graph *graph, const ws_target *target,
                             ws_schedule *schedule, ws_error *error)
@@ -42,21 +63,25 @@ static ws_status run_passes(const ws_graph *given, const ws_graph *graph, const 
     seconds = for_each_node(&simple, sizeof *seconds);
     bool succeeded = firsts && seconds && ws_rematerialize(&simple, target, &rebuilt, firsts, seconds);
     if (!ws_after_pass(&run, "2-rematerialize", succeeded, &rebuilt)) goto done;
+    succeeded = narrow(&rebuilt, target, ws_count(&simple), firsts, seconds);
+    if (!ws_after_pass(&run, "3-narrow", succeeded, &rebuilt)) goto done;
     kept = for_each_node(&rebuilt, sizeof *kept);
     succeeded = kept && ws_prune(&rebuilt, pruned, kept) && (values = for_each_node(pruned, sizeof *values));
-    if (!ws_after_pass(&run, "3-prune", succeeded, pruned)) goto done;
+    if (!ws_after_pass(&run, "4-prune", succeeded, pruned)) goto done;
     for (ws_id id = 0; id < ws_count(graph); id++)
         schedule->renamed[id] = kept[firsts[schedule->renamed[id]]];
     mark_copies(ws_count(&simple), firsts, seconds, kept, values);
 
     /* Choices about each value, which show in the nests that they give. */
     succeeded = ws_choose_layouts(pruned, values) && ws_choose_inlining(pruned, target, values);
-    if (!ws_after_pass(&run, "4-lower", succeeded && ws_lower(schedule, target, values), NULL)) goto done;
+    if (!ws_after_pass(&run, "5-lower", succeeded && ws_lower(schedule, target, values), NULL)) goto done;
 
     /* From nests to nests. */
-    if (!ws_after_pass(&run, "5-order", ws_order_nests(schedule), NULL)) goto done;
-    if (!ws_after_pass(&run, "6-merge", ws_merge_loops(schedule, target), NULL)) goto done;
-    if (!ws_after_pass(&run, "7-kernels", ws_form_kernels(schedule, target), NULL)) goto done;
+    if (!ws_after_pass(&run, "6-order", ws_order_nests(schedule), NULL)) goto done;
+    if (!ws_after_pass(&run, "7-merge", ws_merge_loops(schedule, target), NULL)) goto done;
+    succeeded = ws_call_library(schedule, target) && ws_fold_into_calls(schedule, target);
+    if (!ws_after_pass(&run, "8-library", succeeded, NULL)) goto done;
+    if (!ws_after_pass(&run, "9-kernels", ws_form_kernels(schedule, target), NULL)) goto done;
     succeeded = ws_place_buffers(schedule, target);
     ws_balance_tiles(schedule, target);
     ws_after_pass(&run, "schedule", succeeded, NULL);
@@ -129,8 +154,7 @@ bool ws_after_pass(ws_pipeline *run, const char *name, bool succeeded, const ws_
     ws_error fault;
     ws_status status = rewritten ? ws_verify(rewritten, &fault)
                                  : ws_verify_schedule(run->schedule, run->checks_may_lag, &fault);
-    /* A GPU's graph may multiply half types, which the verifier refuses. That is no pass's fault. */
-    if (status == WS_OK || (rewritten && ws_verify(run->graph, NULL) != WS_OK)) return true;
+    if (status == WS_OK) return true;
     run->status = ws_fail(run->error, status, "in the compiler's stage %s, %s", name, fault.message);
     return false;
 }

@@ -9,6 +9,11 @@ add_library(test_support STATIC ${support})
 target_include_directories(test_support SYSTEM PUBLIC ${CUNIT_INCLUDE_DIR})
 target_link_libraries(test_support PUBLIC wholestep_core ${CUNIT_LIBRARY})
 
+# Intel's wheel installs beside the bin folder of its environment, which is on PATH.
+cmake_path(CONVERT "$ENV{PATH}" TO_CMAKE_PATH_LIST prefixes)
+list(TRANSFORM prefixes REPLACE "/bin/?$" "")
+find_library(ONEDNN_LIBRARY libdnnl.so.3 HINTS ${prefixes} PATH_SUFFIXES lib)
+
 set(environment WHOLESTEP_CACHE_DIR=${PROJECT_BINARY_DIR}/cache)
 if(ONEDNN_LIBRARY)
     list(APPEND environment WHOLESTEP_ONEDNN=${ONEDNN_LIBRARY})

@@ -420,11 +420,19 @@ void random_symbols(trial *test, int64_t symbols[SYMBOLS])
     }
 }
 
+static bool takes_unless_double(const ws_offered_product *product)
+{
+    return product->dtype != WS_F64;
+}
+
+const ws_engine greedy_engine = {.takes = takes_unless_double};
+
 ws_target random_target(trial *test)
 {
     ws_target target = {.threads = 1 + (int)trial_random(test, 4)};
     target.cache_bytes = 256 << trial_random(test, 6);
     target.barrier_cost = 60 * (double)trial_random(test, 3);
     target.disabled = trial_random(test, 4) ? 0 : 1U << trial_random(test, WS_FUSION_COUNT);
+    target.engine = trial_random(test, 3) ? NULL : &greedy_engine;
     return target;
 }

@@ -11,6 +11,9 @@ void random_sized_graph(sized_trial *sized, uint64_t seed, int operations);
 void random_symbols(trial *test, int64_t symbols[SYMBOLS]);
 
 /* A machine on which even tiny graphs are worth cutting into tiles. */
+/* It takes whatever oneDNN can compute, however small. */
+extern const ws_engine greedy_engine;
+
 ws_target random_target(trial *test);
 
 #endif

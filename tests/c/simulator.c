@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "passes/schedule/products.h"
 #include "reference.h"
 #include "reference_recurrent.h"
 
@@ -152,12 +153,25 @@ static void run_recurrence(machine *run)
         free(values[i]);
 }
 
+static double given_or(const machine *run, ws_gemm_operand which, double absent)
+{
+    return run->nest->accesses.items[which].buffer == WS_NONE ? absent : get(run, (int)which);
+}
+
+static void run_library_call(const machine *run)
+{
+    if (run->nest->accumulates && !run->at[run->nest->rank - 1])
+        put(run, WS_PRODUCT, given_or(run, WS_BETA, 1) * get(run, WS_PRODUCT));
+    reduce(run, WS_SUM, WS_PRODUCT, given_or(run, WS_ALPHA, 1) * get(run, WS_LEFT) * get(run, WS_RIGHT));
+}
+
 static bool run_point(machine *run)
 {
     const int64_t *attrs = ws_attrs(&run->schedule->graph, run->nest->node);
     switch (run->nest->kind) {
     case WS_NEST_LOOP: run_body(run); return true;
     case WS_NEST_GEMM: reduce(run, WS_SUM, 2, get(run, 0) * get(run, 1)); return true;
+    case WS_NEST_LIBRARY: run_library_call(run); return true;
     case WS_NEST_GATHER:
     case WS_NEST_SCATTER: run_indexing(run); return true;
     case WS_NEST_ARGMAX:

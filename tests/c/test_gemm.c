@@ -6,13 +6,12 @@
 
 #include "kernels/cpu/emit.h"
 #include "kernels/cpu/gemm/gemm.h"
-#include "kernels/cpu/onednn.h"
 #include "runtime/cpu/library.h"
 #include "suite.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-typedef void product_function(const void *a, const void *b, void *c, void *scratch, const void *onednn);
+typedef void product_function(const void *a, const void *b, void *c, void *scratch);
 
 typedef struct {
     char *memory;
@@ -81,7 +80,7 @@ static bool is_right(const ws_gemm *p, product_function *function, size_t scratc
         }
     void *scratch = aligned_alloc(64, scratch_bytes ? scratch_bytes : 64);
     memset(scratch, 0xff, scratch_bytes);
-    function(start(&a), start(&b), start(&c), scratch, ws_onednn_table());
+    function(start(&a), start(&b), start(&c), scratch);
     bool right = true;
     for (int64_t at = 0; at < c.count; at++)
         right &= get(&c, at) == get(&expected, at) || (isnan(get(&c, at)) && isnan(get(&expected, at)));
@@ -191,29 +190,6 @@ static void reads_a_large_weight_in_place_for_a_small_batch(void)
     }
 }
 
-static void refuses_what_is_not_onednn(void)
-{
-    ws_error error;
-    CU_ASSERT_EQUAL(ws_onednn_open("libm.so.6", &error), WS_UNSUPPORTED);
-    CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "is not oneDNN 3"));
-    CU_ASSERT_EQUAL(ws_onednn_open("/missing/libdnnl.so.3", &error), WS_UNSUPPORTED);
-    CU_ASSERT(!ws_onednn_table() && !ws_onednn_version());
-}
-
-static void multiplies_large_matrices_with_and_without_onednn(void)
-{
-    ws_gemm products[] = {dense(WS_F32, 384, 385, 386, 1), dense(WS_F32, 384, 385, 386, 2)};
-    products[1].accumulate = true;
-    CU_ASSERT(ws_prefers_onednn(&products[0]));
-    check(products, 1, 0);
-    const char *path = getenv("WHOLESTEP_ONEDNN");
-    if (!path) return;
-    CU_ASSERT_EQUAL_FATAL(ws_onednn_open(path, NULL), WS_OK);
-    CU_ASSERT_EQUAL(ws_onednn_version()[0], '3');
-    check(products, COUNT(products), 0);
-}
-
 WS_SUITE("gemm", WS_TEST(multiplies_every_form_across_cache_blocks), WS_TEST(handles_empty_sizes),
          WS_TEST(multiplies_any_strides_at_every_vector_width), WS_TEST(emits_a_repeated_product_once),
-         WS_TEST(reads_a_large_weight_in_place_for_a_small_batch), WS_TEST(refuses_what_is_not_onednn),
-         WS_TEST(multiplies_large_matrices_with_and_without_onednn))
+         WS_TEST(reads_a_large_weight_in_place_for_a_small_batch))

@@ -1,343 +1,157 @@
-/* Compiling and loading through the cache, on machines where things go wrong. */
-#define _GNU_SOURCE
-#include <fcntl.h>
-#include <signal.h>
-#include <stdio.h>
+/* Library calls: what the passes hand to an engine, and oneDNN's primitives. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include "runtime/cache.h"
-#include "runtime/cpu/compiler.h"
-#include "runtime/cpu/library.h"
-#include "scratch.h"
+#include "ir/build.h"
+#include "kernels/cpu/onednn.h"
+#include "kernels/cpu/primitives.h"
+#include "optim/optim.h"
+#include "passes/pipeline.h"
+#include "passes/schedule/products.h"
+#include "random_graph.h"
+#include "simulator.h"
 #include "suite.h"
 
-/* A user's folders, and a compiler that counts its runs. */
-typedef struct {
-    ws_path home, cache, temporary, runs;
-} machine;
+enum { ROWS = 48, COLUMNS = 40, BATCH = 12 };
 
-/* `before` is shell code that runs ahead of the real compiler. */
-static void install_compiler(const machine *user, const char *before)
-{
-    char script[1024];
-    (void)snprintf(script, sizeof script, "#!/bin/sh\nprintf x >> \"$HOME/runs\"\n%s\nexec cc \"$@\"\n",
-                   before);
-    ws_path path = scratch_file(&user->home, "my cc", script);
-    CU_ASSERT_EQUAL(chmod(path.text, S_IRWXU), 0);
-    setenv("CC", path.text, 1);
-}
-
-static machine new_machine(void)
-{
-    machine user = {.home = scratch_folder()};
-    user.cache = scratch_path(&user.home, "cache");
-    user.temporary = scratch_path(&user.home, "tmp");
-    user.runs = scratch_file(&user.home, "runs", "");
-    CU_ASSERT(mkdir(user.temporary.text, S_IRWXU) == 0 && mkdir(user.cache.text, S_IRWXU) == 0);
-    setenv("HOME", user.home.text, 1);
-    setenv("TMPDIR", user.temporary.text, 1);
-    setenv("WHOLESTEP_CACHE_DIR", user.cache.text, 1);
-    unsetenv("WHOLESTEP_CACHE_MB");
-    unsetenv("XDG_CACHE_HOME");
-    install_compiler(&user, "");
-    return user;
-}
-
-static void retire(const machine *user)
-{
-    CU_ASSERT_EQUAL(scratch_count(&user->temporary), 0);
-    ws_workshop_remove(&user->home);
-}
-
-static off_t size_of(const ws_path *file)
-{
-    struct stat info;
-    return stat(file->text, &info) == 0 ? info.st_size : -1;
-}
+static const ws_target tiled = {
+    .threads = 2, .cache_bytes = 4096, .barrier_cost = 100, .engine = &greedy_engine};
 
 typedef struct {
-    char text[64];
-} source;
+    int calls, accumulating, with_beta, narrow, loops;
+} summary;
 
-static source source_for(int number)
+static summary summarise(trial *test, const ws_target *target)
 {
-    source code;
-    (void)snprintf(code.text, sizeof code.text, "const int answer = %d;\n", number);
-    return code;
-}
-
-static ws_status load(int number, ws_error *error)
-{
-    ws_library *library = NULL;
-    source code = source_for(number);
-    ws_status status = ws_library_load(code.text, 1, &library, error);
-    const int *answer = library ? ws_library_symbol(library, "answer") : NULL;
-    if (status == WS_OK && (!answer || *answer != number)) status = WS_INVALID;
-    ws_library_free(library);
-    return status;
-}
-
-static bool loads(int number)
-{
-    return load(number, NULL) == WS_OK;
-}
-
-static ws_path entry_for(const machine *user, int number)
-{
-    ws_compiler compiler;
-    CU_ASSERT_EQUAL_FATAL(ws_compiler_find(&compiler, NULL), WS_OK);
-    source code = source_for(number);
-    ws_digest key = ws_compiler_key(&compiler, code.text);
-    ws_path entry;
-    CU_ASSERT_FATAL(ws_cache_find(&user->cache, &key, &entry));
-    return entry;
-}
-
-static void set_age(const ws_path *path, time_t seconds)
-{
-    struct timespec then = {.tv_sec = time(NULL) - seconds};
-    CU_ASSERT_EQUAL(utimensat(AT_FDCWD, path->text, (struct timespec[]){then, then}, 0), 0);
-}
-
-static void compiles_once_for_each_source_and_compiler(void)
-{
-    machine user = new_machine();
-    CU_ASSERT(loads(1) && loads(2) && loads(1) && loads(2));
-    CU_ASSERT_EQUAL(size_of(&user.runs), 2);
-    install_compiler(&user, ": a newer version");
-    CU_ASSERT(loads(1));
-    CU_ASSERT_EQUAL(size_of(&user.runs), 3);
-    setenv("CC", "cc -DFLAG=1", 1);
-    CU_ASSERT(loads(1));
-    setenv("CC", "cc -DFLAG=2", 1);
-    CU_ASSERT(loads(1));
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 5);
-    retire(&user);
-}
-
-static void the_usual_folder_is_private(void)
-{
-    machine user = new_machine();
-    unsetenv("WHOLESTEP_CACHE_DIR");
-    mode_t mask = umask(0);
-    CU_ASSERT(loads(1));
-    umask(mask);
-    user.cache = scratch_path(&user.home, ".cache/wholestep");
-    ws_path entry = entry_for(&user, 1);
-    struct stat info;
-    CU_ASSERT(stat(user.cache.text, &info) == 0 && !(info.st_mode & (S_IRWXG | S_IRWXO)));
-    CU_ASSERT(stat(entry.text, &info) == 0 && !(info.st_mode & (S_IRWXG | S_IRWXO)));
-    retire(&user);
-}
-
-static void damaged_entries_are_rebuilt(void)
-{
-    machine user = new_machine();
-    CU_ASSERT(loads(1) && loads(2));
-    ws_path entry = entry_for(&user, 1), other = entry_for(&user, 2);
-    const off_t lengths[] = {0, 10, size_of(&entry) / 2, size_of(&entry) - 1};
-    for (int i = 0; i < 4; i++)
-        CU_ASSERT(truncate(entry.text, lengths[i]) == 0 && loads(1));
-    CU_ASSERT(rename(other.text, entry.text) == 0 && loads(1));
-    CU_ASSERT(chmod(entry.text, 0666) == 0 && loads(1));
-    CU_ASSERT(loads(1));
-    CU_ASSERT_EQUAL(size_of(&user.runs), 2 + 6);
-    retire(&user);
-}
-
-static void a_folder_that_others_can_write_is_not_used(void)
-{
-    machine user = new_machine();
-    CU_ASSERT(loads(1));
-    CU_ASSERT(chmod(user.cache.text, 0777) == 0 && loads(1) && loads(2));
-    CU_ASSERT_EQUAL(size_of(&user.runs), 3);
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 1);
-
-    ws_path inside = scratch_path(&user.cache, "inside"), folder;
-    setenv("WHOLESTEP_CACHE_DIR", inside.text, 1);
-    ws_error error;
-    CU_ASSERT_EQUAL(ws_cache_folder(&folder, &error), WS_UNSUPPORTED);
-    CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "other users can write"));
-    CU_ASSERT_EQUAL(chmod(user.cache.text, 0777 | S_ISVTX), 0);
-    CU_ASSERT_EQUAL(ws_cache_folder(&folder, &error), WS_OK);
-    retire(&user);
-}
-
-static void an_unwritable_home_still_compiles(void)
-{
-    machine user = new_machine();
-    setenv("WHOLESTEP_CACHE_DIR", scratch_path(&user.runs, "below a file").text, 1);
-    CU_ASSERT(loads(1));
-    setenv("WHOLESTEP_CACHE_DIR", user.cache.text, 1);
-    CU_ASSERT(loads(2));
-    CU_ASSERT(chmod(user.cache.text, S_IRUSR | S_IXUSR) == 0 && loads(2) && loads(3));
-    CU_ASSERT_EQUAL(size_of(&user.runs), 3);
-    CU_ASSERT_EQUAL(chmod(user.cache.text, S_IRWXU), 0);
-    retire(&user);
-}
-
-static void a_full_cache_disk_still_compiles(void)
-{
-    machine user = new_machine();
-    install_compiler(&user, "case $TMPDIR in */cache/*) echo 'ld: No space left on device'; exit 1; esac");
-    CU_ASSERT(loads(1));
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 0);
-    retire(&user);
-}
-
-static void no_room_anywhere_fails_cleanly(void)
-{
-    machine user = new_machine();
-    struct rlimit usual;
-    CU_ASSERT_EQUAL_FATAL(getrlimit(RLIMIT_FSIZE, &usual), 0);
-    (void)signal(SIGXFSZ, SIG_IGN); /* as Python does */
-    setrlimit(RLIMIT_FSIZE, &(struct rlimit){4, usual.rlim_max});
-    ws_error error;
-    ws_status status = load(1, &error);
-    setrlimit(RLIMIT_FSIZE, &usual);
-    CU_ASSERT(status == WS_BUILD_FAILED && strstr(error.message, "cannot write"));
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 0);
-    CU_ASSERT(loads(1));
-    retire(&user);
-}
-
-static void a_killed_compiler_leaves_nothing(void)
-{
-    machine user = new_machine();
-    install_compiler(&user, "printf half > \"$TMPDIR/step.so\"; kill -KILL $$");
-    ws_error error;
-    CU_ASSERT(load(1, &error) == WS_BUILD_FAILED && strstr(error.message, "interrupted"));
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 0);
-    retire(&user);
-}
-
-static pid_t load_in_child(int first, int second)
-{
-    pid_t child = fork();
-    if (!child) _exit(loads(first) && loads(second) ? EXIT_SUCCESS : EXIT_FAILURE);
-    return child;
-}
-
-static int status_of(pid_t child)
-{
-    int status = -1;
-    CU_ASSERT_EQUAL(waitpid(child, &status, 0), child);
-    return status;
-}
-
-static void what_a_killed_process_leaves_is_swept(void)
-{
-    machine user = new_machine();
-    install_compiler(&user, "printf %s \"$TMPDIR\" > \"$HOME/workshop\"; kill -KILL $PPID; exit");
-    CU_ASSERT(WIFSIGNALED(status_of(load_in_child(1, 1))));
-    install_compiler(&user, "");
-    CU_ASSERT(loads(1));
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 2); /* it might belong to a live build */
-
-    ws_path abandoned = {{0}};
-    FILE *file = fopen(scratch_path(&user.home, "workshop").text, "r");
-    CU_ASSERT(file && fgets(abandoned.text, sizeof abandoned.text, file));
-    CU_ASSERT_FATAL(file && fclose(file) == 0);
-    set_age(&abandoned, 7200);
-    ws_cache_trim(&user.cache);
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 1);
-    retire(&user);
-}
-
-static void eight_processes_share_the_cache(void)
-{
-    machine user = new_machine();
-    for (int evicting = 0; evicting < 2; evicting++) {
-        if (evicting) setenv("WHOLESTEP_CACHE_MB", "0", 1);
-        pid_t children[8];
-        for (int i = 0; i < 8; i++)
-            children[i] = load_in_child(evicting, 10 + evicting + i % 2);
-        for (int i = 0; i < 8; i++)
-            CU_ASSERT_EQUAL(status_of(children[i]), 0);
-        CU_ASSERT_EQUAL(scratch_count(&user.cache), evicting ? 0 : 3);
+    ws_schedule schedule;
+    CU_ASSERT_EQUAL_FATAL(ws_schedule_graph(&test->graph, target, &schedule, NULL), WS_OK);
+    CU_ASSERT(trial_agrees(test, simulator_run, &schedule, 1));
+    summary found = {0};
+    WS_EACH (nest, schedule.nests) {
+        found.loops += nest->kind == WS_NEST_LOOP && nest->rank;
+        if (nest->kind != WS_NEST_LIBRARY) continue;
+        found.calls++;
+        found.accumulating += nest->fusions >> WS_FUSE_ACCUMULATE & 1;
+        found.with_beta += nest->accesses.items[WS_BETA].buffer != WS_NONE;
+        found.narrow += ws_is_half(ws_storage_of(&schedule, nest->accesses.items)->dtype);
     }
-    retire(&user);
+    ws_schedule_free(&schedule);
+    return found;
 }
 
-static void the_least_recently_used_go_first(void)
+static trial descent(ws_sgd_options options)
 {
-    machine user = new_machine();
-    ws_path foreign = scratch_file(&user.cache, "notes.so", "not ours");
-    CU_ASSERT(loads(1) && loads(2));
-    ws_path first = entry_for(&user, 1), second = entry_for(&user, 2);
-    set_age(&first, 200);
-    set_age(&second, 100);
-    char limit[32];
-    (void)snprintf(limit, sizeof limit, "%f", 2.5e-6 * (double)size_of(&first));
-    setenv("WHOLESTEP_CACHE_MB", limit, 1);
-    CU_ASSERT(loads(1) && loads(3));
-    CU_ASSERT(size_of(&first) > 0 && size_of(&second) < 0);
-
-    ws_cache_usage usage;
-    CU_ASSERT_EQUAL(ws_cache_measure(&user.cache, &usage, NULL), WS_OK);
-    CU_ASSERT(usage.entries == 2 && usage.bytes <= usage.limit_bytes);
-    CU_ASSERT_EQUAL(ws_cache_clear(&user.cache, NULL), WS_OK);
-    CU_ASSERT(scratch_count(&user.cache) == 1 && size_of(&foreign) > 0);
-    retire(&user);
+    trial test = {.seed = 1};
+    ws_graph *graph = &test.graph;
+    const ws_id g = trial_input(&test, WS_F32, SHAPE(BATCH, ROWS)),
+                x = trial_input(&test, WS_F32, SHAPE(BATCH, COLUMNS)),
+                weight = trial_input(&test, WS_F32, SHAPE(ROWS, COLUMNS)),
+                buffer = options.has_momentum ? trial_input(&test, WS_F32, SHAPE(ROWS, COLUMNS)) : WS_NONE;
+    options.lr = options.weight_decay = ws_scalar(graph, 0);
+    options.momentum = options.dampening = ws_scalar(graph, 1);
+    ws_sgd_state state = {weight, buffer};
+    ws_sgd_update(graph, &options, ws_matmul(graph, ws_transpose(graph, g), x), &state);
+    trial_output(&test, state.parameter, weight);
+    if (options.has_momentum) trial_output(&test, state.momentum_buffer, buffer);
+    return test;
 }
 
-static void a_missing_or_broken_compiler_is_named(void)
+static void accumulates_the_kinds_of_descent_that_round_safely(void)
 {
-    machine user = new_machine();
+    for (unsigned bits = 0; bits < 16; bits++) {
+        const ws_sgd_options options = {.has_momentum = bits & 1,
+                                        .has_weight_decay = bits & 2,
+                                        .nesterov = bits & 4 && bits & 1,
+                                        .maximize = bits & 8};
+        trial test = descent(options);
+        const summary found = summarise(&test, &tiled);
+        CU_ASSERT_EQUAL(found.calls, 1);
+        CU_ASSERT_EQUAL(found.accumulating, !options.nesterov && !options.maximize &&
+                                                (options.has_momentum || !options.has_weight_decay));
+        if (!bits) CU_ASSERT_EQUAL(found.loops, 0);
+        if (bits < 4) ws_program_free(trial_compile(&test, &tiled));
+        ws_graph_free(&test.graph);
+    }
+}
+
+static void gives_momentum_to_an_engine_that_takes_beta(void)
+{
+    ws_engine engine = greedy_engine;
+    engine.takes_beta = true;
+    trial test = descent((ws_sgd_options){.has_momentum = true, .on_gpu = true});
+    const summary found = summarise(&test, &(ws_target){.threads = 1, .engine = &engine});
+    CU_ASSERT(found.with_beta == 1 && found.loops == 1);
+    ws_graph_free(&test.graph);
+}
+
+static void keeps_half_types_narrow_only_for_an_engine(void)
+{
+    for (ws_dtype dtype = WS_F16; dtype <= WS_BF16; dtype++) {
+        trial test = {.seed = 2, .exact = true};
+        ws_graph *graph = &test.graph;
+        const ws_id a = ws_cast(graph, trial_input(&test, dtype, SHAPE(2, BATCH, ROWS)), WS_F32),
+                    b = ws_cast(graph, trial_input(&test, dtype, SHAPE(2, BATCH, COLUMNS)), WS_F32);
+        const ws_id every_other = ws_slice(graph, b, 2, 0, COLUMNS / 2, 2); /* which must be copied */
+        trial_output(&test, ws_matmul(graph, ws_transpose(graph, a), every_other), WS_FRESH);
+        CU_ASSERT_EQUAL(summarise(&test, &tiled).narrow, 1);
+        CU_ASSERT_EQUAL(summarise(&test, &(ws_target){.threads = 1}).calls, 0);
+        ws_program_free(trial_compile(&test, &tiled));
+        ws_graph_free(graph);
+    }
+}
+
+static void refuses_what_is_not_onednn(void)
+{
     ws_error error;
-    install_compiler(&user, "echo 'fatal error: math.h: No such file'; exit 1");
-    CU_ASSERT(load(1, &error) == WS_NO_COMPILER && strstr(error.message, "math.h"));
-    setenv("CC", "no-such-compiler", 1);
-    CU_ASSERT(load(1, &error) == WS_NO_COMPILER && strstr(error.message, "no-such-compiler"));
-
-    const char *original = getenv("PATH");
-    char *path = strdup(original ? original : "");
-    unsetenv("CC");
-    setenv("PATH", user.temporary.text, 1);
-    CU_ASSERT_EQUAL(load(1, &error), WS_NO_COMPILER);
-    setenv("PATH", path, 1);
-    free(path);
-    retire(&user);
+    CU_ASSERT_EQUAL(ws_onednn_open("libm.so.6", &error), WS_UNSUPPORTED);
+    CU_ASSERT_PTR_NOT_NULL(strstr(error.message, "is not oneDNN 3"));
+    CU_ASSERT_EQUAL(ws_onednn_open("/missing/libdnnl.so.3", &error), WS_UNSUPPORTED);
+    CU_ASSERT(!ws_onednn() && !ws_onednn_version());
+    CU_ASSERT_FALSE(ws_onednn_engine.takes(&(ws_offered_product){WS_F32, 4096, 4096, 4096, true}));
 }
 
-static void a_compiler_without_openmp_serves(void)
+/* More shapes than a thread keeps primitives for, in each layout. Small whole numbers make them exact. */
+static void multiplies_through_primitives(void)
 {
-    machine user = new_machine();
-    install_compiler(&user, "case $* in *-fopenmp*) echo 'error: unknown option'; exit 1; esac");
-    CU_ASSERT(loads(1));
-    retire(&user);
+    enum { LEADING = 24, ELEMENTS = LEADING * LEADING };
+    const char *path = getenv("WHOLESTEP_ONEDNN");
+    if (path) CU_ASSERT_EQUAL_FATAL(ws_onednn_open(path, NULL), WS_OK);
+    float a[ELEMENTS], b[ELEMENTS], c[ELEMENTS];
+    trial test = {.seed = 3};
+    for (int round = 0; round < 300; round++) {
+        const ws_product p = {WS_F32,
+                              1 + (int64_t)trial_random(&test, 20),
+                              1 + (int64_t)trial_random(&test, 20),
+                              1 + (int64_t)trial_random(&test, 20),
+                              round & 1,
+                              LEADING,
+                              round >> 1 & 1,
+                              LEADING,
+                              LEADING,
+                              round >> 2 & 1,
+                              round >> 3 & 1};
+        for (int i = 0; i < ELEMENTS; i++) {
+            a[i] = (float)trial_random(&test, 7);
+            b[i] = (float)trial_random(&test, 7);
+            c[i] = 5;
+        }
+        ws_onednn_multiply(&p, a, b, c, &(float){-2});
+        bool right = true;
+        for (int at = 0; at < ELEMENTS; at++) {
+            const int i = at % LEADING, j = at / LEADING;
+            float sum = 0;
+            for (int k = 0; k < p.k; k++)
+                sum += a[p.transposes_a ? i * LEADING + k : k * LEADING + i] *
+                       b[p.transposes_b ? k * LEADING + j : j * LEADING + k];
+            right &=
+                c[at] == (i >= p.m || j >= p.n ? 5 : (p.scales ? -2 : 1) * sum + (p.accumulates ? 5 : 0));
+        }
+        CU_ASSERT(right);
+    }
 }
 
-static void bad_source_gives_the_compilers_words(void)
-{
-    machine user = new_machine();
-    ws_library *library = NULL;
-    ws_error error;
-    CU_ASSERT_EQUAL(ws_library_load("#error these words\n", 1, &library, &error), WS_BUILD_FAILED);
-    CU_ASSERT(!library && strstr(error.message, "these words"));
-    CU_ASSERT_EQUAL(scratch_count(&user.cache), 0);
-    retire(&user);
-}
-
-static void the_host_may_ignore_its_children(void)
-{
-    machine user = new_machine();
-    (void)signal(SIGCHLD, SIG_IGN);
-    CU_ASSERT(loads(1));
-    (void)signal(SIGCHLD, SIG_DFL);
-    retire(&user);
-}
-
-WS_SUITE("library", WS_TEST(compiles_once_for_each_source_and_compiler), WS_TEST(the_usual_folder_is_private),
-         WS_TEST(damaged_entries_are_rebuilt), WS_TEST(a_folder_that_others_can_write_is_not_used),
-         WS_TEST(an_unwritable_home_still_compiles), WS_TEST(a_full_cache_disk_still_compiles),
-         WS_TEST(no_room_anywhere_fails_cleanly), WS_TEST(a_killed_compiler_leaves_nothing),
-         WS_TEST(what_a_killed_process_leaves_is_swept), WS_TEST(eight_processes_share_the_cache),
-         WS_TEST(the_least_recently_used_go_first), WS_TEST(a_missing_or_broken_compiler_is_named),
-         WS_TEST(a_compiler_without_openmp_serves), WS_TEST(bad_source_gives_the_compilers_words),
-         WS_TEST(the_host_may_ignore_its_children))
+/* Until the last of these opens oneDNN, plain loops stand in for it. */
+WS_SUITE("library", WS_TEST(refuses_what_is_not_onednn),
+         WS_TEST(accumulates_the_kinds_of_descent_that_round_safely),
+         WS_TEST(gives_momentum_to_an_engine_that_takes_beta),
+         WS_TEST(keeps_half_types_narrow_only_for_an_engine), WS_TEST(multiplies_through_primitives))

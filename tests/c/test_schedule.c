@@ -67,7 +67,8 @@ static void schedules_random_graphs(void)
         fusions |= summarise(&test, random_target(&test), true).fusions;
         ws_graph_free(&test.graph);
     }
-    fusions |= 1U << WS_FUSE_WINOGRAD; /* test_sliding_programs.c has layers wide enough */
+    fusions |= 1U << WS_FUSE_WINOGRAD;   /* test_sliding_programs.c has layers wide enough */
+    fusions |= 1U << WS_FUSE_ACCUMULATE; /* and test_library.c has updates */
     CU_ASSERT_EQUAL(fusions, (1U << WS_FUSION_COUNT) - 1);
 }
 

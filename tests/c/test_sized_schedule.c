@@ -98,7 +98,7 @@ static unsigned check_at(sized_trial *sized, const ws_target *target, const int6
 
 static void schedules_random_graphs(void)
 {
-    unsigned fusions = 1U << WS_FUSE_WINOGRAD;
+    unsigned fusions = 1U << WS_FUSE_WINOGRAD | 1U << WS_FUSE_ACCUMULATE;
     for (uint64_t seed = 0; seed < 250; seed++) {
         sized_trial sized;
         random_sized_graph(&sized, seed, 2 + (int)(seed % 40));

@@ -116,6 +116,7 @@ def test_a_scheduled_rate_reaches_a_captured_graph():
 
     training = compare(script, optimizer=lambda *args, lr: torch.optim.SGD(*args, lr, momentum=0.9))
     assert wholestep.stats(training.step).compiles == 1 and training.report().replays
+    assert "2 accumulate inside cuBLAS's product" in str(wholestep.explain(training.step))
 
 
 def test_dropout_norms_and_a_fused_optimizer_need_no_break():

@@ -14,7 +14,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from wholestep.backends import interpreter_recurrent, interpreter_sliding
+from wholestep.backends import interpreter_attention, interpreter_recurrent, interpreter_sliding
 from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Attrs, Node, Shape, resized, row_major
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
@@ -298,6 +298,7 @@ def _scattering(function: Callable[..., Tensor]) -> Kernel:
 _POINTWISE: dict[str, Callable[..., Tensor]] = {name: getattr(torch, name) for name in POINTWISE}
 
 KERNELS: dict[str, Kernel] = {
+    **interpreter_attention.KERNELS,
     **interpreter_recurrent.KERNELS,
     **interpreter_sliding.KERNELS,
     "const": lambda dtype, shape, attrs: _const(dtype, attrs[0]),
@@ -310,7 +311,7 @@ KERNELS: dict[str, Kernel] = {
     "min": _reduction(torch.amin),
     "argmax": lambda dtype, shape, attrs, operand: operand.argmax(attrs[0], keepdim=True),
     "cumsum": lambda dtype, shape, attrs, operand: operand.cumsum(attrs[0], dtype=dtype),
-    "matmul": lambda dtype, shape, attrs, left, right: left @ right,
+    "matmul": lambda dtype, shape, attrs, left, right: left.to(dtype) @ right.to(dtype),
     "gather": _gather,
     "scatter": _scattering(torch.scatter),
     "scatter_add": _scattering(torch.scatter_add),

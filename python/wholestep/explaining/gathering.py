@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import linecache
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from wholestep import _core, compiled, ir
 from wholestep.api_types import Break, Stats
@@ -19,7 +20,8 @@ _WORTH_NOT_STORING = 1 << 20
 _LONGEST_SOURCE = 160
 _MOST_VARYING_SHOWN = 8
 _UPDATE_FUSIONS = {
-    "panel_update": "follow the product that gives their gradient, panel by panel",
+    "accumulate": "accumulate inside {}'s product of their gradient",
+    "panel_update": "follow the product that gives their gradient, panel by panel, which is in {}",
     "shared_sweep": "share one sweep of the weight with the input's gradient",
     "embedding_rows": "take an embedding's gradient row by row, without making it dense",
 }
@@ -155,14 +157,40 @@ def _graph(version: changes.Version) -> Graph:
         title += ": interpreted. A graph is compiled when it is seen again"
     facts = [("Operators", _operators(notes.origins, nodes))]
     if schedule:
-        loops = sum(len(kernel.loops) for kernel in schedule.kernels)
-        facts.append(("Kernels", f"{len(schedule.kernels):,}, of {counted(loops, 'loop')}"))
+        facts.append(("Kernels", f"{len(schedule.kernels):,}, of {counted(len(schedule.loops), 'loop')}"))
+        if engines := collections.Counter(loop.engine for loop in schedule.loops if loop.multiplies):
+            facts.append(("Products", ", ".join(f"{count:,} in {name}" for name, count in engines.items())))
         if schedule.seconds:
             shares = (f"{phase} {schedule.seconds_in(phase) / schedule.seconds:.0%}" for phase in PHASES)
             facts.append(("Time", f"{duration(schedule.seconds)} at best: {', '.join(shares)}"))
     if nodes:
         facts.append(("Memory", _memory(nodes, schedule)))
-    return Graph(title, facts, _optimizers(notes.origins, nodes or [], schedule), _costs(schedule), schedule)
+    optimizers = _optimizers(notes.origins, nodes or [], schedule)
+    return Graph(title, facts, _library_calls(schedule), optimizers, _costs(schedule), schedule)
+
+
+def _library_calls(schedule: kernels.Schedule | None) -> list[Finding]:
+    calls = [loop for loop in schedule.loops if loop.kind == "library"] if schedule else []
+    alike = collections.Counter((next(iter(loop.origins), None), loop.name, loop.engine) for loop in calls)
+    return [
+        _finding(origin, f"{name}: {counted(count, 'product')} in {engine}")._replace(source="")
+        for (origin, name, engine), count in alike.items()
+    ]
+
+
+def _update_fusions(schedule: kernels.Schedule, is_update: Callable[[kernels.Loop], bool]) -> Iterator[str]:
+    """A loop that follows a product is said with that product's engine."""
+    uses: collections.Counter[str] = collections.Counter()
+    for kernel in schedule.kernels:
+        engine, has_accumulated = "", False
+        for loop in kernel.loops:
+            if loop.multiplies:
+                engine, has_accumulated = loop.engine, "accumulate" in loop.fusions
+            if is_update(loop) and (loop.multiplies or not has_accumulated):
+                uses.update(
+                    text.format(engine) for name, text in _UPDATE_FUSIONS.items() if name in loop.fusions
+                )
+    return (f"{count:,} {effect}" for effect, count in uses.items())
 
 
 def _operators(origins: Origins, nodes: list[ir.Node] | None) -> str:
@@ -204,6 +232,9 @@ def _optimizers(origins: Origins, nodes: list[ir.Node], schedule: kernels.Schedu
         """All the operators of one `step` count as one call."""
         return origin._replace(operator="") if origin and origin.optimizer else None
 
+    def is_of(call: Origin, loop: kernels.Loop) -> bool:
+        return call in map(call_of, loop.origins)
+
     stored = [(origins.of(node[3][0]), node) for node in nodes if node[0] == "output"]
     gradients = _bytes(
         node for origin, node in stored if origin and origin.phase != FORWARD and not origin.optimizer
@@ -215,14 +246,11 @@ def _optimizers(origins: Origins, nodes: list[ir.Node], schedule: kernels.Schedu
         what = f"{counted(len(written), 'tensor')} ({size(_bytes(written))})"
         clauses = [f"{call.optimizer}: {how}, which writes {what}"]
         if schedule:
-            loops = [
-                x for kernel in schedule.kernels for x in kernel.loops if call in map(call_of, x.origins)
-            ]
-            clauses[0] += f" in {counted(len(loops), 'loop')}"
-            uses = collections.Counter(fusion for loop in loops for fusion in loop.fusions)
-            clauses += (
-                f"{uses[fusion]:,} {effect}" for fusion, effect in _UPDATE_FUSIONS.items() if uses[fusion]
+            is_update = functools.partial(is_of, call)
+            clauses[0] += (
+                f" in {counted(sum(is_update(x) and not x.multiplies for x in schedule.loops), 'generated loop')}"
             )
+            clauses += _update_fusions(schedule, is_update)
         clauses.append(
             f"{size(gradients)} of gradients outlive the graph"
             if gradients

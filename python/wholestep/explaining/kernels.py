@@ -23,6 +23,7 @@ class Loop(NamedTuple):
     """One loop nest of src/passes/schedule/schedule.h."""
 
     kind: str
+    engine: str  # generated code, a library, or PyTorch
     sizes: tuple[int, ...]
     fusions: list[str]
     origins: list[Origin]  # in program order
@@ -32,6 +33,10 @@ class Loop(NamedTuple):
     @property
     def name(self) -> str:
         return summarise(self.origins) or self.kind
+
+    @property
+    def multiplies(self) -> bool:
+        return self.kind in ("product", "library", "sliding", "recurrent", "routine")
 
 
 class Kernel(NamedTuple):
@@ -55,6 +60,10 @@ class Schedule(NamedTuple):
     source: str
 
     @property
+    def loops(self) -> list[Loop]:
+        return [loop for kernel in self.kernels for loop in kernel.loops]
+
+    @property
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
 
@@ -75,17 +84,25 @@ def schedule_of(program: _core.Program) -> Schedule | None:
     kernels, nodes, renamed, work_bytes, source = described
     origins = _simplified_origins(program.notes.origins if program.notes else Origins(), nodes, renamed)
 
-    def loop(kind: str, sizes: tuple[int, ...], fusions: list[str], ids: list[int], seconds: float) -> Loop:
+    def loop(
+        scale: float,
+        kind: str,
+        engine: str,
+        sizes: tuple[int, ...],
+        fusions: list[str],
+        ids: list[int],
+        seconds: float,
+    ) -> Loop:
         telling = [id for id in sorted(ids) if nodes[id][0] not in _INCIDENTAL] or ids
         found = [origin for id in telling if (origin := origins[id])]
         phases = collections.Counter(origin.phase for origin in found).most_common(1)
         phase = phases[0][0] if phases else FORWARD
-        return Loop(kind, sizes, fusions, list(dict.fromkeys(found)), phase, seconds)
+        return Loop(kind, engine, sizes, fusions, list(dict.fromkeys(found)), phase, seconds * scale)
 
     def kernel(nests: list[Any], tiles: int, is_parallel: bool, seconds: float) -> Kernel:
         timed = sum(nest[-1] for nest in nests)
         scale = timed and seconds / timed  # only the first thread times its loops
-        loops = [loop(kind, sizes, fusions, ids, own * scale) for kind, sizes, fusions, ids, own in nests]
+        loops = [loop(scale, *nest) for nest in nests]
         return Kernel(loops, tiles, is_parallel, seconds)
 
     return Schedule([kernel(*fields) for fields in kernels], work_bytes, source)

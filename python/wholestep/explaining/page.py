@@ -74,6 +74,7 @@ def _add_findings(parent: Element, level: str, heading: str, findings: list[Find
 def _add_graph(section: Element, graph: Graph, name: str) -> None:
     _add(section, "h2", graph.title)
     _add_facts(section, graph.facts)
+    _add_findings(section, "h3", "Library calls", graph.library_calls)
     _add_findings(section, "h3", "Optimizers", graph.optimizers)
     if not (schedule := graph.schedule):
         return
@@ -150,8 +151,8 @@ def _add_loops(cell: Element, loops: list[Loop]) -> None:
     alike = collections.defaultdict(list)
     for loop in loops:
         alike[loop.name, loop.kind].append(loop)
-    for (name, kind), group in list(alike.items())[:_MOST_BOXES]:
-        style = f"box {group[0].phase}" + " solid" * (kind in ("product", "sliding", "recurrent"))
+    for (name, _), group in list(alike.items())[:_MOST_BOXES]:
+        style = f"box {group[0].phase}" + " solid" * group[0].multiplies
         _add(
             cell,
             "span",
@@ -165,7 +166,8 @@ def _add_loops(cell: Element, loops: list[Loop]) -> None:
 
 def _tip(loops: list[Loop]) -> str:
     lines = [
-        f"{loop.kind} {list(loop.sizes)}, {duration(loop.seconds)}" + "".join(f", {x}" for x in loop.fusions)
+        f"{loop.kind} {list(loop.sizes)}, {loop.engine}, {duration(loop.seconds)}"
+        + "".join(f", {x}" for x in loop.fusions)
         for loop in loops[:_MOST_LINES_IN_A_TIP]
     ]
     places = dict.fromkeys(

@@ -26,6 +26,7 @@ class Cost(NamedTuple):
 class Graph(NamedTuple):
     title: str
     facts: list[tuple[str, str]]
+    library_calls: list[Finding]
     optimizers: list[Finding]
     costs: list[Cost]  # the greatest first
     schedule: Schedule | None

@@ -30,9 +30,10 @@ def _findings(findings: list[Finding], indent: str) -> Iterator[str]:
 
 
 def _details(graph: Graph) -> Iterator[str]:
-    if graph.optimizers:
-        yield "  Optimizers"
-        yield from _findings(graph.optimizers, "    ")
+    for heading, findings in (("Library calls", graph.library_calls), ("Optimizers", graph.optimizers)):
+        if findings:
+            yield f"  {heading}"
+            yield from _findings(findings, "    ")
     if graph.costs:
         yield "  Slowest operators"
     for cost in graph.costs[:_SLOWEST_SHOWN]:

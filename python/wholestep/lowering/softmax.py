@@ -2,12 +2,15 @@
 
 import math
 
+import torch
+
 from wholestep.ir import Unsupported, Value
 from wholestep.lowering.table import Call, Scalar, axes_of, rule, widened, widened_float
 
 _SHORTEST_BLOCK = 64
 _MOST_BLOCKS = 8  # each takes time to compile
 _SCORES_IN_CACHE = 1 << 16
+_LONG_SCORES = 1 << 21  # of one head; from here on, blocks of whole rows would be large
 
 
 def _softmax(x: Value, axes: list[int], *, zero_if_masked: bool = False) -> Value:
@@ -77,6 +80,19 @@ def _part_of_mask(mask: Value, start: int, rows: int, columns: int) -> Value:
     return mask.narrow(mask.rank - 1, 0, columns) if mask.shape[-1] > 1 else mask
 
 
+def _long_attention(
+    query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool
+) -> tuple[Value, Value]:
+    """The primitive of src/ir/attention.h."""
+    operands, width = [query, key, value], query.shape[3]
+    if mask is not None:
+        operands.append(mask.cast(query.dtype).detach().reshape((1,) * (4 - mask.rank) + mask.shape))
+    both = query.graph.append(
+        "attend", query.dtype, (*query.shape[:3], width + 1), operands, (int(is_causal),)
+    )
+    return both.narrow(3, 0, width), both.narrow(3, width, 1).detach()
+
+
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
     call: Call,
@@ -94,6 +110,8 @@ def attention(
     key, value = (_for_each_head(widened(x), query.shape[1]) for x in (key, value))
     (batch, heads, queries, width), keys = query.shape, key.shape[2]
     factor = 1 / math.sqrt(width) if scale is None else query.scalar(scale)
+    if queries * keys >= _LONG_SCORES and query.dtype == torch.float32 and value.shape[3] == width:
+        return _long_attention(query * factor, key, value, mask, is_causal)
     results, logs, starts = [], [], _block_starts(queries, keys, is_causal)
     if len(starts) > 1:  # tiles cut one axis, so all the heads go on it
         query, key, value = (x.reshape((1, batch * heads, *x.shape[2:])) for x in (query, key, value))

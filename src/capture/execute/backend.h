@@ -41,6 +41,7 @@ struct ws_backend {
     /* A run only enqueues its work, so it cannot be timed, and it may decline when the host's settings
      * change. */
     bool is_asynchronous;
+    const char *library; /* that computes its library calls */
     bool (*supports)(ws_op op);
     /* After each recorded call, and before and after a flush's run. Each may be NULL. */
     int (*note_call)(ws_session *session);

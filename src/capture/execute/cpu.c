@@ -122,7 +122,8 @@ static void free_code(void *code)
     ws_program_free(code);
 }
 
-const ws_backend ws_cpu_backend = {.supports = supports,
+const ws_backend ws_cpu_backend = {.library = "oneDNN",
+                                   .supports = supports,
                                    .build = build,
                                    .run = run,
                                    .fits = fits,

@@ -163,6 +163,7 @@ static ws_code_description describe(const void *code, int Py_UNUSED(threads))
 }
 
 const ws_backend ws_cuda_backend = {.is_asynchronous = true,
+                                    .library = "cuBLAS",
                                     .supports = ws_gpu_supports,
                                     .note_call = note_stream,
                                     .before_flush = enter_device,

@@ -66,10 +66,13 @@ static int read_settings(const optimizer_call *call, PyObject *group, param_grou
 {
     const ws_optimizer *kind = call->kind;
     *out = (param_group){group, .fused = flag(call, group, ws_names.fused)};
-    out->flags = (ws_group_flags){
-        flag(call, group, ws_names.maximize),     flag(call, group, ws_names.amsgrad),
-        flag(call, group, ws_names.nesterov),     flag(call, group, ws_names.decoupled_weight_decay),
-        flag(call, group, ws_names.weight_decay), flag(call, group, ws_names.momentum)};
+    out->flags = (ws_group_flags){flag(call, group, ws_names.maximize),
+                                  flag(call, group, ws_names.amsgrad),
+                                  flag(call, group, ws_names.nesterov),
+                                  flag(call, group, ws_names.decoupled_weight_decay),
+                                  flag(call, group, ws_names.weight_decay),
+                                  flag(call, group, ws_names.momentum),
+                                  .on_gpu = false};
     out->foreach_on_gpus = !out->fused && PyDict_GetItem(group, ws_names.foreach) == Py_None;
     /* Eager's foreach form of Nesterov momentum also writes to the gradients. */
     bool is_supported = !flag(call, group, ws_names.capturable) &&
@@ -264,7 +267,9 @@ static int record_update(optimizer_call *call, const param_group *group, const w
         (parameter = ws_read(session, &update->parameter)) == WS_NONE ||
         (gradient = ws_read(session, &update->grad)) == WS_NONE)
         return -1;
-    parameter = ws_append_update(session, call->kind, &group->flags, settings, parameter, gradient, values);
+    ws_group_flags flags = group->flags;
+    flags.on_gpu = update->parameter.layout.device != 0;
+    parameter = ws_append_update(session, call->kind, &flags, settings, parameter, gradient, values);
     return parameter == WS_NONE || store_state(call, group, update, values)
                ? -1
                : store(call, &update->parameter, parameter);

@@ -20,9 +20,9 @@ static ws_id adam(ws_graph *graph, const ws_group_flags *flags, const ws_id *set
 static ws_id sgd(ws_graph *graph, const ws_group_flags *flags, const ws_id *settings, ws_id parameter,
                  ws_id gradient, ws_id *states)
 {
-    ws_sgd_options options = {flags->maximize,         flags->nesterov,         flags->has_momentum,
-                              flags->has_weight_decay, .lr = settings[0],       .weight_decay = settings[1],
-                              .momentum = settings[2], .dampening = settings[3]};
+    ws_sgd_options options = {flags->maximize,         flags->nesterov,          flags->has_momentum,
+                              flags->has_weight_decay, .lr = settings[0],        .weight_decay = settings[1],
+                              .momentum = settings[2], .dampening = settings[3], .on_gpu = flags->on_gpu};
     ws_sgd_state state = {parameter, states[0]};
     ws_sgd_update(graph, &options, gradient, &state);
     states[0] = state.momentum_buffer;

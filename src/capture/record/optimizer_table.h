@@ -9,6 +9,7 @@ enum { WS_MOST_SETTINGS = 5, WS_MOST_STATES = 4, WS_OPTIMIZER_COUNT = 2 };
 /* The truths in a parameter group that change the graph. */
 typedef struct {
     bool maximize, amsgrad, nesterov, decoupled, has_weight_decay, has_momentum;
+    bool on_gpu; /* of each parameter in turn */
 } ws_group_flags;
 
 /* Keys are places in ws_names. Each list ends at its first NULL key. */

@@ -129,7 +129,7 @@ static void keep_intermediates(const ws_template *call, node_fact *facts)
     for (ws_id id = 0, origin = call->source_count + 2 * call->output_count; id < ws_count(graph); id++) {
         ws_op op = ws_op_of(graph, id);
         if (op == WS_INPUT || op == WS_SCALAR) continue;
-        after_product |= op == WS_MATMUL;
+        after_product |= op == WS_MATMUL || op == WS_ATTEND;
         bool is_reduction = op == WS_SUM || op == WS_MAX || op == WS_MIN;
         bool only_moves = op == WS_VIEW || op == WS_CAST || op == WS_CONST || op == WS_DETACH;
         for (uint32_t i = 0; i < ws_at(graph, id)->operand_count; i++) /* then only backward needs it */

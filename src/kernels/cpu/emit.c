@@ -6,11 +6,7 @@
 #include <string.h>
 
 #include "kernels/cpu/nest.h"
-#include "kernels/cpu/onednn.h"
 #include "kernels/cpu/prelude/run.h"
-
-#define QUOTED(...) #__VA_ARGS__
-#define EXPANDED_AND_QUOTED(...) QUOTED(__VA_ARGS__)
 
 /* The build makes these from the files in prelude/. */
 extern const char ws_prelude_vector[], ws_prelude_narrow[], ws_prelude_elementary[], ws_prelude_run[],
@@ -40,7 +36,6 @@ void ws_emit_prelude(ws_text *text, unsigned needs)
     ws_print(text, "%s\n", ws_prelude_vector);
     if (needs & WS_NEEDS_NARROW) ws_print(text, "%s\n", ws_prelude_narrow);
     if (needs & WS_NEEDS_ELEMENTARY) ws_print(text, "%s\n", ws_prelude_elementary);
-    ws_print(text, "typedef %s ws_onednn;\n\n", EXPANDED_AND_QUOTED(WS_ONEDNN_TABLE));
 }
 
 /* Functions. */
@@ -65,8 +60,10 @@ static void emit_body(ws_nest_emitter *emit)
     switch (nest->kind) {
     case WS_NEST_LOOP: ws_emit_loop(emit); break;
     case WS_NEST_GEMM: ws_emit_gemm_nest(emit); break;
+    case WS_NEST_LIBRARY: ws_emit_library_nest(emit); break;
     case WS_NEST_SLIDING: ws_emit_sliding_nest(emit); break;
     case WS_NEST_RECURRENT: ws_emit_recurrent_nest(emit); break;
+    case WS_NEST_ROUTINE: ws_emit_attention_nest(emit); break;
     case WS_NEST_GATHER:
     case WS_NEST_SCATTER: ws_emit_indexing(emit); break;
     default: ws_emit_scan(emit);
@@ -208,7 +205,7 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_nest *nes
     int64_t per_unit = variable == WS_NONE ? 0 : ws_quotient(nest->sizes[variable], kernel->units);
     WS_EACH (line, nest->body)
         emit->prelude |= ws_ops[line->op].needs | ws_dtypes[line->dtype].needs;
-    if (nest->kind == WS_NEST_RECURRENT) emit->prelude |= WS_NEEDS_ELEMENTARY;
+    if (ws_nest_is_teamwork(emit->schedule, nest)) emit->prelude |= WS_NEEDS_ELEMENTARY;
     ws_print(&emit->arguments.text, "   ");
     WS_EACH_IN_MEMORY (access, nest->accesses) {
         const ws_storage *buffer = ws_storage_of(emit->schedule, access);
@@ -242,8 +239,8 @@ static void emit_kernel(emitter *emit, const ws_kernel *kernel)
     int first_sum = emit->sum_count;
     for (int32_t at = kernel->first_nest; at < kernel->first_nest + kernel->nest_count; at++)
         emit_call(emit, kernel, &emit->schedule->nests.items[at]);
-    bool together =
-        kernel->parallel && emit->schedule->nests.items[kernel->first_nest].kind == WS_NEST_RECURRENT;
+    bool together = kernel->parallel &&
+                    ws_nest_is_teamwork(emit->schedule, &emit->schedule->nests.items[kernel->first_nest]);
     const int64_t row[] = {kernel->first_nest,
                            kernel->nest_count,
                            first_sum,
@@ -296,7 +293,7 @@ ws_program_needs ws_emit_program(const ws_schedule *schedule, ws_size_list *numb
     WS_EACH (kernel, schedule->kernels)
         emit_kernel(&emit, kernel);
     ws_program_needs needs = {ws_plus(schedule->scratch_bytes, emit.scratch_bytes),
-                              (int)emit.distinct.texts.count + 1, emit.routines.calls_onednn};
+                              (int)emit.distinct.texts.count + 1};
 
     ws_emit_prelude(source, emit.prelude);
     if (numbers) ws_line(source, "#define WS_SIZED");

@@ -1,10 +1,13 @@
-/* The nests that need no vectors of their own: products, which gemm/ and conv/ compute, and indexing and
- * scans. */
+/* The nests that need no vectors of their own: products, which gemm/, conv/ or a library computes, and
+ * indexing and scans. */
 #include "kernels/cpu/nest.h"
 
 #include "ir/strides.h"
 #include "kernels/cpu/conv/sliding.h"
+#include "passes/schedule/products.h"
 #include "passes/schedule/sliding.h"
+
+#define SIZE_OF(number) ws_nest_size(emit, number).text
 
 enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
 
@@ -43,10 +46,29 @@ void ws_emit_gemm_nest(ws_nest_emitter *emit)
     unsigned batch = (1U << m) - 1;
     for (int axis = 0; axis < m; axis++)
         ws_open_axis(emit, axis);
-    ws_line(emit->out, "gemm_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch, piece->onednn%s);",
-            function.number, ws_nest_distance(emit, 0, batch).text, ws_nest_distance(emit, 1, batch).text,
+    ws_line(emit->out, "gemm_%d(p0 + %s, p1 + %s, p2 + %s, piece->scratch%s);", function.number,
+            ws_nest_distance(emit, 0, batch).text, ws_nest_distance(emit, 1, batch).text,
             ws_nest_distance(emit, 2, batch).text, sizes.text);
     ws_close_levels(emit->out, m);
+}
+
+void ws_emit_library_nest(ws_nest_emitter *emit)
+{
+    const ws_nest *nest = emit->nest;
+    const ws_blas_gemm gemm = ws_blas_gemm_of(nest, emit->sizes);
+    const int a = (int)(gemm.a.access - nest->accesses.items), b = 1 - a, batch_axes = nest->rank - 3;
+    const bool scales = nest->accesses.items[WS_ALPHA].buffer != WS_NONE;
+    ws_line(emit->out, "const ws_product product = {%d, %s, %s, %s, %d, %s, %d, %s, %s, %d, %d};",
+            ws_access_dtype(emit, a), SIZE_OF(gemm.m), SIZE_OF(gemm.n), SIZE_OF(gemm.k), gemm.a.transposed,
+            SIZE_OF(gemm.a.leading), gemm.b.transposed, SIZE_OF(gemm.b.leading), SIZE_OF(gemm.c.leading),
+            scales, nest->accumulates);
+    const unsigned batch = (1U << batch_axes) - 1;
+    for (int axis = 0; axis < batch_axes; axis++)
+        ws_open_axis(emit, axis);
+    ws_line(emit->out, "piece->worker->run->multiply(&product, p%d + %s, p%d + %s, p2 + %s, %s);", a,
+            ws_nest_distance(emit, a, batch).text, b, ws_nest_distance(emit, b, batch).text,
+            ws_nest_distance(emit, WS_PRODUCT, batch).text, scales ? "p3" : "0");
+    ws_close_levels(emit->out, batch_axes);
 }
 
 void ws_emit_sliding_nest(ws_nest_emitter *emit)

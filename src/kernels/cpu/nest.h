@@ -24,10 +24,12 @@ typedef struct {
     ws_size_list *list;
 } ws_nest_emitter;
 
-/* Only emit.c calls these. The first two are in loop.c and recurrent.c. */
+/* Only emit.c calls these. The first three have files of their own. */
 void ws_emit_loop(ws_nest_emitter *emit);
 void ws_emit_recurrent_nest(ws_nest_emitter *emit);
+void ws_emit_attention_nest(ws_nest_emitter *emit);
 void ws_emit_gemm_nest(ws_nest_emitter *emit);
+void ws_emit_library_nest(ws_nest_emitter *emit);
 void ws_emit_sliding_nest(ws_nest_emitter *emit);
 void ws_emit_indexing(ws_nest_emitter *emit); /* GATHER and SCATTER */
 void ws_emit_scan(ws_nest_emitter *emit);     /* ARGMAX, CUMSUM and CHECK */

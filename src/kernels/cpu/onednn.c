@@ -14,28 +14,11 @@ typedef struct {
 } version_numbers;
 
 /* Written once, under the lock, before `is_open` is set. */
-static struct {
-    ws_onednn unconfined;
-    int (*get_max_threads)(void); /* NULL if oneDNN was built without OpenMP */
-    void (*set_num_threads)(int);
-    char version[48];
-} library;
+static ws_dnnl_interface library;
+static char version_text[48];
 static atomic_bool is_open;
 static char *chosen; /* under the lock */
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
-
-/* Outside an active parallel region oneDNN would start one of its own. The setting is per thread. */
-static int confined_sgemm(char transpose_a, char transpose_b, int64_t m, int64_t n, int64_t k, float alpha,
-                          const float *a, int64_t lda, const float *b, int64_t ldb, float beta, float *c,
-                          int64_t ldc)
-{
-    int threads = library.get_max_threads && library.set_num_threads ? library.get_max_threads() : 1;
-    if (threads > 1) library.set_num_threads(1);
-    int status =
-        library.unconfined.sgemm(transpose_a, transpose_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
-    if (threads > 1) library.set_num_threads(threads);
-    return status;
-}
 
 static ws_status load(const char *path, ws_error *error)
 {
@@ -45,14 +28,16 @@ static ws_status load(const char *path, ws_error *error)
 
     const version_numbers *(*get_version)(void) = dlsym(handle, "dnnl_version");
     const version_numbers *version = get_version ? get_version() : NULL;
-    library.unconfined.sgemm = dlsym(handle, "dnnl_sgemm");
-    if (!version || version->major != 3 || !library.unconfined.sgemm) {
+    bool is_usable = version && version->major == 3;
+#define FIND(result, name, parameters) is_usable &= (library.name = dlsym(handle, "dnnl_" #name)) != NULL;
+    WS_DNNL_FUNCTIONS(FIND)
+    if (!is_usable || library.engine_create(&library.engine, WS_DNNL_CPU, 0)) {
         (void)dlclose(handle);
-        return ws_fail(error, WS_UNSUPPORTED, "%s is not oneDNN 3", path);
+        return ws_fail(error, WS_UNSUPPORTED, "%s is not oneDNN 3 for the CPU", path);
     }
     library.get_max_threads = dlsym(handle, "omp_get_max_threads");
     library.set_num_threads = dlsym(handle, "omp_set_num_threads");
-    (void)snprintf(library.version, sizeof library.version, "%d.%d.%d", version->major, version->minor,
+    (void)snprintf(version_text, sizeof version_text, "%d.%d.%d", version->major, version->minor,
                    version->patch);
     is_open = true;
     return WS_OK;
@@ -75,13 +60,12 @@ bool ws_onednn_choose(const char *path)
     return kept;
 }
 
-const ws_onednn *ws_onednn_table(void)
+const ws_dnnl_interface *ws_onednn(void)
 {
-    static const ws_onednn table = {.sgemm = confined_sgemm};
-    return is_open ? &table : NULL;
+    return is_open ? &library : NULL;
 }
 
 const char *ws_onednn_version(void)
 {
-    return is_open ? library.version : NULL;
+    return is_open ? version_text : NULL;
 }

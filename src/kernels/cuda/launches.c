@@ -68,7 +68,7 @@ static use use_of(const former *form, int32_t number, const ws_access *access)
 {
     const ws_nest *nest = &form->cuda->schedule.nests.items[number];
     use made = {number, WS_NONE, 0, INT64_MAX, 0};
-    if (nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_DELEGATE) return made;
+    if (nest->kind == WS_NEST_LIBRARY || nest->kind == WS_NEST_DELEGATE) return made;
     ws_access_range(nest, access, &made.low, &made.high);
     ws_cuda_walk walk = ws_cuda_walk_of(form->cuda, nest);
     if (walk.kept.count) made.period = ws_access_period(nest, access, walk.kept.axes[0]);
@@ -216,8 +216,9 @@ static void take_nest(former *form, int32_t number)
     bool overlaps = !ws_nest_may_fail(nest) && ws_nest_is_fence(schedule, nest);
     if (nest->kind == WS_NEST_DELEGATE || ws_nest_overwrites(schedule, nest)) await_checks(form);
     if (overlaps) form->floor = (int32_t)form->cuda->launches.count;
-    if (nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_DELEGATE) {
-        int32_t launch = add_launch(form, nest->kind == WS_NEST_GEMM ? WS_LAUNCH_GEMM : WS_LAUNCH_DELEGATE);
+    if (nest->kind == WS_NEST_LIBRARY || nest->kind == WS_NEST_DELEGATE) {
+        int32_t launch =
+            add_launch(form, nest->kind == WS_NEST_LIBRARY ? WS_LAUNCH_GEMM : WS_LAUNCH_DELEGATE);
         form->chains[number] = (chain){.joined = number, .nest_count = 1};
         form->members[number] = (member){number, launch, number, 1};
     } else {

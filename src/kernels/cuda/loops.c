@@ -48,8 +48,8 @@ static bool split_reduction(ws_cuda_schedule *cuda, ws_nest *nest, int axis, int
     WS_EACH (line, nest->body) {
         if (!ws_is_reduction(line->op)) continue;
         ws_access *result = &nest->accesses.items[line->access];
-        if (!ws_cuda_add_buffer(cuda, total, line->dtype, &partial) ||
-            !ws_cuda_add_move(cuda, total, line->op, partial, *result))
+        if (!ws_loop_add_buffer(&cuda->schedule, total, line->dtype, &partial) ||
+            !ws_loop_add_move(&cuda->schedule, total, line->op, partial, *result))
             return false;
         *result = partial;
     }

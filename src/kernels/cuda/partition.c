@@ -6,12 +6,10 @@
 #include "passes/graph/passes.h"
 
 typedef struct {
-    bool bound;    /* it depends on the GPU's memory or on a delegate */
-    bool varies;   /* it depends on a host input or a scalar */
-    bool single;   /* it and all that it depends on have one element */
-    bool wanted;   /* by the GPU's graph */
-    ws_dtype half; /* what it was widened from, through any views; or WS_DTYPE_COUNT */
-    ws_id narrow;  /* its value in that dtype in the GPU's graph, or WS_NONE */
+    bool bound;  /* it depends on the GPU's memory or on a delegate */
+    bool varies; /* it depends on a host input or a scalar */
+    bool single; /* it and all that it depends on have one element */
+    bool wanted; /* by the GPU's graph */
 } fact;
 
 typedef struct {
@@ -42,20 +40,14 @@ static void find_facts(const partitioner *work)
         bool is_slot = op == WS_INPUT || op == WS_OUTPUT;
         fact own = {.bound = op == WS_DELEGATE || (is_slot && !is_host_slot(work, id)),
                     .varies = op == WS_INPUT || op == WS_SCALAR,
-                    .single = ws_elements(graph, id) == 1,
-                    .half = WS_DTYPE_COUNT,
-                    .narrow = WS_NONE};
+                    .single = ws_elements(graph, id) == 1};
         for (int i = 0; i < ws_operand_count(graph, id); i++) {
             ws_id operand = ws_operand(graph, id, i);
             own.bound |= work->facts[operand].bound;
             own.varies |= work->facts[operand].varies;
             own.single &= work->facts[operand].single;
-            if (op == WS_VIEW) own.half = work->facts[operand].half;
-            if (op == WS_CAST && ws_dtype_of(graph, id) == WS_F32 && ws_is_half(ws_dtype_of(graph, operand)))
-                own.half = ws_dtype_of(graph, operand);
         }
         work->facts[id] = own;
-        if (crosses(work, id)) work->facts[id].half = WS_DTYPE_COUNT;
     }
 }
 
@@ -106,17 +98,6 @@ static bool place_output(const partitioner *work, ws_id id)
     return true;
 }
 
-static void narrow(const partitioner *work, ws_id id)
-{
-    ws_id operand = ws_operand(work->graph, id, 0);
-    ws_shape shape = ws_shape_of(work->graph, id);
-    const int64_t *attrs = ws_attrs(work->graph, id);
-    work->facts[id].narrow =
-        ws_op_of(work->graph, id) == WS_CAST
-            ? work->in_device[operand]
-            : ws_view(&work->partition->device, work->facts[operand].narrow, &shape, attrs[0], attrs + 1);
-}
-
 static ws_id place_on_device(const partitioner *work, ws_id id)
 {
     const ws_graph *graph = work->graph;
@@ -126,12 +107,6 @@ static ws_id place_on_device(const partitioner *work, ws_id id)
         int64_t slot = add_transfer(work, id, WS_TRANSFER_UP, WS_NONE);
         ws_output(&work->partition->host, slot, work->in_host[id], WS_FRESH, NULL);
         return ws_input(device, slot, ws_dtype_of(graph, id), &shape, NULL);
-    }
-    if (work->facts[id].half != WS_DTYPE_COUNT) narrow(work, id);
-    if (ws_op_of(graph, id) == WS_MATMUL) {
-        const fact *a = &work->facts[ws_operand(graph, id, 0)], *b = &work->facts[ws_operand(graph, id, 1)];
-        if (a->half != WS_DTYPE_COUNT && a->half == b->half)
-            return ws_shaped(device, WS_MATMUL, WS_F32, &shape, 2, (ws_id[]){a->narrow, b->narrow}, NULL);
     }
     return ws_append_copy(device, graph, id, work->in_device);
 }

@@ -11,7 +11,7 @@ enum { SPARSEST_COPIED = 4 };
 static ws_status refuse_foreign_nests(const ws_schedule *schedule, ws_error *error)
 {
     WS_EACH (nest, schedule->nests) {
-        bool whole = nest->cut == WS_NONE && !nest->accumulates;
+        bool whole = nest->cut == WS_NONE;
         WS_EACH_IN_MEMORY (access, nest->accesses)
             whole &= ws_storage_of(schedule, access)->space == WS_IN_SLOT ||
                      ws_storage_of(schedule, access)->space == WS_IN_ARENA;
@@ -31,7 +31,7 @@ static bool describe_slots(ws_cuda_schedule *cuda)
     WS_EACH (nest, schedule->nests) {
         WS_EACH_IN_MEMORY (access, nest->accesses) {
             cuda->slots[access->buffer].written |= access->writes;
-            cuda->slots[access->buffer].frozen |= nest->kind == WS_NEST_GEMM;
+            cuda->slots[access->buffer].frozen |= nest->kind == WS_NEST_LIBRARY;
         }
     }
     WS_EACH (buffer, schedule->buffers) {
@@ -48,20 +48,26 @@ static bool describe_slots(ws_cuda_schedule *cuda)
     return true;
 }
 
+static bool takes_all(const ws_offered_product *product)
+{
+    (void)product;
+    return true;
+}
+
 ws_status ws_cuda_schedule_graph(const ws_graph *graph, const ws_cuda_options *options,
                                  ws_cuda_schedule *cuda, ws_error *error)
 {
     *cuda = (ws_cuda_schedule){.options = *options};
-    ws_target target = {.threads = 1, .disabled = options->disabled};
+    const ws_engine cublas = {takes_all, .takes_beta = true, options->bias_epilogues, .takes_batches = true};
+    ws_target target = {.threads = 1, .disabled = options->disabled, .engine = &cublas};
     ws_pipeline run = {graph, &cuda->schedule, .error = error, .checks_may_lag = true};
     if ((run.status = ws_schedule_graph(graph, &target, &cuda->schedule, error))) return run.status;
     if ((run.status = refuse_foreign_nests(&cuda->schedule, error))) return run.status;
     cuda->schedule.kernels.count = 0; /* launches take their place */
 
-    if (!ws_after_pass(&run, "cuda-1-gemms", ws_cuda_prepare_gemms(cuda), NULL)) return run.status;
-    if (!ws_after_pass(&run, "cuda-2-split", ws_cuda_split_long_reductions(cuda), NULL)) return run.status;
-    if (!ws_after_pass(&run, "cuda-3-defer", ws_cuda_defer_small_updates(cuda), NULL)) return run.status;
-    if (!ws_after_pass(&run, "cuda-4-launches", describe_slots(cuda) && ws_cuda_form_launches(cuda), NULL))
+    if (!ws_after_pass(&run, "cuda-1-split", ws_cuda_split_long_reductions(cuda), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-2-defer", ws_cuda_defer_small_updates(cuda), NULL)) return run.status;
+    if (!ws_after_pass(&run, "cuda-3-launches", describe_slots(cuda) && ws_cuda_form_launches(cuda), NULL))
         return run.status;
     /* Buffers are placed afresh, since the nests of a launch run at once and so can hand none on. */
     target.disabled |= 1U << WS_FUSE_IN_PLACE;

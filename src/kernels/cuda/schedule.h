@@ -76,15 +76,9 @@ bool ws_cuda_check_waits(const ws_cuda_schedule *cuda, const ws_nest *nest);
 
 /* The passes, in order, and what they share. None calls another. Each is false if memory runs out. */
 
-bool ws_cuda_prepare_gemms(ws_cuda_schedule *cuda);
 bool ws_cuda_split_long_reductions(ws_cuda_schedule *cuda);
 bool ws_cuda_defer_small_updates(ws_cuda_schedule *cuda);
 bool ws_cuda_form_launches(ws_cuda_schedule *cuda);
-
-/* Points `access` at a new buffer in the arena, which holds the points of `loop` in row-major order. */
-bool ws_cuda_add_buffer(ws_cuda_schedule *cuda, const ws_nest *loop, ws_dtype dtype, ws_access *access);
-/* Adds to `loop` a line that loads `from`, and one that stores it, or reduces it by `op`, at `to`. */
-bool ws_cuda_add_move(const ws_cuda_schedule *cuda, ws_nest *loop, ws_op op, ws_access from, ws_access to);
 
 static inline ws_dtype ws_cuda_dtype(const ws_cuda_schedule *cuda, const ws_access *access)
 {
@@ -93,5 +87,5 @@ static inline ws_dtype ws_cuda_dtype(const ws_cuda_schedule *cuda, const ws_acce
 
 static inline bool ws_cuda_has_kernel(ws_op op)
 {
-    return !ws_is_sliding(op) && !ws_is_recurrent(op);
+    return !ws_is_sliding(op) && !ws_is_recurrent(op) && !ws_is_routine(op);
 }

@@ -48,7 +48,7 @@ static bool same_shape(const ws_graph *graph, ws_id a, ws_id b)
 static bool shares_axes(const ws_graph *graph, ws_id id, int number)
 {
     ws_op op = ws_op_of(graph, id);
-    if (ws_is_sliding(op) || ws_is_recurrent(op)) return false;
+    if (ws_is_sliding(op) || ws_is_recurrent(op) || ws_is_routine(op)) return false;
     if (ws_is_elementwise(op)) return same_shape(graph, id, ws_operand(graph, id, number));
     if (op == WS_VIEW || op == WS_MATMUL || op == WS_RESULT || op == WS_DELEGATE || op == WS_CHECK)
         return false;
@@ -69,7 +69,7 @@ static void pass_wishes_back(const chooser *choose, ws_id id)
             layout = sliding_layout(graph, id, i);
             wish(choose, ws_operand(graph, id, i), &layout);
         }
-    } else if (ws_is_recurrent(op)) {
+    } else if (ws_is_recurrent(op) || ws_is_routine(op)) {
         for (int i = 0; i < ws_operand_count(graph, id); i++)
             wish(choose, ws_operand(graph, id, i), NULL);
     } else if (op == WS_VIEW) {
@@ -133,6 +133,8 @@ static void settle(const chooser *choose, ws_id id)
         break;
     case WS_RECUR:
     case WS_RECUR_BACK:
+    case WS_ATTEND:
+    case WS_ATTEND_BACK:
     case WS_RESULT:
         *layout = ws_dense_layout(&shape, NULL);
         own->firm = true;

@@ -19,6 +19,10 @@ bool ws_simplify(const ws_graph *graph, const ws_target *target, ws_graph *simpl
 bool ws_rematerialize(const ws_graph *graph, const ws_target *target, ws_graph *rebuilt, ws_id *renamed,
                       ws_id *again);
 
+/* Multiplies half types as they are where the target's engine takes them, unless a product is `repeated`. */
+bool ws_narrow_products(const ws_graph *graph, const ws_target *target, const bool *repeated,
+                        ws_graph *result, ws_id *renamed);
+
 /* Drops dead nodes, and moves checks and outputs as early as they can go. `renamed` gets WS_NONE for the
  * dead. */
 bool ws_prune(const ws_graph *graph, ws_graph *pruned, ws_id *renamed);

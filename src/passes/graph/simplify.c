@@ -401,6 +401,13 @@ static ws_id product(builder *build, const ws_id *operands, ws_dtype dtype, cons
     return reshape(build, share(build, ws_matmul(build->graph, a, b)), shape);
 }
 
+static ws_id widened_product(builder *build, const ws_id *operands, const ws_shape *shape)
+{
+    const ws_id wide[] = {cast(build, operands[0], WS_F32), cast(build, operands[1], WS_F32)};
+    const ws_id result = product(build, wide, WS_F32, shape);
+    return result == WS_NONE ? share(build, ws_matmul(build->graph, wide[0], wide[1])) : result;
+}
+
 /* Returns WS_NONE if the node is to be copied as it is. `operands` are its first three, renamed. */
 static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id *operands)
 {
@@ -434,7 +441,10 @@ static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id
         if (!ws_elements(graph, operands[0])) return zeros(build, dtype, &shape);
         if (op == WS_SUM) return sum(build, operands[0], ws_attrs(from, id)[0]);
         return share(build, ws_reduce(graph, op, operands[0], ws_attrs(from, id)[0]));
-    case WS_MATMUL: return product(build, operands, dtype, &shape);
+    case WS_MATMUL:
+        /* narrow.c decides which stay narrow. */
+        if (ws_dtype_of(graph, operands[0]) == dtype) return product(build, operands, dtype, &shape);
+        return widened_product(build, operands, &shape);
     default: return WS_NONE;
     }
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "ir/algebra.h"
+#include "ir/attention.h"
 #include "ir/sliding.h"
 #include "passes/graph/passes.h"
 
@@ -61,6 +62,8 @@ static ws_status vary_number(const ws_graph *graph, ws_id id, int place, const w
 static ws_status check_channels(const ws_graph *varying, ws_error *error)
 {
     for (ws_id id = 0; id < ws_count(varying); id++) {
+        if (ws_is_attention(ws_op_of(varying, id)) && ws_varies(ws_attention_of(varying, id).width))
+            return ws_fail(error, WS_UNSUPPORTED, "the width of a head cannot vary, in v%d", id);
         if (!ws_is_sliding(ws_op_of(varying, id))) continue;
         const ws_sliding sliding = ws_sliding_of(varying, id);
         if (ws_either_varies(sliding.x_channels, sliding.y_channels))

@@ -1,6 +1,7 @@
 #include "passes/schedule/cost.h"
 
 #include "passes/schedule/recurrent.h"
+#include "passes/schedule/routine.h"
 #include "passes/schedule/sliding.h"
 
 enum { CALL_COST = 20, DELEGATE_COST = 20000, MULTIPLY_ADD_BYTES = 100, BARRIERS_TO_WAKE = 88 };
@@ -47,10 +48,12 @@ static double arithmetic_cost(const ws_schedule *schedule, const ws_nest *nest)
         return points / (double)row * (double)ws_ceil_div(row, WS_COST_LANES) * ws_body_cost(nest);
     }
     case WS_NEST_GEMM:
-        return points * (double)ws_dtypes[ws_dtype_of(&schedule->graph, nest->node)].bytes /
+    case WS_NEST_LIBRARY:
+        return points * (double)ws_dtypes[ws_storage_of(schedule, nest->accesses.items)->dtype].bytes /
                MULTIPLY_ADD_BYTES;
     case WS_NEST_SLIDING: return ws_sliding_cost(&schedule->graph, nest);
     case WS_NEST_RECURRENT: return ws_recurrent_cost(&schedule->graph, nest->node);
+    case WS_NEST_ROUTINE: return ws_routine_cost(&schedule->graph, nest->node);
     case WS_NEST_DELEGATE: return DELEGATE_COST;
     default: return 2 * points;
     }
@@ -80,7 +83,7 @@ double ws_cost_from(const ws_schedule *schedule, size_t first)
 /* What a nest's cost is in proportion to, if that varies. Else 0. */
 static int64_t measure_of(const ws_nest *nest)
 {
-    if (nest->kind == WS_NEST_LOOP || nest->kind == WS_NEST_GEMM)
+    if (nest->kind == WS_NEST_LOOP || ws_nest_is_product(nest))
         return ws_varies(ws_nest_points(nest)) ? ws_nest_points(nest) : 0;
     int64_t largest = 0;
     WS_EACH (access, nest->accesses) {

@@ -105,7 +105,7 @@ static bool is_sibling(const ws_group *group, const ws_nest *nest, int choice, i
 {
     const ws_member *last = &group->members.items[group->members.count - 1];
     const ws_nest *other = &group->schedule->nests.items[last->nest];
-    if (nest->kind != WS_NEST_GEMM || other->kind != nest->kind) return false;
+    if (!ws_nest_is_product(nest) || !ws_nest_is_product(other)) return false;
     const ws_access *result = &nest->accesses.items[2], *twin = &other->accesses.items[2];
     int64_t period = ws_access_period(nest, result, axis);
     return ws_access_elements(nest, result) == ws_access_elements(other, twin) && period &&

@@ -45,11 +45,12 @@ static void redirect_partial_sums(former *form, ws_nest *nest)
 static void place(former *form, const ws_member *members, size_t count, int choice, ws_kernel kernel)
 {
     const ws_nest *first = &form->schedule->nests.items[members->nest];
-    if (first->kind == WS_NEST_RECURRENT)
+    const bool is_teamwork = ws_nest_is_teamwork(form->schedule, first);
+    if (is_teamwork)
         kernel.parallel = form->target.threads > 1 &&
                           ws_nest_cost(form->schedule, first) > BARRIERS_TO_SHARE * form->target.barrier_cost;
-    bool small = kernel.units == 1 && first->kind != WS_NEST_RECURRENT &&
-                 ws_enabled(&form->target, WS_FUSE_SMALL_STEPS) && !ws_nest_is_fence(form->schedule, first);
+    bool small = kernel.units == 1 && !is_teamwork && ws_enabled(&form->target, WS_FUSE_SMALL_STEPS) &&
+                 !ws_nest_is_fence(form->schedule, first);
     bool shares = small && form->last_is_small;
     form->last_is_small = small;
     kernel.first_nest = (int32_t)form->placed.count;

@@ -40,6 +40,29 @@ int32_t ws_loop_add(ws_nest *loop, ws_instruction line, const ws_access *access)
     return (int32_t)loop->body.count - 1;
 }
 
+bool ws_loop_add_buffer(ws_schedule *schedule, const ws_nest *loop, ws_dtype dtype, ws_access *access)
+{
+    ws_storage buffer = {.space = WS_IN_ARENA, .dtype = dtype, .elements = 1};
+    access->buffer = (int32_t)schedule->buffers.count;
+    for (int axis = loop->rank - 1; axis >= 0; axis--) {
+        access->strides[axis] = loop->sizes[axis] > 1 ? buffer.elements : 0;
+        buffer.elements = ws_times(buffer.elements, loop->sizes[axis]);
+    }
+    return WS_PUSH(schedule->buffers, buffer);
+}
+
+bool ws_loop_add_move(const ws_schedule *schedule, ws_nest *loop, ws_op op, ws_access from, ws_access to)
+{
+    ws_instruction line = {.op = WS_INPUT,
+                           .dtype = ws_storage_of(schedule, &from)->dtype,
+                           .operands = {WS_NONE, WS_NONE, WS_NONE}};
+    from.writes = false;
+    to.writes = true;
+    line.operands[0] = ws_loop_add(loop, line, &from);
+    line.op = op;
+    return line.operands[0] != WS_NONE && ws_loop_add(loop, line, &to) != WS_NONE;
+}
+
 /* Axes. */
 
 /* A new domain: each axis is some old axis, or a part of it that moves `scales` of its indices at a time. */

@@ -9,6 +9,11 @@ ws_nest ws_empty_loop(ws_id node, int rank, const int64_t *sizes, unsigned reduc
  * loop has it, or of the value stored if it loads what the loop stores. WS_NONE if memory runs out. */
 int32_t ws_loop_add(ws_nest *loop, ws_instruction line, const ws_access *access);
 
+/* Points `access` at a new buffer in the arena, which holds the points of `loop` in row-major order. */
+bool ws_loop_add_buffer(ws_schedule *schedule, const ws_nest *loop, ws_dtype dtype, ws_access *access);
+/* Adds a line that loads `from`, and one that stores it, or reduces it by `op`, at `to`. */
+bool ws_loop_add_move(const ws_schedule *schedule, ws_nest *loop, ws_op op, ws_access from, ws_access to);
+
 /* Sorts the axes into memory order, drops those of size 1 and joins those that every access walks as one. */
 void ws_loop_tidy(ws_nest *loop);
 

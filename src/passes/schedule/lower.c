@@ -7,6 +7,7 @@
 #include "passes/schedule/loop.h"
 #include "passes/schedule/passes.h"
 #include "passes/schedule/recurrent.h"
+#include "passes/schedule/routine.h"
 #include "passes/schedule/sliding.h"
 
 /* Where a value lies. Without a buffer it is a view of `generator`, a CONST or an IOTA. */
@@ -388,9 +389,10 @@ static void lower_sliding(lowering *lower, ws_id id)
     finish_nest(lower, &nest);
 }
 
-static void lower_recurrent(lowering *lower, ws_id id)
+/* A nest whose operands and result are dense and row-major. */
+static ws_nest start_dense_nest(lowering *lower, ws_nest_kind kind, ws_id id)
 {
-    ws_nest nest = start_nest(lower, WS_NEST_RECURRENT, id, id);
+    ws_nest nest = start_nest(lower, kind, id, id);
     for (int i = 0; i < ws_operand_count(lower->graph, id); i++) {
         ws_id value = ws_operand(lower->graph, id, i);
         ws_shape shape = ws_shape_of(lower->graph, value);
@@ -402,6 +404,19 @@ static void lower_recurrent(lowering *lower, ws_id id)
         add_access(lower, &nest, access_to(&where, shape.rank, shape.rank, false));
     }
     add_result(lower, &nest, id);
+    return nest;
+}
+
+static void lower_routine(lowering *lower, ws_id id)
+{
+    ws_nest nest = start_dense_nest(lower, WS_NEST_ROUTINE, id);
+    if (!lower->failed) ws_shape_routine_nest(lower->graph, &nest);
+    finish_nest(lower, &nest);
+}
+
+static void lower_recurrent(lowering *lower, ws_id id)
+{
+    ws_nest nest = start_dense_nest(lower, WS_NEST_RECURRENT, id);
     ws_storage packed = {.space = WS_IN_ARENA,
                          .dtype = ws_dtype_of(lower->graph, id),
                          .elements = ws_packed_weight_elements(lower->graph, id)};
@@ -528,6 +543,8 @@ static void lower_node(lowering *lower, ws_id id)
     default:
         if (ws_is_sliding(op))
             lower_sliding(lower, id);
+        else if (ws_is_routine(op))
+            lower_routine(lower, id);
         else if (!lower->values[id].inlined)
             lower_loop(lower, id);
     }

@@ -10,6 +10,8 @@ bool ws_lower(ws_schedule *schedule, const ws_target *target, const ws_value *va
 /* Sorts the nests so that values die young, and gives each its epoch. */
 bool ws_order_nests(ws_schedule *schedule);
 bool ws_merge_loops(ws_schedule *schedule, const ws_target *target);
+bool ws_call_library(ws_schedule *schedule, const ws_target *target);
+bool ws_fold_into_calls(ws_schedule *schedule, const ws_target *target);
 bool ws_form_kernels(ws_schedule *schedule, const ws_target *target);
 bool ws_place_buffers(ws_schedule *schedule, const ws_target *target);
 void ws_balance_tiles(ws_schedule *schedule, const ws_target *target);

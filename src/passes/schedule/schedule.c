@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MOST_POINTS_LOG2 = 54 }; /* no tensor has so many elements */
 
@@ -14,6 +15,15 @@ void ws_nest_free(ws_nest *nest)
     free(nest->body.items);
     free(nest->nodes.items);
     *nest = (ws_nest){0};
+}
+
+bool ws_insert_nest(ws_schedule *schedule, size_t at, const ws_nest *nest)
+{
+    if (!WS_RESERVE(schedule->nests, 1)) return false;
+    ws_nest *place = &schedule->nests.items[at];
+    memmove(place + 1, place, (schedule->nests.count++ - at) * sizeof *nest);
+    *place = *nest;
+    return true;
 }
 
 void ws_schedule_free(ws_schedule *schedule)
@@ -66,7 +76,8 @@ void ws_settle_schedule(ws_schedule *schedule)
 
 int64_t ws_nest_points(const ws_nest *nest)
 {
-    if (nest->kind == WS_NEST_RECURRENT) return INT64_MAX; /* its axes span no one domain */
+    if (nest->kind == WS_NEST_RECURRENT || nest->kind == WS_NEST_ROUTINE)
+        return INT64_MAX; /* its axes span no one domain */
     int64_t points = 1, typical = 1;
     for (int axis = 0; axis < nest->rank; axis++) {
         if (__builtin_mul_overflow(typical, ws_typical(nest->sizes[axis]), &typical) ||
@@ -112,6 +123,14 @@ int64_t ws_storage_bytes(const ws_storage *buffer)
 {
     int64_t bytes = ws_times(buffer->elements, ws_dtype_bytes(buffer->dtype));
     return ws_padded(bytes ? bytes : 1, WS_ALIGNMENT);
+}
+
+int ws_count_accesses(const ws_nest *nest, int32_t buffer)
+{
+    int count = 0;
+    WS_EACH (access, nest->accesses)
+        count += access->buffer == buffer;
+    return count;
 }
 
 bool ws_nest_overwrites(const ws_schedule *schedule, const ws_nest *nest)

@@ -13,7 +13,7 @@
  * If the graph's sizes vary, so may any size, stride, offset or count of bytes here, as ir/numbers.h says. */
 #pragma once
 
-#include "ir/graph.h"
+#include "ir/attention.h"
 #include "passes/graph/target.h"
 #include "support/integers.h"
 
@@ -62,8 +62,10 @@ typedef struct {
 #define WS_NEST_KINDS(X) /* id, the name that users see; the axes, and the accesses in order */ \
     X(LOOP, "loop")         /* axes in memory order, the slowest first */ \
     X(GEMM, "product")      /* batch..., m, n, k; a, b, result */ \
+    X(LIBRARY, "library")   /* a product that the target's engine computes, as passes/schedule/products.h says */ \
     X(SLIDING, "sliding")   /* as passes/schedule/sliding.h says; a, b, result */ \
     X(RECURRENT, "recurrent") /* as passes/schedule/recurrent.h says */ \
+    X(ROUTINE, "routine")   /* as passes/schedule/routine.h says */ \
     X(GATHER, "gather")     /* the result's, then the source's indexed axis; source, index, result */ \
     X(SCATTER, "scatter")   /* the source's, then the result's indexed axis; index, source, result. The \
                                result holds the base already. The node says whether to add */ \
@@ -118,6 +120,7 @@ typedef struct {
 } ws_schedule;
 
 void ws_nest_free(ws_nest *nest);
+bool ws_insert_nest(ws_schedule *schedule, size_t at, const ws_nest *nest); /* false if memory runs out */
 void ws_schedule_free(ws_schedule *schedule);
 /* Gives each number that varies its value at the example of the open algebra. */
 void ws_settle_schedule(ws_schedule *schedule);
@@ -129,6 +132,7 @@ int64_t ws_nest_points(const ws_nest *nest);
 int64_t ws_access_elements(const ws_nest *nest, const ws_access *access);
 /* The least and the greatest element of its buffer that the access touches. */
 void ws_access_range(const ws_nest *nest, const ws_access *access, int64_t *low, int64_t *high);
+int ws_count_accesses(const ws_nest *nest, int32_t buffer);
 bool ws_nest_overwrites(const ws_schedule *schedule, const ws_nest *nest);
 
 /* A nest that may fail, or that writes memory overlapping others. Nothing is fused across one. */
@@ -148,9 +152,21 @@ static inline bool ws_nest_may_fail(const ws_nest *nest)
     return nest->kind == WS_NEST_CHECK || nest->kind == WS_NEST_DELEGATE;
 }
 
+/* No tiles divide it: every thread enters, and its code shares out the work. */
+static inline bool ws_nest_is_teamwork(const ws_schedule *schedule, const ws_nest *nest)
+{
+    return nest->kind == WS_NEST_RECURRENT ||
+           (nest->kind == WS_NEST_ROUTINE && ws_is_attention(ws_op_of(&schedule->graph, nest->node)));
+}
+
+static inline bool ws_nest_is_product(const ws_nest *nest)
+{
+    return nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_LIBRARY;
+}
+
 static inline bool ws_nest_multiplies(const ws_nest *nest)
 {
-    return nest->kind == WS_NEST_GEMM || nest->kind == WS_NEST_SLIDING;
+    return ws_nest_is_product(nest) || nest->kind == WS_NEST_SLIDING;
 }
 
 /* As WS_EACH over a list of accesses, but for an IOTA's, which touch no memory. */

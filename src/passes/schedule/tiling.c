@@ -33,8 +33,13 @@ bool ws_can_cut(const ws_schedule *schedule, const ws_nest *nest, int axis)
     return !sums || can_sum_partially(schedule, nest);
 }
 
-static int64_t most_tiles(const ws_nest *nest, int axis)
+static int64_t most_tiles(const ws_schedule *schedule, const ws_target *target, const ws_nest *nest, int axis)
 {
+    if (nest->kind == WS_NEST_LIBRARY && axis >= nest->rank - 3 && target->engine->least_side) {
+        const int64_t least =
+            target->engine->least_side(ws_storage_of(schedule, nest->accesses.items)->dtype);
+        return ws_max(ws_typical(nest->sizes[axis]) / least, target->threads);
+    }
     if (nest->rank == 1) return ws_typical(nest->sizes[0]); /* often a number for each row of a larger nest */
     int64_t fewest = nest->kind == WS_NEST_GEMM && axis >= nest->rank - 3 ? FEWEST_PRODUCT_ROWS : 1;
     WS_EACH (access, nest->accesses) {
@@ -70,11 +75,11 @@ static bool repeats_earlier(const ws_nest *nest, const ws_access *access)
 void ws_tiling_add(ws_tiling *tiling, const ws_schedule *schedule, const ws_target *target,
                    const ws_nest *nest, int axis)
 {
-    int64_t most = most_tiles(nest, axis);
+    int64_t most = most_tiles(schedule, target, nest, axis);
     if (!tiling->units || most < tiling->most_tiles) tiling->most_tiles = most;
     tiling->units = ws_common_factor(tiling->units, nest->sizes[axis]);
     tiling->cuts_rows |=
-        nest->kind == WS_NEST_GEMM && axis == nest->rank - 3 && nest->sizes[axis] == tiling->units;
+        ws_nest_is_product(nest) && axis == nest->rank - 3 && nest->sizes[axis] == tiling->units;
     tiling->work += ws_nest_cost(schedule, nest);
     tiling->per_tile += TILE_CALL_COST;
     double width = 0;

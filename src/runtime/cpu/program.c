@@ -12,8 +12,7 @@
 #include <unistd.h>
 
 #include "kernels/cpu/emit.h"
-#include "kernels/cpu/onednn.h"
-#include "kernels/cpu/prelude/run.h"
+#include "kernels/cpu/primitives.h"
 #include "passes/pipeline.h"
 #include "passes/schedule/cost.h"
 #include "runtime/cpu/compiler.h"
@@ -54,7 +53,8 @@ ws_status ws_host_target(ws_target *target, ws_error *error)
     cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
     /* The rest of the cache is for what tiles share, such as weights. */
-    *target = (ws_target){ws_processors(), (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8, BARRIER_COST, 0};
+    *target = (ws_target){ws_processors(), (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8, BARRIER_COST,
+                          .engine = &ws_onednn_engine};
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
 }
 
@@ -122,7 +122,6 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_sizi
     program->scratch_bytes = needs.scratch_bytes;
     if (program->source.failed) return ws_fail(error, WS_NO_MEMORY, "out of memory while writing a program");
     ws_write_dump(graph, "c", &program->source);
-    if (needs.calls_onednn) (void)ws_onednn_open(NULL, NULL); /* the program can do without */
     status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
     void *entry = ws_library_symbol(program->library, "wholestep_run");
@@ -234,7 +233,7 @@ static ws_status run_with(const ws_program *program, const ws_bindings *bindings
                                           .numbers = numbers,
                                           .arena = host.arena,
                                           .threads = threads,
-                                          .onednn = ws_onednn_table(),
+                                          .multiply = ws_onednn_multiply,
                                           .delegate = run_delegate,
                                           .host = &host,
                                           .clock = bindings->seconds ? now : NULL,

@@ -6,7 +6,7 @@
 typedef struct ws_program ws_program;
 typedef struct ws_sizing ws_sizing; /* of ir/sizing.h */
 
-/* This machine's processors and cache, without the fusions that WHOLESTEP_DISABLE_FUSIONS names. */
+/* This machine's processors, cache and oneDNN, without the fusions that WHOLESTEP_DISABLE_FUSIONS names. */
 ws_status ws_host_target(ws_target *target, ws_error *error);
 
 /* The graph need not outlive the program. Dead nodes are dropped, but never a CHECK or a DELEGATE.

@@ -185,6 +185,7 @@ static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_o
     program->report.schedule = &program->cuda.schedule;
     program->report.source = ws_text_string(&program->source);
     target.threads = 1;
+    target.engine = NULL;
     if (ws_count(&program->partition.host))
         outcome->status =
             ws_program_compile_for(&program->partition.host, NULL, &target, &program->host, &outcome->error);

@@ -101,7 +101,7 @@ bool ws_gpu_gemm_prepare(ws_gpu *gpu, const ws_cuda_schedule *cuda, const ws_nes
                          ws_gpu_gemm *product, ws_outcome *outcome)
 {
     ws_dtype dtype = ws_cuda_dtype(cuda, nest->accesses.items);
-    ws_blas_gemm gemm = ws_blas_gemm_of(nest);
+    ws_blas_gemm gemm = ws_blas_gemm_of(nest, nest->sizes);
     *product = (ws_gpu_gemm){.nest = nest,
                              .gemm = gemm,
                              .operand_type = data_types[dtype],

@@ -1,7 +1,8 @@
 /* A scheduled product, ready for cuBLAS, or for cuBLASLt if it has a bias. The caller has entered the GPU. */
 #pragma once
 
-#include "kernels/cuda/gemm.h"
+#include "kernels/cuda/schedule.h"
+#include "passes/schedule/products.h"
 #include "runtime/cuda/gpu.h"
 
 typedef struct {

@@ -48,3 +48,47 @@ def test_the_choice_of_attentions_kernel_decides_its_strides(jit):
             return [(y, y.stride()) for y in (usual, F.scaled_dot_product_attention(x, x, x))]
 
     return step(torch.randn(2, 5, 3, 4).transpose(1, 2))
+
+
+LONG = [
+    (1500, 1500, True, None),
+    (2100, 1100, True, None),
+    (1100, 2100, False, (2, 1, 1, 2100)),
+    (1100, 2100, False, (1100, 2100)),
+    (1100, 2100, False, (1, 2, 1100, 1)),  # which hides every key from some queries
+]
+
+
+def test_long_attention_holds_no_scores():
+    cases = [
+        (
+            [torch.randn(2, 2, length, 12, requires_grad=True) for length in (queries, keys, keys)],
+            mask_shape and torch.rand(mask_shape) < 0.8,
+            causal,
+        )
+        for queries, keys, causal, mask_shape in LONG
+    ]
+
+    def attend():
+        results = [F.scaled_dot_product_attention(*x, mask, is_causal=causal) for x, mask, causal in cases]
+        return results, torch.autograd.grad(
+            sum(y.square().sum() for y in results), [y for x, *_ in cases for y in x]
+        )
+
+    for step in (wholestep.compile(attend, fullgraph=True), built(attend)):
+        torch.testing.assert_close(step(), attend(), rtol=1e-4, atol=1e-4)
+    schedule = wholestep.explain(step)._report.graphs[0].schedule
+    assert [loop.kind for loop in schedule.loops].count("routine") == 2 * len(LONG)
+    assert schedule.work_bytes < 4 * 4 * 1100 * 2100  # one layer's scores
+
+
+def test_long_attention_takes_lengths_that_vary():
+    def attend(x):
+        result = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return result, torch.autograd.grad(result.square().sum(), x)
+
+    step = wholestep.compile(attend)
+    for length in range(1500, 2000, 23):
+        x = torch.randn(1, 2, length, 8, requires_grad=True)
+        torch.testing.assert_close(step(x), attend(x), rtol=1e-4, atol=1e-3)
+    assert wholestep.stats(step).graphs == 1

@@ -219,14 +219,3 @@ ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit uni
             best = others[i];
     return best;
 }
-
-/* oneDNN is slower on small and narrow products, where its packing shows. */
-bool ws_prefers_onednn(const ws_gemm *gemm)
-{
-    const ws_gemm typical = typical_gemm(gemm), *p = &typical;
-    bool dense_a = (p->a.column == 1 && p->a.row >= p->k) || (p->a.row == 1 && p->a.column >= p->m);
-    bool dense_b = (p->b.column == 1 && p->b.row >= p->n) || (p->b.row == 1 && p->b.column >= p->k);
-    bool dense_c = p->c.column == 1 && p->c.row >= p->n;
-    return p->dtype == WS_F32 && !p->in_order && dense_a && dense_b && dense_c &&
-           ws_min(ws_min(p->m, p->n), p->k) >= WS_ONEDNN_SIZE;
-}

@@ -34,10 +34,5 @@ typedef struct {
     double cycles;
 } ws_gemm_blocking;
 
-enum { WS_ONEDNN_SIZE = 384 }; /* the least of each size that it is called with */
-
 /* No size may be zero. */
 ws_gemm_blocking ws_choose_gemm_blocking(const ws_gemm *gemm, ws_vector_unit unit);
-
-/* Whether to try dnnl_sgemm before the generated code, at typical sizes. */
-bool ws_prefers_onednn(const ws_gemm *gemm);

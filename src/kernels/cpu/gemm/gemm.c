@@ -602,30 +602,6 @@ static void emit_dot_loops(emitter *e, const routine_choice *routines)
     ws_close_levels(e->text, 2);
 }
 
-/* What held of typical sizes is asked again of those that vary. */
-static void emit_onednn_attempt(emitter *e, const ws_gemm *p)
-{
-    e->set->calls_onednn = true;
-    bool a_by_rows = p->a.column == 1, b_by_rows = p->b.column == 1;
-    const int64_t a_line = a_by_rows ? p->a.row : p->a.column, b_line = b_by_rows ? p->b.row : p->b.column;
-    const int64_t at_least[][2] = {{p->m, WS_ONEDNN_SIZE},
-                                   {p->n, WS_ONEDNN_SIZE},
-                                   {p->k, WS_ONEDNN_SIZE},
-                                   {a_line, a_by_rows ? p->k : p->m},
-                                   {b_line, b_by_rows ? p->n : p->k},
-                                   {p->c.row, p->n}};
-    ws_code suits = {"onednn"};
-    for (size_t i = 0; i < sizeof at_least / sizeof *at_least; i++)
-        if (ws_either_varies(at_least[i][0], at_least[i][1]))
-            suits =
-                ws_code_of("%s && %s >= %s", suits.text, SIZE(e, at_least[i][0]), SIZE(e, at_least[i][1]));
-    ws_line(e->text,
-            "if (%s && !onednn->sgemm('%c', '%c', %s, %s, %s, 1, %s, %s, %s, %s, %d, c, %s)) return;",
-            suits.text, a_by_rows ? 'N' : 'T', b_by_rows ? 'N' : 'T', SIZE(e, p->m), SIZE(e, p->n),
-            SIZE(e, p->k), e->blocking.swapped ? "b" : "a", SIZE(e, a_line), e->blocking.swapped ? "a" : "b",
-            SIZE(e, b_line), p->accumulate, SIZE(e, p->c.row));
-}
-
 void ws_require_tiles(ws_text *text, ws_routine_set *set)
 {
     if (set->has_tiles) return;
@@ -637,7 +613,6 @@ void ws_require_tiles(ws_text *text, ws_routine_set *set)
 static void emit_body(emitter *e, const ws_gemm *p, const routine_choice *routines)
 {
     ws_line(e->text, "/* %s x %s by %s x %s */", SIZE(e, p->m), SIZE(e, p->k), SIZE(e, p->k), SIZE(e, p->n));
-    if (ws_prefers_onednn(p)) emit_onednn_attempt(e, p);
     if (*routines->inside.text)
         (e->blocking.method == WS_BY_OUTER_PRODUCTS ? emit_outer_loops : emit_dot_loops)(e, routines);
     else if (!p->accumulate)
@@ -654,11 +629,9 @@ static int require_function(emitter *e, const ws_gemm *p)
     const routine_choice routines = p->m && p->n && p->k ? require_routines(e) : (routine_choice){0};
     e->text = &body;
     emit_body(e, p, &routines);
-    ws_print(
-        &whole,
-        "(const ws_%s *%s, const ws_%s *%s, ws_%s *c, void *scratch, const ws_onednn *onednn%s)\n{\n%s}\n",
-        e->type, e->blocking.swapped ? "b" : "a", e->type, e->blocking.swapped ? "a" : "b", e->type,
-        e->list.numbers.count ? ", const int64_t *sizes" : "", ws_text_string(&body));
+    ws_print(&whole, "(const ws_%s *%s, const ws_%s *%s, ws_%s *c, void *scratch%s)\n{\n%s}\n", e->type,
+             e->blocking.swapped ? "b" : "a", e->type, e->blocking.swapped ? "a" : "b", e->type,
+             e->list.numbers.count ? ", const int64_t *sizes" : "", ws_text_string(&body));
     whole.failed |= body.failed;
     ws_text_free(&body);
     e->text = file;

@@ -1,10 +1,10 @@
 /* Emits matrix products: single-threaded functions, specialised on one block's sizes and strides,
  *
- *     static void gemm_N(const T *a, const T *b, T *c, void *scratch, const ws_onednn *onednn);
+ *     static void gemm_N(const T *a, const T *b, T *c, void *scratch);
  *
  * The caller divides a product among threads, batches and epilogues by emitting one function for each
- * distinct block size and offsetting the pointers. `scratch` is aligned to 64 bytes and belongs to the call;
- * `onednn` is ws_onednn_table(), and may be NULL. c overlaps neither a nor b. The code needs the prelude.
+ * distinct block size and offsetting the pointers. `scratch` is aligned to 64 bytes and belongs to the call.
+ * c overlaps neither a nor b. The code needs the prelude.
  *
  * If any size or stride varies, the function has a last parameter `const int64_t *sizes`. */
 #pragma once
@@ -36,7 +36,7 @@ typedef struct {
     ws_function_set helpers;  /* for register tiles and packing, by name */
     ws_function_set products; /* by body */
     ws_size_list sizes;
-    bool has_tiles, has_winograd, calls_onednn;
+    bool has_tiles, has_winograd, has_attention;
     unsigned recurrent_dtypes; /* a bit for each that has prelude/recurrent.h */
 } ws_routine_set;
 

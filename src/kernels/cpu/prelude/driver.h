@@ -25,7 +25,6 @@ enum { WS_SHARED_SUM = 8192, WS_SPINS = 8192 };
 typedef struct {
     int64_t start, length;
     void *scratch;
-    const ws_onednn *onednn;
     const struct ws_worker *worker; /* among those that do this very piece */
 #ifdef WS_SIZED
     const int64_t *sizes;
@@ -131,7 +130,6 @@ static void ws_run_tiles(const ws_worker *worker, const ws_kernel_row *kernel)
             for (int i = 0; i < call->argument_count; i++)
                 at[i] = ws_address(run, &arguments[i], scratch) + unit * arguments[i].bytes_per_unit;
             ws_piece piece = {.scratch = scratch + WS_TILE_SCRATCH_BYTES,
-                              .onednn = run->onednn,
                               .worker = together ? worker : &alone};
 #ifdef WS_SIZED
             const int64_t per_unit = run->numbers[call->whole_sizes - 1];

@@ -13,13 +13,19 @@ enum { WS_ARENA = -1, WS_SCRATCH = -2, WS_SCALARS = -3 };
 
 enum { WS_TOGETHER = 2 }; /* as a kernel's `parallel`: every thread enters its one tile */
 
+/* For a library: c[m, n] = a[m, k] b[k, n], column-major as in BLAS, times alpha if it `scales`. */
+typedef struct {
+    int64_t dtype; /* of a and b, as a ws_dtype. c is float32 */
+    int64_t m, n, k, transposes_a, lda, transposes_b, ldb, ldc, scales, accumulates;
+} ws_product;
+
 typedef struct {
     void *const *buffers;
     const double *scalars;
     const int64_t *numbers; /* if sizes vary: the values of those that the emitter listed */
     char *arena;            /* aligned to 64: WS_ARENA_BYTES, then WS_SCRATCH_BYTES for each thread */
     int threads;
-    const void *onednn;                      /* a ws_onednn, or NULL */
+    void (*multiply)(const ws_product *product, const void *a, const void *b, float *c, const float *alpha);
     int (*delegate)(void *host, int number); /* runs the nest of this number; nonzero for success */
     void *host;
     double (*clock)(void); /* NULL unless profiling */
