@@ -22,6 +22,7 @@
 enum {
     KEPT_ARENAS = 2,
     LARGE_ARENA = 8 << 20,
+    LARGE_WORK = 1 << 26,
     USUAL_CACHE_BYTES = 1 << 20,
     BARRIER_COST = 2500,
     WORK_PER_CYCLE = 8
@@ -56,6 +57,15 @@ ws_status ws_host_target(ws_target *target, ws_error *error)
     *target = (ws_target){ws_processors(), (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8, BARRIER_COST,
                           .engine = &ws_onednn_engine};
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
+}
+
+/* What learning, or an eager or interpreted step, left free would otherwise stay resident beside a large
+ * arena or a new optimizer state. */
+static void trim_heap(void)
+{
+#ifdef __GLIBC__
+    (void)malloc_trim(0);
+#endif
 }
 
 static int64_t estimate_work(const ws_schedule *schedule)
@@ -124,6 +134,7 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_sizi
     ws_write_dump(graph, "c", &program->source);
     status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
+    if (program->work >= LARGE_WORK) trim_heap();
     void *entry = ws_library_symbol(program->library, "wholestep_run");
     memcpy((void *)&program->entry, (const void *)&entry, sizeof entry);
     return entry ? WS_OK : ws_fail(error, WS_BUILD_FAILED, "the compiled program has no entry point");
@@ -172,10 +183,7 @@ static arena *take_arena(int64_t bytes, bool may_grow)
         if (memory && memory->bytes >= bytes) return memory;
         free_arena(memory);
     }
-#ifdef __GLIBC__
-    /* The heap that eager or interpreted steps left free would otherwise stay resident beside the arena. */
-    if (bytes >= LARGE_ARENA) (void)malloc_trim(0);
-#endif
+    if (bytes >= LARGE_ARENA) trim_heap();
     if (may_grow) bytes += bytes / 2;
     size_t length = sizeof(arena) + (size_t)bytes;
     arena *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -56,12 +56,12 @@ void ws_emit_either_gemm(ws_writer *w, const char *condition, const ws_routine p
                          const char *operands)
 {
     if (!products[0].size_count && !products[1].size_count) {
-        ws_line(w->text, "(%s ? gemm_%d : gemm_%d)(%s, scratch, 0);", condition, products[0].number,
+        ws_line(w->text, "(%s ? gemm_%d : gemm_%d)(%s, scratch);", condition, products[0].number,
                 products[1].number, operands);
         return;
     }
     for (int i = 0; i < 2; i++)
-        ws_line(w->text, "%s gemm_%d(%s, scratch, 0%s);", i ? "else" : ws_code_of("if (%s)", condition).text,
+        ws_line(w->text, "%s gemm_%d(%s, scratch%s);", i ? "else" : ws_code_of("if (%s)", condition).text,
                 products[i].number, operands, ws_pass_sizes(&w->list, w->set, &products[i]).text);
 }
 
