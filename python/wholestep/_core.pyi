@@ -285,7 +285,7 @@ def bind_learning(
     Resizable: type,
     same_leaves: Callable[[list[object], list[object]], bool],
     record_collective: Callable[..., object],
-    validation_failure: Callable[[], object],
+    validation_failure: Callable[[bool], object],
     true_tensor: Tensor,
     lengths_in: Callable[..., Tensor | None],
     plan_sequence: Callable[..., tuple[Any, ...] | None],

@@ -26,7 +26,7 @@ from wholestep.capture import (
     signals,
     threads,
 )
-from wholestep.capture.learn import resizing
+from wholestep.capture.learn import delegates, resizing
 from wholestep.checking import first_run
 from wholestep.distributed import collectives, wrappers
 from wholestep.explaining import kernels, progress
@@ -44,7 +44,7 @@ def _choose_onednn() -> None:
 
 
 def _bind_torch() -> None:
-    methods = ("copy_", "fill_", "detach", "item", "untyped_storage", "is_neg", "is_inference")
+    methods = ("copy_", "fill_", "detach", "item", "untyped_storage", "is_neg", "is_conj", "is_inference")
     functions = (
         "add where empty_strided is_grad_enabled is_inference_mode_enabled get_default_dtype get_num_threads"
     )
@@ -58,6 +58,7 @@ def _bind_torch() -> None:
         Generator=torch.Generator,
         Device=torch.device,
         dtypes=tuple(ir.DTYPES),
+        complex_dtypes=(torch.complex64, torch.complex128),
         singleton_types=(type(None), bool, type(Ellipsis), torch.dtype, torch.layout, torch.memory_format),
         Size=torch.Size,
         default_generator=torch.default_generator,
@@ -125,6 +126,7 @@ def _bind_running() -> None:
         interpret=running.interpret,
         evaluate=running.evaluate,
         run_delegate=running.run_delegate,
+        Operand=delegates.Operand,
         kernel_ranges=kernels.profiler_ranges,
     )
     _core.bind_gpu(

@@ -148,6 +148,11 @@ def set_version(tensor: Tensor, count: int) -> None:
     _set_versions((tensor,), (count,))
 
 
+def bare_operator(operator: Operator) -> Callable[..., Any]:
+    """Its C function, without the Python of `__call__`."""
+    return operator._op
+
+
 def has_plain_bytes(tensor: Tensor) -> bool:
     return not (tensor._is_zerotensor() or tensor.is_neg() or tensor.is_nested)
 

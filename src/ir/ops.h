@@ -109,6 +109,9 @@
     X(MIN, "min", 1, "mul(div(g, sum(where(eq(a, y), 1, 0))), where(eq(a, y), 1, 0))") \
     X(ARGMAX, "argmax", 1, "") /* attrs: [axis]. i64: the first NaN, or else the first greatest */ \
     X(CUMSUM, "cumsum", 1, "") /* attrs: [axis] */ \
+    X(CUMPROD, "cumprod", 1, "") /* attrs: [axis]. It has no derivative */ \
+    X(ORDER, "order", 1, "") /* attrs: [method]. i64: along the last axis of i64 keys, the places of the least. \
+                                0 sorts stably; 1 selects as topk does, in order; 2 likewise, unsorted */ \
     X(MATMUL, "matmul", 2, "") /* [..., m, k] by [..., k, n], with equal leading sizes. Half types give f32 */ \
     X(CONV, "conv", 2, "") /* (x, w) gives y. sliding.h has the shapes and attrs of these five */ \
     X(CONV_TO_INPUT, "conv_to_input", 2, "")   /* (y, w) gives x: CONV's gradient, or its transpose */ \
@@ -122,6 +125,7 @@
     X(GATHER, "gather", 2, "") /* attrs: [axis]. (source, index): the source's shape, the index's on axis */ \
     X(SCATTER, "scatter", 3, "") /* attrs: [axis]. (base, index, source), shaped as GATHER; the last wins */ \
     X(SCATTER_ADD, "scatter_add", 3, "") /* likewise, adding in order */ \
+    X(SCATTER_MAX, "scatter_max", 3, "") /* likewise, keeping the greatest; NaN wins. It has no derivative */ \
     X(CHECK, "check", 1, "") /* attrs: [low, high, ignored]. No value. The run fails unless each element of \
                                 the i64 or bool operand is in [low, high) or equals `ignored` */ \
     X(DELEGATE, "delegate", -1, "") /* attrs: [slot, results]. No value. The host runs it, and it may fail */ \
@@ -204,7 +208,12 @@ static inline bool ws_is_elementwise(ws_op op)
 /* The back end computes these by calling a routine on dense operands. */
 static inline bool ws_is_routine(ws_op op)
 {
-    return op == WS_ATTEND || op == WS_ATTEND_BACK;
+    return op == WS_ATTEND || op == WS_ATTEND_BACK || op == WS_ORDER;
+}
+
+static inline bool ws_is_scatter(ws_op op)
+{
+    return op == WS_SCATTER || op == WS_SCATTER_ADD || op == WS_SCATTER_MAX;
 }
 
 static inline bool ws_is_reduction(ws_op op)

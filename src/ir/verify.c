@@ -97,6 +97,15 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
            (node->shapes[0].sizes[axis] || !ws_shape_elements(picked));
 }
 
+static bool order_valid(const facts *node)
+{
+    const int last = node->shape.rank - 1;
+    return last >= 0 && node->attr_count == 1 && node->attrs[0] >= 0 && node->attrs[0] <= 2 &&
+           node->dtype == WS_I64 && node->dtypes[0] == WS_I64 &&
+           equal_off_axis(node->shapes[0], &node->shape, last) &&
+           ws_at_example(node->shape.sizes[last]) <= ws_at_example(node->shapes[0].sizes[last]);
+}
+
 static bool matmul_valid(const facts *node)
 {
     int rank = node->shape.rank;
@@ -172,6 +181,8 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_MAX:
     case WS_MIN: return node->attr_count == 1 && reduction_valid(node, op, node->attrs[0]);
     case WS_ARGMAX: return has_axis(node) && reduction_valid(node, op, (int64_t)1 << node->attrs[0]);
+    case WS_ORDER: return order_valid(node);
+    case WS_CUMPROD:
     case WS_CUMSUM:
         return has_axis(node) && like_first(node) && ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype);
     case WS_MATMUL: return matmul_valid(node);
@@ -182,6 +193,7 @@ static bool structured_valid(const ws_graph *graph, ws_id id, const facts *node)
     case WS_GATHER: return indexing_valid(node, &node->shape);
     case WS_SCATTER:
     case WS_SCATTER_ADD:
+    case WS_SCATTER_MAX:
         return like_first(node) && node->dtypes[2] == node->dtype && indexing_valid(node, &node->shapes[2]) &&
                (op == WS_SCATTER || ws_is_accepted(WS_ACCEPTS_NUMBER, node->dtype));
     case WS_CHECK: return node->attr_count == 3 && (node->dtypes[0] == WS_I64 || node->dtypes[0] == WS_BOOL);

@@ -104,7 +104,7 @@ static PyObject *compile(saved_graph *self, PyObject *args)
 static int bind_tensor(PyObject *object, const ws_saved_tensor *declared, void **slot)
 {
     ws_tensor tensor;
-    bool fits = ws_describe(object, &tensor) && !tensor.layout.device;
+    bool fits = ws_describe(object, &tensor) && !tensor.layout.device && !tensor.layout.is_complex;
     ws_tensor_desc expected = {.dtype = declared->dtype, .shape = declared->shape};
     ws_row_major(&expected.shape, expected.strides);
     if (fits) *slot = expected.data = tensor.layout.data;

@@ -8,7 +8,10 @@ typedef struct {
     ws_dtype dtype;
     ws_shape shape;
     int64_t strides[WS_MAX_RANK];
-    int device; /* 0 for the host, or one more than a GPU's ordinal. Only capture sets it */
+    /* Only capture sets the rest. */
+    int device;        /* 0 for the host, or one more than a GPU's ordinal */
+    bool is_complex;   /* the last axis holds the two parts of each element */
+    bool is_conjugate; /* of what its memory holds */
 } ws_buffer;
 
 /* Runs the DELEGATE with this slot: reads the operands, fills the results and returns whether it succeeded.

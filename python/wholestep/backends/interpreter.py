@@ -6,6 +6,7 @@ turns grad mode, autocast and every mode off.
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections import Counter
@@ -286,6 +287,12 @@ def _gather(dtype: torch.dtype, shape: Shape, attrs: Attrs, source: Tensor, inde
     return source.gather(attrs[0], _full_index(index, source, attrs[0]))
 
 
+def _order(dtype: torch.dtype, shape: Shape, attrs: Attrs, keys: Tensor) -> Tensor:
+    if not attrs[0]:
+        return keys.argsort(dim=-1, stable=True)[..., : shape[-1]]
+    return keys.topk(shape[-1], largest=False, sorted=attrs[0] == 1).indices
+
+
 def _scattering(function: Callable[..., Tensor]) -> Kernel:
     def kernel(
         dtype: torch.dtype, shape: Shape, attrs: Attrs, base: Tensor, index: Tensor, source: Tensor
@@ -311,8 +318,11 @@ KERNELS: dict[str, Kernel] = {
     "min": _reduction(torch.amin),
     "argmax": lambda dtype, shape, attrs, operand: operand.argmax(attrs[0], keepdim=True),
     "cumsum": lambda dtype, shape, attrs, operand: operand.cumsum(attrs[0], dtype=dtype),
+    "cumprod": lambda dtype, shape, attrs, operand: operand.cumprod(attrs[0], dtype=dtype),
+    "order": _order,
     "matmul": lambda dtype, shape, attrs, left, right: left.to(dtype) @ right.to(dtype),
     "gather": _gather,
     "scatter": _scattering(torch.scatter),
     "scatter_add": _scattering(torch.scatter_add),
+    "scatter_max": _scattering(functools.partial(torch.scatter_reduce, reduce="amax")),
 }

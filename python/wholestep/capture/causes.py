@@ -14,7 +14,7 @@ from wholestep.backends import cuda
 from wholestep.capture import calls, learn, reasons, reports
 from wholestep.capture.learn.arguments import tensors_in
 from wholestep.capture.learn.effects import named_arguments
-from wholestep.ir import DTYPES, MAX_RANK
+from wholestep.ir import COMPLEX, DTYPES, MAX_RANK
 
 
 def _oddity_of(tensor: Tensor) -> str | None:
@@ -24,12 +24,12 @@ def _oddity_of(tensor: Tensor) -> str | None:
         return "is a nested tensor"
     if tensor.layout != torch.strided:
         return f"has the layout {tensor.layout}"
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in DTYPES and tensor.dtype not in COMPLEX:
         return f"has the dtype {tensor.dtype}"
     if not (tensor.is_cpu or (tensor.is_cuda and cuda.is_usable())):
         return f"is on the device {tensor.device}"
-    if tensor.dim() > MAX_RANK:
-        return f"has {tensor.dim()} dimensions, and the limit is {MAX_RANK}"
+    if tensor.dim() > (limit := MAX_RANK - tensor.is_complex()):
+        return f"has {tensor.dim()} dimensions, and the limit is {limit}"
     if not (internals.has_plain_bytes(tensor) and internals.has_storage(tensor)):
         return "has no bytes of its own that hold its values"
     if tensor.data_ptr() % tensor.itemsize:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+from torch.distributions import constraints
 
 from wholestep import ir
 from wholestep.api_types import Break, GraphBreakError
@@ -66,11 +67,24 @@ def note_fallback(step: Any, found: Break) -> None:
         warn(found)
 
 
-def validation_failure() -> ir.Failure | None:
-    """What torch.distributions would raise, if it is the caller of `torch._is_all_true`."""
+_EARLY_TESTS = [
+    type(x).check.__code__ for x in (constraints.positive_definite, constraints.positive_semidefinite)
+]
+
+
+def validation_failure(is_truth: bool) -> ir.Failure | None:
+    """What torch.distributions would raise, if it is the caller and is validating its arguments.
+
+    A matrix constraint that fails an early test, as of symmetry, only returns that test's result.
+    """
     frame = sys._getframe(1)
     if frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES[1]):  # export's mode lies between
         frame = frame.f_back
+    if is_truth:
+        if frame.f_code not in _EARLY_TESTS:
+            return None
+        while frame.f_back and frame.f_code.co_filename == constraints.__file__:
+            frame = frame.f_back
     if not frame.f_code.co_filename.startswith(_DISTRIBUTIONS + "distribution.py"):
         return None
     if "self" not in frame.f_locals and frame.f_back:  # newer versions ask through a helper

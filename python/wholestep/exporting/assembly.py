@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from wholestep import _core, ir
 from wholestep.api_types import Break
-from wholestep.capture.learn.arguments import is_representable
 from wholestep.explaining.progress import name_of_step
 from wholestep.exporting import joining, settings, trees
 from wholestep.exporting.draws import Distribution
@@ -26,7 +25,7 @@ from wholestep.exporting.dry_run import DryRun, refusal
 from wholestep.exporting.interface import Interface, default_for
 from wholestep.exporting.joining import Call, JointGraph, Key, Outputs, Unexportable
 from wholestep.exporting.readings import Reading
-from wholestep.exporting.snapshots import Snapshot, escaped
+from wholestep.exporting.snapshots import Snapshot, escaped, is_exportable
 from wholestep.exporting.state_dicts import StateDicts
 from wholestep.exporting.trees import Held, TensorRef
 
@@ -59,7 +58,7 @@ class _Example:
             path: x for path, x in leaves.items() if isinstance(x, Tensor) and path not in self.roots
         }
         for path, tensor in self.tensors.items():
-            if not is_representable(tensor.detach()):
+            if not is_exportable(tensor.detach()):
                 raise TypeError(
                     f"{path} must be a plain strided CPU tensor of a real dtype, with up to 8 axes"
                 )
@@ -126,7 +125,7 @@ class _Example:
 
 def _take_result(ends: dict[Key, Tensor], path: str, leaf: object) -> object:
     tensor = leaf.tensor if isinstance(leaf, Reading) else leaf
-    if isinstance(tensor, Tensor) and is_representable(tensor.data):
+    if isinstance(tensor, Tensor) and is_exportable(tensor.data):
         ends["result", escaped(path)] = tensor.data
         return TensorRef(escaped(path), is_number=tensor is not leaf)
     if not trees.is_json(trees.plain(leaf)):

@@ -45,6 +45,10 @@ _UNDER_MODULE, _ELSEWHERE, _UNDER_OPTIMIZER = range(3)
 Children = Iterator[tuple[str, Any]]
 
 
+def is_exportable(tensor: Tensor) -> bool:
+    return is_representable(tensor) and not tensor.is_complex()
+
+
 class StoredTensor(NamedTuple):
     """The one tensor that is saved for all those on a storage."""
 
@@ -258,7 +262,7 @@ class Snapshot:
     def _open_tensor(self, name: str, tensor: Tensor) -> Children:
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} has no shape yet: call its lazy module once before exporting")
-        if type(tensor) not in (Tensor, nn.Parameter) or not is_representable(alias := tensor.data):
+        if type(tensor) not in (Tensor, nn.Parameter) or not is_exportable(alias := tensor.data):
             return
         self.tensors[name] = alias
         self.facts[name] = tensor.dtype, tensor.shape, tensor.requires_grad

@@ -38,6 +38,7 @@ DTYPES: dict[torch.dtype, str] = {
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 FLOATS = frozenset({torch.float32, torch.float64})
+COMPLEX = frozenset({torch.complex64, torch.complex128})  # which a graph holds as pairs of floats
 HALVES = frozenset({torch.float16, torch.bfloat16})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 NUMBERS = FLOATS | INTEGERS

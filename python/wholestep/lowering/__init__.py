@@ -20,8 +20,9 @@ from wholestep.lowering import (  # noqa: F401
     reductions,
     resampling,
     softmax,
+    volumes,
 )
-from wholestep.lowering.forms import Lowered, is_native, lower
+from wholestep.lowering.forms import Lowered, is_native, lower, operand, stored
 from wholestep.lowering.table import Result
 
-__all__ = ["Lowered", "Result", "is_native", "lower"]
+__all__ = ["Lowered", "Result", "is_native", "lower", "operand", "stored"]

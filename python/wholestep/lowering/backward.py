@@ -46,7 +46,7 @@ def _taking_the_sizes(forward: str) -> None:
         return _gradients(call, forward, grad, [call.graph.full(call.shape, 0, grad.dtype)], sizes, *rest)
 
 
-for _name in ("hardsigmoid", "hardswish", "mish", "softplus", "glu", "avg_pool2d"):
+for _name in ("hardsigmoid", "hardswish", "mish", "softplus", "glu", "avg_pool2d", "avg_pool3d"):
     _taking_the_arguments(_name)
 for _name in ("binary_cross_entropy", "huber_loss", "smooth_l1_loss"):
     _taking_the_arguments(_name)
@@ -101,15 +101,25 @@ def adaptive_avg_pool_backward(call: Call, grad: Value, x: Value) -> list[Value]
     return _gradients(call, "_adaptive_avg_pool2d", grad, [x], grad.shape[-2:])
 
 
+@rule("_adaptive_avg_pool3d_backward")
+def adaptive_avg_pool3d_backward(call: Call, grad: Value, x: Value) -> list[Value]:
+    return _gradients(call, "_adaptive_avg_pool3d", grad, [x], grad.shape[-3:])
+
+
 @rule("max_pool2d_with_indices_backward adaptive_max_pool2d_backward")
-def max_pool_backward(call: Call, grad: Value, x: Value, *rest: Any) -> Value:
+def max_pool_backward(call: Call, grad: Value, x: Value, *rest: Any, axes: int = 2) -> Value:
     if not x.elements:
         raise Unsupported("pooling no elements")
-    planes, area = math.prod(x.shape[:-2]), math.prod(x.shape[-2:])
+    planes, area = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
     places, grad = (value.reshape((planes, grad.elements // planes)) for value in (rest[-1], widened(grad)))
     call.graph.check(places, -1, area, Failure(RuntimeError, "a pooling index is out of range"))
     grad = (places < 0).where(0, grad)
     return call.graph.scatter(call.graph.full((planes, area), 0, grad.dtype), 1, places, grad, add=True)
+
+
+@rule("max_pool3d_with_indices_backward adaptive_max_pool3d_backward")
+def max_pool3d_backward(call: Call, grad: Value, x: Value, *rest: Any) -> Value:
+    return max_pool_backward(call, grad, x, *rest, axes=3)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")

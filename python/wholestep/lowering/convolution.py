@@ -1,7 +1,8 @@
-"""Convolution and pooling in one and two dimensions. src/ir/sliding.h defines the operators they become."""
+"""Sliding windows in one and two dimensions, as src/ir/sliding.h defines them. volumes.py builds on these."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ _LARGEST_ATTR = 1 << 24
 _EXACT_IN_FLOAT = 1 << 24
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """Along one axis."""
 
     taps: int = 1
@@ -23,15 +24,15 @@ class _Window(NamedTuple):
     dilation: int = 1
 
 
-def _windows(rank: int, *options: Sequence[int]) -> list[_Window]:
+def windows_of(rank: int, *options: Sequence[int]) -> list[Window]:
     """An option with one number applies to every axis."""
-    return [_Window(*(option[axis % len(option)] for option in options)) for axis in range(rank)]
+    return [Window(*(option[axis % len(option)] for option in options)) for axis in range(rank)]
 
 
-def _slide(op: str, a: Value, b: Value, shape: Shape, windows: Sequence[_Window], groups: int) -> Value:
+def slide(op: str, a: Value, b: Value, shape: Shape, windows: Sequence[Window], groups: int) -> Value:
     """A sequence is an image of one column."""
     if len(windows) == 1:
-        column = _slide(op, a.unsqueeze(3), b.unsqueeze(3), (*shape, 1), [*windows, _Window()], groups)
+        column = slide(op, a.unsqueeze(3), b.unsqueeze(3), (*shape, 1), [*windows, Window()], groups)
         return column.reshape(shape)
     if len(windows) != 2 or not a.elements or not b.elements or 0 in shape:
         raise Unsupported("only one or two dimensions with some elements are convolved or pooled natively")
@@ -39,25 +40,6 @@ def _slide(op: str, a: Value, b: Value, shape: Shape, windows: Sequence[_Window]
     if not all(0 <= attr <= _LARGEST_ATTR for attr in attrs):
         raise Unsupported(f"{op} has no native form for {windows}")
     return a.graph.append(op, a.dtype, shape, (a, b), attrs)
-
-
-@rule("convolution")
-def convolution(
-    call: Call,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Value:
-    windows = _windows(weight.rank - 2, weight.shape[2:], stride, padding, dilation)
-    op = "conv_to_input" if transposed else "conv"
-    y = _slide(op, widened_float(x), widened_float(weight), call.shape, windows, groups)
-    return y if bias is None else y + along(bias.cast(y.dtype), 1, y.rank)
 
 
 def _batched(shape: Shape) -> Shape:
@@ -68,25 +50,25 @@ def _images(x: Value) -> Value:
     return widened_float(x).reshape(_batched(x.shape))
 
 
-def _places(x: Value) -> Value:
-    """Each element's number within its plane, in a float dtype that holds it exactly."""
-    count = x.shape[2] * x.shape[3]
+def places_of(x: Value) -> Value:
+    """Each element's number within its channel, in a float dtype that holds it exactly."""
+    count = math.prod(x.shape[2:])
     dtype = x.dtype if count <= _EXACT_IN_FLOAT else torch.float64
     return x.graph.iota(count).cast(dtype).reshape((1, 1, *x.shape[2:]))
 
 
-def _max_pool(call: Call, x: Value, places: Value, windows: Sequence[_Window]) -> tuple[Value, Value]:
+def pool_greatest(call: Call, x: Value, places: Value, windows: Sequence[Window]) -> tuple[Value, Value]:
     for window, size in zip(windows, x.shape[2:], strict=True):
         if window.dilation > size or window.padding > (window.taps - 1) * window.dilation:
             raise Unsupported("a window may miss the image")
     shape, channels = _batched(call.shape), x.shape[1]
     return (
-        _slide("max_pool", x, x, shape, windows, channels),
-        _slide("max_pool", x.cast(places.dtype), places.expand(x.shape), shape, windows, channels),
+        slide("max_pool", x, x, shape, windows, channels),
+        slide("max_pool", x.cast(places.dtype), places.expand(x.shape), shape, windows, channels),
     )
 
 
-def _cover(windows: Sequence[_Window], x: Value) -> bool:
+def _cover(windows: Sequence[Window], x: Value) -> bool:
     """Whether one window is the whole image, as in pooling over all of a sentence."""
     return x.elements > 0 and all(
         (window.taps, window.padding, window.dilation) == (size, 0, 1)
@@ -119,19 +101,19 @@ def max_pool(
     dilation: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Value, Value]:
-    x, windows = _images(x), _windows(2, taps, stride or taps, padding, dilation)
+    x, windows = _images(x), windows_of(2, taps, stride or taps, padding, dilation)
     if _cover(windows, x):
-        return _max_by_window(x, *(_by_window(value, _batched(call.shape)) for value in (x, _places(x))))
-    return _max_pool(call, x, _places(x), windows)
+        return _max_by_window(x, *(_by_window(value, _batched(call.shape)) for value in (x, places_of(x))))
+    return pool_greatest(call, x, places_of(x), windows)
 
 
-def _sum_pool(x: Value, shape: Shape, windows: Sequence[_Window]) -> Value:
+def _sum_pool(x: Value, shape: Shape, windows: Sequence[Window]) -> Value:
     channels = x.shape[1]
     ones = x.graph.full((channels, 1, windows[0].taps, windows[1].taps), 1, x.dtype)
-    return _slide("conv", x, ones, shape, windows, channels)
+    return slide("conv", x, ones, shape, windows, channels)
 
 
-def _counts(call: Call, window: _Window, axis: int, size: int, margin: int) -> Value | int:
+def _counts(call: Call, window: Window, axis: int, size: int, margin: int) -> Value | int:
     """How many taps of each window lie on the image, or on a margin around it."""
     windows = _batched(call.shape)[axis]
     if (
@@ -154,7 +136,12 @@ def avg_pool(
     count_padding: bool,
     divisor: int | None,
 ) -> Value:
-    x, windows = _images(x), _windows(2, taps, stride or taps, padding)
+    return pool_mean(call, _images(x), windows_of(2, taps, stride or taps, padding), count_padding, divisor)
+
+
+def pool_mean(
+    call: Call, x: Value, windows: Sequence[Window], count_padding: bool, divisor: int | None
+) -> Value:
     sums = x.sum([2, 3]) if _cover(windows, x) else _sum_pool(x, _batched(call.shape), windows)
     if divisor is not None:
         return sums / divisor
@@ -219,5 +206,5 @@ def adaptive_max_pool(call: Call, x: Value, sizes: Sequence[int]) -> tuple[Value
     down, across = _adaptive_spans(call, x)
     shape = _batched(call.shape)
     return _max_by_window(
-        x, *(_by_window(across.take(down.take(y)), shape) for y in (x.detach(), _places(x)))
+        x, *(_by_window(across.take(down.take(y)), shape) for y in (x.detach(), places_of(x)))
     )

@@ -8,6 +8,8 @@ import torch
 
 from wholestep import torch_internals
 from wholestep.ir import Graph, Unsupported, Value
+from wholestep.lowering.complex_rules import COMPLEX_RULES
+from wholestep.lowering.complex_values import Complex
 from wholestep.lowering.table import RULES, Call, Result, Rule, fitted
 
 _Start = Callable[[Sequence[Result | None]], Call]
@@ -41,7 +43,7 @@ def _entry(name: str, schema: Any) -> str | None:
     if name.startswith("_foreach_"):
         has_out = any(argument.is_out for argument in schema.arguments)
         return name if name in RULES and not has_out else None
-    for entry in RULES:
+    for entry in RULES | COMPLEX_RULES:
         packet, _, overload = entry.partition(".")
         if packet == name:
             op = getattr(getattr(torch.ops.aten, name), overload or "default", None)
@@ -73,6 +75,26 @@ def is_native(op: Any) -> bool:
     return form_of(op) is not None
 
 
+def operand(value: Value, dtype: torch.dtype) -> Value:
+    """What `lower` takes for a tensor of this dtype: an object of its own. A complex one's value is its pairs."""
+    return (
+        Complex.from_pairs(value)
+        if dtype.is_complex
+        else Value(value.graph, value.id, value.dtype, value.shape)
+    )
+
+
+def stored(value: Value) -> Value:
+    """The reverse of `operand`."""
+    return value.paired() if isinstance(value, Complex) else value
+
+
+def _is_complex(item: Any) -> bool:
+    if isinstance(item, Value | Result):
+        return item.dtype.is_complex
+    return any(map(_is_complex, item)) if isinstance(item, list | tuple) else isinstance(item, complex)
+
+
 def lower(
     graph: Graph,
     op: Any,
@@ -97,9 +119,20 @@ def lower(
         raise Unsupported("only tensors on the CPU or an NVIDIA GPU are native")
     arguments = [given[name] for name in form.passed]
     start = partial(Call, graph, on_gpu=on_gpu, in_place=bool(form.targets))
-    if form.is_foreach:
-        return _lower_each(start, RULES[form.entry], arguments, results, in_place=bool(form.targets))
-    return _lower_one(start, RULES[form.entry], arguments, results, [given[name] for name in form.targets])
+    targets = [given[name] for name in form.targets]
+    rules = COMPLEX_RULES if _is_complex([arguments, targets, results]) else RULES
+    if form.entry not in rules:
+        raise Unsupported(f"{op} has no native form for these dtypes")
+    if not form.is_foreach:
+        lowered = _lower_one(start, rules[form.entry], arguments, results, targets)
+    elif rules is RULES or all(
+        _is_complex(x) for x in next(x for x in arguments if isinstance(x, list | tuple))
+    ):
+        lowered = _lower_each(start, rules[form.entry], arguments, results, in_place=bool(targets))
+    else:
+        raise Unsupported(f"{op} of both real and complex tensors")
+    values = [x if x is None else stored(x) for x in lowered.results]
+    return Lowered(values, [(target, stored(value)) for target, value in lowered.writes])
 
 
 def _lower_one(

@@ -78,13 +78,38 @@ def scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> 
     return _scatter_elements(x, dim, index, source, add=True)
 
 
+def _scatter_extreme(
+    x: Value, dim: int, index: Value, source: Value, greatest: bool, include_self: bool
+) -> Value:
+    if not index.elements:
+        raise Unsupported("a scatter of nothing")
+    whole, axis, index = at_least_1d(x), axis_of(x, dim), at_least_1d(index)
+    index, source = _checked(index, whole, axis, RuntimeError), _corner(at_least_1d(source), index.shape)
+    graph, x = x.graph, _corner(whole, resized(index.shape, axis, whole.shape[axis]))
+
+    def oriented(value: Value) -> Value:
+        return value if greatest else -value if value.dtype.is_floating_point else ~value
+
+    values, base = oriented(source.detach()), oriented(x.detach())
+    base = base if include_self else graph.scatter(base, axis, index, values)
+    result = oriented(graph.append("scatter_max", x.dtype, x.shape, (base, index, values), (axis,)))
+    if x.dtype.is_floating_point:  # the gradient is shared evenly among all that equal the result
+        own, wins = x.eq(result).cast(x.dtype), source.eq(graph.gather(result, axis, index)).cast(x.dtype)
+        kept = x if include_self else graph.scatter(x, axis, index, source.filled(0))
+        winners = graph.scatter(kept * own, axis, index, source * wins, add=True)
+        result = result.differentiated_as(winners / graph.scatter(own, axis, index, wins, add=True))
+    return whole.with_part(result, [0] * whole.rank)
+
+
 @rule("scatter_reduce.two")
 def scatter_reduce(
     call: Call, x: Value, dim: int, index: Value, source: Value, reduction: str, include_self: bool
 ) -> Value:
+    x, source = widened(x), widened(source)
+    if reduction in ("amax", "amin"):
+        return _scatter_extreme(x, dim, index, source, reduction == "amax", include_self)
     if reduction not in ("sum", "mean"):
         raise Unsupported(f"the IR cannot scatter with {reduction}")
-    x, source = widened(x), widened(source)
     base = x if include_self else scatter(call, x, dim, index, 0)
     totals = scatter_add(call, base, dim, index, source)
     if reduction == "sum":

@@ -1,36 +1,65 @@
-"""Sorting along a short axis, by comparing every pair.
+"""Sorting and `topk`, with eager's choices among equal elements."""
 
-`topk` is left to PyTorch: which of several equal elements it picks depends on the C++ library.
-"""
+import sys
 
 import torch
 
-from wholestep.ir import Unsupported, Value
+from wholestep.ir import Unsupported, Value, resized
 from wholestep.lowering.table import Call, at_least_1d, axis_of, rule, widened
 
-_LONGEST_AXIS = 32
+_MOST_PAIRED = 32
+_STABLE, _SELECTED_IN_ORDER, _SELECTED = range(3)  # as ORDER's attr
 
 
-def _precedes(x: Value, y: Value) -> Value:
-    """NaN is the greatest."""
-    return (x < y) | (x.eq(x) & y.is_nan())
+def _keys(x: Value, descending: bool) -> Value:
+    """Integers that rise in the order wanted. NaN is the greatest, and the two zeros are equal."""
+    if x.dtype.is_floating_point:
+        integer = torch.int64 if x.dtype == torch.float64 else torch.int32
+        bits, greatest = x.graph.bitcast(x.detach() + 0.0, integer), torch.iinfo(integer).max
+        x = x.is_nan().where(greatest, (bits < 0).where(bits.apply("bitwise_xor", greatest), bits))
+    x = x.cast(torch.int64)
+    return ~x if descending else x
+
+
+def _order(x: Value, axis: int, count: int, descending: bool, method: int) -> Value:
+    if not x.elements or not count:
+        raise Unsupported("ordering no elements")
+    axes = [*(other for other in range(x.rank) if other != axis), axis]
+    keys = _keys(x, descending).permute(axes)
+    places = x.graph.append("order", torch.int64, resized(keys.shape, x.rank - 1, count), (keys,), (method,))
+    return places.permute([axes.index(other) for other in range(x.rank)])
+
+
+def _order_by_pairs(x: Value, axis: int, descending: bool) -> Value:
+    """For a GPU, which has no ORDER."""
+    if x.shape[axis] > _MOST_PAIRED:
+        raise Unsupported(f"sorting more than {_MOST_PAIRED} elements on a GPU")
+    keys = _keys(x, descending)
+    own, other = keys.unsqueeze(axis + 1), keys.unsqueeze(axis)
+    before = (other < own) | (other.eq(own) & (other.positions(axis + 1) < own.positions(axis)))
+    ranks = before.cast(torch.int64).sum([axis + 1]).reshape(x.shape)
+    return x.graph.scatter(ranks.filled(0), axis, ranks, x.positions(axis))
 
 
 @rule("sort")
 def sort(call: Call, x: Value, dim: int, descending: bool) -> tuple[Value, Value]:
     x, axis = at_least_1d(widened(x)), axis_of(x, dim)
-    if x.shape[axis] > _LONGEST_AXIS:
-        raise Unsupported(f"sorting more than {_LONGEST_AXIS} elements")
-    own, other = x.unsqueeze(axis + 1), x.unsqueeze(axis)
-    before, after = _precedes(other, own), _precedes(own, other)
-    if descending:
-        before, after = after, before
-    before |= ~after & (other.positions(axis + 1) < own.positions(axis))
-    ranks = before.cast(torch.int64).sum([axis + 1]).reshape(x.shape)
-    order = call.graph.scatter(ranks.filled(0), axis, ranks, x.positions(axis))
+    if call.on_gpu:
+        order = _order_by_pairs(x, axis, descending)
+    else:
+        order = _order(x, axis, x.shape[axis], descending, _STABLE)
     return call.graph.gather(x, axis, order), order
 
 
 @rule("sort.stable")
 def stable_sort(call: Call, x: Value, stable: bool | None, dim: int, descending: bool) -> tuple[Value, Value]:
     return sort(call, x, dim, descending)
+
+
+@rule("topk")
+def topk(call: Call, x: Value, count: int, dim: int, largest: bool, in_order: bool) -> tuple[Value, Value]:
+    if sys.platform != "linux":
+        raise Unsupported("another C++ library chooses differently among equal elements")
+    x, axis = at_least_1d(widened(x)), axis_of(x, dim)
+    order = _order(x, axis, count, largest, _SELECTED_IN_ORDER if in_order else _SELECTED)
+    return call.graph.gather(x, axis, order), order

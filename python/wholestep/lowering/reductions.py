@@ -83,14 +83,18 @@ def _keeping_zeros(product: Value, x: Value, zeros: Value, total: Callable[[Valu
 
 @rule("cumprod")
 def cumprod(call: Call, x: Value, dim: int) -> Value:
-    """Each round doubles the number of factors in every element."""
-    x, axis = at_least_1d(_factors(call, x)), axis_of(x, dim)
+    """On a GPU, and for the derivative, each round doubles the number of factors in every element."""
+    factors, axis = at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim)
+    x = at_least_1d(_factors(call, x))
     product, size, reach = x, x.shape[axis], 1
     while reach < size:
         longer = product.narrow(axis, 0, size - reach) * product.narrow(axis, reach, size - reach)
         product = call.graph.concat([product.narrow(axis, 0, reach), longer], axis)
         reach *= 2
-    return _keeping_zeros(product, x, product.eq(0), lambda terms: call.graph.cumsum(terms, axis))
+    if call.on_gpu:
+        return _keeping_zeros(product, x, product.eq(0), lambda terms: call.graph.cumsum(terms, axis))
+    in_turn = call.graph.append("cumprod", factors.dtype, factors.shape, (factors.detach(),), (axis,))
+    return in_turn.differentiated_as(product.cast(factors.dtype))
 
 
 @rule("prod prod.dim_int")

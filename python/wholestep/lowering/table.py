@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from wholestep.ir import FLOATS, HALVES, Graph, Number, Shape, Unsupported, Value
+from wholestep.lowering.complex_values import Complex
 
 Scalar = float | Number
 Operand = Value | Scalar
@@ -105,10 +106,12 @@ class Call:
 
 def fitted(value: Value, result: Result) -> Value:
     """A new `Value` object, so that each tensor of a call can be told by identity."""
-    value = value.cast(result.dtype)
+    value = (
+        Complex.of(value.graph, value, result.dtype) if result.dtype.is_complex else value.cast(result.dtype)
+    )
     shape = tuple(result.shape)
     value = value.reshape(shape) if value.elements == torch.Size(shape).numel() else value.expand(shape)
-    return Value(value.graph, value.id, value.dtype, value.shape)
+    return value if isinstance(value, Complex) else Value(value.graph, value.id, value.dtype, value.shape)
 
 
 def as_value(graph: Graph, operand: Operand, dtype: torch.dtype) -> Value:
@@ -138,13 +141,15 @@ def widened_float(value: Value) -> Value:
 
 def _number_dtype(number: Scalar) -> torch.dtype:
     kind = number.kind if isinstance(number, Number) else type(number)
+    if kind is complex:
+        return torch.get_default_dtype().to_complex()
     if issubclass(kind, int):
         return torch.bool if kind is bool else torch.int64
     return torch.get_default_dtype()
 
 
 def _category(dtype: torch.dtype) -> int:
-    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def common_dtype(*operands: Operand) -> torch.dtype:
@@ -155,7 +160,11 @@ def common_dtype(*operands: Operand) -> torch.dtype:
         [x.dtype for x in tensors if not x.rank],
         [_number_dtype(x) for x in operands if not isinstance(x, Value)],
     )
-    return max((reduce(torch.promote_types, tier) for tier in tiers if tier), key=_category)
+    found = [reduce(torch.promote_types, tier) for tier in tiers if tier]
+    common = max(found, key=_category)
+    if common.is_complex:  # it takes the precision of the first floats
+        return next(x for x in found if _category(x) >= 2).to_complex()
+    return common
 
 
 def scaled(value: Value, factor: Scalar, held_in: torch.dtype | None = None) -> Value:

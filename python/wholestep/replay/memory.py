@@ -35,6 +35,8 @@ class Window(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> Window:
+        if tensor.is_conj():
+            raise Refusal("a conjugate view comes from before the step, or outlives it")
         storage, shape, strides = tensor.untyped_storage(), tuple(tensor.shape), tensor.stride()
         last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         size = (last + 1) * tensor.itemsize if all(shape) else 0

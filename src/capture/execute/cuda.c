@@ -1,5 +1,6 @@
 #include "capture/execute/cuda.h"
 
+#include "capture/execute/delegates.h"
 #include "capture/execute/executable.h"
 #include "capture/torch/device.h"
 #include "runtime/cuda/program.h"

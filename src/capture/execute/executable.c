@@ -2,7 +2,7 @@
 
 #include <structmember.h>
 
-#include "capture/torch/device.h"
+#include "capture/execute/delegates.h"
 
 enum { LEAD_FOR_FIXED_SIZES = 256, RUNS_BEFORE_RETUNING = 8 };
 
@@ -119,42 +119,6 @@ ws_wish ws_wish_of(const ws_executable *executable, const int64_t *symbols)
                : WS_CONTENT;
 }
 
-PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device)
-{
-    PyObject *list = PyList_New(count);
-    for (int i = 0; list && i < count; i++) {
-        const ws_buffer *buffer = &buffers[i];
-        PyObject *item =
-            Py_BuildValue("NsNN", ws_memory_object(buffer->data, ws_span(buffer), device),
-                          ws_dtypes[buffer->dtype].name, ws_integers(buffer->shape.sizes, buffer->shape.rank),
-                          ws_integers(buffer->strides, buffer->shape.rank));
-        if (item)
-            PyList_SET_ITEM(list, i, item);
-        else
-            Py_CLEAR(list);
-    }
-    return list;
-}
-
-typedef struct {
-    const ws_fallible_node *delegates;
-    int device;
-} delegation;
-
-static bool call_delegate(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
-                          const ws_buffer *results, int result_count)
-{
-    PyGILState_STATE state = PyGILState_Ensure();
-    const delegation *from = host;
-    int status =
-        ws_steal_status(PyObject_CallFunction(ws_py_running.run_delegate, "ONN", from->delegates[slot].object,
-                                              ws_describe_buffers(operands, operand_count, from->device),
-                                              ws_describe_buffers(results, result_count, from->device)));
-    PyErr_Clear(); /* the interpreter will meet it again, in program order */
-    PyGILState_Release(state);
-    return !status;
-}
-
 int ws_run_executable(ws_executable *executable, void *const *buffers, const double *scalars,
                       const int64_t *symbols, const ws_fallible_node *delegates, ws_status *outcome)
 {
@@ -162,8 +126,8 @@ int ws_run_executable(ws_executable *executable, void *const *buffers, const dou
     ws_bindings bindings = {.buffers = buffers,
                             .scalars = scalars,
                             .symbols = symbols,
-                            .delegate = call_delegate,
-                            .host = &(delegation){delegates, executable->device}};
+                            .delegate = ws_call_delegate,
+                            .host = &(ws_delegation){delegates, executable->device}};
     *outcome = WS_NODE_FAILED;
     return executable->code ? executable->backend->run(executable, &bindings, outcome) : 0;
 }

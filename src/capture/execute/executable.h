@@ -20,6 +20,3 @@ int ws_run_executable(ws_executable *executable, void *const *buffers, const dou
  * schedule for sizes like them. It goes by counts of runs, so that replicas agree. */
 typedef enum { WS_CONTENT, WS_WANTS_FIXED_SIZES, WS_WANTS_RETUNING } ws_wish;
 ws_wish ws_wish_of(const ws_executable *executable, const int64_t *symbols);
-
-/* A delegate's operands or results, as python/wholestep/backends/running.py takes them. */
-PyObject *ws_describe_buffers(const ws_buffer *buffers, int count, int device);

@@ -46,8 +46,7 @@ static int is_plain_leaf(PyObject *leaf, const ws_tensor_desc *layout)
     int hooked = ws_steal_bool(PyObject_GetAttr(leaf, ws_names._backward_hooks));
     if (hooked) return hooked < 0 ? -1 : UNSUPPORTED;
     int plain = attribute_is(leaf, ws_names.grad_fn, Py_None);
-    if (plain == SUPPORTED)
-        plain = attribute_is(leaf, ws_names.grad_dtype, PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype));
+    if (plain == SUPPORTED) plain = attribute_is(leaf, ws_names.grad_dtype, ws_torch_dtype(layout));
     if (plain != SUPPORTED) return plain;
     PyObject *base = PyObject_GetAttr(leaf, ws_names._base);
     if (!base) return -1;

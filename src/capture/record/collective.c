@@ -126,7 +126,8 @@ static PyObject *communicate(PyObject *Py_UNUSED(module), PyObject *args)
 static PyObject *is_plain(PyObject *Py_UNUSED(module), PyObject *object)
 {
     ws_tensor tensor;
-    return PyBool_FromLong(ws_describe(object, &tensor) && ws_is_aligned(&tensor.layout) &&
+    return PyBool_FromLong(ws_describe(object, &tensor) && !tensor.layout.is_complex &&
+                           ws_is_aligned(&tensor.layout) &&
                            (ws_is_dense(&tensor.layout) || !ws_span(&tensor.layout)));
 }
 

@@ -50,7 +50,9 @@ static PyObject *new_grad(ws_session *session, ws_tensor_desc layout, ws_id grad
         ws_tensor tensor;
         if (!ws_describe(spent[i - 1], &tensor)) continue;
         layout.data = tensor.layout.data;
-        if (!ws_same_layout(&layout, &tensor.layout)) continue;
+        if (!ws_same_layout(&layout, &tensor.layout) || layout.is_complex != tensor.layout.is_complex ||
+            tensor.layout.is_conjugate)
+            continue;
         spent[i - 1] = spent[--session->spent_grads.count];
         if (ws_adopt(session, &tensor, gradient)) Py_CLEAR(tensor.object);
         return tensor.object;

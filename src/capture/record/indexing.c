@@ -115,7 +115,8 @@ ws_handling ws_record_indexing(ws_session *session, const ws_call *call, ws_hand
     ws_tensor whole, mask;
     bool is_tuple = PyTuple_CheckExact(index);
     Py_ssize_t place = handling == WS_GET_ITEM && !session->runner->is_symbolic &&
-                               ws_describe(PyTuple_GET_ITEM(call->args, 0), &whole)
+                               ws_describe(PyTuple_GET_ITEM(call->args, 0), &whole) &&
+                               !whole.layout.is_complex
                            ? find_mask(is_tuple ? PySequence_Fast_ITEMS(index) : &index,
                                        is_tuple ? PyTuple_GET_SIZE(index) : 1, &whole.layout.shape, &mask)
                            : WS_NONE;

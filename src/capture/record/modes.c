@@ -71,21 +71,22 @@ static bool has_only_defaults(const ws_call *call)
 }
 
 /* torch.distributions raises unless its arguments are all valid. We answer yes, and check in the graph. */
-static ws_handling validate_late(ws_session *session, const ws_call *call, PyObject **result)
+static ws_handling validate_late(ws_session *session, const ws_call *call, bool is_truth, PyObject **result)
 {
+    const ws_handling otherwise = is_truth ? WS_READ : WS_GENERAL;
     ws_tensor valid;
     if (!has_only_defaults(call) || !ws_describe(PyTuple_GET_ITEM(call->args, 0), &valid) ||
         valid.layout.dtype != WS_BOOL)
-        return WS_GENERAL;
-    PyObject *failure = PyObject_CallNoArgs(ws_py_learning.validation_failure);
-    if (!failure || failure == Py_None) return ws_steal_status(failure) ? WS_FAILED : WS_GENERAL;
+        return otherwise;
+    PyObject *failure = PyObject_CallOneArg(ws_py_learning.validation_failure, is_truth ? Py_True : Py_False);
+    if (!failure || failure == Py_None) return ws_steal_status(failure) ? WS_FAILED : otherwise;
     ws_id value = ws_before_recording(session) ? WS_NONE : ws_read(session, &valid);
     ws_spec check = {WS_CHECK, WS_BOOL, 0, 1, 3, NULL, &value, (const int64_t[]){1, 2, 1}};
     int status =
         value == WS_NONE ? -1 : ws_add_check(session, ws_append(&session->graph, &check), failure, true);
     Py_DECREF(failure);
     if (status) return WS_FAILED;
-    *result = Py_NewRef(ws_py_learning.true_tensor);
+    *result = Py_NewRef(is_truth ? Py_True : ws_py_learning.true_tensor);
     return WS_RECORDED;
 }
 
@@ -124,7 +125,11 @@ static ws_handling try_recording(ws_session *session, const ws_call *call, ws_ha
         *result = Py_NewRef(Py_None);
         return WS_RECORDED;
     }
-    case WS_VALIDATE: return validate_late(session, call, result);
+    case WS_VALIDATE: return validate_late(session, call, false, result);
+    case WS_READ:
+        return PyDict_GetItem(ws_py_builtins.conversions, call->function) == (PyObject *)&PyBool_Type
+                   ? validate_late(session, call, true, result)
+                   : WS_READ;
     case WS_BACKWARD: {
         int done = has_only_defaults(call) ? ws_plain_backward(session, PyTuple_GET_ITEM(call->args, 0)) : 0;
         if (done <= 0) return done < 0 ? WS_FAILED : WS_AUTOGRAD;

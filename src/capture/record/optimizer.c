@@ -130,6 +130,7 @@ static int read_update(optimizer_call *call, const param_group *group, PyObject 
     param_update *update = status ? NULL : &call->updates.items[call->updates.count];
     if (update && ws_describe(parameter, &update->parameter) && ws_describe(grad, &update->grad) &&
         is_writable(&update->parameter.layout) && is_shaped_like(&update->grad, &update->parameter) &&
+        !(group->fused && update->parameter.layout.is_complex) && /* which eager refuses */
         !(group->flags.nesterov && group->foreach_on_gpus && update->parameter.layout.device))
         status = find_state(call, group, update);
     if (status != SUPPORTED) {

@@ -38,6 +38,7 @@ static PyObject *interpret_cone(ws_session *session, const ws_cone *cone, int de
 /* A real tensor with the pending one's values, or None if only a flush can give them. */
 static PyObject *peek(ws_session *session, const ws_tensor *tensor)
 {
+    if (tensor->layout.is_complex) Py_RETURN_NONE;
     int tracked = ws_requires_grad(tensor->object); /* its history would show in a repr */
     if (tracked) return tracked < 0 ? NULL : Py_NewRef(Py_None);
     ws_id value = ws_read(session, tensor);

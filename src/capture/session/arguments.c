@@ -70,8 +70,8 @@ static int put_tensor(const gathering *how, PyObject *object)
         if ((argument->repeated = out->tensors.items[i].tensor.object == object))
             return put_integer(out, '=', (int64_t)i);
     const ws_tensor_desc *layout = &argument->tensor.layout;
-    char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad,
-                     (char)layout->device};
+    char header[] = {(char)layout->dtype, (char)layout->shape.rank, (char)requires_grad, (char)layout->device,
+                     (char)(layout->is_complex + layout->is_conjugate)};
     int rank = layout->shape.rank;
     if (put(out, 'T', header, sizeof header) || put_sizes(out, layout->shape.sizes, rank, WS_COMPARED))
         return -1;
@@ -124,6 +124,10 @@ static int put_leaf(const gathering *how, PyObject *object, bool is_data)
         if (is_data && ws_is_within(number, WS_LARGEST_BF16))
             return put_data(out, ws_is_within(number, WS_LARGEST_F16) ? 'f' : 'l', number, object);
         return put(out, 'F', &number, sizeof number);
+    }
+    if (PyComplex_Check(object)) {
+        const double parts[] = {PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)};
+        return put(out, 'C', parts, sizeof parts);
     }
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (PyUnicode_CheckExact(object)) return put_text(out, object);

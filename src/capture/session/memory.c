@@ -194,7 +194,7 @@ static ws_piece *piece_around(ws_session *session, int number, const ws_tensor_d
                            layout->dtype,
                            {1, {(end - start) / (int64_t)ws_dtypes[layout->dtype].bytes}},
                            {1},
-                           layout->device};
+                           .device = layout->device};
     ws_id value = read_bytes(session, number, &flat);
     if (value == WS_NONE) return NULL;
     EACH_PIECE(piece, memory, memory->storages.items[number].writes)
@@ -210,7 +210,7 @@ static ws_piece *piece_around(ws_session *session, int number, const ws_tensor_d
 static PyObject *copy_of(const ws_tensor *tensor)
 {
     ws_tensor_desc layout = tensor->layout;
-    if (layout.device || !ws_is_dense(&layout))
+    if (layout.device || layout.is_conjugate || !ws_is_dense(&layout))
         return PyObject_CallOneArg(ws_py_storages.private_copy, tensor->object);
     PyObject *copy = ws_new_tensor(&layout);
     if (copy) memcpy(layout.data, tensor->layout.data, ws_span(&layout));
@@ -226,6 +226,25 @@ static ws_id read_copy(ws_session *session, const ws_tensor *tensor)
     return value;
 }
 
+static ws_id read_pending(ws_session *session, int number, const ws_tensor_desc *layout)
+{
+    const ws_piece *piece = piece_around(session, number, layout);
+    if (!piece) return WS_NONE;
+    ws_piece whole = piece_as(&session->graph, piece, layout->dtype);
+    return ws_read_part(&session->graph, &whole.layout, whole.value, layout);
+}
+
+/* Negates the second of each pair. */
+static ws_id conjugate(ws_graph *graph, ws_id pairs)
+{
+    ws_shape shape = ws_shape_of(graph, pairs);
+    int64_t strides[WS_MAX_RANK];
+    ws_row_major(&shape, strides);
+    shape.rank--;
+    return ws_place(graph, pairs, ws_unary(graph, WS_NEG, ws_view(graph, pairs, &shape, 1, strides)), 1,
+                    strides);
+}
+
 ws_id ws_read(ws_session *session, const ws_tensor *tensor)
 {
     const ws_tensor_desc *layout = &tensor->layout;
@@ -235,14 +254,11 @@ ws_id ws_read(ws_session *session, const ws_tensor *tensor)
     if (number < 0) return WS_NONE;
     ws_storage_state state = state_of(memory, number, layout);
     if (state == WS_PENDING_ALIASED) return refuse_aliased();
-    if (state != WS_PENDING)
-        return memory->storages.items[number].shared || !ws_is_aligned(layout)
-                   ? read_copy(session, tensor)
-                   : read_bytes(session, number, layout);
-    const ws_piece *piece = piece_around(session, number, layout);
-    if (!piece) return WS_NONE;
-    ws_piece whole = piece_as(&session->graph, piece, layout->dtype);
-    return ws_read_part(&session->graph, &whole.layout, whole.value, layout);
+    if (state != WS_PENDING && (memory->storages.items[number].shared || !ws_is_aligned(layout)))
+        return read_copy(session, tensor);
+    ws_id value =
+        state == WS_PENDING ? read_pending(session, number, layout) : read_bytes(session, number, layout);
+    return layout->is_conjugate && value != WS_NONE ? conjugate(&session->graph, value) : value;
 }
 
 ws_id ws_read_object(ws_session *session, PyObject *object)
@@ -268,6 +284,7 @@ int ws_write(ws_session *session, const ws_tensor *tensor, ws_id value)
     if (state_of(memory, number, layout) == WS_PENDING_ALIASED || !ws_is_aligned(layout))
         return refuse_aliased();
     if (memory->storages.items[number].shared) session->flush_soon = WS_SHARED_WRITE;
+    if (layout->is_conjugate) value = conjugate(&session->graph, value);
     if (covers_all_it_overlaps(memory, number, layout)) return replace_pieces(session, number, layout, value);
     const ws_piece *piece = piece_around(session, number, layout);
     if (!piece) return -1;

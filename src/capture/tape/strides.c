@@ -96,8 +96,11 @@ int ws_lay_out_gradient(ws_tensor_desc *layout, PyObject *strides)
 
 PyObject *ws_expand_gradient(PyObject *tensor, const ws_tensor_desc *layout, PyObject *strides)
 {
-    if (tensor && has_expanded_axis(strides, &layout->shape))
-        Py_SETREF(tensor, PyObject_CallMethod(tensor, "as_strided", "NO",
-                                              ws_integers(layout->shape.sizes, layout->shape.rank), strides));
+    if (!tensor || !has_expanded_axis(strides, &layout->shape)) return tensor;
+    ws_tensor_desc expanded = *layout;
+    Py_SETREF(tensor, ws_parse_integers(strides, expanded.strides, WS_MAX_RANK) < 0
+                          ? NULL
+                          : PyObject_CallMethod(tensor, "as_strided", "NN", ws_torch_sizes(&expanded),
+                                                ws_torch_strides(&expanded)));
     return tensor;
 }

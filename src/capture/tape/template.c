@@ -105,21 +105,25 @@ static void template_dealloc(ws_template *template)
     Py_TYPE(template)->tp_free(template);
 }
 
-static int parse_layout(const ws_graph *graph, ws_id node, PyObject *strides, int device,
-                        ws_tensor_desc *layout)
+static int parse_layout(const ws_graph *graph, ws_id node, PyObject *placement, ws_tensor_desc *layout)
 {
-    *layout = (ws_tensor_desc){
-        .dtype = ws_dtype_of(graph, node), .shape = ws_shape_of(graph, node), .device = device};
+    PyObject *strides = NULL;
+    int device = 0, is_complex = 0;
+    if (!PyArg_ParseTuple(placement, "Oip", &strides, &device, &is_complex)) return -1;
+    *layout = (ws_tensor_desc){.dtype = ws_dtype_of(graph, node),
+                               .shape = ws_shape_of(graph, node),
+                               .device = device,
+                               .is_complex = is_complex};
     return ws_parse_integers(strides, layout->strides, WS_MAX_RANK) < 0 ? -1 : 0;
 }
 
 static int parse_source(ws_template *template, PyObject *fields, ws_source *source)
 {
-    PyObject *strides = NULL, *object = NULL;
-    int differentiable = 0, saved = 0, aliased = 0, device = 0;
-    if (!PyArg_ParseTuple(fields, "iOipppO", &source->node, &strides, &device, &differentiable, &saved,
-                          &aliased, &object) ||
-        parse_layout(&template->graph, source->node, strides, device, &source->layout))
+    PyObject *placement = NULL, *object = NULL;
+    int differentiable = 0, saved = 0, aliased = 0;
+    if (!PyArg_ParseTuple(fields, "iOpppO", &source->node, &placement, &differentiable, &saved, &aliased,
+                          &object) ||
+        parse_layout(&template->graph, source->node, placement, &source->layout))
         return -1;
     source->layout = ws_layout_like(&source->layout);
     source->differentiable = differentiable;
@@ -131,11 +135,11 @@ static int parse_source(ws_template *template, PyObject *fields, ws_source *sour
 
 static int parse_output(ws_template *template, PyObject *fields, ws_template_output *output)
 {
-    PyObject *strides = NULL;
-    int differentiable = 0, saved = 0, bumps_version = 0, device = 0;
-    if (!PyArg_ParseTuple(fields, "iOiippp", &output->node, &strides, &device, &output->argument,
-                          &differentiable, &saved, &bumps_version) ||
-        parse_layout(&template->graph, output->node, strides, device, &output->layout))
+    PyObject *placement = NULL;
+    int differentiable = 0, saved = 0, bumps_version = 0;
+    if (!PyArg_ParseTuple(fields, "iOippp", &output->node, &placement, &output->argument, &differentiable,
+                          &saved, &bumps_version) ||
+        parse_layout(&template->graph, output->node, placement, &output->layout))
         return -1;
     template->differentiable |= output->differentiable = differentiable;
     output->saved = saved;

@@ -14,7 +14,7 @@
 #define WS_TORCH_TABLE(X) \
     X(Tensor) X(Parameter) X(Generator) X(Device) X(Size) X(dtypes) X(singleton_types) X(dlpack_api) \
     X(default_generator) X(empty_strided) X(plain_empty_strided) X(empty_on_cpu) X(get_data) X(add) X(where) X(copy_) X(fill_) X(detach) \
-    X(item) X(untyped_storage) X(is_neg) X(is_view) X(is_inference) X(increment_version) \
+    X(item) X(untyped_storage) X(is_neg) X(is_conj) X(complex_dtypes) X(is_view) X(is_inference) X(increment_version) \
     X(is_grad_enabled) X(is_inference_mode_enabled) X(is_autocast_enabled) X(is_functorch_active) \
     X(saved_tensor_hooks) X(get_default_dtype) X(get_num_threads) X(forward_ad_globals) \
     X(profiler_globals)
@@ -41,7 +41,7 @@
     X(wanted_inputs)
 /* Running graphs and delegated operators with PyTorch's kernels. */
 #define WS_RUNNING_TABLE(X) \
-    X(interpret) X(evaluate) X(run_delegate) X(kernel_ranges)
+    X(interpret) X(evaluate) X(run_delegate) X(Operand) X(kernel_ranges)
 /* The user's line, and the error of fullgraph. */
 #define WS_REPORTS_TABLE(X) \
     X(locate) X(locate_break) X(refuse)
@@ -57,7 +57,7 @@
 
 /* Interned strings. */
 #define WS_NAMES(X) \
-    X(can_fail) X(gradient_strides) X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
+    X(can_fail) X(direct_call) X(gradient_strides) X(requires_grad) X(_raw_saved_tensors) X(register_hooks) X(is_leaf) X(grad) X(grad_fn) X(output_nr) X(_version) X(_backward_hooks) \
     X(_post_accumulate_grad_hooks) X(resizable) X(next_functions) X(saved_tensors) X(entry) X(to_save) \
     X(dirty_tensors) X(materialize_grads) X(_current_level) X(__enter__) X(__exit__) X(get_state) \
     X(set_state) X(param_groups) X(params) X(state) X(lr) X(betas) X(eps) X(weight_decay) X(amsgrad) \

@@ -95,6 +95,7 @@ bool ws_are_interleaved(const ws_tensor_desc *a, const ws_tensor_desc *b)
 ws_tensor_desc ws_layout_like(const ws_tensor_desc *layout)
 {
     ws_tensor_desc like = *layout;
+    like.is_conjugate = false;
     if (!ws_is_dense(layout)) ws_row_major(&like.shape, like.strides);
     return like;
 }

@@ -12,7 +12,25 @@ typedef struct {
     uint64_t byte_offset;
 } dl_tensor;
 
-enum { DL_CPU = 1, DL_CUDA = 2, DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
+typedef struct dl_managed {
+    uint32_t major, minor;
+    void *context;
+    void (*deleter)(struct dl_managed *self);
+    uint64_t flags;
+    dl_tensor tensor;
+    int64_t sizes[WS_MAX_RANK], strides[WS_MAX_RANK]; /* ours */
+} dl_managed;
+
+enum {
+    DL_CPU = 1,
+    DL_CUDA = 2,
+    DL_INT = 0,
+    DL_UINT = 1,
+    DL_FLOAT = 2,
+    DL_BFLOAT = 4,
+    DL_COMPLEX = 5,
+    DL_BOOL = 6
+};
 
 static const uint8_t codes[WS_DTYPE_COUNT] = {
     [WS_BOOL] = DL_BOOL, [WS_U8] = DL_UINT,   [WS_I8] = DL_INT,      [WS_I16] = DL_INT,   [WS_I32] = DL_INT,
@@ -39,6 +57,22 @@ const ws_dl_exchange *ws_dlpack_exchange(void)
     return exchange;
 }
 
+/* Describes a complex tensor as its pairs, with their sizes and strides in `room`. */
+static bool split_into_pairs(dl_tensor *seen, int64_t room[2][WS_MAX_RANK])
+{
+    if (seen->rank >= WS_MAX_RANK || seen->bits < 64) return false;
+    for (int axis = 0; axis <= seen->rank; axis++) {
+        room[0][axis] = axis < seen->rank ? seen->sizes[axis] : 2;
+        room[1][axis] = axis < seen->rank ? 2 * seen->strides[axis] : 1;
+    }
+    seen->rank++;
+    seen->code = DL_FLOAT;
+    seen->bits /= 2;
+    seen->sizes = room[0];
+    seen->strides = room[1];
+    return true;
+}
+
 bool ws_read_layout(PyObject *object, ws_tensor_desc *layout)
 {
     dl_tensor seen;
@@ -46,13 +80,16 @@ bool ws_read_layout(PyObject *object, ws_tensor_desc *layout)
         PyErr_Clear();
         return false;
     }
+    int64_t room[2][WS_MAX_RANK];
+    const bool is_complex = seen.code == DL_COMPLEX && split_into_pairs(&seen, room);
     int device = seen.device_type == DL_CUDA && ws_gpus_are_usable() ? seen.device_id + 1 : 0;
     if ((!device && seen.device_type != DL_CPU) || seen.rank > WS_MAX_RANK || seen.lanes != 1) return false;
     int dtype = WS_DTYPE_COUNT - 1;
     while (dtype >= 0 && (codes[dtype] != seen.code || ws_dtypes[dtype].bytes * 8 != seen.bits))
         dtype--;
     if (dtype < 0) return false;
-    *layout = (ws_tensor_desc){.dtype = (ws_dtype)dtype, .shape.rank = seen.rank, .device = device};
+    *layout = (ws_tensor_desc){
+        .dtype = (ws_dtype)dtype, .shape.rank = seen.rank, .device = device, .is_complex = is_complex};
     for (int axis = 0; axis < seen.rank; axis++) {
         layout->shape.sizes[axis] = seen.sizes[axis];
         layout->strides[axis] = seen.strides[axis];
@@ -72,7 +109,10 @@ bool ws_has_layout(PyObject *tensor, const ws_tensor_desc *layout, char **data)
     *data = seen.data ? (char *)seen.data + seen.byte_offset : NULL;
     int device = seen.device_type == DL_CPU ? 0 : seen.device_type == DL_CUDA ? seen.device_id + 1 : -1;
     if (!layout) return device >= 0;
-    if (device != layout->device) return false;
+    int64_t room[2][WS_MAX_RANK];
+    if (device != layout->device ||
+        layout->is_complex != (seen.code == DL_COMPLEX && split_into_pairs(&seen, room)))
+        return false;
     size_t bytes = ws_dtypes[layout->dtype].bytes;
     if (seen.rank != layout->shape.rank || seen.code != codes[layout->dtype] || seen.bits != bytes * 8 ||
         seen.lanes != 1 || ((uintptr_t)*data & (bytes - 1)))
@@ -94,7 +134,13 @@ bool ws_describe(PyObject *object, ws_tensor *tensor)
         if (ws_steal_status(PyObject_CallOneArg(ws_py_storages.align, object))) PyErr_Clear();
         if (!ws_read_layout(object, &tensor->layout)) return false;
     }
-    int negated = ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_neg, object)); /* DLPack drops this bit */
+    /* DLPack drops these two bits. */
+    int negated = ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_neg, object));
+    if (!negated && tensor->layout.is_complex) {
+        int conjugate = ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_conj, object));
+        tensor->layout.is_conjugate = conjugate > 0;
+        negated = conjugate < 0 ? -1 : 0;
+    }
     if (negated < 0) PyErr_Clear();
     return !negated;
 }
@@ -108,14 +154,56 @@ int ws_require_tensor(PyObject *object, ws_tensor *tensor)
     return -1;
 }
 
+PyObject *ws_torch_dtype(const ws_tensor_desc *layout)
+{
+    return layout->is_complex ? PyTuple_GET_ITEM(ws_py_torch.complex_dtypes, layout->dtype == WS_F64)
+                              : PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype);
+}
+
+PyObject *ws_torch_sizes(const ws_tensor_desc *layout)
+{
+    return ws_integers(layout->shape.sizes, layout->shape.rank - layout->is_complex);
+}
+
+PyObject *ws_torch_strides(const ws_tensor_desc *layout)
+{
+    int64_t strides[WS_MAX_RANK];
+    for (int axis = 0; axis < layout->shape.rank; axis++)
+        strides[axis] = layout->is_complex ? layout->strides[axis] / 2 : layout->strides[axis];
+    return ws_integers(strides, layout->shape.rank - layout->is_complex);
+}
+
+static void free_managed(dl_managed *managed)
+{
+    free(managed);
+}
+
+PyObject *ws_tensor_on(const ws_tensor_desc *layout)
+{
+    dl_managed *managed = malloc(sizeof *managed);
+    if (!managed) return PyErr_NoMemory();
+    const int parts = layout->is_complex ? 2 : 1;
+    *managed = (dl_managed){1, WS_DLPACK_MINOR, .deleter = free_managed,
+                            .tensor = {layout->data, DL_CPU, 0, layout->shape.rank - layout->is_complex,
+                                       layout->is_complex ? DL_COMPLEX : codes[layout->dtype],
+                                       (uint8_t)(ws_dtype_bytes(layout->dtype) * 8 * parts), 1,
+                                       managed->sizes, managed->strides, 0}};
+    for (int axis = 0; axis < layout->shape.rank; axis++) {
+        managed->sizes[axis] = layout->shape.sizes[axis];
+        managed->strides[axis] = layout->strides[axis] / parts;
+    }
+    void *object = NULL;
+    return exchange->from_managed(managed, &object) ? NULL : object; /* torch owns it either way */
+}
+
 PyObject *ws_new_tensor(ws_tensor_desc *layout)
 {
-    PyObject *sizes = ws_integers(layout->shape.sizes, layout->shape.rank);
-    PyObject *strides = sizes ? ws_integers(layout->strides, layout->shape.rank) : NULL, *object = NULL;
+    PyObject *sizes = ws_torch_sizes(layout);
+    PyObject *strides = sizes ? ws_torch_strides(layout) : NULL, *object = NULL;
     bool is_plain = false;
     PyObject *device = strides ? ws_device_object(layout->device) : NULL;
     if (device) {
-        PyObject *arguments[] = {sizes, strides, PyTuple_GET_ITEM(ws_py_torch.dtypes, layout->dtype), device};
+        PyObject *arguments[] = {sizes, strides, ws_torch_dtype(layout), device};
         object = layout->device
                      ? PyObject_Vectorcall(ws_py_torch.empty_strided, arguments, 2, placing_keywords)
                      : PyObject_Vectorcall(ws_py_torch.empty_on_cpu, arguments, 3, NULL);

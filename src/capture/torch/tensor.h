@@ -15,7 +15,7 @@ typedef struct {
     uint32_t major, minor;
     void *previous, *allocator;
     int (*to_managed)(void *object, void *managed_tensor);
-    void *from_managed;
+    int (*from_managed)(void *managed_tensor, void **object);
     int (*describe)(void *object, void *tensor);
     void *current_stream;
 } ws_dl_exchange;
@@ -29,7 +29,8 @@ static inline bool ws_is_tensor(PyObject *object)
 }
 
 /* False, with no exception, for all but a strided Tensor or Parameter, on the CPU or a GPU, whose dtype and
- * rank the IR has. It moves a checkpoint's weight to aligned memory if that is needed. */
+ * rank the IR has. A complex one is described as its pairs of parts, as `view_as_real` gives them. It moves a
+ * checkpoint's weight to aligned memory if that is needed. */
 bool ws_describe(PyObject *object, ws_tensor *tensor);
 /* Only its layout, which a subclass has too. It runs no Python. */
 bool ws_read_layout(PyObject *object, ws_tensor_desc *layout);
@@ -39,6 +40,13 @@ int ws_require_tensor(PyObject *object, ws_tensor *tensor);
 bool ws_has_layout(PyObject *tensor, const ws_tensor_desc *layout, char **data);
 /* Unwritten memory in this layout, whose `data` is then set. */
 PyObject *ws_new_tensor(ws_tensor_desc *layout);
+
+/* A tensor on the CPU's memory in this layout, which it does not own. */
+PyObject *ws_tensor_on(const ws_tensor_desc *layout);
+/* These three give what torch would say of a tensor in this layout, which differs if it is complex. */
+PyObject *ws_torch_dtype(const ws_tensor_desc *layout); /* borrowed */
+PyObject *ws_torch_sizes(const ws_tensor_desc *layout);
+PyObject *ws_torch_strides(const ws_tensor_desc *layout);
 
 int ws_requires_grad(PyObject *tensor);
 /* -1 for an inference tensor, which has none. */

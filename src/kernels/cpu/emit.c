@@ -63,7 +63,9 @@ static void emit_body(ws_nest_emitter *emit)
     case WS_NEST_LIBRARY: ws_emit_library_nest(emit); break;
     case WS_NEST_SLIDING: ws_emit_sliding_nest(emit); break;
     case WS_NEST_RECURRENT: ws_emit_recurrent_nest(emit); break;
-    case WS_NEST_ROUTINE: ws_emit_attention_nest(emit); break;
+    case WS_NEST_ROUTINE:
+        (ws_nest_is_teamwork(emit->schedule, nest) ? ws_emit_attention_nest : ws_emit_order)(emit);
+        break;
     case WS_NEST_GATHER:
     case WS_NEST_SCATTER: ws_emit_indexing(emit); break;
     default: ws_emit_scan(emit);

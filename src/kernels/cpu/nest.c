@@ -9,6 +9,8 @@
 
 #define SIZE_OF(number) ws_nest_size(emit, number).text
 
+extern const char ws_prelude_order[];
+
 enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
 
 ws_code ws_axis_length(const ws_nest_emitter *emit, int axis)
@@ -80,6 +82,19 @@ void ws_emit_sliding_nest(ws_nest_emitter *emit)
             ws_pass_sizes(emit->list, emit->routines, &function).text);
 }
 
+void ws_emit_order(ws_nest_emitter *emit)
+{
+    if (!emit->routines->has_order) ws_print(emit->file, "%s\n", ws_prelude_order);
+    emit->routines->has_order = true;
+    /* Two arrays of items, each a key and a place. */
+    emit->scratch_bytes = ws_padded(ws_times(emit->sizes[1], 4 * ws_dtype_bytes(WS_I64)), WS_ALIGNMENT);
+    ws_open_axis(emit, 0);
+    ws_line(emit->out, "ws_order(p0 + %s, %s, p1 + %s, %s, %" PRId64 ", piece->scratch);",
+            ws_nest_distance(emit, 0, 1).text, SIZE_OF(emit->sizes[1]), ws_nest_distance(emit, 1, 1).text,
+            SIZE_OF(emit->sizes[2]), ws_attrs(&emit->schedule->graph, emit->nest->node)[0]);
+    ws_close(emit->out);
+}
+
 /* As a place in this tile, if the indexed axis is cut. */
 static void declare_index(const ws_nest_emitter *emit, int access, int indexed)
 {
@@ -137,9 +152,13 @@ void ws_emit_indexing(ws_nest_emitter *emit)
             ws_open_axis(emit, order[at]);
         if (at + 1 == outer) declare_index(emit, index, indexed);
     }
-    ws_line(emit->out, "p2[%s] %s p%d[%s];", ws_nest_distance(emit, 2, ~0U).text,
-            ws_op_of(&emit->schedule->graph, nest->node) == WS_SCATTER_ADD ? "+=" : "=", source,
-            ws_nest_distance(emit, source, ~0U).text);
+    const ws_op op = ws_op_of(&emit->schedule->graph, nest->node);
+    const ws_code to = ws_nest_distance(emit, 2, ~0U), from = ws_nest_distance(emit, source, ~0U);
+    if (op == WS_SCATTER_MAX)
+        ws_line(emit->out, "p2[%s] = WS_MAXIMUM(p2[%s], p%d[%s]);", to.text, to.text, source, from.text);
+    else
+        ws_line(emit->out, "p2[%s] %s p%d[%s];", to.text, op == WS_SCATTER_ADD ? "+=" : "=", source,
+                from.text);
     ws_close_levels(emit->out, indexed + (nest->cut == indexed));
 }
 
@@ -182,9 +201,11 @@ void ws_emit_scan(ws_nest_emitter *emit)
     for (int axis = 0; axis < nest->rank; axis++)
         if (axis != along) ws_open_axis(emit, axis);
     if (nest->kind == WS_NEST_CUMSUM) {
-        ws_line(emit->out, "%s total = 0;", ws_is_float(dtype) ? "double" : "int64_t"); /* as PyTorch does */
+        const bool multiplies = ws_op_of(&emit->schedule->graph, nest->node) == WS_CUMPROD;
+        ws_line(emit->out, "%s total = %d;", ws_is_float(dtype) ? "double" : "int64_t",
+                multiplies); /* as PyTorch */
         ws_open_axis(emit, along);
-        ws_line(emit->out, "p1[%s] = total += p0[%s];", result.text, source.text);
+        ws_line(emit->out, "p1[%s] = total %c= p0[%s];", result.text, multiplies ? '*' : '+', source.text);
         ws_close(emit->out);
     } else {
         ws_line(emit->out, "ws_%s best = p0[%s];", ws_dtypes[dtype].name,

@@ -31,6 +31,7 @@ void ws_emit_attention_nest(ws_nest_emitter *emit);
 void ws_emit_gemm_nest(ws_nest_emitter *emit);
 void ws_emit_library_nest(ws_nest_emitter *emit);
 void ws_emit_sliding_nest(ws_nest_emitter *emit);
+void ws_emit_order(ws_nest_emitter *emit);
 void ws_emit_indexing(ws_nest_emitter *emit); /* GATHER and SCATTER */
 void ws_emit_scan(ws_nest_emitter *emit);     /* ARGMAX, CUMSUM and CHECK */
 

@@ -87,5 +87,6 @@ static inline ws_dtype ws_cuda_dtype(const ws_cuda_schedule *cuda, const ws_acce
 
 static inline bool ws_cuda_has_kernel(ws_op op)
 {
-    return !ws_is_sliding(op) && !ws_is_recurrent(op) && !ws_is_routine(op);
+    return !ws_is_sliding(op) && !ws_is_recurrent(op) && !ws_is_routine(op) && op != WS_CUMPROD &&
+           op != WS_SCATTER_MAX;
 }

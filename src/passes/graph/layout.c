@@ -135,6 +135,7 @@ static void settle(const chooser *choose, ws_id id)
     case WS_RECUR_BACK:
     case WS_ATTEND:
     case WS_ATTEND_BACK:
+    case WS_ORDER:
     case WS_RESULT:
         *layout = ws_dense_layout(&shape, NULL);
         own->firm = true;

@@ -433,6 +433,7 @@ static ws_id rewrite(builder *build, const ws_graph *from, ws_id id, const ws_id
     case WS_VIEW: return view(build, operands[0], &shape, ws_window_of(from, id));
     case WS_PLACE: return ws_elements(graph, operands[1]) ? WS_NONE : operands[0];
     case WS_SCATTER:
+    case WS_SCATTER_MAX:
     case WS_SCATTER_ADD: return ws_elements(graph, operands[2]) ? WS_NONE : operands[0];
     case WS_CONCAT: return ws_operand_count(from, id) == 1 ? operands[0] : WS_NONE;
     case WS_SUM:

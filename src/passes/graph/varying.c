@@ -59,11 +59,17 @@ static ws_status vary_number(const ws_graph *graph, ws_id id, int place, const w
                     : WS_OK;
 }
 
-static ws_status check_channels(const ws_graph *varying, ws_error *error)
+static ws_status check_limits(const ws_graph *varying, ws_error *error)
 {
     for (ws_id id = 0; id < ws_count(varying); id++) {
         if (ws_is_attention(ws_op_of(varying, id)) && ws_varies(ws_attention_of(varying, id).width))
             return ws_fail(error, WS_UNSUPPORTED, "the width of a head cannot vary, in v%d", id);
+        if (ws_op_of(varying, id) == WS_ORDER) {
+            const int last = ws_at(varying, id)->rank - 1;
+            const int64_t keys = ws_sizes(varying, ws_operand(varying, id, 0))[last];
+            (void)ws_assume_at_most(ws_sizes(varying, id)[last],
+                                    keys); /* which the verifier has seen to hold */
+        }
         if (!ws_is_sliding(ws_op_of(varying, id))) continue;
         const ws_sliding sliding = ws_sliding_of(varying, id);
         if (ws_either_varies(sliding.x_channels, sliding.y_channels))
@@ -98,6 +104,6 @@ ws_status ws_vary_graph(const ws_graph *graph, const ws_sizing *sizing, ws_graph
         return ws_fail(error, WS_INVALID, "variable %zu of the sizing is not one of the graph's numbers",
                        next);
     ws_error fault;
-    if (ws_verify(varying, &fault) == WS_OK) return check_channels(varying, error);
+    if (ws_verify(varying, &fault) == WS_OK) return check_limits(varying, error);
     return ws_fail(error, WS_UNSUPPORTED, "sizes agree only by chance: at others, %s", fault.message);
 }

@@ -165,7 +165,7 @@ static ws_id overwritten_input(const lowering *lower, ws_id output)
 
 static bool builds_on_first_operand(ws_op op)
 {
-    return op == WS_PLACE || op == WS_SCATTER || op == WS_SCATTER_ADD;
+    return op == WS_PLACE || ws_is_scatter(op);
 }
 
 /* Whether the node is the last to read its first operand's memory, and reads it in no other way. */
@@ -534,8 +534,10 @@ static void lower_node(lowering *lower, ws_id id)
     case WS_RECUR_BACK: lower_recurrent(lower, id); break;
     case WS_GATHER: lower_gather(lower, id); break;
     case WS_SCATTER:
+    case WS_SCATTER_MAX:
     case WS_SCATTER_ADD: lower_scatter(lower, id); break;
     case WS_ARGMAX: lower_scan(lower, WS_NEST_ARGMAX, id); break;
+    case WS_CUMPROD:
     case WS_CUMSUM: lower_scan(lower, WS_NEST_CUMSUM, id); break;
     case WS_CHECK: lower_scan(lower, WS_NEST_CHECK, id); break;
     case WS_DELEGATE: lower_delegate(lower, id); break;

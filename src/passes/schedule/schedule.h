@@ -68,9 +68,9 @@ typedef struct {
     X(ROUTINE, "routine")   /* as passes/schedule/routine.h says */ \
     X(GATHER, "gather")     /* the result's, then the source's indexed axis; source, index, result */ \
     X(SCATTER, "scatter")   /* the source's, then the result's indexed axis; index, source, result. The \
-                               result holds the base already. The node says whether to add */ \
+                               result holds the base already. The node says how to combine */ \
     X(ARGMAX, "argmax")     /* the source's; source, result */ \
-    X(CUMSUM, "cumsum")     /* the source's; source, result */ \
+    X(CUMSUM, "cumsum")     /* the source's; source, result. The node says whether to multiply instead */ \
     X(CHECK, "check")       /* the source's; source */ \
     X(DELEGATE, "delegate") /* none; operands, then results, each with strides over its own shape */
 

@@ -111,10 +111,13 @@ static bool is_like(ws_tensor_guard *tensor, PyObject *object, char **pointer)
          (tensor->requires_grad &&
           ws_steal_bool(call_getter(ws_py_replay.is_leaf_getter, object)) != tensor->is_leaf)))
         return false;
-    /* DLPack drops the negation bit. Asking is slow, so a tensor that has not moved is asked once. */
+    /* DLPack drops the bits for negation and conjugation. Asking is slow, so a tensor that has not moved is
+     * asked once. */
     bool stayed = object == tensor->last && *pointer == tensor->layout.data;
     if (!tensor->is_used || (stayed && (tensor->is_written || tensor->requires_grad))) return true;
     if (ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_neg, object))) return false;
+    if (tensor->layout.is_complex && ws_steal_bool(PyObject_CallOneArg(ws_py_torch.is_conj, object)))
+        return false;
     tensor->last = object;
     tensor->layout.data = *pointer;
     return true;

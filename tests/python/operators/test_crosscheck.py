@@ -8,7 +8,7 @@ import wholestep
 from wholestep import ir, lowering
 from wholestep.backends import interpreter
 from wholestep.capture.learn import crosscheck
-from wholestep.capture.learn.effects import Delegate
+from wholestep.capture.learn.delegates import Delegate
 from wholestep.lowering.table import RULES
 
 aten = torch.ops.aten

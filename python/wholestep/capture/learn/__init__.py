@@ -100,7 +100,9 @@ class Lesson(Resizable):
 
         self.function, self.data_leaves = function, data_leaves
         self.is_operator, self.tracks_grad = is_operator, torch.is_grad_enabled()
-        self.tensors = [(Layout.of(tensor), tensor.requires_grad) for tensor in tensors.values()]
+        self.tensors = [
+            (Layout.of(tensor), tensor.requires_grad, tensor.is_conj()) for tensor in tensors.values()
+        ]
         self.tree = map_leaves(stand_in, (scratch.args, scratch.kwargs))
 
     def __call__(self) -> Recipe:
@@ -111,7 +113,12 @@ class Lesson(Resizable):
 
         with torch.inference_mode(False):
             try:
-                tensors = [layout.empty().requires_grad_(is_tracked) for layout, is_tracked in self.tensors]
+                tensors = [
+                    (layout.empty().conj().detach() if is_conjugate else layout.empty()).requires_grad_(
+                        is_tracked
+                    )
+                    for layout, is_tracked, is_conjugate in self.tensors
+                ]
             except RuntimeError:  # no tensor has these sizes, or there is no memory for one
                 return _core.GENERAL
             args, kwargs = map_leaves(real, self.tree)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wholestep.backends import cuda
 from wholestep.capture.learn import heap
-from wholestep.ir import DTYPES, MAX_RANK
+from wholestep.ir import COMPLEX, DTYPES, MAX_RANK
 from wholestep.torch_internals import has_plain_bytes, version
 
 _MOST_COMPARED = 16
@@ -41,8 +41,8 @@ def is_representable(tensor: Tensor) -> bool:
         type(tensor) is Tensor
         and (tensor.is_cpu or (tensor.is_cuda and cuda.is_usable()))
         and tensor.layout == torch.strided
-        and tensor.dtype in DTYPES
-        and tensor.dim() <= MAX_RANK
+        and (tensor.dtype in DTYPES or tensor.dtype in COMPLEX)
+        and tensor.dim() + tensor.is_complex() <= MAX_RANK
         and has_plain_bytes(tensor)
     )
 
@@ -113,7 +113,9 @@ class Scratch:
         tensor = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
         if tensor.is_cpu:
             heap.note_allocation(tensor.untyped_storage().nbytes())
-        tensor.fill_(0.5 if leaf.is_floating_point() else self._fill)
+        tensor.fill_(0.5 if leaf.is_floating_point() or leaf.is_complex() else self._fill)
+        if leaf.is_conj():
+            tensor = tensor.conj().detach()
         if self._tracks_grad and leaf.requires_grad:
             _History.apply(torch.empty((), requires_grad=True), [tensor])
         return tensor

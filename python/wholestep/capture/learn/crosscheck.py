@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wholestep import ir
+from wholestep import ir, lowering
 from wholestep.backends import interpreter
-from wholestep.capture.learn import gpu
+from wholestep.capture.learn import gpu, pairs
 from wholestep.capture.learn.arguments import map_leaves, tensors_in
 from wholestep.capture.learn.effects import Layout, named_arguments
 from wholestep.torch_internals import Operator, operator_name, plain_torch
@@ -36,6 +36,7 @@ _HALF_TOLERANCE = 0.15
 # These trust some arguments to be what their forward operator gave for the others.
 _NEED_THEIR_FORWARD = frozenset(
     "native_batch_norm_backward log_sigmoid_backward max_pool2d_with_indices_backward "
+    "max_pool3d_with_indices_backward adaptive_max_pool3d_backward "
     "adaptive_max_pool2d_backward _scaled_dot_product_flash_attention_for_cpu_backward".split()
 )
 
@@ -95,6 +96,9 @@ def _pattern(dtype: torch.dtype, indices: int, is_signed: bool) -> Tensor:
     fractions = _fractions()
     if dtype == torch.bool:
         return fractions < 0.5
+    if dtype.is_complex:
+        real = _pattern(dtype.to_real(), indices, is_signed)
+        return torch.complex(real, real.flip(0))
     if not dtype.is_floating_point:
         return (fractions * indices + (not is_signed)).to(dtype)
     if not is_signed:
@@ -109,11 +113,14 @@ class _Trial:
         self.operator, self.tree = operator, (args, kwargs)
         self.tensors = list({id(x): x for x in tensors_in(self.tree)}.values())
         self.graph = ir.Graph()
-        inputs = [self.graph.input(slot, x.dtype, x.shape) for slot, x in enumerate(self.tensors)]
+        inputs = [
+            lowering.operand(self.graph.input(slot, x.dtype.to_real(), pairs.shape_of(x)), x.dtype)
+            for slot, x in enumerate(self.tensors)
+        ]
         symbols, keywords = self._with(inputs)
         lowered = gpu.lower(self.graph, operator, symbols, keywords, results, gpu.is_involved(self.tensors))
         written = dict(lowered.writes)
-        self.values = lowered.results + [written.get(x, x) for x in inputs]
+        self.values = lowered.results + [written[x] if x in written else lowering.stored(x) for x in inputs]
 
     def _with(self, operands: Sequence[Any]) -> Any:
         by_id = dict(zip(map(id, self.tensors), operands, strict=True))
@@ -134,8 +141,8 @@ class _Trial:
                 return False
             results = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]
             tolerance = _HALF_TOLERANCE if any(x.dtype in ir.HALVES for x in operands) else _TOLERANCE
-            pairs = zip(found, results + operands, strict=True)
-            return all(got is None or _is_close(got, want, tolerance) for got, want in pairs)
+            both = zip(found, results + operands, strict=True)
+            return all(got is None or _is_close(got, pairs.of(want), tolerance) for got, want in both)
         return True
 
     def _operand(self, number: int, is_signed: bool) -> Tensor:
@@ -154,7 +161,9 @@ class _Trial:
         nodes, scalars = self.graph.nodes, [float(number) for number in self.graph.scalars]
         roots = [x.id for x in self.values if x is not None]
         roots += [id for id, node in enumerate(nodes) if node[0] == "check"]
-        values = interpreter.values_of(nodes, roots, operands, scalars, lambda slot, operands: ())
+        values = interpreter.values_of(
+            nodes, roots, list(map(pairs.of, operands)), scalars, lambda slot, operands: ()
+        )
         return [None if x is None else values[x.id].clone() for x in self.values]
 
 

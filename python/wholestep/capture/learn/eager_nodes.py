@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from wholestep.capture.learn import pairs
 from wholestep.capture.learn.arguments import is_dense
 from wholestep.capture.learn.effects import Layout
 from wholestep.torch_internals import engine_will_run, storage_id, without_autocast
@@ -32,12 +33,12 @@ def _zeros_for(number: int, layout: Layout) -> Tensor:
 
 
 def _without_gaps(tensor: Tensor) -> Strides:
-    """Strides with the same order of axes, and the same axes expanded."""
+    """Strides, as pairs, with the same order of axes, and the same axes expanded."""
     strides, step = list(tensor.stride()), 1
     for axis in () if is_dense(tensor) else sorted(range(tensor.dim()), key=lambda x: (strides[x], -x)):
         if strides[axis]:
             strides[axis], step = step, step * tensor.size(axis)
-    return tuple(strides)
+    return pairs.strides_of(strides, tensor.dtype)
 
 
 @contextlib.contextmanager
@@ -73,17 +74,17 @@ class EagerNodes:
     def gradient_strides(self, given: tuple[Strides | None, ...]) -> tuple[Strides | None, ...]:
         """Those of each source's gradient, when the outputs' cotangents have these strides."""
         if given not in self._strides:
-            pairs = [
-                (x, strides)
+            cotangents = [
+                (x[0], x[1]._replace(strides=pairs.strides_behind(strides, x[1].dtype)))
                 for x, strides in zip(self._outputs, given, strict=True)
                 if x and strides is not None
             ]
             with without_autocast():
                 found = iter(
                     torch.autograd.grad(
-                        [output[0] for output, _ in pairs],
+                        [edge for edge, _ in cotangents],
                         list(filter(None, self._sources)),
-                        [output[1]._replace(strides=strides).empty().zero_() for output, strides in pairs],
+                        [layout.empty().zero_() for _, layout in cotangents],
                         retain_graph=True,
                         allow_unused=True,
                     )
@@ -94,8 +95,8 @@ class EagerNodes:
 
     def passed_through(self, source: int, cotangents: Sequence[Tensor | None]) -> Tensor | None:
         """The source's gradient if it is a cotangent or a view of one, and so keeps that one's history."""
-        pairs = zip(filter(None, self._outputs), cotangents, strict=True)
-        edges, given = zip(*((output[0], x) for output, x in pairs if x is not None), strict=True)
+        both = zip(filter(None, self._outputs), cotangents, strict=True)
+        edges, given = zip(*((output[0], x) for output, x in both if x is not None), strict=True)
         found = self._gradient(source, edges, given, retain_graph=True)
         return found if found is not None and storage_id(found) in map(storage_id, given) else None
 

@@ -1,17 +1,15 @@
-"""The operators that PyTorch runs for a graph: random draws before it, and delegated operators within it."""
+"""What an operator does besides giving results: it may write to its arguments, or draw random numbers."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from wholestep.capture.learn import masks
-from wholestep.capture.learn.arguments import map_leaves, tensors_in
-from wholestep.capture.learn.fallible import can_fail
+from wholestep.capture.learn.arguments import tensors_in
 from wholestep.capture.learn.resizing import Resizable
 from wholestep.torch_internals import Operator, operator_name, schema
 
@@ -105,64 +103,3 @@ class Draw(Resizable):
             return args[0]
         kwargs = self.kwargs | {"generator": generator} if self.takes_generator else self.kwargs
         return tensors_in(self.operator(*args, **kwargs))[-1]  # of dropout's two, the mask
-
-
-class _Operand(Resizable):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-class Delegate(Resizable):
-    """Runs an operator on a DELEGATE's operands. Its results are its new tensors, then those it writes to."""
-
-    def __init__(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
-        self.operator = operator
-        self.__name__ = str(operator)
-        self.can_fail = can_fail(operator, tensors_in((args, kwargs)))
-        self.operands = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
-        numbers = {id(tensor): number for number, tensor in enumerate(self.operands)}
-        self.written = sorted({numbers[id(tensor)] for tensor in written_tensors(operator, args, kwargs)})
-        self.results = [tensor for tensor in tensors_in(result) if id(tensor) not in numbers]
-        self.results += [self.operands[number] for number in self.written]
-        self._tree = map_leaves(
-            lambda leaf: _Operand(numbers[id(leaf)]) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
-        )
-        self._layouts = [Layout.of(tensor).compacted() for tensor in self.operands]
-        self._default_dtype = torch.get_default_dtype()
-        self._expected = [(tensor.shape, tensor.dtype) for tensor in self.results]
-
-    def forget_scratch(self) -> None:
-        del self.operands, self.results
-
-    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        given = list(self._laid_out(operands))
-        args, kwargs = map_leaves(
-            lambda leaf: given[leaf.number] if isinstance(leaf, _Operand) else leaf, self._tree
-        )
-        ids = set(map(id, given))
-        results = [tensor for tensor in tensors_in(self._run(args, kwargs)) if id(tensor) not in ids]
-        results += [given[number] for number in self.written]
-        if [(tensor.shape, tensor.dtype) for tensor in results] != self._expected:
-            raise RuntimeError(
-                f"wholestep cannot run {self.operator}: the shapes of its results depend on values"
-            )
-        return results
-
-    def _run(self, args: Any, kwargs: Any) -> Any:
-        """The step may have changed the default dtype since it made the call."""
-        if (current := torch.get_default_dtype()) == self._default_dtype:
-            return self.operator(*args, **kwargs)
-        try:
-            torch.set_default_dtype(self._default_dtype)
-            return self.operator(*args, **kwargs)
-        finally:
-            torch.set_default_dtype(current)
-
-    def _laid_out(self, operands: Sequence[Tensor]) -> Iterator[Tensor]:
-        """As eager had them, since some operators insist. What the operator writes to is always a copy."""
-        for number, (operand, layout) in enumerate(zip(operands, self._layouts, strict=True)):
-            operand = operand.to(layout.device)  # a graph on a GPU holds every value there
-            if operand.stride() != layout.strides or number in self.written:
-                yield layout.holding(operand)
-            else:
-                yield operand.detach()

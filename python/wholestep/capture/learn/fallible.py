@@ -11,7 +11,7 @@ from wholestep.torch_internals import Operator, operator_name
 # These compute something from any floating-point values. Whatever is not known to, is taken to raise.
 _TOTAL = re.compile(
     "conv|pool|attention|transformer|norm|upsample|grid_sampler|pad|im2col|col2im|unfold|shuffle|rnn|lstm|gru"
-    "|sort|topk|median|kthvalue|mode|cum|dist|mm|softmax|solve_triangular|cross$|special_|_foreach_|_fused_"
+    "|sort|topk|median|kthvalue|mode|cum|dist|mm|softmax|solve_triangular|cross$|_fft_|special_|_foreach_|_fused_"
 )
 _CHECKED_ON_THE_HOST = re.compile("linalg|cholesky|assert_(?!async)|hist|quantile")
 
@@ -25,4 +25,6 @@ def can_fail(operator: Operator, tensors: Sequence[Tensor]) -> bool:
     if name in ("sort", "topk"):
         return False
     is_total = torch.Tag.pointwise in operator.tags or _TOTAL.search(name)
-    return not (is_total and all(x.is_floating_point() or x.dtype == torch.bool for x in tensors))
+    return not (
+        is_total and all(x.is_floating_point() or x.is_complex() or x.dtype == torch.bool for x in tensors)
+    )

@@ -7,6 +7,7 @@ from torch.autograd.graph import GradientEdge
 
 from wholestep import _core, ir
 from wholestep.capture.autograd import nodes_behind
+from wholestep.capture.learn import pairs
 from wholestep.capture.learn.arguments import (
     Scratch,
     is_dense,
@@ -19,10 +20,21 @@ from wholestep.capture.learn.trace import Trace, Untraceable
 from wholestep.torch_internals import saves_a_number, storage_id, version
 
 
+class Placement(NamedTuple):
+    strides: ir.Shape  # of a complex tensor's pairs
+    device: int = 0  # as the core numbers it
+    is_complex: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Placement":
+        return Placement(
+            pairs.strides_of(tensor.stride(), tensor.dtype), tensor.get_device() + 1, tensor.is_complex()
+        )
+
+
 class Source(NamedTuple):
     node: int
-    strides: ir.Shape
-    device: int = 0
+    placement: Placement
     differentiable: bool = False
     saved: bool = False
     aliased: bool = False
@@ -31,17 +43,11 @@ class Source(NamedTuple):
 
 class Output(NamedTuple):
     node: int
-    strides: ir.Shape
-    device: int
+    placement: Placement
     argument: int
     differentiable: bool
     saved: bool
     bumps_version: bool
-
-
-def _device_of(tensor: Tensor) -> int:
-    """As the core numbers it."""
-    return tensor.get_device() + 1
 
 
 class _Builder:
@@ -62,8 +68,7 @@ class _Builder:
         self.outputs.append(
             Output(
                 self.trace.read(tensor).id,
-                tensor.stride(),
-                _device_of(tensor),
+                Placement.of(tensor),
                 argument,
                 differentiable,
                 saved,
@@ -76,7 +81,12 @@ class _Builder:
         """Each must be able to stand for a tensor that has a storage to itself."""
         storages = set(map(storage_id, self.scratch.tensors))
         for tensor in results:
-            if storage_id(tensor) in storages or tensor.storage_offset() or not is_dense(tensor):
+            if (
+                storage_id(tensor) in storages
+                or tensor.storage_offset()
+                or tensor.is_conj()
+                or not is_dense(tensor)
+            ):
                 raise Untraceable("a result is a view")
             if not is_representable(tensor) or (tensor.requires_grad and tensor.is_leaf):
                 raise Untraceable("a result is a leaf, or of a kind that the graph cannot hold")
@@ -107,8 +117,7 @@ class _Builder:
             sources.append(
                 Source(
                     self.trace.inputs[number].id,
-                    tensor.stride(),
-                    _device_of(tensor),
+                    Placement.of(tensor),
                     differentiable,
                     saved,
                     aliased,
@@ -116,7 +125,7 @@ class _Builder:
             )
         own_inputs = self.trace.inputs[len(sources) :]
         return sources + [
-            Source(x.id, x.strides, own=own)
+            Source(x.id, Placement(x.strides), own=own)
             for x, own in zip(own_inputs, self.trace.own_sources, strict=True)
         ]
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from wholestep import ir
+from wholestep import ir, lowering
 from wholestep.backends import cuda
-from wholestep.capture.learn import crosscheck, gpu
+from wholestep.capture.learn import crosscheck, gpu, pairs
 from wholestep.capture.learn.arguments import (
     Scratch,
     is_representable,
@@ -20,9 +20,9 @@ from wholestep.capture.learn.arguments import (
     may_overlap_itself,
     tensors_in,
 )
+from wholestep.capture.learn.delegates import Delegate
 from wholestep.capture.learn.draws import in_steps
 from wholestep.capture.learn.effects import (
-    Delegate,
     Draw,
     Layout,
     is_draw,
@@ -30,12 +30,22 @@ from wholestep.capture.learn.effects import (
     named_arguments,
     written_tensors,
 )
+from wholestep.lowering.complex_values import conjugated_pairs
 from wholestep.lowering.table import widened
 from wholestep.torch_internals import DispatchMode, Operator, operator_name, schema, storage_id
 
 _log = logging.getLogger("wholestep")
 
-_RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "detach", "alias", "lift_fresh"})
+_AS_OTHER_KIND = frozenset({"view_as_real", "view_as_complex"})
+_RESHAPES = _AS_OTHER_KIND | {
+    "view",
+    "_unsafe_view",
+    "_reshape_alias",
+    "detach",
+    "alias",
+    "lift_fresh",
+    "_conj",
+}
 _ELEMENTWISE = frozenset({"copy_", "add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_"})
 _RESTRIDES = frozenset({"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"})
 
@@ -69,6 +79,16 @@ class View(NamedTuple):
     shape: ir.Shape
     offset: int
     strides: ir.Shape
+    conjugates: bool = False
+
+    def of(self, base: ir.Value) -> ir.Value:
+        value = base.graph.view(base, self.shape, self.offset, self.strides)
+        return conjugated_pairs(value) if self.conjugates else value
+
+    def set_in(self, base: ir.Value, value: ir.Value) -> ir.Value:
+        return base.graph.place(
+            base, conjugated_pairs(value) if self.conjugates else value, self.offset, self.strides
+        )
 
 
 class Window(NamedTuple):
@@ -138,11 +158,13 @@ class Trace(DispatchMode):
             if self.failure:
                 pass
             elif not plain:
-                raise Untraceable(f"{operator} makes a sparse, complex or other unusual tensor")
+                raise Untraceable(f"{operator} makes a sparse or other unusual tensor")
             elif is_view:
                 self._view(operator, args, kwargs, before[0], results)
             elif is_empty:
-                self._define(result, Buffer(self.graph.full(result.shape, 0, result.dtype)))
+                self._define(
+                    result, Buffer(self.graph.full(pairs.shape_of(result), 0, result.dtype.to_real()))
+                )
             else:
                 self._require_same_shapes(tensors, before)
                 self._compute(operator, args, kwargs, result)
@@ -153,7 +175,7 @@ class Trace(DispatchMode):
     # Tensors and their values
 
     def _input(self, tensor: Tensor) -> ir.Value:
-        self.inputs.append(self.graph.input(len(self.inputs), tensor.dtype, tensor.shape))
+        self.inputs.append(self.graph.input(len(self.inputs), tensor.dtype.to_real(), pairs.shape_of(tensor)))
         return self.inputs[-1]
 
     def _define(self, tensor: Tensor, buffer: Buffer) -> None:
@@ -171,14 +193,14 @@ class Trace(DispatchMode):
             same = (
                 Layout.of(known.tensor) == Layout.of(tensor) and known.tensor.data_ptr() == tensor.data_ptr()
             )
-            if known.buffer is buffer and same:
+            if known.buffer is buffer and same and known.tensor.is_conj() == tensor.is_conj():
                 return known
         raise Untraceable("a view was made without an operator")
 
     def _constant(self, tensor: Tensor) -> ir.Value:
         """A tensor that the call made from Python data, such as a list of indices."""
         self.has_constants = True
-        if tensor.numel() == 1:
+        if tensor.numel() == 1 and not tensor.is_complex():
             return self.graph.scalar(tensor.item(), tensor.dtype).reshape(tensor.shape)
         self.own_sources.append(tensor.detach().clone())
         return self._input(tensor)
@@ -189,7 +211,7 @@ class Trace(DispatchMode):
         if value is None:
             raise ir.Unsupported("a result that has no native form is used")
         for view in window.views:
-            value = self.graph.view(value, *view)
+            value = view.of(value)
         return value
 
     def computed(self, tensors: Sequence[Tensor], values: Sequence[ir.Value]) -> None:
@@ -207,7 +229,7 @@ class Trace(DispatchMode):
         value = self.read(tensor)
         if self.window(tensor).buffer.tracked and not self._is_tracked(tensor):
             value = value.detach()
-        return ir.Value(self.graph, value.id, value.dtype, value.shape)
+        return lowering.operand(value, tensor.dtype)
 
     def _write(self, tensor: Tensor, value: ir.Value, tracked: bool) -> None:
         _, buffer, views = self.window(tensor)
@@ -216,11 +238,11 @@ class Trace(DispatchMode):
         self.writes_behind_autograd |= buffer.tracked and not self._is_tracked(tensor)
         bases = [buffer.value]
         for view in views[:-1]:
-            bases.append(self.graph.view(bases[-1], *view))
+            bases.append(view.of(bases[-1]))
         for base, view in reversed(list(zip(bases, views, strict=False))):
             if any(stride == 0 and size > 1 for size, stride in zip(view.shape, view.strides, strict=True)):
                 raise Untraceable("a write through a broadcast view")
-            value = self.graph.place(base, value, view.offset, view.strides)
+            value = view.set_in(base, value)
         buffer.value, buffer.written = value, True
         buffer.tracked |= tracked
 
@@ -235,7 +257,7 @@ class Trace(DispatchMode):
         if name in _RESTRIDES and buffer.argument is not None:
             self.operators += 1
             raise Untraceable(f"{operator} changes an argument's layout")
-        if any(result.dtype != source.dtype for result in results):
+        if name not in _AS_OTHER_KIND and any(result.dtype != source.dtype for result in results):
             raise Untraceable("a view under another dtype")
         if name.startswith("as_strided"):
             if source.shape != shape or results[0].shape != shape or not source.is_contiguous():
@@ -243,10 +265,16 @@ class Trace(DispatchMode):
             if views or buffer.argument is not None or not results[0].is_contiguous():
                 raise Untraceable("as_strided addresses the storage itself")
         if name in _RESHAPES or name.startswith("as_strided"):
-            places = [View(tuple(result.shape), 0, ir.row_major(result.shape)) for result in results]
+            places = [
+                View(pairs.shape_of(x), 0, ir.row_major(pairs.shape_of(x)), name == "_conj") for x in results
+            ]
         else:
-            models = tensors_in(operator(torch.empty(shape, device="meta"), *args[1:], **kwargs))
-            places = [View(tuple(x.shape), int(x.storage_offset()), x.stride()) for x in models]
+            models = tensors_in(
+                operator(torch.empty(shape, dtype=source.dtype, device="meta"), *args[1:], **kwargs)
+            )
+            places = [
+                View(tuple(x.shape), int(x.storage_offset()), x.stride()) for x in map(pairs.of, models)
+            ]
         for result, place in zip(results, places, strict=True):
             self._windows[id(result)] = Window(result, buffer, (*views, place))
 
@@ -349,14 +377,14 @@ class Trace(DispatchMode):
         except Exception as error:
             _log.warning("the native form of %s failed, so PyTorch will run it", operator, exc_info=True)
             raise ir.Unsupported(str(operator)) from error
-        pairs = [
+        made = [
             (x, y)
             for x, y in zip(results, lowered.results, strict=True)
             if x is not None and id(x) not in tensors
         ]
-        if self._delegates and any(value is None for _, value in pairs):
+        if self._delegates and any(value is None for _, value in made):
             raise ir.Unsupported("PyTorch's backward may read a result that has no native form")
-        for tensor, value in pairs:
+        for tensor, value in made:
             self._define(tensor, Buffer(value, tracked=tracked))
         owners = {id(value): tensors[key] for key, value in operands.items()}
         for operand, value in lowered.writes:
@@ -374,13 +402,7 @@ class Trace(DispatchMode):
                 raise
         del graph.nodes[marks[0] :], graph.checks[marks[1] :], graph.scalars[marks[2] :]
         self.delegate = delegate = Delegate(operator, args, kwargs, result)
-        node = graph.append(
-            "delegate", torch.bool, (), list(map(self.read, delegate.operands)), (0, len(delegate.results))
-        )
-        values = [
-            graph.append("result", x.dtype, x.shape, (node,), (number,))
-            for number, x in enumerate(delegate.results)
-        ]
+        values = delegate.append_to(graph, list(map(self.read, delegate.operands)))
         self._store(operator, args, kwargs, delegate.results, values)
         delegate.forget_scratch()
         return None

@@ -36,7 +36,7 @@ typedef struct {
     ws_function_set helpers;  /* for register tiles and packing, by name */
     ws_function_set products; /* by body */
     ws_size_list sizes;
-    bool has_tiles, has_winograd, has_attention;
+    bool has_tiles, has_winograd, has_attention, has_order;
     unsigned recurrent_dtypes; /* a bit for each that has prelude/recurrent.h */
 } ws_routine_set;
 
