@@ -24,6 +24,7 @@ from wholestep.capture import (
     packing,
     reports,
     signals,
+    sparse,
     threads,
 )
 from wholestep.capture.learn import delegates, resizing
@@ -95,6 +96,9 @@ def _bind_recording() -> None:
         classify=calls.classify,
         settings_of=calls.SETTINGS,
         learn=learn.learn,
+        replacement_of=sparse.replacement_of,
+        is_followed=sparse.is_followed,
+        may_read_unseen=learn.may_read_unseen,
         Resizable=resizing.Resizable,
         same_leaves=resizing.same_leaves,
         record_collective=collectives.record_call,

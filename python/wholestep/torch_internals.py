@@ -72,6 +72,7 @@ _UNHELD_NODE_REFERENCES = _count_references_to_an_unheld_node()
 TORCH_TABLE: dict[str, Any] = {
     "dlpack_api": Tensor.__dlpack_c_exchange_api__,
     "is_view": Tensor._is_view,
+    "has_storage": _C._has_storage,
     "empty_on_cpu": empty_on_cpu,
     "increment_version": _C._increment_version,
     "is_autocast_enabled": _C._is_any_autocast_enabled,
@@ -151,6 +152,19 @@ def set_version(tensor: Tensor, count: int) -> None:
 def bare_operator(operator: Operator) -> Callable[..., Any]:
     """Its C function, without the Python of `__call__`."""
     return operator._op
+
+
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices
+sparse_values: Callable[[Tensor], Tensor] = Tensor._values
+
+
+def wrap_sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...], is_coalesced: bool) -> Tensor:
+    make, sparse_dims = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default, len(indices)
+    options = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+    return make(
+        sparse_dims, len(shape) - sparse_dims, shape, indices, values, is_coalesced=is_coalesced, **options
+    )
 
 
 def has_plain_bytes(tensor: Tensor) -> bool:
@@ -450,6 +464,7 @@ def engine_will_reach(leaf: Tensor) -> bool:
 increment_version: Callable[..., None] = _C._increment_version
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 top_saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+_why_no_hooks = _C._autograd._saved_tensors_hooks_get_disabled_error_message
 # The settings that decide what any call does, or whether it is recorded: each a C function and its arguments.
 AMBIENT: tuple[tuple[Any, ...], ...] = (
     (function_mode_count,),
@@ -476,6 +491,13 @@ _AUTOCAST = (
 _unwrap_dead_wrappers = torch._functorch.utils.unwrap_dead_wrappers  # which newer versions write in C
 # C functions that no mode sees and that a replayed step may call, with how they read their arguments (see
 # src/replay/watch/watch.h) and the further settings that they read or write.
+# torch.func wraps tensors and keeps its stack of transforms with these. None is active when a step begins.
+_TRANSFORMING = [
+    getattr(_C._functorch, name)
+    for name in """_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim is_batchedtensor
+    _grad_increment_nesting _grad_decrement_nesting _jvp_increment_nesting _jvp_decrement_nesting _wrap_for_grad
+    _unwrap_for_grad get_inplace_requires_grad_allowed set_inplace_requires_grad_allowed""".split()
+]
 UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     **{probe[0]: ("w", None) for probe in AMBIENT[:-2]},
     **{probe[0]: ("w", _AUTOCAST) for probe in _AUTOCAST},
@@ -500,6 +522,12 @@ UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     _C._autograd._pop_saved_tensors_default_hooks: ("-", None),
     _C._group_tensors_by_device_and_dtype: ("w", None),
     _C._dynamo.eval_frame.set_eval_frame: ("t", None),  # only to switch torch.compile off
+    **dict.fromkeys(_TRANSFORMING, ("w", None)),
+    **dict.fromkeys((_C._enter_dual_level, _C._exit_dual_level), ("w", None)),
+    **dict.fromkeys((_C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled), ("w", None)),
+    **dict.fromkeys((_why_no_hooks, _C._autograd._saved_tensors_hooks_enable), ("w", None)),
+    _C._autograd._saved_tensors_hooks_disable: ("t", None),
+    _C._dynamo.compiled_autograd.set_autograd_compiler: ("t", None),  # only to switch it off, and back
 }
 UNFOLLOWED = [
     # An optimizer's, which only complains while a CUDA graph is being captured.

@@ -15,12 +15,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from wholestep import _core
+from wholestep.capture import row_updates
 from wholestep.torch_internals import has_step_hooks
 
 # Each class's row in src/capture/record/optimizer_table.c.
 _ROWS = {
     getattr(torch.optim, name): at for at, names in enumerate(_core.OPTIMIZERS) for name in names.split()
 }
+_KINDS = (*_ROWS, *row_updates.UPDATES)
 
 
 def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,7 +34,9 @@ def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not _core.update(self, _ROWS[type(self)], closure is not None):
+        if type(self) in row_updates.UPDATES:
+            row_updates.step(self, eager)
+        elif not _core.update(self, _ROWS[type(self)], closure is not None):
             eager(self)
         return loss
 
@@ -40,7 +44,7 @@ def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_plain(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if type(optimizer) not in _ROWS or has_step_hooks(optimizer):
+    if type(optimizer) not in _KINDS or has_step_hooks(optimizer):
         return False
     if (args or kwargs) and len(args) + len(kwargs) > (1 if args else "closure" in kwargs):
         return False
@@ -50,7 +54,7 @@ def _is_plain(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def install() -> None:
     """torch wraps a class's `step` when it makes the first instance, so ours is added at that moment."""
-    steps = [kind.step for kind in _ROWS]
+    steps = [kind.step for kind in _KINDS]
     add_hooks, eager_zero_grad = Optimizer.profile_hook_step, Optimizer.zero_grad
 
     @functools.wraps(add_hooks)
@@ -64,6 +68,6 @@ def install() -> None:
 
     Optimizer.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign]
     Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
-    for kind in _ROWS:
+    for kind in _KINDS:
         if getattr(vars(kind).get("step"), "hooked", False):
             kind.step = _fusing(kind.step)

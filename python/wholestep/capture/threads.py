@@ -53,7 +53,8 @@ def _wait_to_call(function: Any, args: Any, kwargs: Any) -> None:
     if handling in (_core.BACKWARD, _core.AUTOGRAD):
         _core.await_graph(None)
     elif handling not in _TOUCH_NOTHING:
-        _core.await_graph([x for x in tensors_in((args, kwargs)) if internals.has_storage(x)])
+        tensors = tensors_in((args, kwargs))
+        _core.await_graph(tensors if all(map(internals.has_storage, tensors)) else None)  # as a sparse one
 
 
 class _Owner:

@@ -21,6 +21,7 @@ from wholestep.lowering.table import (
     widened,
 )
 
+_MEAN_MODE, _MAX_MODE = 1, 2  # of a bag
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -160,8 +161,6 @@ def _embedding_rows(table: Value, indices: Value, by_frequency: bool) -> Value:
 def embedding(
     call: Call, table: Value, indices: Value, padding: int, by_frequency: bool, sparse: bool
 ) -> Value:
-    if sparse:
-        raise Unsupported("an embedding with a sparse gradient")
     rows = _embedding_rows(table, indices, by_frequency)
     vectors = call.graph.gather(table, 0, rows)
     return vectors if padding < 0 else vectors.with_gate(vectors, rows.ne(padding))
@@ -175,6 +174,41 @@ def embedding_backward(
     zeros = call.graph.full(call.shape, 0, grad.dtype)
     rows = _embedding_rows(zeros, indices, by_frequency)
     return _scatter(zeros, 0, rows, rows.eq(padding).where(0, grad), add=True)
+
+
+@rule("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    call: Call,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value | None,
+    has_last_offset: bool,
+    padding: int,
+) -> tuple[Value, None, None, None]:
+    if mode == _MAX_MODE or by_frequency or indices.rank != 1 or not indices.elements or not call.shape[0]:
+        raise Unsupported("bags that take a maximum, scale by frequency or hold nothing")
+    graph, count, offsets = call.graph, indices.elements, offsets.cast(torch.int64)
+    failure = Failure(RuntimeError, "offsets must rise from 0 to at most the number of indices")
+    graph.check(offsets.narrow(0, 0, 1), 0, 1, failure)
+    graph.check(offsets, 0, count + 1, failure)
+    starts = graph.scatter(graph.full((count + 1,), 0, torch.int64), 0, offsets, offsets.filled(1), add=True)
+    bags = along(graph.cumsum(starts.narrow(0, 0, count), 0) - 1, 0, 2)
+    rows = along(_checked(indices, table, 0, RuntimeError), 0, 2)
+    counted = rows.ne(padding) & (bags < call.shape[0])
+    vectors = widened(graph.gather(table, 0, rows))
+    if weights is not None:
+        vectors *= along(widened(weights), 0, 2)
+    totals = _scatter(graph.full(call.shape, 0, vectors.dtype), 0, bags, counted.where(vectors, 0), add=True)
+    if mode == _MEAN_MODE:
+        sizes = _scatter(
+            graph.full((call.shape[0], 1), 0, totals.dtype), 0, bags, counted.cast(totals.dtype), add=True
+        )
+        totals /= sizes.apply("maximum", 1)
+    return totals, None, None, None
 
 
 # Advanced indexing

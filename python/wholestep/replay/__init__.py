@@ -3,6 +3,7 @@
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +11,19 @@ import torch
 from wholestep import _core
 from wholestep import torch_internals as internals
 from wholestep.api_types import Break
-from wholestep.capture import modes
+from wholestep.capture import modes, sparse
 from wholestep.capture.reports import TORCH, place_of
 from wholestep.replay import allowed, bytecode
 from wholestep.replay.recording import Recording
 from wholestep.replay.rules import Probe, Refusal
+
+
+def parts_of(tensor: torch.Tensor) -> list[tuple[Callable[[torch.Tensor], object], object]]:
+    """What there is to guard of a sparse or meta tensor, with the function that gives each. Else nothing."""
+    parts = sparse.parts_of(tensor)
+    if parts is None or tensor.grad_fn or (parts and tensor.requires_grad):
+        return []
+    return [(part, part(tensor)) for part in (sparse.form_of, *parts)]
 
 
 def ambient_probes() -> tuple[Probe, ...]:
@@ -22,6 +31,8 @@ def ambient_probes() -> tuple[Probe, ...]:
         raise Refusal("it is called under another of PyTorch's modes")
     if internals.is_any_autocast_enabled():
         raise Refusal("the step is called under autocast, whose cache of weights outlives it")
+    if internals.is_functorch_active():
+        raise Refusal("it is called under torch.func")
     if internals.top_saved_tensor_hooks(True):
         raise Refusal("the step is called under saved-tensor hooks")
     return internals.AMBIENT
@@ -64,6 +75,7 @@ def install() -> None:
         handle_torch_function=torch.overrides.handle_torch_function.__code__,
         decode=bytecode.decode,
         ambient_probes=ambient_probes,
+        parts_of=parts_of,
         locate_refusal=locate_refusal,
         # Any other comes from a signal's handler, and is raised once the call has taken effect.
         watch_errors=(Refusal, TypeError, AttributeError, LookupError, ValueError, RuntimeError, MemoryError),

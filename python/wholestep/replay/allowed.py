@@ -257,6 +257,7 @@ _METHODS: dict[type, dict[str, Rule]] = {
     contextvars.ContextVar: _each(Rule(Action.USE_VARIABLE), ["get", "set", "reset"]),
     slice: {"indices": uses("w")},
     property: {"__init__": uses("m-")},
+    types.GenericAlias: {"__new__": uses("-")},
     types.FunctionType: {"__get__": uses("-")},
     types.GeneratorType: _each(Rule(Action.RESUME, b"o-"), ["send", "throw", "close", "__next__"]),
 }
@@ -276,7 +277,9 @@ _FUNCTIONS: dict[Any, Rule] = {
     **_each(uses("p"), [dict, _OrderedDict, types.SimpleNamespace]),
     **_each(uses("w"), _named(builtins, "abs all any divmod pow round sum complex range set frozenset")),
     **_each(
-        uses("w"), _public(math), _named(operator, "add sub mul truediv floordiv neg eq ne lt le gt ge index")
+        uses("w"),
+        _public(math),
+        _named(operator, "add sub mul truediv floordiv neg eq ne lt le gt ge index and_ or_"),
     ),
     **{
         f: Rule(Action.OPERATE, extra=Operator(f, harmless=0))

@@ -35,7 +35,7 @@ _METADATA = frozenset(
     dtype device get_device layout result_type requires_grad requires_grad_ is_leaf grad _grad grad_fn
     names has_names is_contiguous is_floating_point is_complex is_signed is_conj is_same_size is_cpu
     is_cuda is_xpu is_mps is_meta is_xla is_sparse is_sparse_csr is_nested is_quantized is_mkldnn
-    _set_grad_enabled""".split()
+    sparse_dim dense_dim is_coalesced _set_grad_enabled""".split()
 )
 _RECORDED = {_core.DIRECT, _core.LEARN, _core.ARITHMETIC, _core.FOREACH, _core.LITERAL, _core.VALIDATE}
 _RECORDED |= {_core.GET_ITEM, _core.SET_ITEM, _core.SEQUENCE}

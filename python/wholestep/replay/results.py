@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wholestep.capture import sparse
 from wholestep.replay.allowed import is_constant
 from wholestep.replay.history import History
 from wholestep.replay.memory import Memory, Window, view_of
@@ -121,7 +122,15 @@ class Results:
         script, base = self._script, base_of(tensor)
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.retains_grad or hooks_of(tensor):
             raise Refusal("a result is not on the CPU or a GPU, retains its gradient, or has a hook")
-        if tensor.grad_fn is not None:
+        if tensor.is_sparse and not tensor.requires_grad:
+            parts = (
+                self._memory.tensor_at(Window.of(part(tensor))) for part in sparse.parts_of(tensor) or ()
+            )
+            form = tuple(tensor.shape), tensor.is_coalesced()
+            register = self._registers[id(tensor)] = script.call(
+                sparse.joined, *parts, *map(script.constant, form)
+            )
+        elif tensor.grad_fn is not None:
             register = self._registers[id(tensor)] = self.history.tensor(tensor)
         elif base is not None and base.requires_grad:
             raise Refusal("a view that was made without grad outlives the step; detach it")

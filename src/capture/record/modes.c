@@ -102,13 +102,33 @@ static ws_handling classify_literal(ws_session *session, const ws_call *call)
     return direct ? WS_GENERAL : WS_DIRECT;
 }
 
+static PyObject *ask_about(PyObject *question, const ws_call *call)
+{
+    PyObject *kwargs = call->kwargs ? Py_NewRef(call->kwargs) : PyDict_New();
+    PyObject *answer =
+        kwargs ? PyObject_CallFunctionObjArgs(question, call->function, call->args, kwargs, NULL) : NULL;
+    Py_XDECREF(kwargs);
+    return answer;
+}
+
+/* torch.func wraps a call's tensors, and unwraps them for its operators, which are recorded. */
+static ws_handling handling_under_transform(ws_session *session, const ws_call *call, ws_handling handling)
+{
+    if (call->is_operator || handling == WS_COLLECTIVE || handling == WS_OPAQUE) return WS_OPAQUE;
+    if (handling == WS_READ || handling == WS_EXPOSE) return WS_SERIALISE;
+    if (handling == WS_LITERAL) return classify_literal(session, call);
+    if (handling == WS_BACKWARD || handling == WS_AUTOGRAD) return WS_AUTOGRAD;
+    int is_unseen = ws_steal_bool(ask_about(ws_py_learning.may_read_unseen, call));
+    return is_unseen < 0 ? WS_FAILED : is_unseen ? WS_OPAQUE : WS_GENERAL;
+}
+
 /* With our modes hidden: records the call if it can, and otherwise says what it needs. */
 static ws_handling try_recording(ws_session *session, const ws_call *call, ws_handling handling,
                                  PyObject **result)
 {
     if (handling == WS_DIRECT || handling == WS_SERIALISE) return handling;
     int transformed = ws_steal_bool(PyObject_CallNoArgs(ws_py_torch.is_functorch_active));
-    if (transformed) return transformed < 0 ? WS_FAILED : WS_OPAQUE;
+    if (transformed) return transformed < 0 ? WS_FAILED : handling_under_transform(session, call, handling);
     switch (handling) {
     case WS_LEARN:
     case WS_ARITHMETIC:
@@ -160,6 +180,37 @@ static PyObject *carry_out(ws_session *session, const ws_call *call, ws_handling
     }
 }
 
+/* Some functions of a sparse tensor are left to reach their operators, which may have replacements. */
+static ws_handling follow_sparse(const ws_session *session, const ws_call *call, ws_handling handling)
+{
+    if (handling != WS_OPAQUE || !session->arguments.foreign_tensor) return handling;
+    int is_followed = ws_steal_bool(ask_about(ws_py_learning.is_followed, call));
+    return is_followed < 0 ? WS_FAILED : is_followed ? WS_GENERAL : WS_OPAQUE;
+}
+
+/* For an operator that the graph cannot hold as it is: see python/wholestep/capture/sparse.py. */
+static PyObject *replace_operator(ws_session *session, const ws_call *call)
+{
+    PyObject *replacement = ask_about(ws_py_learning.replacement_of, call), *result = NULL;
+    if (replacement && (PyBool_Check(replacement) || !session->general_depth)) {
+        result = carry_out(session, call, replacement == Py_True ? WS_DIRECT : WS_OPAQUE, NULL);
+    } else if (replacement && !ws_push_dispatch_mode()) {
+        result = PyObject_Call(replacement, call->args, call->kwargs);
+        ws_exception raised = ws_set_aside();
+        if (ws_pop_dispatch_mode() < 0) Py_CLEAR(result);
+        ws_raise_again(raised);
+    }
+    Py_XDECREF(replacement);
+    return result;
+}
+
+/* A view of a sparse tensor may read its parts. */
+static bool views_a_foreign_tensor(const ws_call *call)
+{
+    PyObject *first = PyTuple_GET_SIZE(call->args) ? PyTuple_GET_ITEM(call->args, 0) : NULL;
+    return first && ws_is_tensor(first) && !ws_read_layout(first, &(ws_tensor_desc){0});
+}
+
 static PyObject *handle_function(ws_session *session, const ws_call *call, ws_handling handling)
 {
     session->costs.calls += !session->general_depth;
@@ -170,7 +221,7 @@ static PyObject *handle_function(ws_session *session, const ws_call *call, ws_ha
     ws_hiding hiding = {NULL, popped};
     PyObject *result = NULL;
     if (popped)
-        handling = try_recording(session, call, handling, &result);
+        handling = follow_sparse(session, call, try_recording(session, call, handling, &result));
     else if (handling != WS_READ && handling != WS_EXPOSE && handling != WS_SERIALISE)
         handling = WS_OPAQUE; /* another dispatch mode must see real operators on real values */
     if (handling != WS_GENERAL && handling != WS_AUTOGRAD)
@@ -291,7 +342,9 @@ static PyObject *torch_dispatch(PyObject *Py_UNUSED(mode), PyObject *const *args
         result = backstop(session, &call);
     } else {
         if (is_recordable) handling = try_recording(session, &call, handling, &result);
-        result = carry_out(session, &call, handling, result);
+        const bool is_foreign = handling == WS_OPAQUE ||
+                                (!is_recordable && handling == WS_DIRECT && views_a_foreign_tensor(&call));
+        result = is_foreign ? replace_operator(session, &call) : carry_out(session, &call, handling, result);
     }
     if (result == Py_None && bump_foreach_versions(&call)) Py_CLEAR(result);
     return ws_show_modes(&hiding, result);

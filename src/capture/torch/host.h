@@ -14,7 +14,7 @@
 #define WS_TORCH_TABLE(X) \
     X(Tensor) X(Parameter) X(Generator) X(Device) X(Size) X(dtypes) X(singleton_types) X(dlpack_api) \
     X(default_generator) X(empty_strided) X(plain_empty_strided) X(empty_on_cpu) X(get_data) X(add) X(where) X(copy_) X(fill_) X(detach) \
-    X(item) X(untyped_storage) X(is_neg) X(is_conj) X(complex_dtypes) X(is_view) X(is_inference) X(increment_version) \
+    X(item) X(untyped_storage) X(has_storage) X(is_neg) X(is_conj) X(complex_dtypes) X(is_view) X(is_inference) X(increment_version) \
     X(is_grad_enabled) X(is_inference_mode_enabled) X(is_autocast_enabled) X(is_functorch_active) \
     X(saved_tensor_hooks) X(get_default_dtype) X(get_num_threads) X(forward_ad_globals) \
     X(profiler_globals)
@@ -32,7 +32,7 @@
     X(count_dispatch_modes) X(are_function_modes_enabled)
 /* What to do with a call. */
 #define WS_LEARNING_TABLE(X) \
-    X(classify) X(settings_of) X(learn) X(Resizable) X(same_leaves) X(record_collective) X(validation_failure) X(true_tensor) \
+    X(classify) X(settings_of) X(learn) X(may_read_unseen) X(replacement_of) X(is_followed) X(Resizable) X(same_leaves) X(record_collective) X(validation_failure) X(true_tensor) \
     X(lengths_in) X(plan_sequence)
 /* The placeholder node, and PyTorch's engine. */
 #define WS_AUTOGRAD_TABLE(X) \

@@ -73,13 +73,23 @@ static bool split_into_pairs(dl_tensor *seen, int64_t room[2][WS_MAX_RANK])
     return true;
 }
 
+/* torch takes milliseconds to refuse a tensor. So once it has refused one, each is first asked whether it has
+ * a storage, which costs far less, but not nothing. */
+static bool ask_dlpack(PyObject *object, dl_tensor *seen)
+{
+    static bool has_refused;
+    const bool may_ask =
+        !has_refused || ws_steal_bool(PyObject_CallOneArg(ws_py_torch.has_storage, object)) > 0;
+    if (may_ask && !exchange->describe(object, seen)) return true;
+    PyErr_Clear();
+    has_refused = true;
+    return false;
+}
+
 bool ws_read_layout(PyObject *object, ws_tensor_desc *layout)
 {
     dl_tensor seen;
-    if (exchange->describe(object, &seen) != 0) {
-        PyErr_Clear();
-        return false;
-    }
+    if (!ask_dlpack(object, &seen)) return false;
     int64_t room[2][WS_MAX_RANK];
     const bool is_complex = seen.code == DL_COMPLEX && split_into_pairs(&seen, room);
     int device = seen.device_type == DL_CUDA && ws_gpus_are_usable() ? seen.device_id + 1 : 0;

@@ -128,6 +128,10 @@ void ws_watch_callee(ws_watch *watch, PyObject *callable, PyObject *const *args,
 /* C code may call it with any part of its other operands, all of which have guards. */
 void ws_watch_callback(ws_watch *watch, PyObject *callable)
 {
+    for (int depth = 0; depth < MOST_WRAPPERS && ws_kind_of(watch, callable) == WS_KIND_PARTIAL; depth++) {
+        ws_use_operand(watch, callable, WS_WHOLE);
+        if (!(callable = ws_read_member(watch, callable, "func"))) return;
+    }
     if (PyMethod_Check(callable)) {
         ws_use_operand(watch, callable, WS_WHOLE);
         callable = PyMethod_GET_FUNCTION(callable);
@@ -138,7 +142,8 @@ void ws_watch_callback(ws_watch *watch, PyObject *callable)
     if (!rule) return;
     bool only_reads = action_of(rule) == WS_DO_USE && !uses_of(rule)[strspn(uses_of(rule), "-nopw")] &&
                       PyTuple_GET_ITEM(rule, 2) == Py_None;
-    if (!only_reads && action_of(rule) != WS_DO_TORCH && action_of(rule) != WS_DO_OPERATE)
+    const bool computes = action_of(rule) == WS_DO_OPERATE || action_of(rule) == WS_DO_CHOOSE;
+    if (!only_reads && action_of(rule) != WS_DO_TORCH && !computes)
         ws_refuse(watch, "%R is called by a C function", callable);
     if (ws_kind_of(watch, callable) == WS_KIND_BUILTIN)
         ws_use_operand(watch, ws_hold(watch, PyObject_GetAttrString(callable, "__self__")), WS_WHOLE);

@@ -98,6 +98,9 @@ static void on_called(ws_listener *self, const ws_call *call, PyObject **result)
 
 static void on_handling(ws_listener *self, const ws_call *call, ws_handling handling)
 {
+    /* A truth that is checked in the graph is as settled as one that has a guard. */
+    ((ws_watch *)self)->assumed +=
+        handling == WS_RECORDED && PyDict_GetItem(ws_py_builtins.conversions, call->function);
     if (ws_watching == (ws_watch *)self && handling != WS_RECORDED && handling != WS_DIRECT)
         ws_call_recording((ws_watch *)self, "unrecorded",
                           Py_BuildValue("Oi", call->function, handling == WS_READ && !call->is_operator));

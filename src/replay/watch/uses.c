@@ -1,4 +1,5 @@
 /* Guards as much of an operand as C code may read. Python that it calls is followed anyway. */
+#include "capture/session/mode_stack.h"
 #include "replay/watch/watch.h"
 
 /* NOLINTBEGIN(misc-no-recursion) */
@@ -51,6 +52,28 @@ static void read_members(const reading *how, PyObject *object, const char *const
         read_whole(ws_read_member(how->watch, object, *names), (void *)how);
 }
 
+/* Guards an old sparse or meta tensor by its form and its dense parts. False for any other object. */
+static bool read_parts(const reading *how, ws_known *known)
+{
+    ws_watch *watch = how->watch;
+    PyObject *tensor = known->object;
+    const int guard = known->guard;
+    ws_hiding hiding;
+    if (known->is_open || !ws_is_tensor(tensor)) return known->is_open;
+    if (ws_hide_modes(&hiding)) return !ws_failed(watch, NULL);
+    PyObject *found =
+        ws_keep(watch, ws_show_modes(&hiding, PyObject_CallOneArg(ws_py_replay.parts_of, tensor)));
+    if (!found || !PyList_GET_SIZE(found)) return false;
+    known->is_open = true;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(found); i++) {
+        PyObject *function = PyTuple_GET_ITEM(PyList_GET_ITEM(found, i), 0),
+                 *value = PyTuple_GET_ITEM(PyList_GET_ITEM(found, i), 1);
+        ws_admit(watch, ws_guard_from(guard, WS_FETCH_ARITHMETIC, function, WS_NONE), value);
+        if (ws_is_tensor(value)) read_whole(value, (void *)how);
+    }
+    return true;
+}
+
 static bool is_acceptable(ws_use use, ws_kind kind, PyObject *object)
 {
     if (use != WS_TEXT && use != WS_ARGUMENT) return true;
@@ -75,7 +98,7 @@ static int read_whole(PyObject *object, void *context)
     if (kind == WS_KIND_ADDRESS) {
         if (how.use != WS_KEY) ws_refuse(watch, "the step uses the id of a new object, other than as a key");
     } else if (kind == WS_KIND_FOREIGN) {
-        refuse_foreign(watch, object);
+        if (!known || how.use == WS_TEXT || !read_parts(&how, known)) refuse_foreign(watch, object);
     } else if (!is_acceptable(how.use, kind, object)) {
         refuse_class(watch, how.use == WS_TEXT ? "the step makes text of a %s" : "PyTorch is given a %s",
                      object);

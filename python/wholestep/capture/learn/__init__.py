@@ -4,6 +4,7 @@ That gives eager's own operators, result layouts, aliasing and saved tensors, so
 code here. A call that raises on scratch data is not learned: the real call then raises, or works, by itself.
 """
 
+import contextlib
 import functools
 import logging
 import math
@@ -136,6 +137,12 @@ def _reads_integers_unseen(function: Any, args: Any, kwargs: Any) -> bool:
     return reads and any(not tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
 
 
+def may_read_unseen(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call that is not learned could read a tensor's elements where no mode sees it."""
+    indexes = name_of(function) in ("__getitem__", "__setitem__")
+    return (indexes and _lists_a_tensor(args)) or _reads_integers_unseen(function, args, kwargs)
+
+
 def _resize(argument: int, layout: Any, /, *args: Any, **kwargs: Any) -> bool:
     """Declines to move memory that other tensors, and so the graph, may be using."""
     out = tensors_in((args, kwargs))[argument]
@@ -151,7 +158,8 @@ def _recipe(function: Any, scratch: Scratch, lesson: Lesson) -> Recipe:
     trace = Trace(scratch, delegates=is_operator)
     if function is torch.nn.functional.one_hot:
         function = functools.partial(_one_hot, trace)
-    with noting_saved() as saved:
+    # An operator saves nothing, and torch.func would refuse the hooks.
+    with contextlib.nullcontext([]) if is_operator else noting_saved() as saved:
         if is_operator:
             result = trace.run(function, scratch.args, scratch.kwargs)
         elif tracer := recurrent.tracer_of(function, scratch.args, scratch.kwargs):

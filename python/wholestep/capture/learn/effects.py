@@ -71,6 +71,8 @@ def is_draw(operator: Operator, args: Any, kwargs: Any) -> bool:
     name, count = operator_name(operator)[1], len(tensors_in((args, kwargs)))
     if name == "native_dropout":
         return count == 1 and named_arguments(operator, args, kwargs)["train"] is not False
+    if name == "bernoulli" and count == 1:  # with `p`, the tensor gives only a layout
+        return "p" in named_arguments(operator, args, kwargs)
     return name in _FACTORIES if not count else count == 1 and name in _FILLS | _LIKES and "out" not in kwargs
 
 
