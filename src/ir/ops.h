@@ -52,9 +52,12 @@
     X(RSQRT, "rsqrt", 1, FLOAT, SAME, ROUNDS, 8, VECTOR, "1 / ws_sqrt_$T($0)", "mul(mul(-0.5, g), mul(y, mul(y, y)))") \
     X(RECIPROCAL, "reciprocal", 1, FLOAT, SAME, ROUNDS, 4, VECTOR, "1 / $0", "mul(neg(g), mul(y, y))") \
     X(EXP, "exp", 1, FLOAT, SAME, ROUNDS, 8, ELEMENTARY, "ws_exp_$T($0)", "mul(g, y)") \
+    X(EXP2, "exp2", 1, FLOAT, SAME, ROUNDS, 8, ELEMENTARY, "ws_exp2_$T($0)", "mul(mul(g, y), 0.6931471805599453)") \
     X(EXPM1, "expm1", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_expm1_$T($0)", "mul(g, add(y, 1))") \
     X(LOG, "log", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_log_$T($0)", "div(g, a)") \
     X(LOG1P, "log1p", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_log1p_$T($0)", "div(g, add(a, 1))") \
+    X(LOG2, "log2", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_log2_$T($0)", "div(g, mul(a, 0.6931471805599453))") \
+    X(LOG10, "log10", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_log10_$T($0)", "div(g, mul(a, 2.302585092994046))") \
     X(SIN, "sin", 1, FLOAT, SAME, ROUNDS, 24, ELEMENTARY, "ws_sin_$T($0)", "mul(g, cos(a))") \
     X(COS, "cos", 1, FLOAT, SAME, ROUNDS, 24, ELEMENTARY, "ws_cos_$T($0)", "mul(g, neg(sin(a)))") \
     X(TANH, "tanh", 1, FLOAT, SAME, ROUNDS, 12, ELEMENTARY, "ws_tanh_$T($0)", "mul(g, sub(1, mul(y, y)))") \
@@ -64,8 +67,8 @@
     X(POW, "pow", 2, FLOAT, SAME, ROUNDS, 60, ELEMENTARY, "ws_pow_$T($0, $1)", \
       "where(eq(b, 0), 0, mul(g, mul(b, pow(a, sub(b, 1)))));" \
       "mul(g, where(bitwise_and(eq(a, 0), le(0, b)), 0, mul(y, log(a))))") \
-    X(FMOD, "fmod", 2, FLOAT, SAME, 0, 0.5, ELEMENTARY, "ws_fmod_$T($0, $1)", "g; mul(neg(g), trunc(div(a, b)))") \
-    X(ATAN2, "atan2", 2, FLOAT, SAME, 0, 0.5, ELEMENTARY, "ws_atan2_$T($0, $1)", \
+    X(FMOD, "fmod", 2, FLOAT, SAME, 0, 12, ELEMENTARY, "ws_fmod_$T($0, $1)", "g; mul(neg(g), trunc(div(a, b)))") \
+    X(ATAN2, "atan2", 2, FLOAT, SAME, ROUNDS, 24, ELEMENTARY, "ws_atan2_$T($0, $1)", \
       "div(mul(g, b), add(mul(a, a), mul(b, b))); div(mul(neg(g), a), add(mul(a, a), mul(b, b)))") \
     X(EQ, "eq", 2, ANY, BOOL, COMMUTES, 0.5, VECTOR, "$0 == $1", "") \
     X(NE, "ne", 2, ANY, BOOL, COMMUTES, 0.5, VECTOR, "$0 != $1", "") \

@@ -189,6 +189,9 @@ static double real_function(ws_op op, double a, double b)
     case WS_COS: return cos(a);
     case WS_TANH: return tanh(a);
     case WS_SIGMOID: return 1 / (1 + exp(-a));
+    case WS_EXP2: return exp2(a);
+    case WS_LOG2: return log2(a);
+    case WS_LOG10: return log10(a);
     case WS_ERF: return erf(a);
     case WS_POW: return pow(a, b);
     case WS_FMOD: return fmod(a, b);
@@ -380,8 +383,9 @@ static bool delegate(const machine *run, ws_id id)
     ws_buffer *buffers = calloc((size_t)(operands + results) + 1, sizeof *buffers);
     for (int i = 0; i < operands + results; i++) {
         ws_id value = i < operands ? ws_operand(graph, id, i) : id + 1 + i - operands;
-        buffers[i] =
-            (ws_buffer){allocate(graph, value), ws_dtype_of(graph, value), ws_shape_of(graph, value), {0}, 0};
+        buffers[i] = (ws_buffer){.data = allocate(graph, value),
+                                 .dtype = ws_dtype_of(graph, value),
+                                 .shape = ws_shape_of(graph, value)};
         ws_row_major(&buffers[i].shape, buffers[i].strides);
         for (int64_t at = 0; i < operands && at < ws_elements(graph, value); at++)
             store(buffers[i].data, buffers[i].dtype, at, run->values[value][at]);

@@ -121,11 +121,9 @@ static bool run_delegate(const machine *run, const int64_t *attrs)
         const ws_access *access = &run->nest->accesses.items[i];
         const ws_storage *buffer = buffer_of(run, i);
         buffers[i] = (ws_buffer){
-            (char *)memory_of(run, buffer) + access->offset * (int64_t)ws_dtypes[buffer->dtype].bytes,
-            buffer->dtype,
-            ws_shape_of(graph, i < operands ? ws_operand(graph, id, i) : id + 1 + i - operands),
-            {0},
-            0};
+            .data = (char *)memory_of(run, buffer) + access->offset * (int64_t)ws_dtypes[buffer->dtype].bytes,
+            .dtype = buffer->dtype,
+            .shape = ws_shape_of(graph, i < operands ? ws_operand(graph, id, i) : id + 1 + i - operands)};
         memcpy(buffers[i].strides, access->strides, sizeof buffers[i].strides);
     }
     return run->bindings->delegate(run->bindings->host, attrs[0], buffers, operands, buffers + operands,

@@ -36,8 +36,8 @@ static void pointwise_operators(void)
         if (info->kind != WS_KIND_POINTWISE || info->accepts == WS_ACCEPTS_BITS ||
             info->accepts == WS_ACCEPTS_INTEGER || info->gives == WS_GIVES_BOOL)
             continue;
-        bool positive = op == WS_SQRT || op == WS_RSQRT || op == WS_LOG || op == WS_LOG1P || op == WS_POW ||
-                        op == WS_DIV || op == WS_RECIPROCAL;
+        bool positive = op == WS_SQRT || op == WS_RSQRT || op == WS_LOG || op == WS_LOG1P || op == WS_LOG2 ||
+                        op == WS_LOG10 || op == WS_POW || op == WS_DIV || op == WS_RECIPROCAL;
         for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {
             sample test = {.seed = i};
             ws_id a = sample_random(&test, &shapes[i][0], positive ? 0.5 : -1.5, 1.5);

@@ -15,21 +15,23 @@ enum { SAMPLES = 1 << 16, MAX_ULP = 3 };
 
 typedef void map_function(const void *x, const void *y, void *out, int64_t count);
 
-static double sigmoid(double x)
+static long double sigmoid(long double x)
 {
-    return x < 0 ? exp(x) / (1 + exp(x)) : 1 / (1 + exp(-x));
+    return x < 0 ? expl(x) / (1 + expl(x)) : 1 / (1 + expl(-x));
 }
 
 static const struct {
     const char *name;
-    double (*exact)(double);
-} functions[] = {{"exp", exp}, {"expm1", expm1}, {"log", log}, {"log1p", log1p},    {"sin", sin},
-                 {"cos", cos}, {"tanh", tanh},   {"erf", erf}, {"sigmoid", sigmoid}};
+    long double (*exact)(long double);
+} functions[] = {{"exp", expl},     {"exp2", exp2l},  {"expm1", expm1l}, {"log", logl},
+                 {"log1p", log1pl}, {"log2", log2l},  {"log10", log10l}, {"sin", sinl},
+                 {"cos", cosl},     {"tanh", tanhl},  {"erf", erfl},     {"sigmoid", sigmoid},
+                 {"floor", floorl}, {"trunc", truncl}};
 
 static const struct {
     const char *name;
-    double (*exact)(double, double);
-} binary_functions[] = {{"pow", pow}, {"fmod", fmod}, {"atan2", atan2}};
+    long double (*exact)(long double, long double);
+} binary_functions[] = {{"pow", powl}, {"fmod", fmodl}, {"atan2", atan2l}};
 
 enum { FUNCTIONS = COUNT(functions) + COUNT(binary_functions) };
 
@@ -40,7 +42,7 @@ static ws_code name_of(size_t f, const char *type)
                       type);
 }
 
-static double exact(size_t f, double x, double y)
+static long double exact(size_t f, double x, double y)
 {
     return f < COUNT(functions) ? functions[f].exact(x) : binary_functions[f - COUNT(functions)].exact(x, y);
 }
@@ -152,58 +154,94 @@ static void fill_samples(void)
     }
 }
 
-static double ulps(float result, double exact)
-{
-    if (isnan(exact) || isnan(result)) return isnan(exact) && isnan(result) ? 0 : INFINITY;
-    if (!signbit(result) != !signbit(exact)) return INFINITY;
-    if (isinf((float)exact) || exact == 0) return result == (float)exact ? 0 : INFINITY;
-    return fabs(result - exact) / ldexp(1, (int)ws_max(ilogb(exact), -126) - 23);
-}
-
-static void check_accuracy(size_t library, size_t f)
-{
-    const ws_code code = name_of(f, "f32");
-    const char *name = code.text;
-    map(library, name, xs, ys, results, SAMPLES);
-    double worst = 0;
-    for (size_t i = 0; i < SAMPLES; i++) {
-        double error = ulps(results[i], exact(f, xs[i], ys[i]));
-        if (error > MAX_ULP && error > worst)
-            printf("%s(%a, %a) is off by %g ulp\n", name, xs[i], ys[i], error);
-        worst = fmax(worst, error);
-    }
-    CU_ASSERT(worst <= MAX_ULP);
-}
-
-static void f32_functions_are_within_three_ulp(void)
-{
-    fill_samples();
-    for (size_t library = 0; library < library_count; library++)
-        for (size_t f = 0; f < FUNCTIONS; f++)
-            check_accuracy(library, f);
-}
-
 static bool same(double a, double b)
 {
     return isnan(a) ? isnan(b) : a == b && !signbit(a) == !signbit(b);
 }
 
-static void f64_functions_are_libms(void)
+static double ulps(double result, long double exact, bool wide)
 {
-    enum { LENGTH = 4096 };
-    static double x[LENGTH], y[LENGTH], out[LENGTH];
-    for (size_t i = 0; i < LENGTH; i++) {
-        x[i] = xs[i - (i % 7 == 1)]; /* some lanes repeat their neighbour */
-        y[i] = ys[i];
-    }
-    for (size_t library = 0; library < library_count; library++)
-        for (size_t f = 0; f < FUNCTIONS; f++) {
-            bool right = true;
-            map(library, name_of(f, "f64").text, x, y, out, LENGTH);
-            for (size_t i = 0; i < LENGTH; i++)
-                right &= same(out[i], exact(f, x[i], y[i]));
-            CU_ASSERT(right);
+    const double rounded = wide ? (double)exact : (float)exact;
+    if (!isfinite(rounded) || !isfinite(result) || exact == 0) return same(result, rounded) ? 0 : INFINITY;
+    if (!signbit(result) != !signbit(exact)) return INFINITY;
+    const int exponent =
+        wide ? (int)ws_max(ilogbl(exact), -1022) - 52 : (int)ws_max(ilogbl(exact), -126) - 23;
+    return (double)(fabsl(result - exact) / ldexpl(1, exponent));
+}
+
+static void check_accuracy(size_t f, const double *x, const double *y, bool wide)
+{
+    static double out[SAMPLES];
+    static long double wanted[SAMPLES];
+    const ws_code name = name_of(f, wide ? "f64" : "f32");
+    const double allowed =
+        strstr(name.text, "fmod") || strstr(name.text, "floor") || strstr(name.text, "trunc") ? 0 : MAX_ULP;
+    for (size_t i = 0; i < SAMPLES; i++)
+        wanted[i] = exact(f, x[i], y[i]);
+    double worst = 0;
+    for (size_t library = 0; library < library_count; library++) {
+        if (wide)
+            map(library, name.text, x, y, out, SAMPLES);
+        else
+            map(library, name.text, xs, ys, results, SAMPLES);
+        for (size_t i = 0; i < SAMPLES; i++) {
+            double error = ulps(wide ? out[i] : results[i], wanted[i], wide);
+            if (error > allowed && error > worst)
+                printf("%s(%a, %a) is off by %g ulp\n", name.text, x[i], y[i], error);
+            worst = fmax(worst, error);
         }
+    }
+    CU_ASSERT(worst <= allowed);
+}
+
+/* Fills a double's further bits, stretches some over its whole range, and puts others near its edges. */
+static double widened(float x, size_t i)
+{
+    static const double edges[] = {
+        0x1p-1074, 0x1p-1073, 0x1p-1022, 0x1.fffffffffffffp1023, 709.782712893384,
+        745.13,    1023.9999, 0x1p51,    0x1.0000000000001p52,   1.5707963267948966,
+        1};
+    if (i < 4 * COUNT(specials) * COUNT(specials) || x == rintf(x)) return x;
+    const double full = x * (1 + draw() * 0x1p-55);
+    switch (draw() % 8) {
+    case 0: return ldexp(full, (int)(draw() % 2100) - 1050);
+    case 1:
+        return copysign(edges[draw() % COUNT(edges)], x) * (1 + ldexp(draw() % 3 - 1., -(int)(draw() % 53)));
+    case 2: return rint(full) * 1.5707963267948966;
+    case 3: return full * 8;
+    default: return full;
+    }
+}
+
+static void functions_are_within_three_ulp(void)
+{
+    static double x[SAMPLES], y[SAMPLES];
+    fill_samples();
+    for (int wide = 0; wide < 2; wide++) {
+        for (size_t i = 0; i < SAMPLES; i++) {
+            x[i] = wide ? widened(xs[i], i) : xs[i];
+            y[i] = wide ? widened(ys[i], i) : ys[i];
+        }
+        for (size_t f = 0; f < FUNCTIONS; f++)
+            check_accuracy(f, x, y, wide);
+    }
+}
+
+/* The floor of such a logarithm counts digits. */
+static void logarithms_are_exact_at_the_powers_of_their_base(void)
+{
+    enum { POWERS = 64, LEAST = -30 };
+    static double x[POWERS], out[POWERS];
+    for (int base = 2; base <= 10; base += 8) {
+        for (int i = 0; i < POWERS; i++)
+            xs[i] = (float)(x[i] = pow(base, LEAST + i));
+        for (size_t library = 0; library < library_count; library++) {
+            map(library, ws_code_of("log%d_f32", base).text, xs, NULL, results, POWERS);
+            map(library, ws_code_of("log%d_f64", base).text, x, NULL, out, POWERS);
+            for (int i = 0; i < POWERS; i++)
+                CU_ASSERT(out[i] == LEAST + i && results[i] == out[i]);
+        }
+    }
 }
 
 /* The nearest number, ties to even, that has `digits` bits after the point and an exponent within `limit`. */
@@ -263,6 +301,7 @@ static void unloads(void)
         ws_library_free(libraries[--library_count]);
 }
 
-WS_SUITE("prelude", WS_TEST(builds_at_every_width), WS_TEST(f32_functions_are_within_three_ulp),
-         WS_TEST(f64_functions_are_libms), WS_TEST(half_floats_round_to_nearest_even),
-         WS_TEST(floats_wrap_into_narrow_integers), WS_TEST(unloads))
+WS_SUITE("prelude", WS_TEST(builds_at_every_width), WS_TEST(functions_are_within_three_ulp),
+         WS_TEST(logarithms_are_exact_at_the_powers_of_their_base),
+         WS_TEST(half_floats_round_to_nearest_even), WS_TEST(floats_wrap_into_narrow_integers),
+         WS_TEST(unloads))

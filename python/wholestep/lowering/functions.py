@@ -24,28 +24,6 @@ for _name, _row in POINTWISE.items():
         _primitive(_name)
 
 
-@rule("exp2")
-def exp2(call: Call, x: Value) -> Value:
-    return call.graph.pointwise("pow", 2, call.floats(x)[0])
-
-
-def _logarithm(x: Value, base: int) -> Value:
-    """Exact at the powers of the base, since its floor counts digits."""
-    estimate = x.log() / math.log(base)
-    whole = estimate.apply("round")
-    return x.graph.pointwise("pow", base, whole).eq(x).where(whole, estimate).differentiated_as(estimate)
-
-
-@rule("log2 _foreach_log2")
-def log2(call: Call, x: Value) -> Value:
-    return _logarithm(call.floats(x)[0], 2)
-
-
-@rule("log10 _foreach_log10")
-def log10(call: Call, x: Value) -> Value:
-    return _logarithm(call.floats(x)[0], 10)
-
-
 def _times_log(x: Value, y: Value, logarithm: Value, vanishes: Value, argument: Value) -> Value:
     result = (x.eq(0) & y.eq(y)).where(0, x * logarithm)
     return result.with_slopes((x, (x.eq(0) & vanishes).where(0, logarithm)), (y, x / argument))
@@ -134,9 +112,10 @@ def cosh(call: Call, x: Value) -> Value:
 @rule("sinh _foreach_sinh")
 def sinh(call: Call, x: Value) -> Value:
     (x,) = call.floats(x)
-    rising, falling, small = _half_exp(x), _half_exp(-x), x.apply("expm1")
-    result = (abs(x) < 1).where((small + small / (small + 1)) * 0.5, rising - falling)
-    return result.with_slope(x, rising + falling)
+    grown = (abs(x) * 0.5).apply("expm1")  # twice sinh(x / 2) cosh(x / 2) overflows only if the result does
+    inverse = 1 / (grown + 1)
+    size = (grown + inverse.eq(0).where(0, grown * inverse)) * 0.5 * (grown + 1 + inverse)
+    return x.eq(0).where(x, (x < 0).where(-size, size)).with_slope(x, _half_exp(x) + _half_exp(-x))
 
 
 @rule("atanh")

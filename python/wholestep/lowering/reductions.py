@@ -25,6 +25,7 @@ from wholestep.lowering.table import (
 
 Dims = int | Sequence[int] | None
 
+_SLICES = 8  # that one loop multiplies
 _MOST_DIFFERENCES = 1 << 22  # the interpreter stores them all
 
 
@@ -67,9 +68,8 @@ def cumsum(call: Call, x: Value, dim: int) -> Value:
     return call.graph.cumsum(at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim))
 
 
-def _factors(call: Call, x: Value) -> Value:
+def _as_factor(x: Value) -> Value:
     """In float64, so that taking them in another order than eager's does not overflow."""
-    x = _in_result_dtype(call, x)
     return x.cast(torch.float64) if x.dtype.is_floating_point else x
 
 
@@ -85,7 +85,7 @@ def _keeping_zeros(product: Value, x: Value, zeros: Value, total: Callable[[Valu
 def cumprod(call: Call, x: Value, dim: int) -> Value:
     """On a GPU, and for the derivative, each round doubles the number of factors in every element."""
     factors, axis = at_least_1d(_in_result_dtype(call, x)), axis_of(x, dim)
-    x = at_least_1d(_factors(call, x))
+    x = _as_factor(factors)
     product, size, reach = x, x.shape[axis], 1
     while reach < size:
         longer = product.narrow(axis, 0, size - reach) * product.narrow(axis, reach, size - reach)
@@ -99,19 +99,20 @@ def cumprod(call: Call, x: Value, dim: int) -> Value:
 
 @rule("prod prod.dim_int")
 def prod(call: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    """Multiplies neighbours until one is left. The derivative of that is right at zeros too."""
-    x = _factors(call, x)
+    """Multiplies equal slices until one element is left. The derivative of that is right at zeros too."""
+    x = _in_result_dtype(call, x)
     x, axis = (x.reshape([x.elements]), 0) if dim is None else (at_least_1d(x), axis_of(x, dim))
     if not x.shape[axis]:
         raise Unsupported("a product of no elements")
     product, leftovers = x, []
     while (size := product.shape[axis]) > 1:
+        count = _SLICES if size % _SLICES == 0 else 2
+        length = size // count
         if size % 2:
-            leftovers.append(product.narrow(axis, size - 1, 1))
-        product = product.narrow(axis, 0, size // 2, 2) * product.narrow(axis, 1, size // 2, 2)
-    for leftover in leftovers:
-        product *= leftover
-    return _keeping_zeros(product, x, x.eq(0), lambda terms: terms.sum([axis]))
+            leftovers.append(_as_factor(product.narrow(axis, size - 1, 1)))
+        first, *rest = (_as_factor(product.narrow(axis, part * length, length)) for part in range(count))
+        product = math.prod(rest, start=first)
+    return _keeping_zeros(math.prod(leftovers, start=product), x, x.eq(0), lambda terms: terms.sum([axis]))
 
 
 def _count_true(mask: Value, dims: Dims) -> Value:

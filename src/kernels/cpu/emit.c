@@ -9,8 +9,8 @@
 #include "kernels/cpu/prelude/run.h"
 
 /* The build makes these from the files in prelude/. */
-extern const char ws_prelude_vector[], ws_prelude_narrow[], ws_prelude_elementary[], ws_prelude_run[],
-    ws_prelude_driver[];
+extern const char ws_prelude_vector[], ws_prelude_narrow[], ws_prelude_elementary[], ws_prelude_doubles[],
+    ws_prelude_run[], ws_prelude_driver[];
 
 /* A table of numbers is printed for fixed shapes, and is otherwise left to each run. */
 typedef struct {
@@ -35,7 +35,7 @@ void ws_emit_prelude(ws_text *text, unsigned needs)
 {
     ws_print(text, "%s\n", ws_prelude_vector);
     if (needs & WS_NEEDS_NARROW) ws_print(text, "%s\n", ws_prelude_narrow);
-    if (needs & WS_NEEDS_ELEMENTARY) ws_print(text, "%s\n", ws_prelude_elementary);
+    if (needs & WS_NEEDS_ELEMENTARY) ws_print(text, "%s\n%s\n", ws_prelude_elementary, ws_prelude_doubles);
 }
 
 /* Functions. */

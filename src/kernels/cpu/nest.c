@@ -11,7 +11,7 @@
 
 extern const char ws_prelude_order[];
 
-enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512 };
+enum { LISTED = 1024, ROWS_AHEAD = 6, FETCHED_BYTES = 512, LONG_ROW = 32 };
 
 ws_code ws_axis_length(const ws_nest_emitter *emit, int axis)
 {
@@ -207,6 +207,10 @@ void ws_emit_scan(ws_nest_emitter *emit)
         ws_open_axis(emit, along);
         ws_line(emit->out, "p1[%s] = total %c= p0[%s];", result.text, multiplies ? '*' : '+', source.text);
         ws_close(emit->out);
+    } else if (dtype == WS_F32 && nest->accesses.items[0].strides[along] == 1 &&
+               !ws_varies(emit->sizes[along]) && emit->sizes[along] >= LONG_ROW) {
+        ws_line(emit->out, "p1[%s] = ws_argmax_f32(p0 + %s, %" PRId64 ");", result.text,
+                ws_nest_distance(emit, 0, ~(1U << along)).text, emit->sizes[along]);
     } else {
         ws_line(emit->out, "ws_%s best = p0[%s];", ws_dtypes[dtype].name,
                 ws_nest_distance(emit, 0, ~(1U << along)).text);

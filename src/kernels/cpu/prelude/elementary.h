@@ -1,6 +1,6 @@
-/* exp, expm1, log, log1p, sin, cos, tanh, sigmoid, erf, pow, fmod and atan2. It follows vector.h.
- * The last two, and f64, call libm for each lane. The rest is within 3 ulp, with or without fused
- * multiply-add. A lane's result never depends on its neighbours. The polynomials are minimax fits. */
+/* Exponentials, logarithms, sin, cos, tanh, sigmoid, erf, pow, fmod and atan2 in f32. It follows vector.h.
+ * Each is within 3 ulp, with or without fused multiply-add. A lane's result never depends on its neighbours.
+ * The polynomials are minimax or Chebyshev fits. */
 #ifndef WS_PRELUDE_ELEMENTARY_H
 #define WS_PRELUDE_ELEMENTARY_H
 
@@ -21,6 +21,11 @@
 
 /* c0 + x (c1 + x (c2 + x c3)) */
 #define WS_CUBIC(x, c0, c1, c2, c3) ws_fma_f32(x, ws_fma_f32(x, ws_fma_f32(x, c3, c2), c1), c0)
+
+/* A function gives NaN for an argument that is beyond its method. This has lane i of those computed again. */
+#define WS_MEND(T, result, exact) \
+    if (ws_any(ws_ne_##T(result, result))) WS_EACH_LANE(i) \
+    if ((result)[i] != (result)[i]) (result)[i] = (exact)
 
 /* Both keep a NaN. */
 WS_INLINE ws_vf32 ws_at_most(ws_vf32 x, float limit)
@@ -60,13 +65,25 @@ typedef struct {
     ws_vf32 rest, n;
 } ws_exp_parts;
 
+/* For r within half of log(2). */
+WS_INLINE ws_vf32 ws_small_expm1(ws_vf32 r)
+{
+    ws_vf32 z = r * r, high = ws_fma_f32(z, 0.00139406533f, ws_fma_f32(r, 0.00836640317f, 0.0416664034f));
+    ws_vf32 low = ws_fma_f32(r, 0.16666545f, 0.5f); /* two short chains */
+    return ws_fma_f32(z, ws_fma_f32(z, high, low), r);
+}
+
 WS_INLINE ws_exp_parts ws_split_exp(ws_vf32 x)
 {
     ws_vf32 n = ws_fma_f32(x, 1.44269502f, WS_ROUNDER_F32) - WS_ROUNDER_F32;
-    ws_vf32 r = ws_fma_f32(n, -WS_LN2_LOW, ws_fma_f32(n, -WS_LN2_HIGH, x)), z = r * r;
-    ws_vf32 high = ws_fma_f32(z, 0.00139406533f, ws_fma_f32(r, 0.00836640317f, 0.0416664034f));
-    ws_vf32 low = ws_fma_f32(r, 0.16666545f, 0.5f); /* two short chains */
-    return (ws_exp_parts){ws_fma_f32(z, ws_fma_f32(z, high, low), r), n};
+    return (ws_exp_parts){ws_small_expm1(ws_fma_f32(n, -WS_LN2_LOW, ws_fma_f32(n, -WS_LN2_HIGH, x))), n};
+}
+
+WS_INLINE ws_vf32 ws_exp2_f32(ws_vf32 x)
+{
+    x = ws_at_most(ws_at_least(x, -254), 129);
+    ws_vf32 n = (x + WS_ROUNDER_F32) - WS_ROUNDER_F32;
+    return ws_scale(ws_small_expm1((x - n) * 0.693147181f) + 1, n);
 }
 
 WS_INLINE ws_vf32 ws_exp_f32(ws_vf32 x)
@@ -117,23 +134,39 @@ WS_INLINE ws_exp_parts ws_split_float(ws_vf32 x)
     return (ws_exp_parts){(ws_vf32)((bits & 0x7fffff) + 0x3f3504f3) - 1, ws_f32_from_i32(n)};
 }
 
-WS_INLINE ws_vf32 ws_log_of_special(ws_vf32 x)
+/* `result` where x is positive and finite, and else its logarithm. */
+WS_INLINE ws_vf32 ws_or_special(ws_vf32 x, ws_vf32 result)
 {
-    return ws_select_f32(x == 0, ws_splat_f32(-WS_INFINITY), ws_select_f32(x < 0, ws_splat_f32(WS_NAN), x));
+    ws_vf32 special = ws_select_f32(x == 0, ws_splat_f32(-WS_INFINITY), ws_splat_f32(WS_NAN));
+    return ws_select_f32(x > 0, ws_select_f32(x < WS_INFINITY, result, x), special);
+}
+
+/* log(1 + f) - f + small */
+WS_INLINE ws_vf32 ws_log_excess(ws_vf32 f, ws_vf32 small)
+{
+    ws_vf32 p = WS_CUBIC(f, 0.141808301f, -0.131285787f, 0.128840446f, -0.0786285549f);
+    p = ws_fma_f32(f, ws_fma_f32(f, p, -0.166245461f), 0.20002304f);
+    return ws_fma_f32(f * f, WS_CUBIC(f, -0.5f, 0.333333164f, -0.250008106f, p), small);
 }
 
 /* log(x) + small */
 WS_INLINE ws_vf32 ws_log_plus(ws_vf32 x, ws_vf32 small)
 {
     ws_exp_parts parts = ws_split_float(x);
-    ws_vf32 f = parts.rest;
-    ws_vf32 p = WS_CUBIC(f, 0.141808301f, -0.131285787f, 0.128840446f, -0.0786285549f);
-    p = ws_fma_f32(f, ws_fma_f32(f, p, -0.166245461f), 0.20002304f);
-    p = WS_CUBIC(f, -0.5f, 0.333333164f, -0.250008106f, p);
-    ws_vf32 low = ws_fma_f32(f * f, p, ws_fma_f32(parts.n, WS_LN2_LOW, small));
-    ws_vf32 result = ws_fma_f32(parts.n, WS_LN2_HIGH, f + low);
-    return ws_select_f32((x > 0) & (x < WS_INFINITY), result, ws_log_of_special(x));
+    ws_vf32 low = ws_log_excess(parts.rest, ws_fma_f32(parts.n, WS_LN2_LOW, small));
+    return ws_or_special(x, ws_fma_f32(parts.n, WS_LN2_HIGH, parts.rest + low));
 }
+
+/* Given the base's logarithms of 2, in two parts, and of e. It is exact at the powers of the base. */
+WS_INLINE ws_vf32 ws_log_to_base(ws_vf32 x, float of_two, float of_two_low, float of_e)
+{
+    ws_exp_parts parts = ws_split_float(x);
+    ws_vf32 low = ws_fma_f32(ws_log_excess(parts.rest, (ws_vf32){0}), of_e, parts.n * of_two_low);
+    return ws_or_special(x, ws_fma_f32(parts.n, of_two, ws_fma_f32(parts.rest, of_e, low)));
+}
+
+#define ws_log2_f32(x) ws_log_to_base(x, 1, 0, 1.44269504f)
+#define ws_log10_f32(x) ws_log_to_base(x, 0x1.344p-2f, 4.60503898e-06f, 0.434294482f)
 
 WS_INLINE ws_vf32 ws_log_f32(ws_vf32 x)
 {
@@ -147,21 +180,30 @@ WS_INLINE ws_vf32 ws_log1p_f32(ws_vf32 x)
     return ws_select_f32(u == 1, x, ws_log_plus(u, (x - (u - 1)) / u));
 }
 
-/* sin(x + quarters pi/2), for 0 or 1 quarters. Half turns are taken off in f64, and by libm from 2^20 on. */
+/* x - turns pi */
+WS_INLINE ws_vf32 ws_less_half_turns(ws_vf32 x, ws_vf32 turns)
+{
+#if WS_HAS_FMA
+    x = ws_fma_f32(turns, 0x1.777a5cp-24f, ws_fma_f32(turns, -0x1.921fb6p1f, x));
+    return ws_fma_f32(turns, 0x1.ee59dap-49f, x);
+#else
+    ws_vf64 wide = ws_f64_from_f32(turns);
+    return ws_f32_from_f64(ws_f64_from_f32(x) - wide * 0x1.921fb544p1 - wide * 1.2154201013012384e-10);
+#endif
+}
+
+/* sin(x + quarters pi/2), for 0 or 1 quarters. */
 WS_OUTLINE ws_vf32 ws_shifted_sin(ws_vf32 x, int quarters)
 {
-    ws_vf64 wide = ws_f64_from_f32(x);
-    ws_vf64 turns = (wide * 0.3183098861837907 + 0.5 * quarters) + WS_ROUNDER_F64;
-    ws_vu32 odd = __builtin_convertvector((ws_vi64)turns, ws_vu32) << 31;
-    turns = (turns - WS_ROUNDER_F64) - 0.5 * quarters;
-    ws_vf32 r = ws_f32_from_f64(wide - turns * 0x1.921fb544p1 - turns * 1.2154201013012384e-10), z = r * r;
+    const float shift = quarters ? 0.5f : 0;
+    ws_vf32 turns = ws_fma_f32(x, 0.318309886f, shift) + WS_ROUNDER_F32;
+    ws_vf32 r = ws_less_half_turns(x, (turns - WS_ROUNDER_F32) - shift), z = r * r;
     ws_vf32 p = WS_CUBIC(z, 0.00833335146f, -0.000198432739f, 2.7637675e-06f, -2.56981441e-08f);
-    ws_vf32 result = ws_select_f32(r == 0, r, ws_fma_f32(r * z, ws_fma_f32(z, p, -0.166666672f), r));
-    result = (ws_vf32)((ws_vu32)result ^ odd);
-    ws_vbool huge = ws_abs_f32(x) >= 0x1p20f;
-    if (ws_any(huge)) WS_EACH_LANE(i)
-    if (huge[i]) result[i] = quarters ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
-    return result;
+    r = ws_select_f32(r == 0, x, ws_fma_f32(r * z, ws_fma_f32(z, p, -0.166666672f), r));
+    r = ws_select_f32(ws_abs_f32(x) < 0x1p17f, ws_flip_by_sign(r, (ws_vf32)((ws_vu32)turns << 31)),
+                      ws_splat_f32(WS_NAN));
+    WS_MEND(f32, r, quarters ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]));
+    return r;
 }
 
 #define ws_sin_f32(x) ws_shifted_sin(x, 0)
@@ -171,8 +213,7 @@ WS_OUTLINE ws_vf32 ws_shifted_sin(ws_vf32 x, int quarters)
 WS_INLINE ws_vf32 ws_pow_of_size(ws_vf32 x, ws_vf32 y)
 {
     ws_exp_parts parts = ws_split_float(x);
-    ws_vbool ordinary = (x > 0) & (x < WS_INFINITY);
-    ws_vf64 n = ws_f64_from_f32(ws_select_f32(ordinary, parts.n, ws_log_of_special(x)));
+    ws_vf64 n = ws_f64_from_f32(ws_or_special(x, parts.n));
     ws_vf64 f = ws_f64_from_f32(parts.rest), s = f / (2 + f), z = s * s;
     ws_vf64 series = 2 + z * (2. / 3 + z * (2. / 5 + z * (2. / 7 + z * (2. / 9 + z * (2. / 11)))));
     ws_vf64 exponent = ws_f64_from_f32(y) * (n * 0.6931471805599453 + s * series);
@@ -192,46 +233,31 @@ WS_OUTLINE ws_vf32 ws_pow_f32(ws_vf32 x, ws_vf32 y)
     return ws_select_f32(one, ws_splat_f32(1), ws_select_f32(y == 2, x * x, result));
 }
 
-/* A lane that repeats the bits of the one before reuses its result. */
-#define WS_REPEATS(v, i) (((ws_vi64)(v))[i] == ((ws_vi64)(v))[(i) - 1])
-
-WS_OUTLINE ws_vf64 ws_each_lane_f64(double (*function)(double), ws_vf64 x)
+/* Exact, since the fused product with a whole quotient loses nothing. */
+WS_OUTLINE ws_vf32 ws_fmod_f32(ws_vf32 x, ws_vf32 y)
 {
-    ws_vf64 result = x;
-    WS_EACH_LANE(i) result[i] = i > 0 && WS_REPEATS(x, i) ? result[i - 1] : function(x[i]);
-    return result;
+    ws_vf32 size = ws_abs_f32(y), quotient = ws_abs_f32(x) / size;
+    ws_vf32 rest = ws_fma_f32(WS_ROUNDER_F32 - (quotient + WS_ROUNDER_F32), size, ws_abs_f32(x));
+    rest = ws_flip_by_sign(ws_select_f32(rest < 0, rest + size, rest), x);
+    rest = ws_select_f32(quotient < (WS_HAS_FMA ? 0x1p22f : 0), rest, ws_splat_f32(WS_NAN));
+    WS_MEND(f32, rest, __builtin_fmodf(x[i], y[i]));
+    return rest;
 }
 
-WS_OUTLINE ws_vf64 ws_each_pair_f64(double (*function)(double, double), ws_vf64 x, ws_vf64 y)
+/* The angle is measured from the nearest axis. */
+WS_OUTLINE ws_vf32 ws_atan2_f32(ws_vf32 y, ws_vf32 x)
 {
-    ws_vf64 result = x;
-    WS_EACH_LANE(i)
-    result[i] = i > 0 && WS_REPEATS(x, i) && WS_REPEATS(y, i) ? result[i - 1] : function(x[i], y[i]);
-    return result;
-}
-
-/* math.h would take longer to parse than this whole file. */
-double exp(double), expm1(double), log(double), log1p(double), sin(double), cos(double), tanh(double),
-    erf(double), pow(double, double), fmod(double, double), atan2(double, double);
-
-#define ws_exp_f64(x) ws_each_lane_f64(exp, x)
-#define ws_expm1_f64(x) ws_each_lane_f64(expm1, x)
-#define ws_log_f64(x) ws_each_lane_f64(log, x)
-#define ws_log1p_f64(x) ws_each_lane_f64(log1p, x)
-#define ws_sin_f64(x) ws_each_lane_f64(sin, x)
-#define ws_cos_f64(x) ws_each_lane_f64(cos, x)
-#define ws_tanh_f64(x) ws_each_lane_f64(tanh, x)
-#define ws_erf_f64(x) ws_each_lane_f64(erf, x)
-#define ws_pow_f64(x, y) ws_each_pair_f64(pow, x, y)
-#define ws_fmod_f64(x, y) ws_each_pair_f64(fmod, x, y)
-#define ws_atan2_f64(x, y) ws_each_pair_f64(atan2, x, y)
-#define ws_fmod_f32(x, y) ws_f32_from_f64(ws_fmod_f64(ws_f64_from_f32(x), ws_f64_from_f32(y)))
-#define ws_atan2_f32(x, y) ws_f32_from_f64(ws_atan2_f64(ws_f64_from_f32(x), ws_f64_from_f32(y)))
-
-WS_INLINE ws_vf64 ws_sigmoid_f64(ws_vf64 x)
-{
-    ws_vf64 small = ws_exp_f64(-ws_abs_f64(x));
-    return ws_select_f64(ws_lt_f64(x, (ws_vf64){0}), small, ws_splat_f64(1)) / (1 + small);
+    ws_vbool steep = ws_abs_f32(y) > ws_abs_f32(x), left = (ws_vi32)x < 0;
+    ws_vf32 t = ws_abs_f32(ws_select_f32(steep, x, y) / ws_select_f32(steep, y, x)), z = t * t;
+    ws_vf32 p = ws_fma_f32(z, ws_fma_f32(z, -0.00238699732f, 0.0135077714f), -0.035871539f);
+    p = WS_CUBIC(z, 0.110337641f, -0.0865688043f, 0.0625016944f, p);
+    ws_vf32 angle = ws_fma_f32(t * z, WS_CUBIC(z, -0.333333317f, 0.199997393f, -0.142785687f, p), t);
+    ws_vf32 quarters =
+        ws_select_f32(steep, ws_splat_f32(1), ws_select_f32(left, ws_splat_f32(2), (ws_vf32){0}));
+    angle = ws_fma_f32(quarters, -4.37113900e-08f, ws_flip_by_sign(angle, (ws_vf32)(steep ^ left)));
+    angle = ws_flip_by_sign(ws_fma_f32(quarters, 1.57079637f, angle), y);
+    WS_MEND(f32, angle, __builtin_atan2f(y[i], x[i]));
+    return angle;
 }
 
 #endif

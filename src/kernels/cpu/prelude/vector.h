@@ -1,6 +1,7 @@
 /* The vectors that generated code computes with. Every dtype T has a type ws_vT of WS_LANES lanes, so one
  * loop serves operands of mixed dtypes. A ws_vbool lane is 0 or -1, and in memory a byte that is 0 or 1.
- * This file has bool, i32, i64, f32 and f64; narrow.h has the others, and elementary.h exp and its kin.
+ * This file has bool, i32, i64, f32 and f64; narrow.h has the others, and elementary.h and doubles.h exp
+ * and its kin.
  *
  *   ws_T                            the element in memory: ws_f32 is float; ws_f16 and ws_bf16 are bits
  *   ws_splat_T(x)
@@ -16,8 +17,7 @@
  *   ws_fma_T(a, b, c)               a * b + c, rounded once if the processor can; f32's takes numbers too
  *   ws_OP_T(...)                    each function that the operator table names
  *
- * Partial loads and stores touch only their n elements; the other lanes load as zero. f32 and f64
- * functions that call libm do so once when all lanes are equal, so a splat 0-d value costs one call. */
+ * Partial loads and stores touch only their n elements; the other lanes load as zero. */
 #ifndef WS_PRELUDE_VECTOR_H
 #define WS_PRELUDE_VECTOR_H
 
@@ -68,6 +68,10 @@ typedef union { ws_vf64 whole; ws_half_f64 half[2]; } ws_halves_f64;
 /* clang-format on */
 #define WS_LANE(i) (i)
 #define WS_EVEN_LANE(i) (2 * (i))
+#define WS_OTHER_LANE(i) (2 * (i) + (2 * (i) >= WS_LANES)) /* of two vectors that overlap by one lane */
+#define WS_REVERSED_LANE(i) (WS_LANES - 1 - (i))
+#define WS_LOW_LANE_TWICE(i) ((i) / 2)
+#define WS_HIGH_LANE_TWICE(i) (((i) + WS_LANES) / 2)
 #define WS_LANE_XOR_1(i) ((i) ^ 1)
 #define WS_LANE_XOR_2(i) ((i) ^ 2)
 #define WS_LANE_XOR_4(i) (((i) ^ 4) % WS_LANES)
@@ -91,7 +95,9 @@ WS_INLINE ws_vi64 ws_iota_i64(int64_t start)
 
 WS_INLINE int ws_any(ws_vbool mask)
 {
-#if WS_LANES == 8
+#if WS_LANES == 16
+    return __builtin_ia32_cmpd512_mask(mask, (ws_vi32){0}, 4, 0xffff) != 0;
+#elif WS_LANES == 8
     return __builtin_ia32_movmskps256((ws_vf32)mask) != 0;
 #else
     int32_t any = 0;
@@ -148,7 +154,31 @@ WS_DEFINE_ACCESS(i32)
 WS_DEFINE_ACCESS(i64)
 WS_DEFINE_ACCESS(f64)
 WS_DEFINE_WHOLE_ACCESS(f32)
-WS_DEFINE_STRIDED_ACCESS(f32)
+
+/* Steps of 2, as between the parts of complex numbers, and of -1 are shuffles. */
+WS_INLINE ws_vf32 ws_load_strided_f32(const ws_f32 *p, int64_t stride, int64_t n)
+{
+    const int whole = __builtin_constant_p(stride) && __builtin_constant_p(n) && n == WS_LANES;
+    if (whole && stride == 2) return WS_SHUFFLE(ws_load_f32(p), ws_load_f32(p + WS_LANES - 1), WS_OTHER_LANE);
+    if (whole && stride == -1) {
+        const ws_vf32 forward = ws_load_f32(p - (WS_LANES - 1));
+        return WS_SHUFFLE(forward, forward, WS_REVERSED_LANE);
+    }
+    return (ws_vf32){WS_SEQUENCE(WS_STRIDED_ELEMENT)};
+}
+
+WS_INLINE void ws_store_strided_f32(ws_f32 *p, int64_t stride, ws_vf32 v, int64_t n)
+{
+#if WS_LANES == 16
+    if (__builtin_constant_p(stride) && __builtin_constant_p(n) && stride == 2 && n == WS_LANES) {
+        __builtin_ia32_storeups512_mask(p, WS_SHUFFLE(v, v, WS_LOW_LANE_TWICE), 0x5555);
+        __builtin_ia32_storeups512_mask(p + WS_LANES - 1, WS_SHUFFLE(v, v, WS_HIGH_LANE_TWICE), 0xaaaa);
+        return;
+    }
+#endif
+    for (int i = 0; i < n; i++)
+        p[i * stride] = v[i];
+}
 
 WS_INLINE ws_vf32 ws_load_first_f32(const ws_f32 *p, int64_t n)
 {
@@ -388,6 +418,23 @@ WS_DEFINE_BUTTERFLY(sum, WS_ADD)
 WS_DEFINE_BUTTERFLY(max, ws_maximum_f32)
 WS_DEFINE_BUTTERFLY(min, ws_minimum_f32)
 
+/* The place of the first NaN, or else of the first greatest, of at least WS_LANES elements. */
+WS_OUTLINE int64_t ws_argmax_f32(const ws_f32 *p, int64_t n)
+{
+    ws_vf32 most = ws_load_f32(p + n - WS_LANES);
+    for (int64_t i = 0; i < n - WS_LANES; i += WS_LANES)
+        most = ws_maximum_f32(most, ws_load_f32(p + i));
+    const ws_f32 best = ws_reduce_max_f32(most);
+    int64_t at = 0;
+    for (; at < n - WS_LANES; at += WS_LANES) {
+        const ws_vf32 v = ws_load_f32(p + at);
+        if (ws_any((v == best) | ws_ne_f32(v, v))) break;
+    }
+    while (at < n - 1 && p[at] != best && p[at] == p[at])
+        at++;
+    return at;
+}
+
 /* Generated code is built with -ffp-contract=off, so only what asks is fused. */
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMAF)
 #define WS_HAS_FMA 1
@@ -431,33 +478,30 @@ WS_INLINE ws_vf64 ws_fma_f64(ws_vf64 a, ws_vf64 b, ws_vf64 c)
         return result; \
     }
 
-#if WS_LANES == 8
-#define WS_DEFINE_ROUNDING(name, mode, function) \
-    WS_INLINE ws_vf32 ws_##name##_f32(ws_vf32 v) \
-    { \
-        return __builtin_ia32_roundps256(v, mode); \
-    }
-
-WS_INLINE ws_vf32 ws_sqrt_f32(ws_vf32 v)
-{
-#ifdef __clang__
-    WS_EACH_LANE(i) v[i] = __builtin_sqrtf(v[i]);
-    return v;
+#if WS_LANES == 8 && !defined(__clang__)
+#define ws_round_f32(v) __builtin_ia32_roundps256(v, 8)
+#define ws_sqrt_f32 __builtin_ia32_sqrtps256
 #else
-    return __builtin_ia32_sqrtps256(v);
-#endif
-}
-#else
-#define WS_DEFINE_ROUNDING(name, mode, function) WS_DEFINE_LANEWISE(f32, name, function)
+WS_DEFINE_LANEWISE(f32, round, __builtin_rintf)
 WS_DEFINE_LANEWISE(f32, sqrt, __builtin_sqrtf)
 #endif
-
-WS_DEFINE_ROUNDING(round, 8, __builtin_rintf)
-WS_DEFINE_ROUNDING(floor, 9, __builtin_floorf)
-WS_DEFINE_ROUNDING(trunc, 11, __builtin_truncf)
 WS_DEFINE_LANEWISE(f64, round, __builtin_rint)
-WS_DEFINE_LANEWISE(f64, floor, __builtin_floor)
-WS_DEFINE_LANEWISE(f64, trunc, __builtin_trunc)
 WS_DEFINE_LANEWISE(f64, sqrt, __builtin_sqrt)
+
+/* GCC vectorises neither floor nor trunc while they might trap. */
+#define WS_DEFINE_ROUNDING_DOWN(T, bits) \
+    WS_INLINE ws_v##T ws_floor_##T(ws_v##T v) \
+    { \
+        ws_v##T nearest = ws_round_##T(v); \
+        return ws_select_##T(ws_lt_##T(v, nearest), nearest - 1, nearest); \
+    } \
+    WS_INLINE ws_v##T ws_trunc_##T(ws_v##T v) \
+    { \
+        ws_v##T size = ws_abs_##T(v); \
+        return (ws_v##T)((ws_v##bits)ws_floor_##T(size) | ((ws_v##bits)v ^ (ws_v##bits)size)); \
+    }
+
+WS_DEFINE_ROUNDING_DOWN(f32, i32)
+WS_DEFINE_ROUNDING_DOWN(f64, i64)
 
 #endif

@@ -165,6 +165,9 @@ WS_INLINE ws_f16 ws_narrow_f16(ws_f32 x)
     WS_DEFINE_1(T, expm1, expm1##F(a)) \
     WS_DEFINE_1(T, log, log##F(a)) \
     WS_DEFINE_1(T, log1p, log1p##F(a)) \
+    WS_DEFINE_1(T, exp2, exp2##F(a)) \
+    WS_DEFINE_1(T, log2, log2##F(a)) \
+    WS_DEFINE_1(T, log10, log10##F(a)) \
     WS_DEFINE_1(T, sin, sin##F(a)) \
     WS_DEFINE_1(T, cos, cos##F(a)) \
     WS_DEFINE_1(T, tanh, tanh##F(a)) \
