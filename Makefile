@@ -14,10 +14,12 @@
 # ONLY=test_verify picks one C test; PYTEST="-k adam" and CONFORMANCE="-k adam" pass arguments on.
 
 PYTHON ?= python3
-MATRIX ?= 3.11 3.12 3.13
+MATRIX ?= 3.11 3.12 3.13 3.14 3.15
 TORCH_3.11 := torch==2.13.0
 TORCH_3.12 := torch==2.11.*
-TORCH_3.13 := torch
+TORCH_3.13 := torch==2.14.*
+TORCH_3.14 := torch==2.14.*
+TORCH_3.15 := torch
 
 # Found before .venv joins PATH, since the targets for a GPU use the machine's own torch.
 GPU_PYTHON := $(shell command -v $(PYTHON))

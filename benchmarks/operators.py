@@ -31,13 +31,13 @@ BINARY = """add sub rsub mul div maximum minimum fmax fmin clamp_min clamp_max e
     logical_or logical_xor dist mm"""
 BINARY_FUNCTIONS = "pow remainder fmod floor_divide atan2 logaddexp xlogy"
 BITWISE = "and or xor left_shift right_shift"
-ACTIVATIONS = """relu leaky_relu elu celu gelu silu mish softplus logsigmoid glu hardtanh hardsigmoid hardswish
-    hardshrink softshrink"""
+ACTIVATIONS = """relu leaky_relu elu celu gelu silu mish softplus logsigmoid glu hardtanh hardsigmoid
+    hardswish hardshrink softshrink"""
 LOSSES = """mse_loss huber_loss smooth_l1_loss soft_margin_loss binary_cross_entropy
     binary_cross_entropy_with_logits"""
 OF_ALL = "sum mean prod max min any all count_nonzero"
-ALONG_AXIS = f"""{OF_ALL} nansum amax amin argmax argmin aminmax logsumexp var std var_mean std_mean norm cumsum
-    cumprod softmax log_softmax sort"""
+ALONG_AXIS = f"""{OF_ALL} nansum amax amin argmax argmin aminmax logsumexp var std var_mean std_mean norm
+    cumsum cumprod softmax log_softmax sort"""
 
 
 def pointwise() -> Iterator[Call]:
@@ -175,9 +175,8 @@ def main() -> None:
         ratios[name] = eager / ours
         print(f"{name:32}{ours * 1e6:10.1f}{eager * 1e6:10.1f}{eager / ours:8.2f}", flush=True)
     slower = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio < 0.9)
-    print(
-        f"Geometric mean of {len(ratios)}: {geometric_mean(ratios.values()):.2f}. Below 0.9: {slower or 'none'}"
-    )
+    print(f"Geometric mean of {len(ratios)}: {geometric_mean(ratios.values()):.2f}")
+    print(f"Below 0.9: {slower or 'none'}")
     if not wanted:
         forward = {name.split(".")[0] for name in RULES if "_foreach_" not in name and "backward" not in name}
         print("Not reached:", *sorted(forward - reached.names))

@@ -489,15 +489,16 @@ _AUTOCAST = (
     ),
 )
 _unwrap_dead_wrappers = torch._functorch.utils.unwrap_dead_wrappers  # which newer versions write in C
-# C functions that no mode sees and that a replayed step may call, with how they read their arguments (see
-# src/replay/watch/watch.h) and the further settings that they read or write.
 # torch.func wraps tensors and keeps its stack of transforms with these. None is active when a step begins.
 _TRANSFORMING = [
     getattr(_C._functorch, name)
-    for name in """_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim is_batchedtensor
-    _grad_increment_nesting _grad_decrement_nesting _jvp_increment_nesting _jvp_decrement_nesting _wrap_for_grad
-    _unwrap_for_grad get_inplace_requires_grad_allowed set_inplace_requires_grad_allowed""".split()
+    for name in """_vmap_increment_nesting _vmap_decrement_nesting _add_batch_dim _remove_batch_dim
+    is_batchedtensor _grad_increment_nesting _grad_decrement_nesting _jvp_increment_nesting
+    _jvp_decrement_nesting _wrap_for_grad _unwrap_for_grad get_inplace_requires_grad_allowed
+    set_inplace_requires_grad_allowed""".split()
 ]
+# C functions that no mode sees and that a replayed step may call, with how they read their arguments (see
+# src/replay/watch/watch.h) and the further settings that they read or write.
 UNDISPATCHED: dict[Any, tuple[str, tuple[tuple[Any, ...], ...] | None]] = {
     **{probe[0]: ("w", None) for probe in AMBIENT[:-2]},
     **{probe[0]: ("w", _AUTOCAST) for probe in _AUTOCAST},
@@ -539,7 +540,7 @@ UNFOLLOWED = [
 ]
 push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
-_DISPATCHED_MODULES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft
+_DISPATCHED_MODULES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft, _C._sparse
 
 
 def is_dispatched(function: Any, owner: type | None) -> bool:

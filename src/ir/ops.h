@@ -114,7 +114,8 @@
     X(CUMSUM, "cumsum", 1, "") /* attrs: [axis] */ \
     X(CUMPROD, "cumprod", 1, "") /* attrs: [axis]. It has no derivative */ \
     X(ORDER, "order", 1, "") /* attrs: [method]. i64: along the last axis of i64 keys, the places of the least. \
-                                0 sorts stably; 1 selects as topk does, in order; 2 likewise, unsorted */ \
+                                0 sorts stably; 1 selects as topk does, in order; 2 likewise, unsorted; \
+                                3 sorts as eager does unless asked to be stable */ \
     X(MATMUL, "matmul", 2, "") /* [..., m, k] by [..., k, n], with equal leading sizes. Half types give f32 */ \
     X(CONV, "conv", 2, "") /* (x, w) gives y. sliding.h has the shapes and attrs of these five */ \
     X(CONV_TO_INPUT, "conv_to_input", 2, "")   /* (y, w) gives x: CONV's gradient, or its transpose */ \

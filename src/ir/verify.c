@@ -100,7 +100,7 @@ static bool indexing_valid(const facts *node, const ws_shape *picked)
 static bool order_valid(const facts *node)
 {
     const int last = node->shape.rank - 1;
-    return last >= 0 && node->attr_count == 1 && node->attrs[0] >= 0 && node->attrs[0] <= 2 &&
+    return last >= 0 && node->attr_count == 1 && node->attrs[0] >= 0 && node->attrs[0] <= 3 &&
            node->dtype == WS_I64 && node->dtypes[0] == WS_I64 &&
            equal_off_axis(node->shapes[0], &node->shape, last) &&
            ws_at_example(node->shape.sizes[last]) <= ws_at_example(node->shapes[0].sizes[last]);

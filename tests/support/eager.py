@@ -102,3 +102,21 @@ def program(build=None, *, breaks=False, delegates="", tolerance=None):
         assert {name.split(".")[1] for name in stats.delegated} <= set(delegates.split())
 
     return _as_test(test, build)
+
+
+def assert_replays(build, batch, delegates=""):
+    """As `program`, for a step that takes what `batch()` draws, and must end up compiled and replayed."""
+
+    def body(jit):
+        step, *things = build()
+        step = jit(step)
+        return [(step(*batch()), state(*things)) for _ in range(7)]
+
+    stats = wholestep.stats(assert_agrees(body).step)
+    assert (stats.graphs, stats.breaks) == (1, ()), stats.breaks
+    assert stats.replays, stats.refusals
+    assert {name.split(".")[1] for name in stats.delegated} <= set(delegates.split()), stats.delegated
+
+
+def replayed(batch, delegates=""):
+    return lambda build: _as_test(lambda: assert_replays(build, batch, delegates), build)

@@ -34,7 +34,7 @@ FAMILIES = {
         nn.silu nn.softplus nn.mish nn.logsigmoid nn.glu nn.hardtanh nn.hardsigmoid nn.hardswish nn.hardshrink
         nn.softshrink nn.softsign""",
     "reductions": """sum nansum mean count_nonzero trace cumsum cumprod prod any all amax amin max min argmax
-        argmin aminmax logsumexp var std var_mean std_mean linalg.vector_norm dist sort nn.normalize""",
+        argmin aminmax logsumexp var std var_mean std_mean linalg.vector_norm dist sort topk nn.normalize""",
     "losses": """softmax log_softmax _softmax_backward_data torch.ops.aten._safe_softmax.default nn.mse_loss
         nn.l1_loss nn.huber_loss nn.smooth_l1_loss nn.soft_margin_loss nn.binary_cross_entropy nn.kl_div
         nn.binary_cross_entropy_with_logits nn.nll_loss nn.cross_entropy nn.cosine_similarity
@@ -45,14 +45,18 @@ FAMILIES = {
         select_scatter nn.pixel_shuffle nn.pixel_unshuffle nn.channel_shuffle nn.upsample_nearest
         nn.upsample_bilinear nn.interpolate nn.unfold""",
     "indexing": """gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill
-        index_put __getitem__ take_along_dim nn.embedding""",
+        index_put __getitem__ take_along_dim nn.embedding nn.embedding_bag""",
     "convolution": """nn.conv1d nn.conv2d nn.conv_transpose1d nn.conv_transpose2d nn.max_pool1d nn.max_pool2d
         nn.avg_pool1d nn.avg_pool2d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d
         nn.adaptive_max_pool1d nn.adaptive_max_pool2d""",
+    "volumes": """nn.conv3d nn.conv_transpose3d nn.max_pool3d nn.avg_pool3d nn.adaptive_avg_pool3d
+        nn.adaptive_max_pool3d""",
+    "complex": """complex polar conj conj_physical resolve_conj real imag angle view_as_real view_as_complex
+        fft.fft fft.ifft fft.rfft fft.irfft fft.fft2 fft.rfft2 fft.irfft2 fft.fftshift""",
     "normalization": """nn.layer_norm nn.group_norm nn.batch_norm nn.instance_norm nn.rms_norm
         _native_batch_norm_legit""",
 }
-_NO_NATIVE_FORM = {"area", "bicubic", "nearest-exact", "prod", "amin", "amax", "decimals_0", "decimals_3"}
+_NO_NATIVE_FORM = {"area", "bicubic", "nearest-exact", "prod", "decimals_0", "decimals_3"}
 _NO_NATIVE_FORM |= {"decimals_neg_3", "replicate_negative"}
 
 
@@ -91,7 +95,7 @@ def pytorch_samples(family, dtype, count):
             continue
         orders = 0
         if (
-            dtype.is_floating_point
+            (dtype.is_floating_point or dtype.is_complex)
             and info.supports_autograd
             and dtype in info.supported_backward_dtypes("cpu")
         ):
@@ -236,6 +240,7 @@ def other_samples(dtype):
             for mode in ("reflect", "replicate")
         ),
         (torch._weight_norm, x(3, 4), x(3, 1)),
+        (lambda a: F.embedding_bag(rows % 3, a.detach(), bits[:2], mode="sum"), x(3, 2)),
     ]
     first_order = [
         (partial(attention, is_causal=True), x(2, 2, 3, 4), x(2, 2, 5, 4), x(2, 2, 5, 4)),
@@ -260,6 +265,45 @@ def other_samples(dtype):
         yield _recurrent(torch.nn.LSTM, num_layers=2, bidirectional=True)
         yield _recurrent(torch.nn.LSTM, bias=False, batch_first=True)
         yield _recurrent(torch.nn.GRU)
+
+
+def complex_samples(dtype):
+    """What PyTorch's complex samples leave out: numbers, mixed operands, lazy conjugates and zeros."""
+    torch.manual_seed(0)
+    z, x = partial(_random, dtype=dtype), partial(_random, dtype=dtype.to_real())
+    rows, zeros = torch.tensor([2, 0]), torch.tensor([0, 1j, -2, 3e30 + 4e30j], dtype=dtype)
+    overloads = aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.eq, aten.ne
+    calls = [
+        *((op.Scalar, z(3), number) for op in overloads for number in (2, 0.5 - 2j)),
+        *((op, z(2, 3), x(3)) for op in (torch.add, torch.mul, torch.div)),
+        (torch.div, x(3), z(3)),
+        (lambda a, b: (a.conj() * b, a.mH @ b, a.conj().imag, (a.conj() + 1).conj()), z(3, 3), z(3, 3)),
+        (lambda a, b: torch.einsum("bix,iox->box", a, b), z(2, 3, 4), z(3, 2, 4)),
+        (lambda a, b: _assigned(a, rows, b), z(3, 2), z(2)),
+        (lambda a, b: _assigned(a, (slice(None), 1), b.conj()), z(3, 2), z(3)),
+        (lambda a, b: a.clone().fill_(b), z(3), z()),
+        (lambda a, b: a.clone().copy_(b), z(2, 3), x(3)),
+        (lambda a, b: a.masked_fill(b.real > 0, b), z(2, 3), z()),
+        (lambda a: a.scatter(1, rows[:, None], 1j), z(3, 3)),
+        (lambda a: (a.sum(), a.mean(), a.norm(), aten.norm.ScalarOpt_dim(a, 1, [0]), a**2), z(3, 3)),
+        (lambda a: a[1] * 2, z(3, 2)),
+        (lambda a: (a.clone().zero_(), a.clone().fill_(2 - 1j)), z(3)),
+        (lambda a, b: a.clone().conj().mul_(b.conj()) * 1, z(3), z(3)),
+    ]
+    for number, (function, *args) in enumerate(calls):
+        yield Sample(f"complex call {number}", function, tuple(args))
+    for op in (torch.abs, torch.angle, torch.sgn):
+        yield Sample(op.__name__, op, (zeros[:3].clone().requires_grad_(),), orders=1)
+    for op, *args in (
+        (lambda a, b: aten._index_put_impl(a, [rows], b, True), z(3), z(2)),
+        (lambda a, b: (a.slice_scatter(b[None], 0, 1, 2), a.select_scatter(b, 0, 2)), z(3, 2), z(2)),
+    ):
+        yield Sample("without a derivative", op, tuple(x.detach() for x in args), orders=0)
+    yield Sample("extremes", lambda a: (a.abs(), (a + 1) / (a + 2), a.isnan()), (zeros,), orders=0)
+    for name in ("add", "sub", "mul", "div"):
+        yield Sample(name, getattr(torch, f"_foreach_{name}"), ([z(2), z(3, 1)], [z(2), z(3, 1)]), orders=1)
+    for name in ("neg", "norm"):
+        yield Sample(name, getattr(torch, f"_foreach_{name}"), ([z(2), z(3, 1)],), orders=1)
 
 
 _EDGES = [

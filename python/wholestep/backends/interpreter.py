@@ -120,7 +120,8 @@ def _without_repeats(nodes: Sequence[Node], roots: Sequence[int]) -> tuple[dict[
         if op in MARKERS:
             renamed[id] = renamed[operands[0]]
             continue
-        node = op, dtype, shape, tuple([renamed[operand] for operand in operands]), attrs
+        reads = tuple([renamed[operand] for operand in operands])
+        node = nodes[id] if reads == operands else (op, dtype, shape, reads, attrs)
         is_shared = op not in _EFFECTS and math.prod(shape) <= _LARGEST_SHARED
         renamed[id] = seen.setdefault(node, id) if is_shared else id
         if renamed[id] == id:
@@ -288,8 +289,8 @@ def _gather(dtype: torch.dtype, shape: Shape, attrs: Attrs, source: Tensor, inde
 
 
 def _order(dtype: torch.dtype, shape: Shape, attrs: Attrs, keys: Tensor) -> Tensor:
-    if not attrs[0]:
-        return keys.argsort(dim=-1, stable=True)[..., : shape[-1]]
+    if attrs[0] in (0, 3):  # a lone row of integers would get a radix sort
+        return keys[None].argsort(dim=-1, stable=not attrs[0])[0, ..., : shape[-1]]
     return keys.topk(shape[-1], largest=False, sorted=attrs[0] == 1).indices
 
 

@@ -22,7 +22,7 @@ from wholestep.torch_internals import has_step_hooks
 _ROWS = {
     getattr(torch.optim, name): at for at, names in enumerate(_core.OPTIMIZERS) for name in names.split()
 }
-_KINDS = (*_ROWS, *row_updates.UPDATES)
+_KINDS: tuple[Any, ...] = (*_ROWS, *row_updates.UPDATES)
 
 
 def _fusing(eager: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,16 +19,19 @@ from wholestep.capture.learn.arguments import is_representable, tensors_in
 
 Replacement = Callable[..., Any]
 
-_COO_PARTS = internals.sparse_indices, internals.sparse_values
-_CSR_PARTS = Tensor.crow_indices, Tensor.col_indices, Tensor.values
+_PARTS = {
+    torch.sparse_coo: (internals.sparse_indices, internals.sparse_values),
+    torch.sparse_csr: (Tensor.crow_indices, Tensor.col_indices, Tensor.values),
+    torch.sparse_csc: (Tensor.ccol_indices, Tensor.row_indices, Tensor.values),
+}
 _WRAPPING = frozenset(
-    """_sparse_coo_tensor_with_dims_and_tensors _indices _values indices values crow_indices col_indices detach
-    _nnz sparse_dim dense_dim is_coalesced _coalesced_""".split()
+    """_sparse_coo_tensor_with_dims_and_tensors _indices _values indices values crow_indices col_indices
+    ccol_indices row_indices detach _nnz sparse_dim dense_dim is_coalesced _coalesced_""".split()
 )
 # These functions reach a sparse tensor's parts only through operators.
 _FOLLOWED = _WRAPPING | frozenset(
-    """mm matmul __matmul__ addmm _sparse_mm _sparse_addmm spmm dsmm add add_ sub sub_ __add__ __iadd__ __sub__
-    __isub__ mul __mul__ __rmul__ div __truediv__ neg __neg__ clone t to_dense""".split()
+    """mm matmul __matmul__ addmm _sparse_mm _sparse_addmm spmm dsmm add add_ sub sub_ __add__ __iadd__
+    __sub__ __isub__ mul __mul__ __rmul__ div __truediv__ neg __neg__ clone t to_dense""".split()
 )
 
 
@@ -38,7 +41,7 @@ def parts_of(tensor: Tensor) -> tuple[Callable[[Tensor], Tensor], ...] | None:
         return None
     if tensor.is_meta or internals.is_zero_tensor(tensor):
         return ()
-    return _COO_PARTS if tensor.is_sparse else _CSR_PARTS if tensor.layout == torch.sparse_csr else None
+    return _PARTS.get(tensor.layout)
 
 
 def form_of(tensor: Tensor) -> str:
@@ -58,8 +61,9 @@ def _parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values, as of a coordinate list."""
     if tensor.is_sparse:
         return internals.sparse_indices(tensor), internals.sparse_values(tensor)
-    columns = tensor.col_indices().long()
-    return torch.stack([_runs(tensor.crow_indices()[:-1], len(columns)), columns]), tensor.values()
+    starts, places, values = (part(tensor) for part in _PARTS[tensor.layout])
+    indices = [_runs(starts[:-1], len(places)), places.long()]
+    return torch.stack(indices if tensor.layout == torch.sparse_csr else indices[::-1]), values
 
 
 def _runs(starts: Tensor, count: int) -> Tensor:
@@ -69,7 +73,7 @@ def _runs(starts: Tensor, count: int) -> Tensor:
 
 
 def _is_dense(argument: object) -> bool:
-    return isinstance(argument, Tensor) and is_representable(argument)
+    return isinstance(argument, Tensor) and is_representable(argument.detach())
 
 
 def _is_list(argument: object) -> bool:
@@ -141,6 +145,7 @@ def _for_sums(name: str, x: Any, y: Any) -> Replacement | None:
     """Eager merges two coalesced lists, into a number of entries that depends on their values."""
     if not (_is_list(y) and isinstance(x, Tensor) and (x.shape, x.dtype) == (y.shape, y.dtype)):
         return None
+    adding: Replacement | None
     if name.endswith("_"):
         adding = _add_to_dense if _is_dense(x) else None
     else:
@@ -204,4 +209,4 @@ def is_followed(function: Any, args: Any, kwargs: Any) -> bool:
     if name_of(function) not in _FOLLOWED or classify(function, False) == _core.OPAQUE:
         return False
     tensors = tensors_in((args, kwargs))
-    return any(map(parts_of, tensors)) and all(parts_of(x) or is_representable(x.detach()) for x in tensors)
+    return any(map(parts_of, tensors)) and all(parts_of(x) or _is_dense(x) for x in tensors)

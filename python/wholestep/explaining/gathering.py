@@ -247,9 +247,8 @@ def _optimizers(origins: Origins, nodes: list[ir.Node], schedule: kernels.Schedu
         clauses = [f"{call.optimizer}: {how}, which writes {what}"]
         if schedule:
             is_update = functools.partial(is_of, call)
-            clauses[0] += (
-                f" in {counted(sum(is_update(x) and not x.multiplies for x in schedule.loops), 'generated loop')}"
-            )
+            loops = sum(is_update(x) and not x.multiplies for x in schedule.loops)
+            clauses[0] += f" in {counted(loops, 'generated loop')}"
             clauses += _update_fusions(schedule, is_update)
         clauses.append(
             f"{size(gradients)} of gradients outlive the graph"

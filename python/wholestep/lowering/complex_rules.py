@@ -8,13 +8,13 @@ from typing import Any
 
 from wholestep.ir import Number, Unsupported, Value
 from wholestep.lowering.complex_values import Complex
-from wholestep.lowering.table import RULES, Call, Result, Rule, common_dtype, fitted, known
+from wholestep.lowering.table import RULES, AnyRule, Call, Result, Rule, common_dtype, fitted, known
 
 COMPLEX_RULES: dict[str, Rule] = {}
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def enter(function: Rule) -> Rule:
+def _rule(names: str) -> Callable[[AnyRule], AnyRule]:
+    def enter(function: AnyRule) -> AnyRule:
         COMPLEX_RULES.update(dict.fromkeys(names.split(), function))
         return function
 
@@ -63,16 +63,16 @@ def _part_by_part(entry: str, places: Sequence[int]) -> Rule:
     return lower
 
 
+_OF_THE_FIRST = """clone zero neg _foreach_neg cat stack repeat flip roll tril triu diagonal_copy diag_embed
+    diagonal_backward slice_backward select_backward gather index_select index.Tensor scalar_tensor sum
+    sum.dim_IntList mean mean.dim trace cumsum"""
+
 for _places, _entries in {
-    (): "zeros zeros_like new_zeros zero",
-    (
-        0,
-    ): """clone neg _foreach_neg cat stack repeat flip roll tril triu diagonal_copy diag_embed diagonal_backward
-        slice_backward select_backward gather index_select index.Tensor scalar_tensor
-        sum sum.dim_IntList mean mean.dim trace cumsum""",
-    (1,): "full full_like fill.Scalar fill.Tensor",
+    (): "zeros zeros_like new_zeros",
+    (0,): _OF_THE_FIRST,
+    (1,): "full full_like",
     (2,): "new_full",
-    (0, 1): "slice_scatter select_scatter",
+    (0, 1): "fill.Scalar fill.Tensor slice_scatter select_scatter",
     (1, 2): "where.self",
     (0, 2): "constant_pad_nd masked_fill.Scalar masked_fill.Tensor index_put _index_put_impl",
     (0, 3): "scatter.src scatter.value scatter_add index_add index_copy",
@@ -102,7 +102,7 @@ def from_parts(call: Call, real: Value, imag: Value) -> Value:
 
 @_rule("polar")
 def polar(call: Call, size: Value, angle: Value) -> Value:
-    """Eager's slope along the size is the result's own direction, which is the opposite for a negative one."""
+    """Eager's slope along the size is the result's own direction: the opposite, for a negative size."""
     size = size.with_slope(size, size.apply("sign"))
     return Complex(size * angle.apply("cos"), size * angle.apply("sin"))
 
@@ -138,12 +138,14 @@ def subtract_from(call: Call, x: Any, y: Any, alpha: Any) -> Value:
 
 @_rule("mul.Tensor mul.Scalar _foreach_mul")
 def multiply(call: Call, x: Any, y: Any) -> Value:
-    return Complex.times(*_promoted(call, x, y))
+    x, y = _promoted(call, x, y)
+    return x.times(y)
 
 
 @_rule("div.Tensor div.Scalar _foreach_div")
 def divide(call: Call, x: Any, y: Any) -> Value:
-    return Complex.over(*_promoted(call, x, y))
+    x, y = _promoted(call, x, y)
+    return x.over(y)
 
 
 @_rule("reciprocal")

@@ -22,6 +22,9 @@ class Complex(Value):
         super().__init__(real.graph, -1, real.dtype.to_complex(), tuple(shape))
         self.real, self.imag = real.expand(shape), imag.expand(shape)
 
+    def __repr__(self) -> str:
+        return f"Complex({self.real}, {self.imag})"
+
     @staticmethod
     def from_pairs(pairs: Value) -> Complex:
         shape, strides = pairs.shape[:-1], pairs.strides[:-1]
@@ -73,7 +76,7 @@ class Complex(Value):
         return Complex(product(a, c) - product(b, d), product(a, d) + product(b, c))
 
     def over(self, other: Complex) -> Complex:
-        """Scaled by the divisor's larger part, so that no square overflows. Division by zero goes part by part."""
+        """Scaled by the divisor's larger part, so that no square overflows. Zero divides each part."""
         is_wide = abs(other.real) >= abs(other.imag)
         large, small = is_wide.where(other.real, other.imag), is_wide.where(other.imag, other.real)
         a, b = is_wide.where(self.real, self.imag), is_wide.where(self.imag, self.real)

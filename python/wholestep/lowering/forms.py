@@ -76,7 +76,7 @@ def is_native(op: Any) -> bool:
 
 
 def operand(value: Value, dtype: torch.dtype) -> Value:
-    """What `lower` takes for a tensor of this dtype: an object of its own. A complex one's value is its pairs."""
+    """A new object, as `lower` takes for a tensor of this dtype. A complex tensor's value is its pairs."""
     return (
         Complex.from_pairs(value)
         if dtype.is_complex

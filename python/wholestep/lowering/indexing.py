@@ -191,14 +191,18 @@ def embedding_bag(
 ) -> tuple[Value, None, None, None]:
     if mode == _MAX_MODE or by_frequency or indices.rank != 1 or not indices.elements or not call.shape[0]:
         raise Unsupported("bags that take a maximum, scale by frequency or hold nothing")
+    if has_last_offset:
+        raise Unsupported("eager's kernels disagree on the indices after the last offset")
     graph, count, offsets = call.graph, indices.elements, offsets.cast(torch.int64)
     failure = Failure(RuntimeError, "offsets must rise from 0 to at most the number of indices")
-    graph.check(offsets.narrow(0, 0, 1), 0, 1, failure)
+    graph.check(offsets.narrow(0, 0, 1).eq(0), 1, 2, failure)
     graph.check(offsets, 0, count + 1, failure)
+    if later := offsets.elements - 1:
+        graph.check(offsets.narrow(0, 1, later) - offsets.narrow(0, 0, later), 0, count + 1, failure)
     starts = graph.scatter(graph.full((count + 1,), 0, torch.int64), 0, offsets, offsets.filled(1), add=True)
     bags = along(graph.cumsum(starts.narrow(0, 0, count), 0) - 1, 0, 2)
     rows = along(_checked(indices, table, 0, RuntimeError), 0, 2)
-    counted = rows.ne(padding) & (bags < call.shape[0])
+    counted = rows.ne(padding)
     vectors = widened(graph.gather(table, 0, rows))
     if weights is not None:
         vectors *= along(widened(weights), 0, 2)

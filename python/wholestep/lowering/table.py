@@ -20,7 +20,7 @@ from wholestep.lowering.complex_values import Complex
 Scalar = float | Number
 Operand = Value | Scalar
 Rule = Callable[..., Value | Sequence[Value | None]]
-_AnyRule = TypeVar("_AnyRule", bound=Rule)
+AnyRule = TypeVar("AnyRule", bound=Rule)
 
 RULES: dict[str, Rule] = {}
 
@@ -32,13 +32,13 @@ class Result(NamedTuple):
     shape: Shape
 
 
-def rule(names: str) -> Callable[[_AnyRule], _AnyRule]:
+def rule(names: str) -> Callable[[AnyRule], AnyRule]:
     """Enters a rule for each functional overload named, which also serves its in-place and `out` forms.
 
     A name that starts with `_foreach_` stands for all of its overloads, and gets one list item at a time.
     """
 
-    def enter(function: _AnyRule) -> _AnyRule:
+    def enter(function: AnyRule) -> AnyRule:
         for name in names.split():
             assert name not in RULES, f"{name} has two rules"
             RULES[name] = function

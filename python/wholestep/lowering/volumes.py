@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from wholestep.ir import Shape, Value, resized
+from wholestep.ir import Shape, Unsupported, Value, resized
 from wholestep.lowering import convolution as planar
 from wholestep.lowering.convolution import Window, slide, windows_of
 from wholestep.lowering.table import Call, Result, along, rule, widened_float
@@ -97,6 +97,8 @@ class _Stages:
     """The two planar poolings that make one of a volume: over slices, then over columns of depth."""
 
     def __init__(self, call: Call, x: Value) -> None:
+        if not x.elements or not math.prod(call.shape):
+            raise Unsupported("pooling an empty volume")
         self.x = widened_float(x).reshape(_batched(x.shape))
         batch, channels, depth, *image = _batched(call.shape)
         shapes = (batch * self.x.shape[2], channels, *image), (batch, channels, depth, math.prod(image))

@@ -13,7 +13,7 @@
     X(SERIALISES, "{} needs the values of tensors", \
       "Copy and save outside the step. Join tensors with torch.stack.") \
     X(UNRECORDABLE, "{} cannot be recorded, because {cause}", \
-      "Use dense, real, plain tensors and PyTorch's own operators here, or move the call out of the step.") \
+      "Use dense, plain tensors and PyTorch's own operators here, or move the call out of the step.") \
     X(ALIASED_MEMORY, "{} uses memory that the step has written through a view whose dtype has another " \
       "size, or through DLPack", "View it as a dtype of the same size, and use shifts and masks.") \
     X(UNSEEN_CALLER, "{} was called from outside Python", \

@@ -10,7 +10,7 @@
 typedef struct ws_entry ws_entry;
 
 /* Past this many nodes, a step runs in pieces. */
-enum { WS_NODE_LIMIT = 200000 };
+enum { WS_NODE_LIMIT = 500000 };
 
 typedef struct {
     void *data;

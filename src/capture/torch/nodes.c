@@ -16,19 +16,29 @@ static PyObject *operands_of(const ws_graph *graph, ws_id id)
     return tuple;
 }
 
+/* The equal object that `seen` has already, or else this one. A long graph repeats most names and shapes. */
+static PyObject *shared(PyObject *seen, PyObject *made)
+{
+    if (made) Py_SETREF(made, Py_XNewRef(PyDict_SetDefault(seen, made, made)));
+    return made;
+}
+
 PyObject *ws_nodes_of(const ws_graph *graph)
 {
-    PyObject *nodes = PyList_New(ws_count(graph));
+    PyObject *seen = PyDict_New(), *nodes = seen ? PyList_New(ws_count(graph)) : NULL;
     for (ws_id id = 0; nodes && id < ws_count(graph); id++) {
         const ws_node *at = ws_at(graph, id);
-        PyObject *node = Py_BuildValue("ssNNN", ws_ops[at->op].name, ws_dtypes[at->dtype].name,
-                                       ws_integers(ws_sizes(graph, id), at->rank), operands_of(graph, id),
-                                       ws_integers(ws_attrs(graph, id), at->attr_count));
+        PyObject *node =
+            Py_BuildValue("NNNNN", shared(seen, PyUnicode_FromString(ws_ops[at->op].name)),
+                          shared(seen, PyUnicode_FromString(ws_dtypes[at->dtype].name)),
+                          shared(seen, ws_integers(ws_sizes(graph, id), at->rank)), operands_of(graph, id),
+                          shared(seen, ws_integers(ws_attrs(graph, id), at->attr_count)));
         if (node)
             PyList_SET_ITEM(nodes, id, node);
         else
             Py_CLEAR(nodes);
     }
+    Py_XDECREF(seen);
     return nodes;
 }
 

@@ -12,6 +12,8 @@
 extern const char ws_prelude_vector[], ws_prelude_narrow[], ws_prelude_elementary[], ws_prelude_doubles[],
     ws_prelude_run[], ws_prelude_driver[];
 
+enum { MOST_DESCRIBED = 10000 }; /* calls. The comments of a long unrolled loop would be half of its source */
+
 /* A table of numbers is printed for fixed shapes, and is otherwise left to each run. */
 typedef struct {
     const char *type, *name;
@@ -231,9 +233,13 @@ static void emit_call(emitter *emit, const ws_kernel *kernel, const ws_nest *nes
     } else {
         ws_print(&emit->calls, "%" PRId64, per_unit);
     }
-    ws_print(&emit->calls, "}, /* ");
-    ws_nest_dump(emit->schedule, nest, &emit->calls);
-    ws_print(&emit->calls, " */\n");
+    ws_print(&emit->calls, "},");
+    if (emit->schedule->nests.count <= MOST_DESCRIBED) {
+        ws_print(&emit->calls, " /* ");
+        ws_nest_dump(emit->schedule, nest, &emit->calls);
+        ws_print(&emit->calls, " */");
+    }
+    ws_print(&emit->calls, "\n");
 }
 
 static void emit_kernel(emitter *emit, const ws_kernel *kernel)

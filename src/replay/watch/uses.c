@@ -175,7 +175,7 @@ void ws_use_operand(ws_watch *watch, PyObject *operand, ws_use use)
                  PyObject_IsTrue(operand) ? Py_True : Py_False);
     } else if (use == WS_SIZED && kind == WS_KIND_ITERATOR) { /* a new deque, or the view of an open dict */
     } else if (use == WS_OPENED && !PyLong_Check(operand)) {  /* an integer may say how many */
-        if (kind == WS_KIND_FOREIGN) refuse_foreign(watch, operand);
+        if (kind == WS_KIND_FOREIGN) read_whole(operand, &(reading){watch, WS_WHOLE, 0});
         if (is_container(kind)) ws_guard_items(watch, operand, false);
     } else if (use != WS_SIZED || !is_always_true(Py_TYPE(operand))) {
         read_whole(operand, &(reading){watch, use, 0});

@@ -23,6 +23,7 @@ enum {
     KEPT_ARENAS = 2,
     LARGE_ARENA = 8 << 20,
     LARGE_WORK = 1 << 26,
+    MANY_NESTS = 10000,
     USUAL_CACHE_BYTES = 1 << 20,
     BARRIER_COST = 2500,
     WORK_PER_CYCLE = 8
@@ -134,7 +135,7 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_sizi
     ws_write_dump(graph, "c", &program->source);
     status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
-    if (program->work >= LARGE_WORK) trim_heap();
+    if (program->work >= LARGE_WORK || program->schedule.nests.count >= MANY_NESTS) trim_heap();
     void *entry = ws_library_symbol(program->library, "wholestep_run");
     memcpy((void *)&program->entry, (const void *)&entry, sizeof entry);
     return entry ? WS_OK : ws_fail(error, WS_BUILD_FAILED, "the compiled program has no entry point");

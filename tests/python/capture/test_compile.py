@@ -9,7 +9,7 @@ from support.processes import run_python
 
 import wholestep
 
-SPARSE, COMPLEX, DEEP = torch.eye(3).to_sparse(), torch.ones(3, dtype=torch.cfloat), torch.ones([1] * 9)
+SPARSE, EIGHT_BITS, DEEP = torch.eye(3).to_sparse(), torch.ones(3).to(torch.float8_e5m2), torch.ones([1] * 9)
 
 
 def test_a_break_names_its_reason_and_line():
@@ -29,13 +29,9 @@ def test_a_break_names_its_reason_and_line():
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda x: torch.mm(SPARSE, x), "its argument 1 has the layout torch.sparse_coo"),
-        (
-            lambda x: x * COMPLEX,
-            "its argument 2 has the dtype torch.complex64",
-        ),
+        (lambda x: torch.sin(SPARSE) * x, "its argument 1 has the layout torch.sparse_coo"),
+        (lambda x: x.type_as(EIGHT_BITS), "its argument 2 has the dtype torch.float8_e5m2"),
         (lambda x: torch.add(x, other=DEEP), "its argument other has 9 dimensions"),
-        (lambda x: torch.vmap(torch.sin)(x), "it is called under torch.func"),
         (lambda x: x.view(torch.uint8) + 1, "a view whose dtype has another size"),
         (lambda x: x.resize_(2), "it works on a tensor's memory directly"),
     ],
@@ -109,7 +105,7 @@ def test_a_loop_of_100000_operators_runs_in_pieces_on_a_small_stack():
         weight = torch.linspace(0.5, 1, 4, dtype=torch.float64, requires_grad=True)
         def step():
             x = weight
-            for _ in range(50_000):
+            for _ in range(110_000):
                 x = x.sin() + weight
             return torch.autograd.grad(x.sum(), weight)
         compiled = wholestep.compile(step)

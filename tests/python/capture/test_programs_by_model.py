@@ -422,7 +422,7 @@ def test_spatial_transformer():
     return minimising(loss, locate)
 
 
-@program(breaks=True, delegates="linalg_cholesky_ex _linalg_check_errors linalg_solve_triangular")
+@program(delegates="linalg_cholesky_ex _linalg_check_errors linalg_solve_triangular")
 def test_gaussian_process_likelihood():
     features = mlp(2, 3).double()
 

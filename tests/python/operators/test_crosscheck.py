@@ -81,7 +81,7 @@ def test_frozen_batch_norm_returns_the_statistics_that_a_gpu_does():
     ],
 )
 def test_a_delegate_gets_eagers_alignment_and_broadcasting(operand, strides):
-    delegate = Delegate(aten.alias.default, (operand,), {}, operand.clone())
+    delegate = Delegate(aten.alias.default, (operand,), {}, operand.contiguous().clone())
     (given,) = delegate([operand.contiguous()])
     assert given.stride() == strides
     assert torch.equal(given, operand)

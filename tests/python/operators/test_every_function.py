@@ -32,9 +32,8 @@ def step(function, arguments, parameters):
     """The function gets copies, whose values are still to be computed."""
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
     results = tree_leaves(function(*args, **kwargs))
-    terms = [
-        x.to_dense().abs().double().tanh().sum() for x in results if torch.is_tensor(x) and x.requires_grad
-    ]
+    dense = [x.to_dense() for x in results if torch.is_tensor(x) and x.requires_grad]
+    terms = [(x.cdouble() if x.is_complex() else x).abs().double().tanh().sum() for x in dense]
     leaves = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.requires_grad] + parameters
     gradients = torch.autograd.grad(sum(terms), leaves, allow_unused=True) if terms and leaves else ()
     return results, gradients, [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]

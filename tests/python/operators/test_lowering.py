@@ -4,27 +4,35 @@ from functools import cache
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support.operator_samples import FAMILIES, edge_samples, foreach_samples, other_samples, pytorch_samples
+from support.operator_samples import (
+    FAMILIES,
+    complex_samples,
+    edge_samples,
+    foreach_samples,
+    other_samples,
+    pytorch_samples,
+)
 from support.shadow import Lowering, Shadow
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from wholestep import ir, lowering
 from wholestep.backends import interpreter
+from wholestep.lowering.complex_rules import COMPLEX_RULES
 from wholestep.lowering.table import RULES
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-OTHERS = {"foreach": foreach_samples, "other": other_samples, "edges": edge_samples}
+OTHERS = {"foreach": foreach_samples, "other": other_samples, "edges": edge_samples, "mixed": complex_samples}
 GROUPS = [
     *(
         (family, dtype)
         for family in FAMILIES
-        for dtype in ("float32", "int64", "bool", "bfloat16")
-        if (family, dtype) != ("convolution", "int64")
+        for dtype in ("float32", "int64", "bool", "bfloat16", "complex64")
+        if family not in ("convolution", "volumes") or dtype != "int64"
     ),
-    *((group, dtype) for group in OTHERS for dtype in ("float32", "float64")),
+    *((group, dtype) for group in ("foreach", "other", "edges") for dtype in ("float32", "float64")),
+    ("mixed", "complex128"),
 ]
 
 
@@ -64,6 +72,7 @@ def test_every_rule_is_compared_with_eager():
     compared = set().union(*(compared_entries(*group) for group in GROUPS))
     installed = {name for name in RULES if hasattr(torch.ops.aten, name.partition(".")[0])}
     assert sorted(installed - compared) == []
+    assert sorted({f"complex {name}" for name in COMPLEX_RULES} - compared) == []
     assert RULES.keys() - installed <= {"_foreach_clone"}  # which torch 2.11 lacks
 
 
@@ -149,7 +158,7 @@ def test_a_number_that_decides_the_formula_or_an_error_is_asked_for(op, dtype):
 def test_what_the_ir_cannot_express_is_refused():
     x = torch.randn(40)
     with Shadow() as shadow:
-        x[x > 0], x.sort(), x.topk(2), F.embedding(torch.tensor([0]), x[:, None], sparse=True)
+        x[x > 0], x.norm(0.5), (x * 1j).sqrt(), x.median()
     refused = {name.split(".")[1] for name in shadow.delegated}
-    assert refused >= {"index", "sort", "topk", "embedding"}
-    assert not lowering.is_native(aten.topk.default)
+    assert refused >= {"index", "linalg_vector_norm", "sqrt", "median"}
+    assert not lowering.is_native(aten.median.default)

@@ -12,6 +12,7 @@ import torch
 from support.eager import EXHAUSTIVE
 from support.operator_samples import (
     FAMILIES,
+    complex_samples,
     edge_samples,
     extreme_samples,
     foreach_samples,
@@ -31,7 +32,8 @@ SAMPLES_IN_A_STEP = 40
 
 def weights_for(tensors):
     """Fixed, unequal weights. They come from native operators, so they do not break the graph."""
-    return [(torch.arange(x.numel()) % 7 * 0.25 - 0.6).to(x.dtype).reshape(x.shape) for x in tensors]
+    plain = [(torch.arange(x.numel()) % 7 * 0.25 - 0.6).to(x.dtype).reshape(x.shape) for x in tensors]
+    return [x * (0.5 + 1j) + 0.3 if x.is_complex() else x for x in plain]
 
 
 def gradients(outputs, inputs, weights, **options):
@@ -118,6 +120,7 @@ def leaving_unchanged(function, samples):
 def check(samples, compare=compare_whole, *, compiled=True):
     """Returns what was delegated."""
     samples, failures, delegated = list(samples), [], set()
+    earlier = set(crosscheck._verdicts)
     for start in range(0, len(samples), SAMPLES_IN_A_STEP):
         batch = samples[start : start + SAMPLES_IN_A_STEP]
         expected, step = leaving_unchanged(differentiate_all, batch), wholestep.compile(differentiate_all)
@@ -130,14 +133,14 @@ def check(samples, compare=compare_whole, *, compiled=True):
             assert stats.graphs
             assert stats.compiles or not compiled
         delegated.update(stats.delegated)
-    assert [call for call, agrees in crosscheck._verdicts.items() if not agrees] == []
+    assert [call for call, agrees in crosscheck._verdicts.items() if not agrees and call not in earlier] == []
     assert not failures, "\n".join(failures)
     return delegated
 
 
 DTYPES = [torch.float32, torch.int64]
 if EXHAUSTIVE:
-    DTYPES += [torch.float64, torch.int32, torch.uint8, torch.bool]
+    DTYPES += [torch.float64, torch.int32, torch.uint8, torch.bool, torch.complex64]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -149,6 +152,29 @@ def test_pytorchs_samples_compiled(family, dtype):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pytorchs_samples_interpreted(family):
     check(pytorch_samples(family, torch.float64, 3), compiled=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pytorchs_complex_samples(family):
+    check(pytorch_samples(family, torch.complex128, 1), compiled=family in ("complex", "products"))
+
+
+def on_lazy_conjugates(sample):
+    def call(*args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, torch.conj, (args, kwargs))
+        return sample.function(*args, **kwargs)
+
+    return dataclasses.replace(sample, function=call)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pytorchs_complex_samples_as_lazy_conjugates(family):
+    samples = pytorch_samples(family, torch.complex128, 1)
+    check((on_lazy_conjugates(x) for x in samples if x.name != "view_as_real"), compiled=False)
+
+
+def test_complex_numbers_conjugates_and_mixed_operands():
+    assert check(complex_samples(torch.complex64)) == set()
 
 
 @pytest.mark.parametrize("samples", [foreach_samples, other_samples])
@@ -228,3 +254,33 @@ def test_pytorchs_samples_as_their_sizes_change(family, monkeypatch):
                 failures += mismatches(sample, actual, wanted, compare_whole)
         assert not failures, "\n".join(failures)
         assert 1 <= wholestep.stats(step).compiles <= 2, [sample.name for sample in batch]
+
+
+@pytest.mark.parametrize("length", [5, 17, 70, 300, 2100])
+def test_sorting_and_topk_break_ties_as_eager_does(length):
+    torch.manual_seed(0)
+    x = torch.randint(max(length // 8, 2), (6, length)).float()
+    x[0, ::3], x[1, 1::2], x[2], x[3] = torch.nan, -0.0, x[2].sort().values, torch.arange(length) % 3
+    counts = sorted({1, 2, length // 64, length // 64 + 1, length // 2, length} - {0})
+
+    def order(x):
+        top = [
+            x.topk(k, 1, largest, is_sorted)
+            for k in counts
+            for largest in (True, False)
+            for is_sorted in (True, False)
+        ]
+        return (
+            top,
+            x.sort(1),
+            x.T.sort(0, descending=True),
+            x.sort(stable=True),
+            x.long().topk(2),
+            x.argmax(1),
+            x.argmin(1),
+        )
+
+    step = wholestep.compile(order, fullgraph=True)
+    for _ in range(4):
+        torch.testing.assert_close(step(x), order(x), rtol=0, atol=0, equal_nan=True)
+    assert wholestep.stats(step).compiles and not wholestep.stats(step).delegated

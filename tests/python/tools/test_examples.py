@@ -18,9 +18,9 @@ def run(monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         printed = capsys.readouterr().out
-        assert len(re.findall(r"compiles=[12], graphs=1, breaks=\(\), delegated=\(\)", printed)) == steps, (
-            printed
-        )
+        # A step that is not replayed may happen to end on a call that times eager.
+        whole, timing = r"graphs=1, breaks=\(\), delegated=\(\)", r"graphs=0, [^\n]*? it is being timed"
+        assert len(re.findall(rf"compiles=[12], (?:{whole}|{timing})", printed)) == steps, printed
         return printed
 
     return run_example

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from wholestep import _core, ir
 from wholestep.capture.calls import name_of
-from wholestep.capture.learn import recurrent, template
+from wholestep.capture.learn import padding, recurrent, template
 from wholestep.capture.learn.arguments import Scratch, map_leaves, tensors_in
 from wholestep.capture.learn.eager_nodes import noting_saved
 from wholestep.capture.learn.effects import Layout
@@ -131,6 +131,8 @@ def _with(lesson: Lesson | None, handling: int) -> Recipe:
 
 
 def _reads_integers_unseen(function: Any, args: Any, kwargs: Any) -> bool:
+    if name_of(function) == "ctc_loss" and padding.has_padded_form(*args[:4]):
+        return False  # beneath a dispatch mode, it leaves them to its operator
     lists = isinstance(function, types.FunctionType) and "tolist" in function.__code__.co_names
     reads = lists or name_of(function) in _READ_INTEGERS
     reads = reads and not recurrent.layers_of(function, args, kwargs)  # capture/packing.py has checked those
@@ -159,7 +161,8 @@ def _recipe(function: Any, scratch: Scratch, lesson: Lesson) -> Recipe:
     if function is torch.nn.functional.one_hot:
         function = functools.partial(_one_hot, trace)
     # An operator saves nothing, and torch.func would refuse the hooks.
-    with contextlib.nullcontext([]) if is_operator else noting_saved() as saved:
+    with contextlib.ExitStack() as stack:
+        saved = [] if is_operator else stack.enter_context(noting_saved())
         if is_operator:
             result = trace.run(function, scratch.args, scratch.kwargs)
         elif tracer := recurrent.tracer_of(function, scratch.args, scratch.kwargs):

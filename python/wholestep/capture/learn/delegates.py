@@ -1,4 +1,4 @@
-"""An operator that PyTorch runs within a graph. src/capture/execute/delegates.c makes the call where it can."""
+"""An operator that PyTorch runs within a graph. Where it can, capture/execute/delegates.c makes the call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wholestep import ir
-from wholestep.capture.learn import pairs
+from wholestep.capture.learn import padding, pairs
 from wholestep.capture.learn.arguments import is_dense, map_leaves, tensors_in
 from wholestep.capture.learn.effects import Layout, written_tensors
 from wholestep.capture.learn.fallible import can_fail
@@ -94,7 +94,8 @@ class Delegate(Resizable):
         self._orders = [_memory_order(_stored_layout(tensor)) for tensor in self.results]
         is_flat = isinstance(result, Tensor | None) or all(isinstance(x, Tensor | None) for x in result)
         is_on_cpu = all(tensor.is_cpu for tensor in self.operands + self.results)
-        self.direct_call = self._prepare(args, kwargs) if gives_only_new and is_flat and is_on_cpu else None
+        is_direct = gives_only_new and is_flat and is_on_cpu and not padding.is_padded(operator, args)
+        self.direct_call = self._prepare(args, kwargs) if is_direct else None
 
     def _prepare(self, args: Any, kwargs: Any) -> DirectCall:
         layouts = self._layouts + [_stored_layout(tensor) for tensor in self.results]
@@ -103,7 +104,8 @@ class Delegate(Resizable):
         described = (
             (pairs.shape_of(x), pairs.strides_of(x.strides, x.dtype), x.dtype.is_complex) for x in layouts
         )
-        return DirectCall(bare_operator(operator), *self._tree, names, tuple(described), self._default_dtype)
+        args, kwargs = self._tree
+        return DirectCall(bare_operator(operator), args, kwargs, names, tuple(described), self._default_dtype)
 
     def _writes_in_place(self, operator: Operator, names: tuple[str, ...], args: Any, kwargs: Any) -> bool:
         """Whether this `out` form gives the scratch call's results, leaving its tensors as they lie."""
@@ -138,7 +140,8 @@ class Delegate(Resizable):
     def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
         given = list(self._laid_out(operands))
         ids = set(map(id, given))
-        returned = self._run(*_with_operands(self._tree, given))
+        args, kwargs = _with_operands(self._tree, given)
+        returned = padding.padded(self.operator, args, self._run(args, kwargs))
         results = [tensor for tensor in tensors_in(returned) if id(tensor) not in ids]
         results += [given[number] for number in self.written]
         if [(tensor.shape, tensor.dtype) for tensor in results] != self._expected:

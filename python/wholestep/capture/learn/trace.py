@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wholestep import ir, lowering
 from wholestep.backends import cuda
-from wholestep.capture.learn import crosscheck, gpu, pairs
+from wholestep.capture.learn import crosscheck, gpu, padding, pairs
 from wholestep.capture.learn.arguments import (
     Scratch,
     is_representable,
@@ -103,6 +103,8 @@ def _needs_values(operator: Operator, args: Any, kwargs: Any, result: Any) -> bo
         return True
     if operator_name(operator)[1] in ("index", "_unsafe_index"):
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    if padding.is_padded(operator, args):
+        return False
     if is_random(operator):
         return not is_draw(operator, args, kwargs)
     return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(operator.tags))
@@ -122,6 +124,8 @@ class Trace(DispatchMode):
         self.is_elementwise = False  # the latest of them reads each element only to write that element
         self.has_constants = self.writes_behind_autograd = False
         self._windows: dict[int, Window] = {}
+        # Beneath autograd, PyTorch swaps a lazy conjugate for a copy, which then stands for it.
+        self._resolved: set[int] = set()
         self._numbers, self._delegates = scratch.numbers, delegates
         for number, tensor in enumerate(scratch.tensors):
             value = self._input(tensor)
@@ -140,7 +144,7 @@ class Trace(DispatchMode):
         generators = (torch.default_generator, *cuda.generators()) if is_random(operator) else ()
         states = [generator.get_state() for generator in generators]
         try:
-            result = operator(*args, **kwargs)
+            result = padding.padded(operator, args, operator(*args, **kwargs))
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
@@ -223,7 +227,7 @@ class Trace(DispatchMode):
             self._define(tensor, Buffer(value, tracked=tensor.requires_grad))
 
     def _is_tracked(self, tensor: Tensor) -> bool:
-        return tensor.requires_grad and torch.is_grad_enabled()
+        return (tensor.requires_grad or id(tensor) in self._resolved) and torch.is_grad_enabled()
 
     def _operand(self, tensor: Tensor) -> ir.Value:
         value = self.read(tensor)
@@ -306,6 +310,8 @@ class Trace(DispatchMode):
             torch.Tag.pointwise in operator.tags or name.removeprefix("_foreach_") in _ELEMENTWISE
         )
         tracked = any(map(self._is_tracked, tensors))
+        if tracked and name == "clone" and args[0].is_conj():
+            self._resolved.add(id(result))
         if is_random(operator):
             if tracked and schema(operator).is_mutable:
                 raise Untraceable("a draw over a tensor that autograd follows")

@@ -1,6 +1,6 @@
 /* Sorting and selection of one row of keys, for the IR's ORDER.
  *
- * Which of several equal keys a selection keeps depends on how it moves them. PyTorch's topk is built from
+ * Which of several equal keys a selection keeps depends on how it moves them. PyTorch's topk and sort use
  * the heap selection, introselect and introsort of GCC's C++ library, so these make the same comparisons and
  * the same moves, and any change to them changes results. */
 #ifndef WS_PRELUDE_ORDER_H
@@ -147,6 +147,8 @@ WS_OUTLINE void ws_order(const int64_t *keys, int64_t count, int64_t *places, in
         items[at] = (ws_item){keys[at], at};
     if (method == 0) {
         items = ws_merge_sort(items, items + count, count);
+    } else if (method == 3) {
+        ws_introsort(items, count, ws_most_partitions(count));
     } else if (wanted * WS_FEW_OF_MANY <= count) {
         ws_heap_select(items, count, wanted, 1);
     } else {
