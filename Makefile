@@ -180,10 +180,11 @@ $(VENV): requirements-dev.txt
 	@echo '$(CURDIR)/python' > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/wholestep.pth"
 	@touch $@
 
+# Compiled packages are not pinned here, since a new Python has wheels of their latest versions only.
 .PRECIOUS: .venv-%/.installed
 .venv-%/.installed: requirements-dev.txt
 	[ -x .venv-$*/bin/pip ] || python$* -m venv .venv-$*
-	sed '/^torch==/d; /^# Linters/,$$d' $< > .venv-$*/requirements.txt
-	.venv-$*/bin/python -m pip install --quiet --upgrade '$(TORCH_$*)' -r .venv-$*/requirements.txt
+	sed -E '/^torch==/d; /^# Linters/,$$d; s/^(numpy|matplotlib|scikit-learn)==.*/\1/' $< > .venv-$*/requirements.txt
+	.venv-$*/bin/python -m pip install --quiet --prefer-binary --upgrade '$(TORCH_$*)' -r .venv-$*/requirements.txt
 	.venv-$*/bin/python -m pip install --quiet $(ATTACKS)
 	@touch $@

@@ -34,6 +34,7 @@ GRAD_FN: int
 VALIDATE: int
 # Names, between spaces.
 KINDS: str
+KNOWS_PYTHON: int
 ACTIONS: str
 CHECKS: str
 OPTIMIZERS: list[str]

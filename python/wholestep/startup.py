@@ -11,13 +11,17 @@ from wholestep.api_types import Break, Stats
 
 _KNOWN_TORCH = (2, 11), (2, 17)  # from, and before
 
+UNKNOWN_PYTHON = "this Python is not one of 3.11 to 3.15 with the GIL, whose frames wholestep can follow"
+LOST_WITHOUT_PYTHON = "no step is replayed, which loses most of a small step's gain, and `auto` finds no step"
+
 problem: str | None = None  # why every step runs eagerly
 
 
 @functools.cache
 def start() -> bool:
     global problem
-    importlib.import_module("wholestep._core")
+    if not importlib.import_module("wholestep._core").KNOWS_PYTHON:
+        warnings.warn(f"wholestep: {UNKNOWN_PYTHON}; {LOST_WITHOUT_PYTHON}", RuntimeWarning, stacklevel=3)
     is_known = _KNOWN_TORCH[0] <= tuple(map(int, torch.__version__.split(".")[:2])) < _KNOWN_TORCH[1]
     fault_is_ours = False
     try:

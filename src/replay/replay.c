@@ -274,6 +274,7 @@ int ws_add_replay(PyObject *module)
 #define NAME(name) #name " "
     return PyType_Ready(&ws_plan_type) || PyModule_AddFunctions(module, functions) ||
                    PyModule_AddFunctions(module, ws_pasting_functions) ||
+                   PyModule_AddIntConstant(module, "KNOWS_PYTHON", WS_KNOWS_PYTHON) ||
                    PyModule_AddStringConstant(module, "KINDS", WS_KINDS(NAME)) ||
                    PyModule_AddStringConstant(module, "ACTIONS", WS_ACTIONS(NAME)) ||
                    PyModule_AddStringConstant(module, "CHECKS", WS_CHECKS(NAME))

@@ -27,7 +27,13 @@ def describe_cache(clears: bool = False) -> str:
 def _torch() -> str:
     if startup.problem:
         raise RuntimeError(startup.problem)
-    return f"{torch.__version__}, on Python {platform.python_version()}, {platform.machine()}"
+    return f"{torch.__version__}, on {platform.machine()}"
+
+
+def _python() -> str:
+    if not _core.KNOWS_PYTHON:
+        raise RuntimeError(startup.UNKNOWN_PYTHON)
+    return platform.python_version()
 
 
 def _onednn() -> str:
@@ -80,6 +86,7 @@ def _self_test() -> str:
 
 # Each check, and what its failure costs. Without a cost, it fails the examination.
 _CHECKS: list[tuple[str, Callable[[], str], str | None]] = [
+    ("Python", _python, startup.LOST_WITHOUT_PYTHON),
     ("torch", _torch, None),
     ("Compiler", _core.find_compiler, None),
     ("oneDNN", _onednn, "every product is generated"),

@@ -1,5 +1,6 @@
 """What the watcher in src/replay asks of Python. None of it runs once a step is replayed."""
 
+import functools
 import sys
 import threading
 import types
@@ -63,6 +64,7 @@ def install() -> None:
         rule_of=allowed.rule_of,
         trusted=allowed.TRUSTED,
         size_readers=allowed.SIZE_READERS,
+        placeholder=getattr(functools, "Placeholder", object()),
         members=allowed.MEMBERS,
         class_attributes=allowed.CLASS_ATTRIBUTES,
         context_attributes=allowed.CONTEXT_ATTRIBUTES,

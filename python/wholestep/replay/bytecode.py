@@ -1,6 +1,6 @@
 """The allow-list of instructions, and the decoding of a function's code into a rule for each.
 
-Names from every supported Python stand side by side, since none of them changed its operands.
+Names from every supported Python stand side by side.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import dis
 import functools
 import itertools
 import operator
+import sys
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _MOVES = frozenset(
     JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     RETURN_VALUE RETURN_CONST RETURN_GENERATOR YIELD_VALUE CLEANUP_THROW LOAD_ASSERTION_ERROR
     PUSH_EXC_INFO POP_EXCEPT RERAISE WITH_EXCEPT_START
+    NOT_TAKEN POP_ITER LOAD_COMMON_CONSTANT LOAD_SMALL_INT LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW
     INTRINSIC_LIST_TO_TUPLE INTRINSIC_STOPITERATION_ERROR""".split()
 )
 # How the rest read the top of the stack, from its deepest operand up.
@@ -33,7 +35,7 @@ _USES = {
     for letters, names in {
         "n": "POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP UNARY_NOT TO_BOOL",
         "o": """GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND DICT_UPDATE DICT_MERGE
-            BEFORE_WITH""",
+            BEFORE_WITH LOAD_SPECIAL""",
         "w": "SET_ADD SET_UPDATE UNARY_INVERT UNARY_POSITIVE INTRINSIC_UNARY_POSITIVE",
         "t": "FORMAT_SIMPLE CONVERT_VALUE",
         "tt": "FORMAT_WITH_SPEC",
@@ -47,6 +49,7 @@ _USES = {
     for name in names.split()
 }
 _NAME, _CELL = object(), object()  # among the operands, what the instruction itself carries
+_ITERATOR = 2 if sys.version_info >= (3, 15) else 1  # places on the stack: it may be a sequence and a count
 # Operands count down from the top of the stack, which is 1.
 _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "LOAD_GLOBAL": (Rule(Action.GET_GLOBAL), (_NAME,)),
@@ -63,8 +66,8 @@ _ACTIONS: dict[str, tuple[Rule, tuple[object, ...]]] = {
     "STORE_SUBSCR": (Rule(Action.SET_ITEM), (2, 1, 3)),
     "CONTAINS_OP": (Rule(Action.CONTAINS), (1, 2)),
     "IS_OP": (Rule(Action.IDENTIFY), (2, 1)),
-    "FOR_ITER": (Rule(Action.RESUME, b"o"), (1,)),
-    "SEND": (Rule(Action.RESUME, b"o"), (2,)),
+    "FOR_ITER": (Rule(Action.RESUME, b"o"), (_ITERATOR,)),
+    "SEND": (Rule(Action.RESUME, b"o"), (_ITERATOR + 1,)),
     "MAKE_FUNCTION": (Rule(Action.MAKE_FUNCTION), ()),
     "IMPORT_NAME": (Rule(Action.IMPORT), ()),
 }
@@ -107,11 +110,13 @@ def _top(count: int) -> tuple[int, ...]:
 def _name_of(instruction: dis.Instruction) -> str:
     if instruction.opname == "CALL_INTRINSIC_1":
         return instruction.argrepr
+    if instruction.opname == "BINARY_OP" and instruction.argrepr == "[]":
+        return "BINARY_SUBSCR"
     return instruction.opname.replace("_FORWARD_IF", "_IF").replace("_BACKWARD_IF", "_IF")
 
 
 def _operator(instruction: dis.Instruction) -> tuple[Operator, int] | None:
-    if instruction.opname == "BINARY_OP":
+    if _name_of(instruction) == "BINARY_OP":
         symbol = instruction.argrepr.removesuffix("=")
         harmless = {"/": 1, "//": 1, "%": 1, "**": 0}.get(symbol, 2)
         return Operator(_ARITHMETIC.get(symbol), False, harmless, symbol != instruction.argrepr), 2
@@ -143,7 +148,7 @@ def _rule(
     if name == "CALL_KW":
         return Rule(Action.CALL, extra=True), _top(count + 3)
     if name == "CALL_FUNCTION_EX":
-        return Rule(Action.CALL_UNPACKED), _top(3 + count % 2)
+        return Rule(Action.CALL_UNPACKED), _top(4 if sys.version_info >= (3, 14) else 3 + count % 2)
     refusal = Rule(Action.REFUSE, extra=f"the instruction {name} is not followed")
     return _ACTIONS.get(name, (refusal, ()))
 

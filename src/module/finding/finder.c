@@ -286,7 +286,7 @@ static int begin_at_call(ws_finder *finder, ws_bounds *bounds, const ws_python_c
 {
     PyObject *args = PyTuple_New(call->argument_count);
     for (int i = 0; args && i < call->argument_count; i++)
-        PyTuple_SET_ITEM(args, i, Py_NewRef(call->frame.locals[i]));
+        PyTuple_SET_ITEM(args, i, Py_NewRef(ws_object_in(call->frame.locals[i])));
     int status = !args || set_mode(finder, false) || begin(finder, bounds, args, NULL) ||
                  (is_recording(finder) && set_mode(finder, true));
     Py_XDECREF(args);

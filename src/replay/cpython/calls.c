@@ -2,7 +2,7 @@
 #define Py_BUILD_CORE_MODULE
 #include "replay/cpython/cpython.h"
 
-#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+#if !WS_KNOWS_PYTHON
 
 bool ws_hook_calls(ws_call_hook Py_UNUSED(hook))
 {
@@ -55,7 +55,7 @@ PyObject *ws_call_without_python(PyObject *Py_UNUSED(callable), PyObject *const 
 }
 
 #else
-#include <internal/pycore_frame.h>
+#include "replay/cpython/frames.h"
 
 /* Python calls Python without using the C stack, but not through us. So deeper calls go past us. */
 enum { DEEPEST = 128 };
@@ -90,20 +90,7 @@ static _PyInterpreterFrame *complete(_PyInterpreterFrame *frame)
 
 static _PyInterpreterFrame *running_frame(const PyThreadState *thread)
 {
-#if PY_VERSION_HEX < 0x030D0000
-    return complete(thread->cframe->current_frame);
-#else
-    return complete(thread->current_frame);
-#endif
-}
-
-static PyCodeObject *code_of(const _PyInterpreterFrame *frame)
-{
-#if PY_VERSION_HEX < 0x030D0000
-    return frame ? frame->f_code : NULL;
-#else
-    return frame ? (PyCodeObject *)frame->f_executable : NULL;
-#endif
+    return complete(ws_latest_frame(thread));
 }
 
 static const _Py_CODEUNIT *instruction_of(const _PyInterpreterFrame *frame)
@@ -117,7 +104,7 @@ static const _Py_CODEUNIT *instruction_of(const _PyInterpreterFrame *frame)
 
 PyCodeObject *ws_running_code(void)
 {
-    return code_of(running_frame(PyThreadState_Get()));
+    return ws_code_of_frame(running_frame(PyThreadState_Get()));
 }
 
 const void *ws_running_instruction(void)
@@ -128,7 +115,7 @@ const void *ws_running_instruction(void)
 int ws_running_line(void)
 {
     const _PyInterpreterFrame *frame = running_frame(PyThreadState_Get());
-    PyCodeObject *code = code_of(frame);
+    PyCodeObject *code = ws_code_of_frame(frame);
     return code ? PyCode_Addr2Line(code, (int)((const char *)instruction_of(frame) - code->co_code_adaptive))
                 : 0;
 }
@@ -144,14 +131,8 @@ int ws_running_depth(void)
 
 static ws_python_call describe(const PyThreadState *thread, _PyInterpreterFrame *frame)
 {
-#if PY_VERSION_HEX < 0x030C0000
-    PyObject *function = (PyObject *)frame->f_func;
-#else
-    PyObject *function = frame->f_funcobj;
-#endif
     const _PyInterpreterFrame *caller = running_frame(thread);
-    ws_python_call call = {
-        {function, code_of(frame), frame->localsplus}, 0, instruction_of(caller), code_of(caller), frame};
+    ws_python_call call = {ws_view_frame(frame), 0, instruction_of(caller), ws_code_of_frame(caller), frame};
     const PyCodeObject *code = call.frame.code;
     call.argument_count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
                           !!(code->co_flags & CO_VARKEYWORDS);

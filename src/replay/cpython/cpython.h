@@ -1,21 +1,54 @@
 /* All that replay knows of CPython's insides: how to follow a thread instruction by instruction, where a
- * frame keeps its operands, and how to answer a call in its function's place. It knows 3.11, 3.12 and 3.13.
- * On any other version nothing can be traced. */
+ * frame keeps its operands, and how to answer a call in its function's place. */
 #pragma once
 
 #include "capture/torch/host.h"
+
+/* 3.11 to 3.15, with the GIL. On any other Python nothing can be traced. */
+#if !defined(WS_KNOWS_PYTHON) && PY_VERSION_HEX < 0x03100000 && !defined(Py_GIL_DISABLED)
+#define WS_KNOWS_PYTHON 1
+#elif !defined(WS_KNOWS_PYTHON)
+#define WS_KNOWS_PYTHON 0
+#endif
+
+/* A variable of a frame, or a place on its stack. From 3.14 the low bits of a pointer are a tag. */
+typedef union {
+    PyObject *object;
+    uintptr_t bits;
+} ws_local;
+
+enum { WS_UNOWNED_TAG = 1, WS_NUMBER_TAG = 2 };
+
+/* Borrowed. NULL for an empty place, or for the count that Python keeps beside an iterable. */
+static inline PyObject *ws_object_in(ws_local local)
+{
+    local.bits = local.bits & WS_NUMBER_TAG ? 0 : local.bits & ~(uintptr_t)WS_UNOWNED_TAG;
+    return local.object;
+}
+
+/* Steals `object`. */
+static inline void ws_replace_local(ws_local *local, PyObject *object)
+{
+    const ws_local old = *local;
+    local->object = object;
+#if PY_VERSION_HEX >= 0x030E0000
+    if (PyUnstable_IsImmortal(object)) local->bits |= WS_UNOWNED_TAG;
+#endif
+    if (!(old.bits & WS_UNOWNED_TAG)) Py_DECREF(old.object);
+}
 
 /* All borrowed from the running frame. */
 typedef struct {
     PyObject *function;
     PyCodeObject *code;
-    PyObject **locals; /* its variables, then its stack */
+    ws_local *locals; /* its variables, then its stack */
 } ws_frame;
 
 /* A number that no other dict, and no other state of this one, has had; or 0. */
 static inline uint64_t ws_dict_version(PyObject *dict)
 {
 #if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+    (void)dict;
     return 0;
 #else
     /* 3.13 does not count writes to the attributes that an object holds inline. */
@@ -41,10 +74,13 @@ static inline void ws_tag_class(PyTypeObject *type)
     (void)_PyType_Lookup(type, ws_names.__call__);
 }
 
-/* An integer from 0 to 256 with an address of its own, where Python would share one object. */
+/* A small integer, not negative, with an address of its own, where Python would share one object. */
 static inline PyObject *ws_distinct_integer(digit value)
 {
-    PyLongObject *integer = _PyLong_New(value != 0);
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    PyLongObject *integer = _PyLong_New(value != 0); /* what replaces it gives the shared object */
+#pragma GCC diagnostic pop
 #if PY_VERSION_HEX >= 0x030C0000
     if (integer) integer->long_value.ob_digit[0] = value;
 #else

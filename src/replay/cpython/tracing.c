@@ -8,7 +8,7 @@ bool ws_has_trace_function(void)
     return thread->c_tracefunc || thread->c_profilefunc || thread->tracing;
 }
 
-#if PY_VERSION_HEX >= 0x030E0000 || defined(Py_GIL_DISABLED)
+#if !WS_KNOWS_PYTHON
 
 bool ws_can_trace(void)
 {
@@ -25,7 +25,7 @@ void ws_stop_tracing(void)
 }
 
 #else
-#include <internal/pycore_frame.h>
+#include "replay/cpython/frames.h"
 
 static const ws_tracer *tracer;
 
@@ -33,12 +33,12 @@ static const ws_tracer *tracer;
 
 static int trace(PyObject *Py_UNUSED(ignored), PyFrameObject *frame, int event, PyObject *value)
 {
-    _PyInterpreterFrame *inside = frame->f_frame;
     if (event == PyTrace_OPCODE) {
         tracer->instruction(PyFrame_GetLasti(frame));
     } else if (event == PyTrace_CALL) {
         frame->f_trace_opcodes = true;
-        tracer->enter(&(ws_frame){(PyObject *)inside->f_func, inside->f_code, inside->localsplus});
+        const ws_frame entered = ws_view_frame(frame->f_frame);
+        tracer->enter(&entered);
     } else if (event == PyTrace_RETURN) {
         frame->f_trace_opcodes = false;
         tracer->leave(value);
@@ -61,7 +61,7 @@ void ws_stop_tracing(void)
 {
     PyThreadState *thread = PyThreadState_Get();
     if (thread->c_tracefunc != trace) return;
-    for (_PyInterpreterFrame *frame = thread->cframe->current_frame; frame; frame = frame->previous)
+    for (_PyInterpreterFrame *frame = ws_latest_frame(thread); frame; frame = frame->previous)
         if (frame->frame_obj) frame->frame_obj->f_trace_opcodes = false;
     PyEval_SetTrace(NULL, NULL);
 }
@@ -70,14 +70,11 @@ void ws_stop_tracing(void)
 
 enum { TOOL_COUNT = 6, OUR_TOOL = 4 };
 
-static PyObject *enter(PyObject *Py_UNUSED(ignored), PyObject *const *args, Py_ssize_t Py_UNUSED(count))
+static PyObject *enter(PyObject *Py_UNUSED(ignored), PyObject *const *Py_UNUSED(args),
+                       Py_ssize_t Py_UNUSED(count))
 {
-#if PY_VERSION_HEX < 0x030D0000
-    _PyInterpreterFrame *frame = PyThreadState_Get()->cframe->current_frame;
-#else
-    _PyInterpreterFrame *frame = PyThreadState_Get()->current_frame;
-#endif
-    tracer->enter(&(ws_frame){frame->f_funcobj, (PyCodeObject *)args[0], frame->localsplus});
+    const ws_frame entered = ws_view_frame(ws_latest_frame(PyThreadState_Get()));
+    tracer->enter(&entered);
     Py_RETURN_NONE;
 }
 

@@ -31,8 +31,8 @@ static int hide_if_plain(ws_hiding *hiding)
 static int try_replay(ws_tracker *tracker, ws_site *site, const ws_python_call *call, PyObject **result)
 {
     PyObject *roots[1 + MOST_ARGUMENTS] = {call->frame.function};
-    memcpy((void *)(roots + 1), (const void *)call->frame.locals,
-           (size_t)call->argument_count * sizeof *roots);
+    for (int i = 0; i < call->argument_count; i++)
+        roots[1 + i] = ws_object_in(call->frame.locals[i]);
     ws_hiding hiding;
     int status = hide_if_plain(&hiding);
     if (status <= 0) return status;
@@ -67,8 +67,9 @@ static ws_watch *begin_watch(ws_tracker *tracker, ws_site *site, const ws_python
     }
     tracker->has_watched = session->is_provisional = true;
     if (!site->place)
-        site->place = PyObject_CallFunction(ws_py_replay.locate_region, "OO", call->frame.function,
-                                            call->argument_count ? call->frame.locals[0] : Py_None);
+        site->place =
+            PyObject_CallFunction(ws_py_replay.locate_region, "OO", call->frame.function,
+                                  call->argument_count ? ws_object_in(call->frame.locals[0]) : Py_None);
     ws_watch *watch =
         !site->place || ws_before_recording(session) || ws_flush(session)
             ? NULL
@@ -235,8 +236,9 @@ PyObject *ws_hand_to_mode(const ws_python_call *call, PyObject *(*handle)(const 
     int popped = ws_steal_bool(PyObject_CallNoArgs(ws_py_modes.are_function_modes_enabled));
     if (popped > 0) popped = ws_pop_function_mode();
     if (popped <= 0) return popped < 0 ? ws_skip_call(call, NULL) : ws_run_call(call);
-    PyObject **locals = call->frame.locals;
-    PyObject *result = handle(&(ws_call){locals[0], locals[2], locals[3], false});
+    const ws_local *locals = call->frame.locals;
+    PyObject *result =
+        handle(&(ws_call){ws_object_in(locals[0]), ws_object_in(locals[2]), ws_object_in(locals[3]), false});
     if (ws_push_function_mode()) Py_CLEAR(result);
     if (result != Py_NotImplemented) return ws_skip_call(call, result);
     Py_DECREF(result);

@@ -6,7 +6,7 @@ enum { MOST_SITES = 4096, MOST_CHILDREN = 256 };
 
 ws_site *ws_find_site(ws_site *parent, const ws_python_call *call, int *count)
 {
-    PyObject *first = call->argument_count ? call->frame.locals[0] : NULL;
+    PyObject *first = call->argument_count ? ws_object_in(call->frame.locals[0]) : NULL;
     if (first && !call->frame.code->co_argcount && PyTuple_CheckExact(first) && PyTuple_GET_SIZE(first))
         first = PyTuple_GET_ITEM(first, 0); /* of a decorator's *args */
     const void *type = first ? Py_TYPE(first) : NULL;

@@ -49,6 +49,9 @@ static void follow_partial(ws_watch *watch, PyObject *partial, PyObject *args, i
              *keywords = ws_read_member(watch, partial, "keywords");
     ws_use_operand(watch, first, WS_OPENED);
     ws_use_operand(watch, keywords, WS_OPENED);
+    for (Py_ssize_t i = 0; first && i < PyTuple_GET_SIZE(first); i++)
+        if (PyTuple_GET_ITEM(first, i) == ws_py_replay.placeholder)
+            ws_refuse(watch, "a partial with a placeholder is not followed");
     if (PyDict_GET_SIZE(keywords)) ws_top_frame(watch)->keywords = Py_None;
     PyObject *last = ws_hold(watch, PyDict_Values(keywords));
     if (last && !ws_out_of_memory(watch, !PyList_SetSlice(args, PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, last) &&
@@ -82,6 +85,13 @@ static void follow_c_function(ws_watch *watch, PyObject *function, PyObject *arg
     ws_perform(watch, rule, PySequence_Fast_ITEMS(args), PyList_GET_SIZE(args));
 }
 
+/* From 3.15 it takes the iterator of its argument itself, before any of its instructions is reported. */
+static bool is_generator_expression(PyObject *function)
+{
+    return !PyUnicode_CompareWithASCIIString(((PyCodeObject *)PyFunction_GET_CODE(function))->co_name,
+                                             "<genexpr>");
+}
+
 static void follow(ws_watch *watch, PyObject *callable, PyObject *args, int depth)
 {
     if (depth == MOST_WRAPPERS) ws_refuse(watch, "a callable is wrapped too many times");
@@ -89,7 +99,9 @@ static void follow(ws_watch *watch, PyObject *callable, PyObject *args, int dept
     (void)ws_old(watch, callable = ws_look_through(watch, callable));
     ws_kind kind = ws_kind_of(watch, callable);
     PyObject *method = ws_class_attribute(watch, Py_TYPE(callable), ws_names.__call__);
-    if (kind == WS_KIND_FUNCTION) {
+    if (kind == WS_KIND_FUNCTION && is_generator_expression(callable)) {
+        use_all(watch, "o", PySequence_Fast_ITEMS(args), PyList_GET_SIZE(args));
+    } else if (kind == WS_KIND_FUNCTION) {
         ws_top_frame(watch)->passes = true;
     } else if (method && !Py_IS_TYPE(method, &PyWrapperDescr_Type)) {
         if (PyFunction_Check(method) || ws_kind_of(watch, method) == WS_KIND_STEP)
@@ -374,8 +386,8 @@ static void choose(ws_watch *watch, PyObject *less, PyObject *const *operands, P
 
 void ws_take_result(ws_watch *watch, ws_watched_frame *frame)
 {
-    if (frame->awaited == WS_DO_OPERATE) ws_set_apart(watch, ws_result_address(watch));
-    PyObject *result = *ws_result_address(watch);
+    if (frame->awaited == WS_DO_OPERATE) ws_set_local_apart(watch, ws_result_address(watch));
+    PyObject *result = ws_object_in(*ws_result_address(watch));
     if (frame->awaited == WS_DO_MEASURE) {
         ws_take_length(watch);
     } else if (frame->awaited == WS_DO_MAKE_FUNCTION) {

@@ -1,6 +1,6 @@
 /* Follows small integers that change, such as a count of steps.
  *
- * The watch tells numbers apart by address, but Python shares one object for each integer from -5 to 256. So
+ * The watch tells numbers apart by address, but Python shares one object for each small integer. So
  * such an integer is guarded by its value, until it has been seen to change. From then on, a watch that reads
  * its place first puts an equal integer with an address of its own there.
  *
@@ -24,6 +24,16 @@ void ws_set_apart(ws_watch *watch, PyObject **address)
     if (!ws_is_shared_integer(*address) || PyLong_AsLong(*address) < 0) return;
     PyObject *distinct = ws_distinct_integer((digit)PyLong_AsLong(*address));
     if (!ws_out_of_memory(watch, distinct)) Py_SETREF(*address, distinct);
+}
+
+void ws_set_local_apart(ws_watch *watch, ws_local *local)
+{
+    PyObject *value = Py_NewRef(ws_object_in(*local));
+    ws_set_apart(watch, &value);
+    if (value == ws_object_in(*local))
+        Py_DECREF(value);
+    else
+        ws_replace_local(local, value);
 }
 
 static PyObject *name_of(const ws_guard *guard)
@@ -74,11 +84,11 @@ void ws_compare_identities(ws_watch *watch, PyObject *first, PyObject *second)
 {
     if (!PyLong_CheckExact(first) || !PyLong_CheckExact(second)) return;
     for (int i = 0; i < 2; i++) {
-        PyObject **address = ws_operand_address(watch, i);
-        ws_use_operand(watch, *address, WS_WHOLE);
-        PyObject *usual = PyLong_FromSsize_t(PyNumber_AsSsize_t(*address, NULL));
+        ws_local *operand = ws_operand_address(watch, i);
+        ws_use_operand(watch, ws_object_in(*operand), WS_WHOLE);
+        PyObject *usual = PyLong_FromSsize_t(PyNumber_AsSsize_t(ws_object_in(*operand), NULL));
         if (!ws_out_of_memory(watch, usual) && ws_is_shared_integer(usual))
-            Py_SETREF(*address, Py_NewRef(usual));
+            ws_replace_local(operand, Py_NewRef(usual));
         Py_XDECREF(usual);
     }
 }

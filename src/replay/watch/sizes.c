@@ -79,9 +79,9 @@ void ws_note_sizes_of_result(ws_watch *watch, const ws_call *call, PyObject **re
 /* `len` makes an integer of its own from the one that `__len__` returned. */
 void ws_take_length(ws_watch *watch)
 {
-    PyObject **result = ws_result_address(watch), *size = watch->latest_size;
-    if (size && ws_same_value(size, *result))
-        Py_SETREF(*result, Py_NewRef(size));
+    ws_local *result = ws_result_address(watch);
+    if (watch->latest_size && ws_same_value(watch->latest_size, ws_object_in(*result)))
+        ws_replace_local(result, Py_NewRef(watch->latest_size));
     else
         watch->plan->sizes->must_not_vary = true;
 }

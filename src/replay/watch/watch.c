@@ -117,13 +117,13 @@ static int field(PyObject *row, int which)
     return (int)PyLong_AsLong(PyTuple_GET_ITEM(row, which));
 }
 
-PyObject **ws_result_address(ws_watch *watch)
+ws_local *ws_result_address(ws_watch *watch)
 {
     const ws_watched_frame *frame = ws_top_frame(watch);
     return &frame->frame.locals[field(frame->row, RESULT)];
 }
 
-PyObject **ws_operand_address(ws_watch *watch, int number)
+ws_local *ws_operand_address(ws_watch *watch, int number)
 {
     const ws_watched_frame *frame = ws_top_frame(watch);
     return &frame->frame.locals[field(PyTuple_GET_ITEM(frame->row, OPERANDS), number)];
@@ -171,9 +171,11 @@ static bool enter_trusted(ws_watch *watch, const ws_frame *frame)
     ws_guard_probes(watch, PyTuple_GET_ITEM(trust, 1));
     ws_root(watch, frame->function);
     ws_read_field(watch, frame->function, offsetof(PyFunctionObject, func_code));
-    for (int i = 0; i < frame->code->co_argcount; i++) /* it may do anything with a number */
-        if (frame->locals[i] && (PyLong_Check(frame->locals[i]) || PyFloat_Check(frame->locals[i])))
-            ws_use_operand(watch, frame->locals[i], WS_WHOLE);
+    for (int i = 0; i < frame->code->co_argcount; i++) { /* it may do anything with a number */
+        PyObject *argument = ws_object_in(frame->locals[i]);
+        if (argument && (PyLong_Check(argument) || PyFloat_Check(argument)))
+            ws_use_operand(watch, argument, WS_WHOLE);
+    }
     return true;
 }
 
@@ -183,7 +185,7 @@ static bool handles_a_signal(const ws_frame *frame)
     int count =
         frame->code->co_argcount + frame->code->co_kwonlyargcount + !!(frame->code->co_flags & CO_VARARGS);
     for (int i = 0; i < count; i++) {
-        PyObject *argument = frame->locals[i];
+        PyObject *argument = ws_object_in(frame->locals[i]);
         if (argument && PyCell_Check(argument)) argument = PyCell_GET(argument);
         if (argument && PyTuple_CheckExact(argument) && PyTuple_GET_SIZE(argument))
             argument = PyTuple_GET_ITEM(argument, PyTuple_GET_SIZE(argument) - 1);
@@ -253,8 +255,9 @@ static void perform_row(ws_watch *watch, const ws_watched_frame *frame, PyObject
     if (ws_out_of_memory(watch, operands)) return;
     for (Py_ssize_t i = 0; i < most; i++) {
         PyObject *place = PyTuple_GET_ITEM(places, i);
-        count += (operands[count] =
-                      PyLong_Check(place) ? frame->frame.locals[PyLong_AsLong(place)] : place) != NULL;
+        count +=
+            (operands[count] = PyLong_Check(place) ? ws_object_in(frame->frame.locals[PyLong_AsLong(place)])
+                                                   : place) != NULL;
     }
     ws_perform(watch, PyTuple_GET_ITEM(row, RULE), operands, count);
     if (operands != few) PyMem_Free((void *)operands);
@@ -376,14 +379,15 @@ PyObject *ws_watch_region(ws_watch *watch, const ws_python_call *call)
 {
     if (!watch->is_refused) ws_watching = watch;
     ws_admit(watch, ws_guard_from(0, WS_FETCH_ROOT, NULL, 0), watch->function);
-    PyObject **arguments = call->frame.locals;
+    ws_local *arguments = call->frame.locals;
     for (int i = 0; i < call->argument_count; i++) {
         ws_guard guard = ws_guard_from(0, WS_FETCH_ROOT, NULL, 1 + i);
-        if (ws_may_hold_counter(watch, &guard, arguments[i])) ws_set_apart(watch, &arguments[i]);
-        ws_admit(watch, guard, arguments[i]);
+        if (ws_may_hold_counter(watch, &guard, ws_object_in(arguments[i])))
+            ws_set_local_apart(watch, &arguments[i]);
+        ws_admit(watch, guard, ws_object_in(arguments[i]));
     }
     if (call->frame.code->co_flags & CO_VARKEYWORDS) {
-        PyObject *keywords = arguments[call->argument_count - 1];
+        PyObject *keywords = ws_object_in(arguments[call->argument_count - 1]);
         ws_use_operand(watch, keywords, WS_OPENED);
         if (!watch->is_refused) ws_find_known(watch, keywords)->guard = WS_NONE;
     }

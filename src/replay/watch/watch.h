@@ -171,8 +171,8 @@ void ws_let_go(ws_watch *watch);
 ws_watched_frame *ws_top_frame(ws_watch *watch);
 /* Where the top frame has the result of its latest instruction, or else operand `number` of the coming one.
  */
-PyObject **ws_result_address(ws_watch *watch);
-PyObject **ws_operand_address(ws_watch *watch, int number);
+ws_local *ws_result_address(ws_watch *watch);
+ws_local *ws_operand_address(ws_watch *watch, int number);
 /* The user's innermost (code, line), or None. */
 PyObject *ws_user_place(const ws_watch *watch);
 /* Calls a method of the recording, with our modes hidden. Steals the tuple `args`. The watch holds the
@@ -214,6 +214,7 @@ void ws_allow_writes(ws_watch *watch, PyObject *object);
 bool ws_is_shared_integer(PyObject *integer);
 /* Replaces the shared integer at this address, unless it is negative. */
 void ws_set_apart(ws_watch *watch, PyObject **address);
+void ws_set_local_apart(ws_watch *watch, ws_local *local);
 /* The same for a place that may hold a counter, given the guard that leads to it. Returns what it then holds.
  */
 PyObject *ws_set_counter_apart(ws_watch *watch, PyObject *owner, const ws_guard *guard, PyObject *value);

@@ -17,7 +17,7 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-enum { MOST_PARTS = 8, PIECES_IN_A_PART = 16 };
+enum { MOST_PARTS = 8, PIECES_IN_A_PART = 8 };
 
 static const char *const flags[] = {
     "-O2",
