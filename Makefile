@@ -5,6 +5,8 @@
 #   make test-cuda    test the CUDA back end without a GPU; test-cuda-full adds every workload and case
 #   make test-gpu     test it on a GPU, offline, with the torch that PYTHON has; bench-gpu times it there
 #   make test-matrix  test a built wheel on each Python of MATRIX, which must be on PATH, with its torch
+#   make test-arm     cross-compile the C tests and their generated code for Arm, and run them under QEMU
+#   make test-package install the source distribution and a repaired wheel, and run the demo with each
 #   make dev      build the extension in place, for .venv/bin/python
 #   make format   rewrite the sources in the project's style
 #   make bench    time the workloads beside PyTorch (BENCH=--help lists the options)
@@ -38,6 +40,8 @@ build = { $(call configure,$1,$2); } && ninja -C build/$1 -j $(JOBS) $3
 # $(call locked,FOLDER,COMMAND) lets several shells share a build folder.
 locked = mkdir -p build && (flock 9 && $2) 9>build/$1.lock
 
+apt_install = sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); $$sudo apt-get update -qq && $$sudo apt-get install -y -qq $1
+
 DEV := -DCMAKE_C_FLAGS='-O2 -g' -DWHOLESTEP_LTO=OFF -DWHOLESTEP_TEST_HOOKS=ON -DPython_EXECUTABLE='$(CURDIR)/.venv/bin/python'
 CUNIT := -DCMAKE_C_FLAGS='-O1 -g' -DWHOLESTEP_EXTENSION=OFF -DWHOLESTEP_TESTS=ON
 ctest = $(call locked,$1,$(call build,$1,$(CUNIT) $2,$(ONLY))) && \
@@ -51,7 +55,7 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test test-matrix dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
+.PHONY: demo test test-matrix test-arm test-package dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py
@@ -125,6 +129,27 @@ test-wheel-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest $(PYTEST)
 	.venv-$*/bin/python tests/conformance/run.py $(CONFORMANCE)
 
+ARM_ROOT := $(CURDIR)/build/arm-root
+ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+	-DCMAKE_C_FLAGS='-O2 -g' -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 -DONEDNN_LIBRARY=OFF \
+	-DCUNIT_INCLUDE_DIR='$(ARM_ROOT)/usr/include' -DCUNIT_LIBRARY='$(ARM_ROOT)/usr/lib/aarch64-linux-gnu/libcunit.a'
+
+test-arm: $(VENV) build/arm-root/.installed
+	@export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu CC='$(CURDIR)/tools/arm-cc'; $(call ctest,arm,$(ARM))
+
+# Arm's CUnit is only unpacked, from package lists of its own, so the system gains no second architecture.
+build/arm-root/.installed:
+	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-gcc >/dev/null || \
+		{ $(call apt_install,qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross); }
+	mkdir -p $(@D)/lists/partial && cd $(@D) && for command in update 'download libcunit1-dev'; do \
+		apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures::=arm64 -o Dir::State::Lists='$(ARM_ROOT)/lists' \
+			-o Dir::State::Status=/dev/null -o Dir::Cache='$(ARM_ROOT)' $$command || exit; \
+	done && dpkg -x libcunit1-dev_*.deb .
+	@touch $@
+
+test-package: $(VENV)
+	.venv/bin/python tools/check_packages.py
+
 bench: dev
 	.venv/bin/python benchmarks/run.py $(BENCH)
 
@@ -152,6 +177,7 @@ fuzz-graph: $(VENV)
 lint: dev cuda-doubles
 	@.venv/bin/clang-format --dry-run --Werror $(C_FILES)
 	.venv/bin/python tools/layers.py src
+	.venv/bin/python tools/check_macos.py
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
@@ -169,8 +195,7 @@ clean:
 cunit:
 	@echo '#include <CUnit/Basic.h>' | $(CC) -E - >/dev/null 2>&1 || { \
 		echo "Installing CUnit with apt (elsewhere, install it with your package manager)"; \
-		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-		$$sudo apt-get update -qq && $$sudo apt-get install -y -qq libcunit1-dev; }
+		$(call apt_install,libcunit1-dev); }
 
 $(VENV): requirements-dev.txt
 	@[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv

@@ -126,7 +126,8 @@ PyMODINIT_FUNC PyInit__core(void)
         if (PyModule_AddType(module, types[i])) Py_CLEAR(module);
     PyMethodDef *tables[] = {ws_collective_functions, ws_inspect_functions,  ws_cuda_functions,
                              ws_host_functions,       ws_recorder_functions, ws_intercept_functions,
-                             ws_operator_functions,   ws_finder_functions,   ws_sensor_functions};
+                             ws_operator_functions,   ws_finder_functions,   ws_sensor_functions,
+                             ws_system_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(tables); i++)
         if (PyModule_AddFunctions(module, tables[i])) Py_CLEAR(module);
     if (module && (add_tables(module) || ws_add_saved_graphs(module) || ws_add_replay(module)))

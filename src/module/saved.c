@@ -1,7 +1,5 @@
 /* Exported steps as Python sees them: the type SavedGraph, and the functions that saving needs. */
 #include "module/contents.h"
-#include <fcntl.h>
-#include <stdio.h>
 
 #include "capture/torch/nodes.h"
 #include "capture/torch/tensor.h"
@@ -194,16 +192,6 @@ static PyObject *write_graph(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
-/* Swaps two paths in one step, which `os` cannot. */
-static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    const char *first = NULL, *second = NULL;
-    if (!PyArg_ParseTuple(args, "yy", &first, &second)) return NULL;
-    if (renameat2(AT_FDCWD, first, AT_FDCWD, second, RENAME_EXCHANGE))
-        return PyErr_SetFromErrno(PyExc_OSError);
-    Py_RETURN_NONE;
-}
-
 #define METHOD(name, flags) {#name, (PyCFunction)(name), flags, NULL}
 static PyMethodDef methods[] = {
     METHOD(tensors, METH_NOARGS),   METHOD(nodes, METH_NOARGS),
@@ -211,7 +199,7 @@ static PyMethodDef methods[] = {
     METHOD(run, METH_VARARGS),      METHOD(compile, METH_VARARGS),
     METHOD(project, METH_VARARGS),  {0},
 };
-static PyMethodDef functions[] = {METHOD(write_graph, METH_VARARGS), METHOD(exchange, METH_VARARGS), {0}};
+static PyMethodDef functions[] = {METHOD(write_graph, METH_VARARGS), {0}};
 
 static PyTypeObject saved_graph_type = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},

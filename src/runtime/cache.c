@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "support/platform.h"
+
 #include "support/array.h"
 
 #define ENTRY_SUFFIX ".so"
@@ -139,7 +141,7 @@ static ws_status list_entries(const ws_path *folder, entry_list *entries, ws_err
         if (!is_entry_name(item->d_name) || !ws_path_join(&path, folder->text, item->d_name) ||
             lstat(path.text, &info) != 0)
             continue;
-        entry_info entry = {.bytes = (uint64_t)info.st_size, .used = info.st_mtim};
+        entry_info entry = {.bytes = (uint64_t)info.st_size, .used = ws_modified(&info)};
         memcpy(entry.key.hex, item->d_name, DIGEST_LENGTH);
         if (!WS_PUSH(*entries, entry)) status = ws_fail(error, WS_NO_MEMORY, "out of memory");
     }

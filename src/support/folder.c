@@ -11,8 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
+
+#include "support/platform.h"
 
 #define WORKSHOP_PREFIX "wholestep-build-"
 #define WORKSHOP_TEMPLATE WORKSHOP_PREFIX "XXXXXX"
@@ -57,10 +58,8 @@ static bool is_own_group(gid_t id)
 
 static bool others_can_write(const char *path, const struct stat *info)
 {
-    if (info->st_mode & S_IWOTH) return true;
-    if (!(info->st_mode & S_IWGRP)) return false;
-    /* With an access list, the group's bits stand for everyone whom it names. */
-    return !is_own_group(info->st_gid) || getxattr(path, "system.posix_acl_access", NULL, 0) >= 0;
+    return info->st_mode & S_IWOTH || (info->st_mode & S_IWGRP && !is_own_group(info->st_gid)) ||
+           ws_is_opened_by_access_list(path, info);
 }
 
 /* Resolves `wanted`, and checks that nobody else can swap a folder along the way. A sticky folder such as

@@ -9,9 +9,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "support/platform.h"
 
 static bool same_variable(const char *setting, const char *other)
 {
@@ -21,14 +22,14 @@ static bool same_variable(const char *setting, const char *other)
 /* Our environment with two settings replaced. The caller frees the array, but not its strings. */
 static char **environment_with(char *first, char *second)
 {
+    char **ours = ws_environment();
     size_t count = 0, kept = 0;
-    while (environ && environ[count])
+    while (ours && ours[count])
         count++;
     char **settings = calloc(count + 3, sizeof *settings);
     if (!settings) return NULL;
     for (size_t i = 0; i < count; i++)
-        if (!same_variable(environ[i], first) && !same_variable(environ[i], second))
-            settings[kept++] = environ[i];
+        if (!same_variable(ours[i], first) && !same_variable(ours[i], second)) settings[kept++] = ours[i];
     settings[kept] = first;
     settings[kept + 1] = second;
     return settings;
@@ -78,8 +79,7 @@ static ws_process_end wait_for(pid_t child)
 int ws_process_run(const char *program, const char *const *arguments, const char *temporary,
                    ws_process_result *result)
 {
-    /* A file would fail on a full disk, and a pipe stays open in whatever another thread forks. */
-    int output = memfd_create("wholestep-output", MFD_CLOEXEC);
+    int output = ws_open_unnamed_file(); /* a pipe would stay open in whatever another thread forks */
     if (output < 0) return errno;
 
     char locale[] = "LC_ALL=C", *temporary_setting = NULL, **environment = NULL;

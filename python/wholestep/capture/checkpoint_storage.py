@@ -27,7 +27,7 @@ def install() -> None:
 
 def _is_private_copy_of_a_file(address: int) -> bool:
     """As safetensors makes, and so `from_pretrained`."""
-    return any(address in x.addresses and x.permissions.endswith("p") and x.path for x in mappings.read())
+    return any(address in x.addresses and x.is_private for x in mappings.read())
 
 
 def is_private(tensor: Tensor) -> bool:

@@ -40,7 +40,7 @@ def _is_linked_to_torch(path: str) -> bool:
 
 
 def _intercept_extensions() -> None:
-    code = [x for x in mappings.read() if "x" in x.permissions and x.path]
+    code = [x for x in mappings.read() if x.is_code]
     spans = [x.addresses for x in code if _is_linked_to_torch(x.path)]
     for found in gc.get_objects() if spans else ():
         if issubclass(type(found), types.BuiltinFunctionType):

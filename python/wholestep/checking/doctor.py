@@ -6,7 +6,6 @@ import re
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -14,7 +13,7 @@ from wholestep import _core, startup
 from wholestep.backends import onednn
 from wholestep.explaining.report import counted, printable, size
 
-_OPENMP = re.compile(r"/\S*/lib[gi]?omp[-.\d][^/\s]*$", re.MULTILINE)
+_OPENMP = re.compile(r"/lib[gi]?omp[-.\d][^/]*$")
 
 
 def describe_cache(clears: bool = False) -> str:
@@ -42,8 +41,8 @@ def _onednn() -> str:
 
 
 def _threads() -> str:
-    runtimes = sorted(set(_OPENMP.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))))
-    threads, processors = torch.get_num_threads(), len(os.sched_getaffinity(0))
+    runtimes = sorted({path for *_, path in _core.mappings() if _OPENMP.search(path)})
+    threads, processors = torch.get_num_threads(), _core.processors()
     if threads > processors:
         raise RuntimeError(
             f"{threads} threads share {counted(processors, 'processor')}: lower OMP_NUM_THREADS"

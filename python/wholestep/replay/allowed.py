@@ -3,6 +3,7 @@
 import abc
 import builtins
 import collections
+import contextlib
 import contextvars
 import functools
 import importlib
@@ -341,6 +342,7 @@ TRUSTED: dict[types.FunctionType, tuple[types.CodeType, tuple[Probe, ...]]] = {
             *_typing_subscripts(),
             *wrappers.UNFOLLOWED,
             *_named(torch.autograd.profiler.record_function, "__init__ __enter__ __exit__"),
+            *_named(contextlib, "_lookup_special"),
             *_named(_importing, "_handle_fromlist _lock_unlock_module"),
             _importing.ModuleSpec.parent.fget,
         ],

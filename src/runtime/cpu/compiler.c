@@ -2,9 +2,7 @@
 #include "runtime/cpu/compiler.h"
 
 #include <errno.h>
-#include <link.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +11,7 @@
 #include <unistd.h>
 
 #include "support/integers.h"
+#include "support/platform.h"
 #include "support/process.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -31,7 +30,7 @@ static const char *const flags[] = {
     "-ffp-contract=off", /* or one reader of a product would see it rounded, and another not */
     "-Wno-psabi",        /* vectors never cross the library's boundary */
     "-fPIC",
-    "-shared",
+    WS_LIBRARY_FLAGS,
 #ifdef WS_SANITIZE
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",
@@ -97,7 +96,7 @@ static void hash_program(ws_sha256 *hash, const char *name)
     ws_path path;
     struct stat info;
     if (!find_program(name, &path) || stat(path.text, &info) != 0) return;
-    const int64_t identity[] = {info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec};
+    const int64_t identity[] = {info.st_size, ws_modified(&info).tv_sec, ws_modified(&info).tv_nsec};
     ws_sha256_add_string(hash, path.text);
     ws_sha256_add(hash, identity, sizeof identity);
 }
@@ -105,24 +104,13 @@ static void hash_program(ws_sha256 *hash, const char *name)
 /* Machines that share a home folder must not share code built for one of them. */
 static void hash_cpu(ws_sha256 *hash)
 {
-    static const char *const fields[] = {"vendor_id", "cpu family", "model", "flags",
-                                         "Features",  "CPU ",       "cpu\t", "isa"};
-    bool identified = false;
-    FILE *file = fopen("/proc/cpuinfo", "re");
-    if (file) {
-        char *line = NULL;
-        size_t capacity = 0;
-        while (getline(&line, &capacity, file) > 1) /* a blank line ends the first processor */
-            for (size_t i = 0; i < COUNT(fields); i++)
-                if (strncmp(line, fields[i], strlen(fields[i])) == 0) {
-                    ws_sha256_add_string(hash, line);
-                    identified = true;
-                }
-        free(line);
-        (void)fclose(file);
-    }
+    ws_text processor = {0};
+    ws_describe_processor(&processor);
+    const char *description = ws_text_string(&processor);
     struct utsname host;
-    if (!identified && uname(&host) == 0) ws_sha256_add_string(hash, host.nodename);
+    if ((processor.failed || !*description) && uname(&host) == 0) description = host.nodename;
+    ws_sha256_add_string(hash, description);
+    ws_text_free(&processor);
 }
 
 ws_digest ws_compiler_key(const ws_compiler *compiler, const char *source)
@@ -138,20 +126,6 @@ ws_digest ws_compiler_key(const ws_compiler *compiler, const char *source)
         ws_sha256_add_string(&hash, flags[i]);
     hash_cpu(&hash);
     return ws_sha256_finish(hash);
-}
-
-/* The exit status can be lost, so the file must vouch for itself: its section table comes last. */
-static bool is_whole_object(const ws_path *path)
-{
-    FILE *file = fopen(path->text, "rbe");
-    if (!file) return false;
-    ElfW(Ehdr) header;
-    struct stat info;
-    bool whole = fread(&header, sizeof header, 1, file) == 1 &&
-                 memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && fstat(fileno(file), &info) == 0 &&
-                 header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize <= (uint64_t)info.st_size;
-    (void)fclose(file);
-    return whole;
 }
 
 /* Skips the warnings before the first error, since a message has room for only a few lines. */
@@ -190,8 +164,9 @@ static ws_status invoke(const ws_compiler *compiler, const char *const *ending, 
             status = WS_BUILD_FAILED; /* may pass */
         return ws_fail(error, status, "cannot run %s: %s", name, strerror(failure));
     }
-    bool unknown = result.end == WS_PROCESS_UNKNOWN;
-    if ((result.end == WS_PROCESS_SUCCEEDED || unknown) && is_whole_object(output)) return WS_OK;
+    bool unknown =
+        result.end == WS_PROCESS_UNKNOWN; /* the exit status can be lost, so the file must vouch for itself */
+    if ((result.end == WS_PROCESS_SUCCEEDED || unknown) && ws_is_whole_object(output->text)) return WS_OK;
     if (result.end == WS_PROCESS_KILLED || (unknown && !*result.output))
         return ws_fail(error, WS_BUILD_FAILED, "%s was interrupted", name);
     if (strstr(result.output, "No space left on device") || strstr(result.output, "Disk quota exceeded"))
@@ -213,8 +188,8 @@ static ws_status compile(const ws_compiler *compiler, const char *source, bool o
     ws_path file;
     ws_status status = write_source(source, workshop, &file, error);
     if (status != WS_OK) return status;
-    return invoke(compiler, (const char *[]){file.text, "-lm", openmp ? "-fopenmp" : NULL, NULL}, workshop,
-                  library, error);
+    return invoke(compiler, (const char *[]){file.text, "-lm", openmp ? WS_OPENMP_FLAG : NULL, NULL},
+                  workshop, library, error);
 }
 
 /* Building in parts, one for each processor. */
@@ -230,14 +205,6 @@ typedef struct {
     ws_error error;
 } part;
 
-int ws_processors(void)
-{
-    cpu_set_t allowed;
-    long count =
-        sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-    return count > 1 ? (int)count : 1;
-}
-
 static void *compile_part(void *argument)
 {
     part *own = argument;
@@ -245,7 +212,7 @@ static void *compile_part(void *argument)
     (void)snprintf(name, sizeof name, "part%d.o", own->number);
     (void)snprintf(number, sizeof number, "-DWS_PART=%d", own->number);
     (void)snprintf(count, sizeof count, "-DWS_PARTS=%d", own->count);
-    const char *const ending[] = {own->file->text, "-c", "-fopenmp", number, count, NULL};
+    const char *const ending[] = {own->file->text, "-c", WS_OPENMP_FLAG, number, count, NULL};
     own->status = ws_path_join(&own->object, own->workshop->text, name)
                       ? invoke(own->compiler, ending, own->workshop, &own->object, &own->error)
                       : WS_INVALID;
@@ -276,7 +243,7 @@ static ws_status compile_in_parts(const ws_compiler *compiler, const char *sourc
             status = ws_fail(error, parts[i].status, "%s", parts[i].error.message);
     }
     ending[count] = "-lm";
-    ending[count + 1] = "-fopenmp";
+    ending[count + 1] = WS_OPENMP_FLAG;
     if (status == WS_OK) status = invoke(compiler, ending, workshop, library, error);
     free(parts);
     return status;
@@ -286,7 +253,6 @@ ws_status ws_compiler_build(const ws_compiler *compiler, const char *source, int
                             const ws_path *workshop, ws_path *library, ws_error *error)
 {
     static const char probe[] = "#include <math.h>\n"
-                                "#ifdef _OPENMP\n#include <omp.h>\n#endif\n"
                                 "double probe(double x) { return exp(x); }\n";
     if (!ws_path_join(library, workshop->text, "step.so"))
         return ws_fail(error, WS_UNSUPPORTED, "the path of %s is too long", workshop->text);

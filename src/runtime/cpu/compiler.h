@@ -18,8 +18,6 @@ ws_status ws_compiler_find(ws_compiler *compiler, ws_error *error);
 /* A digest of all that decides the machine code: the source, the compiler, its flags and this CPU. */
 ws_digest ws_compiler_key(const ws_compiler *compiler, const char *source);
 
-int ws_processors(void); /* that this process may use */
-
 /* Builds a shared library in `workshop`, without OpenMP if the compiler lacks it. Fails as ws_library_load
  * does, or with WS_UNSUPPORTED if the workshop has no room. A source of many `pieces` is compiled
  * several times at once, with WS_PARTS defined and each WS_PART below it. */

@@ -1,9 +1,6 @@
 #define _GNU_SOURCE
 #include "runtime/cpu/program.h"
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,9 +12,9 @@
 #include "kernels/cpu/primitives.h"
 #include "passes/pipeline.h"
 #include "passes/schedule/cost.h"
-#include "runtime/cpu/compiler.h"
 #include "runtime/cpu/library.h"
 #include "runtime/cpu/sizes.h"
+#include "support/platform.h"
 
 enum {
     KEPT_ARENAS = 2,
@@ -50,23 +47,11 @@ struct ws_program {
 
 ws_status ws_host_target(ws_target *target, ws_error *error)
 {
-    long cache = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
+    const int64_t cache = ws_core_cache_bytes();
     /* The rest of the cache is for what tiles share, such as weights. */
     *target = (ws_target){ws_processors(), (cache > 0 ? cache : USUAL_CACHE_BYTES) * 3 / 8, BARRIER_COST,
                           .engine = &ws_onednn_engine};
     return ws_parse_fusions(getenv("WHOLESTEP_DISABLE_FUSIONS"), &target->disabled, error);
-}
-
-/* What learning, or an eager or interpreted step, left free would otherwise stay resident beside a large
- * arena or a new optimizer state. */
-static void trim_heap(void)
-{
-#ifdef __GLIBC__
-    (void)malloc_trim(0);
-#endif
 }
 
 static int64_t estimate_work(const ws_schedule *schedule)
@@ -135,7 +120,8 @@ static ws_status build(ws_program *program, const ws_graph *graph, const ws_sizi
     ws_write_dump(graph, "c", &program->source);
     status = ws_library_load(ws_text_string(&program->source), needs.pieces, &program->library, error);
     if (status != WS_OK) return status;
-    if (program->work >= LARGE_WORK || program->schedule.nests.count >= MANY_NESTS) trim_heap();
+    /* What learning or an interpreted step left free would stay resident beside the new optimizer state. */
+    if (program->work >= LARGE_WORK || program->schedule.nests.count >= MANY_NESTS) ws_trim_heap();
     void *entry = ws_library_symbol(program->library, "wholestep_run");
     memcpy((void *)&program->entry, (const void *)&entry, sizeof entry);
     return entry ? WS_OK : ws_fail(error, WS_BUILD_FAILED, "the compiled program has no entry point");
@@ -184,7 +170,7 @@ static arena *take_arena(int64_t bytes, bool may_grow)
         if (memory && memory->bytes >= bytes) return memory;
         free_arena(memory);
     }
-    if (bytes >= LARGE_ARENA) trim_heap();
+    if (bytes >= LARGE_ARENA) ws_trim_heap();
     if (may_grow) bytes += bytes / 2;
     size_t length = sizeof(arena) + (size_t)bytes;
     arena *memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

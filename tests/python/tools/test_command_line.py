@@ -3,6 +3,9 @@
 import os
 import re
 
+import pytest
+
+from wholestep import _core, seam, startup
 from wholestep.__main__ import main
 
 
@@ -29,3 +32,13 @@ def test_doctor_names_what_is_wrong(monkeypatch, tmp_path, capsys):
     assert re.search(r"Cache +warning +other users can write", printed.out)
     assert re.search(r"Self-test +FAILED .*no C compiler", printed.out)
     assert "other users can write" in printed.err
+
+
+def test_an_unknown_python_is_named_with_what_is_lost(monkeypatch, capsys):
+    monkeypatch.setattr(_core, "KNOWS_PYTHON", 0)
+    assert main(["doctor"]) == 0
+    assert re.search(r"Python +warning +this Python is not .* no step is replayed", capsys.readouterr().out)
+    monkeypatch.setattr(seam, "install", lambda: None)
+    with pytest.warns(RuntimeWarning, match="no step is replayed") as warned:
+        assert startup.start.__wrapped__()
+    assert len(warned) == 1

@@ -6,8 +6,8 @@
 #define WS_PRELUDE_DRIVER_H
 
 #ifdef _OPENMP
-#include <omp.h>
 #include <time.h>
+int omp_get_thread_num(void), omp_get_num_threads(void); /* not every compiler has omp.h */
 #endif
 
 /* A long program is built in parts, side by side. Each takes some of the nests, and the first the tables. */
