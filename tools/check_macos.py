@@ -1,4 +1,4 @@
-"""Compiles the C sources and the kernels' preludes for macOS on Apple silicon, with the headers that Zig ships.
+"""Compiles the C sources and the vector prelude for macOS on Apple silicon, with the headers that Zig ships.
 
 Nothing is linked or run. The extension is compiled against the headers of this Python.
 """

@@ -1,6 +1,6 @@
-"""Builds the source distribution and a repaired wheel in dist/, and runs the demo with each, away from the checkout.
+"""Builds the source distribution and a repaired wheel in dist/, and runs the demo with each.
 
-Each is installed into a folder of its own. Their dependencies are those of the Python that runs this.
+Each is installed outside the checkout. Their dependencies are those of the Python that runs this.
 """
 
 from __future__ import annotations

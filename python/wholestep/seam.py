@@ -18,6 +18,7 @@ from wholestep.capture import (
     extensions,
     fast_paths,
     forking,
+    gpu_settings,
     learn,
     modes,
     optimizers,
@@ -172,6 +173,7 @@ def install() -> None:
         threads,
         signals,
         extensions,
+        gpu_settings,
         fast_paths,
     ):
         module.install()

@@ -535,8 +535,20 @@ UNFOLLOWED = [
     *(f for name, f in vars(torch.optim.Optimizer).items() if name.endswith("capture_health_check")),
     *(f for f in [_unwrap_dead_wrappers] if isinstance(f, types.FunctionType)),
     torch.cuda.is_current_stream_capturing,  # and then no step is recorded
+    # `autocast` asks these, whose answers hold for the whole process.
+    *(
+        torch.cuda.is_available,
+        torch.cuda.is_bf16_supported,
+        torch.cuda.amp.common.amp_definitely_not_available,
+    ),
     torch.autograd._is_checkpoint_valid,
     torch.utils.checkpoint._is_compiling,
+]
+GPU_SETTERS = [
+    setter
+    for name, setter in vars(_C).items()
+    if name.startswith(("_set_cublas_", "_set_cudnn_", "_set_deterministic_algorithms"))
+    or name in ("_set_float32_matmul_precision", "_set_fp32_precision_setter")
 ]
 push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError

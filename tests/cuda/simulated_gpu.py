@@ -44,21 +44,6 @@ def _take_over_operators():
         _backend.torch_gpu_take_over(name.encode())
 
 
-def _batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
-    results = torch.native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)
-    return *results, x.new_empty(0, dtype=torch.uint8)
-
-
-def _batch_norm_backward(x, grad, weight, mean, variance, saved_mean, saved_inverse, eps, reserve):
-    statistics = mean, variance, saved_mean, saved_inverse
-    return torch.ops.aten.native_batch_norm_backward(grad, x, weight, *statistics, True, eps, [True] * 3)
-
-
-_CUDNN = torch.library.Library("aten", "IMPL", "CUDA")  # as on a real GPU, batch norm goes to cuDNN
-_CUDNN.impl("cudnn_batch_norm", _batch_norm)
-_CUDNN.impl("cudnn_batch_norm_backward", _batch_norm_backward)
-
-
 @contextlib.contextmanager
 def _device(device):
     previous = _backend.torch_gpu_exchange(torch.cuda._get_device_index(device, optional=True))
@@ -97,6 +82,8 @@ def _stand_in_for_torch_cuda():
 
 _take_over_operators()
 _stand_in_for_torch_cuda()
+
+import cuda_operators  # noqa: E402, F401
 
 from wholestep.backends import cuda  # noqa: E402
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from conformance.harness import state
 from support.eager import assert_agrees
 from torch import nn
+from torch.distributions import Categorical, Normal
 
 import wholestep
 from wholestep import _core
@@ -148,6 +149,65 @@ def test_delegated_batch_norm_updates_its_statistics(monkeypatch):
     assert "cudnn_batch_norm" in " ".join(wholestep.stats(training.step).delegated)
 
 
+class Cells(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru, self.norm = nn.LSTMCell(16, 4), nn.GRUCell(4, 4, bias=False), nn.RMSNorm(4)
+
+    def forward(self, x):
+        hidden, cell = self.lstm(x, self.lstm(x * 2))
+        return self.norm(self.gru(hidden, cell))
+
+
+def test_fused_cells_and_rms_norm_are_native():
+    training = compare(lambda x: x.run(5), layers=lambda: [Cells()], optimizer=torch.optim.SGD)
+    stats = wholestep.stats(training.step)
+    assert (stats.graphs, stats.breaks, stats.delegated) == (1, (), ())
+    on_host = Training(lambda step: step, layers=lambda: [Cells()], optimizer=torch.optim.SGD, device="cpu")
+    losses = [on_host.step(x.cpu(), y.cpu()) for x, y in training.batches]
+    torch.testing.assert_close([loss.cpu() for loss in training.losses], losses)
+
+
+def test_a_policy_samples_without_a_break(monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+
+    def body(jit):
+        weight = torch.randn(5, 3, device="cuda", requires_grad=True)
+
+        def step():
+            policies = Categorical(logits=weight * 2), Normal(weight * 2, weight.exp())
+            actions = [policy.sample() for policy in policies]
+            sum(policy.log_prob(x).sum() for policy, x in zip(policies, actions, strict=True)).backward()
+            return actions
+
+        step = jit(step)
+        return [step() for _ in range(3)], weight.grad, torch.rand(2, device="cuda")
+
+    stats = wholestep.stats(assert_agrees(body).step)
+    assert (stats.graphs, stats.breaks) == (1, ())
+
+
+def test_a_setting_that_changes_within_a_step_holds_for_its_own_part(doubles):
+    def product(x):
+        torch.set_float32_matmul_precision("high")
+        y = x @ x
+        torch.set_float32_matmul_precision("highest")
+        return y @ x
+
+    step, x = wholestep.compile(product), torch.eye(8, device="cuda")
+    for _ in range(6):
+        before = doubles.gemms, doubles.tf32_gemms
+        step(x)
+    assert (doubles.gemms - before[0], doubles.tf32_gemms - before[1]) == (2, 1)
+    assert "changes how the GPU computes" in wholestep.stats(step).breaks[0].reason
+
+
+def test_uploads_run_ahead_of_the_gpu(doubles):
+    training = Training(wholestep.compile).run(10)
+    before = doubles.synchronizations
+    assert training.run(40) and doubles.synchronizations == before
+
+
 def test_a_call_means_the_gpu_that_is_current(doubles):
     step, x = (
         wholestep.compile(lambda x: (x + 1).cuda() + torch.ones(2, device="cuda")),
@@ -281,7 +341,7 @@ def test_a_failed_launch_says_that_nothing_was_updated(doubles):
         training.run(10)
         batch = training.batch()
         if training.step != training.update:
-            doubles.failing_call, doubles.failing_status = doubles.calls + 3, 0
+            doubles.failing_call, doubles.failing_status = doubles.calls + 5, 0
             with pytest.raises(
                 RuntimeError, match="updated none of its tensors: cuGraphLaunch gave CUDA_ERROR"
             ):

@@ -1,4 +1,4 @@
-"""Batch, layer, group and weight normalisation."""
+"""Batch, layer, RMS, group and weight normalisation."""
 
 from __future__ import annotations
 
@@ -102,6 +102,19 @@ def layer_norm_backward(
     normalized = centred * inverse
     to_input = _through_normalization(_affine(grad, weight, None), normalized, inverse, axes)
     return to_input, (grad * normalized).sum(rows), grad.sum(rows)
+
+
+@rule("_fused_rms_norm")
+def rms_norm(
+    call: Call, x: Value, shape: Sequence[int], weight: Value | None, eps: Scalar | None
+) -> tuple[Value, Value]:
+    """Only a GPU has this operator."""
+    if not x.elements:
+        raise Unsupported("normalising no elements")
+    x = widened(x)
+    margin = x.scalar(torch.finfo(x.dtype).eps if eps is None else eps)
+    inverse = ((x * x).mean(range(x.rank - len(shape), x.rank)) + margin).apply("rsqrt")
+    return _affine(x * inverse, weight, None), inverse.detach()
 
 
 @rule("native_group_norm")

@@ -73,3 +73,44 @@ def lstm_layer(
         hidden = emit.sigmoid() * cell.tanh()
         outputs.append(hidden)
     return call.graph.concat(outputs[::-1] if reverse else outputs, 0), hidden, cell, None
+
+
+# One step of a cell, as only a GPU has it. The last result is what eager's backward reads.
+
+
+def _gates(gates: Value, bias: Value | None, count: int) -> list[Value]:
+    gates = widened(gates) if bias is None else widened(gates) + widened(bias)
+    width = gates.shape[1] // count
+    return [gates.narrow(1, gate * width, width) for gate in range(count)]
+
+
+@rule("_thnn_fused_lstm_cell")
+def lstm_cell(
+    call: Call,
+    inputs: Value,
+    hiddens: Value,
+    cell: Value,
+    input_bias: Value | None,
+    hidden_bias: Value | None,
+) -> tuple[Value, Value, Value]:
+    pairs = zip(_gates(inputs, input_bias, 4), _gates(hiddens, hidden_bias, 4), strict=True)
+    admit, keep, candidate, emit = (x + h for x, h in pairs)
+    admit, keep, candidate, emit = gates = [admit.sigmoid(), keep.sigmoid(), candidate.tanh(), emit.sigmoid()]
+    cell = keep * widened(cell) + admit * candidate
+    return emit * cell.tanh(), cell, call.graph.concat(gates, 1).detach()
+
+
+@rule("_thnn_fused_gru_cell")
+def gru_cell(
+    call: Call,
+    inputs: Value,
+    hiddens: Value,
+    state: Value,
+    input_bias: Value | None,
+    hidden_bias: Value | None,
+) -> tuple[Value, Value]:
+    x, h, state = _gates(inputs, input_bias, 3), _gates(hiddens, hidden_bias, 3), widened(state)
+    reset, keep = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+    candidate = (x[2] + reset * h[2]).tanh()
+    saved = call.graph.concat([reset, keep, candidate, state, h[2]], 1)
+    return candidate + keep * (state - candidate), saved.detach()

@@ -20,6 +20,7 @@
       "Call the Python function, not its TorchScript or C++ form.") \
     X(EXTENSION, "{} is C code that reads tensors directly", \
       "Call it after the step's last tensor operation, or outside the step.") \
+    X(GPU_SETTING, "{} changes how the GPU computes what follows", "Set it once, outside the step.") \
     X(LATE_STATE, "optimizer state must be created for a tensor that has a pending mutation", \
       "Nothing: it happens only while the optimizer has no state.") \
     X(SHARED_WRITE, "a write to memory that is shared with NumPy, a file or another process", \

@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-#include "runtime/cuda/nvidia.h"
+#include "runtime/cuda/upload.h"
 
 typedef struct ws_retired ws_retired;
 
@@ -12,6 +12,7 @@ typedef struct {
     ws_context context;
     ws_stream capturing; /* PyTorch's default stream cannot capture */
     ws_blas blas; /* our own, since PyTorch resets the state of its handles; NULL until a product needs it */
+    ws_upload_ring uploads;
     pthread_mutex_t lock;
     _Atomic(ws_retired *) retired;
 } ws_gpu;

@@ -12,6 +12,7 @@
 typedef unsigned long long ws_device_address;
 typedef struct CUctx_st *ws_context;
 typedef struct CUstream_st *ws_stream;
+typedef struct CUevent_st *ws_event;
 typedef struct CUmod_st *ws_module;
 typedef struct CUfunc_st *ws_function;
 typedef struct CUgraph_st *ws_captured;
@@ -40,7 +41,7 @@ typedef WS_LT_TYPE(cublasLtMatmulPreferenceOpaque_t) * ws_lt_preference;
 #define WS_NVIDIA_CONSTANTS(X) \
     X(CUDA_ERROR_OUT_OF_MEMORY, 2) \
     X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75) X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76) \
-    X(CU_STREAM_NON_BLOCKING, 1) X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1) \
+    X(CU_EVENT_DISABLE_TIMING, 2) X(CU_STREAM_NON_BLOCKING, 1) X(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, 1) \
     X(CUDA_R_32F, 0) X(CUDA_R_64F, 1) X(CUDA_R_16F, 2) X(CUDA_R_16BF, 14) \
     X(CUBLAS_STATUS_ALLOC_FAILED, 3) X(CUBLAS_STATUS_NOT_SUPPORTED, 15) \
     X(CUBLAS_OP_N, 0) X(CUBLAS_OP_T, 1) X(CUBLAS_POINTER_MODE_HOST, 0) X(CUBLAS_POINTER_MODE_DEVICE, 1) \
@@ -75,6 +76,11 @@ typedef WS_LT_TYPE(cublasLtMatmulPreferenceOpaque_t) * ws_lt_preference;
     X(DRIVER, cuModuleUnload, (ws_module)) \
     X(DRIVER, cuLaunchKernel, (ws_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
                                ws_stream, void **, void **)) \
+    X(DRIVER, cuEventCreate, (ws_event *, unsigned)) \
+    X(DRIVER, cuEventRecord, (ws_event, ws_stream)) \
+    X(DRIVER, cuEventSynchronize, (ws_event)) \
+    X(DRIVER, cuMemHostAlloc, (void **, size_t, unsigned)) \
+    X(DRIVER, cuMemFreeHost, (void *)) \
     X(DRIVER, cuMemcpyHtoDAsync_v2, (ws_device_address, const void *, size_t, ws_stream)) \
     X(DRIVER, cuMemcpyDtoHAsync_v2, (void *, ws_device_address, size_t, ws_stream)) \
     X(NVRTC, nvrtcVersion, (int *, int *)) \

@@ -206,9 +206,8 @@ static void run_stretch(run *state, const ws_stretch *stretch, ws_stream stream)
     if (!stretch->first) {
         if (program->settled && !program->captured && !*program->report.capture_failure.message)
             capture(state);
-        /* The mail is pageable, so the driver has taken its bytes when this returns. */
-        (void)WS_CALL(outcome, cuMemcpyHtoDAsync_v2, (uintptr_t)state->workspace, program->mail,
-                      (size_t)end_of(&state->out), stream);
+        ws_upload(&program->gpu->uploads, state->workspace, program->mail, (size_t)end_of(&state->out),
+                  stream, outcome);
     }
     if (outcome->status) return;
     if (program->captured) {

@@ -68,6 +68,8 @@ static _Thread_local CUgraph captured;
 
 #define DRIVER_MAY_FAIL MAY_FAIL(CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_UNKNOWN)
 
+static void finish_uploads(int64_t last);
+
 static CUcontext current(void)
 {
     REQUIRE(initialized && depth);
@@ -182,6 +184,7 @@ CUresult cuStreamSynchronize(CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
+    finish_uploads(doubles_uploads);
     doubles_synchronizations++;
     return CUDA_SUCCESS;
 }
@@ -253,12 +256,102 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
     return cuGraphDestroy(&hGraphExec->graph);
 }
 
+/* Pinned memory and events. A GPU may read an upload's source until the host has waited for it, so each is
+ * kept in `unfinished` till then, and its source must not change. */
+
+typedef struct {
+    const char *source;
+    char *copy;
+    size_t bytes;
+    CUcontext context;
+    int64_t number;
+} upload;
+
+struct CUevent_st {
+    CUcontext context;
+    int64_t follows; /* the number of an upload */
+};
+
+typedef struct {
+    const char *start;
+    size_t bytes;
+} pinned_block;
+
+static WS_ARRAY(upload) unfinished;
+static WS_ARRAY(pinned_block) pinned;
+
+static void finish_uploads(int64_t last)
+{
+    size_t kept = 0;
+    WS_EACH (one, unfinished) {
+        const bool source_is_unchanged = !memcmp(one->source, one->copy, one->bytes);
+        REQUIRE(source_is_unchanged);
+        if (one->context == current() && one->number <= last)
+            free(one->copy);
+        else
+            unfinished.items[kept++] = *one;
+    }
+    unfinished.count = kept;
+}
+
+CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
+{
+    DRIVER_MAY_FAIL;
+    REQUIRE(current() && !capturing && !Flags && (*pp = malloc(bytesize)));
+    REQUIRE(WS_PUSH(pinned, (pinned_block){*pp, bytesize}));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *p)
+{
+    WS_EACH (one, unfinished)
+        REQUIRE(one->context != current());
+    WS_EACH (block, pinned)
+        if (block->start == p) block->bytes = 0;
+    free(p);
+    DRIVER_MAY_FAIL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
+{
+    DRIVER_MAY_FAIL;
+    REQUIRE(Flags == CU_EVENT_DISABLE_TIMING && (*phEvent = calloc(1, sizeof **phEvent)));
+    (*phEvent)->context = current();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
+{
+    DRIVER_MAY_FAIL;
+    require_users_stream(hStream);
+    REQUIRE(hEvent->context == current());
+    hEvent->follows = doubles_uploads;
+    return CUDA_SUCCESS;
+}
+
+/* It counts as a wait only if it leaves the GPU with nothing to do. */
+CUresult cuEventSynchronize(CUevent hEvent)
+{
+    DRIVER_MAY_FAIL;
+    REQUIRE(!capturing && hEvent->context == current());
+    doubles_synchronizations += hEvent->follows && hEvent->follows == doubles_uploads;
+    finish_uploads(hEvent->follows);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount, CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
+    bool is_pinned = false;
+    WS_EACH (block, pinned)
+        is_pinned |= (const char *)srcHost >= block->start &&
+                     (const char *)srcHost + ByteCount <= block->start + block->bytes;
+    const upload made = {srcHost, malloc(ByteCount), ByteCount, current(), ++doubles_uploads};
+    REQUIRE(is_pinned && made.copy && WS_PUSH(unfinished, made));
+    memcpy(made.copy, srcHost, ByteCount);
     memcpy(doubles_reach((void *)dstDevice, ByteCount), srcHost, ByteCount);
-    doubles_uploads++;
     return CUDA_SUCCESS;
 }
 

@@ -71,7 +71,8 @@ def test_rules_give_eagers_results(group, dtype):
 def test_every_rule_is_compared_with_eager():
     compared = set().union(*(compared_entries(*group) for group in GROUPS))
     installed = {name for name in RULES if hasattr(torch.ops.aten, name.partition(".")[0])}
-    assert sorted(installed - compared) == []
+    only_on_a_gpu = {"_fused_rms_norm", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"}  # see tests/cuda
+    assert sorted(installed - compared - only_on_a_gpu) == []
     assert sorted({f"complex {name}" for name in COMPLEX_RULES} - compared) == []
     assert RULES.keys() - installed <= {"_foreach_clone"}  # which torch 2.11 lacks
 

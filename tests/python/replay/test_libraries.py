@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.eager import assert_agrees
 
+import wholestep
+
 TOKENS = 50
 
 
@@ -87,3 +89,16 @@ def test_a_model_replays(name, logs, monkeypatch):
     step = assert_agrees(body).step
     replayed, refusals = step._list_regions()
     assert (len(replayed), refusals) == (1, []) if logs else step._replays >= 3, step._replay_refusal
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_a_step_that_enters_autocast_for_cuda_replays():
+    """With the CUDA build of torch, that asks the driver."""
+
+    @wholestep.compile
+    def step(x):
+        with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
+            return x * 2
+
+    assert [step(torch.ones(2)).tolist() for _ in range(6)] == [[2, 2]] * 6
+    assert wholestep.stats(step).replays, wholestep.stats(step).refusals

@@ -1,6 +1,6 @@
 """Draws from a distribution that tensors describe, as a plain draw and then arithmetic, with no break.
 
-These are the steps that eager takes on the CPU, so they use the same numbers of the same stream.
+These are the steps that eager takes, so they use the same numbers of the same stream.
 """
 
 import math
@@ -51,8 +51,10 @@ def in_steps(operator: Operator, args: Any, kwargs: Any) -> Callable[..., Tensor
     name, tensors = operator_name(operator)[1], tensors_in(args)
     if not tensors or tensors_in(kwargs) or tensors[0].dtype not in FLOATS:
         return None
-    if not all(x.is_cpu and x.numel() and x.dtype == tensors[0].dtype for x in tensors):
+    if not all(x.numel() and (x.dtype, x.device) == (tensors[0].dtype, tensors[0].device) for x in tensors):
         return None
     if name == "multinomial":
         return _choice if args[1] == 1 else None
-    return _normal if name == "normal" else _bernoulli if name == "bernoulli" and len(args) == 1 else None
+    if name == "bernoulli":  # a GPU has a kernel of its own for it
+        return _bernoulli if len(args) == 1 and tensors[0].is_cpu else None
+    return _normal if name == "normal" else None
