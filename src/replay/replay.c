@@ -254,6 +254,7 @@ WS_DEFINE_TABLE(replay, WS_REPLAY_TABLE)
 static PyMethodDef functions[] = {
     {"recycle", (PyCFunction)(void (*)(void))ws_recycle, METH_FASTCALL, NULL},
     {"retape", (PyCFunction)(void (*)(void))ws_retape, METH_FASTCALL, NULL},
+    {"loop_counts", ws_loop_counts, METH_O, NULL},
     {"describe_entry", ws_describe_entry, METH_O, NULL},
     {"find_entry", ws_find_entry, METH_VARARGS, NULL},
     {"describe_sources", ws_describe_sources, METH_O, NULL},

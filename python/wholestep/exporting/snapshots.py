@@ -145,7 +145,7 @@ class Snapshot:
         elif isinstance(value, Reading):
             self.facts[name] = object()  # it is new in each call
         elif isinstance(value, types.GeneratorType):  # it cannot be rewound, but its progress shows
-            self.facts[name] = value.gi_frame and value.gi_frame.f_lasti
+            self.facts[name] = value.gi_frame and (value.gi_frame.f_lasti, _core.loop_counts(value))
             yield from ((name, held) for held in gc.get_referents(value))
         elif isinstance(value, weakref.ref):
             yield name, value()

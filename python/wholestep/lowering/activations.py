@@ -5,6 +5,7 @@ import math
 import torch
 
 from wholestep.ir import Value
+from wholestep.lowering import conventions
 from wholestep.lowering.arithmetic import clamped
 from wholestep.lowering.table import Call, Scalar, as_float32, axis_of, known, rounded, rule, scaled
 
@@ -227,5 +228,6 @@ def hardshrink(call: Call, x: Value, limit: Scalar) -> Value:
 def softshrink(call: Call, x: Value, limit: Scalar) -> Value:
     (x,) = call.promote(x)
     bound = x.scalar(known(limit))
+    bound = rounded(bound, call.dtype) if conventions.SOFTSHRINK_ROUNDS else bound
     result = (abs(x) <= bound).where(0, x - (x < 0).where(-bound, bound))
     return result.with_gate(x, abs(x) > rounded(bound, call.dtype))

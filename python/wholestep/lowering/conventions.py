@@ -26,6 +26,13 @@ def _foreach_mul_rounds() -> bool:
         return x.item() == 3
 
 
+def _softshrink_rounds() -> bool:
+    """Whether it rounds its limit to a half type."""
+    with plain_torch():
+        return F.softshrink(torch.ones(1, dtype=torch.bfloat16, device="cpu"), 0.9999).item() == 0
+
+
+SOFTSHRINK_ROUNDS = _softshrink_rounds()
 FOREACH_MUL_ROUNDS = _foreach_mul_rounds()
 CLAMP_IS_FLAT_AT_NUMBERS = _slope(lambda x, _: x.clamp_min(1), 1) == 0
 CLAMP_SHARES_TIES = _slope(torch.clamp_min, 1) == 0.5

@@ -125,6 +125,10 @@ const void *ws_running_instruction(void);
 int ws_running_line(void);
 int ws_running_depth(void);
 
+/* A list of how far each loop of an unfinished generator has got, where no iterator says: from 3.15, a loop
+ * over a list or a tuple has none. */
+PyObject *ws_loop_counts(PyObject *module, PyObject *generator);
+
 /* Whether a trace or profile function is set, which is quicker to tell than the next. */
 bool ws_has_trace_function(void);
 /* False while a debugger, coverage tool or profiler is following Python. */

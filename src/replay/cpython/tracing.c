@@ -152,3 +152,19 @@ void ws_stop_tracing(void)
 
 #endif
 #endif
+
+PyObject *ws_loop_counts(PyObject *Py_UNUSED(module), PyObject *generator)
+{
+    PyObject *counts =
+        PyGen_Check(generator) ? PyList_New(0) : PyErr_Format(PyExc_TypeError, "not a generator");
+#if WS_KNOWS_PYTHON && PY_VERSION_HEX >= 0x030F0000
+    const _PyInterpreterFrame *frame = &((PyGenObject *)generator)->gi_iframe;
+    for (const _PyStackRef *local = frame->localsplus; counts && local < frame->stackpointer; local++) {
+        if (!PyStackRef_IsTaggedInt(*local)) continue;
+        PyObject *count = PyLong_FromSsize_t(PyStackRef_UntagInt(*local));
+        if (!count || PyList_Append(counts, count)) Py_CLEAR(counts);
+        Py_XDECREF(count);
+    }
+#endif
+    return counts;
+}

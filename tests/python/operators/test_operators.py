@@ -27,7 +27,7 @@ from wholestep.capture.learn import crosscheck
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SAMPLES_IN_A_STEP = 40
+SAMPLES_IN_A_STEP, MOST_CALLS = 40, 50
 
 
 def weights_for(tensors):
@@ -126,7 +126,10 @@ def check(samples, compare=compare_whole, *, compiled=True):
         expected, step = leaving_unchanged(differentiate_all, batch), wholestep.compile(differentiate_all)
         step._replays_regions = False  # which would be looked for before anything is compiled
         for way in ("interpreted", "compiled")[: 1 + compiled]:
-            for sample, actual, wanted in zip(batch, leaving_unchanged(step, batch), expected, strict=True):
+            found = leaving_unchanged(step, batch)
+            for _ in range(MOST_CALLS if way == "compiled" else 0):  # some graphs must first earn their code
+                found = found if wholestep.stats(step).compiles else leaving_unchanged(step, batch)
+            for sample, actual, wanted in zip(batch, found, expected, strict=True):
                 failures += [f"{way} {text}" for text in mismatches(sample, actual, wanted, compare)]
         stats = wholestep.stats(step)
         if any(x.numel() for found in expected for x in found["result"]):
