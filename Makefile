@@ -102,21 +102,24 @@ test-cuda: dev cuda-doubles
 	CUDA_LAUNCH_BLOCKING=1 OMP_NUM_THREADS=1 $(SIMULATED) $(ON_GPU) $(CUDA_CASES)
 
 test-cuda-full:
-	WHOLESTEP_CUDA_SWEEP=1 WHOLESTEP_CUDA_GRAPHS=60 $(MAKE) test-cuda CUDA_CASES='--timeout 900'
+	WHOLESTEP_CUDA_SWEEP=1 WHOLESTEP_CUDA_GRAPHS=60 $(MAKE) test-cuda CUDA_CASES='--timeout 900 --jobs $(JOBS)'
 
 $(NVIDIA): tests/cuda/requirements.txt | $(VENV)
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/nvidia -r $<
 	@touch $@
 
-# These install nothing: PYTHON has a torch with CUDA, and pytest, and CMake and Ninja are on PATH.
+# These install nothing: PYTHON has a torch with CUDA, pytest and pytest-xdist, and CMake and Ninja are on PATH.
+GPU_JOBS ?= 8
+
 gpu-package:
 	@$(call locked,gpu,$(call build,gpu,-DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE='$(GPU_PYTHON)'))
 	@rm -rf build/gpu/wholestep && cp -r python/wholestep build/gpu && cp build/gpu/_core*.so build/gpu/wholestep
 
 test-gpu: gpu-package
 	PYTHONPATH=build/gpu $(GPU_PYTHON) -m wholestep doctor
-	PYTHONPATH=build/gpu WHOLESTEP_REAL_GPU=1 WHOLESTEP_CUDA_SWEEP=1 $(GPU_PYTHON) -m pytest tests/cuda $(PYTEST)
-	PYTHONPATH=build/gpu $(GPU_PYTHON) $(ON_GPU) $(GPU_CASES)
+	export PYTHONPATH=build/gpu OMP_NUM_THREADS=1 WHOLESTEP_REAL_GPU=1 WHOLESTEP_CUDA_SWEEP=1; \
+	$(GPU_PYTHON) -m pytest -v -n $(GPU_JOBS) tests/cuda $(PYTEST); status=$$?; \
+	$(GPU_PYTHON) $(ON_GPU) --jobs $(GPU_JOBS) $(GPU_CASES) && exit $$status
 
 bench-gpu: gpu-package
 	PYTHONPATH=build/gpu $(GPU_PYTHON) benchmarks/run.py --device cuda $(BENCH)

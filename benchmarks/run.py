@@ -157,8 +157,8 @@ def main() -> int:
         if {"wholestep", "jax"} <= row.keys():
             cells.append(f"{row['jax']['step'] / row['wholestep']['step']:.2f}x JAX")
         print(f"{name:15}", " | ".join(cells), flush=True)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
     return 0 if results and ("wholestep" not in names or all(map(speedup, results.values()))) else 1
 
 

@@ -181,13 +181,16 @@ static void emits_a_repeated_product_once(void)
     ws_text_free(&text);
 }
 
+/* With narrower vectors the arithmetic outweighs a copy. */
 static void reads_a_large_weight_in_place_for_a_small_batch(void)
 {
-    for (int form = 0; form <= 2; form += 2) {
-        const ws_gemm product = dense(WS_F32, 8, 2048, 2048, form);
-        ws_gemm_blocking plan = ws_choose_gemm_blocking(&product, ws_vector_unit_for(0, WS_F32));
-        CU_ASSERT(!plan.swapped && !plan.pack_b);
-    }
+    for (int vector_bytes = 32; vector_bytes <= 64; vector_bytes *= 2)
+        for (int form = 0; form <= 2; form += 2) {
+            const ws_gemm product = dense(WS_F32, 8, 2048, 2048, form);
+            ws_gemm_blocking plan =
+                ws_choose_gemm_blocking(&product, ws_vector_unit_for(vector_bytes, WS_F32));
+            CU_ASSERT(!plan.swapped && !plan.pack_b);
+        }
 }
 
 WS_SUITE("gemm", WS_TEST(multiplies_every_form_across_cache_blocks), WS_TEST(handles_empty_sizes),

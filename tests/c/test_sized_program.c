@@ -85,8 +85,8 @@ static void multiplies_through_onednn(void)
     trial_output(&sized.test,
                  ws_matmul(&sized.test.graph, a, matrix(&sized.test, WS_F32, sized.n[1], 38, true)),
                  WS_FRESH);
-    CHECK_AT(&sized, &(ws_target){.threads = 2, .engine = &greedy_engine}, {3, 500, 1}, {85, 1, 1},
-             {1, 87, 1});
+    const ws_target target = {.threads = 2, .engine = &greedy_engine};
+    CHECK_AT(&sized, &target, {3, 500, 1}, {85, 1, 1}, {1, 87, 1});
 }
 
 /* The mean of ten million tenths, along a row and down columns, from an example of a hundred thousand. */

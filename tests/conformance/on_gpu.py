@@ -4,6 +4,7 @@
 """
 
 import functools
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -21,6 +22,22 @@ _LIBRARIES = "torch.nn.modules.", "transformers."
 
 # Eager has no one answer to these on a GPU: its multi-tensor kernel updates both entries at once.
 RACING = {"optimizers.a_parameter_listed_twice_is_updated_twice"}
+# Eager raises for these, which use NumPy, other processes or tensors that they leave on the host.
+FOR_THE_CPU = {
+    "aliasing.intermediates_stashed_on_self_are_real_tensors_afterwards",
+    "aliasing.outputs_of_earlier_calls_stay_intact",
+    "aliasing.tensors_share_memory_with_numpy_arrays",
+    "changing.per_sample_gradients_from_hooks_are_clipped_and_noised",
+    "changing.weights_lie_at_odd_addresses_as_in_a_mapped_checkpoint",
+    "escapes.a_signal_handler_saves_the_gradients",
+    "escapes.the_loss_is_sent_through_a_multiprocessing_queue",
+}
+if os.environ.get("WHOLESTEP_REAL_GPU") != "1":  # the simulated one lacks their operators
+    FOR_THE_CPU |= {
+        "applications.lstm_language_model_carries_its_hidden_state",
+        "escapes.an_encoder_in_eval_mode_is_pooled_over_padded_rows",
+        "optimizers.sparse_gradients_touch_only_the_rows_that_were_looked_up",
+    }
 
 
 def _placing(factory):

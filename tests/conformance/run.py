@@ -2,12 +2,12 @@
 """Run each case eagerly and compiled, and compare results, printed text and random state.
 
     run.py [-k TEXT] [--with wholestep|auto|torch|noise] [--level LEVEL] [--no-replay] [--device cuda]
-           [FILE_OR_DIR ...]
+           [--jobs N] [FILE_OR_DIR ...]
 
 `--with auto` runs each body inside `wholestep.auto()`, with no decorator, and judges only results.
 `--with torch` scores torch.compile on the same cases. `--with noise` checks the cases themselves:
 it perturbs eager arithmetic in the last bits, and a case that then fails is ill-conditioned.
-`--device cuda` skips the cases that eager cannot run on a GPU, and fails any whose CUDA code is rejected.
+`--device cuda` skips the cases that on_gpu.py lists, and fails any whose CUDA code is rejected.
 """
 
 from __future__ import annotations
@@ -21,10 +21,11 @@ import io
 import multiprocessing
 import random
 import sys
+import time
 import traceback
 import warnings
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,6 @@ import torch._dynamo  # torch.optim imports it on first use: once here, not once
 from harness import CASES, LEVELS, Case, difference
 from torch.utils._python_dispatch import TorchDispatchMode
 
-SKIPPED = "skipped"
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 ROUNDED = PRODUCTS | {"sum", "mean", "exp", "tanh", "sigmoid", "gelu", "_softmax", "_log_softmax"}
 
@@ -128,10 +128,8 @@ def judge(case: Case, options: argparse.Namespace) -> str | None:
         importlib.import_module(module)
     try:
         want = observe(case, lambda step: step, options.device)
-    except Exception:
-        if options.device == "cpu" or options.verbose:
-            raise
-        return SKIPPED
+    except Exception as error:
+        raise RuntimeError(f"eager raises {type(error).__name__}: {error}") from error
     with hasty_auto() if options.compiler == "auto" else contextlib.nullcontext() as found:
         got = observe(case, jit, options.device)
     if options.verbose and found is not None:
@@ -156,21 +154,46 @@ def child(case: Case, options: argparse.Namespace, pipe: Connection) -> None:
         pipe.send(f"ERROR {type(error).__name__}: {error}".splitlines()[0][:300])
 
 
-def isolated(case: Case, options: argparse.Namespace) -> str | None:
-    """Judge the case in a process of its own, so that a crash or a hang fails only that case."""
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=child, args=(case, options, theirs))
-    process.start()
-    theirs.close()
-    try:
-        return ours.recv() if ours.poll(options.timeout) else f"ERROR no answer in {options.timeout} s"
-    except EOFError:
-        process.join()
-        return f"ERROR the process died with status {process.exitcode}"
-    finally:
-        process.kill()
-        process.join()
+class Trial:
+    """Judges a case in a process of its own, so that a crash, a hang or a GPU's fault fails it alone."""
+
+    def __init__(self, case: Case, options: argparse.Namespace) -> None:
+        context = multiprocessing.get_context("fork")
+        self.case, self.deadline = case, time.monotonic() + options.timeout
+        self.pipe, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=child, args=(case, options, theirs))
+        self.process.start()
+        theirs.close()
+
+    def is_over(self) -> bool:
+        return self.pipe.poll() or time.monotonic() > self.deadline
+
+    def problem(self) -> str | None:
+        try:
+            return self.pipe.recv() if self.pipe.poll() else "ERROR no answer in time"
+        except EOFError:
+            self.process.join()
+            return f"ERROR the process died with status {self.process.exitcode}"
+        finally:
+            self.process.kill()
+            self.process.join()
+            self.pipe.close()
+
+
+def verdicts(cases: list[Case], options: argparse.Namespace) -> Iterator[tuple[Case, str | None]]:
+    waiting, running = cases[::-1], []
+    while waiting or running:
+        while waiting and len(running) < options.jobs:
+            running.append(Trial(waiting.pop(), options))
+        wait([trial.pipe for trial in running], timeout=1)
+        for trial in [trial for trial in running if trial.is_over()]:
+            running.remove(trial)
+            yield trial.case, trial.problem()
+
+
+def can_run(case: Case, device: str) -> bool:
+    is_left_out = device == "cuda" and case.name in on_gpu.RACING | on_gpu.FOR_THE_CPU
+    return not is_left_out and all(importlib.util.find_spec(module) for module in case.needs)
 
 
 def main() -> int:
@@ -186,25 +209,21 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--sample", type=int, help="only this many cases, chosen with a fixed seed")
     parser.add_argument("--timeout", type=int, default=180, help="seconds for one case")
+    parser.add_argument("--jobs", type=int, default=1, help="how many cases run at once")
     options = parser.parse_args()
 
     for path in options.paths:
         for file in sorted(path.glob("*.py")) if path.is_dir() else [path]:
             sys.path.append(str(file.parent))
             importlib.import_module(file.stem)
-    passed = failed = skipped = 0
     cases = [case for case in CASES if options.k in case.name]
-    for case in random.Random(0).sample(cases, options.sample) if options.sample else cases:
-        has_modules = all(importlib.util.find_spec(module) for module in case.needs)
-        races = options.device == "cuda" and case.name in on_gpu.RACING
-        problem = isolated(case, options) if has_modules and not races else SKIPPED
-        if problem == SKIPPED:
-            skipped += 1
-        elif problem:
+    cases = random.Random(0).sample(cases, options.sample) if options.sample else cases
+    possible, failed = [case for case in cases if can_run(case, options.device)], 0
+    for case, problem in verdicts(possible, options):
+        if problem:
             failed += 1
             print(f"{case.name}: {problem}", flush=True)
-        else:
-            passed += 1
+    passed, skipped = len(possible) - failed, len(cases) - len(possible)
     print(f"{passed} passed, {failed} failed, {skipped} skipped")
     return 0 if passed and not failed else 1
 

@@ -13,6 +13,17 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error:wholestep")
 
 
+def pytest_runtest_logfinish():
+    """A fault ends a process's use of CUDA. pytest-xdist then starts another for the remaining tests."""
+    if not IS_SIMULATED and os.environ.get("PYTEST_XDIST_WORKER"):
+        import torch
+
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture
 def doubles():
     """The counters and switches of doubles/doubles.h."""

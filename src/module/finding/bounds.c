@@ -4,12 +4,21 @@
 enum { LONGEST_PERIOD = 256 };
 static const double TRUSTED_SHARE = 0.1;
 
+/* Some decorators give each function that they wrap a renamed copy of their wrapper's code. */
+static bool are_copies(PyObject *first, PyObject *second)
+{
+    return PyCode_Check(first) && PyCode_Check(second) &&
+           ((PyCodeObject *)first)->co_linetable == ((PyCodeObject *)second)->co_linetable &&
+           ((PyCodeObject *)first)->co_name == ((PyCodeObject *)second)->co_name;
+}
+
 bool ws_is_at(const ws_call_place *place, const PyCodeObject *caller, PyObject *callee)
 {
     if (place->caller != (const PyObject *)caller) return false;
+    if (place->callee == callee || are_copies(place->callee, callee)) return true;
     /* An attribute's setter is bound anew each time. */
-    return place->callee == callee || (Py_IS_TYPE(callee, Py_TYPE(ws_py_torch.get_data)) &&
-                                       PyObject_RichCompareBool(place->callee, callee, Py_EQ) > 0);
+    return (Py_IS_TYPE(callee, Py_TYPE(ws_py_torch.get_data)) &&
+            PyObject_RichCompareBool(place->callee, callee, Py_EQ) > 0);
 }
 
 bool ws_is_on_probation(ws_bounds *bounds)

@@ -256,7 +256,7 @@ def test_an_attack_inside_a_training_loop_is_a_step_of_its_own():
     assert inner.stats.calls > 4 * TURNS
 
 
-def test_the_closure_of_lbfgs_is_the_step(compiling):
+def test_the_closure_of_lbfgs_is_the_step():
     def program():
         model, (x, y) = parts()[0], batch(40)
         optimizer = torch.optim.LBFGS(model.parameters(), lr=0.05, max_iter=10)
