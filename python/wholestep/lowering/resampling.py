@@ -34,6 +34,8 @@ def upsample_nearest(call: Call, x: Value, sizes: Sequence[int], *scales: Scalar
             x = repeated.expand(resized(repeated.shape, axis + 1, size // old)).reshape(
                 resized(x.shape, axis, size)
             )
+        elif x.dtype == torch.float64 and (old % size or spacing != old / size):
+            raise Unsupported("eager's float64 kernels disagree on how a position is rounded")
         else:
             positions = graph.iota(size, axis, x.rank).cast(torch.float32) * graph.ratio(
                 *fraction, torch.float32

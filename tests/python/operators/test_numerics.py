@@ -212,3 +212,14 @@ def test_alpha_counts_only_as_true_or_false_when_booleans_are_added(jit):
         return torch.add(x > 0, x > -0.5, alpha=alpha)
 
     return [step(torch.linspace(-1, 1, 6), alpha) for alpha in (-1, 0, 2, 256, True)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_nearest_resampling_rounds_its_positions_as_eager_does(rank, dtype, monkeypatch):
+    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
+    for old, new in (9, 14), (52, 88), (14, 46), (62, 14), (60, 20):
+        x, size = torch.randn(2, 3, *[2] * (rank - 1), old, dtype=dtype), [*[2] * (rank - 1), new]
+        assert_identical(
+            wholestep.compile(lambda *args: F.interpolate(*args))(x, size), F.interpolate(x, size)
+        )

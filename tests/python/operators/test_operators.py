@@ -128,13 +128,14 @@ def check(samples, compare=compare_whole, *, compiled=True):
         for way in ("interpreted", "compiled")[: 1 + compiled]:
             found = leaving_unchanged(step, batch)
             for _ in range(MOST_CALLS if way == "compiled" else 0):  # some graphs must first earn their code
-                found = found if wholestep.stats(step).compiles else leaving_unchanged(step, batch)
+                if not wholestep.stats(step).compiles and not wholestep.stats(step).breaks:
+                    found = leaving_unchanged(step, batch)
             for sample, actual, wanted in zip(batch, found, expected, strict=True):
                 failures += [f"{way} {text}" for text in mismatches(sample, actual, wanted, compare)]
         stats = wholestep.stats(step)
         if any(x.numel() for found in expected for x in found["result"]):
             assert stats.graphs
-            assert stats.compiles or not compiled
+            assert stats.compiles or not compiled or (EXHAUSTIVE and stats.breaks)
         delegated.update(stats.delegated)
     assert [call for call, agrees in crosscheck._verdicts.items() if not agrees and call not in earlier] == []
     assert not failures, "\n".join(failures)
