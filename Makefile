@@ -55,7 +55,7 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test test-matrix test-arm test-package dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
+.PHONY: demo test test-matrix test-arm test-package dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python test-python-first test-python-rest conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py
@@ -67,7 +67,7 @@ test: dev cuda-doubles
 		$(addprefix --assume-old=,dev cuda-doubles cunit) \
 		SKIP_test='test_program|test_sliding_programs|test_sized_schedule' \
 		SKIP_sanitize='test_convolution|test_gemm|test_sized_program' \
-		test-python conformance test-sanitize lint test-cuda test-c
+		test-python-first test-python-rest test-sanitize conformance test-cuda lint test-c
 
 dev: $(VENV)
 	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
@@ -80,6 +80,14 @@ test-sanitize: $(VENV) cunit
 
 test-python: dev
 	.venv/bin/python -m pytest $(PYTEST)
+
+# Two halves of about equal length, for `test`.
+FIRST_HALF := tests/python/operators tests/python/replay tests/python/finding
+test-python-first: dev
+	.venv/bin/python -m pytest -p no:cacheprovider $(FIRST_HALF) $(PYTEST)
+
+test-python-rest: dev
+	.venv/bin/python -m pytest $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST)
 
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)

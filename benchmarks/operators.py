@@ -7,7 +7,6 @@ An operator gets about 260,000 elements. A whole run ends with the rules that no
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import geometric_mean
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timing import best_seconds
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wholestep
@@ -150,18 +150,6 @@ class Reached(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def best_times(call: Callable[[], object]) -> list[float]:
-    """Of the compiled call and of eager's, taken in turns."""
-    sides = [wholestep.compile(lambda: call(), fullgraph=True), call]
-    best = [float("inf")] * len(sides)
-    for _ in range(ROUNDS):
-        for number, side in enumerate(sides):
-            began = time.perf_counter()
-            side()
-            best[number] = min(best[number], time.perf_counter() - began)
-    return best
-
-
 def main() -> None:
     torch.set_grad_enabled(False)
     wanted, reached, ratios = sys.argv[1:], Reached(), {}
@@ -171,7 +159,9 @@ def main() -> None:
             continue
         with reached:
             call()
-        ours, eager = best_times(call)
+        ours, eager = best_seconds(
+            [wholestep.compile(lambda call=call: call(), fullgraph=True), call], ROUNDS
+        )
         ratios[name] = eager / ours
         print(f"{name:32}{ours * 1e6:10.1f}{eager * 1e6:10.1f}{eager / ours:8.2f}", flush=True)
     slower = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio < 0.9)

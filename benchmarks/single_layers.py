@@ -8,13 +8,13 @@ can exceed the processor's peak. A compiled float32 product is generated code, s
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 import onednn_peer
 import torch
 import torch.nn.functional as F
+from timing import best_seconds
 
 import wholestep
 
@@ -43,12 +43,7 @@ ROUNDS = 30
 def rates(operation: Callable[[], torch.Tensor], primitive: Callable[[], object], multiply_adds: int) -> str:
     """The best of several calls, taken in turns."""
     sides = [wholestep.compile(lambda: operation(), fullgraph=True), primitive, operation]
-    best = [float("inf")] * len(sides)
-    for _ in range(ROUNDS):
-        for number, side in enumerate(sides):
-            began = time.perf_counter()
-            side()
-            best[number] = min(best[number], time.perf_counter() - began)
+    best = best_seconds(sides, ROUNDS)
     return " / ".join(f"{2e-9 * multiply_adds / seconds:3.0f}" for seconds in best)
 
 

@@ -31,7 +31,7 @@ static summary summarise(trial *test, const ws_target *target)
         found.loops += nest->kind == WS_NEST_LOOP && nest->rank;
         if (nest->kind != WS_NEST_LIBRARY) continue;
         found.calls++;
-        found.accumulating += nest->fusions >> WS_FUSE_ACCUMULATE & 1;
+        found.accumulating += (nest->fusions >> WS_FUSE_ACCUMULATE & 1) != 0;
         found.with_beta += nest->accesses.items[WS_BETA].buffer != WS_NONE;
         found.narrow += ws_is_half(ws_storage_of(&schedule, nest->accesses.items)->dtype);
     }
@@ -143,8 +143,8 @@ static void multiplies_through_primitives(void)
             for (int k = 0; k < p.k; k++)
                 sum += a[p.transposes_a ? i * LEADING + k : k * LEADING + i] *
                        b[p.transposes_b ? k * LEADING + j : j * LEADING + k];
-            right &=
-                c[at] == (i >= p.m || j >= p.n ? 5 : (p.scales ? -2 : 1) * sum + (p.accumulates ? 5 : 0));
+            right &= c[at] ==
+                     (i >= p.m || j >= p.n ? 5 : (p.scales ? -2.f : 1.f) * sum + (p.accumulates ? 5.f : 0.f));
         }
         CU_ASSERT(right);
     }

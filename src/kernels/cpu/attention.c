@@ -51,7 +51,7 @@ void ws_emit_attention_nest(ws_nest_emitter *emit)
     set_product(emit, "to_queries", (ws_gemm){.m = a.width, QUERIES, KEYS, columns, scores, scores, true});
     if (a.backward)
         set_product(emit, "to_keys", (ws_gemm){.m = KEYS, a.width, QUERIES, scores, rows, rows, true});
-    emit->scratch_bytes += ws_dtype_bytes(WS_F32) * (QUERIES * (SCORE_BLOCKS * KEYS + QUERY_ROWS) +
+    emit->scratch_bytes += ws_dtype_bytes(WS_F32) * ((int64_t)QUERIES * (SCORE_BLOCKS * KEYS + QUERY_ROWS) +
                                                      a.width * (QUERY_BLOCKS * QUERIES + KEY_BLOCKS * KEYS));
     ws_line(emit->out, "ws_%s(&a, p%zu, piece);", ws_ops[ws_op_of(graph, emit->nest->node)].name,
             emit->nest->accesses.count - 1);

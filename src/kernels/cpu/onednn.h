@@ -69,8 +69,8 @@ typedef struct {
 /* clang-format on */
 
 typedef struct {
-#define WS_MEMBER(result, name, parameters) result(*name) parameters; /* NOLINT(bugprone-macro-parentheses) \
-                                                                       */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses) */
+#define WS_MEMBER(result, name, parameters) result(*name) parameters;
     WS_DNNL_FUNCTIONS(WS_MEMBER)
 #undef WS_MEMBER
     void *engine;
