@@ -192,8 +192,10 @@ def _share(x: Value, whole: Value, half: Value) -> Value:
     return half.where(x * 0.5, whole.where(x, 0))
 
 
-def _choice(takes_x: Value, x: Value, y: Value) -> Value:
+def _choice(op: str, takes_x: Value, x: Value, y: Value) -> Value:
     result = takes_x.where(x, y)
+    if conventions.FMAX_PASSES_TO_NAN and x.dtype.is_floating_point:
+        return result.differentiated_as(x.apply(op, y))
     if not conventions.FMAX_SHARES_TIES or not x.dtype.is_floating_point:
         return result
     return result.differentiated_as(_share(x, takes_x, x.eq(y)) + _share(y, ~takes_x, x.eq(y)))
@@ -202,13 +204,13 @@ def _choice(takes_x: Value, x: Value, y: Value) -> Value:
 @rule("fmax")
 def fmax(call: Call, x: Value, y: Value) -> Value:
     x, y = call.promote(x, y)
-    return _choice((x >= y) | y.is_nan(), x, y)
+    return _choice("maximum", (x >= y) | y.is_nan(), x, y)
 
 
 @rule("fmin")
 def fmin(call: Call, x: Value, y: Value) -> Value:
     x, y = call.promote(x, y)
-    return _choice((x <= y) | y.is_nan(), x, y)
+    return _choice("minimum", (x <= y) | y.is_nan(), x, y)
 
 
 def _passes(lesser: Value, greater: Value) -> Value:

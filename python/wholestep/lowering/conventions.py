@@ -37,4 +37,5 @@ FOREACH_MUL_ROUNDS = _foreach_mul_rounds()
 CLAMP_IS_FLAT_AT_NUMBERS = _slope(lambda x, _: x.clamp_min(1), 1) == 0
 CLAMP_SHARES_TIES = _slope(torch.clamp_min, 1) == 0.5
 FMAX_SHARES_TIES = _slope(torch.fmax, 1) == 0.5
+FMAX_PASSES_TO_NAN = _slope(torch.fmax, float("nan")) == 1
 LOGIT_LOSS_AVOIDS_CANCELLING = _slope(F.binary_cross_entropy_with_logits, 30) != 0
