@@ -9,7 +9,7 @@ from torch import Tensor
 
 from wholestep import _core, compiled, ir, replay
 from wholestep import torch_internals as internals
-from wholestep.backends import cuda, onednn, running
+from wholestep.backends import cuda, cuda_delegates, onednn, running
 from wholestep.capture import (
     autograd,
     calls,
@@ -18,6 +18,7 @@ from wholestep.capture import (
     extensions,
     fast_paths,
     forking,
+    gpu_attention,
     gpu_settings,
     learn,
     modes,
@@ -97,7 +98,9 @@ def _bind_recording() -> None:
         classify=calls.classify,
         settings_of=calls.SETTINGS,
         learn=learn.learn,
-        replacement_of=sparse.replacement_of,
+        replacement_of=lambda operator, args, kwargs: (
+            gpu_attention.replacement_of(operator, args) or sparse.replacement_of(operator, args, kwargs)
+        ),
         is_followed=sparse.is_followed,
         may_read_unseen=learn.may_read_unseen,
         Resizable=resizing.Resizable,
@@ -142,6 +145,7 @@ def _bind_running() -> None:
         gpu_settings=cuda.settings,
         gpu_workspace=cuda.workspace,
         GpuMemory=cuda.GpuMemory,
+        GpuDelegation=cuda_delegates.Delegation,
         FirstRun=first_run.FirstRun,
         OutOfMemoryError=torch.OutOfMemoryError,
     )
@@ -173,6 +177,7 @@ def install() -> None:
         threads,
         signals,
         extensions,
+        gpu_attention,
         gpu_settings,
         fast_paths,
     ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 import types
@@ -550,6 +551,21 @@ GPU_SETTERS = [
     if name.startswith(("_set_cublas_", "_set_cudnn_", "_set_deterministic_algorithms"))
     or name in ("_set_float32_matmul_precision", "_set_fp32_precision_setter")
 ]
+GPU_LIBRARY_SETTINGS: tuple[Callable[[], object], ...] = (
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_benchmark,
+    _C._get_cudnn_deterministic,
+    functools.partial(_C._get_fp32_precision_getter, "cuda", "conv"),
+)
+REGISTERS_GENERATORS_LAZILY = torch.__version__ >= "2.14.0a0"  # with a CUDA graph; and warns if asked to
+
+
+def stop_allocating_to_pool(device: torch.device, pool: object) -> None:
+    """After a capture has failed, which some versions leave undone."""
+    with contextlib.suppress(RuntimeError):
+        _C._cuda_endAllocateToPool(device.index, pool)
+
+
 push_saved_tensor_hooks: Callable[..., None] = _C._autograd._push_saved_tensors_default_hooks
 StopRecomputation: type[Exception] = torch.utils.checkpoint._StopRecomputationError
 _DISPATCHED_MODULES = _C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft, _C._sparse

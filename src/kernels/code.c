@@ -22,15 +22,20 @@ void ws_list_size(ws_size_list *list, int64_t number)
     list->failed |= !WS_PUSH(list->numbers, number);
 }
 
-ws_code ws_size_code(ws_size_list *list, int64_t number)
+size_t ws_place_of_size(ws_size_list *list, int64_t number)
 {
-    if (number == INT64_MIN) return ws_code_of("INT64_MIN");
-    if (!list || !ws_varies(number)) return ws_code_of("%" PRId64, number);
     size_t at = 0;
     while (at < list->numbers.count && list->numbers.items[at] != number)
         at++;
     if (at == list->numbers.count) ws_list_size(list, number);
-    return ws_code_of("sizes[%zu]", at);
+    return at;
+}
+
+ws_code ws_size_code(ws_size_list *list, int64_t number)
+{
+    if (number == INT64_MIN) return ws_code_of("INT64_MIN");
+    if (!list || !ws_varies(number)) return ws_code_of("%" PRId64, number);
+    return ws_code_of("sizes[%zu]", ws_place_of_size(list, number));
 }
 
 ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands)
@@ -47,11 +52,6 @@ ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b)
 {
     ws_op op = line->op == WS_SUM ? WS_ADD : line->op == WS_MAX ? WS_MAXIMUM : WS_MINIMUM;
     return ws_expression(op, line->dtype, (ws_code[]){a, b});
-}
-
-ws_code ws_distance(const ws_nest *nest, int access, unsigned axes)
-{
-    return ws_sized_distance(NULL, nest, access, axes);
 }
 
 ws_code ws_sized_distance(ws_size_list *list, const ws_nest *nest, int access, unsigned axes)

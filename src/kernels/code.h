@@ -16,7 +16,8 @@ typedef struct {
     bool failed;
 } ws_size_list;
 
-void ws_list_size(ws_size_list *list, int64_t number); /* at its end */
+void ws_list_size(ws_size_list *list, int64_t number);       /* at its end */
+size_t ws_place_of_size(ws_size_list *list, int64_t number); /* which is added if need be */
 /* A plain number's digits, or else its entry in `sizes`, which is added if need be. */
 ws_code ws_size_code(ws_size_list *list, int64_t number);
 
@@ -26,7 +27,6 @@ ws_code ws_expression(ws_op op, ws_dtype dtype, const ws_code *operands);
 /* What a reduction's line makes of two partial results. */
 ws_code ws_combine(const ws_instruction *line, ws_code a, ws_code b);
 /* An access's distance from its first element, as a sum over the indices iAXIS of `axes`, a bit mask. */
-ws_code ws_distance(const ws_nest *nest, int access, unsigned axes);
 ws_code ws_sized_distance(ws_size_list *list, const ws_nest *nest, int access, unsigned axes);
 
 /* The distinct functions of a file, told apart by their bodies or their names. Start it zeroed. */

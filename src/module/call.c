@@ -134,7 +134,7 @@ int ws_ask_policy(ws_step_call *call)
     int is_nominal = ws_gpus_in_use ? 1 : ws_steal_bool(PyObject_CallNoArgs(ws_py_step.must_be_reproducible));
     if (is_nominal < 0) return -1;
     ws_call_shapes shapes = combine(shapes_of(call->roots[1], 0), 1, shapes_of(call->roots[2], 0));
-    call->signature = ws_find_signature(&step->policy, shapes, is_nominal, !ws_gpus_in_use);
+    call->signature = ws_find_signature(&step->policy, shapes, is_nominal);
     return is_forced(step) || ws_should_record(&step->policy, call->signature, step->calls);
 }
 

@@ -76,7 +76,7 @@ static int add_signature(ws_policy *policy, int form, bool is_shared)
     return number;
 }
 
-int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal, bool may_vary)
+int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal)
 {
     is_nominal |= policy->is_replicated;
     if (is_nominal && !policy->is_nominal) forget_times(policy);
@@ -88,7 +88,7 @@ int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal,
     int place = number >= 0 ? policy->signatures.items[number].form : find_form(policy, hashes.ranks << 1);
     if (place < 0) return -1;
     ws_form *form = &policy->forms.items[place];
-    if (may_vary && !form->is_unsized && form->signatures >= FEW_SIGNATURES + (number >= 0))
+    if (!form->is_unsized && form->signatures >= FEW_SIGNATURES + (number >= 0))
         return form->shared != WS_NONE ? form->shared : (form->shared = add_signature(policy, place, true));
     if (number >= 0) return number;
     number = add_signature(policy, place, false);

@@ -96,8 +96,8 @@ typedef struct {
     uint64_t shapes, ranks;
 } ws_call_shapes;
 
-/* -1 if there is no room for another. Sizes `may_vary` unless the step may be on a GPU. */
-int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal, bool may_vary);
+/* -1 if there is no room for another. */
+int ws_find_signature(ws_policy *policy, ws_call_shapes hashes, bool is_nominal);
 /* For the step's call with this number. */
 bool ws_should_record(ws_policy *policy, int signature, int64_t call);
 /* Whether a call in progress breaks so often that the rest of it had better run eagerly. */

@@ -81,9 +81,7 @@ static int compile(ws_session *session, PyObject *programs, const ws_graph *grap
     bool is_side_graph = programs == step->runner.side_programs;
     if (!is_side_graph && step->compiles_at_once) return build(session, programs, graph, NULL);
     ws_outlook outlook = outlook_of(step, is_side_graph);
-    ws_verdict verdict = ws_backend_of(session->placement.device)->fits
-                             ? ws_note_graph(&step->varying, graph, step->calls)
-                             : WS_SEEMS_FIXED;
+    ws_verdict verdict = ws_note_graph(&step->varying, graph, step->calls);
     ws_graph_family *one = step->varying.latest;
     if (!is_side_graph && session->matches_ranks && ws_may_compile_update(&step->policy)) {
         int status = verdict == WS_VARIES_SO ? build_for_family(session, programs, graph, one) : 0;

@@ -2,7 +2,6 @@
 
 #include "capture/flush/waiting.h"
 #include "capture/session/recorder.h"
-#include "capture/torch/device.h"
 #include "replay/plan/history.h"
 #include "replay/plan/pasting.h"
 #include "replay/plan/sizes.h"
@@ -151,8 +150,7 @@ ws_watch *ws_begin_watching(ws_replayer *replayer, ws_session *session, PyObject
         replayer->is_sized = false; /* something else has changed, so fitting begins again */
         replayer->sized_watches = 0;
     }
-    bool follows_sizes =
-        !ws_gpus_in_use && (session->sizes_vary || replayer->resizings >= RESIZINGS_TO_FOLLOW);
+    bool follows_sizes = session->sizes_vary || replayer->resizings >= RESIZINGS_TO_FOLLOW;
     replayer->sized_watches += follows_sizes;
     replayer->next_trial = 2 * call + FIRST_TRIAL;
     replayer->spent = (replayer->spent < ALLOWANCE ? replayer->spent : ALLOWANCE) + WATCH_COST;

@@ -49,8 +49,8 @@ static ws_buffer describe(const ws_storage *storage, int rank, const ws_bindings
     return buffer;
 }
 
-ws_status ws_run_listed_delegate(const ws_schedule *schedule, const ws_nest *nest,
-                                 const ws_bindings *bindings, char *arena_start, const int64_t *numbers)
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
+                          char *arena_start, const int64_t *numbers)
 {
     const ws_graph *graph = &schedule->graph;
     int count = (int)nest->accesses.count, operands = ws_operand_count(graph, nest->node);
@@ -67,10 +67,4 @@ ws_status ws_run_listed_delegate(const ws_schedule *schedule, const ws_nest *nes
                                         buffers + operands, count - operands);
     free(buffers);
     return succeeded ? WS_OK : WS_NODE_FAILED;
-}
-
-ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
-                          char *arena_start)
-{
-    return ws_run_listed_delegate(schedule, nest, bindings, arena_start, NULL);
 }

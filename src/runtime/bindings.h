@@ -34,11 +34,9 @@ typedef struct {
     void *listener;
 } ws_bindings;
 
-/* Calls the bindings' delegate for one nest of a schedule, whose arena starts at `arena_start`. */
-ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
-                          char *arena_start);
-
 /* Where sizes vary, a delegate is described by a list of numbers, and is run with their values. */
 void ws_list_delegate(const ws_schedule *schedule, const ws_nest *nest, ws_size_list *list);
-ws_status ws_run_listed_delegate(const ws_schedule *schedule, const ws_nest *nest,
-                                 const ws_bindings *bindings, char *arena_start, const int64_t *numbers);
+/* Calls the bindings' delegate for one nest of a schedule, whose arena starts at `arena_start`. `numbers` is
+ * NULL if no size varies. */
+ws_status ws_run_delegate(const ws_schedule *schedule, const ws_nest *nest, const ws_bindings *bindings,
+                          char *arena_start, const int64_t *numbers);

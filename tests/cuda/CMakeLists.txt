@@ -40,7 +40,7 @@ endforeach()
 
 # torch's headers take long to compile, so this is not optimised.
 if(WHOLESTEP_TORCH)
-    add_library(torch_gpu SHARED torch_gpu.cpp)
+    add_library(torch_gpu SHARED torch/gpu.cpp)
     target_compile_features(torch_gpu PRIVATE cxx_std_20)
     target_compile_options(torch_gpu PRIVATE -O0 -fno-sanitize=all)
     target_include_directories(torch_gpu SYSTEM PRIVATE ${WHOLESTEP_TORCH}/include)

@@ -13,6 +13,12 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error:wholestep")
 
 
+def pytest_collection_modifyitems(items):
+    """The most telling come first, since time on a GPU may be short."""
+    order = "steps delegates sizes memory workloads faults".split()
+    items.sort(key=lambda item: order.index(item.path.stem.removeprefix("test_")))
+
+
 def pytest_runtest_logfinish():
     """A fault ends a process's use of CUDA. pytest-xdist then starts another for the remaining tests."""
     if not IS_SIMULATED and os.environ.get("PYTEST_XDIST_WORKER"):
@@ -26,9 +32,9 @@ def pytest_runtest_logfinish():
 
 @pytest.fixture
 def doubles():
-    """The counters and switches of doubles/doubles.h."""
+    """The counters and switches of doubles/doubles.h, for a fault that a real GPU cannot be made to have."""
     if not IS_SIMULATED:
-        pytest.skip("it needs the doubles")
+        pytest.skip("it injects a fault")
     yield simulated_gpu.doubles
     for switch in "stream", "failing_call", "memory_limit", "no_capture", "wrong_gemms":
         setattr(simulated_gpu.doubles, switch, 0)

@@ -74,17 +74,19 @@ static ws_status run(const void *subject, const ws_bindings *bindings)
         buffers[slot] = (char *)gpu->memories[slot] + shift;
         memcpy(doubles_reach(buffers[slot], bytes[slot]), bindings->buffers[slot], bytes[slot]);
     }
-    int64_t needed = ws_gpu_prepare(gpu->program, buffers);
+    ws_bindings on_gpu = {.buffers = buffers,
+                          .scalars = bindings->scalars,
+                          .symbols = gpu->settings.sizing ? gpu->settings.sizing->example : NULL,
+                          .delegate = delegate_on_host,
+                          .host = (void *)bindings};
+    int64_t needed = ws_gpu_prepare(gpu->program, &on_gpu);
     if (needed != gpu->workspace_bytes) {
         doubles_free(gpu->workspace);
         gpu->workspace = doubles_allocate((size_t)(gpu->workspace_bytes = needed));
     }
     memset(doubles_reach(gpu->workspace, (size_t)needed), 0xFF, (size_t)needed);
-    ws_bindings on_gpu = {.buffers = buffers,
-                          .scalars = bindings->scalars,
-                          .delegate = delegate_on_host,
-                          .host = (void *)bindings};
-    gpu->status = ws_gpu_run(gpu->program, &on_gpu, (ws_stream)doubles_stream, gpu->workspace, NULL);
+    gpu->status = ws_gpu_run(gpu->program, &on_gpu, NULL, (ws_stream)doubles_stream, gpu->workspace, NULL);
+    doubles_finish();
     for (int64_t slot = 0; slot < gpu->test.slots; slot++)
         if (bytes[slot] && gpu->status != WS_INVALID)
             memcpy(bindings->buffers[slot], doubles_reach(buffers[slot], bytes[slot]), bytes[slot]);

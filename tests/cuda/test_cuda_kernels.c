@@ -147,7 +147,35 @@ static void runs_random_graphs(void)
     }
 }
 
+static void runs_random_graphs_whose_sizes_vary(void)
+{
+    const char *wanted = getenv("WHOLESTEP_CUDA_GRAPHS");
+    for (uint64_t seed = 0; seed < (wanted ? strtoull(wanted, NULL, 10) : 3); seed++) {
+        sized_trial sized;
+        random_sized_graph(&sized, seed, 30);
+        gpu_trial gpu = {
+            .test = sized.test,
+            .settings = {.deterministic = true, .blocking_checks = true, .sizing = &sized.sizing},
+            .restless = true,
+            .misaligned = seed % 5 == 2};
+        const ws_gpu_report *report = gpu_trial_compile(&gpu);
+        for (int run = 0; run < 8; run++) {
+            int64_t symbols[SYMBOLS];
+            random_symbols(&sized.test, symbols);
+            sized_move(&sized, symbols);
+            bool agrees = ws_gpu_fits(gpu.program, symbols) && gpu_trial_agrees(&gpu);
+            if (!agrees) printf("seed %lu, run %d\n", (unsigned long)seed, run);
+            CU_ASSERT_FATAL(agrees);
+        }
+        CU_ASSERT_EQUAL(report->captures, 0);
+        gpu_trial_free(&gpu);
+        sized.test.graph = (ws_graph){0};
+        sized_free(&sized);
+    }
+}
+
 WS_SUITE("CUDA kernels", WS_TEST(computes_every_operator_in_every_dtype),
          WS_TEST(reduces_and_indexes_every_dtype), WS_TEST(keeps_special_values),
          WS_TEST(reduces_along_rows_and_columns_of_many_sizes), WS_TEST(takes_a_softmax_in_one_kernel),
-         WS_TEST(counts_past_32_bits), WS_TEST(runs_random_graphs))
+         WS_TEST(counts_past_32_bits), WS_TEST(runs_random_graphs),
+         WS_TEST(runs_random_graphs_whose_sizes_vary))

@@ -1,109 +1,34 @@
 """Whole training steps on a GPU, from capture to launch, against eager on the same GPU."""
 
-import contextlib
 import threading
+import time
 
 import pytest
 import torch
-import torch.nn.functional as F
-from conformance.harness import state
 from support.eager import assert_agrees
 from torch import nn
 from torch.distributions import Categorical, Normal
+from training import (
+    DROPOUT,
+    Training,
+    assert_is_one_graph,
+    autocasting,
+    compare,
+    counting,
+    on_new_stream,
+    without_waiting,
+)
 
 import wholestep
-from wholestep import _core
 from wholestep.backends import cuda
 
-
-class Training:
-    """Most tests use its defaults, and so share their compiled code."""
-
-    def __init__(
-        self,
-        compiler,
-        *,
-        layers=None,
-        optimizer=torch.optim.Adam,
-        around=lambda function: function,
-        device="cuda",
-    ):
-        torch.manual_seed(0)
-        self.model = nn.Sequential(*(layers or default_layers)()).to(device)
-        self.optimizer, self.around, self.device = optimizer(self.model.parameters(), lr=0.01), around, device
-        self.step, self.losses, self.batches = compiler(self.update), [], []
-
-    def loss(self, x, y):
-        return F.cross_entropy(self.model(x), y)
-
-    def update(self, x, y):
-        loss = self.around(self.loss)(x.to(self.device), y)
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss.detach()
-
-    def batch(self):
-        """Each lies somewhere else, since all are kept."""
-        self.batches.append(
-            (torch.randn(8, 16, device=self.device), torch.randint(4, (8,), device=self.device))
-        )
-        return self.batches[-1]
-
-    def run(self, steps):
-        self.losses += [self.step(*self.batch()) for _ in range(steps)]
-        return self
-
-    def seen(self):
-        return (
-            self.losses,
-            state(self.model, self.optimizer),
-            torch.rand(2, device=self.device),
-            torch.rand(2),
-        )
-
-    def report(self):
-        return cuda.Report(*_core.report_on_gpu(self.step._programs[0]))
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
 
 
-def default_layers():
-    return nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)
-
-
-DROPOUT = {
-    "layers": lambda: (
-        nn.Unflatten(1, (4, 4)),
-        nn.BatchNorm1d(4),
-        nn.Flatten(),
-        nn.Dropout(0.3),
-        nn.Linear(16, 4),
-    ),
-    "optimizer": lambda parameters, lr: torch.optim.AdamW(parameters, lr, fused=True),
-}
-
-
-def compare(script, tolerance=None, **options):
-    """Runs `script(training)` eagerly and compiled, and returns the compiled one."""
-    trainings = []
-
-    def body(jit):
-        trainings.append(training := Training(jit, **options))
-        script(training)
-        return training.seen()
-
-    assert_agrees(body, tolerance)
-    return trainings[-1]
-
-
-def test_a_warm_step_is_one_upload_and_one_graph(doubles):
-    counters = "graph_launches", "uploads", "direct_launches", "synchronizations"
-    training = compare(lambda training: training.run(10))
-    before = [getattr(doubles, name) for name in counters]
-    training.run(1)
-    assert [getattr(doubles, name) - old for name, old in zip(counters, before, strict=True)] == [1, 1, 0, 0]
+def test_a_warm_step_is_one_upload_and_one_graph():
+    assert_is_one_graph(training := compare(lambda training: training.run(10)))
     stats, report = wholestep.stats(training.step), training.report()
-    assert (stats.graphs, stats.compiles, stats.breaks, stats.delegated) == (1, 1, (), ())
-    assert stats.replays
+    assert (stats.compiles, stats.delegated) == (1, ())
     assert (report.products, report.copied_slots) == (5, 1)
     assert all(entry["step"].is_cpu for entry in training.optimizer.state.values())
     assert "fused update" in str(wholestep.explain(training.step))
@@ -125,28 +50,6 @@ def test_dropout_norms_and_a_fused_optimizer_need_no_break():
     stats = wholestep.stats(training.step)
     assert (stats.graphs, stats.compiles, stats.breaks, stats.delegated) == (1, 1, (), ())
     assert all(entry["step"].is_cuda for entry in training.optimizer.state.values())
-
-
-def test_convolution_is_delegated_between_graphs():
-    def layers():
-        return (
-            nn.Unflatten(1, (1, 4, 4)),
-            nn.Conv2d(1, 3, 3, padding=1),
-            nn.MaxPool2d(2),
-            nn.Flatten(),
-            nn.Linear(12, 4),
-        )
-
-    training = compare(lambda x: x.run(9), layers=layers, optimizer=torch.optim.SGD)
-    stats = wholestep.stats(training.step)
-    assert stats.graphs == 1 and "convolution" in " ".join(stats.delegated) and training.report().replays
-
-
-def test_delegated_batch_norm_updates_its_statistics(monkeypatch):
-    """Under autocast, cuDNN's own backward needs results that the native form lacks."""
-    monkeypatch.setenv("WHOLESTEP_INTERPRET", "1")
-    training = compare(lambda x: x.run(2), 4e-2, **DROPOUT, around=torch.autocast("cuda", torch.bfloat16))
-    assert "cudnn_batch_norm" in " ".join(wholestep.stats(training.step).delegated)
 
 
 class Cells(nn.Module):
@@ -187,7 +90,7 @@ def test_a_policy_samples_without_a_break(monkeypatch):
     assert (stats.graphs, stats.breaks) == (1, ())
 
 
-def test_a_setting_that_changes_within_a_step_holds_for_its_own_part(doubles):
+def test_a_setting_that_changes_within_a_step_holds_for_its_own_part():
     def product(x):
         torch.set_float32_matmul_precision("high")
         y = x @ x
@@ -195,20 +98,26 @@ def test_a_setting_that_changes_within_a_step_holds_for_its_own_part(doubles):
         return y @ x
 
     step, x = wholestep.compile(product), torch.eye(8, device="cuda")
-    for _ in range(6):
-        before = doubles.gemms, doubles.tf32_gemms
+    for _ in range(5):
         step(x)
-    assert (doubles.gemms - before[0], doubles.tf32_gemms - before[1]) == (2, 1)
+    with counting(gemms=2, tf32_gemms=1):
+        assert torch.equal(step(x), x)
     assert "changes how the GPU computes" in wholestep.stats(step).breaks[0].reason
 
 
-def test_uploads_run_ahead_of_the_gpu(doubles):
-    training = Training(wholestep.compile).run(10)
-    before = doubles.synchronizations
-    assert training.run(40) and doubles.synchronizations == before
+def test_steps_run_ahead_of_the_gpu_with_their_own_numbers():
+    def script(training):
+        batches = [training.run(10).batch()] + [training.batch() for _ in range(40)]
+        with without_waiting(), counting(waiting=...) if training.step != training.update else counting():
+            for number, batch in enumerate(batches):
+                training.optimizer.param_groups[0]["lr"] = 0.01 / (1 + number % 3)
+                training.losses.append(training.step(*batch))
+
+    compare(script)
 
 
-def test_a_call_means_the_gpu_that_is_current(doubles):
+@needs_two_gpus
+def test_a_call_means_the_gpu_that_is_current():
     step, x = (
         wholestep.compile(lambda x: (x + 1).cuda() + torch.ones(2, device="cuda")),
         torch.ones(2, device="cuda:0"),
@@ -218,27 +127,22 @@ def test_a_call_means_the_gpu_that_is_current(doubles):
             assert (result := step(x)).tolist() == [3, 3] and result.device.index == index
 
 
-def test_autocast_multiplies_in_bfloat16(doubles):
-    before = doubles.half_gemms
-    compare(
-        lambda x: x.run(5),
-        4e-2,
-        optimizer=torch.optim.SGD,
-        around=torch.autocast("cuda", torch.bfloat16),
-    )
-    assert doubles.half_gemms > before
+def test_autocast_multiplies_in_bfloat16():
+    with counting(half_gemms=...):
+        training = compare(lambda x: x.run(9), 4e-2, optimizer=torch.optim.SGD, around=autocasting)
+    assert_is_one_graph(training)
 
 
-def test_tf32_follows_the_users_setting(doubles):
-    training = Training(wholestep.compile).run(5)
-    before = doubles.tf32_gemms
-    assert training.run(1) and doubles.tf32_gemms == before
+def test_tf32_follows_the_users_setting():
+    with counting(tf32_gemms=0):
+        training = Training(wholestep.compile).run(6)
     torch.set_float32_matmul_precision("high")
     try:
-        training.run(4)
+        with counting(tf32_gemms=...):
+            training.run(4)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert doubles.tf32_gemms > before and wholestep.stats(training.step).compiles == 2
+    assert wholestep.stats(training.step).compiles == 2
 
 
 def test_a_batch_may_come_from_the_host():
@@ -261,27 +165,24 @@ def test_hooks_run_in_the_same_graph():
     assert wholestep.stats(compare(script).step).graphs == 1 and threads == {threading.get_ident()}
 
 
-def test_work_goes_to_the_current_stream_and_gpu(doubles):
+@pytest.mark.parametrize("device", ["cuda:0", pytest.param("cuda:1", marks=needs_two_gpus)])
+def test_work_goes_to_the_current_stream_and_gpu(device):
     def script(training):
-        for doubles.stream in (0, 0x7000):
+        training.run(5)
+        with torch.cuda.device(device), on_new_stream():
             training.run(5)
 
-    compare(script, device="cuda:1")
+    compare(script, device=device)
 
 
-def test_a_step_that_changes_stream_waits_for_both(doubles):
-    @contextlib.contextmanager
-    def side_stream():
-        doubles.stream = 0x7000
-        yield
-        doubles.stream = 0
-
-    training = compare(lambda x: x.run(5), around=side_stream())
-    before = doubles.synchronizations
-    assert training.run(1) and doubles.synchronizations == before + 2
+def test_a_step_that_changes_stream_waits_for_both():
+    training = compare(lambda x: x.run(5), around=on_new_stream())
+    with counting(synchronizations=2):
+        training.run(1)
 
 
-def test_a_graph_on_two_gpus_is_left_to_pytorch(doubles, monkeypatch):
+@needs_two_gpus
+def test_a_graph_on_two_gpus_is_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(wholestep.capture.reports, "_told", set())
     step, a, b = (
         wholestep.compile(lambda a, b: (a + 1, b * 2)),
@@ -296,85 +197,43 @@ def test_a_graph_on_two_gpus_is_left_to_pytorch(doubles, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("fault", "where"), [(1, "kernel by kernel"), (2, "as a CUDA graph")])
-def test_wrong_code_never_touches_the_users_tensors(doubles, fault, where):
-    doubles.wrong_gemms = fault
-    with pytest.warns(RuntimeWarning, match=f"cannot be trusted: launched {where}") as warned:
-        training = compare(lambda x: x.run(8))
-    assert len(warned) == 1
-    before = doubles.kernels
-    assert training.run(2) and doubles.kernels == before
-
-
-def test_a_rejection_that_is_an_error_leaves_the_step_done(doubles):
+def test_a_bad_class_raises_if_launches_block(monkeypatch):
     def script(training):
-        for _ in range(5):
-            with contextlib.suppress(RuntimeWarning):
-                training.step(*training.batch())
-
-    doubles.wrong_gemms = 1
-    compare(script)
-
-
-def test_a_failed_capture_is_reported_and_survived(doubles):
-    doubles.no_capture = 1
-    with pytest.warns(RuntimeWarning, match="one by one, because cuStreamBeginCapture"):
-        assert not compare(lambda x: x.run(8)).report().replays
-
-
-def test_running_out_of_memory_loses_nothing(doubles):
-    def script(training):
-        training.run(5)
-        batch = training.batch()
-        if training.step != training.update:
-            doubles.stream, doubles.memory_limit = 0x9000, doubles.allocated_bytes + (1 << 20)
-            with pytest.raises(torch.OutOfMemoryError):
-                training.step(*batch)  # another stream needs another workspace
-            doubles.memory_limit = 0
+        x, y = training.run(5).batch()
+        if training.step != training.update:  # eager's assertion would end the use of CUDA
+            with pytest.raises(IndexError):
+                training.step(x, y + 4)
         training.run(2)
 
-    compare(script)
-
-
-def test_a_failed_launch_says_that_nothing_was_updated(doubles):
-    def script(training):
-        training.run(10)
-        batch = training.batch()
-        if training.step != training.update:
-            doubles.failing_call, doubles.failing_status = doubles.calls + 5, 0
-            with pytest.raises(
-                RuntimeError, match="updated none of its tensors: cuGraphLaunch gave CUDA_ERROR"
-            ):
-                training.step(*batch)
-        training.run(2)
-
-    compare(script)
-
-
-def test_a_bad_class_fails_an_assertion_or_raises_if_launches_block(doubles, monkeypatch):
-    def give_bad_class(training):
-        x, y = training.batch()
-        training.step(x, y + 4)
-
-    def script(training):
-        with pytest.raises(IndexError):
-            give_bad_class(training.run(5))
-        training.run(2)
-
-    before = doubles.failed_assertions
-    give_bad_class(Training(wholestep.compile).run(5))
-    assert doubles.failed_assertions > before
     monkeypatch.setattr(cuda, "_blocks", True)
     compare(script)
 
 
-def test_a_step_runs_eagerly_inside_the_users_capture(doubles, monkeypatch):
-    training = Training(wholestep.compile).run(8)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    before = doubles.kernels
-    with pytest.warns(RuntimeWarning, match="a CUDA graph is being captured"):
-        training.run(1)
-    assert doubles.kernels == before and wholestep.stats(training.step).replays
+def test_a_step_runs_eagerly_inside_the_users_capture():
+    step, x = wholestep.compile(lambda x: x * 2 + 1), torch.ones(3, device="cuda")
+    for _ in range(8):
+        step(x)
+    graph = torch.cuda.CUDAGraph()
+    with on_new_stream(), pytest.warns(RuntimeWarning, match="a CUDA graph is being captured"):
+        graph.capture_begin(capture_error_mode="thread_local")
+        result = step(x)
+        graph.capture_end()
+    x.fill_(4)
+    graph.replay()
+    assert result.tolist() == [9] * 3 and wholestep.stats(step).replays
+
+
+def test_a_step_that_logs_replays_its_regions_into_one_graph():
+    def logged(loss):
+        return lambda *batch: (times.append(time.time()), loss(*batch))[1]
+
+    times = []
+    training = compare(lambda x: x.run(30), around=logged, **DROPOUT)
+    batch = training.batch()
+    with without_waiting(), counting(graph_launches=1, direct_launches=0):
+        training.step(*batch)
+    stats = wholestep.stats(training.step)
+    assert stats.regions and not stats.replays and not stats.breaks
 
 
 def test_a_replay_that_is_declined_leaves_the_generator_alone():
@@ -390,11 +249,3 @@ def test_a_replay_that_is_declined_leaves_the_generator_alone():
 def test_exporting_a_step_on_a_gpu_is_refused():
     with pytest.raises(Exception, match="on a GPU"):
         wholestep.export(lambda x: x * 2, torch.ones(3, device="cuda"))
-
-
-def test_the_libraries_come_from_nvidias_wheels(doubles, monkeypatch):
-    import simulated_gpu
-
-    assert simulated_gpu.find_libraries()[0] == "libcuda.so.1" and "sm_80" in cuda.describe()
-    monkeypatch.syspath_prepend(folder := simulated_gpu.BUILD.parent / "nvidia")
-    assert all(name.startswith(str(folder)) for name in simulated_gpu.find_libraries()[1:])

@@ -115,24 +115,41 @@ def generators() -> tuple[torch.Generator, ...]:
     return tuple(torch.cuda.default_generators)
 
 
-class _Workspace:
+def library_settings() -> tuple[object, ...]:
+    """Those that choose PyTorch's kernels, which a CUDA graph then keeps."""
+    return tuple([read() for read in internals.GPU_LIBRARY_SETTINGS])
+
+
+class Workspace:
     """Shared by the programs of one thread and stream, which run in turn. It lives as long as any of them."""
 
-    memory: Tensor | None = None
-    size = address = 0
+    def __init__(self) -> None:
+        self.memory: Tensor | None = None
+        self.size = self.address = 0
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = (
+            weakref.WeakSet()
+        )  # PyTorch's, which share a pool
 
 
-_workspaces: weakref.WeakValueDictionary[tuple[int, int, int], _Workspace] = weakref.WeakValueDictionary()
+_workspaces: weakref.WeakValueDictionary[tuple[int, int, int], Workspace] = weakref.WeakValueDictionary()
 
 
-def workspace(ordinal: int, stream: int, size: int) -> tuple[object, int]:
-    """Its keeper and its address. `stream` is the current one, to which the allocator ties the memory."""
+def workspace(ordinal: int, stream: int, size: int) -> tuple[Workspace, int, Tensor | None]:
+    """Its keeper, address and tensor. `stream` is the current one, to which the allocator ties the memory."""
     key = threading.get_ident(), ordinal, stream
     if (found := _workspaces.get(key)) is None:
-        found = _workspaces[key] = _Workspace()
+        found = _workspaces[key] = Workspace()
     if found.size < size:
         found.memory, found.size = None, 0  # so that its block can be part of the new one
         with internals.plain_torch():
             found.memory = torch.empty(size + -size % _GRAIN, dtype=torch.uint8, device=f"cuda:{ordinal}")
             found.size, found.address = found.memory.numel(), found.memory.data_ptr()
-    return found, found.address
+    return found, found.address, found.memory
+
+
+def release_workspaces() -> bool:
+    """Gives this thread's back to PyTorch, until a program next runs. False if it had none."""
+    held = [x for key, x in list(_workspaces.items()) if key[0] == threading.get_ident() and x.size]
+    for each in held:
+        each.memory, each.size = None, 0
+    return bool(held)

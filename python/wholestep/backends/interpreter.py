@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from wholestep.backends import interpreter_attention, interpreter_recurrent, interpreter_sliding
+from wholestep.backends.spilling import Spiller
 from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Attrs, Node, Shape, resized, row_major
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
@@ -28,7 +29,7 @@ _LARGEST_SHARED = 1 << 16  # elements
 
 
 class NodeFailed(Exception):
-    """A CHECK did not hold (`cause` is None), or a DELEGATE raised `cause`."""
+    """A CHECK did not hold (`cause` is None), or a DELEGATE raised `cause`, or a GPU had no room for it."""
 
     def __init__(self, node_id: int, cause: Exception | None) -> None:
         super().__init__(node_id, cause)
@@ -36,10 +37,17 @@ class NodeFailed(Exception):
         self.cause = cause
 
 
-def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Delegate) -> None:
+def run(
+    nodes: Sequence[Node],
+    buffers: Buffers,
+    scalars: Scalars,
+    delegate: Delegate,
+    repeatable: Container[int] = (),
+) -> None:
     """Stores every OUTPUT in its buffer, or raises `NodeFailed` for the first failure.
 
-    By then only fresh outputs may have been stored. Large ones are stored at once, to save memory.
+    By then only fresh outputs may have been stored. Large ones are stored at once, to save memory. The
+    delegates whose slots are `repeatable` are called again if a GPU was out of memory.
     """
     effects = [id for id, node in enumerate(nodes) if node[0] in _EFFECTS]
     homes = {
@@ -47,24 +55,28 @@ def run(nodes: Sequence[Node], buffers: Buffers, scalars: Scalars, delegate: Del
         for op, _, shape, operands, attrs in map(nodes.__getitem__, effects)
         if op == "output" and attrs[1] == FRESH and math.prod(shape) > _LARGEST_SHARED
     }
-    values = values_of(nodes, effects, buffers, scalars, delegate, homes)
+    values = values_of(nodes, effects, buffers, scalars, delegate, homes, repeatable)
     outputs = [
         id for id in effects if nodes[id][0] == "output" and values[id] is not buffers[nodes[id][4][0]]
     ]
     if not outputs:
         return
-    sources = [values[id] for id in outputs]
+    sources, gpu = [values[id] for id in outputs], _gpu_among(buffers)
+    del values
     if any(nodes[id][4][1] != FRESH for id in outputs):
         inputs = {_storage(buffers[node[4][0]]) for node in nodes if node[0] == "input"}
-        sources = [source.clone() if _storage(source) in inputs else source for source in sources]
+        sources = [x.to("cpu", copy=True) if _storage(x) in inputs else x for x in sources]
     targets = [buffers[nodes[id][4][0]].data for id in outputs]  # `.data` has a version counter of its own
     for number, target in enumerate(targets):
         if 0 in target.stride():
             once = tuple(slice(None if stride else 1) for stride in target.stride())
             targets[number], sources[number] = target[once], sources[number][once]
     with torch.inference_mode():  # which may write to every kind of tensor
-        if _gpu_among(buffers):  # where one call would store overlapping outputs in any order
-            for target, source in zip(targets, sources, strict=True):
+        if gpu:  # where one call would store overlapping outputs in any order
+            for target in targets:
+                source = sources.pop(0)
+                if source.is_cpu:  # or else the GPU would need room to rearrange it
+                    source = torch.empty_like(target, device="cpu").copy_(source)
                 target.copy_(source)
             return
         # One call, so that Ctrl-C finds all or nothing stored.
@@ -80,10 +92,13 @@ def _no_delegate(slot: int, operands: list[Tensor]) -> Sequence[Tensor]:
     raise ValueError("only a whole run can call a delegate")
 
 
+def _tensors_of(buffers: Buffers) -> Iterable[Tensor]:
+    return buffers.values() if isinstance(buffers, Mapping) else buffers
+
+
 def _gpu_among(buffers: Buffers) -> torch.device | None:
-    """If there is one, every value is computed there."""
-    tensors = buffers.values() if isinstance(buffers, Mapping) else buffers
-    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    """If there is one, values are computed there, as far as its memory allows."""
+    return next((tensor.device for tensor in _tensors_of(buffers) if tensor.is_cuda), None)
 
 
 def _storage(tensor: Tensor) -> int:
@@ -136,14 +151,14 @@ def values_of(
     scalars: Scalars,
     delegate: Delegate,
     homes: Mapping[int, Tensor] | None = None,
+    repeatable: Container[int] = (),
 ) -> dict[int, Tensor]:
     """The value of a node that has a home is moved there as soon as it is known."""
     roots = list(roots)
     kept, renamed = _without_repeats(nodes, roots)
     uses = Counter([operand for node in kept.values() for operand in node[3]] + [renamed[id] for id in roots])
-    values = _run_nodes(
-        kept, dict(uses), buffers, scalars, delegate, {renamed[id]: x for id, x in (homes or {}).items()}
-    )
+    homes = {renamed[id]: x for id, x in (homes or {}).items()}
+    values = _run_nodes(kept, dict(uses), buffers, scalars, delegate, homes, repeatable)
     return {id: values[renamed[id]] for id in roots if renamed[id] in values}
 
 
@@ -154,17 +169,15 @@ def _run_nodes(
     scalars: Scalars,
     delegate: Delegate,
     homes: Mapping[int, Tensor],
+    repeatable: Container[int],
 ) -> dict[int, Tensor]:
     # A chain of writes to one tensor need not copy it for each, while no other value shares its memory.
     places = {id for id, node in nodes.items() if node[0] == "place"}
     private = places & {nodes[id][3][0] for id in places}
     values: dict[int, Tensor] = {}
-    gpu = _gpu_among(buffers)
-    for id, (op, dtype, shape, reads, attrs) in nodes.items():
-        if op == "result":
-            continue
-        for operand in reads if gpu else ():
-            values[operand] = values[operand].to(gpu)
+
+    def compute(id: int) -> None:
+        op, dtype, shape, reads, attrs = nodes[id]
         operands = [values[operand] for operand in reads]
         if function := _POINTWISE.get(op):
             value = function(*operands)
@@ -186,7 +199,7 @@ def _run_nodes(
             _check(id, operands[0], *attrs)
         elif op == "delegate":
             private.difference_update(reads)  # it may keep them
-            values.update(_delegated(id, delegate, attrs[0], operands, uses))
+            values.update(_delegated(id, delegate, attrs[0], operands, uses, attrs[0] in repeatable))
         elif op == "output":
             values[id] = operands[0]
         else:
@@ -194,10 +207,24 @@ def _run_nodes(
         if id in homes:
             homes[id].data.copy_(values[id])
             values[id] = homes[id]
-        for operand in reads:
-            uses[operand] -= 1
-            if operand in private and id in values and op != "place":
+        for operand in reads if private and id in values and op != "place" else ():
+            if operand in private:
                 _keep_apart(values, id, operand, private)
+
+    gpu = _gpu_among(buffers)
+    spiller = gpu and Spiller(gpu, nodes, values, _tensors_of(buffers))
+    for id, node in nodes.items():
+        if node[0] == "result":
+            continue
+        if spiller:
+            try:
+                spiller.run(compute, id)
+            except torch.OutOfMemoryError as error:
+                raise NodeFailed(id, error) from None
+        else:
+            compute(id)
+        for operand in node[3]:
+            uses[operand] -= 1
             if not uses[operand]:
                 del values[operand]
     return values
@@ -220,11 +247,13 @@ def _check(id: int, value: Tensor, low: int, high: int, ignored: int) -> None:
 
 
 def _delegated(
-    id: int, delegate: Delegate, slot: int, operands: list[Tensor], uses: Container[int]
+    id: int, delegate: Delegate, slot: int, operands: list[Tensor], uses: Container[int], may_repeat: bool
 ) -> dict[int, Tensor]:
     try:
         results = delegate(slot, operands)
     except Exception as error:
+        if may_repeat and isinstance(error, torch.OutOfMemoryError):
+            raise
         raise NodeFailed(id, error) from error
     return {result_id: result for result_id, result in enumerate(results, id + 1) if result_id in uses}
 

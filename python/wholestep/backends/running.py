@@ -31,6 +31,11 @@ def buffers_of(nodes: list[ir.Node], memories: Mapping[int, Bytes]) -> dict[int,
     }
 
 
+def operators_among(delegates: Mapping[int, Delegate]) -> set[int]:
+    """The slots of those that only compute, unlike a collective."""
+    return {slot for slot, delegate in delegates.items() if getattr(delegate, "operator", None)}
+
+
 def interpret(
     nodes: list[ir.Node],
     memories: Mapping[int, Bytes],
@@ -41,7 +46,11 @@ def interpret(
     with plain_torch():
         try:
             interpreter.run(
-                nodes, buffers_of(nodes, memories), scalars, lambda slot, operands: delegates[slot](operands)
+                nodes,
+                buffers_of(nodes, memories),
+                scalars,
+                lambda slot, operands: delegates[slot](operands),
+                operators_among(delegates),
             )
         except interpreter.NodeFailed as failed:
             # Its traceback would keep tensors on memory that is about to be freed.

@@ -59,7 +59,13 @@ _SETTERS = _table(
     (_core.HOOK, "_backward_hooks _grad_fn"),
     (_core.OPAQUE, "real imag"),
 )
+GPU_ATTENTION = [  # gpu_attention.py replaces these
+    f"_scaled_dot_product_{kernel}_attention{part}"
+    for kernel in ("flash", "efficient", "cudnn")
+    for part in ("", "_backward")
+]
 _OPERATORS = _table(
+    (_core.OPAQUE, " ".join(GPU_ATTENTION)),
     (_core.DIRECT, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided lift_fresh"),
     (_core.DIRECT, "_unsafe_view unsafe_split unsafe_split_with_sizes _efficientzerotensor is_same_size"),
     (_core.DIRECT, "t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_ is_pinned is_set_to"),
@@ -109,7 +115,7 @@ def classify(function: Any, is_operator: bool) -> int:
         if namespace in ("profiler", "prim"):
             return _core.DIRECT
         if namespace != "aten":
-            return _core.OPAQUE
+            return _core.LEARN if namespace == "wholestep" and is_operator else _core.OPAQUE
         if not is_operator:
             return _learned(name)
         # In inference mode the composite views arrive whole, and some of them may copy.

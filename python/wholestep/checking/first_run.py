@@ -1,70 +1,58 @@
-"""Checks a GPU program before it is trusted with the user's tensors.
+"""Checks a GPU program before it is trusted.
 
-PyTorch runs the graph for real. The program then runs twice on a copy of what the inputs were, once kernel by
-kernel and once as CUDA graphs, and must store the same values up to rounding. Delegated operators run only
-for real, since some are collectives: the trials get their results back, and must give them the same operands.
-What is kept for this waits in host memory.
+PyTorch runs the graph for real. The program then runs from the same state, kernel by kernel and as a CUDA graph,
+and must store the same values up to rounding. Both states wait in host memory, and PyTorch's is put back at the end.
+
+Kernel by kernel, the delegated operators give their real results again, and must be given the same operands. In a
+graph, those that it can hold really run, and it must match a run that calls them one by one. The others, some of
+which are collectives, run only for real.
 """
 
 from __future__ import annotations
 
 import array
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from wholestep import _core, ir
-from wholestep.backends import cuda, interpreter, running
+from wholestep.backends import cuda, cuda_delegates, interpreter, running
 from wholestep.capture import reports
 from wholestep.checking import rounding
 from wholestep.torch_internals import plain_torch, plain_torch_for_modes
 
-_ALIGNMENT = 512  # a copy keeps the original's, since the code depends on it
-_POISON = 0xFF  # NaNs, in what the program must fill
+_INTEGER_POISON = 113
+
+Values = dict[int, Tensor]  # by node, on the host
 
 
-class _Call(NamedTuple):
-    operands: list[Tensor]
-    results: list[Tensor]
+def _kept(tensor: Tensor) -> Tensor:
+    try:
+        return tensor.to("cpu", copy=True)
+    except torch.OutOfMemoryError:  # one with gaps or repeats is first copied on the GPU
+        storage = tensor.untyped_storage().cpu()
+        return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+            storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
 
-def _kept(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.to("cpu", copy=True) for tensor in tensors]
+class _Once:
+    """Calls a delegate for real once, and then gives the same results. It keeps its latest operands."""
 
+    def __init__(self, real: running.Delegate) -> None:
+        self.real, self.operator = real, getattr(real, "operator", None)
+        self.operands: list[Tensor] = []
+        self.results: list[Tensor] | None = None
 
-class _Region:
-    """A range of bytes that the graph writes to, with all the slots that overlap it."""
-
-    def __init__(self, slots: dict[int, Tensor], *, is_read: bool) -> None:
-        """`slots` has the bytes of each, from the lowest address up."""
-        first = next(iter(slots.values()))
-        self.device, self.start = first.device, first.data_ptr() // _ALIGNMENT * _ALIGNMENT
-        self.spans = {slot: (x.data_ptr() - self.start, len(x)) for slot, x in slots.items()}
-        self.size = max(offset + size for offset, size in self.spans.values())
-        self._before = dict(zip(slots, _kept(list(slots.values())), strict=True)) if is_read else {}
-
-    def restore(self, copy: Tensor) -> None:
-        copy.fill_(_POISON)
-        for slot, values in self._before.items():
-            copy.narrow(0, *self.spans[slot]).copy_(values)
-
-
-def _written_regions(nodes: Sequence[ir.Node], memories: Mapping[int, running.Bytes]) -> Iterator[_Region]:
-    kinds = {attrs[0]: op for op, _, _, _, attrs in nodes if op in ("input", "output")}
-    raw = {slot: running.tensor_on(x, "u8", (x.nbytes,), (1,)) for slot, x in memories.items() if x.nbytes}
-    groups: list[dict[int, Tensor]] = []
-    end = 0
-    for slot, bytes_ in sorted(raw.items(), key=lambda item: item[1].data_ptr()):
-        if bytes_.data_ptr() >= end:
-            groups.append({})
-        groups[-1][slot] = bytes_
-        end = max(end, bytes_.data_ptr() + len(bytes_))
-    for group in groups:
-        if "output" in (found := {kinds[slot] for slot in group}):
-            yield _Region(group, is_read="input" in found)
+    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        self.operands = list(map(_kept, operands))
+        if self.results is not None:
+            return self.results
+        results = self.real(operands)
+        self.results = list(map(_kept, results))
+        return results
 
 
 class FirstRun:
@@ -72,8 +60,6 @@ class FirstRun:
 
     def __init__(self, program: _core.Program) -> None:
         self._program = program
-        self._calls: dict[int, _Call] = {}
-        self._regions: list[_Region] = []
 
     def __call__(
         self,
@@ -82,17 +68,17 @@ class FirstRun:
         scalars: Mapping[int, float],
         delegates: Mapping[int, running.Delegate],
     ) -> tuple[int, Exception | None] | None:
-        self._nodes, self._memories, self._scalars = nodes, memories, scalars
+        self._nodes, self._scalars = nodes, scalars
+        self._delegates = {slot: _Once(delegate) for slot, delegate in delegates.items()}
+        self._outputs = {id: node[4] for id, node in enumerate(nodes) if node[0] == "output" and all(node[2])}
         with plain_torch():
-            self._regions = list(_written_regions(nodes, memories))
-        watched = {slot: functools.partial(self._watch, slot, call) for slot, call in delegates.items()}
-        return running.interpret(nodes, memories, scalars, watched)
-
-    def _watch(self, slot: int, delegate: running.Delegate, operands: Sequence[Tensor]) -> list[Tensor]:
-        given = _kept(operands)
-        results = delegate(operands)
-        self._calls[slot] = _Call(given, _kept(results))
-        return results
+            self._buffers = running.buffers_of(nodes, memories)
+            self._bytes = {
+                id: running.tensor_on(memories[slot], "u8", (memories[slot].nbytes,), (1,))
+                for id, (slot, *_) in self._outputs.items()
+            }
+            self._before = {id: _kept(x) for id, x in self._bytes.items() if self._outputs[id][1] != ir.FRESH}
+        return running.interpret(nodes, memories, scalars, self._delegates)
 
     def conclude(self) -> None:
         if not _core.begin_trial(self._program):
@@ -112,69 +98,94 @@ class FirstRun:
             _warn(f"this step launches its kernels one by one, because {slow}")
 
     def _find_problem(self) -> str | None:
-        real = running.buffers_of(self._nodes, self._memories)
-        copies = [torch.empty(x.size, dtype=torch.uint8, device=x.device) for x in self._regions]
-        scratch = dict(real)
-        for region, copy in zip(self._regions, copies, strict=True):
-            for slot, span in region.spans.items():
-                like = real[slot]
-                scratch[slot] = copy.narrow(0, *span).view(like.dtype).as_strided(like.shape, like.stride())
+        after = {id: _kept(x) for id, x in self._bytes.items()}
+        try:
+            wanted = {id: self._shown(id, x) for id, x in after.items()} | self._operands(self._delegates)
+            if not self._launch(self._delegates):
+                return "launched kernel by kernel, it fails a check that PyTorch passes"
+            if found := self._compare(self._delegates, wanted):
+                return f"launched kernel by kernel, {found}"
+            return None if _core.describe_sizes(self._program) else self._find_problem_in_graph(wanted)
+        finally:
+            for id, values in after.items():
+                self._bytes[id].copy_(values)
 
-        def start_again() -> None:
-            for region, copy in zip(self._regions, copies, strict=True):
-                region.restore(copy)
-
-        start_again()
-        outputs = {id: node[4] for id, node in enumerate(self._nodes) if node[0] == "output"}
-        written = {slot for region in self._regions for slot in region.spans}
-        inputs = {node[4][0] for node in self._nodes if node[0] == "input"}
-        before = {
-            slot: _kept([x])[0] if slot in written else x for slot, x in scratch.items() if slot in inputs
+    def _find_problem_in_graph(self, wanted: Values) -> str | None:
+        delegates = {
+            slot: x.real if cuda_delegates.can_be_captured(x.real) else x
+            for slot, x in self._delegates.items()
         }
-        wanted = {id: real[attrs[0]] for id, attrs in outputs.items()} | self._operands(self._calls)
-        reference = rounding.Reference(lambda: self._recompute(before, real, list(wanted)), wanted)
-        for launched in ("kernel by kernel", "as a CUDA graph"):
-            if (got := self._try(scratch)) is None:
-                return f"launched {launched}, it fails a check that PyTorch passes"
-            got |= {id: scratch[attrs[0]] for id, attrs in outputs.items()}
-            for id in sorted(wanted):
-                replaced = outputs[id][1] if id in outputs else ir.FRESH
-                old = before[self._nodes[replaced][4][0]] if replaced >= 0 else None
-                if found := reference.difference(id, got[id], old):
-                    _, dtype, shape, _, _ = self._nodes[id]
-                    return f"launched {launched}, its {dtype}{list(shape)} differs from PyTorch's.\n{found}"
-            start_again()
-        return None
+        if delegates != self._delegates and self._launch(delegates):
+            wanted = {id: self._stored(id) for id in self._outputs} | self._operands(delegates)
+        for _ in range(2):  # once more if the workspace has moved
+            if not self._launch(delegates):
+                return "launched as a CUDA graph, it fails a check that PyTorch passes"
+            report = cuda.Report(*_core.report_on_gpu(self._program))
+            if report.replays or report.capture_failure:
+                break
+        found = self._compare(delegates, wanted)
+        return found and f"launched as a CUDA graph, {found}"
 
-    def _operands(self, calls: Mapping[int, _Call]) -> dict[int, Tensor]:
+    def _shown(self, id: int, raw: Tensor) -> Tensor:
+        """An output's elements, in a copy of its bytes."""
+        like = self._buffers[self._outputs[id][0]]
+        return raw.view(like.dtype).as_strided(like.shape, like.stride())
+
+    def _stored(self, id: int) -> Tensor:
+        return self._shown(id, _kept(self._bytes[id]))
+
+    def _operands(self, delegates: Mapping[int, running.Delegate]) -> Values:
         return {
             id: value
             for op, _, _, operands, attrs in self._nodes
-            if op == "delegate"
-            for id, value in zip(operands, calls[attrs[0]].operands, strict=True)
+            if op == "delegate" and isinstance(call := delegates[attrs[0]], _Once)
+            for id, value in zip(operands, call.operands, strict=True)
         }
 
-    def _recompute(
-        self, before: dict[int, Tensor], real: dict[int, Tensor], ids: list[int]
-    ) -> dict[int, Tensor]:
-        values = interpreter.values_of(
-            self._nodes, ids, real | before, self._scalars, lambda slot, _: self._calls[slot].results
-        )
-        return {id: values[id].cpu() for id in ids}
+    def _start_again(self) -> None:
+        for id in self._outputs.keys() - self._before.keys():
+            fresh = self._buffers[self._outputs[id][0]]
+            fresh.fill_(math.nan if fresh.is_floating_point() else _INTEGER_POISON)
+        for id, values in self._before.items():
+            self._bytes[id].copy_(values)
 
-    def _try(self, scratch: dict[int, Tensor]) -> dict[int, Tensor] | None:
-        """What the delegates were given, by node."""
-        calls: dict[int, _Call] = {}
+    def _launch(self, delegates: Mapping[int, running.Delegate]) -> bool:
+        self._start_again()
+        buffers, scalars = self._buffers, self._scalars
+        addresses = [buffers[slot].data_ptr() if slot in buffers else 0 for slot in range(max(buffers) + 1)]
+        numbers = [scalars.get(slot, 0) for slot in range(max(scalars, default=0) + 1)]
+        packed = array.array("Q", addresses).tobytes(), array.array("d", numbers).tobytes()
+        return _core.run_trial(self._program, *packed, tuple(delegates[slot] for slot in sorted(delegates)))
 
-        def answer(slot: int, operands: list[running.Memory], results: list[running.Memory]) -> None:
-            calls[slot] = _Call(_kept([running.tensor_on(*operand) for operand in operands]), [])
-            for memory, value in zip(results, self._calls[slot].results, strict=True):
-                running.tensor_on(*memory).copy_(value)
+    def _compare(self, delegates: Mapping[int, running.Delegate], wanted: Values) -> str | None:
+        """Only what is outside a tight tolerance is kept, and computed again to see how far rounding moves it."""
+        given, suspects = self._operands(delegates), {}
+        for id in sorted(wanted):
+            got = given[id] if id in given else self._stored(id)
+            if rounding.difference(wanted[id], got, self._old(id)):
+                suspects[id] = got
 
-        addresses = [scratch[slot].data_ptr() if slot in scratch else 0 for slot in range(max(scratch) + 1)]
-        scalars = [self._scalars.get(slot, 0) for slot in range(max(self._scalars, default=0) + 1)]
-        packed = array.array("Q", addresses).tobytes(), array.array("d", scalars).tobytes()
-        return self._operands(calls) if _core.run_trial(self._program, *packed, answer) else None
+        def recompute() -> Values:
+            self._start_again()
+            values = interpreter.values_of(
+                self._nodes,
+                suspects,
+                self._buffers,
+                self._scalars,
+                lambda slot, operands: delegates[slot](operands),
+                repeatable=running.operators_among(delegates),
+            )
+            return {id: _kept(values[id]) for id in suspects}
+
+        reference = rounding.Reference(recompute, wanted)
+        for id, got in suspects.items():
+            if found := reference.difference(id, got, self._old(id)):
+                _, dtype, shape, _, _ = self._nodes[id]
+                return f"its {dtype}{list(shape)} differs from PyTorch's.\n{found}"
+        return None
+
+    def _old(self, id: int) -> Tensor | None:
+        return self._shown(id, self._before[id]) if id in self._before and self._outputs[id][1] >= 0 else None
 
 
 def _warn(reason: str) -> None:

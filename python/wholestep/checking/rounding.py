@@ -16,7 +16,7 @@ from torch import Tensor
 
 from wholestep.backends import cuda
 from wholestep.backends.interpreter import NodeFailed
-from wholestep.ir import POINTWISE
+from wholestep.ir import HALVES, POINTWISE
 from wholestep.torch_internals import DispatchMode, Operator, operator_name, schema
 
 MOST_JITTERED_RUNS = 8
@@ -50,24 +50,36 @@ class Jitter(DispatchMode):
         if _SUMS.search(name):
             # Later vectors are left alone, since batch norm writes to its own.
             args = [
-                self._shaken(x, 0, is_product=name.endswith("mm"))
+                self._shaken(x, 0, _jitter_of(x, is_product=name.endswith("mm")))
                 if _is_roundable(x) and (not at or x.dim() > 1)
                 else x
                 for at, x in enumerate(args)
             ]
+        if name == "_to_copy" and _is_roundable(args[0]) and (dtype := (kwargs or {}).get("dtype")) in HALVES:
+            args = [
+                self._shaken(args[0], 0, torch.finfo(dtype).eps / 2),
+                *args[1:],
+            ]  # it may round the other way
         result = func(*args, **(kwargs or {}))
         # Only towards zero, so that a sigmoid stays below 1.
-        return self._shaken(result, -1) if _ROUNDS.match(name) and _is_roundable(result) else result
+        return (
+            self._shaken(result, -1, _JITTER[result.dtype])
+            if _ROUNDS.match(name) and _is_roundable(result)
+            else result
+        )
 
-    def _shaken(self, tensor: Tensor, bias: int, *, is_product: bool = False) -> Tensor:
+    def _shaken(self, tensor: Tensor, bias: int, size: float) -> Tensor:
         device = tensor.device if tensor.is_cuda else torch.device("cpu")
-        in_tf32 = is_product and tensor.is_cuda and tensor.dtype == torch.float32 and cuda.uses_tf32()
-        size = _TF32_JITTER if in_tf32 else _JITTER[tensor.dtype]
         noise = torch.rand(
             tensor.shape, generator=self._generator_on(device), dtype=torch.float32, device=device
         )
         noise = ((2 * noise - 1) * self._sign + bias).to(tensor.device, torch.float64)
         return torch.empty_like(tensor).copy_(tensor * (1 + size * noise))
+
+
+def _jitter_of(tensor: Tensor, *, is_product: bool) -> float:
+    in_tf32 = is_product and tensor.is_cuda and tensor.dtype == torch.float32 and cuda.uses_tf32()
+    return _TF32_JITTER if in_tf32 else _JITTER[tensor.dtype]
 
 
 def _is_roundable(value: object) -> bool:
@@ -171,8 +183,7 @@ class Reference:
         self._jittered: list[dict[int, Tensor]] = []
 
     def difference(self, id: int, got: Tensor, before: Tensor | None = None) -> str | None:
-        want, before = self.values[id].to(got.device), before if before is None else before.to(got.device)
-        while found := difference(want, got, before, [x[id].to(got.device) for x in self._jittered]):
+        while found := difference(self.values[id], got, before, [x[id] for x in self._jittered]):
             if len(self._jittered) == MOST_JITTERED_RUNS:
                 break
             with Jitter(len(self._jittered)):

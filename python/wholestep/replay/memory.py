@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -117,6 +116,12 @@ def view_of(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offs
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
+def _empty_on(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 class Memory:
     """Gives a script the tensors that its program and results need."""
 
@@ -150,8 +155,9 @@ class Memory:
         for use in self._origins.draws:
             advanced = use.generator if isinstance(use, StateUse) else cast(Any, use.draw)[1]
             holder = generator = generators(advanced)
-            if isinstance(use, Origin) and use.device.type == "cuda" and advanced is torch.default_generator:
-                advanced = cuda.generators()[use.device.index]
+            device = isinstance(use, Origin) and (getattr(cast(Any, use.draw)[0], "gpu", None) or use.device)
+            if device and device.type == "cuda" and advanced is torch.default_generator:
+                advanced = cuda.generators()[device.index]
                 holder = script.constant(advanced)
             if may_be_undone and id(advanced) not in saved:
                 saved.add(id(advanced))
@@ -185,9 +191,7 @@ class Memory:
 
     def allocate(self, layout: Layout, device: torch.device) -> int:
         if device.type == "cuda":
-            return self._script.make_tensor(
-                functools.partial(torch.empty_strided, *layout[:2], dtype=layout[2], device=device)
-            )
+            return self._script.make_tensor(_empty_on, *map(self._script.constant, (device, *layout)))
         return self._script.make_tensor(empty_on_cpu, *map(self._script.constant, layout))
 
     def _new_base(self, storage: UntypedStorage, wanted: Window | None) -> Base:

@@ -51,7 +51,7 @@ struct ws_backend {
     int (*build)(ws_executable *executable, const ws_session *session, ws_status *built, ws_error *error);
     /* The outcome is WS_NODE_FAILED, and nothing has run, if the code cannot be used just now. */
     int (*run)(ws_executable *executable, ws_bindings *bindings, ws_status *outcome);
-    /* For code whose sizes vary: whether it is right for these symbols, and fast. NULL if there is none. */
+    /* For code whose sizes vary: whether it is right for these symbols, and fast. */
     bool (*fits)(const void *code, const int64_t *symbols);
     bool (*is_tuned_for)(const void *code, const int64_t *symbols);
     ws_code_description (*describe)(const void *code, int threads);

@@ -10,8 +10,10 @@ enum { TF32 = 1, DETERMINISTIC = 2, BLOCKING_CHECKS = 4 }; /* the bits of cuda.s
 typedef struct {
     ws_gpu_program *program;
     int device;
-    long settings;       /* those it was built for, as cuda.settings gives them */
-    PyObject *workspace; /* of the latest run, kept so that the next finds it at the same address */
+    long settings;        /* those it was built for, as cuda.settings gives them */
+    PyObject *workspace;  /* of the latest run, kept so that the next finds it at the same address */
+    PyObject *delegation; /* of python/wholestep/backends/cuda_delegates.py; NULL if it has no delegates */
+    size_t delegate_count;
     bool running;
 } gpu_code;
 
@@ -76,7 +78,102 @@ static int enter_device(ws_session *session)
     return synchronize_if_scattered(session);
 }
 
+/* Delegates. The host is a gpu_code. */
+
+static bool call_delegate(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
+                          const ws_buffer *results, int result_count)
+{
+    const gpu_code *code = host;
+    PyGILState_STATE state = PyGILState_Ensure();
+    int status =
+        ws_steal_status(PyObject_CallMethod(code->delegation, "run", "LNN", (long long)slot,
+                                            ws_describe_buffers(operands, operand_count, code->device),
+                                            ws_describe_buffers(results, result_count, code->device)));
+    PyErr_Clear(); /* the interpreter will meet it again, in program order */
+    PyGILState_Release(state);
+    return !status;
+}
+
+/* Takes the result of a call and the GIL. An exception becomes the error. */
+static bool conclude(PyObject *result, PyGILState_STATE state, ws_error *error)
+{
+    const bool succeeded = !ws_steal_status(result);
+    if (!succeeded) {
+        ws_exception raised = ws_set_aside();
+        PyErr_NormalizeException(&raised.type, &raised.value, &raised.traceback);
+        PyObject *text = PyObject_Str(raised.value);
+        const char *message = text ? PyUnicode_AsUTF8(text) : NULL;
+        ws_fail(error, WS_UNSUPPORTED, "PyTorch's CUDA graph failed: %s", message ? message : "");
+        Py_XDECREF(text);
+        ws_raise_again(raised);
+        PyErr_Clear();
+    }
+    PyGILState_Release(state);
+    return succeeded;
+}
+
+static bool begin_capture(void *host, int stretch, ws_stream stream, ws_error *error)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+    return conclude(PyObject_CallMethod(((gpu_code *)host)->delegation, "begin", "iN", stretch,
+                                        PyLong_FromVoidPtr(stream)),
+                    state, error);
+}
+
+static bool end_capture(void *host, ws_error *error)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+    return conclude(PyObject_CallMethod(((gpu_code *)host)->delegation, "end", NULL), state, error);
+}
+
+static bool launch_captured(void *host, int stretch, ws_error *error)
+{
+    PyGILState_STATE state = PyGILState_Ensure();
+    return conclude(PyObject_CallMethod(((gpu_code *)host)->delegation, "launch", "i", stretch), state,
+                    error);
+}
+
+static const ws_gpu_capturer capturer = {begin_capture, end_capture, launch_captured};
+
+static PyObject *tuple_of(const ws_fallible_node *delegates, size_t count)
+{
+    PyObject *tuple = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; tuple && i < count; i++)
+        PyTuple_SET_ITEM(tuple, i, Py_NewRef(delegates[i].object));
+    return tuple;
+}
+
+/* Borrowed: a byte for each delegate, which says whether a CUDA graph may hold it. */
+static const bool *begin_delegation(gpu_code *code, const ws_session *session)
+{
+    code->delegation = PyObject_CallFunction(ws_py_gpu.GpuDelegation, "ON", ws_device_object(code->device),
+                                             tuple_of(session->delegates.items, code->delegate_count));
+    PyObject *flags = code->delegation ? PyObject_GetAttrString(code->delegation, "capturable") : NULL;
+    const char *bytes = flags ? PyBytes_AsString(flags) : NULL;
+    Py_XDECREF(flags);
+    return (const bool *)bytes;
+}
+
+static int bind_delegates(gpu_code *code, PyObject *delegates, PyObject *workspace)
+{
+    int64_t bytes = 0;
+    void *uploaded = ws_gpu_uploaded(code->program, &bytes);
+    int is_same = ws_steal_bool(PyObject_CallMethod(code->delegation, "bind", "OON", delegates, workspace,
+                                                    ws_memory_object(uploaded, (size_t)bytes, 0)));
+    if (is_same <= 0) ws_gpu_unsettle(code->program);
+    return is_same < 0 ? -1 : 0;
+}
+
 /* Programs. */
+
+static void free_code(void *freed)
+{
+    gpu_code *code = freed;
+    Py_XDECREF(code->delegation);
+    ws_gpu_program_free(code->program);
+    Py_XDECREF(code->workspace);
+    PyMem_Free(code);
+}
 
 static int build(ws_executable *executable, const ws_session *session, ws_status *built, ws_error *error)
 {
@@ -85,55 +182,64 @@ static int build(ws_executable *executable, const ws_session *session, ws_status
         return 0;
     }
     long settings = read_settings();
-    bool *on_host = settings < 0 ? NULL : ws_allocate(session->slots.count, sizeof *on_host);
-    gpu_code *code = on_host ? ws_allocate(1, sizeof *code) : NULL;
-    if (code) {
-        *code = (gpu_code){.device = session->placement.device, .settings = settings};
+    gpu_code *code = settings < 0 ? NULL : ws_allocate(1, sizeof *code);
+    if (!code) return -1;
+    *code = (gpu_code){.device = session->placement.device,
+                       .settings = settings,
+                       .delegate_count = session->delegates.count};
+    const ws_gpu_settings chosen = {code->device - 1,
+                                    settings & TF32,
+                                    settings & DETERMINISTIC,
+                                    settings & BLOCKING_CHECKS,
+                                    code->delegate_count ? begin_delegation(code, session) : NULL,
+                                    executable->family.is_fitted ? &executable->family.sizing : NULL};
+    bool *on_host = PyErr_Occurred() ? NULL : ws_allocate(session->slots.count, sizeof *on_host);
+    if (on_host) {
         for (size_t i = 0; i < session->slots.count; i++)
             on_host[i] = !session->slots.items[i].device;
-        ws_gpu_settings chosen = {code->device - 1, settings & TF32, settings & DETERMINISTIC,
-                                  settings & BLOCKING_CHECKS};
         PyThreadState *thread = PyEval_SaveThread();
         *built = ws_gpu_compile(&executable->graph, on_host, (int64_t)session->slots.count, &chosen,
                                 &code->program, error);
         PyEval_RestoreThread(thread);
-        if (*built == WS_OK)
-            executable->code = code;
-        else
-            PyMem_Free(code);
     }
+    if (code->program)
+        executable->code = code;
+    else
+        free_code(code);
     PyMem_Free(on_host);
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static void free_code(void *freed)
+/* A tuple of the workspace's keeper, its address and its tensor, which the run must hold. */
+static PyObject *take_workspace(gpu_code *code, const ws_bindings *bindings, void *stream)
 {
-    gpu_code *code = freed;
-    ws_gpu_program_free(code->program);
-    Py_XDECREF(code->workspace);
-    PyMem_Free(code);
+    const long long bytes = ws_gpu_prepare(code->program, bindings);
+    PyObject *found = bytes < 0 ? PyErr_NoMemory()
+                                : PyObject_CallFunction(ws_py_gpu.gpu_workspace, "iNL", code->device - 1,
+                                                        PyLong_FromVoidPtr(stream), bytes);
+    if (found) Py_XSETREF(code->workspace, Py_NewRef(PyTuple_GET_ITEM(found, 0)));
+    return found;
 }
 
-static int launch(gpu_code *code, const ws_bindings *bindings, ws_status *outcome)
+static int launch(gpu_code *code, ws_bindings bindings, PyObject *delegates, ws_status *outcome)
 {
     void *stream = NULL;
-    if (find_stream(code->device, &stream)) return -1;
-    PyObject *found =
-        PyObject_CallFunction(ws_py_gpu.gpu_workspace, "iNL", code->device - 1, PyLong_FromVoidPtr(stream),
-                              (long long)ws_gpu_prepare(code->program, bindings->buffers));
-    PyObject *workspace = NULL;
-    unsigned long long address = 0;
-    bool parsed = found && PyArg_ParseTuple(found, "OK", &workspace, &address);
-    if (parsed) Py_XSETREF(code->workspace, Py_NewRef(workspace));
-    Py_XDECREF(found);
-    if (!parsed) return -1;
+    PyObject *workspace = find_stream(code->device, &stream) ? NULL : take_workspace(code, &bindings, stream);
+    if (!workspace || (code->delegation && bind_delegates(code, delegates, code->workspace))) {
+        Py_XDECREF(workspace);
+        return -1;
+    }
+    void *address = PyLong_AsVoidPtr(PyTuple_GET_ITEM(workspace, 1));
+    bindings.delegate = call_delegate;
+    bindings.host = code;
 
     ws_error error = {""};
     PyThreadState *thread = ws_gpu_report_of(code->program)->waits ? PyEval_SaveThread() : NULL;
     launching = true;
-    *outcome = ws_gpu_run(code->program, bindings, stream, (void *)(uintptr_t)address, &error);
+    *outcome = ws_gpu_run(code->program, &bindings, &capturer, stream, address, &error);
     launching = false;
     if (thread) PyEval_RestoreThread(thread);
+    Py_DECREF(workspace);
     if (*outcome == WS_OK || *outcome == WS_NODE_FAILED) return 0;
     PyErr_Format(*outcome == WS_NO_MEMORY ? ws_py_gpu.OutOfMemoryError : PyExc_RuntimeError,
                  "wholestep could not run a step on the GPU, and %s: %s",
@@ -151,10 +257,23 @@ static int run(ws_executable *executable, ws_bindings *bindings, ws_status *outc
     *outcome = WS_NODE_FAILED;
     if (settings != code->settings || !executable->is_trusted || code->running || launching)
         return settings < 0 ? -1 : 0;
+    PyObject *delegates = tuple_of(((const ws_delegation *)bindings->host)->delegates, code->delegate_count);
+    if (!delegates) return -1;
     code->running = true;
-    int status = launch(code, bindings, outcome);
+    int status = launch(code, *bindings, delegates, outcome);
     code->running = false;
+    Py_DECREF(delegates);
     return status;
+}
+
+static bool fits(const void *code, const int64_t *symbols)
+{
+    return ws_gpu_fits(((const gpu_code *)code)->program, symbols);
+}
+
+static bool is_tuned_for(const void *code, const int64_t *symbols)
+{
+    return ws_gpu_is_tuned_for(((const gpu_code *)code)->program, symbols);
 }
 
 static ws_code_description describe(const void *code, int Py_UNUSED(threads))
@@ -171,6 +290,8 @@ const ws_backend ws_cuda_backend = {.is_asynchronous = true,
                                     .after_flush = synchronize_if_scattered,
                                     .build = build,
                                     .run = run,
+                                    .fits = fits,
+                                    .is_tuned_for = is_tuned_for,
                                     .describe = describe,
                                     .free = free_code};
 
@@ -185,24 +306,6 @@ static int parse_code(PyObject *object, gpu_code **code)
     return *code != NULL;
 }
 
-typedef struct {
-    PyObject *function;
-    int device;
-} trial_delegates;
-
-static bool delegate_for_trial(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
-                               const ws_buffer *results, int result_count)
-{
-    const trial_delegates *delegates = host;
-    PyGILState_STATE state = PyGILState_Ensure();
-    int status =
-        ws_steal_status(PyObject_CallFunction(delegates->function, "LNN", (long long)slot,
-                                              ws_describe_buffers(operands, operand_count, delegates->device),
-                                              ws_describe_buffers(results, result_count, delegates->device)));
-    PyGILState_Release(state);
-    return !status;
-}
-
 static PyObject *begin_trial(PyObject *Py_UNUSED(module), PyObject *program)
 {
     gpu_code *code = NULL;
@@ -215,20 +318,19 @@ static PyObject *begin_trial(PyObject *Py_UNUSED(module), PyObject *program)
 
 static PyObject *run_trial(PyObject *Py_UNUSED(module), PyObject *args)
 {
+    PyObject *program = NULL, *delegates = NULL;
     gpu_code *code = NULL;
     const char *addresses = NULL, *scalars = NULL;
     Py_ssize_t length = 0;
-    trial_delegates delegates;
-    if (!PyArg_ParseTuple(args, "O&y#y#O", parse_code, &code, &addresses, &length, &scalars, &length,
-                          &delegates.function))
+    if (!PyArg_ParseTuple(args, "Oy#y#O!", &program, &addresses, &length, &scalars, &length, &PyTuple_Type,
+                          &delegates) ||
+        !parse_code(program, &code))
         return NULL;
-    delegates.device = code->device;
-    ws_bindings bindings = {.buffers = (void *const *)addresses,
-                            .scalars = (const double *)scalars,
-                            .delegate = delegate_for_trial,
-                            .host = &delegates};
+    const ws_bindings bindings = {.buffers = (void *const *)addresses,
+                                  .scalars = (const double *)scalars,
+                                  .symbols = ((ws_executable *)program)->family.symbols};
     ws_status outcome = WS_OK;
-    return launch(code, &bindings, &outcome) || PyErr_Occurred() ? NULL : PyBool_FromLong(outcome == WS_OK);
+    return launch(code, bindings, delegates, &outcome) ? NULL : PyBool_FromLong(outcome == WS_OK);
 }
 
 static PyObject *end_trial(PyObject *Py_UNUSED(module), PyObject *args)

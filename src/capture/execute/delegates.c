@@ -157,17 +157,16 @@ bool ws_call_delegate(void *host, int64_t slot, const ws_buffer *operands, int o
     PyGILState_STATE state = PyGILState_Ensure();
     const ws_delegation *from = host;
     PyObject *delegate = from->delegates[slot].object;
-    PyObject *call =
-        from->device || from->delegates[slot].communicates || operand_count + result_count > MOST_TENSORS
-            ? NULL
-            : PyObject_GetAttr(delegate, ws_names.direct_call);
+    PyObject *call = from->delegates[slot].communicates || operand_count + result_count > MOST_TENSORS
+                         ? NULL
+                         : PyObject_GetAttr(delegate, ws_names.direct_call);
     const bool is_direct = call && call != Py_None && is_undisturbed(call) > 0;
     PyErr_Clear();
-    const bool succeeded = is_direct ? call_directly(call, operands, operand_count, results, result_count)
-                                     : !ws_steal_status(PyObject_CallFunction(
-                                           ws_py_running.run_delegate, "ONN", delegate,
-                                           ws_describe_buffers(operands, operand_count, from->device),
-                                           ws_describe_buffers(results, result_count, from->device)));
+    const bool succeeded =
+        is_direct ? call_directly(call, operands, operand_count, results, result_count)
+                  : !ws_steal_status(PyObject_CallFunction(ws_py_running.run_delegate, "ONN", delegate,
+                                                           ws_describe_buffers(operands, operand_count, 0),
+                                                           ws_describe_buffers(results, result_count, 0)));
     PyErr_Clear(); /* the interpreter will meet it again, in program order */
     Py_XDECREF(call);
     PyGILState_Release(state);

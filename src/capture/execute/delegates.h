@@ -5,10 +5,9 @@
 
 typedef struct {
     const ws_fallible_node *delegates;
-    int device;
 } ws_delegation;
 
-/* A ws_delegate, whose host is a ws_delegation. It takes the GIL, and leaves no exception. */
+/* A ws_delegate for the CPU, whose host is a ws_delegation. It takes the GIL, and leaves no exception. */
 bool ws_call_delegate(void *host, int64_t slot, const ws_buffer *operands, int operand_count,
                       const ws_buffer *results, int result_count);
 

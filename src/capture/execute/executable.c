@@ -127,7 +127,7 @@ int ws_run_executable(ws_executable *executable, void *const *buffers, const dou
                             .scalars = scalars,
                             .symbols = symbols,
                             .delegate = ws_call_delegate,
-                            .host = &(ws_delegation){delegates, executable->device}};
+                            .host = &(ws_delegation){delegates}};
     *outcome = WS_NODE_FAILED;
     return executable->code ? executable->backend->run(executable, &bindings, outcome) : 0;
 }

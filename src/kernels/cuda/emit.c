@@ -1,6 +1,5 @@
 #include "kernels/cuda/emit.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "kernels/code.h"
@@ -29,13 +28,34 @@ static int32_t define(const emitter *emit, function_kind *kind, ws_text body)
     return number;
 }
 
+/* Takes both. Puts before the body the array `sizes`, which it fills from the program's by way of the words
+ * of `nest`, which start at `table`. */
+static ws_text with_sizes(const emitter *emit, ws_text body, ws_size_list *own, const char *table,
+                          int32_t nest)
+{
+    body.failed |= own->failed;
+    if (!own->numbers.count) return body;
+    ws_text whole = {.depth = 1, .failed = body.failed};
+    ws_line(&whole, "const ws_i64 *const all = (const ws_i64 *)ws_load(%s + %zu);", table,
+            emit->cuda->schedule.nests.items[nest].accesses.count + WS_SIZES_WORD);
+    ws_print(&whole, "    const ws_i64 sizes[] = {");
+    WS_EACH (number, own->numbers)
+        ws_print(&whole, "ws_load(all + %zu), ", ws_place_of_size(&emit->cuda->sizes, *number));
+    ws_print(&whole, "};\n%s", ws_text_string(&body));
+    ws_text_free(&body);
+    free(own->numbers.items);
+    return whole;
+}
+
 static int32_t define_job(emitter *emit, const ws_cuda_job *job)
 {
     const ws_cuda_nest *nests = emit->cuda->nests;
     ws_text calls = {.depth = 1};
     for (int32_t at = job->first_nest; at < job->first_nest + job->nest_count; at++) {
         ws_text body = {.depth = 1};
-        ws_cuda_emit_nest(emit->cuda, at, &body);
+        ws_size_list sizes = {0};
+        ws_cuda_emit_nest(emit->cuda, at, &sizes, &body);
+        body = with_sizes(emit, body, &sizes, "at", at);
         if (at > job->first_nest) ws_line(&calls, "__syncthreads();");
         ws_line(&calls, "nest_%d(at + %d, block);", define(emit, &emit->nests, body),
                 nests[at].word - nests[job->first_nest].word);
@@ -49,17 +69,18 @@ static int32_t define_kernel(emitter *emit, const ws_cuda_launch *launch)
     const ws_cuda_schedule *cuda = emit->cuda;
     int32_t *functions = calloc((size_t)launch->job_count, sizeof *functions);
     ws_text body = {.depth = 1, .failed = !functions};
+    ws_size_list sizes = {0};
     int64_t first = 0;
     for (int32_t i = 0; functions && i < launch->job_count; i++) {
         const ws_cuda_job *job = &cuda->jobs.items[launch->first_job + i];
         functions[i] = define_job(emit, job);
+        ws_code block = ws_size_code(&sizes, first);
         if (i)
-            ws_line(&body, "if (blockIdx.x >= %" PRId64 ") job = %d, first = %" PRId64 ", word = %d;", first,
-                    functions[i], first,
-                    cuda->nests[job->first_nest].word - cuda->nests[launch->first_nest].word);
+            ws_line(&body, "if (blockIdx.x >= %s) job = %d, first = %s, word = %d;", block.text, functions[i],
+                    block.text, cuda->nests[job->first_nest].word - cuda->nests[launch->first_nest].word);
         else
             ws_line(&body, "unsigned job = %d, first = 0, word = 0;", functions[i]);
-        first += job->blocks;
+        first = ws_plus(first, job->blocks);
     }
     for (int32_t i = 0; functions && i < launch->job_count; i++) {
         int32_t earliest = 0;
@@ -70,7 +91,7 @@ static int32_t define_kernel(emitter *emit, const ws_cuda_launch *launch)
                     functions[i], functions[i]);
     }
     free(functions);
-    return define(emit, &emit->kernels, body);
+    return define(emit, &emit->kernels, with_sizes(emit, body, &sizes, "table", launch->first_nest));
 }
 
 int32_t ws_cuda_emit(ws_cuda_schedule *cuda, ws_text *out)
@@ -85,6 +106,7 @@ int32_t ws_cuda_emit(ws_cuda_schedule *cuda, ws_text *out)
     ws_print(out, "%s", ws_prelude_device);
     WS_EACH (launch, cuda->launches)
         if (launch->kind == WS_LAUNCH_KERNEL) launch->function = define_kernel(&emit, launch);
+    out->failed |= cuda->sizes.failed;
     int32_t count = (int32_t)emit.kernels.distinct.texts.count;
     ws_function_set_free(&emit.nests.distinct);
     ws_function_set_free(&emit.jobs.distinct);

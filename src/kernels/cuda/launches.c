@@ -19,7 +19,7 @@ enum {
 
 typedef struct {
     int32_t nest, next; /* the use before it in the same list, or WS_NONE */
-    int64_t low, high;  /* elements */
+    int64_t low, high;  /* elements; WS_NONE for both if it may touch any */
     int64_t period;     /* along its nest's first kept axis, or 0 */
 } use;
 
@@ -31,7 +31,8 @@ typedef struct {
 typedef struct {
     int32_t joined; /* the chain that took it over, or itself */
     int32_t nest_count;
-    int64_t units, most_points, fewest_columns;
+    int64_t units;
+    int64_t most_points, fewest_columns; /* typically */
 } chain;
 
 typedef struct {
@@ -67,12 +68,17 @@ static int32_t root_of(const former *form, int32_t number)
 static use use_of(const former *form, int32_t number, const ws_access *access)
 {
     const ws_nest *nest = &form->cuda->schedule.nests.items[number];
-    use made = {number, WS_NONE, 0, INT64_MAX, 0};
+    use made = {number, WS_NONE, WS_NONE, WS_NONE, 0};
     if (nest->kind == WS_NEST_LIBRARY || nest->kind == WS_NEST_DELEGATE) return made;
     ws_access_range(nest, access, &made.low, &made.high);
     ws_cuda_walk walk = ws_cuda_walk_of(form->cuda, nest);
     if (walk.kept.count) made.period = ws_access_period(nest, access, walk.kept.axes[0]);
     return made;
+}
+
+static bool is_before(const use *first, const use *second)
+{
+    return first->high != WS_NONE && second->low != WS_NONE && ws_is_surely_below(first->high, second->low);
 }
 
 static void note_need(const former *form, needs *found, const use *earlier, const use *own)
@@ -102,7 +108,7 @@ static needs needs_of(const former *form, int32_t number)
             int32_t at = buffer->launch[writes] < form->first ? WS_NONE : buffer->latest[writes];
             for (int searched = 0; at != WS_NONE && searched < MOST_SEARCHED; searched++) {
                 const use *earlier = &form->uses.items[at];
-                if (earlier->low <= own.high && own.low <= earlier->high)
+                if (!is_before(earlier, &own) && !is_before(&own, earlier))
                     note_need(form, &found, earlier, &own);
                 at = earlier->next;
             }
@@ -133,14 +139,14 @@ static chain chain_of(const former *form, int32_t number)
     const ws_nest *nest = &form->cuda->schedule.nests.items[number];
     ws_cuda_walk walk = ws_cuda_walk_of(form->cuda, nest);
     return (chain){number, 1, walk.kept.count ? nest->sizes[walk.kept.axes[0]] : 1,
-                   walk.kept.points * walk.inner.points,
-                   walk.inner.count && !walk.along_rows ? walk.kept.points : INT64_MAX};
+                   ws_typical(walk.kept.points) * ws_typical(walk.inner.points),
+                   walk.inner.count && !walk.along_rows ? ws_typical(walk.kept.points) : INT64_MAX};
 }
 
 static void absorb(chain *into, const chain *other)
 {
     into->nest_count += other->nest_count;
-    into->units = ws_gcd(into->units, other->units);
+    into->units = ws_common_factor(into->units, other->units);
     if (other->most_points > into->most_points) into->most_points = other->most_points;
     if (other->fewest_columns < into->fewest_columns) into->fewest_columns = other->fewest_columns;
 }
@@ -148,11 +154,11 @@ static void absorb(chain *into, const chain *other)
 /* The units of one block: enough to keep it busy, and for a warp to read neighbouring columns. */
 static int64_t tile_of(const chain *job)
 {
-    int64_t tile = ws_ceil_div(LEAST_BLOCK_POINTS, job->most_points / job->units);
-    int64_t columns = job->fewest_columns / job->units;
+    const int64_t units = ws_typical(job->units), columns = ws_max(job->fewest_columns / units, 1);
+    int64_t tile = ws_ceil_div(LEAST_BLOCK_POINTS, ws_max(job->most_points / units, 1));
     if (columns < WS_CUDA_WARP && tile * columns < WS_CUDA_WARP) tile = ws_ceil_div(WS_CUDA_WARP, columns);
     if (tile > WS_CUDA_LANES) tile = ws_round_up(tile, WS_CUDA_LANES);
-    return tile < job->units ? tile : job->units;
+    return ws_min(tile, units);
 }
 
 static bool extend_chains(former *form, int32_t number, const needs *found)
@@ -161,7 +167,7 @@ static bool extend_chains(former *form, int32_t number, const needs *found)
     for (int i = 0; i < found->count; i++)
         absorb(&joined, &form->chains[found->chains[i]]);
     if (!found->aligned) joined.units = 1;
-    int64_t blocks = ws_ceil_div(joined.units, tile_of(&joined));
+    int64_t blocks = ws_ceil_div(ws_typical(joined.units), tile_of(&joined));
     if (form->cuda->options.disabled >> WS_FUSE_ROWS & 1 || joined.nest_count > MOST_CHAINED ||
         joined.nest_count - 1 - found->depth > MOST_DELAYED ||
         (joined.most_points / blocks > MOST_BLOCK_POINTS && blocks < ENOUGH_BLOCKS))
@@ -240,7 +246,7 @@ static int by_place(const void *left, const void *right)
 static void give_words(ws_cuda_schedule *cuda, int32_t nest, int64_t block_items)
 {
     cuda->nests[nest] = (ws_cuda_nest){block_items, cuda->words};
-    cuda->words += (int32_t)cuda->schedule.nests.items[nest].accesses.count + 1;
+    cuda->words += (int32_t)cuda->schedule.nests.items[nest].accesses.count + WS_EXTRA_WORDS;
 }
 
 /* The job of the nests from `first`, which are in their final order. */
@@ -250,9 +256,11 @@ static ws_cuda_job lay_out_job(ws_cuda_schedule *cuda, const chain *job, int32_t
     for (int32_t at = first; at < first + job->nest_count; at++) {
         const ws_nest *nest = &cuda->schedule.nests.items[at];
         ws_cuda_walk walk = ws_cuda_walk_of(cuda, nest);
-        int64_t items =
-            job->nest_count == 1 ? ws_cuda_block_items(&walk) : walk.kept.points / job->units * tile_of(job);
-        made.blocks = ws_ceil_div(walk.kept.points, items);
+        int64_t items = job->nest_count == 1
+                            ? ws_cuda_block_items(&walk)
+                            : ws_times(ws_quotient(walk.kept.points, job->units), tile_of(job));
+        made.blocks =
+            job->nest_count == 1 ? ws_parts(walk.kept.points, items) : ws_parts(job->units, tile_of(job));
         give_words(cuda, at, items);
     }
     return made;
@@ -279,7 +287,7 @@ static bool lay_out(former *form)
         for (int32_t i = 0; i < launch->job_count; i++) {
             ws_cuda_job job = lay_out_job(cuda, &form->chains[form->members[at].chain], at);
             if (!WS_PUSH(cuda->jobs, job)) return false;
-            launch->blocks += job.blocks;
+            launch->blocks = ws_plus(launch->blocks, job.blocks);
             at += job.nest_count;
         }
         if (launch->kind == WS_LAUNCH_GEMM) give_words(cuda, at, 0);
@@ -287,7 +295,7 @@ static bool lay_out(former *form)
         /* More than one unit keeps each of its buffers alive from its start to its end. */
         ws_kernel kernel = {.first_nest = launch->first_nest,
                             .nest_count = at - launch->first_nest,
-                            .units = launch->blocks > 2 ? launch->blocks : 2,
+                            .units = ws_max(ws_typical(launch->blocks), 2),
                             .tile = launch->blocks > 1 ? 1 : 2,
                             .parallel = true};
         if (kernel.nest_count && !WS_PUSH(schedule->kernels, kernel)) return false;

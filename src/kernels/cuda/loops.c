@@ -12,14 +12,14 @@ static int64_t choose_split(const ws_cuda_schedule *cuda, const ws_nest *nest, i
 {
     if (nest->kind != WS_NEST_LOOP || !nest->reduced || nest->rank == WS_MAX_AXES) return 1;
     ws_cuda_walk walk = ws_cuda_walk_of(cuda, nest);
-    int64_t blocks = ws_ceil_div(walk.kept.points, ws_cuda_block_items(&walk)), best = 1;
-    int64_t wanted = ws_nest_points(nest) / LEAST_SPLIT_POINTS;
+    int64_t blocks = ws_ceil_div(ws_typical(walk.kept.points), ws_cuda_block_items(&walk)), best = 1;
+    int64_t wanted = ws_typical(ws_nest_points(nest)) / LEAST_SPLIT_POINTS;
     wanted = (wanted < WANTED_BLOCKS ? wanted : WANTED_BLOCKS) / blocks;
     for (int i = 0; wanted >= 4 && i < walk.inner.count; i++) {
         int64_t size = nest->sizes[walk.inner.axes[i]];
-        bool in_packs = walk.inner.axes[i] == nest->rank - 1 && size % WS_CUDA_LANES == 0;
+        bool in_packs = walk.inner.axes[i] == nest->rank - 1 && !ws_remainder(size, WS_CUDA_LANES);
         for (int64_t parts = wanted; parts > best; parts--) {
-            if (size % (in_packs ? parts * WS_CUDA_LANES : parts)) continue;
+            if (ws_remainder(size, in_packs ? parts * WS_CUDA_LANES : parts)) continue;
             best = parts;
             *axis = walk.inner.axes[i];
         }
@@ -36,9 +36,9 @@ static void prepend(int64_t *numbers, int count, int64_t first)
 /* The parts become a kept axis of `nest`, and `total` reduces them. */
 static bool split_reduction(ws_cuda_schedule *cuda, ws_nest *nest, int axis, int64_t parts, ws_nest *total)
 {
-    nest->sizes[axis] /= parts;
+    nest->sizes[axis] = ws_quotient(nest->sizes[axis], parts);
     WS_EACH (access, nest->accesses)
-        prepend(access->strides, nest->rank, access->strides[axis] * nest->sizes[axis]);
+        prepend(access->strides, nest->rank, ws_times(access->strides[axis], nest->sizes[axis]));
     prepend(nest->sizes, nest->rank++, parts);
     nest->reduced <<= 1;
     *total = ws_empty_loop(nest->node, nest->rank, nest->sizes, 1);
@@ -84,8 +84,8 @@ bool ws_cuda_defer_small_updates(ws_cuda_schedule *cuda)
     ws_nest *nests = schedule->nests.items, *moved = malloc((count + 1) * sizeof *moved);
     for (size_t at = count; later && moved && at-- > 0;) {
         const ws_nest *nest = &nests[at];
-        bool waits = nest->kind == WS_NEST_LOOP && !nest->reduced && ws_nest_points(nest) <= SMALL_UPDATE &&
-                     ws_nest_overwrites(schedule, nest);
+        bool waits = nest->kind == WS_NEST_LOOP && !nest->reduced &&
+                     ws_typical(ws_nest_points(nest)) <= SMALL_UPDATE && ws_nest_overwrites(schedule, nest);
         WS_EACH_IN_MEMORY (access, nest->accesses)
             waits &= !(later[access->buffer] & (access->writes ? READ | WRITTEN : WRITTEN));
         WS_EACH (access, nest->accesses)

@@ -17,6 +17,7 @@ typedef struct {
     const ws_cuda_schedule *cuda;
     const ws_nest *nest;
     ws_text *out;
+    ws_size_list *sizes;
     ws_cuda_walk walk;
     int64_t block_items;
     int team, packed;            /* the threads of a team; the axis of the packs, or WS_NONE */
@@ -34,19 +35,33 @@ static ws_code integer(int64_t value)
                               : ws_code_of("%" PRId64 "LL", value);
 }
 
+static ws_code wide_number(const printer *print, int64_t number)
+{
+    return ws_varies(number) ? ws_size_code(print->sizes, number) : integer(number);
+}
+
+static ws_code count_of(const printer *print, int64_t number)
+{
+    ws_code code = ws_size_code(print->sizes, number);
+    return ws_varies(number) ? ws_code_of("(%s)%s", print->counter, code.text) : code;
+}
+
 static ws_code address(const printer *print, int access)
 {
-    return ws_code_of("p%d + (%s)", access, ws_distance(print->nest, access, ~0U).text);
+    return ws_code_of("p%d + (%s)", access, ws_sized_distance(print->sizes, print->nest, access, ~0U).text);
 }
 
 static void declare_indices(const printer *print, const ws_cuda_axes *axes, const char *counter)
 {
-    int64_t inside = axes->points;
     for (int at = 0; at < axes->count; at++) {
-        int64_t size = print->nest->sizes[axes->axes[at]];
-        inside /= size;
-        ws_code value = inside > 1 ? ws_code_of("%s / %" PRId64, counter, inside) : ws_code_of("%s", counter);
-        if (at) value = ws_code_of("%s %% %" PRId64, value.text, size);
+        int64_t inside = 1;
+        for (int later = at + 1; later < axes->count; later++)
+            inside = ws_times(inside, print->nest->sizes[axes->axes[later]]);
+        ws_code value = ws_code_of("%s", counter);
+        if (inside > 1) value = ws_code_of("%s / %s", counter, count_of(print, inside).text);
+        if (at)
+            value =
+                ws_code_of("%s %% %s", value.text, count_of(print, print->nest->sizes[axes->axes[at]]).text);
         ws_line(print->out, "const %s i%d = %s;", print->index, axes->axes[at], value.text);
     }
 }
@@ -74,8 +89,8 @@ static void open_teams(const printer *print)
     ws_line(print->out, "const %s item = round + threadIdx.x %c %d, lane = threadIdx.x %c %d;",
             print->counter, rows ? '/' : '%', rows ? print->team : teams, rows ? '%' : '/',
             rows ? print->team : teams);
-    ws_line(print->out, "const %s length = item < end ? %" PRId64 " : 0;", print->counter,
-            print->walk.inner.points);
+    ws_line(print->out, "const %s length = item < end ? %s : 0;", print->counter,
+            count_of(print, print->walk.inner.points).text);
     declare_indices(print, &print->walk.kept, "item");
 }
 
@@ -131,7 +146,8 @@ static bool is_packed(const printer *print, int number)
     const ws_access *access = &print->nest->accesses.items[number];
     int64_t bytes = WS_CUDA_LANES * ws_dtype_bytes(ws_cuda_dtype(print->cuda, access));
     for (int axis = 0; axis < print->nest->rank; axis++)
-        if (axis == print->packed ? access->strides[axis] != 1 : access->strides[axis] % WS_CUDA_LANES)
+        if (axis == print->packed ? access->strides[axis] != 1
+                                  : ws_remainder(access->strides[axis], WS_CUDA_LANES))
             return false;
     return ws_cuda_alignment(print->cuda, access) >= (bytes < WS_CUDA_ALIGNMENT ? bytes : WS_CUDA_ALIGNMENT);
 }
@@ -144,7 +160,7 @@ static ws_code value_of(const printer *print, const ws_instruction *line)
     if (line->op == WS_IOTA) {
         ws_code first = address(print, line->access);
         int64_t stride = pack_stride(print, line->access);
-        return stride ? ws_code_of("%s + k * %s", first.text, integer(stride).text) : first;
+        return stride ? ws_code_of("%s + k * %s", first.text, wide_number(print, stride).text) : first;
     }
     ws_code operands[3] = {{""}};
     ws_dtype dtype = line->dtype;
@@ -169,8 +185,8 @@ static void emit_load(const printer *print, const ws_instruction *line, int numb
     else if (is_packed(print, line->access))
         ws_line(print->out, "const auto a%d = ws_load_pack<%d>(%s);", number, WS_CUDA_LANES, at.text);
     else
-        ws_line(print->out, "const auto a%d = ws_load_strided<%d>(%s, %" PRId64 ");", number, WS_CUDA_LANES,
-                at.text, stride);
+        ws_line(print->out, "const auto a%d = ws_load_strided<%d>(%s, %s);", number, WS_CUDA_LANES, at.text,
+                wide_number(print, stride).text);
 }
 
 static void emit_store(const printer *print, const ws_instruction *line, int number)
@@ -181,8 +197,8 @@ static void emit_store(const printer *print, const ws_instruction *line, int num
     else if (is_packed(print, line->access))
         ws_line(print->out, "ws_store_pack(%s, a%d);", at.text, number);
     else
-        ws_line(print->out, "ws_store_strided(%s, %" PRId64 ", a%d);", at.text,
-                pack_stride(print, line->access), number);
+        ws_line(print->out, "ws_store_strided(%s, %s, a%d);", at.text,
+                wide_number(print, pack_stride(print, line->access)).text, number);
 }
 
 /* All loads come before any store, which may share their memory. */
@@ -248,12 +264,12 @@ static void emit_indexing(const printer *print)
     int indexed = nest->rank - 1;
     open_items(print);
     if (in_order) {
-        ws_open(print->out, "for (%s point = 0; point < %" PRId64 "; point++)", print->counter,
-                print->walk.inner.points);
+        ws_open(print->out, "for (%s point = 0; point < %s; point++)", print->counter,
+                count_of(print, print->walk.inner.points).text);
         declare_indices(print, &print->walk.inner, "point");
     }
-    ws_line(print->out, "const %s i%d = ws_clamp_index(ws_load(%s), %" PRId64 ");", print->index, indexed,
-            address(print, gathers).text, nest->sizes[indexed] - 1);
+    ws_line(print->out, "const %s i%d = ws_clamp_index(ws_load(%s), %s);", print->index, indexed,
+            address(print, gathers).text, wide_number(print, ws_minus(nest->sizes[indexed], 1)).text);
     ws_line(print->out, "ws_%s *const to = %s;", type_of(print, 2), address(print, 2).text);
     ws_line(print->out, "const ws_%s value = ws_load(%s);", type_of(print, 2), address(print, !gathers).text);
     if (ws_op_of(&print->cuda->schedule.graph, nest->node) != WS_SCATTER_ADD)
@@ -281,15 +297,13 @@ static void emit_argmax(const printer *print)
 /* Each thread sums a stretch of the row, learns what came before it, and goes over it again. */
 static void emit_cumsum(const printer *print)
 {
-    int64_t stretch = ws_ceil_div(print->walk.inner.points, print->team);
+    ws_code stretch = count_of(print, ws_parts(print->walk.inner.points, print->team));
     open_teams(print);
     ws_line(print->out, "%s total = 0;",
             ws_is_float(ws_cuda_dtype(print->cuda, print->nest->accesses.items)) ? "ws_f64" : "ws_i64");
     for (int pass = print->team == 1; pass < 2; pass++) {
-        ws_open(print->out,
-                "for (%s point = lane * %" PRId64 "; point < (lane + 1) * %" PRId64
-                " && point < length; point++)",
-                print->counter, stretch, stretch);
+        ws_open(print->out, "for (%s point = lane * %s; point < (lane + 1) * %s && point < length; point++)",
+                print->counter, stretch.text, stretch.text);
         declare_indices(print, &print->walk.inner, "point");
         ws_line(print->out, "total += ws_load(%s);", address(print, 0).text);
         if (pass)
@@ -304,34 +318,35 @@ static void emit_check(const printer *print)
     const int64_t *attrs = ws_attrs(&print->cuda->schedule.graph, print->nest->node);
     open_items(print);
     ws_line(print->out, "const ws_i64 x = ws_load(%s);", address(print, 0).text);
-    ws_line(print->out, "if ((x < %s || x >= %s) && x != %s) %s;", integer(attrs[0]).text,
-            integer(attrs[1]).text, integer(attrs[2]).text,
+    ws_line(print->out, "if ((x < %s || x >= %s) && x != %s) %s;", wide_number(print, attrs[0]).text,
+            wide_number(print, attrs[1]).text, wide_number(print, attrs[2]).text,
             ws_cuda_check_waits(print->cuda, print->nest) ? "ws_store_racing((ws_i32 *)ws_load(at + 1), 1)"
                                                           : "ws_refuse_index()");
 }
 
 static bool needs_wide_indices(const ws_nest *nest, const ws_cuda_walk *walk)
 {
-    bool wide = walk->kept.points > LARGEST_NARROW_INDEX || walk->inner.points > LARGEST_NARROW_INDEX;
+    bool narrow = ws_assume_at_most(walk->kept.points, LARGEST_NARROW_INDEX) &&
+                  ws_assume_at_most(walk->inner.points, LARGEST_NARROW_INDEX);
     WS_EACH (access, nest->accesses) {
         int64_t reach = 0;
         for (int axis = 0; axis < nest->rank; axis++)
-            reach += llabs(access->strides[axis]) * nest->sizes[axis];
-        wide |= reach > LARGEST_NARROW_INDEX;
+            reach = ws_plus(reach, ws_times(llabs(access->strides[axis]), nest->sizes[axis]));
+        narrow = narrow && ws_assume_at_most(reach, LARGEST_NARROW_INDEX);
     }
-    return wide;
+    return !narrow;
 }
 
 static int choose_packed_axis(const printer *print)
 {
     const ws_cuda_walk *walk = &print->walk;
     const ws_nest *nest = print->nest;
-    if (nest->kind != WS_NEST_LOOP || ws_nest_points(nest) < LEAST_PACKED_POINTS) return WS_NONE;
+    if (nest->kind != WS_NEST_LOOP || ws_typical(ws_nest_points(nest)) < LEAST_PACKED_POINTS) return WS_NONE;
     const ws_cuda_axes *fastest = walk->along_rows ? &walk->inner : &walk->kept;
     int axis = fastest->axes[fastest->count - 1];
-    bool suits = walk->along_rows ? walk->inner.points >= (int64_t)WS_CUDA_LANES * print->team
-                                  : !nest->reduced && print->block_items % WS_CUDA_LANES == 0;
-    return suits && nest->sizes[axis] % WS_CUDA_LANES == 0 ? axis : WS_NONE;
+    bool suits = walk->along_rows ? ws_typical(walk->inner.points) >= (int64_t)WS_CUDA_LANES * print->team
+                                  : !nest->reduced && !ws_remainder(print->block_items, WS_CUDA_LANES);
+    return suits && !ws_remainder(nest->sizes[axis], WS_CUDA_LANES) ? axis : WS_NONE;
 }
 
 static void declare_operands(const printer *print)
@@ -346,20 +361,22 @@ static void declare_operands(const printer *print)
     }
     /* A flat loop reads its length, so that one function updates parameters of every size. */
     bool flat = nest->kind == WS_NEST_LOOP && nest->rank == 1 && !nest->reduced;
-    ws_code items =
-        flat ? ws_code_of("ws_load(at + %zu)", nest->accesses.count) : integer(print->walk.kept.points);
-    ws_line(print->out, "const %s items = %s, begin = (%s)block * %" PRId64 ";", print->counter, items.text,
-            print->counter, print->block_items);
-    ws_line(print->out, "const %s end = items - begin < %" PRId64 " ? items : begin + %" PRId64 ";",
-            print->counter, print->block_items, print->block_items);
+    ws_code items = flat ? ws_code_of("ws_load(at + %zu)", nest->accesses.count + WS_ITEMS_WORD)
+                         : count_of(print, print->walk.kept.points);
+    ws_code share = count_of(print, print->block_items);
+    ws_line(print->out, "const %s items = %s, begin = (%s)block * %s;", print->counter, items.text,
+            print->counter, share.text);
+    ws_line(print->out, "const %s end = items - begin < %s ? items : begin + %s;", print->counter, share.text,
+            share.text);
 }
 
-void ws_cuda_emit_nest(const ws_cuda_schedule *cuda, int32_t number, ws_text *out)
+void ws_cuda_emit_nest(const ws_cuda_schedule *cuda, int32_t number, ws_size_list *sizes, ws_text *out)
 {
     const ws_nest *nest = &cuda->schedule.nests.items[number];
     printer print = {.cuda = cuda,
                      .nest = nest,
                      .out = out,
+                     .sizes = sizes,
                      .walk = ws_cuda_walk_of(cuda, nest),
                      .block_items = cuda->nests[number].block_items};
     bool wide = needs_wide_indices(nest, &print.walk);

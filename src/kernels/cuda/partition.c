@@ -6,7 +6,7 @@
 #include "passes/graph/passes.h"
 
 typedef struct {
-    bool bound;  /* it depends on the GPU's memory or on a delegate */
+    bool bound;  /* it depends on the GPU's memory, a delegate or a size that varies */
     bool varies; /* it depends on a host input or a scalar */
     bool single; /* it and all that it depends on have one element */
     bool wanted; /* by the GPU's graph */
@@ -38,7 +38,8 @@ static void find_facts(const partitioner *work)
     for (ws_id id = 0; id < ws_count(graph); id++) {
         ws_op op = ws_op_of(graph, id);
         bool is_slot = op == WS_INPUT || op == WS_OUTPUT;
-        fact own = {.bound = op == WS_DELEGATE || (is_slot && !is_host_slot(work, id)),
+        fact own = {.bound = op == WS_DELEGATE || (is_slot && !is_host_slot(work, id)) ||
+                             ws_is_varying_const(graph, id),
                     .varies = op == WS_INPUT || op == WS_SCALAR,
                     .single = ws_elements(graph, id) == 1};
         for (int i = 0; i < ws_operand_count(graph, id); i++) {
@@ -72,7 +73,7 @@ static void find_owners(const partitioner *work)
 static int64_t add_transfer(const partitioner *work, ws_id id, ws_transfer_route route, int64_t output)
 {
     ws_partition *partition = work->partition;
-    int64_t bytes = ws_elements(work->graph, id) * ws_dtype_bytes(ws_dtype_of(work->graph, id));
+    int64_t bytes = ws_times(ws_elements(work->graph, id), ws_dtype_bytes(ws_dtype_of(work->graph, id)));
     if (!WS_PUSH(partition->transfers, (ws_transfer){route, bytes, output})) partition->device.failed = true;
     return partition->slot_count + (int64_t)partition->transfers.count - 1;
 }
@@ -125,6 +126,16 @@ static bool place_nodes(const partitioner *work)
     return true;
 }
 
+static bool varies_on_host(const ws_partition *partition)
+{
+    bool varies = false;
+    WS_EACH (transfer, partition->transfers)
+        varies |= ws_varies(transfer->bytes);
+    WS_EACH (number, partition->host.numbers)
+        varies |= ws_varies(*number);
+    return varies;
+}
+
 ws_status ws_partition_graph(const ws_graph *graph, const bool *on_host, int64_t slot_count,
                              ws_partition *partition, ws_error *error)
 {
@@ -146,6 +157,8 @@ ws_status ws_partition_graph(const ws_graph *graph, const bool *on_host, int64_t
         find_owners(&work);
         if (!place_nodes(&work))
             status = ws_fail(error, WS_UNSUPPORTED, "a graph on a GPU writes a host tensor that has gaps");
+        else if (varies_on_host(partition))
+            status = ws_fail(error, WS_UNSUPPORTED, "a graph on a GPU has a host tensor whose size varies");
         else if (!partition->host.failed && !partition->device.failed)
             status = WS_OK;
         for (ws_id id = 0; id < ws_count(graph); id++)

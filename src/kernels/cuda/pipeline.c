@@ -31,7 +31,8 @@ static bool describe_slots(ws_cuda_schedule *cuda)
     WS_EACH (nest, schedule->nests) {
         WS_EACH_IN_MEMORY (access, nest->accesses) {
             cuda->slots[access->buffer].written |= access->writes;
-            cuda->slots[access->buffer].frozen |= nest->kind == WS_NEST_LIBRARY;
+            cuda->slots[access->buffer].frozen |=
+                nest->kind == WS_NEST_LIBRARY || ws_cuda_is_capturable(cuda, nest);
         }
     }
     WS_EACH (buffer, schedule->buffers) {
@@ -41,9 +42,10 @@ static bool describe_slots(ws_cuda_schedule *cuda)
         ws_layout layout = ws_slot_layout(graph, buffer->node);
         int64_t elements = ws_shape_elements(&shape);
         slot->input = ws_op_of(graph, buffer->node) == WS_INPUT;
-        slot->movable = !buffer->overlaps &&
-                        (slot->written ? buffer->elements == elements && ws_layout_distinct(&shape, &layout)
-                                       : buffer->elements <= SPARSEST_COPIED * elements);
+        slot->movable =
+            !buffer->overlaps &&
+            (slot->written ? buffer->elements == elements && ws_layout_distinct(&shape, &layout)
+                           : ws_typical(buffer->elements) <= SPARSEST_COPIED * ws_typical(elements));
     }
     return true;
 }

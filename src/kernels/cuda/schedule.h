@@ -6,21 +6,25 @@
  * threads walks each item's inner axes.
  *
  * Kernels find their operands in a TABLE of 64-bit words in device memory, so a captured launch stays valid
- * when tensors move. A nest has a word for each access, and one more: its number of items, or where a check
- * that waits reports its failure. */
+ * when tensors move. A nest has a word for each access, and two more. The first is its number of items, or
+ * where a check that waits reports its failure. The second is where the program's `sizes` lie.
+ *
+ * If the graph's sizes vary, so may any count of items or blocks here, as ir/numbers.h says. */
 #pragma once
 
 #include "ir/recurrent.h"
 #include "ir/sliding.h"
-#include "passes/schedule/schedule.h"
+#include "kernels/code.h"
 
 enum { WS_CUDA_THREADS = 256, WS_CUDA_WARP = 32, WS_CUDA_LANES = 4, WS_CUDA_ALIGNMENT = 16 };
+enum { WS_ITEMS_WORD, WS_SIZES_WORD, WS_EXTRA_WORDS }; /* after a nest's accesses */
 
 typedef struct {
     bool deterministic;   /* no atomic additions */
     bool blocking_checks; /* the host waits for the checks of indices too */
     bool bias_epilogues;
-    unsigned disabled; /* a bit for each ws_fusion */
+    unsigned disabled;      /* a bit for each ws_fusion */
+    const bool *capturable; /* by a DELEGATE's slot, whether a CUDA graph may hold it; or NULL for none */
 } ws_cuda_options;
 
 typedef struct {
@@ -49,7 +53,7 @@ typedef struct {
 
 typedef struct {
     bool input, written;
-    bool frozen;  /* cuBLAS touches it, so a CUDA graph holds its address */
+    bool frozen;  /* cuBLAS or a captured delegate touches it, so a CUDA graph holds its address */
     bool movable; /* a copy may stand in for it; the run then sees to it that it has WS_CUDA_ALIGNMENT */
 } ws_cuda_slot;
 
@@ -61,6 +65,7 @@ typedef struct {
     WS_ARRAY(ws_cuda_job) jobs;
     WS_ARRAY(ws_cuda_launch) launches;
     int32_t words;
+    ws_size_list sizes; /* the numbers that vary in its kernels, once emitted */
 } ws_cuda_schedule;
 
 /* In pipeline.c. WS_UNSUPPORTED for a nest that has no CUDA form. Free `cuda` either way. */
@@ -73,6 +78,9 @@ int64_t ws_cuda_alignment(const ws_cuda_schedule *cuda, const ws_access *access)
 
 /* Whether this is a check whose result the host waits for. As in PyTorch, that of an index is not. */
 bool ws_cuda_check_waits(const ws_cuda_schedule *cuda, const ws_nest *nest);
+
+/* Whether this is a delegate that a CUDA graph may hold. */
+bool ws_cuda_is_capturable(const ws_cuda_schedule *cuda, const ws_nest *nest);
 
 /* The passes, in order, and what they share. None calls another. Each is false if memory runs out. */
 

@@ -13,7 +13,7 @@ static bool has_atomic_add(ws_dtype dtype)
 static bool scatters_in_order(const ws_cuda_schedule *cuda, const ws_nest *nest, int axis)
 {
     bool adds = ws_op_of(&cuda->schedule.graph, nest->node) == WS_SCATTER_ADD;
-    return cuda->options.deterministic || nest->sizes[axis] <= SHORT_AXIS ||
+    return cuda->options.deterministic || ws_typical(nest->sizes[axis]) <= SHORT_AXIS ||
            (adds && !has_atomic_add(ws_cuda_dtype(cuda, &nest->accesses.items[2])));
 }
 
@@ -39,30 +39,32 @@ ws_cuda_walk ws_cuda_walk_of(const ws_cuda_schedule *cuda, const ws_nest *nest)
         walk.along_rows = inner >> axis & 1;
         ws_cuda_axes *axes = walk.along_rows ? &walk.inner : &walk.kept;
         axes->axes[axes->count++] = axis;
-        axes->points *= nest->sizes[axis];
+        axes->points = ws_times(axes->points, nest->sizes[axis]);
     }
     return walk;
 }
 
 int64_t ws_cuda_block_items(const ws_cuda_walk *walk)
 {
+    const int64_t length = ws_typical(walk->inner.points);
     if (!walk->inner.count) return BLOCK_POINTS;
-    if (walk->in_order || (!walk->along_rows && walk->inner.points <= SHORT_AXIS)) return WS_CUDA_THREADS;
+    if (walk->in_order || (!walk->along_rows && length <= SHORT_AXIS)) return WS_CUDA_THREADS;
     if (!walk->along_rows) return WS_CUDA_WARP;
     int64_t items = 1;
-    while (items < WS_CUDA_THREADS && 2 * items * walk->inner.points <= BLOCK_POINTS)
+    while (items < WS_CUDA_THREADS && 2 * items * length <= BLOCK_POINTS)
         items *= 2;
     return items;
 }
 
 int ws_cuda_team_size(const ws_cuda_walk *walk, int64_t block_items)
 {
-    int64_t items = block_items < walk->kept.points ? block_items : walk->kept.points;
+    const int64_t items = ws_min(ws_typical(block_items), ws_typical(walk->kept.points));
+    const int64_t length = ws_typical(walk->inner.points);
     int size = 1;
     /* Idle threads join the teams. Along rows, a team is also large enough to read whole cache lines. */
-    while (!walk->in_order && size < WS_CUDA_THREADS && size < walk->inner.points &&
-           (2 * items * size <= WS_CUDA_THREADS || (walk->along_rows && size < WS_CUDA_WARP &&
-                                                    (int64_t)2 * size * WS_CUDA_LANES <= walk->inner.points)))
+    while (!walk->in_order && size < WS_CUDA_THREADS && size < length &&
+           (2 * items * size <= WS_CUDA_THREADS ||
+            (walk->along_rows && size < WS_CUDA_WARP && (int64_t)2 * size * WS_CUDA_LANES <= length)))
         size *= 2;
     return size;
 }

@@ -13,7 +13,7 @@
 #include "passes/pipeline.h"
 #include "passes/schedule/cost.h"
 #include "runtime/cpu/library.h"
-#include "runtime/cpu/sizes.h"
+#include "runtime/sizes.h"
 #include "support/platform.h"
 
 enum {
@@ -203,7 +203,7 @@ static int run_delegate(void *context, int number)
     const ws_schedule *schedule = &run->program->schedule;
     const int64_t *numbers = run->numbers ? run->numbers + run->program->sizes.delegates[number] : NULL;
     ws_status status =
-        ws_run_listed_delegate(schedule, &schedule->nests.items[number], run->bindings, run->arena, numbers);
+        ws_run_delegate(schedule, &schedule->nests.items[number], run->bindings, run->arena, numbers);
     if (status != WS_OK) run->failure = status;
     return status == WS_OK;
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/code.h"
 #include "kernels/cuda/emit.h"
+#include "passes/graph/passes.h"
 #include "runtime/cuda/cubin.h"
 #include "runtime/cuda/parts.h"
 
@@ -35,7 +36,7 @@ static bool make_schedule(ws_gpu_program *program, const ws_cuda_options *option
     if (!ws_gpu_enter(program->gpu, outcome)) return false;
     bool prepared = true;
     WS_EACH (launch, cuda->launches) {
-        if (launch->blocks > INT_MAX)
+        if (!ws_assume_at_most(launch->blocks, INT_MAX))
             outcome->status = ws_fail(&outcome->error, WS_UNSUPPORTED, "a kernel is too large for one grid");
         if (launch->kind == WS_LAUNCH_GEMM && prepared)
             prepared =
@@ -51,6 +52,7 @@ static bool load_kernels(ws_gpu_program *program, ws_outcome *outcome)
     int32_t count = ws_cuda_emit(&program->cuda, &program->source);
     program->functions = (ws_function *)calloc((size_t)count + 1, sizeof *program->functions);
     if (program->source.failed || !program->functions) return no_memory(outcome);
+    if ((outcome->status = ws_algebra_status(&outcome->error))) return false;
     char *image = ws_cubin_for(ws_text_string(&program->source), program->gpu->architecture, outcome);
     if (ws_gpu_enter(program->gpu, outcome)) {
         ws_gpu_sweep(program->gpu, outcome);
@@ -71,9 +73,15 @@ static bool find_stretches(ws_gpu_program *program)
     ws_stretch stretch = {0};
     WS_EACH (launch, program->cuda.launches) {
         if (launch->kind == WS_LAUNCH_DELEGATE || launch->kind == WS_LAUNCH_WAIT) {
+            program->report.waits = true;
+            if (launch->kind == WS_LAUNCH_DELEGATE &&
+                ws_cuda_is_capturable(&program->cuda, &schedule->nests.items[launch->first_nest])) {
+                stretch.end++;
+                stretch.delegates = true;
+                continue;
+            }
             if (!WS_PUSH(program->stretches, stretch)) return false;
             stretch = (ws_stretch){.first = stretch.end + 1, .end = stretch.end + 1};
-            program->report.waits = true;
             continue;
         }
         bool is_last = (size_t)++stretch.end == program->cuda.launches.count;
@@ -91,7 +99,7 @@ static bool list_slots(ws_gpu_program *program)
     WS_EACH (buffer, program->cuda.schedule.buffers) {
         if (buffer->space != WS_IN_SLOT || buffer->at >= program->partition.slot_count) continue;
         ws_cuda_slot use = program->cuda.slots[buffer - program->cuda.schedule.buffers.items];
-        int64_t bytes = buffer->elements * ws_dtype_bytes(buffer->dtype);
+        int64_t bytes = ws_times(buffer->elements, ws_dtype_bytes(buffer->dtype));
         if (!WS_PUSH(program->slots, (ws_gpu_slot){buffer->at, bytes, .use = use})) return false;
     }
     return true;
@@ -116,17 +124,19 @@ static bool lay_out_memory(ws_gpu_program *program)
     program->host_buffers = (void **)calloc((size_t)program->workspace_base + 1, sizeof(void *));
     program->transfers_at = calloc(transfers + 1, sizeof(int64_t));
     if (!program->bases || !program->host_buffers || !program->transfers_at) return false;
-    program->copies_at = place_transfers(program, WS_TRANSFER_UP,
-                                         (int64_t)(sizeof(ws_mail) + program->cuda.words * sizeof(uint64_t)));
+    program->sizes_at = (int64_t)(sizeof(ws_mail) + program->cuda.words * sizeof(uint64_t));
+    program->copies_at =
+        place_transfers(program, WS_TRANSFER_UP,
+                        program->sizes_at + (int64_t)(program->cuda.sizes.numbers.count * sizeof(int64_t)));
     program->down_at =
         program->copies_at + (int64_t)(program->slots.count * 2 * WS_COPY_WORDS * sizeof(uint64_t));
     program->down_bytes = place_transfers(program, WS_TRANSFER_DOWN, program->down_at) - program->down_at;
     program->mail_bytes = place_transfers(program, WS_TRANSFER_KEPT, program->down_at + program->down_bytes);
-    program->arena_at = ws_round_up(program->down_at + program->down_bytes, WS_WORKSPACE_ALIGNMENT);
-    program->blas_at =
-        ws_round_up(program->arena_at + program->cuda.schedule.arena_bytes, WS_WORKSPACE_ALIGNMENT);
-    program->fixed_bytes =
+    program->blas_at = ws_round_up(program->down_at + program->down_bytes, WS_WORKSPACE_ALIGNMENT);
+    program->arena_at =
         program->blas_at + (program->report.products ? (int64_t)ws_blas_workspace_bytes(program->gpu) : 0);
+    program->fixed_bytes =
+        ws_padded(ws_plus(program->arena_at, program->cuda.schedule.arena_bytes), WS_WORKSPACE_ALIGNMENT);
     program->report.waits |= program->down_bytes > 0;
     if (!(program->mail = calloc(1, (size_t)program->mail_bytes))) return false;
     program->mail->one64 = program->mail->one32 = 1;
@@ -143,52 +153,77 @@ static bool link_table(ws_gpu_program *program)
     WS_EACH (nest, cuda->schedule.nests) {
         if (nest->kind == WS_NEST_DELEGATE) continue;
         int32_t word = cuda->nests[nest - cuda->schedule.nests.items].word;
-        if (!WS_RESERVE(program->relocations, nest->accesses.count + 1)) return false;
+        if (!WS_RESERVE(program->relocations, nest->accesses.count + WS_EXTRA_WORDS)) return false;
         WS_EACH (access, nest->accesses) {
             if (access->buffer == WS_NONE) {
                 program->mail->table[word++] = (uint64_t)access->offset;
                 continue;
             }
             const ws_storage *buffer = &cuda->schedule.buffers.items[access->buffer];
-            int64_t offset = access->offset * ws_dtype_bytes(buffer->dtype);
+            int64_t offset = ws_times(access->offset, ws_dtype_bytes(buffer->dtype));
             program->relocations.items[program->relocations.count++] =
-                buffer->space == WS_IN_SLOT ? (ws_relocation){word++, (int32_t)buffer->at, offset}
-                                            : (ws_relocation){word++, program->workspace_base,
-                                                              program->arena_at + buffer->at + offset};
+                buffer->space == WS_IN_SLOT
+                    ? (ws_relocation){word++, (int32_t)buffer->at, offset}
+                    : (ws_relocation){word++, program->workspace_base,
+                                      ws_plus(ws_plus(buffer->at, program->arena_at), offset)};
         }
-        program->mail->table[word] = (uint64_t)ws_nest_points(nest);
+        program->mail->table[word + WS_ITEMS_WORD] = (uint64_t)ws_nest_points(nest);
         if (nest->kind == WS_NEST_CHECK)
             program->relocations.items[program->relocations.count++] =
-                (ws_relocation){word, program->workspace_base, offsetof(ws_mail, failed)};
+                (ws_relocation){word + WS_ITEMS_WORD, program->workspace_base, offsetof(ws_mail, failed)};
+        if (cuda->sizes.numbers.count)
+            program->relocations.items[program->relocations.count++] =
+                (ws_relocation){word + WS_SIZES_WORD, program->workspace_base, program->sizes_at};
     }
     return true;
 }
 
-static void build(ws_gpu_program *program, const ws_gpu_settings *settings, ws_outcome *outcome)
+static void build_for_device(ws_gpu_program *program, const ws_gpu_settings *settings, unsigned disabled,
+                             ws_outcome *outcome)
 {
-    ws_target target;
-    if ((outcome->status = ws_host_target(&target, &outcome->error)) ||
-        !(program->gpu = ws_gpu_numbered(settings->ordinal, outcome)))
-        return;
-    ws_cuda_options options = {settings->deterministic, settings->blocking_checks, true, target.disabled};
+    if (!(program->gpu = ws_gpu_numbered(settings->ordinal, outcome))) return;
+    /* cuBLASLt chooses its algorithm for exact sizes. */
+    ws_cuda_options options = {settings->deterministic, settings->blocking_checks, !settings->sizing,
+                               disabled, settings->capturable};
     if (!make_schedule(program, &options, settings->tf32, outcome) && !outcome->status) {
         free_schedule(program);
         options.bias_epilogues = false;
         make_schedule(program, &options, settings->tf32, outcome);
     }
     if (outcome->status || !load_kernels(program, outcome)) return;
-    if (!find_stretches(program) || !list_slots(program) || !lay_out_memory(program) ||
-        !link_table(program)) {
+    if (!find_stretches(program) || !list_slots(program) || !lay_out_memory(program) || !link_table(program))
         no_memory(outcome);
-        return;
-    }
+    program->cuda.options.capturable = NULL; /* it is the caller's */
     program->report.schedule = &program->cuda.schedule;
     program->report.source = ws_text_string(&program->source);
+}
+
+static void build(ws_gpu_program *program, const ws_graph *graph, const bool *on_host, int64_t slot_count,
+                  const ws_gpu_settings *settings, ws_outcome *outcome)
+{
+    ws_target target;
+    ws_error *error = &outcome->error;
+    if ((outcome->status = ws_host_target(&target, error)) || (outcome->status = ws_verify(graph, error)))
+        return;
+    const ws_sizing *sizing = settings->sizing;
+    ws_algebra *algebra = sizing ? ws_open_algebra(sizing, sizing->example) : NULL;
+    ws_graph varying = {0};
+    if (sizing && !algebra) no_memory(outcome);
+    if (algebra && !(outcome->status = ws_vary_graph(graph, sizing, &varying, error)))
+        outcome->status = ws_algebra_status(error);
+    if (!outcome->status)
+        outcome->status =
+            ws_partition_graph(sizing ? &varying : graph, on_host, slot_count, &program->partition, error);
+    if (!outcome->status) build_for_device(program, settings, target.disabled, outcome);
+    if (!outcome->status && algebra && !ws_gpu_keep_sizes(program, algebra)) no_memory(outcome);
+    if (!outcome->status) outcome->status = ws_algebra_status(error);
+    ws_graph_free(&varying);
+    ws_close_algebra(algebra);
     target.threads = 1;
     target.engine = NULL;
-    if (ws_count(&program->partition.host))
+    if (!outcome->status && ws_count(&program->partition.host))
         outcome->status =
-            ws_program_compile_for(&program->partition.host, NULL, &target, &program->host, &outcome->error);
+            ws_program_compile_for(&program->partition.host, NULL, &target, &program->host, error);
 }
 
 /* Makes the schedule's renaming start from the caller's graph, as it does for the CPU. */
@@ -212,10 +247,8 @@ ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slo
     ws_outcome outcome = {0};
     if (!(*program = calloc(1, sizeof **program)))
         no_memory(&outcome);
-    else if (!(outcome.status = ws_verify(graph, &outcome.error)) &&
-             !(outcome.status =
-                   ws_partition_graph(graph, on_host, slot_count, &(*program)->partition, &outcome.error)))
-        build(*program, settings, &outcome);
+    else
+        build(*program, graph, on_host, slot_count, settings, &outcome);
     if (!outcome.status) {
         link_renamings(*program, ws_count(graph));
         return WS_OK;
@@ -240,6 +273,9 @@ void ws_gpu_program_free(ws_gpu_program *program)
     ws_program_free(program->host);
     ws_partition_free(&program->partition);
     ws_text_free(&program->source);
+    ws_program_sizes_free(&program->sizes);
+    ws_end_evaluation(&program->evaluation);
+    free((void *)program->patched.items);
     free((void *)program->functions);
     free(program->stretches.items);
     free(program->relocations.items);

@@ -109,8 +109,11 @@ bool ws_gpu_gemm_prepare(ws_gpu *gpu, const ws_cuda_schedule *cuda, const ws_nes
                              .compute_type = dtype == WS_F64           ? WS_CUBLAS_COMPUTE_64F
                                              : dtype == WS_F32 && tf32 ? WS_CUBLAS_COMPUTE_32F_FAST_TF32
                                                                        : WS_CUBLAS_COMPUTE_32F};
-    if (gemm.m > INT_MAX || gemm.n > INT_MAX || gemm.k > INT_MAX || gemm.batches > INT_MAX)
-        outcome->status = ws_fail(&outcome->error, WS_UNSUPPORTED, "a product is too large for cuBLAS");
+    const int64_t numbers[] = {gemm.m,         gemm.n,         gemm.k,        gemm.batches,
+                               gemm.a.leading, gemm.b.leading, gemm.c.leading};
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+        if (!ws_assume_at_most(numbers[i], INT_MAX))
+            outcome->status = ws_fail(&outcome->error, WS_UNSUPPORTED, "a product is too large for cuBLAS");
     if (!gpu->blas && !WS_CALL(outcome, cublasCreate_v2, &gpu->blas)) gpu->blas = NULL;
     if (outcome->status) return false;
     return nest->accesses.items[WS_BIAS].buffer == WS_NONE || prepare_bias(gpu, cuda, product, outcome);

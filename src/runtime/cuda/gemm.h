@@ -22,7 +22,7 @@ typedef struct {
 } ws_blas_setting;
 
 size_t ws_blas_workspace_bytes(const ws_gpu *gpu);
-/* Comes before the products of a stream, and outside its capture. */
+/* Comes before the products of a stream. It enqueues nothing. */
 void ws_blas_use(const ws_blas_setting *setting, ws_outcome *outcome);
 
 /* False if cuBLASLt has no algorithm for its bias, or on failure. Free the product either way. */

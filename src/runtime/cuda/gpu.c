@@ -26,7 +26,8 @@ static void open_gpu(ws_gpu *gpu, int ordinal, ws_outcome *outcome)
         return;
     gpu->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     if (!ws_gpu_enter(gpu, outcome)) return;
-    if (WS_CALL(outcome, cuStreamCreate, &gpu->capturing, WS_CU_STREAM_NON_BLOCKING))
+    if (WS_CALL(outcome, cuStreamCreate, &gpu->capturing, WS_CU_STREAM_NON_BLOCKING) &&
+        WS_CALL(outcome, cuStreamCreate, &gpu->lent, WS_CU_STREAM_NON_BLOCKING))
         gpu->architecture = 10 * major + minor;
     ws_gpu_leave(gpu, outcome);
 }

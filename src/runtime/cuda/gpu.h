@@ -10,7 +10,7 @@ typedef struct ws_retired ws_retired;
 typedef struct {
     int architecture; /* 80 for sm_80 */
     ws_context context;
-    ws_stream capturing; /* PyTorch's default stream cannot capture */
+    ws_stream capturing, lent; /* for our captures and the host's: PyTorch's default stream cannot capture */
     ws_blas blas; /* our own, since PyTorch resets the state of its handles; NULL until a product needs it */
     ws_upload_ring uploads;
     pthread_mutex_t lock;

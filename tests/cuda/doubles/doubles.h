@@ -1,7 +1,8 @@
 /* Test doubles of NVIDIA's driver, cuBLAS and cuBLASLt, and a wrapper of the real NVRTC, in one library.
  *
  * They are written against NVIDIA's headers, and abort where a call breaks a documented rule. Device
- * addresses cannot be read by the host. Work runs as it is enqueued, or when its graph is launched. */
+ * addresses cannot be read by the host. Work waits in a queue until the host synchronises or looks at device
+ * memory. */
 #ifndef WS_TESTS_DOUBLES_H
 #define WS_TESTS_DOUBLES_H
 
@@ -17,7 +18,9 @@ extern "C" {
 #define DOUBLES_COUNTERS(X) \
     X(calls) X(compiles) X(modules) X(graphs) X(lt_objects) /* the last three are alive now */ \
     X(kernels) X(gemms) X(batched_gemms) X(bias_gemms) X(accumulating_gemms) X(tf32_gemms) X(half_gemms) \
-    X(direct_launches) X(graph_launches) X(uploads) X(synchronizations) X(failed_assertions) X(allocated_bytes)
+    X(direct_launches) X(graph_launches) X(uploads) X(synchronizations) X(failed_assertions) X(allocated_bytes) \
+    X(peak_bytes) /* of those, since a test reset it */ X(waiting) /* in the queue */ \
+    X(torch_waits) /* operators that move values between the host and a GPU */
 
 #define DOUBLES_SWITCHES(X) \
     X(stream)            /* the only one, besides those that capture, that may be given work */ \
@@ -38,6 +41,14 @@ void doubles_free(void *address);
 bool doubles_is_device(const void *address);
 /* Where the host finds these bytes, which must lie in one allocation. */
 void *doubles_reach(const void *address, size_t bytes);
+/* Does all the work in the queue. */
+void doubles_finish(void);
+
+/* For the simulated torch, which makes graphs as the runtime API does, without a current context. */
+void doubles_begin_capture(void *stream);
+void *doubles_end_capture(void);
+void doubles_launch_graph(const void *graph);
+void doubles_destroy_graph(void *graph);
 
 /* For kernels: emulated.h uses these. */
 
@@ -61,9 +72,21 @@ __attribute__((noreturn)) void doubles_abort(const char *function, const char *r
 
 void doubles_require_context(void);
 bool doubles_is_capturing(void);
-/* Runs `work` on a copy of `arguments`: now, or whenever the graph that `stream` is capturing is launched. */
-void doubles_enqueue(void *stream, void (*work)(const void *arguments, bool in_graph), const void *arguments,
-                     size_t bytes);
+
+/* A piece of work, with a copy of its arguments. */
+typedef void doubles_work(const void *arguments, bool in_graph);
+typedef struct {
+    doubles_work *work;
+    bool in_graph;
+    __attribute__((aligned(16))) char arguments[256];
+} doubles_node;
+
+doubles_node doubles_node_of(doubles_work *work, const void *arguments, size_t bytes);
+/* Adds to the queue, and gives the count of all that was ever added. */
+int64_t doubles_defer(doubles_node node);
+void doubles_finish_up_to(int64_t count);
+/* Adds to the graph that `stream` is capturing, or else to the queue. */
+void doubles_enqueue(void *stream, doubles_work *work, const void *arguments, size_t bytes);
 void doubles_run_grid(void (*kernel)(const void *table), const void *table, doubles_dim grid, unsigned count);
 
 #ifdef __cplusplus

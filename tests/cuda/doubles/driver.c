@@ -8,19 +8,15 @@
 #include <unistd.h>
 
 #include "doubles.h"
+#include "ir/graph.h"
 #include "support/process.h"
 #include "support/sha256.h"
 #include "support/text.h"
 
-enum { GPUS = 2, DEEPEST_CONTEXT = 8, LARGEST_ARGUMENTS = 256 };
-
-typedef struct {
-    void (*work)(const void *arguments, bool in_graph);
-    _Alignas(16) char arguments[LARGEST_ARGUMENTS];
-} node;
+enum { GPUS = 2, DEEPEST_CONTEXT = 8 };
 
 struct CUgraph_st {
-    WS_ARRAY(node) nodes;
+    WS_ARRAY(doubles_node) nodes;
     CUcontext context;
 };
 
@@ -34,6 +30,7 @@ struct CUctx_st {
 
 struct CUstream_st {
     CUcontext context;
+    CUstream next;
 };
 
 struct CUfunc_st {
@@ -59,7 +56,7 @@ typedef struct {
 
 static bool initialized;
 static struct CUctx_st contexts[GPUS];
-static struct CUstream_st streams[GPUS];
+static CUstream streams;
 static CUmodule modules;
 static _Thread_local CUcontext stack[DEEPEST_CONTEXT];
 static _Thread_local int depth;
@@ -67,8 +64,6 @@ static _Thread_local CUstream capturing;
 static _Thread_local CUgraph captured;
 
 #define DRIVER_MAY_FAIL MAY_FAIL(CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_UNKNOWN)
-
-static void finish_uploads(int64_t last);
 
 static CUcontext current(void)
 {
@@ -91,19 +86,16 @@ static void require_users_stream(CUstream stream)
     REQUIRE(current() && !capturing && (intptr_t)stream == doubles_stream);
 }
 
-void doubles_enqueue(void *stream, void (*work)(const void *arguments, bool in_graph), const void *arguments,
-                     size_t bytes)
+void doubles_enqueue(void *stream, doubles_work *work, const void *arguments, size_t bytes)
 {
-    node made = {.work = work};
-    REQUIRE(bytes <= sizeof made.arguments);
-    memcpy(made.arguments, arguments, bytes);
-    if (capturing) {
+    doubles_node made = doubles_node_of(work, arguments, bytes);
+    if ((made.in_graph = capturing != NULL)) {
         REQUIRE(stream == capturing && WS_PUSH(captured->nodes, made));
         return;
     }
     require_users_stream(stream);
     doubles_direct_launches++;
-    work(made.arguments, false);
+    doubles_defer(made);
 }
 
 /* Devices and contexts. */
@@ -155,7 +147,6 @@ CUresult cuCtxPushCurrent(CUcontext ctx)
 
 CUresult cuCtxPopCurrent(CUcontext *pctx)
 {
-    REQUIRE(!capturing);
     *pctx = current();
     depth--;
     DRIVER_MAY_FAIL;
@@ -166,6 +157,7 @@ CUresult cuCtxSynchronize(void)
 {
     DRIVER_MAY_FAIL;
     REQUIRE(current() && !capturing);
+    doubles_finish();
     doubles_synchronizations++;
     return CUDA_SUCCESS;
 }
@@ -176,7 +168,9 @@ CUresult cuStreamCreate(CUstream *phStream, unsigned Flags)
 {
     DRIVER_MAY_FAIL;
     REQUIRE(Flags == CU_STREAM_NON_BLOCKING); /* or its capture would forbid all use of the legacy stream */
-    (*phStream = &streams[current() - contexts])->context = current();
+    REQUIRE((*phStream = malloc(sizeof **phStream)));
+    **phStream = (struct CUstream_st){current(), streams};
+    streams = *phStream;
     return CUDA_SUCCESS;
 }
 
@@ -184,38 +178,59 @@ CUresult cuStreamSynchronize(CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
-    finish_uploads(doubles_uploads);
+    doubles_finish();
     doubles_synchronizations++;
     return CUDA_SUCCESS;
+}
+
+void doubles_begin_capture(void *stream)
+{
+    REQUIRE(stream && !capturing && (captured = calloc(1, sizeof *captured)));
+    capturing = stream;
+    captured->context = capturing->context;
+}
+
+void *doubles_end_capture(void)
+{
+    REQUIRE(capturing);
+    capturing = NULL;
+    doubles_graphs++;
+    return captured;
+}
+
+void doubles_launch_graph(const void *graph)
+{
+    REQUIRE(!capturing);
+    doubles_graph_launches++;
+    WS_EACH (node, ((const struct CUgraph_st *)graph)->nodes)
+        doubles_defer(*node);
+}
+
+void doubles_destroy_graph(void *graph)
+{
+    free(((CUgraph)graph)->nodes.items);
+    free(graph);
+    doubles_graphs--;
 }
 
 CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode)
 {
     DRIVER_MAY_FAIL;
-    REQUIRE(hStream == &streams[current() - contexts] && !capturing);
+    REQUIRE(hStream && hStream->context == current());
     REQUIRE(mode != CU_STREAM_CAPTURE_MODE_GLOBAL); /* which would forbid other threads to allocate */
     if (doubles_no_capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    REQUIRE((captured = calloc(1, sizeof *captured)));
-    captured->context = current();
-    capturing = hStream;
+    doubles_begin_capture(hStream);
     return CUDA_SUCCESS;
-}
-
-static void free_graph(CUgraph graph)
-{
-    free(graph->nodes.items);
-    free(graph);
 }
 
 CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph)
 {
-    REQUIRE(capturing && hStream == capturing);
-    capturing = NULL;
+    REQUIRE(hStream == capturing);
+    CUgraph graph = doubles_end_capture();
     *phGraph = NULL;
-    if (doubles_calls + 1 == doubles_failing_call) free_graph(captured);
+    if (doubles_calls + 1 == doubles_failing_call) doubles_destroy_graph(graph);
     DRIVER_MAY_FAIL;
-    *phGraph = captured;
-    doubles_graphs++;
+    *phGraph = graph;
     return CUDA_SUCCESS;
 }
 
@@ -234,19 +249,15 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
-    CUgraph graph = &hGraphExec->graph;
-    REQUIRE(graph->context == current());
-    doubles_graph_launches++;
-    for (size_t i = 0; i < graph->nodes.count; i++)
-        graph->nodes.items[i].work(graph->nodes.items[i].arguments, true);
+    REQUIRE(hGraphExec->graph.context == current());
+    doubles_launch_graph(&hGraphExec->graph);
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphDestroy(CUgraph hGraph)
 {
     REQUIRE(hGraph->context == current());
-    free_graph(hGraph);
-    doubles_graphs--;
+    doubles_destroy_graph(hGraph);
     DRIVER_MAY_FAIL;
     return CUDA_SUCCESS;
 }
@@ -256,20 +267,18 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec)
     return cuGraphDestroy(&hGraphExec->graph);
 }
 
-/* Pinned memory and events. A GPU may read an upload's source until the host has waited for it, so each is
- * kept in `unfinished` till then, and its source must not change. */
+/* Pinned memory, events and copies. A copy reads its source only when its turn comes. */
 
 typedef struct {
-    const char *source;
-    char *copy;
+    void *to;
+    const void *from;
     size_t bytes;
-    CUcontext context;
-    int64_t number;
-} upload;
+    uint64_t hash; /* of an upload's source, when it was enqueued */
+} transfer;
 
 struct CUevent_st {
     CUcontext context;
-    int64_t follows; /* the number of an upload */
+    int64_t follows, upload; /* counts: of the queue's nodes, and of uploads */
 };
 
 typedef struct {
@@ -277,21 +286,13 @@ typedef struct {
     size_t bytes;
 } pinned_block;
 
-static WS_ARRAY(upload) unfinished;
 static WS_ARRAY(pinned_block) pinned;
 
-static void finish_uploads(int64_t last)
+static bool is_pinned(const char *start, size_t bytes)
 {
-    size_t kept = 0;
-    WS_EACH (one, unfinished) {
-        const bool source_is_unchanged = !memcmp(one->source, one->copy, one->bytes);
-        REQUIRE(source_is_unchanged);
-        if (one->context == current() && one->number <= last)
-            free(one->copy);
-        else
-            unfinished.items[kept++] = *one;
-    }
-    unfinished.count = kept;
+    WS_EACH (block, pinned)
+        if (start >= block->start && start + bytes <= block->start + block->bytes) return true;
+    return false;
 }
 
 CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
@@ -304,8 +305,6 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags)
 
 CUresult cuMemFreeHost(void *p)
 {
-    WS_EACH (one, unfinished)
-        REQUIRE(one->context != current());
     WS_EACH (block, pinned)
         if (block->start == p) block->bytes = 0;
     free(p);
@@ -321,45 +320,63 @@ CUresult cuEventCreate(CUevent *phEvent, unsigned Flags)
     return CUDA_SUCCESS;
 }
 
+static void pass_event(const void *arguments, bool in_graph)
+{
+    REQUIRE(arguments && !in_graph);
+}
+
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
     REQUIRE(hEvent->context == current());
-    hEvent->follows = doubles_uploads;
+    hEvent->follows = doubles_defer((doubles_node){.work = pass_event});
+    hEvent->upload = doubles_uploads;
     return CUDA_SUCCESS;
 }
 
-/* It counts as a wait only if it leaves the GPU with nothing to do. */
+/* It counts as a wait only if it leaves the GPU with no later step to do. */
 CUresult cuEventSynchronize(CUevent hEvent)
 {
     DRIVER_MAY_FAIL;
     REQUIRE(!capturing && hEvent->context == current());
-    doubles_synchronizations += hEvent->follows && hEvent->follows == doubles_uploads;
-    finish_uploads(hEvent->follows);
+    doubles_synchronizations += hEvent->upload && hEvent->upload == doubles_uploads;
+    doubles_finish_up_to(hEvent->follows);
     return CUDA_SUCCESS;
+}
+
+static void upload(const void *arguments, bool in_graph)
+{
+    const transfer *own = arguments;
+    REQUIRE(!in_graph && is_pinned(own->from, own->bytes));
+    const bool source_is_unchanged = ws_hash_bytes(1, own->from, own->bytes) == own->hash;
+    REQUIRE(source_is_unchanged);
+    memcpy(doubles_reach(own->to, own->bytes), own->from, own->bytes);
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount, CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
-    bool is_pinned = false;
-    WS_EACH (block, pinned)
-        is_pinned |= (const char *)srcHost >= block->start &&
-                     (const char *)srcHost + ByteCount <= block->start + block->bytes;
-    const upload made = {srcHost, malloc(ByteCount), ByteCount, current(), ++doubles_uploads};
-    REQUIRE(is_pinned && made.copy && WS_PUSH(unfinished, made));
-    memcpy(made.copy, srcHost, ByteCount);
-    memcpy(doubles_reach((void *)dstDevice, ByteCount), srcHost, ByteCount);
+    const transfer made = {(void *)dstDevice, srcHost, ByteCount, ws_hash_bytes(1, srcHost, ByteCount)};
+    doubles_uploads++;
+    doubles_defer(doubles_node_of(upload, &made, sizeof made));
     return CUDA_SUCCESS;
+}
+
+static void download(const void *arguments, bool in_graph)
+{
+    const transfer *own = arguments;
+    REQUIRE(!in_graph);
+    memcpy(own->to, doubles_reach(own->from, own->bytes), own->bytes);
 }
 
 CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount, CUstream hStream)
 {
     DRIVER_MAY_FAIL;
     require_users_stream(hStream);
-    memcpy(dstHost, doubles_reach((void *)srcDevice, ByteCount), ByteCount);
+    doubles_defer(
+        doubles_node_of(download, &(transfer){dstHost, (void *)srcDevice, ByteCount, 0}, sizeof(transfer)));
     return CUDA_SUCCESS;
 }
 
@@ -441,7 +458,8 @@ static void run_kernel(const void *arguments, bool in_graph)
 {
     (void)in_graph;
     const kernel_launch *launch = arguments;
-    REQUIRE(launch->function->module->context == current());
+    const bool module_is_loaded = launch->function->module->context != NULL;
+    REQUIRE(module_is_loaded);
     doubles_kernels++;
     doubles_run_grid(launch->function->code, launch->table, launch->grid, launch->threads);
 }
@@ -453,7 +471,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
     DRIVER_MAY_FAIL;
     REQUIRE(gridDimX && gridDimX <= INT32_MAX && gridDimY && gridDimY <= UINT16_MAX);
     REQUIRE(blockDimX == 256 && blockDimY == 1 && blockDimZ == 1); /* the kernels' __launch_bounds__ */
-    REQUIRE(!sharedMemBytes && !extra);
+    REQUIRE(!sharedMemBytes && !extra && f->module->context == current());
     kernel_launch launch = {f, *(const void **)kernelParams[0], {gridDimX, gridDimY, gridDimZ}, blockDimX};
     doubles_enqueue(hStream, run_kernel, &launch, sizeof launch);
     return CUDA_SUCCESS;

@@ -1,5 +1,5 @@
 /* Device memory: addresses that fault on the host, over bytes that lie elsewhere. Like PyTorch's allocator,
- * it hands a freed block to the next request of that size. */
+ * it hands a freed block to the next request of that size, though the queue may hold work that uses it. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
@@ -22,7 +22,8 @@ typedef struct spare {
 } spare;
 
 static char *device, *host;
-static size_t *left; /* for each granule, the bytes from its start to the end of its allocation */
+static size_t *left;  /* for each granule, the bytes from its start to the end of its allocation */
+static size_t *sizes; /* of the allocation that starts there, as the host sees it: ahead of the queue */
 static size_t top;
 static spare *spares[BUCKETS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -45,6 +46,7 @@ __attribute__((constructor)) static void open_heap(void)
     device = reserve(HEAP_BYTES, PROT_NONE);
     host = reserve(HEAP_BYTES, PROT_READ | PROT_WRITE);
     left = reserve(HEAP_BYTES / GRANULE * sizeof *left, PROT_READ | PROT_WRITE);
+    sizes = reserve(HEAP_BYTES / GRANULE * sizeof *sizes, PROT_READ | PROT_WRITE);
 }
 
 static size_t granules_for(size_t bytes)
@@ -66,30 +68,51 @@ static size_t take(size_t granules)
     return top - granules;
 }
 
+typedef struct {
+    size_t at, bytes;
+} block;
+
+static void open_block(const void *arguments, bool in_graph)
+{
+    const block *own = arguments;
+    REQUIRE(!in_graph);
+    for (size_t i = 0; i < granules_for(own->bytes); i++)
+        left[own->at + i] = own->bytes - i * GRANULE;
+    memset(host + own->at * GRANULE, 0xFF, own->bytes < LARGEST_POISONED ? own->bytes : LARGEST_POISONED);
+}
+
+static void close_block(const void *arguments, bool in_graph)
+{
+    const block *own = arguments;
+    REQUIRE(!in_graph);
+    memset(left + own->at, 0, granules_for(own->bytes) * sizeof *left);
+}
+
 void *doubles_allocate(size_t bytes)
 {
     if (!bytes || bytes > HEAP_BYTES / 2 ||
         (doubles_memory_limit && doubles_allocated_bytes + (int64_t)bytes > doubles_memory_limit))
         return NULL;
     pthread_mutex_lock(&lock);
-    size_t at = take(granules_for(bytes));
-    for (size_t i = 0; i < granules_for(bytes); i++)
-        left[at + i] = bytes - i * GRANULE;
+    const block made = {take(granules_for(bytes)), bytes};
+    sizes[made.at] = bytes;
     doubles_allocated_bytes += (int64_t)bytes;
+    if (doubles_allocated_bytes > doubles_peak_bytes) doubles_peak_bytes = doubles_allocated_bytes;
+    doubles_defer(doubles_node_of(open_block, &made, sizeof made));
     pthread_mutex_unlock(&lock);
-    memset(host + at * GRANULE, 0xFF, bytes < LARGEST_POISONED ? bytes : LARGEST_POISONED);
-    return device + at * GRANULE;
+    return device + made.at * GRANULE;
 }
 
 void doubles_free(void *address)
 {
     if (!address) return;
-    size_t at = (size_t)((char *)address - device) / GRANULE, granules = granules_for(left[at]);
+    size_t at = (size_t)((char *)address - device) / GRANULE, granules = granules_for(sizes[at]);
     spare *entry = malloc(sizeof *entry);
     REQUIRE(entry && granules);
     pthread_mutex_lock(&lock);
-    doubles_allocated_bytes -= (int64_t)left[at];
-    memset(left + at, 0, granules * sizeof *left);
+    doubles_allocated_bytes -= (int64_t)sizes[at];
+    doubles_defer(doubles_node_of(close_block, &(block){at, sizes[at]}, sizeof(block)));
+    sizes[at] = 0;
     *entry = (spare){spares[granules % BUCKETS], at, granules};
     spares[granules % BUCKETS] = entry;
     pthread_mutex_unlock(&lock);
@@ -104,6 +127,7 @@ void *doubles_reach(const void *address, size_t bytes)
 {
     size_t offset = (uintptr_t)address - (uintptr_t)device;
     REQUIRE(doubles_is_device(address));
+    doubles_finish();
     bool within_a_live_allocation = offset % GRANULE + bytes <= left[offset / GRANULE];
     REQUIRE(within_a_live_allocation);
     return host + offset;

@@ -54,11 +54,14 @@ def agrees(operator: Operator, args: Any, kwargs: Any, results: Sequence[Tensor 
         return True
     if sum(sizes) > _MOST_ELEMENTS[gpu.is_involved(tensors)]:
         return True
-    with plain_torch():
-        same = (
-            operator_name(operator)[1] in _NEED_THEIR_FORWARD
-            or _Trial(operator, args, kwargs, results).passes()
-        )
+    try:
+        with plain_torch():
+            same = (
+                operator_name(operator)[1] in _NEED_THEIR_FORWARD
+                or _Trial(operator, args, kwargs, results).passes()
+            )
+    except torch.OutOfMemoryError:
+        return True  # as for one that is too large
     if not same:
         _log.warning("the native form of %s differs from PyTorch's here, so PyTorch will run it", operator)
     _verdicts[signature] = same
@@ -137,6 +140,8 @@ class _Trial:
             args, kwargs = self._with(operands)
             try:
                 result = self.operator(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                raise
             except (RuntimeError, IndexError, ValueError):
                 return False
             results = list(result) if isinstance(result, tuple | list) else [] if result is None else [result]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from wholestep import ir
-from wholestep.capture.learn import padding, pairs
+from wholestep.capture.learn import gpu, padding, pairs
 from wholestep.capture.learn.arguments import is_dense, map_leaves, tensors_in
 from wholestep.capture.learn.effects import Layout, written_tensors
 from wholestep.capture.learn.fallible import can_fail
 from wholestep.capture.learn.resizing import Resizable
-from wholestep.torch_internals import Operator, bare_operator, schema
+from wholestep.torch_internals import Operator, bare_operator, operator_name, schema
 
 
 class Operand(NamedTuple):
@@ -96,6 +96,20 @@ class Delegate(Resizable):
         is_on_cpu = all(tensor.is_cpu for tensor in self.operands + self.results)
         is_direct = gives_only_new and is_flat and is_on_cpu and not padding.is_padded(operator, args)
         self.direct_call = self._prepare(args, kwargs) if is_direct else None
+        self.can_be_captured = gpu.can_be_captured(operator, self.operands + self.results)
+
+    @property
+    def host_operands(self) -> list[int]:
+        return [number for number, layout in enumerate(self._layouts) if layout.device.type == "cpu"]
+
+    @property
+    def draws(self) -> bool:
+        """Whether it may be attention that takes a place in a GPU's random numbers."""
+        return operator_name(self.operator)[0] == "wholestep" and isinstance(self._tree[0][0], Operand)
+
+    def description(self) -> str:
+        """Equal for two that do the same."""
+        return repr((self.operator, self._tree, self._layouts, self._orders, self._default_dtype))
 
     def _prepare(self, args: Any, kwargs: Any) -> DirectCall:
         layouts = self._layouts + [_stored_layout(tensor) for tensor in self.results]

@@ -16,7 +16,7 @@ from wholestep.torch_internals import Operator, operator_name, schema
 # What these draw depends on no tensor's values.
 _FILLS = frozenset("bernoulli_ normal_ uniform_ exponential_ random_ cauchy_ log_normal_ geometric_".split())
 _LIKES = frozenset({"rand_like", "randn_like", "randint_like"})
-_FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "normal"})
+_FACTORIES = frozenset({"rand", "randn", "randint", "randperm", "normal", "reserve"})
 
 # These write to their running statistics, although their schemas do not say so.
 _UPDATES_STATISTICS = frozenset(
@@ -98,6 +98,11 @@ class Draw(Resizable):
         self.args = args[1:] if self.like else args
         self.takes_generator = kwargs.get("generator") is not None
         self.kwargs = {name: None if name == "generator" else value for name, value in kwargs.items()}
+
+    @property
+    def gpu(self) -> torch.device | None:
+        """The GPU whose numbers it sets aside, if it only does that."""
+        return self.args[0] if operator_name(self.operator)[1] == "reserve" else None
 
     def __call__(self, generator: torch.Generator) -> Tensor:
         args: Any = (self.like.empty(), *self.args) if self.like else self.args

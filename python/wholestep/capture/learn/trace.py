@@ -361,6 +361,8 @@ class Trace(DispatchMode):
     def _lower(
         self, operator: Operator, args: Any, kwargs: Any, results: list[Tensor | None], tracked: bool
     ) -> None:
+        if gpu.adds_in_sorted_order(operator, args, kwargs, tracked):
+            raise ir.Unsupported("on a GPU its sums would not repeat")
         tensors = {id(tensor): tensor for tensor in tensors_in((args, kwargs))}
         operands = {key: self._operand(tensor) for key, tensor in tensors.items()}
 

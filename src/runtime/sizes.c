@@ -1,4 +1,4 @@
-#include "runtime/cpu/sizes.h"
+#include "runtime/sizes.h"
 
 #include <math.h>
 #include <stdlib.h>

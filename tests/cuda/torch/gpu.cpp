@@ -5,13 +5,15 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/transformers/attention.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <cstring>
 
-#include "doubles/doubles.h"
+#include "choices.h"
+#include "graph.h"
 
 namespace
 {
@@ -67,6 +69,10 @@ struct Allocator : c10::Allocator {
     {
         void *address = doubles_allocate(bytes);
         TORCH_CHECK_WITH(OutOfMemoryError, address || !bytes, "CUDA out of memory");
+        if (capturing) {
+            capturing->blocks.push_back(address);
+            return {address, {c10::kCUDA, current}};
+        }
         return {address, address, doubles_free, {c10::kCUDA, current}};
     }
     void copy_data(void *to, const void *from, size_t bytes) const override
@@ -122,9 +128,10 @@ struct Hooks : at::CUDAHooksInterface {
     {
         return current;
     }
-    at::Generator getNewGenerator(c10::DeviceIndex) const override
+    at::Generator getNewGenerator(c10::DeviceIndex index) const override
     {
-        return at::detail::createCPUGenerator();
+        TORCH_CHECK(!capturing, "Cannot construct a new CUDAGeneratorImpl during CUDA graph capture");
+        return at::make_generator<GpuGenerator>(index < 0 ? current : index, std::make_shared<Place>());
     }
     c10::Allocator *getPinnedMemoryAllocator() const override
     {
@@ -161,7 +168,7 @@ c10::Storage copy_to_gpu(const c10::Storage &storage)
 struct Call {
     std::vector<std::pair<at::Tensor, at::Tensor>> twins;
     std::optional<c10::Device> device;
-    bool mixed = false;
+    bool mixed = false, is_dry = false; // in a dry run the twins are zeros of their own
 
     at::Tensor to_host(const at::Tensor &tensor)
     {
@@ -172,6 +179,11 @@ struct Call {
         c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
                              c10::DataPtr(bytes_of(tensor.storage()), c10::kCPU), c10::GetCPUAllocator(),
                              true);
+        if (is_dry) {
+            storage = c10::Storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(storage.nbytes()),
+                                   c10::GetCPUAllocator(), true);
+            std::memset(storage.mutable_data(), 0, storage.nbytes());
+        }
         for (const auto &[original, twin] : twins) {
             if (original.is_same(tensor)) return twin;
             if (original.is_alias_of(tensor)) storage = twin.storage();
@@ -192,7 +204,7 @@ struct Call {
     void follow_twins()
     {
         for (const auto &[original, twin] : twins) {
-            if (bytes_of(twin.storage()) != bytes_of(original.storage())) {
+            if (twin.storage().nbytes() != original.storage().nbytes()) {
                 c10::Storage grown = copy_to_gpu(twin.storage());
                 original.storage().set_nbytes(grown.nbytes());
                 original.storage().set_data_ptr_noswap(grown.set_data_ptr({}));
@@ -213,12 +225,94 @@ c10::IValue map_tensors(const c10::IValue &value, const std::function<at::Tensor
     return list;
 }
 
-void swap_generators(c10::DeviceIndex index)
+std::vector<at::Tensor> tensors_in(const torch::jit::Stack &values)
 {
+    std::vector<at::Tensor> found;
+    for (const c10::IValue &value : values)
+        map_tensors(value, [&](const at::Tensor &x) { return x.defined() ? found.emplace_back(x) : x; });
+    return found;
+}
+
+// Leaves the results, on the host, in place of the arguments.
+void run_cpu_kernel(const c10::OperatorHandle &op, Call &call, torch::jit::Stack &values,
+                    const std::function<Place()> &place)
+{
+    const std::string &name = op.schema().name();
+    for (c10::IValue &argument : values) {
+        argument = map_tensors(argument, [&](const at::Tensor &x) { return call.to_host(x); });
+        if (argument.isGenerator()) argument = c10::IValue();
+        if (!argument.isDevice()) continue;
+        call.device = argument.toDevice();
+        argument = c10::Device(c10::kCPU);
+    }
+    TORCH_CHECK(!call.mixed || name == "aten::copy_" || name.rfind("aten::index", 0) == 0 ||
+                    name == "aten::_index_put_impl_",
+                "Expected all tensors to be on the same device, in ", name);
+    c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                           c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                               c10::autocast_dispatch_keyset);
     at::Generator host = at::detail::getDefaultCPUGenerator();
-    at::Tensor state = host.get_state();
-    host.set_state(generators[index].get_state());
-    generators[index].set_state(state);
+    const at::Tensor host_state = place ? host.get_state() : at::Tensor();
+    if (place) host.set_current_seed(place().seed * 0x9E3779B1 + place().offset);
+    auto restore = c10::make_scope_exit([&] { place ? host.set_state(host_state) : void(); });
+    std::optional<at::MemoryFormat> format;
+    if (name == "aten::convolution") format = convolution_format(values[0].toTensor(), values[1].toTensor());
+    if (name == "aten::convolution_backward")
+        format = convolution_format(values[1].toTensor(), values[2].toTensor());
+    op.redispatchBoxed(CPU_KEY, &values);
+    for (size_t i = 0; format && i < values.size() && i < 2; i++)
+        if (values[i].toTensor().defined()) values[i] = values[i].toTensor().contiguous(*format);
+}
+
+std::function<Place()> place_of_draw(const c10::OperatorHandle &op, const torch::jit::Stack &arguments)
+{
+    if (!op.hasTag(at::Tag::nondeterministic_seeded)) return nullptr;
+    at::Generator generator;
+    int64_t count = 1;
+    for (const c10::IValue &argument : arguments) {
+        if (argument.isGenerator()) generator = argument.toGenerator();
+        if (!argument.isTensor() || !argument.toTensor().defined() || !argument.toTensor().is_cuda())
+            continue;
+        count = argument.toTensor().numel();
+        if (!generator.defined()) generator = generators[argument.toTensor().get_device()];
+    }
+    return draw(state_of((generator.defined() ? generator : generators[current]).unsafeGetGeneratorImpl()),
+                count);
+}
+
+// A graph keeps addresses, not tensors, and the values of numbers on the host.
+at::Tensor as_in_graph(const at::Tensor &tensor)
+{
+    if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+    if (!tensor.is_cuda()) return tensor.clone();
+    return tensor_on(c10::Storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
+                                  c10::DataPtr(tensor.storage().mutable_data(), tensor.device()), nullptr,
+                                  false),
+                     tensor);
+}
+
+void add_to_graph(const c10::OperatorHandle &op, torch::jit::Stack arguments, torch::jit::Stack results,
+                  const std::function<Place()> &place)
+{
+    for (torch::jit::Stack *values : {&arguments, &results})
+        for (c10::IValue &value : *values)
+            value = map_tensors(value, as_in_graph);
+    capturing->add([op, arguments, targets = tensors_in(results), place] {
+        Call call;
+        torch::jit::Stack values = arguments;
+        run_cpu_kernel(op, call, values, place);
+        const std::vector<at::Tensor> made = tensors_in(values);
+        for (size_t i = 0; i < made.size(); i++)
+            std::memmove(bytes_of(targets[i].storage()), made[i].storage().data(),
+                         made[i].storage().nbytes());
+    });
+}
+
+void note_wait()
+{
+    doubles_torch_waits++;
+    if (capturing) capturing->is_invalid = true;
+    TORCH_CHECK(!capturing, "CUDA error: operation not permitted when stream is capturing");
 }
 
 void run_on_host(const c10::OperatorHandle &op, torch::jit::Stack *stack)
@@ -228,33 +322,33 @@ void run_on_host(const c10::OperatorHandle &op, torch::jit::Stack *stack)
     const c10::AliasInfo *aliasing = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
     if ((aliasing && !aliasing->isWrite()) || name == "aten::set_" || name == "aten::is_set_to")
         return op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack); // these touch no element
+    const torch::jit::Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+    const bool copies = name == "aten::copy_", to_host = copies && arguments[0].toTensor().is_cpu();
+    if (to_host || (copies && arguments[1].toTensor().is_cpu()) ||
+        op.hasTag(at::Tag::data_dependent_output) || name == "aten::nonzero")
+        note_wait();
+    const std::function<Place()> place = place_of_draw(op, arguments);
     Call call;
-    for (auto argument = stack->end() - std::ssize(schema.arguments()); argument != stack->end();
-         ++argument) {
-        *argument = map_tensors(*argument, [&](const at::Tensor &x) { return call.to_host(x); });
-        if (!argument->isDevice()) continue;
-        call.device = argument->toDevice();
-        *argument = c10::Device(c10::kCPU);
-    }
-    bool copies = name == "aten::copy_";
-    TORCH_CHECK(!call.mixed || copies || name.rfind("aten::index", 0) == 0 ||
-                    name == "aten::_index_put_impl_",
-                "Expected all tensors to be on the same device, in ", name);
-    at::Tensor target = copies ? stack->end()[-3].toTensor() : at::Tensor();
+    call.is_dry = capturing;
+    torch::jit::Stack results = arguments;
+    run_cpu_kernel(op, call, results, place);
     c10::OptionalDeviceGuard guard(call.device);
-    {
-        bool draws = op.hasTag(at::Tag::nondeterministic_seeded);
-        if (draws) swap_generators(current);
-        auto swap_back = c10::make_scope_exit([&] { draws ? swap_generators(current) : void(); });
-        c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                                 c10::autocast_dispatch_keyset);
-        op.redispatchBoxed(CPU_KEY, stack);
-    }
     call.follow_twins();
-    bool to_host = copies && !call.twins.front().second.is_same(target);
-    for (auto result = stack->end() - std::ssize(schema.returns()); !to_host && result != stack->end();
-         ++result)
-        *result = map_tensors(*result, [&](const at::Tensor &x) { return call.to_gpu(x); });
+    for (c10::IValue &result : results)
+        if (!to_host) result = map_tensors(result, [&](const at::Tensor &x) { return call.to_gpu(x); });
+    if (capturing) add_to_graph(op, arguments, results, place);
+    stack->insert(stack->end(), results.begin(), results.end());
+}
+
+// Sets aside some numbers of the default generator, and gives their seed and offset on the GPU.
+at::Tensor philox_state(const at::Tensor &like, int64_t count)
+{
+    c10::OptionalDeviceGuard guard(like.device());
+    const at::Tensor state = at::detail::empty_generic({2}, &allocator, CUDA_KEY, at::kLong, std::nullopt);
+    const auto store = [place = draw(state_of(generators[current].unsafeGetGeneratorImpl()), count),
+                        to = as_in_graph(state)] { *static_cast<Place *>(bytes_of(to.storage())) = place(); };
+    capturing ? capturing->add(store) : store();
+    return state;
 }
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
@@ -295,6 +389,16 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library)
     library.impl("empty_strided", empty_strided);
 }
 
+TORCH_LIBRARY(simulated, library)
+{
+    library.def("philox_state", philox_state);
+}
+
+extern "C" void torch_gpu_choose_attention(void)
+{
+    at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+}
+
 // For an operator that has a kernel for all devices, which would look for CUDA's own code.
 extern "C" void torch_gpu_take_over(const char *name)
 {
@@ -310,4 +414,45 @@ extern "C" void torch_gpu_set_generator(int index, c10::GeneratorImpl *generator
 extern "C" int torch_gpu_exchange(int index)
 {
     return index < 0 ? current : std::exchange(current, index);
+}
+
+// For torch.cuda.CUDAGraph.
+
+extern "C" Graph *torch_gpu_new_graph(bool registers_lazily)
+{
+    auto *graph = new Graph;
+    graph->registers_lazily = registers_lazily;
+    return graph;
+}
+
+extern "C" void torch_gpu_register_generator(Graph *graph, c10::GeneratorImpl *generator)
+{
+    graph->drawings[state_of(generator)];
+}
+
+extern "C" void torch_gpu_begin_capture(Graph *graph)
+{
+    doubles_begin_capture(reinterpret_cast<void *>(doubles_stream));
+    capturing = graph;
+}
+
+extern "C" bool torch_gpu_end_capture(Graph *graph)
+{
+    capturing = nullptr;
+    graph->captured = doubles_end_capture();
+    return !graph->is_invalid;
+}
+
+extern "C" void torch_gpu_launch_graph(Graph *graph)
+{
+    graph->launch();
+}
+
+extern "C" void torch_gpu_delete_graph(Graph *graph)
+{
+    doubles_finish();
+    if (graph->captured) doubles_destroy_graph(graph->captured);
+    for (void *block : graph->blocks)
+        doubles_free(block);
+    delete graph;
 }
