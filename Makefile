@@ -3,6 +3,7 @@
 #   make demo     train a classifier and attack it, eagerly and compiled
 #   make test     test-c, test-sanitize, test-python, conformance, test-cuda and lint
 #   make test-cuda    test the CUDA back end without a GPU; test-cuda-full adds every workload and case
+#   make test-cuda-torch  the same Python tests with the CUDA build of torch, of Python CUDA_PYTHON
 #   make test-gpu     test it on a GPU, offline, with the torch that PYTHON has; bench-gpu times it there
 #   make test-matrix  test a built wheel on each Python of MATRIX, which must be on PATH, with its torch
 #   make test-arm     cross-compile the C tests and their generated code for Arm, and run them under QEMU
@@ -93,14 +94,15 @@ conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
 	$(if $(CONFORMANCE),,.venv/bin/python tests/conformance/run.py --with auto --sample 40)
 
-DOUBLES := $(CUNIT) -DWHOLESTEP_NVIDIA='$(CURDIR)/build/nvidia/nvidia/cu13' \
-	-DWHOLESTEP_TORCH="$$(echo '$(CURDIR)'/.venv/lib/python*/site-packages/torch)"
+# $(call doubles,VENV)
+doubles = $(CUNIT) -DWHOLESTEP_NVIDIA='$(CURDIR)/build/nvidia/nvidia/cu13' \
+	-DWHOLESTEP_TORCH="$$(echo '$(CURDIR)'/$1/lib/python*/site-packages/torch)"
 SIMULATED := .venv/bin/python tests/cuda/simulated_gpu.py
 ON_GPU := tests/conformance/run.py --device cuda --level graph --no-replay
 CUDA_CASES ?= --sample 8
 
 cuda-doubles: $(VENV) $(NVIDIA) cunit
-	@$(call locked,cuda,$(call build,cuda,$(DOUBLES),cuda_tests))
+	@$(call locked,cuda,$(call build,cuda,$(call doubles,.venv),cuda_tests))
 
 # The C tests run beside the Python ones.
 test-cuda: dev cuda-doubles
@@ -112,12 +114,19 @@ test-cuda: dev cuda-doubles
 test-cuda-full:
 	WHOLESTEP_CUDA_SWEEP=1 WHOLESTEP_CUDA_GRAPHS=60 $(MAKE) test-cuda CUDA_CASES='--timeout 900 --jobs $(JOBS)'
 
+CUDA_PYTHON ?= 3.12
+
+test-cuda-torch: .venv-$(CUDA_PYTHON)/.installed $(NVIDIA) cunit
+	.venv-$(CUDA_PYTHON)/bin/python -m pip install --quiet --no-deps --force-reinstall .
+	@$(call build,cuda-$(CUDA_PYTHON),$(call doubles,.venv-$(CUDA_PYTHON)),torch_gpu)
+	WHOLESTEP_DOUBLES=build/cuda-$(CUDA_PYTHON) OMP_NUM_THREADS=1 .venv-$(CUDA_PYTHON)/bin/python -m pytest tests/cuda $(PYTEST)
+
 $(NVIDIA): tests/cuda/requirements.txt | $(VENV)
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/nvidia -r $<
 	@touch $@
 
 # These install nothing: PYTHON has a torch with CUDA, pytest and pytest-xdist, and CMake and Ninja are on PATH.
-GPU_JOBS ?= 8
+GPU_JOBS ?= 12
 
 gpu-package:
 	@$(call locked,gpu,$(call build,gpu,-DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE='$(GPU_PYTHON)'))
@@ -130,7 +139,7 @@ test-gpu: gpu-package
 	$(GPU_PYTHON) $(ON_GPU) --jobs $(GPU_JOBS) $(GPU_CASES) && exit $$status
 
 bench-gpu: gpu-package
-	PYTHONPATH=build/gpu $(GPU_PYTHON) benchmarks/run.py --device cuda $(BENCH)
+	PYTHONPATH=build/gpu $(GPU_PYTHON) benchmarks/run_gpu.py --json build/gpu/bench.json $(BENCH)
 
 test-matrix: $(addprefix test-wheel-,$(MATRIX))
 

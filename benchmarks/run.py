@@ -1,16 +1,15 @@
 #!/usr/bin/env python3
 """Time each workload under wholestep and its peers, in turns within one process.
 
-    run.py [--runners eager,fused,inductor,inductor-joint,jax,wholestep] [--json FILE] [--device cuda]
-           [WORKLOAD_OR_GROUP ...]
+    run.py [--runners eager,fused,inductor,inductor-joint,jax,wholestep] [--json FILE] [WORKLOAD_OR_GROUP ...]
 
 eager: as written. fused: eager with `fused=True` optimizers. inductor: `torch.compile` on the step.
 inductor-joint: `torch.compile` tuned: `backward()` traced too, C++ wrapper, eager `fused=True` optimizer.
 jax: jax_peer.py, in a process of its own right after the others; JAX_PYTHON may name its interpreter.
-On a GPU, reduce-overhead: that mode of `torch.compile`. cuda-graph: the fused step, captured by hand.
 A PyTorch runner's losses must follow eager's, or its time does not count. Times are medians over the rounds;
 `start` is the first three calls, which include compiling (cold only if the caches are empty).
-The group `large` runs only when named, and has no JAX peer. costs.py measures start-up and memory.
+The group `large` runs only when named, and has no JAX peer. costs.py measures start-up and memory, and
+run_gpu.py times a GPU.
 """
 
 from __future__ import annotations
@@ -36,10 +35,7 @@ from gpu_peers import HandCaptured
 from workloads import WORKLOADS
 
 CHECKED_STEPS = 6
-RUNNERS = {
-    "cpu": "eager,fused,inductor,inductor-joint,wholestep",
-    "cuda": "eager,fused,inductor,reduce-overhead,cuda-graph,wholestep",
-}
+RUNNERS = "eager,fused,inductor,inductor-joint,wholestep"
 
 
 def chosen_workloads(only: list[str]) -> dict[str, Callable[..., Any]]:
@@ -106,22 +102,31 @@ def measure_jax(workload: str) -> dict[str, float]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)[workload]
 
 
-def measure(
-    build: Callable[..., Any], names: list[str], rounds: int, device: str
-) -> dict[str, dict[str, float]]:
-    torch.compiler.reset()
-    runners = {"eager": Runner("eager", build, device)}
-    for name in (name for name in names if name not in ("eager", "jax")):
+def add_runners(runners: dict[str, Runner], names: list[str], build: Callable[..., Any], device: str) -> None:
+    """`runners` has eager already."""
+    for name in names:
         try:
             runner = Runner(name, build, device)
             torch.testing.assert_close(runner.losses, runners["eager"].losses, rtol=5e-3, atol=1e-4)
             runners[name] = runner
         except Exception as error:
-            print(f"  {name} fails: {type(error).__name__}: {str(error).splitlines()[0][:120]}")
+            print(f"  {name} fails: {type(error).__name__}: {str(error).splitlines()[0][:120]}", flush=True)
+
+
+def time_in_turns(runners: dict[str, Runner], rounds: int) -> dict[str, dict[str, float]]:
     for _ in range(rounds):
         for runner in runners.values():
             runner.time_round(0.15)
-    row = {name: {"step": statistics.median(r.times), "start": r.start} for name, r in runners.items()}
+    return {
+        name: {"step": statistics.median(r.times[-rounds:]), "start": r.start} for name, r in runners.items()
+    }
+
+
+def measure(build: Callable[..., Any], names: list[str], rounds: int) -> dict[str, dict[str, float]]:
+    torch.compiler.reset()
+    runners = {"eager": Runner("eager", build)}
+    add_runners(runners, [name for name in names if name not in ("eager", "jax")], build, "cpu")
+    row = time_in_turns(runners, rounds)
     return row | ({"jax": measure_jax(build.__name__)} if "jax" in names else {})
 
 
@@ -133,30 +138,30 @@ def speedup(row: dict[str, dict[str, float]]) -> float:
     return min(peers) / row["wholestep"]["step"]
 
 
+def print_row(name: str, row: dict[str, dict[str, float]]) -> None:
+    cells = [f"{runner} {r['step'] * 1e6:,.1f} ({r['start']:.1f})" for runner, r in row.items()]
+    if "wholestep" in row:
+        cells.append(f"{speedup(row):.2f}x the fastest PyTorch peer")
+    if {"wholestep", "jax"} <= row.keys():
+        cells.append(f"{row['jax']['step'] / row['wholestep']['step']:.2f}x JAX")
+    print(f"{name:15}", " | ".join(cells), flush=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*")
-    parser.add_argument("--runners")
-    parser.add_argument("--device", default="cpu", choices=RUNNERS)
+    parser.add_argument("--runners", default=RUNNERS)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    names, results = (options.runners or RUNNERS[options.device]).split(","), {}
-    machine = (
-        torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} threads"
-    )
-    print(f"torch {torch.__version__}, {machine}; microseconds a step (start in s)")
+    names, results = options.runners.split(","), {}
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; microseconds a step (start in s)")
     for name, build in chosen_workloads(options.only).items():
         # The large ones have dropout, which must draw eager's numbers for the losses to be compared.
         torch._inductor.config.fallback_random = WORKLOADS[name][0] == large.GROUP
-        row = results[name] = measure(build, names, options.rounds, options.device)
-        cells = [f"{runner} {r['step'] * 1e6:,.1f} ({r['start']:.1f})" for runner, r in row.items()]
-        if "wholestep" in names:
-            cells.append(f"{speedup(row):.2f}x the fastest PyTorch peer")
-        if {"wholestep", "jax"} <= row.keys():
-            cells.append(f"{row['jax']['step'] / row['wholestep']['step']:.2f}x JAX")
-        print(f"{name:15}", " | ".join(cells), flush=True)
+        results[name] = measure(build, names, options.rounds)
+        print_row(name, results[name])
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
     return 0 if results and ("wholestep" not in names or all(map(speedup, results.values()))) else 1

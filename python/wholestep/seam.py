@@ -144,6 +144,8 @@ def _bind_running() -> None:
         gpu_generators=cuda.generators,
         gpu_settings=cuda.settings,
         gpu_workspace=cuda.workspace,
+        make_gpu_room=cuda.release_workspaces,
+        is_gpu_half_full=cuda.is_half_full,
         GpuMemory=cuda.GpuMemory,
         GpuDelegation=cuda_delegates.Delegation,
         FirstRun=first_run.FirstRun,

@@ -3,6 +3,7 @@
 #include "capture/flush/flush.h"
 #include "capture/record/intercept.h"
 #include "capture/session/recorder.h"
+#include "capture/torch/device.h"
 #include "capture/torch/threads.h"
 
 enum {
@@ -51,7 +52,8 @@ static bool needs_regions(const ws_step_call *call)
     const ws_compiled_function *step = call->step;
     bool is_forced = step->interpret_only || step->compiles_at_once;
     return step->replays_regions && (!step->replayer.replays || step->pressure >= PRESSURE_FOR_REGIONS) &&
-           (is_forced || ws_are_regions_worthwhile(&step->policy, call->signature));
+           (is_forced || ws_are_regions_worthwhile(&step->policy, call->signature)) &&
+           (step->regions.are_on || !ws_is_gpu_half_full()); /* watching one stores all its values */
 }
 
 static ws_watch *watch_if_worthwhile(const ws_step_call *call, ws_session *session)

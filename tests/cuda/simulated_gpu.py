@@ -5,15 +5,19 @@ simulated_gpu.py SCRIPT [ARGUMENT ...]    runs a script on them
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import runpy
 import sys
+import types
 from pathlib import Path
 
 assert "torch" not in sys.modules
-BUILD = Path(__file__).parents[2] / "build/cuda"
+BUILD = Path(__file__).parents[2] / os.environ.get("WHOLESTEP_DOUBLES", "build/cuda")
 os.environ["WHOLESTEP_CACHE_DIR"] = str(BUILD / "cache")  # its images are of no use to a real driver
 _DOUBLES = str(BUILD / "tests/cuda/libcuda_doubles.so")
+for _real in Path(importlib.util.find_spec("torch").origin).parent.glob("lib/libtorch_cuda.so"):
+    ctypes.CDLL(_real)  # first, so that what it registers is replaced
 _backend, _library = ctypes.CDLL(BUILD / "tests/cuda/libtorch_gpu.so"), ctypes.CDLL(_DOUBLES)
 
 import torch  # noqa: E402
@@ -32,16 +36,21 @@ class _Doubles:
 
 
 doubles = _Doubles()
+_ALLOCATING = "aten::empty.memory_format", "aten::empty_strided"
 _MEMORY = 16 << 30
 
 
 def _take_over_operators():
-    """Those with a CPU kernel must not use their generic one, and these few must not look for CUDA's."""
+    """Those with a CPU kernel must not use CUDA's or their generic one, and these few must not look for CUDA's."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    generic = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    generic = "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     for name in names:
-        if has_kernel(name, "CPU") and any(has_kernel(name, key) for key in generic) and "empty" not in name:
+        if (
+            has_kernel(name, "CPU")
+            and any(has_kernel(name, key) for key in generic)
+            and name not in _ALLOCATING
+        ):
             _backend.torch_gpu_take_over(name.encode())
     for name in "copy_", "convolution", "convolution_backward":
         _backend.torch_gpu_take_over(name.encode())
@@ -143,7 +152,7 @@ def _stand_in_for_torch_cuda():
         device=_Device,
         synchronize=_synchronize,
         is_available=lambda: True,
-        is_bf16_supported=lambda *args, **kwargs: True,
+        get_device_properties=lambda device=None: types.SimpleNamespace(major=8, minor=0),
         is_current_stream_capturing=_is_capturing,
         CUDAGraph=_Graph,
         graph_pool_handle=object,
@@ -155,6 +164,8 @@ def _stand_in_for_torch_cuda():
         empty_cache=lambda: None,
         mem_get_info=lambda device=None: (_MEMORY - doubles.allocated_bytes, _MEMORY),
         memory_reserved=lambda device=None: doubles.allocated_bytes,
+        get_per_process_memory_fraction=lambda device=None: doubles.memory_limit / _MEMORY or 1.0,
+        max_memory_allocated=lambda device=None: doubles.peak_bytes,
         max_memory_reserved=lambda device=None: doubles.peak_bytes,
         reset_peak_memory_stats=lambda device=None: setattr(doubles, "peak_bytes", doubles.allocated_bytes),
         set_per_process_memory_fraction=_limit_memory,

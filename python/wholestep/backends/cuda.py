@@ -153,3 +153,8 @@ def release_workspaces() -> bool:
     for each in held:
         each.memory, each.size = None, 0
     return bool(held)
+
+
+def is_half_full() -> bool:
+    allowed = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
+    return bool(2 * torch.cuda.max_memory_allocated() > allowed)

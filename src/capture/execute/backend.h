@@ -43,6 +43,8 @@ struct ws_backend {
     bool is_asynchronous;
     const char *library; /* that computes its library calls */
     bool (*supports)(ws_op op);
+    /* Whether eager too would go on past a failed check, and report it later. NULL for never. */
+    bool (*checks_lag)(void);
     /* After each recorded call, and before and after a flush's run. Each may be NULL. */
     int (*note_call)(ws_session *session);
     int (*before_flush)(ws_session *session);

@@ -66,6 +66,13 @@ static long read_settings(void)
     return settings;
 }
 
+static bool checks_lag(void)
+{
+    long settings = read_settings();
+    if (settings < 0) PyErr_Clear();
+    return !(settings & BLOCKING_CHECKS);
+}
+
 /* Completes the graph's identity. */
 static int enter_device(ws_session *session)
 {
@@ -285,6 +292,7 @@ static ws_code_description describe(const void *code, int Py_UNUSED(threads))
 const ws_backend ws_cuda_backend = {.is_asynchronous = true,
                                     .library = "cuBLAS",
                                     .supports = ws_gpu_supports,
+                                    .checks_lag = checks_lag,
                                     .note_call = note_stream,
                                     .before_flush = enter_device,
                                     .after_flush = synchronize_if_scattered,

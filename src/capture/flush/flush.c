@@ -243,8 +243,7 @@ int ws_session_end(ws_session *session, ws_call_report *report)
     ws_exception raised = ws_set_aside();
     ws_active = NULL;
     ws_tape_drop_views(session);
-    while (session->spent_grads.count)
-        Py_DECREF(session->spent_grads.items[--session->spent_grads.count]);
+    ws_drop_spent_grads(session);
     int status = ws_flush(session);
     if (ws_hand_over_reductions(session)) status = -1;
     Py_CLEAR(session->reductions);

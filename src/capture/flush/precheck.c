@@ -68,7 +68,8 @@ static int by_id(const void *a, const void *b)
 static bool find_cone(cone *found)
 {
     const ws_prechecks *prechecks = &found->session->prechecks;
-    bool waits_for_all = !ws_backend_of(found->session->placement.device)->is_asynchronous;
+    const ws_backend *backend = ws_backend_of(found->session->placement.device);
+    bool waits_for_all = !backend->checks_lag || !backend->checks_lag();
     for (size_t i = 0; i < prechecks->waiting.count; i++) {
         const ws_waiting_node *waiting = &prechecks->waiting.items[i];
         if ((waits_for_all || waiting->is_on_host) && !include(found, waiting->node)) return false;

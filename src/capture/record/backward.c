@@ -294,7 +294,8 @@ static int visit(walk *pass, ws_entry *entry)
     Py_DECREF(strides);
     PyMem_Free(gradients);
     if (!pass->keep_graph) ws_entry_release(entry);
-    return status;
+    /* On a GPU, even tensors that are never written take memory. */
+    return status || !pass->session->placement.device ? status : ws_entry_forget_outputs(entry);
 }
 
 static PyObject *new_gradient(ws_session *session, const endpoint *target)

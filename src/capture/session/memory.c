@@ -303,7 +303,10 @@ int ws_adopt(ws_session *session, const ws_tensor *tensor, ws_id value)
 PyObject *ws_new_pending(ws_session *session, const ws_tensor_desc *layout, ws_id value)
 {
     ws_tensor tensor = {.layout = *layout};
-    tensor.object = ws_new_tensor(&tensor.layout);
+    if (!(tensor.object = ws_new_tensor(&tensor.layout)) && ws_make_gpu_room()) {
+        ws_drop_spent_grads(session);
+        tensor.object = ws_new_tensor(&tensor.layout);
+    }
     if (tensor.object && ws_adopt(session, &tensor, value)) Py_CLEAR(tensor.object);
     return tensor.object;
 }

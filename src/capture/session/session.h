@@ -165,3 +165,9 @@ ws_id ws_add_scalar(ws_session *session, double number);
 int ws_add_slot(ws_session *session, const ws_tensor_desc *layout, PyObject *owner);
 /* Leaves the reductions that are still to come to DistributedDataParallel's own hooks. Keeps an exception. */
 int ws_hand_over_reductions(ws_session *session);
+
+static inline void ws_drop_spent_grads(ws_session *session)
+{
+    while (session->spent_grads.count)
+        Py_DECREF(session->spent_grads.items[--session->spent_grads.count]);
+}

@@ -574,9 +574,11 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
 
 /* Frees what a placeholder saved, as the engine would, by packing each tensor into its id. No Python code
  * runs here, so neither can a signal's handler. */
-static int forget_saved(PyObject *node)
+int ws_entry_forget_outputs(ws_entry *entry)
 {
-    PyObject *saved = PyObject_GetAttr(node, ws_names._raw_saved_tensors);
+    if (!entry->released || !entry->saves_outputs) return 0;
+    entry->saves_outputs = false;
+    PyObject *saved = PyObject_GetAttr(entry->node, ws_names._raw_saved_tensors);
     int status = saved ? 0 : -1;
     for (Py_ssize_t i = 0; !status && i < PyTuple_GET_SIZE(saved); i++)
         status = ws_steal_status(PyObject_CallMethodObjArgs(
@@ -648,11 +650,8 @@ static int keep_intermediates(ws_session *session, ws_entry *entry)
 
 static int prepare_entry(ws_session *session, ws_entry *entry)
 {
-    if (entry->released && entry->saves_outputs) {
-        entry->saves_outputs = false;
-        return forget_saved(entry->node);
-    }
-    if (entry->released || entry->epoch != session->epoch) return 0;
+    if (entry->released) return ws_entry_forget_outputs(entry);
+    if (entry->epoch != session->epoch) return 0;
     const ws_template *template = entry->template;
     /* Computing them again is right only while their sources stay as they were. */
     entry->has_intermediates = (session->is_provisional || session->runner->uses_data) &&

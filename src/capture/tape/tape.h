@@ -93,6 +93,8 @@ int ws_entry_reverse(ws_session *session, ws_entry *entry, char *request, bool c
                      PyObject *strides, ws_operand_ref *gradients);
 void ws_entry_end_walk(ws_entry *entry);
 void ws_entry_release(ws_entry *entry);
+/* If it is released, frees the outputs that its placeholder saved. A flush does so at the latest. */
+int ws_entry_forget_outputs(ws_entry *entry);
 
 /* Before a flush: frees what released entries saved, and stores the other entries' values in tensors. */
 int ws_tape_prepare_flush(ws_session *session);

@@ -12,6 +12,20 @@ bool ws_gpus_are_usable(void)
     return ws_gpus_in_use = usable > 0;
 }
 
+bool ws_is_gpu_half_full(void)
+{
+    int is_full = ws_gpus_in_use ? ws_steal_bool(PyObject_CallNoArgs(ws_py_gpu.is_gpu_half_full)) : 0;
+    if (is_full < 0) PyErr_Clear();
+    return is_full > 0;
+}
+
+bool ws_make_gpu_room(void)
+{
+    if (!PyErr_ExceptionMatches(ws_py_gpu.OutOfMemoryError)) return false;
+    PyErr_Clear();
+    return !ws_steal_status(PyObject_CallNoArgs(ws_py_gpu.make_gpu_room));
+}
+
 PyObject *ws_device_object(int device)
 {
     static PyObject *objects[MOST_DEVICES];

@@ -8,6 +8,10 @@
 extern bool ws_gpus_in_use;
 /* Whether tensors on GPUs can be captured. It sets no exception. */
 bool ws_gpus_are_usable(void);
+/* Whether PyTorch has used over half of the memory that it may. It sets no exception. */
+bool ws_is_gpu_half_full(void);
+/* If the exception is that a GPU is out of memory, clears it and frees what can be freed there. */
+bool ws_make_gpu_room(void);
 /* Borrowed: the torch.device. */
 PyObject *ws_device_object(int device);
 

@@ -48,7 +48,7 @@
 /* Streams, memory and settings on a GPU. */
 #define WS_GPU_TABLE(X) \
     X(open_cuda) X(current_gpu) X(current_stream) X(synchronize) X(gpu_generators) X(gpu_settings) \
-    X(gpu_workspace) X(GpuMemory) X(GpuDelegation) X(FirstRun) X(OutOfMemoryError)
+    X(gpu_workspace) X(make_gpu_room) X(is_gpu_half_full) X(GpuMemory) X(GpuDelegation) X(FirstRun) X(OutOfMemoryError)
 
 #define WS_TABLES(X) \
     X(torch, WS_TORCH_TABLE) X(builtins, WS_BUILTINS_TABLE) X(storages, WS_STORAGES_TABLE) \

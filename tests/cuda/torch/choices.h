@@ -1,4 +1,4 @@
-// What PyTorch's CUDA source decides otherwise than the CPU's: the kernel for attention, and cuDNN's layouts.
+// What PyTorch's CUDA source decides otherwise than the CPU's: kernels, layouts and rounding.
 #pragma once
 
 #include <ATen/Context.h>
@@ -46,6 +46,14 @@ inline at::MemoryFormat convolution_format(const at::Tensor &input, const at::Te
         if (input.scalar_type() != at::kDouble && x.suggest_memory_format() != at::MemoryFormat::Contiguous)
             return x.suggest_memory_format();
     return at::MemoryFormat::Contiguous;
+}
+
+// CUDA keeps that number in float32, where the CPU rounds it first.
+inline bool adds_number_to_halves(const std::string &name, const std::vector<c10::IValue> &arguments)
+{
+    return (name == "aten::add" || name == "aten::add_" || name == "aten::sub" || name == "aten::sub_") &&
+           arguments[1].isTensor() && arguments[1].toTensor().unsafeGetTensorImpl()->is_wrapped_number() &&
+           arguments[0].toTensor().dim() && at::isReducedFloatingType(arguments[0].toTensor().scalar_type());
 }
 
 } // namespace

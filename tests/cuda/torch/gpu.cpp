@@ -1,5 +1,6 @@
-// Gives a torch without CUDA two GPUs. Their tensors are real CUDA tensors in the doubles' memory, and each
-// operator runs its CPU kernel on that memory. It must be loaded before torch is imported.
+// Gives torch two GPUs. Their tensors are real CUDA tensors in the doubles' memory, and each
+// operator runs its CPU kernel on that memory. It must be loaded before torch is imported,
+// and after the CUDA library of a torch that has one.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
@@ -259,7 +260,11 @@ void run_cpu_kernel(const c10::OperatorHandle &op, Call &call, torch::jit::Stack
     if (name == "aten::convolution") format = convolution_format(values[0].toTensor(), values[1].toTensor());
     if (name == "aten::convolution_backward")
         format = convolution_format(values[1].toTensor(), values[2].toTensor());
+    const bool widens = adds_number_to_halves(name, values);
+    const at::ScalarType narrow = widens ? values[0].toTensor().scalar_type() : at::kFloat;
+    if (widens) values[1] = values[1].toTensor().to(at::kFloat).reshape({1});
     op.redispatchBoxed(CPU_KEY, &values);
+    if (widens) values[0] = values[0].toTensor().to(narrow);
     for (size_t i = 0; format && i < values.size() && i < 2; i++)
         if (values[i].toTensor().defined()) values[i] = values[i].toTensor().contiguous(*format);
 }
@@ -375,7 +380,7 @@ REGISTER_ALLOCATOR(c10::kCUDA, &allocator)
 
 namespace at
 {
-C10_REGISTER_CLASS(CUDAHooksRegistry, CUDAHooks, Hooks)
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, Hooks)
 }
 
 TORCH_LIBRARY_IMPL(_, CUDA, library)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from wholestep import _core, ir
+from wholestep.backends import cuda
 from wholestep.capture.calls import name_of
 from wholestep.capture.learn import padding, recurrent, template
 from wholestep.capture.learn.arguments import Scratch, map_leaves, tensors_in
@@ -63,6 +64,8 @@ def learn(
                 break
             except Exception as error:
                 failure, lesson = error.with_traceback(None), None
+                if isinstance(error, torch.OutOfMemoryError):
+                    cuda.release_workspaces()
     _log.debug("%s has no template: %r", name_of(function), failure)
     if data_leaves:
         return _with(lesson, _core.PER_VALUE)
