@@ -56,7 +56,7 @@ place_extension = for built in build/dev/_core*.so; do \
 		cp -p $$built $$built.new && mv -f $$built.new $$placed || exit; \
 	fi; done
 
-.PHONY: demo test test-matrix test-arm test-package dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python test-python-first test-python-rest conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
+.PHONY: test-cuda-torch demo test test-matrix test-arm test-package dev format bench fuzz fuzz-plain fuzz-sanitize fuzz-graph cunit test-c test-sanitize test-python test-python-first test-python-rest conformance test-cuda test-cuda-full cuda-doubles test-gpu bench-gpu gpu-package lint clean
 
 demo: dev
 	.venv/bin/python examples/digits_attack.py

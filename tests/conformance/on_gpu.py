@@ -38,6 +38,13 @@ if os.environ.get("WHOLESTEP_REAL_GPU") != "1":  # the simulated one lacks their
         "escapes.an_encoder_in_eval_mode_is_pooled_over_padded_rows",
         "optimizers.sparse_gradients_touch_only_the_rows_that_were_looked_up",
     }
+else:  # eager fails an assertion on the device, which ends the process's use of CUDA
+    FOR_THE_CPU |= {
+        "errors.a_class_index_is_out_of_range_on_a_warm_call",
+        "errors.an_embedding_index_is_out_of_range_on_a_warm_call",
+        "escapes.a_failed_call_leaves_the_carried_state_alone",
+        "escapes.logging_the_loss_does_not_swallow_an_earlier_error",
+    }
 
 
 def _placing(factory):

@@ -246,6 +246,15 @@ def test_a_replay_that_is_declined_leaves_the_generator_alone():
     assert wholestep.stats(compare(script, **DROPOUT).step).replays
 
 
+def test_the_checked_run_leaves_the_bits_of_later_runs():
+    """So ranks that meet a program in different calls stay equal."""
+    x = torch.randn(4, 5000, device="cuda")
+    step = wholestep.compile(lambda: (x * x).sum(1))
+    results = [(step().tolist(), wholestep.stats(step).compiles) for _ in range(6)]
+    compiled = [values for values, compiles in results if compiles]
+    assert len(compiled) > 3 and compiled == compiled[:1] * len(compiled)
+
+
 def test_exporting_a_step_on_a_gpu_is_refused():
     with pytest.raises(Exception, match="on a GPU"):
         wholestep.export(lambda x: x * 2, torch.ones(3, device="cuda"))

@@ -1,7 +1,7 @@
 """Checks a GPU program before it is trusted.
 
 PyTorch runs the graph for real. The program then runs from the same state, kernel by kernel and as a CUDA graph,
-and must store the same values up to rounding. Both states wait in host memory, and PyTorch's is put back at the end.
+and must store the same values up to rounding. Both states wait in host memory, and PyTorch's is put back if the program fails.
 
 Kernel by kernel, the delegated operators give their real results again, and must be given the same operands. In a
 graph, those that it can hold really run, and it must match a run that calls them one by one. The others, some of
@@ -24,6 +24,7 @@ from wholestep.checking import rounding
 from wholestep.torch_internals import plain_torch, plain_torch_for_modes
 
 _INTEGER_POISON = 113
+_FAILS_A_CHECK = "it fails a check that PyTorch passes"
 
 Values = dict[int, Tensor]  # by node, on the host
 
@@ -101,30 +102,31 @@ class FirstRun:
         after = {id: _kept(x) for id, x in self._bytes.items()}
         try:
             wanted = {id: self._shown(id, x) for id, x in after.items()} | self._operands(self._delegates)
-            if not self._launch(self._delegates):
-                return "launched kernel by kernel, it fails a check that PyTorch passes"
-            if found := self._compare(self._delegates, wanted):
+            if found := self._try(self._delegates, wanted):
                 return f"launched kernel by kernel, {found}"
-            return None if _core.describe_sizes(self._program) else self._find_problem_in_graph(wanted)
+            if not _core.describe_sizes(self._program) and (found := self._try_as_graph(wanted)):
+                return f"launched as a CUDA graph, {found}"
+            # Another rank may be running this program already, so the step must have its bits.
+            if self._launch(self._delegates):
+                after.clear()
+            return None
         finally:
             for id, values in after.items():
                 self._bytes[id].copy_(values)
 
-    def _find_problem_in_graph(self, wanted: Values) -> str | None:
+    def _try(self, delegates: Mapping[int, running.Delegate], wanted: Values) -> str | None:
+        return self._compare(delegates, wanted) if self._launch(delegates) else _FAILS_A_CHECK
+
+    def _try_as_graph(self, wanted: Values) -> str | None:
         delegates = {
             slot: x.real if cuda_delegates.can_be_captured(x.real) else x
             for slot, x in self._delegates.items()
         }
-        if delegates != self._delegates and self._launch(delegates):
+        if not self._launch(delegates):  # so that its addresses have settled
+            return _FAILS_A_CHECK
+        if delegates != self._delegates:
             wanted = {id: self._stored(id) for id in self._outputs} | self._operands(delegates)
-        for _ in range(2):  # once more if the workspace has moved
-            if not self._launch(delegates):
-                return "launched as a CUDA graph, it fails a check that PyTorch passes"
-            report = cuda.Report(*_core.report_on_gpu(self._program))
-            if report.replays or report.capture_failure:
-                break
-        found = self._compare(delegates, wanted)
-        return found and f"launched as a CUDA graph, {found}"
+        return self._try(delegates, wanted)
 
     def _shown(self, id: int, raw: Tensor) -> Tensor:
         """An output's elements, in a copy of its bytes."""

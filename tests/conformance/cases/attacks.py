@@ -107,7 +107,7 @@ def pgd_drops_the_examples_it_has_fooled(jit):
         model.fc.bias -= model(x).mean(0)  # so that the classes are spread, with small margins
         y, adversarial, robust = model(x).argmax(1), x.clone(), torch.ones(12, dtype=torch.bool)
     model.fc.bias.data[y[0]] += 0.08  # and one class holds out for longer
-    return [step(x, y, adversarial, robust) for _ in range(4)], adversarial, robust
+    return [step(x, y, adversarial, robust) for _ in range(4) if robust.any()], adversarial, robust
 
 
 def carlini_wagner_terms(model, w, images, labels):
