@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Time the workloads of run.py on a GPU, within a limit of time.
 
-Each workload has a process of its own, so that a device fault spoils no other. They all compile at once, and are then
-timed one at a time. The runners that start quickly come first, and `torch.compile` has the time that is left.
-reduce-overhead is that mode of `torch.compile`, and cuda-graph is the fused step, captured by hand.
+Each workload has a process of its own, so that a device fault spoils no other. They all compile at once, and
+are then timed one at a time. The runners that start quickly come first, and `torch.compile` has the time that
+is left. reduce-overhead is that mode of `torch.compile`, and cuda-graph is the fused step, captured by hand.
 `start` is measured while the others compile. The JSON file is written after each row.
 """
 

@@ -1,6 +1,7 @@
 """Flash, efficient and cuDNN attention for the simulated GPU.
 
-They have the results, layouts, devices and refusals of PyTorch's CUDA source. What that leaves unwritten is NaN here.
+They have the results, layouts, devices and refusals of PyTorch's CUDA source. What that leaves unwritten is
+NaN here.
 """
 
 import math

@@ -41,19 +41,19 @@ _MEMORY = 16 << 30
 
 
 def _take_over_operators():
-    """Those with a CPU kernel must not use CUDA's or their generic one, and these few must not look for CUDA's."""
+    """None may use a real CUDA kernel, nor a generic one if it has the CPU's."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    generic = "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    for name in names:
-        if (
-            has_kernel(name, "CPU")
-            and any(has_kernel(name, key) for key in generic)
-            and name not in _ALLOCATING
+    generic = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    for name in torch._C._dispatch_get_all_op_names():
+        if not name.startswith("aten::") or name in _ALLOCATING:
+            continue
+        on_host = has_kernel(name, "CPU")
+        if (torch.version.cuda and has_kernel(name, "CUDA")) or (
+            on_host and any(has_kernel(name, key) for key in generic)
         ):
-            _backend.torch_gpu_take_over(name.encode())
+            _backend.torch_gpu_take_over(name.encode(), on_host)
     for name in "copy_", "convolution", "convolution_backward":
-        _backend.torch_gpu_take_over(name.encode())
+        _backend.torch_gpu_take_over(name.encode(), True)
 
 
 class _Device:
@@ -141,38 +141,46 @@ def _stand_in_for_torch_cuda():
     generators = torch.Generator("cuda:0"), torch.Generator("cuda:1")
     for index, generator in enumerate(generators):
         _backend.torch_gpu_set_generator(index, ctypes.c_void_p(generator._cdata))
-    torch.version.cuda = "13.0"
-    torch._C._cuda_getCurrentRawStream = lambda index: doubles.stream
-    torch._C._cuda_getDevice = lambda: _backend.torch_gpu_exchange(-1)
-    torch._C._cuda_isCurrentStreamCapturing = _is_capturing
-    torch._C._cuda_endAllocateToPool = lambda index, pool: None
+    private = {
+        "_cuda_getCurrentRawStream": lambda index: doubles.stream,
+        "_cuda_getDevice": lambda: _backend.torch_gpu_exchange(-1),
+        "_cuda_isCurrentStreamCapturing": _is_capturing,
+        "_cuda_endAllocateToPool": lambda index, pool: None,
+    }
+    assert not torch.version.cuda or private.keys() <= vars(torch._C).keys()
+    vars(torch._C).update(private)
+    torch.version.cuda = torch.version.cuda or "13.0"
     torch.cuda._initialized = True
-    vars(torch.cuda).update(
-        default_generators=generators,
-        device=_Device,
-        synchronize=_synchronize,
-        is_available=lambda: True,
-        get_device_properties=lambda device=None: types.SimpleNamespace(major=8, minor=0),
-        is_current_stream_capturing=_is_capturing,
-        CUDAGraph=_Graph,
-        graph_pool_handle=object,
-        Stream=_Stream,
-        ExternalStream=_Stream,
-        stream=_stream,
-        current_stream=lambda device=None: _Stream(doubles.stream),
-        set_sync_debug_mode=lambda mode: None,
-        empty_cache=lambda: None,
-        mem_get_info=lambda device=None: (_MEMORY - doubles.allocated_bytes, _MEMORY),
-        memory_reserved=lambda device=None: doubles.allocated_bytes,
-        get_per_process_memory_fraction=lambda device=None: doubles.memory_limit / _MEMORY or 1.0,
-        max_memory_allocated=lambda device=None: doubles.peak_bytes,
-        max_memory_reserved=lambda device=None: doubles.peak_bytes,
-        reset_peak_memory_stats=lambda device=None: setattr(doubles, "peak_bytes", doubles.allocated_bytes),
-        set_per_process_memory_fraction=_limit_memory,
-        device_count=lambda: len(generators),
-        get_device_name=lambda device=None: "A simulated GPU",
-        get_device_capability=lambda device=None: (8, 0),
-    )
+    public = {
+        "default_generators": generators,
+        "device": _Device,
+        "synchronize": _synchronize,
+        "is_available": lambda: True,
+        "get_device_properties": lambda device=None: types.SimpleNamespace(major=8, minor=0),
+        "is_current_stream_capturing": _is_capturing,
+        "CUDAGraph": _Graph,
+        "graph_pool_handle": object,
+        "Stream": _Stream,
+        "ExternalStream": _Stream,
+        "stream": _stream,
+        "current_stream": lambda device=None: _Stream(doubles.stream),
+        "set_sync_debug_mode": lambda mode: None,
+        "empty_cache": lambda: None,
+        "mem_get_info": lambda device=None: (_MEMORY - doubles.allocated_bytes, _MEMORY),
+        "memory_reserved": lambda device=None: doubles.allocated_bytes,
+        "get_per_process_memory_fraction": lambda device=None: doubles.memory_limit / _MEMORY or 1.0,
+        "max_memory_allocated": lambda device=None: doubles.peak_bytes,
+        "max_memory_reserved": lambda device=None: doubles.peak_bytes,
+        "reset_peak_memory_stats": lambda device=None: setattr(
+            doubles, "peak_bytes", doubles.allocated_bytes
+        ),
+        "set_per_process_memory_fraction": _limit_memory,
+        "device_count": lambda: len(generators),
+        "get_device_name": lambda device=None: "A simulated GPU",
+        "get_device_capability": lambda device=None: (8, 0),
+    }
+    assert public.keys() <= vars(torch.cuda).keys()
+    vars(torch.cuda).update(public)
     torch.cuda.random.__dict__.update(device_count=torch.cuda.device_count)
 
 

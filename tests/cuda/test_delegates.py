@@ -26,12 +26,14 @@ def test_channels_may_come_last():
         training.model.to(memory_format=torch.channels_last)
         training.run(10)
 
-    layers = lambda: (
-        nn.Unflatten(1, (4, 2, 2)),
-        nn.Conv2d(4, 4, 2, padding=1),
-        nn.Conv2d(4, 4, 3),
-        nn.Flatten(),
-    )
+    def layers():
+        return (
+            nn.Unflatten(1, (4, 2, 2)),
+            nn.Conv2d(4, 4, 2, padding=1),
+            nn.Conv2d(4, 4, 3),
+            nn.Flatten(),
+        )
+
     assert_is_one_graph(compare(script, 2e-3, layers=layers, optimizer=torch.optim.SGD))
 
 

@@ -1,7 +1,7 @@
 """Runs the delegated operators of a GPU program, and captures them into its CUDA graph.
 
-PyTorch makes that graph, since its allocator and generators must know of it. Its operators and the program's own
-launches go to one stream meanwhile, in order. src/capture/execute/cuda.c calls a `Delegation`.
+PyTorch makes that graph, since its allocator and generators must know of it. Its operators and the program's
+own launches go to one stream meanwhile, in order. src/capture/execute/cuda.c calls a `Delegation`.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ class Delegation:
         return memory.tensor(tensor.dtype, tensor.shape, tensor.stride())
 
     def generator_for(self, place: Tensor) -> torch.Generator:
-        """It is moved to `place` only at each launch, so a graph that kept its numbers would fail its check."""
+        """It moves to `place` only at each launch, so a graph that kept its numbers would fail its check."""
         self._draws[self._stretch].append((generator := self._spare_generators.pop(), place))
         return generator
 

@@ -1,8 +1,9 @@
 """PyTorch's fused attention on a GPU, as operators that a graph can hold.
 
-Flash, efficient and cuDNN attention also give integers, host tensors or unsigned ones, and their dropout draws from
-the generator when they run. So each is replaced by a twin in the namespace `wholestep`, which takes and gives only
-what a graph has. Its random numbers are set aside when it is recorded, which keeps eager's order of draws.
+Flash, efficient and cuDNN attention also give integers, host tensors or unsigned ones, and their dropout
+draws from the generator when they run. So each is replaced by a twin in the namespace `wholestep`, which
+takes and gives only what a graph has. Its random numbers are set aside when it is recorded, which keeps
+eager's order of draws.
 """
 
 from __future__ import annotations

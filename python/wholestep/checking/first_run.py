@@ -1,11 +1,12 @@
 """Checks a GPU program before it is trusted.
 
-PyTorch runs the graph for real. The program then runs from the same state, kernel by kernel and as a CUDA graph,
-and must store the same values up to rounding. Both states wait in host memory, and PyTorch's is put back if the program fails.
+PyTorch runs the graph for real. The program then runs from the same state, kernel by kernel and as a CUDA
+graph, and must store the same values up to rounding. Both states wait in host memory, and PyTorch's is put
+back if the program fails.
 
-Kernel by kernel, the delegated operators give their real results again, and must be given the same operands. In a
-graph, those that it can hold really run, and it must match a run that calls them one by one. The others, some of
-which are collectives, run only for real.
+Kernel by kernel, the delegated operators give their real results again, and must be given the same operands.
+In a graph, those that it can hold really run, and it must match a run that calls them one by one. The others,
+some of which are collectives, run only for real.
 """
 
 from __future__ import annotations
@@ -160,7 +161,7 @@ class FirstRun:
         return _core.run_trial(self._program, *packed, tuple(delegates[slot] for slot in sorted(delegates)))
 
     def _compare(self, delegates: Mapping[int, running.Delegate], wanted: Values) -> str | None:
-        """Only what is outside a tight tolerance is kept, and computed again to see how far rounding moves it."""
+        """What is outside a tight tolerance is computed again, to see how far rounding moves it."""
         given, suspects = self._operands(delegates), {}
         for id in sorted(wanted):
             got = given[id] if id in given else self._stored(id)

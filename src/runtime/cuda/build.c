@@ -246,9 +246,8 @@ ws_status ws_gpu_compile(const ws_graph *graph, const bool *on_host, int64_t slo
 {
     ws_outcome outcome = {0};
     if (!(*program = calloc(1, sizeof **program)))
-        no_memory(&outcome);
-    else
-        build(*program, graph, on_host, slot_count, settings, &outcome);
+        return ws_fail(error, WS_NO_MEMORY, "out of memory while compiling for CUDA");
+    build(*program, graph, on_host, slot_count, settings, &outcome);
     if (!outcome.status) {
         link_renamings(*program, ws_count(graph));
         return WS_OK;

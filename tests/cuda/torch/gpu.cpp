@@ -320,13 +320,22 @@ void note_wait()
     TORCH_CHECK(!capturing, "CUDA error: operation not permitted when stream is capturing");
 }
 
+void run_generic_kernel(const c10::OperatorHandle &op, torch::jit::Stack *stack)
+{
+    using Key = c10::DispatchKey;
+    for (Key key : {Key::CPU, Key::CompositeExplicitAutograd, Key::CompositeExplicitAutogradNonFunctional,
+                    Key::CompositeImplicitAutograd})
+        if (op.hasKernelForDispatchKey(key)) return op.callBoxedForDispatchKey(key, *stack);
+    TORCH_CHECK_NOT_IMPLEMENTED(false, "The simulated GPU has no ", op.schema().name());
+}
+
 void run_on_host(const c10::OperatorHandle &op, torch::jit::Stack *stack)
 {
     const c10::FunctionSchema &schema = op.schema();
     const std::string &name = schema.name();
     const c10::AliasInfo *aliasing = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
     if ((aliasing && !aliasing->isWrite()) || name == "aten::set_" || name == "aten::is_set_to")
-        return op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack); // these touch no element
+        return run_generic_kernel(op, stack); // these touch no element
     const torch::jit::Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
     const bool copies = name == "aten::copy_", to_host = copies && arguments[0].toTensor().is_cpu();
     if (to_host || (copies && arguments[1].toTensor().is_cpu()) ||
@@ -404,11 +413,13 @@ extern "C" void torch_gpu_choose_attention(void)
     at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
 }
 
-// For an operator that has a kernel for all devices, which would look for CUDA's own code.
-extern "C" void torch_gpu_take_over(const char *name)
+// Replaces CUDA's kernel, or a generic one that would look for CUDA's own code. Unless the operator runs
+// `on_host`, its generic kernel is given the GPU's tensors.
+extern "C" void torch_gpu_take_over(const char *name, bool on_host)
 {
     static torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_host>());
+    library.impl(name, on_host ? torch::CppFunction::makeFromBoxedFunction<run_on_host>()
+                               : torch::CppFunction::makeFromBoxedFunction<run_generic_kernel>());
 }
 
 extern "C" void torch_gpu_set_generator(int index, c10::GeneratorImpl *generator)
