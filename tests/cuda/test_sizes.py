@@ -32,6 +32,7 @@ def test_one_program_serves_every_size(options, lengths):
         training.step(*batch)
     stats = wholestep.stats(training.step)
     assert stats.compiles == 1 and not stats.breaks and stats.replays > before.replays
+    assert "Sizes that vary" in str(wholestep.explain(training.step))
 
 
 def test_a_size_that_keeps_coming_gets_a_graph():

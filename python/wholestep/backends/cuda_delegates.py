@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,6 +32,10 @@ _capture = _Capture()
 
 def can_be_captured(delegate: object) -> bool:
     return bool(getattr(delegate, "can_be_captured", False))
+
+
+def _descriptions(delegates: Sequence[Any]) -> list[str]:
+    return [delegate.description() for delegate in delegates]
 
 
 @contextlib.contextmanager
@@ -78,31 +83,26 @@ class Delegation:
 
     def __init__(self, device: torch.device, delegates: tuple[Any, ...]) -> None:
         self.capturable = bytes(map(can_be_captured, delegates))
-        self._device, self._delegates = device, delegates
+        self._device = device
+        self._captured: tuple[Any, ...] | None = (
+            None  # those of the latest run, unless one cannot be captured
+        )
         self._settings: object = None
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by stretch
         self._draws: dict[int, list[tuple[torch.Generator, Tensor]]] = {}  # by stretch, with their places
 
     def bind(self, delegates: tuple[Any, ...], workspace: cuda.Workspace, uploaded: memoryview) -> bool:
         """Comes before each run. Says whether a graph of the last run's delegates would do for these."""
-        old, settings = self._delegates, cuda.library_settings()
-        is_same = settings == self._settings and (delegates == old or self._are_alike(delegates, old))
-        self._delegates, self._settings = delegates, settings
-        self._workspace, self._uploaded = workspace, uploaded
-        return is_same
+        new, settings = tuple(itertools.compress(delegates, self.capturable)), cuda.library_settings()
+        old, is_same = self._captured, settings == self._settings
+        self._settings, self._workspace, self._uploaded = settings, workspace, uploaded
+        if new == old:
+            return is_same
+        self._captured = new if all(map(can_be_captured, new)) else None
+        return is_same and bool(old and self._captured) and _descriptions(new) == _descriptions(old or ())
 
-    def _are_alike(self, new: Sequence[Any], old: Sequence[Any]) -> bool:
-        return all(
-            can_be_captured(a) and can_be_captured(b) and a.description() == b.description()
-            for a, b, is_captured in zip(new, old, self.capturable, strict=True)
-            if is_captured
-        )
-
-    def run(self, slot: int, operands: list[running.Memory], results: list[running.Memory]) -> None:
-        delegate = self._delegates[slot]
+    def run(self, delegate: Any, operands: list[running.Memory], results: list[running.Memory]) -> None:
         try:
-            if _capture.delegation and not can_be_captured(delegate):
-                raise RuntimeError(f"{delegate} cannot be captured")
             for number in getattr(delegate, "host_operands", ()):
                 operands[number] = self._on_host(operands[number])
             running.run_delegate(delegate, operands, results)
@@ -136,9 +136,7 @@ class Delegation:
         with contextlib.ExitStack() as stack, internals.plain_torch(), torch.inference_mode(False):
             stack.enter_context(_capture_lock)
             self._graph = torch.cuda.CUDAGraph()
-            self._spare_generators = [
-                torch.Generator(self._device) for x in self._delegates if getattr(x, "draws", False)
-            ]
+            self._spare_generators = [torch.Generator(self._device) for x in self._captured or () if x.draws]
             if not internals.REGISTERS_GENERATORS_LAZILY:
                 for generator in self._spare_generators:
                     self._graph.register_generator_state(generator)

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from wholestep.backends import cuda, cuda_delegates
 from wholestep.capture.calls import GPU_ATTENTION, name_of
-from wholestep.capture.learn.arguments import map_leaves
+from wholestep.capture.learn.arguments import map_leaves, tensors_in
 from wholestep.capture.learn.effects import Layout, named_arguments
-from wholestep.torch_internals import Operator, plain_torch, schema
+from wholestep.torch_internals import Operator, has_plain_bytes, plain_torch, schema
 
 _LIBRARY = torch.library.Library("wholestep", "DEF")
 _STATE = "philox_seed", "philox_offset"
@@ -140,8 +140,11 @@ _replacements: dict[Operator, Callable[..., Any]] = {}
 
 
 def replacement_of(operator: Operator, args: Any) -> Callable[..., Any] | None:
-    found = _replacements.get(operator)
-    return found if found and isinstance(args[0], Tensor) and args[0].is_cuda else None
+    if operator not in _replacements:
+        return None
+    tensors = tensors_in(args)
+    are_plain = all(type(x) in (Tensor, torch.nn.Parameter) and has_plain_bytes(x) for x in tensors)
+    return _replacements[operator] if are_plain and tensors[0].is_cuda else None
 
 
 def _define(signature: str, function: Callable[..., Any], *tags: torch.Tag) -> Operator:

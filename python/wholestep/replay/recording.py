@@ -178,7 +178,9 @@ class Recording:
             self._origins.add(result)
         elif name in _LITERALS and (name == "lift_fresh" or not tensors_in(args)):
             # One with no elements may yet be resized, as an `out=` argument.
-            self._origins.add(result, values=result.detach().clone() if result.numel() else None)
+            with internals.plain_torch():
+                result = torch.func.debug_unwrap(result)  # a transform wraps what is made under it
+                self._origins.add(result, values=result.detach().clone() if result.numel() else None)
 
     def input(self, tensor: Tensor, source: Any, generator: torch.Generator | None) -> None:
         if source is tensor:

@@ -13,6 +13,7 @@ typedef struct {
     long settings;        /* those it was built for, as cuda.settings gives them */
     PyObject *workspace;  /* of the latest run, kept so that the next finds it at the same address */
     PyObject *delegation; /* of python/wholestep/backends/cuda_delegates.py; NULL if it has no delegates */
+    PyObject *delegates;  /* borrowed: a tuple, during a run */
     size_t delegate_count;
     bool running;
 } gpu_code;
@@ -92,10 +93,10 @@ static bool call_delegate(void *host, int64_t slot, const ws_buffer *operands, i
 {
     const gpu_code *code = host;
     PyGILState_STATE state = PyGILState_Ensure();
-    int status =
-        ws_steal_status(PyObject_CallMethod(code->delegation, "run", "LNN", (long long)slot,
-                                            ws_describe_buffers(operands, operand_count, code->device),
-                                            ws_describe_buffers(results, result_count, code->device)));
+    int status = ws_steal_status(
+        PyObject_CallMethod(code->delegation, "run", "ONN", PyTuple_GET_ITEM(code->delegates, slot),
+                            ws_describe_buffers(operands, operand_count, code->device),
+                            ws_describe_buffers(results, result_count, code->device)));
     PyErr_Clear(); /* the interpreter will meet it again, in program order */
     PyGILState_Release(state);
     return !status;
@@ -239,6 +240,7 @@ static int launch(gpu_code *code, ws_bindings bindings, PyObject *delegates, ws_
     void *address = PyLong_AsVoidPtr(PyTuple_GET_ITEM(workspace, 1));
     bindings.delegate = call_delegate;
     bindings.host = code;
+    code->delegates = delegates;
 
     ws_error error = {""};
     PyThreadState *thread = ws_gpu_report_of(code->program)->waits ? PyEval_SaveThread() : NULL;
