@@ -251,7 +251,7 @@ def test_ctrl_c_at_any_line_leaves_a_prefix_of_the_step(interpret, monkeypatch):
     monkeypatch.setenv("WHOLESTEP_REPLAY", "0")
     first, second, weight = torch.zeros(()), torch.zeros(()), torch.ones(3, requires_grad=True)
 
-    @wholestep.compile
+    @wholestep.compile(fullgraph=True)  # or on a slow machine some call would be timed eagerly
     def step():
         first.add_(1)
         weight.grad = None
