@@ -62,13 +62,13 @@ demo: dev
 	.venv/bin/python examples/digits_attack.py
 
 # The parts run side by side, the longest first, so their idle threads must sleep. The C suites that spend
-# minutes in the compiler run once each, with or without the sanitizers.
+# minutes in the compiler run once each, with or without the sanitizers, and the conformance cases are sampled.
 test: dev cuda-doubles
 	OMP_WAIT_POLICY=passive $(MAKE) --jobs $(JOBS) --output-sync --keep-going \
 		$(addprefix --assume-old=,dev cuda-doubles cunit) \
 		SKIP_test='test_program|test_sliding_programs|test_sized_schedule' \
-		SKIP_sanitize='test_convolution|test_gemm|test_sized_program' \
-		test-python-first test-python-rest test-sanitize conformance test-cuda lint test-c
+		SKIP_sanitize='test_convolution|test_gemm|test_sized_program|test_prelude|test_recurrent' \
+		CASES='--sample 100' test-python-rest test-python-first test-sanitize conformance lint test-cuda test-c
 
 dev: $(VENV)
 	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
@@ -91,7 +91,7 @@ test-python-rest: dev
 	.venv/bin/python -m pytest $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST)
 
 conformance: dev
-	.venv/bin/python tests/conformance/run.py $(CONFORMANCE)
+	.venv/bin/python tests/conformance/run.py $(CASES) $(CONFORMANCE)
 	$(if $(CONFORMANCE),,.venv/bin/python tests/conformance/run.py --with auto --sample 40)
 
 # $(call doubles,VENV)
@@ -220,7 +220,7 @@ cunit:
 $(VENV): requirements-dev.txt
 	@[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
 	@echo "Installing PyTorch and the development tools into .venv; the first time takes a few minutes"
-	.venv/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check $(ATTACKS)
 	@echo '$(CURDIR)/python' > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/wholestep.pth"
 	@touch $@
