@@ -138,6 +138,10 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storage_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 

@@ -17,7 +17,19 @@ from torch import Tensor
 
 from wholestep.backends import interpreter_attention, interpreter_recurrent, interpreter_sliding
 from wholestep.backends.spilling import Spiller
-from wholestep.ir import FRESH, MARKERS, POINTWISE, TORCH_DTYPES, Attrs, Node, Shape, resized, row_major
+from wholestep.ir import (
+    FRESH,
+    MARKERS,
+    POINTWISE,
+    TORCH_DTYPES,
+    Attrs,
+    Node,
+    Shape,
+    resized,
+    row_major,
+    unrepeated,
+)
+from wholestep.torch_internals import storage_address
 
 Buffers = Sequence[Tensor] | Mapping[int, Tensor]
 Scalars = Sequence[float] | Mapping[int, float]
@@ -64,12 +76,12 @@ def run(
     sources, gpu = [values[id] for id in outputs], _gpu_among(buffers)
     del values
     if any(nodes[id][4][1] != FRESH for id in outputs):
-        inputs = {_storage(buffers[node[4][0]]) for node in nodes if node[0] == "input"}
-        sources = [x.to("cpu", copy=True) if _storage(x) in inputs else x for x in sources]
+        inputs = {storage_address(buffers[node[4][0]]) for node in nodes if node[0] == "input"}
+        sources = [x.to("cpu", copy=True) if storage_address(x) in inputs else x for x in sources]
     targets = [buffers[nodes[id][4][0]].data for id in outputs]  # `.data` has a version counter of its own
     for number, target in enumerate(targets):
         if 0 in target.stride():
-            once = tuple(slice(None if stride else 1) for stride in target.stride())
+            once = unrepeated(target.stride())
             targets[number], sources[number] = target[once], sources[number][once]
     with torch.inference_mode():  # which may write to every kind of tensor
         if gpu:  # where one call would store overlapping outputs in any order
@@ -99,10 +111,6 @@ def _tensors_of(buffers: Buffers) -> Iterable[Tensor]:
 def _gpu_among(buffers: Buffers) -> torch.device | None:
     """If there is one, values are computed there, as far as its memory allows."""
     return next((tensor.device for tensor in _tensors_of(buffers) if tensor.is_cuda), None)
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _reads(node: Node) -> tuple[int, ...]:
@@ -232,7 +240,7 @@ def _run_nodes(
 
 def _keep_apart(values: dict[int, Tensor], id: int, base: int, private: set[int]) -> None:
     """Copies a value that shows a part of `base`, or else gives up writing over that."""
-    if _storage(values[id]) != _storage(values[base]):
+    if storage_address(values[id]) != storage_address(values[base]):
         return
     if values[id].numel() < values[base].numel():
         values[id] = values[id].clone()

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from wholestep.backends import cuda
-from wholestep.ir import Node
+from wholestep.ir import Node, unrepeated
+from wholestep.torch_internals import storage_address
 
 _SPILLED_SHARE = 0.25  # of what could go, each time. A failed allocation is slow
 _HOST = torch.device("cpu")
@@ -25,15 +26,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     """A broadcast stays one."""
     if tensor.device == device:
         return tensor
-    return (
-        tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-        .to(device)
-        .expand(tensor.shape)
-    )
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return tensor[unrepeated(tensor.stride())].to(device).expand(tensor.shape)
 
 
 class Spiller:
@@ -45,7 +38,7 @@ class Spiller:
         buffers: Iterable[Tensor],
     ) -> None:
         self._gpu, self._nodes, self._values = gpu, nodes, values
-        self._borrowed = set(map(_storage, buffers))
+        self._borrowed = set(map(storage_address, buffers))
 
     def run(self, compute: Callable[[int], None], id: int) -> None:
         """Computes a node on the GPU if room can be made, and otherwise on the host."""
@@ -80,8 +73,8 @@ class Spiller:
         """Moves to the host the storages that are needed last. False if this node needs all that are left."""
         groups: dict[int, list[int]] = defaultdict(list)
         for id, value in self._values.items():
-            if value.is_cuda and value.numel() and _storage(value) not in self._borrowed:
-                groups[_storage(value)].append(id)
+            if value.is_cuda and value.numel() and storage_address(value) not in self._borrowed:
+                groups[storage_address(value)].append(id)
         idle = [
             (use, self._values[ids[0]].untyped_storage().nbytes(), ids)
             for ids in groups.values()

@@ -111,6 +111,11 @@ class Failure(NamedTuple):
         return self if self.size is None else Failure(self.kind, f"{self.message} with size {self.size}")
 
 
+def unrepeated(strides: Sequence[int]) -> tuple[slice, ...]:
+    """The index that takes one element along each broadcast axis, and all along the others."""
+    return tuple(slice(None if stride else 1) for stride in strides)
+
+
 def row_major(shape: Sequence[int]) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

@@ -44,7 +44,7 @@ static inline ws_code ws_nest_size(const ws_nest_emitter *emit, int64_t number)
     return ws_size_code(emit->list, number);
 }
 
-/* As ws_distance. */
+/* As ws_sized_distance. */
 static inline ws_code ws_nest_distance(const ws_nest_emitter *emit, int access, unsigned axes)
 {
     return ws_sized_distance(emit->list, emit->nest, access, axes);

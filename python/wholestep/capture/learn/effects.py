@@ -11,6 +11,7 @@ from torch import Tensor
 from wholestep.capture.learn import masks
 from wholestep.capture.learn.arguments import tensors_in
 from wholestep.capture.learn.resizing import Resizable
+from wholestep.ir import unrepeated
 from wholestep.torch_internals import Operator, operator_name, schema
 
 # What these draw depends on no tensor's values.
@@ -55,7 +56,7 @@ class Layout(NamedTuple):
 
     def holding(self, values: Tensor) -> Tensor:
         tensor = self.empty()
-        once = tuple(slice(None if stride else 1) for stride in self.strides)
+        once = unrepeated(self.strides)
         tensor[once].copy_(values[once])
         return tensor
 
