@@ -31,6 +31,11 @@ static const char *const flags[] = {
     "-Wno-psabi",        /* vectors never cross the library's boundary */
     "-fPIC",
     WS_LIBRARY_FLAGS,
+#ifndef NDEBUG /* newer compilers refuse these, so the tests must, whichever they run with */
+    "-Werror=implicit-function-declaration",
+    "-Werror=incompatible-pointer-types",
+    "-Werror=int-conversion",
+#endif
 #ifdef WS_SANITIZE
     "-fsanitize=address,undefined",
     "-fno-sanitize-recover=all",
