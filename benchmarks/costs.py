@@ -7,6 +7,8 @@
         Steps whose shapes change: eager's total time over wholestep's, compiling included.
     costs.py scale
         A step at ten times the batch, and the first five steps at ten times the depth.
+    costs.py loop
+        A GRUCell run hundreds of times in a step: the start, the memory and a warm step.
 
 Every figure from empty caches has a process of its own. Memory leaves out the C compiler's.
 """
@@ -165,8 +167,33 @@ def report_scale(options: argparse.Namespace) -> None:
         print(f"{build.__name__} wholestep a start at 10x the depth: {growth(*times)}", flush=True)
 
 
+def looped_cell(turns: int) -> Any:
+    cell = nn.GRUCell(64, 64)
+    optimizer = torch.optim.Adam(cell.parameters())
+
+    def step(sequence: torch.Tensor) -> torch.Tensor:
+        hidden = torch.zeros(16, 64)
+        for x in sequence:
+            hidden = cell(x, hidden)
+        loss = hidden.square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step, lambda sequence=torch.randn(turns, 16, 64): (sequence,)
+
+
+def report_loop(options: argparse.Namespace) -> None:
+    for turns, runner in itertools.product((500, 2000), ("eager", "wholestep")):
+        build = functools.partial(looped_cell, turns)
+        seconds, size = cold_start(runner, build)
+        warm = step_seconds(runner, build)
+        print(f"{turns:5} turns {runner:9} start {seconds:.1f} s, {size:,.0f} MB, warm {warm * 1e3:,.0f} ms")
+
+
 def main() -> None:
-    reports = {"start": report_start, "shapes": report_shapes, "scale": report_scale}
+    reports = {"start": report_start, "shapes": report_shapes, "scale": report_scale, "loop": report_loop}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("report", choices=reports)
     parser.add_argument("only", nargs="*")

@@ -46,30 +46,13 @@ def soft_assignment() -> Any:
     return step, labelled(4096, classes=1024)
 
 
-def standardised_images() -> Any:
-    """Sums over the whole tensor come between the passes over it, so no tile can hand a value on."""
-    images, target = torch.randn(16, 3, 256, 256, requires_grad=True), torch.randn(16, 3, 256, 256)
-    optimizer = torch.optim.SGD([images], lr=1.0)
-
-    def step() -> torch.Tensor:
-        loss = F.mse_loss((images - images.mean()) / images.std(), target)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step, tuple
-
-
 BUILDERS: dict[str, Callable[..., Any]] = {name: build for name, (_, build) in WORKLOADS.items()}
-BUILDERS |= {
-    build.__name__: build for build in (clipped_mlp, long_attention, soft_assignment, standardised_images)
-}
+BUILDERS |= {build.__name__: build for build in (clipped_mlp, long_attention, soft_assignment)}
 
 # A step that each is meant for.
 SHOWN_ON = {
     "loops": "mnist_mlp",
-    "recompute": "standardised_images",
+    "recompute": "long_attention",
     "rebuild": "clipped_mlp",
     "in_place": "long_attention",
     "small_steps": "ppo",
