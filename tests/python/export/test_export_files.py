@@ -220,7 +220,9 @@ def run(*command):
 def build(folder, *options):
     """With a C compiler and libm alone."""
     sources = folder / "net.c", folder / "example.c"
-    result = run(os.environ.get("CC", "cc"), *sources, *options, "-lm", "-o", folder / "example")
+    result = run(
+        os.environ.get("CC", "cc"), *sources, *options, "-Wno-psabi", "-lm", "-o", folder / "example"
+    )
     assert (result.returncode, result.stderr) == (0, "")
     return folder / "example"
 
