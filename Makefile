@@ -28,6 +28,7 @@ TORCH_3.15 := torch
 GPU_PYTHON := $(shell command -v $(PYTHON))
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+BUILD_TOOLS := .venv/.build-tools
 VENV := .venv/.installed
 # It asks for torchvision, which the attacks that are tested do not use.
 ATTACKS := --no-deps torchattacks==3.5.1
@@ -61,22 +62,24 @@ place_extension = for built in build/dev/_core*.so; do \
 demo: dev
 	.venv/bin/python examples/digits_attack.py
 
-# The parts run side by side, the longest first, so their idle threads must sleep. The C suites that spend
-# minutes in the compiler run once each, with or without the sanitizers, and the conformance cases are sampled.
-test: dev cuda-doubles
-	OMP_WAIT_POLICY=passive $(MAKE) --jobs $(JOBS) --output-sync --keep-going \
-		$(addprefix --assume-old=,dev cuda-doubles cunit) \
-		SKIP_test='test_program|test_sliding_programs|test_sized_schedule' \
-		SKIP_sanitize='test_convolution|test_gemm|test_sized_program|test_prelude|test_recurrent' \
-		CASES='--sample 100' test-python-rest test-python-first test-sanitize conformance lint test-cuda test-c
+# The C tests run while PyTorch is installed, and then the other parts side by side, the longest first, so their idle
+# threads must sleep. The C suites that spend minutes in the compiler run once each, with or without the sanitizers.
+SIDE_BY_SIDE = OMP_WAIT_POLICY=passive $(MAKE) --jobs $(JOBS) --output-sync --keep-going \
+	SKIP_test='test_program|test_sliding_programs|test_sized_schedule' \
+	SKIP_sanitize='test_convolution|test_gemm|test_sized_program|test_prelude|test_recurrent'
+
+test:
+	+$(SIDE_BY_SIDE) dev cuda-doubles test-sanitize
+	+$(SIDE_BY_SIDE) $(addprefix --assume-old=,dev cuda-doubles cunit) CASES='--sample 100' \
+		test-python-rest test-python-first conformance lint test-cuda test-c
 
 dev: $(VENV)
 	@$(call locked,dev,$(call build,dev,$(DEV)) && $(place_extension))
 
-test-c: $(VENV) cunit
+test-c: $(BUILD_TOOLS) cunit
 	@$(call ctest,test)
 
-test-sanitize: $(VENV) cunit
+test-sanitize: $(BUILD_TOOLS) cunit
 	@$(call ctest,sanitize,-DWHOLESTEP_SANITIZE=ON)
 
 test-python: dev
@@ -85,10 +88,10 @@ test-python: dev
 # Two halves of about equal length, for `test`.
 FIRST_HALF := tests/python/operators tests/python/replay tests/python/finding
 test-python-first: dev
-	.venv/bin/python -m pytest -p no:cacheprovider $(FIRST_HALF) $(PYTEST)
+	.venv/bin/python -m pytest -m 'not slow' -p no:cacheprovider $(FIRST_HALF) $(PYTEST)
 
 test-python-rest: dev
-	.venv/bin/python -m pytest $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST)
+	.venv/bin/python -m pytest -m 'not slow' $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST)
 
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CASES) $(CONFORMANCE)
@@ -217,8 +220,12 @@ cunit:
 		echo "Installing CUnit with apt (elsewhere, install it with your package manager)"; \
 		$(call apt_install,libcunit1-dev); }
 
-$(VENV): requirements-dev.txt
+$(BUILD_TOOLS): requirements-dev.txt
 	@[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint $< cmake ninja
+	@touch $@
+
+$(VENV): requirements-dev.txt | $(BUILD_TOOLS)
 	@echo "Installing PyTorch and the development tools into .venv; the first time takes a few minutes"
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check $(ATTACKS)

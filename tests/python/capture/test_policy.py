@@ -13,12 +13,7 @@ from support.steps import descend
 
 import wholestep
 
-
-@pytest.fixture(autouse=True)
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
+pytestmark = pytest.mark.usefixtures("deterministic")
 
 
 def graphs_of(step, arguments):

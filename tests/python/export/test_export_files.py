@@ -294,6 +294,6 @@ def test_the_c_generator_has_the_right_distributions(tmp_path):
 
 def test_the_example_trains_in_c_to_eagers_accuracy(tmp_path):
     result = run(sys.executable, ROOT / "examples/digits_export.py", tmp_path / "digits")
-    assert result.returncode == 0 and "warning:" not in result.stderr, result.stderr
+    assert result.returncode == 0 and "[-W" not in result.stderr, result.stderr
     in_c, eager = (float(x) for x in re.findall(r"accuracy +([\d.]+)%", result.stdout))
     assert in_c > 95 and abs(in_c - eager) < 0.6

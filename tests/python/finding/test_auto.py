@@ -32,12 +32,8 @@ def interpreted(monkeypatch):
 
 
 @pytest.fixture
-def compiling(monkeypatch):
-    """With choices that depend on counts alone."""
+def compiling(monkeypatch, deterministic):
     monkeypatch.delenv("WHOLESTEP_INTERPRET")
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 def parts(kind=torch.optim.Adam, *extra):

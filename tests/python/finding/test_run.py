@@ -150,6 +150,7 @@ def test_a_terminal_gets_one_line_at_the_end(tmp_path):
 
 def test_under_torchrun_the_reduction_is_in_the_graph(tmp_path):
     script = """
+    import time
     import torch.distributed as dist
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
@@ -160,6 +161,7 @@ def test_under_torchrun_the_reduction_is_in_the_graph(tmp_path):
     if dist.get_rank() == 0:
         print(f"{weights[0].sum():.5f}")
     dist.destroy_process_group()
+    time.sleep(1)  # PyTorch aborts if Python exits before gloo's threads have let go of their tensors
     """
     write(tmp_path / "script.py", TRAINING, script)
     torchrun = (

@@ -18,13 +18,7 @@ import wholestep
 from wholestep import _core
 from wholestep.capture import learn
 
-
-@pytest.fixture(autouse=True)
-def deterministic():
-    """The policy then reads no clock."""
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
+pytestmark = pytest.mark.usefixtures("deterministic")
 
 
 def lengths(low, high, count, seed=0):

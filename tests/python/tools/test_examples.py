@@ -12,7 +12,7 @@ EXAMPLES = TESTS.parents[1] / "examples"
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path, capsys):
+def run(monkeypatch, tmp_path, capsys, deterministic):
     def run_example(name, *arguments, steps):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [name, *arguments])
