@@ -220,9 +220,10 @@ cunit:
 		echo "Installing CUnit with apt (elsewhere, install it with your package manager)"; \
 		$(call apt_install,libcunit1-dev); }
 
+# All that the C tests need.
 $(BUILD_TOOLS): requirements-dev.txt
 	@[ -x .venv/bin/pip ] || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint $< cmake ninja
+	grep -E '^(cmake|ninja|onednn)' $< | .venv/bin/python -m pip install --quiet --disable-pip-version-check -r /dev/stdin
 	@touch $@
 
 $(VENV): requirements-dev.txt | $(BUILD_TOOLS)
