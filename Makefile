@@ -28,6 +28,8 @@ TORCH_3.15 := torch
 GPU_PYTHON := $(shell command -v $(PYTHON))
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are installed without bytecode. Unless Python may write it, every process compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 BUILD_TOOLS := .venv/.build-tools
 VENV := .venv/.installed
 # It asks for torchvision, which the attacks that are tested do not use.
