@@ -90,10 +90,10 @@ test-python: dev
 # Two halves of about equal length, for `test`.
 FIRST_HALF := tests/python/operators tests/python/replay tests/python/finding
 test-python-first: dev
-	.venv/bin/python -m pytest -m 'not slow' -p no:cacheprovider $(FIRST_HALF) $(PYTEST)
+	.venv/bin/python -m pytest -p no:cacheprovider $(FIRST_HALF) $(PYTEST)
 
 test-python-rest: dev
-	.venv/bin/python -m pytest -m 'not slow' $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST)
+	.venv/bin/python -m pytest $(addprefix --ignore=,$(FIRST_HALF)) $(PYTEST)
 
 conformance: dev
 	.venv/bin/python tests/conformance/run.py $(CASES) $(CONFORMANCE)

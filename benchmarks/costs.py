@@ -181,7 +181,8 @@ def looped_cell(turns: int) -> Any:
         optimizer.step()
         return loss.detach()
 
-    return step, lambda sequence=torch.randn(turns, 16, 64): (sequence,)
+    batch = (torch.randn(turns, 16, 64),)
+    return step, lambda: batch
 
 
 def report_loop(options: argparse.Namespace) -> None:

@@ -40,11 +40,7 @@ def training(name):
     return step, layer, optimizer
 
 
-@pytest.mark.parametrize(
-    ("name", "steps"),
-    [(name, 20) for name in ("sgd", "momentum", "decay", "adamw")]
-    + [pytest.param(name, 2000, marks=pytest.mark.slow) for name in ("decay", "adamw")],
-)
+@pytest.mark.parametrize(("name", "steps"), [("sgd", 20), ("momentum", 20), ("decay", 2000), ("adamw", 2000)])
 def test_an_update_follows_eager(name, steps):
     def body(jit):
         step, layer, optimizer = training(name)
